@@ -1,0 +1,37 @@
+# `make demo` and `make test` set up .venv by themselves. `make PYTHON=python3.12 ...` picks the interpreter.
+SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
+	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
+UV_VERSION := 0.13.15
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install demo test lint lock
+
+install: $(READY)
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: make PYTHON=/path/to/python" >&2; exit 2; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
+
+# `install`, not `sync`, so that a flash-attn built into .venv survives.
+$(READY): pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python scripts/demo.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lock: | $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.10 \
+		--no-header --no-annotate --quiet -o requirements.lock

@@ -1,0 +1,1 @@
+"""Arguments in, messages out. Torch is imported only once a command needs it."""

@@ -1,0 +1,1 @@
+"""Recipes: YAML and overrides in, checked dataclasses out."""

@@ -1,0 +1,1 @@
+"""Sources to documents to sequences to shards."""

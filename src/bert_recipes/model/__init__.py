@@ -1,0 +1,6 @@
+"""MosaicBERT as an ordinary `transformers` model. Nothing in this folder imports the rest of the package."""
+
+from .configuration import MosaicBertConfig
+from .modeling import MosaicBertForMaskedLM, MosaicBertModel
+
+__all__ = ["MosaicBertConfig", "MosaicBertForMaskedLM", "MosaicBertModel"]

@@ -1,0 +1,307 @@
+"""MosaicBERT. It departs from BERT in these ways:
+
+- There is no position table. Attention has an ALiBi bias, so any length works.
+- The feed-forward layer is a gated linear unit.
+- Padding is removed before the embeddings, and tokens stay flat, (tokens, hidden), to the end.
+- In training, the last block's tail and the head run on the masked positions only.
+- Under autocast, LayerNorm runs in the low precision too.
+
+Modules are named so that parameters have the keys of the published checkpoints.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
+from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput
+
+from .attention import BACKENDS, Layout, choose_backend
+from .configuration import MosaicBertConfig
+from .ops import decoder_logits, decoder_loss, dropout, gated_unit
+
+IGNORED_LABEL = -100
+
+
+class LowPrecisionLayerNorm(nn.LayerNorm):
+    """Autocast would run LayerNorm in fp32, which doubles its memory traffic."""
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config.hidden_size, eps=config.layer_norm_eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kind = x.device.type
+        if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+            return super().forward(x)
+        low = torch.get_autocast_dtype(kind)
+        with torch.autocast(kind, enabled=False):
+            return F.layer_norm(x.to(low), self.normalized_shape, self.weight.to(low), self.bias.to(low), self.eps)
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size, padding_idx=config.pad_token_id)
+        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
+        self.LayerNorm = LowPrecisionLayerNorm(config)
+        self.dropout = config.hidden_dropout_prob
+
+    def forward(self, words: Tensor, token_type_ids: Tensor | None) -> Tensor:
+        table = self.token_type_embeddings
+        x = words + (table.weight[0] if token_type_ids is None else table(token_type_ids))
+        return dropout(self.LayerNorm(x), self.dropout if self.training else 0.0)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_size
+        self.self = nn.ModuleDict({"Wqkv": nn.Linear(width, 3 * width)})
+        self.output = nn.ModuleDict({"dense": nn.Linear(width, width), "LayerNorm": LowPrecisionLayerNorm(config)})
+
+    def forward(self, x: Tensor, layout: Layout, positions: Tensor | None) -> Tensor:
+        config = self.config
+        qkv = self.self["Wqkv"](x).unflatten(1, (3, config.num_attention_heads, -1))  # (tokens, 3, heads, size)
+        backend, _ = choose_backend(config.attention_backend, qkv.device, qkv.dtype, qkv.shape[-1])
+        context = BACKENDS[backend](qkv, layout, config.attention_probs_dropout_prob if self.training else 0.0)
+        context = context.flatten(1)  # (tokens, hidden)
+        if positions is not None:
+            x, context = x.index_select(0, positions), context.index_select(0, positions)
+        update = dropout(self.output["dense"](context), config.hidden_dropout_prob if self.training else 0.0)
+        return self.output["LayerNorm"](x + update)
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.gated_layers = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
+        self.wo = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.layernorm = LowPrecisionLayerNorm(config)
+        self.dropout = config.hidden_dropout_prob
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layernorm(x + self.wo(gated_unit(self.gated_layers(x), self.dropout if self.training else 0.0)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.attention = Attention(config)
+        self.mlp = GatedMlp(config)
+
+    def forward(self, x: Tensor, layout: Layout, positions: Tensor | None) -> Tensor:
+        """With `positions`, all tokens are attended to, but only those rows are computed further."""
+        return self.mlp(self.attention(x, layout, positions))
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.gradient_checkpointing = False
+
+    _gradient_checkpointing_func: Any  # Set by `gradient_checkpointing_enable`.
+
+    def forward(self, x: Tensor, layout: Layout, positions: Tensor | None, keep_all: bool = False) -> list[Tensor]:
+        """The last block's output, after the input and every other block's output if `keep_all`."""
+        earlier = []
+        for index, block in enumerate(self.layer, 1):
+            if keep_all:
+                earlier.append(x)
+            arguments = (x, layout, positions if index == len(self.layer) else None)
+            if self.gradient_checkpointing and self.training:
+                x = self._gradient_checkpointing_func(block.__call__, *arguments)
+            else:
+                x = block(*arguments)
+        return [*earlier, x]
+
+
+class Unpadding:
+    """Moves between (batch, length, ...) and flat tokens. Rows go longest first, so equal lengths are adjacent."""
+
+    def __init__(self, shape: Sequence[int], attention_mask: Tensor | None, device: torch.device) -> None:
+        self.shape = tuple(shape)
+        if attention_mask is not None and attention_mask.shape != self.shape:
+            raise ValueError(f"attention_mask has shape {tuple(attention_mask.shape)}, but the input has {self.shape}.")
+        real = torch.ones(self.shape, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
+        lengths, rows = real.sum(1).sort(descending=True, stable=True)
+        self.lengths = [length for length in lengths.tolist() if length]
+        if not self.lengths:
+            raise ValueError("attention_mask is 0 everywhere, so there is nothing to encode.")
+        self.index = torch.arange(real.numel()).view(self.shape)[rows][real[rows]].to(device)
+
+    def flatten(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.index)
+
+    def restore(self, flat: Tensor) -> Tensor:
+        """Padding comes back as zeros."""
+        padded = flat.new_zeros(self.shape[0] * self.shape[1], flat.shape[1])
+        return padded.index_copy_(0, self.index, flat).unflatten(0, self.shape)
+
+
+class MosaicBertPreTrainedModel(PreTrainedModel):
+    config_class = MosaicBertConfig
+    base_model_prefix = "bert"
+    supports_gradient_checkpointing = True
+    _no_split_modules: ClassVar = ["Block"]
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=self.config.initializer_range)
+        elif isinstance(module, nn.LayerNorm):
+            nn.init.ones_(module.weight)
+        if isinstance(module, nn.Linear | nn.LayerNorm) and module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+    def _result(self, output: Any, return_dict: bool | None) -> Any:
+        as_dict = self.config.return_dict if return_dict is None else return_dict
+        return output if as_dict else output.to_tuple()
+
+
+class MosaicBertModel(MosaicBertPreTrainedModel):
+    """The encoder. Hidden states are zero at padding, and padding takes up no distance wherever it stands."""
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config)
+        self.embeddings = Embeddings(config)
+        self.encoder = Encoder(config)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.embeddings.word_embeddings
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.embeddings.word_embeddings = value
+
+    def _embed(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        token_type_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+    ) -> tuple[Tensor, Unpadding]:
+        given = [tensor for tensor in (input_ids, inputs_embeds) if tensor is not None]
+        if len(given) != 1:
+            raise ValueError("Pass either input_ids or inputs_embeds.")
+        unpadding = Unpadding(given[0].shape[:2], attention_mask, given[0].device)
+        flat = unpadding.flatten(given[0])
+        words = flat if input_ids is None else self.embeddings.word_embeddings(flat)
+        types = None if token_type_ids is None else unpadding.flatten(token_type_ids.expand(unpadding.shape))
+        return self.embeddings(words, types), unpadding
+
+    def _encode(
+        self, x: Tensor, lengths: Sequence[int], positions: Tensor | None = None, keep_all: bool = False
+    ) -> list[Tensor]:
+        return self.encoder(x, Layout(lengths, self.config.num_attention_heads, x.device), positions, keep_all)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> BaseModelOutput:
+        keep_all = _wants_hidden_states(self.config, output_attentions, output_hidden_states)
+        x, unpadding = self._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        states = tuple(unpadding.restore(flat) for flat in self._encode(x, unpadding.lengths, keep_all=keep_all))
+        output = BaseModelOutput(last_hidden_state=states[-1], hidden_states=states if keep_all else None)
+        return self._result(output, return_dict)
+
+
+def _wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidden_states: bool | None) -> bool:
+    if attentions:
+        raise ValueError("output_attentions is not available: MosaicBERT's kernels never form the attention matrix.")
+    return config.output_hidden_states if hidden_states is None else hidden_states
+
+
+class MaskedLMHead(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.config = config
+        dense = nn.Linear(config.hidden_size, config.hidden_size)
+        self.transform = nn.ModuleDict({"dense": dense, "LayerNorm": LowPrecisionLayerNorm(config)})
+        self.activation = ACT2FN[config.hidden_act]
+        self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
+
+    def _decoder_inputs(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        states = self.transform["LayerNorm"](self.activation(self.transform["dense"](states)))
+        return states, self.decoder.weight, self.decoder.bias
+
+    @property
+    def _vocab(self) -> int:
+        return self.config.real_vocab_size or self.config.vocab_size
+
+    def forward(self, states: Tensor) -> Tensor:
+        return decoder_logits(*self._decoder_inputs(states), self._vocab)
+
+    def loss(self, states: Tensor, targets: Tensor) -> Tensor:
+        """The mean cross-entropy, or 0 when there is no target."""
+        return decoder_loss(*self._decoder_inputs(states), targets, self._vocab) / max(len(targets), 1)
+
+
+class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
+    """In training mode, a call with `labels` returns the loss and no logits, which is where the speed comes from."""
+
+    # transformers 5 reads this as a mapping, and transformers 4 as the list of its keys.
+    _tied_weights_keys: ClassVar = {"cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight"}
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config)
+        self.bert = MosaicBertModel(config)
+        self.cls = nn.ModuleDict({"predictions": MaskedLMHead(config)})
+        self.post_init()
+
+    @property
+    def _head(self) -> Any:
+        return self.cls["predictions"]
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self._head.decoder
+
+    def set_output_embeddings(self, value: nn.Linear) -> None:
+        self._head.decoder = value
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        table = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
+        if new_num_tokens is not None:  # Added tokens must not be mistaken for the table's padding.
+            self.config.real_vocab_size = new_num_tokens
+        return table
+
+    def _masked_states(self, input_ids: Tensor, lengths: Sequence[int], positions: Tensor) -> Tensor:
+        """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
+        embeddings = self.bert.embeddings
+        return self.bert._encode(embeddings(embeddings.word_embeddings(input_ids), None), lengths, positions)[-1]
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> MaskedLMOutput:
+        keep_all = _wants_hidden_states(self.config, output_attentions, output_hidden_states)
+        x, unpadding = self.bert._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        if labels is not None:
+            labels = unpadding.flatten(labels)
+            positions = (labels != IGNORED_LABEL).nonzero().squeeze(1)
+            if self.training and not keep_all:
+                masked = self.bert._encode(x, unpadding.lengths, positions)[-1]
+                return self._result(MaskedLMOutput(loss=self._head.loss(masked, labels[positions])), return_dict)
+        states = self.bert._encode(x, unpadding.lengths, keep_all=keep_all)
+        output = MaskedLMOutput(
+            loss=None if labels is None else self._head.loss(states[-1][positions], labels[positions]),
+            logits=None if labels is not None and self.training else self._head(unpadding.restore(states[-1])),
+            hidden_states=tuple(unpadding.restore(flat) for flat in states) if keep_all else None,
+        )
+        return self._result(output, return_dict)

@@ -1,0 +1,25 @@
+"""Composer's `DecoupledAdamW` update, on PyTorch's fused kernel."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+class FusedDecoupledAdamW(torch.optim.AdamW):
+    """Shrinks weights by `weight_decay * lr / peak lr` a step, where `torch.optim.AdamW` uses `weight_decay * lr`."""
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay / lr, fused=True)
+
+    def report_per_parameter_metrics(self, param: Tensor, name: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Called by Composer's `optimizer_monitor`."""
+        group, state = self.param_groups[0], self.state[param]
+        first, second = (1 - beta ** state["step"] for beta in group["betas"])
+        direction = state["exp_avg"] / first / ((state["exp_avg_sq"] / second).sqrt() + group["eps"])
+        update = group["lr"] * (direction + group["weight_decay"] * param.detach())
+        for kind, tensor in (("moment", state["exp_avg"]), ("param", param.detach()), ("update", update)):
+            metrics[f"l2_norm/{kind}/{name}"] = torch.linalg.vector_norm(tensor)
+        return metrics

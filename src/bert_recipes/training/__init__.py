@@ -1,0 +1,1 @@
+"""The one place where a Composer Trainer is built."""
