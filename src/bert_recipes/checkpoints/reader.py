@@ -1,0 +1,159 @@
+"""The one reader of checkpoints: ours, stock Composer's, and model folders. It runs no code from a file."""
+
+import datetime
+import functools
+import hashlib
+import json
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from bert_recipes.errors import UserError, first_line
+
+FORMAT_VERSION = 1
+RECORD_KEY = "bert_recipes"  # Beside Composer's `state` and `rng`.
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt")
+
+# Beyond tensors and plain values, Composer's checkpoints hold these.
+_HARMLESS: list[Any] = [
+    datetime.timedelta,
+    torch.torch_version.TorchVersion,
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("uint32", "int32", "int64", "float32", "float64", "bool")),
+    *(
+        (function, f"numpy.{core}.multiarray.{function.__name__}")
+        for function in (np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0])
+        for core in ("core", "_core")
+        if callable(function)
+    ),
+]
+
+
+@dataclass
+class Origin:
+    """What a run was started from."""
+
+    path: str
+    identity: str
+    mode: str
+
+
+@dataclass
+class Record:
+    """What our checkpoints hold beyond Composer's state, so that they describe themselves."""
+
+    recipe: dict[str, Any]
+    model_config: dict[str, Any]
+    tokenizer_name: str
+    tokenizer_files: dict[str, str]
+    data_fingerprint: str
+    microbatch_size: int
+    ranks: int
+    phase: int
+    origin: Origin | None
+    total_steps: int
+    progress: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    weights: dict[str, Tensor]  # By the names of the `transformers` model.
+    model_config: dict[str, Any] | None
+    state: dict[str, Any]  # Composer's; empty for a model folder.
+    tokenizer_files: dict[str, str]  # Empty if the checkpoint has no tokenizer.
+    record: Record | None = None  # None unless this package wrote it.
+
+    @property
+    def model_name(self) -> str:
+        """Told by the keys, since published MosaicBERT configs say `model_type: bert`."""
+        return "mosaic_bert" if any(key.endswith("self.Wqkv.weight") for key in self.weights) else "hf_bert"
+
+    @property
+    def step(self) -> int:
+        return int(self.timestamp.get("batch", 0))
+
+    @property
+    def timestamp(self) -> dict[str, Any]:
+        return self.state.get("timestamp", {}).get("Timestamp", {})
+
+    @property
+    def moments(self) -> dict[str, dict[str, Tensor]]:
+        """The optimizer's state for each parameter."""
+        optimizer: dict[str, Any] = next(iter(self.state.get("optimizers", {}).values()), {})
+        return {_bare(key): value for key, value in optimizer.get("state", {}).items() if isinstance(key, str)}
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The same for any copy of the file, and different for any other training step or run."""
+        digest = hashlib.sha256(str(self.step).encode())
+        for key in sorted(self.weights):
+            digest.update(self.weights[key].flatten()[:256].float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def _bare(key: str) -> str:
+    return key.removeprefix("module.").removeprefix("model.")
+
+
+def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
+    """`name` is what messages call it, where `path` is only a downloaded copy."""
+    name = name or str(path)
+    try:
+        return _read_model_folder(path, name) if path.is_dir() else _read_file(path, name)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{name} is not a checkpoint, or holds Python objects that could run code when loaded. "
+            "Give a Composer checkpoint that holds only tensors and plain values."
+        ) from None
+    except (OSError, RuntimeError, EOFError, ValueError, LookupError, TypeError, SafetensorError) as error:
+        raise UserError(
+            f"{name} cannot be read as a checkpoint ({first_line(error).partition('. ')[0]}). "
+            "It may be cut short: copy it again, or use an earlier one."
+        ) from None
+
+
+def _read_model_folder(folder: Path, name: str) -> Checkpoint:
+    config = json.loads((folder / "config.json").read_text("utf-8"))
+    if (folder / "model.safetensors").exists():
+        weights = load_file(folder / "model.safetensors")
+    else:
+        weights = _read_file(folder / "pytorch_model.bin", name).weights
+    files = {file: (folder / file).read_text("utf-8") for file in _TOKENIZER_FILES if (folder / file).exists()}
+    return Checkpoint(name, weights, config, {}, files if "tokenizer_config.json" in files else {})
+
+
+def _composer_tokenizer(stored: dict[str, Any]) -> dict[str, str]:
+    """Composer keeps each file's parsed content, by its name or, in old releases, by its stem."""
+    names = {f"{name.removesuffix('.json')}.json": file for name, file in stored.items()}
+    files = {name: json.dumps(file["content"]) for name, file in names.items() if name in _TOKENIZER_FILES}
+    return files if "tokenizer.json" in files else {}
+
+
+def _read_file(path: Path, name: str) -> Checkpoint:
+    with torch.serialization.safe_globals(_HARMLESS):
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(content, dict):
+        raise ValueError("it holds no dictionary")
+    state = content.get("state", {})
+    weights = {_bare(key): value for key, value in state.pop("model", content).items()}
+    if not weights or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise ValueError("it holds no model weights")
+    if (stored := content.get(RECORD_KEY)) is None:
+        described = state.get("integrations", {}).get("huggingface", {})
+        config = described.get("model", {}).get("config", {}).get("content")
+        return Checkpoint(name, weights, config, state, _composer_tokenizer(described.get("tokenizer", {})))
+    if (version := stored.pop("format_version")) > FORMAT_VERSION:
+        raise UserError(
+            f"{name} has format_version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade bert-recipes."
+        )
+    record = Record(**{**stored, "origin": stored["origin"] and Origin(**stored["origin"])})
+    return Checkpoint(name, weights, record.model_config, state, record.tokenizer_files, record)

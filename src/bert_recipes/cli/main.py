@@ -1,0 +1,27 @@
+"""The `bert-recipes` command."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from bert_recipes.cli import convert, train
+from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.errors import UserError, suggest
+
+_COMMANDS = {
+    "convert": (convert.main, "turn text into MDS shards"),
+    "train": (train.launch, "start or resume a run, with a rank for each GPU"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    epilog = "commands:\n" + "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in _COMMANDS.items())
+    parser = Parser(prog="bert-recipes", description="Pre-train a BERT-style encoder on your own text.", epilog=epilog)
+    parser.add_argument("--version", action="version", version=version("bert-recipes"))
+    parser.add_argument("command", help="one of those below; each has its own --help")
+    with user_errors():
+        command = parser.parse_args(arguments[:1]).command
+        if command not in _COMMANDS:
+            raise UserError(f"There is no command '{command}'. {suggest(command, _COMMANDS, 'commands')}")
+    _COMMANDS[command][0](arguments[1:], f"bert-recipes {command}")

@@ -1,0 +1,38 @@
+"""How every command reports a user's mistake: one message on stderr, no traceback, exit status 2."""
+
+import contextlib
+import sys
+import time
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from bert_recipes.console import is_local_leader
+from bert_recipes.errors import UserError, suggest
+
+_WAIT_FOR_LEADER_SECONDS = 20
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if not is_local_leader():
+            # Only the first rank's output reaches the terminal, and the launcher ends it as soon as another rank
+            # exits. It will most likely meet the same mistake, so it gets the time to say so.
+            time.sleep(_WAIT_FOR_LEADER_SECONDS)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
+
+
+class Parser(ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(formatter_class=RawDescriptionHelpFormatter, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        hint = f"See `{self.prog} --help`."
+        if message.startswith("unrecognized arguments: --"):
+            flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+            hint = suggest(message.split()[2].partition("=")[0], flags, "flags")
+        raise UserError(f"{message}. {hint}")

@@ -1,0 +1,78 @@
+"""A recipe file, the files that it extends and the command line's overrides, merged into one checked `Recipe`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bert_recipes.config.files import find_recipe, read_yaml
+from bert_recipes.config.legacy import modernise
+from bert_recipes.config.parsing import all_keys, flatten, parse
+from bert_recipes.config.resolve import resolve
+from bert_recipes.config.schema import Recipe
+from bert_recipes.errors import UserError, first_line
+
+_COMPONENT_SECTIONS = ("algorithms", "callbacks", "loggers")
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    values = _read_with_ancestors(find_recipe(name), ())
+    overridden: set[str] = set()
+    for override in overrides:
+        change = _read_override(override)
+        overridden.update(flatten(change))
+        values = _merge(values, change)
+    values = _interpolate(values)
+    modernise(values)
+    recipe: Recipe = parse(Recipe, values)
+    recipe.overridden = frozenset(overridden)
+    resolve(recipe)
+    return recipe
+
+
+def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in descendants:
+        raise UserError(f"{path} extends itself, directly or through other recipes. Remove one `extends:`.")
+    values = read_yaml(path)
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    inherited = _read_with_ancestors(find_recipe(str(parent), path.parent), (*descendants, path.resolve()))
+    return _merge(inherited, values)
+
+
+def _read_override(override: str) -> dict[str, Any]:
+    key, equals, _ = override.partition("=")
+    if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key):
+        example = f"{key.lstrip('-+')}=VALUE" if key.startswith(("-", "+")) else "optimizer.lr=1e-4"
+        raise UserError(f"'{override}' is not an override. Write KEY=VALUE with no spaces or dashes, as in {example}.")
+    try:
+        change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise UserError(f"The value in '{override}' is not valid YAML. If it is text, put it in quotes.") from None
+    return change
+
+
+def _merge(base: Any, change: Any) -> Any:
+    if isinstance(base, dict) and isinstance(change, dict):
+        return {**base, **{name: _merge(base.get(name), value) for name, value in change.items()}}
+    return change
+
+
+def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key} cannot be worked out: {first_line(error)}. Give it a value.") from None
+    # A top-level key of the user's own is fine where another key refers to it.
+    for name in set(re.findall(r"\$\{(\w+)", str(values))) - set(all_keys(Recipe)):
+        resolved.pop(name, None)
+    for section in _COMPONENT_SECTIONS:
+        components = resolved.get(section)
+        for name in components if isinstance(components, dict) else ():
+            if isinstance(components[name], bool):  # `loggers.tensorboard=true`
+                components[name] = {} if components[name] else None
+    return resolved

@@ -1,0 +1,255 @@
+"""Every key of a pre-training recipe, with its type, range and default. `docs/recipes.md` says what each means."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from bert_recipes.config.durations import Duration
+from bert_recipes.config.parsing import Rule
+
+Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
+Natural = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
+Limit = Annotated[int, Rule("at least 1, or -1 for no limit", lambda n: n >= 1 or n == -1)]
+Seed = Annotated[int, Rule("from 0 to 4000000000", lambda n: 0 <= n <= 4_000_000_000)]
+Length = Annotated[int, Rule("at least 4", lambda n: n >= 4)]
+Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
+BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
+Share = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
+MaskRate = Annotated[float, Rule("above 0 and below 1", lambda x: 0 < x < 1)]
+TimeUnit = Literal["seconds", "minutes", "hours", "days"]
+Span = Annotated[
+    Duration,
+    Rule("in ba, sp, ep, tok or dur, not in time", lambda d: d.unit != "sec"),
+    Rule("at most 1dur", lambda d: d.unit != "dur" or d.value <= 1),
+]
+AboveZero = Rule("above 0", lambda d: d.value > 0)
+
+DEFAULT_TOKENIZER = "bert-base-uncased"
+
+
+@dataclass
+class ModelConfig:
+    """Unset keys come from the checkpoint, else from `pretrained_model_name`, else from BERT-base."""
+
+    vocab_size: Count | None = None
+    hidden_size: Count | None = None
+    num_hidden_layers: Count | None = None
+    num_attention_heads: Count | None = None
+    intermediate_size: Count | None = None
+    hidden_act: Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish"] | None = None
+    hidden_dropout_prob: BelowOne | None = None
+    attention_probs_dropout_prob: BelowOne | None = None
+    max_position_embeddings: Count | None = None
+    position_embedding_type: Literal["absolute", "relative_key", "relative_key_query"] | None = None
+    type_vocab_size: Count | None = None
+    initializer_range: Positive | None = None
+    layer_norm_eps: Positive | None = None
+
+
+@dataclass
+class Model:
+    name: Literal["mosaic_bert", "hf_bert"] = "mosaic_bert"
+    pretrained_model_name: str | None = None
+    tokenizer_name: str | None = None
+    use_pretrained: bool = False
+    pretrained_checkpoint: str | None = None
+    gradient_checkpointing: bool = False
+    attention_backend: Literal["auto", "flash", "sdpa"] = "auto"
+    model_config: ModelConfig = field(default_factory=ModelConfig)
+
+
+@dataclass
+class Source:
+    """Where shards are and how they are fetched. A stream takes what it leaves unset from its dataset."""
+
+    local: str | None = None
+    remote: str | None = None
+    split: str | None = None
+    download_retry: Count | None = None
+    download_timeout: Positive | None = None
+    validate_hash: str | None = None
+    keep_zip: bool | None = None
+
+
+@dataclass
+class Stream(Source):
+    proportion: NonNegative | None = None
+    repeat: NonNegative | None = None
+    samples: Natural | None = None
+
+
+@dataclass
+class Dataset(Source):
+    tokenizer_name: str | None = None
+    max_seq_len: Length | None = None
+    mlm_probability: MaskRate | None = None
+    shuffle: bool | None = None
+    shuffle_seed: Seed | None = None
+    shuffle_block_size: Count | None = None
+    streams: dict[str, Stream] = field(default_factory=dict)
+    epoch_size: Count | None = None
+    sampling_method: Literal["balanced", "fixed"] = "balanced"
+    predownload: Natural | None = None
+    cache_limit: Count | str | None = None
+
+
+@dataclass
+class Loader:
+    name: Literal["text"] = "text"
+    dataset: Dataset = field(default_factory=Dataset)
+    drop_last: bool | None = None
+    num_workers: Natural | Literal["auto"] = "auto"
+    pin_memory: bool = True
+    prefetch_factor: Count = 2
+    persistent_workers: bool = True
+    timeout: NonNegative = 0.0
+
+
+@dataclass
+class Optimizer:
+    name: Literal["decoupled_adamw"] = "decoupled_adamw"
+    lr: Positive = 5e-4
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.98)
+    eps: Positive = 1e-6
+    weight_decay: BelowOne = 1e-5
+
+
+@dataclass
+class Scheduler:
+    name: Literal["linear_decay_with_warmup", "cosine_with_warmup", "constant_with_warmup"] = "linear_decay_with_warmup"
+    t_warmup: Span = field(default_factory=lambda: Duration.parse("0.06dur"))
+    alpha_f: Share = 0.0
+
+
+@dataclass
+class NoOptions:
+    """A component that is switched on by naming it."""
+
+
+@dataclass
+class GradientClipping:
+    clipping_threshold: Positive
+    clipping_type: Literal["norm", "value", "adaptive"] = "norm"
+
+
+@dataclass
+class Alibi:
+    max_sequence_length: Count
+    train_sequence_length_scaling: Annotated[Positive, Rule("at most 1", lambda x: x <= 1)] = 0.25
+
+
+@dataclass
+class GatedLinearUnits:
+    gated_layer_bias: bool = False
+    non_gated_layer_bias: bool = False
+
+
+@dataclass
+class Algorithms:
+    gradient_clipping: GradientClipping | None = None
+    alibi: Alibi | None = None
+    gated_linear_units: GatedLinearUnits | None = None
+    low_precision_layernorm: NoOptions | None = None
+
+
+@dataclass
+class SpeedMonitor:
+    window_size: Count = 100
+    gpu_flops_available: Positive | None = None
+    time_unit: TimeUnit = "hours"
+
+
+@dataclass
+class RuntimeEstimator:
+    skip_batches: Natural = 1
+    time_unit: TimeUnit = "hours"
+
+
+@dataclass
+class OptimizerMonitor:
+    log_optimizer_metrics: bool = True
+    batch_log_interval: Count = 10
+
+
+@dataclass
+class Callbacks:
+    speed_monitor: SpeedMonitor | None = None
+    lr_monitor: NoOptions | None = None
+    memory_monitor: NoOptions | None = None
+    runtime_estimator: RuntimeEstimator | None = None
+    optimizer_monitor: OptimizerMonitor | None = None
+
+
+@dataclass
+class Wandb:
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] | None = None
+    log_artifacts: bool = False
+    rank_zero_only: bool = True
+    init_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Tensorboard:
+    log_dir: str | None = None
+    flush_interval: Count = 100
+
+
+@dataclass
+class Loggers:
+    wandb: Wandb | None = None
+    tensorboard: Tensorboard | None = None
+
+
+@dataclass
+class Recipe:
+    max_duration: Annotated[Span, AboveZero, Rule("in ba, sp, ep or tok", lambda d: d.unit != "dur")]
+    global_train_batch_size: Count
+
+    data_local: str | None = None
+    data_remote: str | None = None
+    max_seq_len: Length = 128
+    tokenizer_name: str | None = None
+    mlm_probability: MaskRate = 0.3
+    train_loader: Loader = field(default_factory=Loader)
+    eval_loader: Loader | None = field(default_factory=Loader)
+
+    model: Model = field(default_factory=Model)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    scheduler: Scheduler = field(default_factory=Scheduler)
+    algorithms: Algorithms = field(default_factory=Algorithms)
+
+    run_name: str | None = None
+    seed: Seed = 17
+    device: Literal["cpu", "gpu"] | None = None
+    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    stop_at: Annotated[Span, AboveZero] | None = None
+    device_train_microbatch_size: Count | Literal["auto"] = "auto"
+    train_subset_num_batches: Limit = -1
+
+    eval_interval: Duration = field(default_factory=lambda: Duration.parse("2000ba"))
+    global_eval_batch_size: Count | None = None
+    device_eval_batch_size: Count | Literal["auto"] = "auto"
+    eval_subset_num_batches: Limit = -1
+
+    save_folder: str | None = "runs/{run_name}"
+    save_interval: Duration = field(default_factory=lambda: Duration.parse("1000ba"))
+    save_num_checkpoints_to_keep: Limit = -1
+    save_overwrite: bool = False
+    autoresume: bool = True
+    load_path: str | None = None
+    load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"
+    load_weights_only: bool = False
+
+    progress_bar: bool = False
+    log_to_console: bool = True
+    console_log_interval: Duration = field(default_factory=lambda: Duration.parse("10ba"))
+    python_log_level: Literal["debug", "info", "warning", "error", "critical"] | None = None
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    loggers: Loggers = field(default_factory=Loggers)
+
+    # Not a key: the dotted names that the command line set.
+    overridden: frozenset[str] = field(default=frozenset(), init=False, compare=False)

@@ -1,0 +1,109 @@
+"""A Hugging Face tokenizer, reduced to what conversion and masking need, with an identity that can be stored."""
+
+import functools
+import hashlib
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer as Backend
+from transformers import AutoTokenizer
+
+from bert_recipes.errors import UserError, first_line
+
+Ids = NDArray[np.integer[Any]]
+
+# Part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a vocabulary but
+# treat case, accents, digits, spaces or scripts differently.
+_PROBE = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straße ﬁn 中文字 हिन्दी ภาษาไทย Привет  a\tb\nc"
+
+
+class Tokenizer:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        try:
+            self.pretrained = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        except Exception as error:  # The hub, the file system and two parsers each raise their own kinds.
+            raise UserError(
+                f"The tokenizer '{name}' cannot be loaded: {first_line(error)}. "
+                "Give the id of a model on the Hugging Face hub, or a folder written by save_pretrained."
+            ) from None
+        if not self.pretrained.is_fast:
+            raise UserError(f"The tokenizer '{name}' has no fast form. Use one that comes with a tokenizer.json.")
+        for role in ("mask", "pad"):
+            if getattr(self.pretrained, f"{role}_token_id") is None:
+                raise UserError(f"The tokenizer '{name}' has no {role} token. Use one made for masked-LM training.")
+        self.mask_id: int = self.pretrained.mask_token_id
+        self.pad_id: int = self.pretrained.pad_token_id
+        self.size: int = max(self.pretrained.get_vocab().values()) + 1
+
+        # A copy, since truncation and padding settings saved with a tokenizer would silently cut documents.
+        self._backend = Backend.from_str(self.pretrained.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
+        self.prefix, self.suffix = self._frame()
+        self.dtype = np.dtype(np.uint16 if self.size <= 1 << 16 else np.uint32)
+        added = self._backend.get_added_tokens_decoder()
+        special = {*self.pretrained.all_special_ids, *self.prefix, *self.suffix}
+        self.special_ids = sorted(special | {number for number, token in added.items() if token.special})
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that stand before and after a single text."""
+        framed = self._backend.encode("a")
+        text = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        prefix, suffix = framed.ids[: text[0]], framed.ids[text[-1] + 1 :]
+        if prefix or suffix:
+            return prefix, suffix
+        first, last = self.pretrained.cls_token_id, self.pretrained.sep_token_id
+        if first is None or last is None:
+            raise UserError(
+                f"The tokenizer '{self.name}' has no special tokens to frame a sequence with. "
+                "Give it a cls_token and a sep_token, or a post-processor."
+            )
+        return [first], [last]
+
+    def room(self, max_seq_len: int) -> int:
+        """How many tokens of text fit in a sequence."""
+        room = max_seq_len - len(self.prefix) - len(self.suffix)
+        if room < 1:
+            raise UserError(f"A length of {max_seq_len} leaves no room beside the special tokens. Use a larger one.")
+        return room
+
+    def frame(self, ids: Ids) -> Ids:
+        return np.concatenate([self.prefix, ids, self.suffix], dtype=self.dtype, casting="unsafe")
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The texts' own tokens. A `[MASK]` written in a text stays text."""
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=self.dtype) for encoding in encodings]
+
+    def encode_marker(self, text: str) -> list[int]:
+        """Like `encode`, but the names of special tokens stand for those tokens."""
+        return self.pretrained.encode(text, add_special_tokens=False)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Taken from behaviour, not from files, whose layout changes with the `tokenizers` release."""
+        probe = self._backend.encode(_PROBE, add_special_tokens=False).ids
+        identity = [sorted(self.pretrained.get_vocab().items()), self.prefix, self.suffix, self.mask_id, probe]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+    def to_files(self) -> dict[str, str]:
+        """The text of each file that is needed to load it again."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.pretrained.save_pretrained(folder, legacy_format=False)
+            return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.json"))}
+
+    @classmethod
+    def from_files(cls, name: str, files: dict[str, str]) -> "Tokenizer":
+        with tempfile.TemporaryDirectory() as folder:
+            for file_name, text in files.items():
+                (Path(folder) / Path(file_name).name).write_text(text, "utf-8")
+            tokenizer = cls(folder)
+        tokenizer.name = name
+        return tokenizer

@@ -1,0 +1,166 @@
+"""A recipe's `dataset` section, opened: its shards, their order, and the making of one masked batch."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from streaming import Stream
+
+from bert_recipes.config import schema
+from bert_recipes.console import notice, say
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
+from bert_recipes.data.masking import Batch, Masker
+from bert_recipes.data.order import Mix, StreamOrder
+from bert_recipes.data.samples import to_sequences
+from bert_recipes.data.streaming_patches import ShardCache
+from bert_recipes.errors import UserError, first_line
+
+_SAMPLES_CHECKED = 64
+
+
+@dataclass(frozen=True)
+class Request:
+    """One rank's part of a batch. The main process makes these, so workers need no state."""
+
+    sample_ids: list[int]
+    epoch: int
+    step: int
+    predownload: tuple[int, ...] = ()  # Shards to start fetching in the background.
+
+
+def _stream(source: schema.Source, located: Located) -> Stream:
+    weights = {}
+    if isinstance(source, schema.Stream):
+        weights = {"proportion": source.proportion, "repeat": source.repeat, "choose": source.samples}
+    if source.validate_hash and source.validate_hash not in (hashes := located.shards[0]["hashes"]):
+        raise UserError(f"validate_hash is {source.validate_hash}, but {located.name} has {hashes}. Use one of those.")
+    if source.validate_hash and not located.remote and not located.shards[0]["compression"]:
+        notice(f"validate_hash has no effect on {located.name}: it checks shards as they are fetched or unpacked.")
+    return Stream(
+        local=located.local,
+        remote=located.remote,
+        split=located.path,
+        download_retry=source.download_retry or DOWNLOAD_ATTEMPTS,
+        download_timeout=source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS,
+        validate_hash=source.validate_hash,
+        keep_zip=bool(source.keep_zip),
+        **weights,
+    )
+
+
+class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
+    def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int) -> None:
+        assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
+        self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
+        self._masker = Masker(tokenizer, config.mlm_probability, mask_seed)
+        sources: list[schema.Source] = [*config.streams.values()] or [config]
+        self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
+        if config.cache_limit and not all(located.remote for located in self._located):
+            raise UserError("cache_limit would delete shards that have no other copy. Set a remote, or leave it out.")
+        try:
+            streams = [_stream(source, located) for source, located in zip(sources, self._located, strict=True)]
+            self._cache = ShardCache(streams, config.epoch_size, config.cache_limit)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(f"{self._located[0].name} cannot be opened: {first_line(error)}.") from None
+        seed = config.shuffle_seed if config.shuffle else None
+        orders = [
+            StreamOrder(number, [shard["samples"] for shard in located.shards], seed, config.shuffle_block_size)
+            for number, located in enumerate(self._located)
+        ]
+        self.mix = Mix(orders, [int(stream.choose) for stream in streams], config.sampling_method == "fixed")
+        self._check_cache_limit()
+        self._downloader: tuple[int, ThreadPoolExecutor] | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return any(located.is_text for located in self._located)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the shards or their order do."""
+        config = self.config
+        order = [config.shuffle and (config.shuffle_seed, config.shuffle_block_size), config.sampling_method]
+        identity = [[located.identity for located in self._located], self.mix.shares, order]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+    def _check_cache_limit(self) -> None:
+        if not self._cache.cache_limit:
+            return
+        shards = sum(order.shards_per_block for order in self.mix.streams)
+        needed = int(shards * self._cache.max_shard_size_across_all_streams)
+        if self._cache.cache_limit < needed:
+            raise UserError(
+                f"cache_limit is {self._cache.cache_limit:,} bytes, but shuffling reads {shards} shards at a time, "
+                f"which take {needed:,}. Raise cache_limit, or set a smaller shuffle_block_size."
+            )
+
+    def describe(self, label: str) -> None:
+        """Says what will be read, after trying the first samples of any shards that do not describe themselves."""
+        for number, located in enumerate(self._located):
+            size, share = self.mix.streams[number].size, self.mix.shares[number]
+            line = f"{label}: {located.name}, {size:,} samples" + (f", {share:,} an epoch" if share != size else "")
+            stored = located.view.max_seq_len if located.view else None
+            if stored != self.max_seq_len:
+                which = "a different window each epoch" if label == "train" else "the same window each time"
+                line += f"; samples longer than {self.max_seq_len} tokens are cut to {which}"
+            say(line)
+            if not located.view and not located.is_text:
+                first = int(self._cache.sample_offset_per_stream[number])
+                ids = list(range(first, first + min(size, _SAMPLES_CHECKED)))
+                longest = max(self.batch(Request(ids, 0, 0)).lengths)
+                notice(
+                    f"{located.name} has no manifest, so only its range of ids can be checked against the tokenizer."
+                )
+                if longest <= self.max_seq_len // 2:
+                    notice(f"max_seq_len is {self.max_seq_len}, but its first samples have at most {longest} tokens.")
+
+    def shards_at(self, epoch: int, offset: int) -> set[int]:
+        """The shards that are being read at a position, if any would have to be fetched."""
+        if not self._cache.fetches:
+            return set()
+        laps, offset = divmod(offset, self.mix.size)
+        places = zip(self.mix.streams, self.mix.positions(epoch + laps, offset), strict=True)
+        return {
+            int(self._cache.shard_offset_per_stream[number] + shard)
+            for number, (order, position) in enumerate(places)
+            if self.mix.shares[number]
+            for shard in order.shards_at(position)
+        }
+
+    def _predownload(self, shard: int) -> None:
+        if self._downloader is None or self._downloader[0] != os.getpid():  # Threads do not survive a fork.
+            self._downloader = (os.getpid(), ThreadPoolExecutor(1))
+        # A failure here is met again, and reported, when the shard is read.
+        self._downloader[1].submit(self._cache.prepare_shard, shard)
+
+    def _read(self, sample_id: int) -> dict[str, object]:
+        try:
+            return self._cache.get_item(sample_id)
+        except (OSError, ValueError, IndexError, RuntimeError) as error:
+            shard = self._cache.shards[self._cache.spanner[sample_id][0]]
+            raise UserError(
+                f"The shard {shard.dirname}/{shard.split}/{shard.raw_data.basename} cannot be read: "
+                f"{first_line(error)}. Restore it, then run the same command."
+            ) from None
+
+    def batch(self, request: Request) -> Batch:
+        for shard in request.predownload:
+            self._predownload(shard)
+        samples = [self._read(sample_id) for sample_id in request.sample_ids]
+        sequences = to_sequences(samples, request.sample_ids, request.epoch, self.tokenizer, self.max_seq_len)
+        # Longest first: attention then runs on groups of equal length, and padded models pad little.
+        rows = sorted(range(len(sequences)), key=lambda row: -len(sequences[row]))
+        tokens = np.concatenate([[], *(sequences[row] for row in rows)], dtype=np.int64, casting="unsafe")
+        lengths = [len(sequences[row]) for row in rows]
+        return self._masker(tokens, lengths, [request.sample_ids[row] for row in rows], request.step)
+
+    def __getitem__(self, request: Request) -> Batch | UserError:
+        try:
+            return self.batch(request)
+        except UserError as error:  # If it were raised, a DataLoader would bury the message in a traceback.
+            return error

@@ -1,0 +1,94 @@
+"""One rank's batches, an epoch at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Generator
+from torch.utils.data import DataLoader
+
+from bert_recipes.config import schema
+from bert_recipes.data.dataset import MaskedDataset, Request
+from bert_recipes.data.masking import Batch
+from bert_recipes.data.order import Batching, Cursor
+from bert_recipes.errors import UserError
+
+_BATCHES_AHEAD = 100
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
+
+
+class _Requests:
+    def __init__(self, loader: "BatchLoader") -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Request]:
+        return self._loader.requests()
+
+
+class BatchLoader:
+    """In training, each iteration goes on from `cursor` to its epoch's end. In evaluation, each is the same."""
+
+    def __init__(
+        self,
+        dataset: MaskedDataset,
+        config: schema.Loader,
+        *,
+        global_batch_size: int,
+        training: bool,
+        max_batches: int = -1,
+        rank: int = 0,
+        ranks: int = 1,
+        workers: int = 0,
+    ) -> None:
+        self.dataset, self._training, self._rank, self._ranks = dataset, training, rank, ranks
+        size = dataset.mix.size if max_batches < 0 else min(dataset.mix.size, max_batches * global_batch_size)
+        self.batching = Batching(size, global_batch_size, bool(config.drop_last))
+        if not self.batching.steps():
+            kind = "train" if training else "eval"
+            raise UserError(
+                f"The {kind} data has {size:,} samples, too few for one batch of {global_batch_size:,}. "
+                f"Lower global_{kind}_batch_size, add data, or pass {kind}_loader.drop_last=false."
+            )
+        self.cursor = Cursor()
+        self.step = 0  # Batches taken so far in training.
+        options: dict[str, Any] = {
+            "prefetch_factor": config.prefetch_factor,
+            "persistent_workers": config.persistent_workers,
+            "timeout": config.timeout,
+            "multiprocessing_context": "fork",
+        }
+        self._batches = DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=_Requests(self),
+            collate_fn=_as_is,
+            num_workers=workers,
+            generator=Generator(),  # Otherwise starting an epoch draws from the generator that dropout uses.
+            **(options if workers else {}),
+        )
+
+    def requests(self) -> Iterator[Request]:
+        cursor, step, size = self.cursor, self.step, self.batching.batch_size
+        ahead = self.dataset.config.predownload
+        ahead = _BATCHES_AHEAD * size if ahead is None else ahead * self._ranks
+        fetched: set[int] = set()
+        for index in range(self.batching.steps(cursor.offset)):
+            start = cursor.offset + index * size
+            ids = self.dataset.mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
+            soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead else set()
+            mask_step = step + index + 1 if self._training else 0
+            yield Request(ids[self._rank :: self._ranks].tolist(), cursor.epoch, mask_step, tuple(soon - fetched))
+            fetched = soon
+
+    def __len__(self) -> int:
+        return self.batching.steps()
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self._batches:
+            if isinstance(batch, UserError):
+                raise batch
+            if self._training:
+                self.cursor, self.step = self.batching.advance(self.cursor, 1)[0], self.step + 1
+            yield batch

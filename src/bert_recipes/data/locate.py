@@ -1,0 +1,188 @@
+"""From a recipe's `local`, `remote` and `split` to the folder of shards to read, checked before training starts."""
+
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from streaming.base.storage.download import CloudDownloader
+from streaming.base.util import retry
+
+from bert_recipes.config import schema
+from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.errors import UserError, first_line, suggest
+
+COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.
+DOWNLOAD_ATTEMPTS = 2
+DOWNLOAD_TIMEOUT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Located:
+    """One folder of shards: `local/path`, filled from `remote/path` if there is one."""
+
+    local: str
+    remote: str | None
+    path: str
+    view: View | None  # None for shards that no manifest describes.
+    shards: list[dict[str, Any]]  # The entries of `index.json`.
+
+    @property
+    def name(self) -> str:
+        return f"{(self.remote or self.local).rstrip('/')}/{self.path}"
+
+    @property
+    def is_text(self) -> bool:
+        return not {"input_ids", "tokens"} & set(self.shards[0]["column_names"])
+
+    @property
+    def identity(self) -> list[Any]:
+        """What stays the same when the folder is moved or copied."""
+        return [(s["samples"], s["raw_data"]["bytes"], s["raw_data"]["hashes"].get("xxh64")) for s in self.shards]
+
+
+class Corpus:
+    """The root of a converted corpus, on this machine or elsewhere."""
+
+    def __init__(self, source: schema.Source) -> None:
+        self._source = source
+        remote = source.remote and (source.remote if "://" in source.remote else str(Path(source.remote).expanduser()))
+        cache = Path(tempfile.gettempdir(), "bert-recipes-" + hashlib.sha256(str(remote).encode()).hexdigest()[:16])
+        self.local = Path(source.local).expanduser() if source.local else cache
+        self.remote = None if not remote or Path(remote).resolve() == self.local.resolve() else remote
+        self.name = self.remote or str(self.local)
+        if "://" in (source.local or ""):
+            raise UserError(f"{source.local} is not a local folder. Pass it as data_remote, not data_local.")
+        if "://" not in self.name and not Path(self.name).is_dir():
+            raise UserError(
+                f"The data folder {self.name} does not exist. Make it with convert_dataset.py, "
+                f"or set {'data_remote' if self.remote else 'data_local'} to where it is."
+            )
+        try:
+            data = self._read(FILE_NAME)
+        except OSError:
+            data = None
+        self.manifest = None if data is None else Manifest.parse(data, f"{self.name}/{FILE_NAME}")
+
+    def _read(self, path: str) -> bytes:
+        """Always from the origin, never from the cache. Any failure is an `OSError`."""
+        if "://" not in self.name:
+            return Path(self.name, path).read_bytes()
+        with tempfile.TemporaryDirectory() as folder:
+            target = Path(folder, "file")
+            download = retry(num_attempts=self._source.download_retry or DOWNLOAD_ATTEMPTS, initial_backoff=0.1)(
+                CloudDownloader.direct_download
+            )
+            try:
+                timeout = self._source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS
+                download(f"{self.name.rstrip('/')}/{path}", str(target), timeout)
+            except Exception as error:  # Each storage back end has its own kinds.
+                raise OSError(first_line(error)) from error
+            return target.read_bytes()
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that made the shards, if they are tokenized and say so."""
+        if not self.manifest or not self.manifest.tokenizer_fingerprint:
+            return None
+        try:
+            files = {n: self._read(f"{TOKENIZER_FOLDER}/{n}").decode() for n in self.manifest.tokenizer_files}
+        except OSError as error:
+            raise UserError(
+                f"The tokenizer in {self.name} cannot be read: {first_line(error)}. "
+                f"Copy the whole corpus, or pass tokenizer_name={self.manifest.tokenizer_name}."
+            ) from None
+        return Tokenizer.from_files(f"{self.manifest.tokenizer_name} (stored with the shards)", files)
+
+    def locate(self, max_seq_len: int, tokenizer: Tokenizer) -> Located:
+        manifest, split = self.manifest, str(self._source.split)
+        if manifest and manifest.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
+            raise UserError(
+                f"The shards in {self.name} were made with the tokenizer {manifest.tokenizer_name}, which does not "
+                f"match {tokenizer.name}. Train with theirs (leave tokenizer_name unset), or convert the text again."
+            )
+        view = self._view(manifest.splits[split].views, max_seq_len) if manifest and split in manifest.splits else None
+        path = view.path if view else split
+        try:
+            index = self._read(f"{path}/index.json")
+        except OSError as error:
+            raise UserError(self._missing(split, error)) from None
+        located = Located(str(self.local), self.remote, path, view, _parse_index(index, f"{self.name}/{path}"))
+        if self.remote:
+            self._start_cache(path, index)
+        else:
+            _check_files(located)
+        return located
+
+    def _view(self, views: list[View], max_seq_len: int) -> View:
+        long_enough = [view for view in views if view.max_seq_len is None or view.max_seq_len >= max_seq_len]
+        if not long_enough:
+            lengths = " ".join(str(view.max_seq_len) for view in views)
+            raise UserError(
+                f"max_seq_len is {max_seq_len}, but {self.name} only has shorter sequences ({lengths}). "
+                f"Convert the text again with --max_seq_len {lengths} {max_seq_len}."
+            )
+        return min(long_enough, key=lambda view: view.max_seq_len or 0)
+
+    def _missing(self, split: str, error: OSError) -> str:
+        found = {*self.manifest.splits} if self.manifest else set()
+        if "://" not in self.name:
+            found |= {path.parent.name for path in Path(self.name).glob("[!.]*/index.json")}
+            found |= {"."} if Path(self.name, "index.json").exists() else set()
+        if found and split not in found:
+            return (
+                f"{self.name} has no split '{split}'. {suggest(split, found, 'splits')} "
+                "Set train_loader.dataset.split or eval_loader.dataset.split, or convert that split."
+            )
+        return (
+            f"Split '{split}' of {self.name} cannot be read: {first_line(error)}. "
+            "Check the path, and that convert_dataset.py ran to its end."
+        )
+
+    def _start_cache(self, path: str, index: bytes) -> None:
+        """Streaming trusts whatever index it finds in the cache, and would train on another corpus's shards."""
+        cached = self.local / path / "index.json"
+        if cached.exists():
+            if _parse_index(cached.read_bytes(), str(cached.parent)) != _parse_index(index, self.name):
+                raise UserError(
+                    f"{cached.parent} holds other shards than {self.name}/{path}. "
+                    "Set data_local to an empty folder, which becomes the cache."
+                )
+            return
+        try:
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            temporary = cached.with_name(f".index.{os.getpid()}.tmp")
+            temporary.write_bytes(index)
+            temporary.replace(cached)
+        except OSError as error:
+            raise UserError(f"The cache {self.local} cannot be written ({error}). Set another data_local.") from None
+
+
+def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
+    try:
+        shards = json.loads(data)["shards"]
+        formats = {shard["format"] for shard in shards}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder}/index.json is damaged. Restore it, or convert the text again.") from None
+    if formats != {"mds"}:
+        raise UserError(f"{folder} holds no MDS shards. Make them with convert_dataset.py.")
+    for shard in shards:
+        if not set(COLUMNS) & set(shard["column_names"]):
+            raise UserError(f"The shards in {folder} have {shard['column_names']}, but need one of {list(COLUMNS)}.")
+        if "pkl" in shard["column_encodings"]:
+            raise UserError(f"The shards in {folder} hold pickles, which can run code. Convert the text again.")
+    return shards
+
+
+def _check_files(located: Located) -> None:
+    for shard in located.shards:
+        # Of a compressed shard the packed file is the original. Streaming deletes an unpacked one that lacks it.
+        expected = shard["zip_data"] or shard["raw_data"]
+        file = Path(located.local, located.path, expected["basename"])
+        if not file.is_file():
+            raise UserError(f"The shard {file} is missing. Restore it, or set data_remote if the folder is a cache.")
+        if (size := file.stat().st_size) != expected["bytes"]:
+            raise UserError(f"The shard {file} has {size:,} bytes, not {expected['bytes']:,}. Copy it again.")

@@ -1,0 +1,66 @@
+"""Masked-LM corruption, as a pure function of seed, step, sample id and position in the sample."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.model.modeling import IGNORED_LABEL
+
+
+def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
+    """64 random-looking bits for each combination of the keys, which broadcast (SplitMix64's mixing function)."""
+    x = np.zeros(1, np.uint64)
+    for key in keys:
+        x = x + (np.atleast_1d(key).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        x = x ^ (x >> np.uint64(31))
+    return x
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences laid end to end, with no padding."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    lengths: list[int]
+
+    @property
+    def masked(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORED_LABEL))
+
+    def split(self, rows: int) -> list["Batch"]:
+        """Microbatches of up to `rows` sequences. An empty batch gives one empty microbatch."""
+        parts, start = [], 0
+        for row in range(0, max(len(self.lengths), 1), rows):
+            lengths = self.lengths[row : row + rows]
+            stop = start + sum(lengths)
+            parts.append(Batch(self.input_ids[start:stop], self.labels[start:stop], lengths))
+            start = stop
+        return parts
+
+
+class Masker:
+    """Picks tokens at `rate`. Of those, 80% become the mask token, 10% a random token, and 10% stay."""
+
+    def __init__(self, tokenizer: Tokenizer, rate: float, seed: int) -> None:
+        self._rate, self._seed, self._mask_id = rate, seed, tokenizer.mask_id
+        self._is_ordinary = np.ones(tokenizer.size, bool)
+        self._is_ordinary[tokenizer.special_ids] = False
+        self._ordinary_ids = np.flatnonzero(self._is_ordinary)
+
+    def __call__(self, tokens: NDArray[np.int64], lengths: list[int], sample_ids: ArrayLike, step: int) -> Batch:
+        counts = np.array(lengths, np.int64)
+        positions = np.arange(len(tokens)) - np.repeat(np.cumsum(counts) - counts, counts)
+        bits = scramble(np.repeat(scramble(self._seed, step, sample_ids), counts), positions)
+        # The high half decides whether and how, and the low half picks the random token.
+        draw = (bits >> np.uint64(32)) / 2**32
+        picked = (draw < self._rate) & self._is_ordinary[tokens]
+        inputs = np.where(picked & (draw < 0.8 * self._rate), self._mask_id, tokens)
+        swapped = picked & (draw >= 0.9 * self._rate)
+        choice = (bits[swapped] & np.uint64(0xFFFFFFFF)).astype(np.int64) % len(self._ordinary_ids)
+        inputs[swapped] = self._ordinary_ids[choice]
+        return Batch(inputs, np.where(picked, tokens, IGNORED_LABEL), lengths)

@@ -1,0 +1,123 @@
+"""Which samples make up each global batch.
+
+The order is a pure function of the seed and the position. Ranks and workers have no part in it, any position can
+be reached at once, and memory does not grow with the corpus. (Streaming's own order keeps several arrays with an
+entry per sample, 13 GB each for C4 at 128 tokens, and pads an epoch with repeats that depend on the rank count.)
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+SHARDS_PER_BLOCK = 16
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The next sample to read."""
+
+    epoch: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How an epoch of `samples` divides into global batches."""
+
+    samples: int
+    batch_size: int
+    drop_last: bool
+
+    def steps(self, offset: int = 0) -> int:
+        """The number of batches from `offset` to the epoch's end."""
+        left = max(self.samples - offset, 0)
+        return left // self.batch_size if self.drop_last else -(-left // self.batch_size)
+
+    def _read(self, offset: int, steps: int) -> int:
+        return min(steps * self.batch_size, max(self.samples - offset, 0))
+
+    def advance(self, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
+        """The cursor after `steps` batches, which never rests at an epoch's end, and how many samples they hold."""
+        first = self.steps(cursor.offset)
+        if steps < first:
+            return Cursor(cursor.epoch, cursor.offset + steps * self.batch_size), steps * self.batch_size
+        epochs, rest = divmod(steps - first, self.steps())
+        samples = self._read(cursor.offset, first) + epochs * self._read(0, self.steps()) + rest * self.batch_size
+        return Cursor(cursor.epoch + 1 + epochs, rest * self.batch_size), samples
+
+
+class StreamOrder:
+    """One stream as an endless row of passes. A pass deals the shards into blocks, and shuffles each block."""
+
+    def __init__(
+        self, number: int, shard_sizes: Sequence[int], seed: int | None, block_size: int | None = None
+    ) -> None:
+        self._number, self._seed = number, seed
+        self._sizes = np.array(shard_sizes, np.int64)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self.size = int(self._sizes.sum())
+        per_block = max(block_size // max(shard_sizes), 1) if block_size else SHARDS_PER_BLOCK
+        self.shards_per_block = 1 if seed is None else min(per_block, len(shard_sizes))
+        self._blocks = functools.lru_cache(2)(self._deal)
+        self._block = functools.lru_cache(1)(self._shuffle)
+
+    def _permutation(self, count: int, *key: int) -> NDArray[np.int64]:
+        if self._seed is None:
+            return np.arange(count)
+        # RandomState, since NumPy promises that its output never changes.
+        return np.random.RandomState([self._seed, self._number, *key]).permutation(count)
+
+    def _deal(self, lap: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
+        shards = self._permutation(len(self._sizes), lap)
+        blocks = np.array_split(shards, -(-len(shards) // self.shards_per_block))
+        return blocks, np.cumsum([0, *(self._sizes[block].sum() for block in blocks)])
+
+    def _shuffle(self, lap: int, block: int) -> NDArray[np.int64]:
+        shards = self._blocks(lap)[0][block]
+        ids = np.concatenate([self._starts[shard] + np.arange(self._sizes[shard]) for shard in shards])
+        return ids[self._permutation(len(ids), lap, block + 1)]
+
+    def _find(self, position: int) -> tuple[int, int, int]:
+        lap, offset = divmod(position, self.size)
+        starts = self._blocks(lap)[1]
+        block = int(np.searchsorted(starts, offset, side="right")) - 1
+        return lap, block, offset - int(starts[block])
+
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
+        parts = [np.empty(0, np.int64)]
+        while start < stop:
+            lap, block, offset = self._find(start)
+            parts.append(self._block(lap, block)[offset : offset + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def shards_at(self, position: int) -> NDArray[np.int64]:
+        lap, block, _ = self._find(position)
+        return self._blocks(lap)[0][block]
+
+
+class Mix:
+    """Streams interleaved evenly, `shares[i]` samples of stream i an epoch. Ids count on across the streams."""
+
+    def __init__(self, streams: Sequence[StreamOrder], shares: Sequence[int], same_each_epoch: bool = False) -> None:
+        self.streams, self.shares, self._same_each_epoch = streams, shares, same_each_epoch
+        self.size = sum(shares)
+
+    def positions(self, epoch: int, offset: int) -> list[int]:
+        """How far each stream has been read when the mix is at `offset`."""
+        positions, total = [], self.size
+        for share in self.shares:
+            taken = offset * share // total if total else 0
+            positions.append(taken + (0 if self._same_each_epoch else epoch * share))
+            offset, total = offset - taken, total - share
+        return positions
+
+    def take(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
+        parts, first_id = [], 0
+        for stream, a, b in zip(self.streams, self.positions(epoch, start), self.positions(epoch, stop), strict=True):
+            parts.append(first_id + stream.take(a, b))
+            first_id += stream.size
+        return np.concatenate(parts)

@@ -1,0 +1,58 @@
+"""A stored sample, in any of the three shard formats, to a sequence that fits the model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bert_recipes.corpus.tokenizer import Ids, Tokenizer
+from bert_recipes.data.masking import scramble
+from bert_recipes.errors import UserError
+
+
+def _stored_ids(sample: dict[str, Any], tokenizer: Tokenizer) -> Ids:
+    value = sample["input_ids"] if "input_ids" in sample else sample["tokens"]
+    if isinstance(value, bytes) and len(value) % 8:
+        raise UserError("A sample's token bytes are not 64-bit integers. Convert the text again.")
+    ids = np.frombuffer(value, np.int64) if isinstance(value, bytes) else np.asarray(value).reshape(-1)
+    if len(ids) and (ids.min() < 0 or ids.max() >= tokenizer.size):
+        raise UserError(
+            f"The shards hold token ids from {ids.min()} to {ids.max()}, which do not match the {tokenizer.size:,} of "
+            f"the tokenizer {tokenizer.name}. Set tokenizer_name to the one that made the shards."
+        )
+    if len(ids) and tokenizer.pad_id in (ids[0], ids[-1]) and tokenizer.pad_id not in tokenizer.suffix:
+        ids = ids[ids != tokenizer.pad_id]  # Stored with padding.
+    return ids
+
+
+def _unframed(ids: Ids, tokenizer: Tokenizer) -> Ids:
+    prefix, suffix = tokenizer.prefix, tokenizer.suffix
+    if ids[: len(prefix)].tolist() == prefix:
+        ids = ids[len(prefix) :]
+    return ids[: len(ids) - len(suffix)] if ids[len(ids) - len(suffix) :].tolist() == suffix else ids
+
+
+def _window(ids: Ids, room: int, sample_id: int, epoch: int) -> Ids:
+    """The windows tile the sample and take turns, so n epochs show all of a sample that is n windows long."""
+    if len(ids) <= room:
+        return ids
+    turn = (int(scramble(sample_id)[0]) + epoch) % -(-len(ids) // room)
+    start = min(turn * room, len(ids) - room)
+    return ids[start : start + room]
+
+
+def to_sequences(
+    samples: Sequence[dict[str, Any]], sample_ids: Sequence[int], epoch: int, tokenizer: Tokenizer, max_seq_len: int
+) -> list[Ids]:
+    """Stored tokens that fit are used as they are. Text, and whatever is cut, is framed by the special tokens."""
+    is_text = ["input_ids" not in sample and "tokens" not in sample for sample in samples]
+    texts = [sample["text"] for sample, text in zip(samples, is_text, strict=True) if text]
+    encoded = iter(tokenizer.encode([t.decode() if isinstance(t, bytes) else t for t in texts]) if texts else ())
+    room = tokenizer.room(max_seq_len)
+    sequences = []
+    for sample, sample_id, text in zip(samples, sample_ids, is_text, strict=True):
+        ids = next(encoded) if text else _stored_ids(sample, tokenizer)
+        if text or not 0 < len(ids) <= max_seq_len:
+            ids = tokenizer.frame(_window(ids if text else _unframed(ids, tokenizer), room, sample_id, epoch))
+        sequences.append(ids)
+    return sequences

@@ -1,0 +1,58 @@
+"""The Composer callbacks, loggers and algorithms that a recipe names."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from composer import Algorithm, Callback, algorithms, callbacks, loggers
+
+from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.config.parsing import to_plain
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import notice
+from bert_recipes.errors import UserError
+from bert_recipes.training.hardware import Hardware
+
+_MONITORS = {
+    "speed_monitor": callbacks.SpeedMonitor,
+    "lr_monitor": callbacks.LRMonitor,
+    "memory_monitor": callbacks.MemoryMonitor,
+    "runtime_estimator": callbacks.RuntimeEstimator,
+    "optimizer_monitor": callbacks.OptimizerMonitor,
+}
+
+
+def build_monitors(recipe: Recipe, hardware: Hardware) -> list[Callback]:
+    named = {name: options for name, options in to_plain(recipe.callbacks).items() if options is not None}
+    if hardware.device.type == "cpu" and named.pop("memory_monitor", None) is not None:
+        notice("callbacks.memory_monitor has no effect: it reads GPU memory, and this run is on a CPU.")
+    return [_MONITORS[name](**options) for name, options in named.items()]
+
+
+def build_algorithms(recipe: Recipe) -> list[Algorithm]:
+    """Those that change the model are applied when it is built."""
+    clipping = recipe.algorithms.gradient_clipping
+    return [algorithms.GradientClipping(**to_plain(clipping))] if clipping else []
+
+
+def check_loggers(recipe: Recipe) -> None:
+    """wandb would otherwise ask for a key on a terminal that nobody is watching."""
+    if not recipe.loggers.wandb:
+        return
+    import wandb
+
+    mode = recipe.loggers.wandb.init_kwargs.get("mode", os.environ.get("WANDB_MODE", "online"))
+    if mode not in ("offline", "disabled", "dryrun") and not wandb.api.api_key:
+        raise UserError("loggers.wandb has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline.")
+
+
+def build_loggers(recipe: Recipe, folder: RunFolder | None) -> list[Any]:
+    built = []
+    if recipe.loggers.wandb:
+        options = to_plain(recipe.loggers.wandb)
+        options["init_kwargs"].setdefault("config", to_plain(recipe))
+        built.append(loggers.WandBLogger(**options))
+    if board := recipe.loggers.tensorboard:
+        beside_run = folder.local if folder and "://" not in folder.location else Path()
+        built.append(loggers.TensorboardLogger(board.log_dir or str(beside_run / "tensorboard"), board.flush_interval))
+    return built

@@ -1,0 +1,87 @@
+"""The device, the precision and the attention kernel that a run uses, each with its reason."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from composer.utils import dist
+from transformers import PretrainedConfig
+
+from bert_recipes.config.schema import Loader, Recipe
+from bert_recipes.console import say
+from bert_recipes.errors import UserError
+from bert_recipes.model.attention import choose_backend
+from bert_recipes.training.models import baseline_attention
+
+_DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+_MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    precision_reason: str
+
+    @property
+    def composer_device(self) -> str:
+        return "gpu" if self.device.type == "cuda" else "cpu"
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // dist.get_local_world_size(), 1)
+
+
+def choose_hardware(recipe: Recipe) -> Hardware:
+    gpus, ranks = torch.cuda.device_count(), dist.get_local_world_size()
+    if recipe.device == "gpu" and not gpus:
+        raise UserError("device=gpu, but PyTorch sees no CUDA device. Check the driver, or pass device=cpu.")
+    if recipe.device == "cpu" or not gpus:
+        if recipe.precision not in ("auto", "fp32"):
+            raise UserError(f"precision {recipe.precision} needs a GPU, and this run is on a CPU. Pass precision=fp32.")
+        return Hardware(torch.device("cpu"), "fp32", "the only one that Composer has on a CPU")
+    if ranks > gpus:
+        raise UserError(f"{ranks} ranks were started on a machine with {gpus} GPU(s). Launch with -n {gpus}.")
+    device = torch.device("cuda", dist.get_local_rank())
+    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if recipe.precision == "amp_bf16" and not has_bf16:
+        raise UserError("precision amp_bf16 needs an Ampere or newer GPU. Pass precision=amp_fp16.")
+    if recipe.precision != "auto":
+        return Hardware(device, recipe.precision, "as asked")
+    if has_bf16:
+        return Hardware(device, "amp_bf16", "this GPU has bf16")
+    return Hardware(device, "amp_fp16", "this GPU has no bf16, so fp16 with loss scaling")
+
+
+def prepare_process(hardware: Hardware) -> None:
+    # ALiBi's far attention weights underflow into denormal numbers, which many CPUs handle a hundred times slower.
+    torch.set_flush_denormal(True)
+    if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:
+        torch.set_num_threads(max(min(torch.get_num_threads() // dist.get_local_world_size(), cores_per_rank()), 1))
+    if dist.get_world_size() > 1:
+        dist.initialize_dist(hardware.composer_device, timeout=1800)
+
+
+def loader_workers(loader: Loader, hardware: Hardware) -> int:
+    """On a CPU, workers would only take cores from the model."""
+    if loader.num_workers != "auto":
+        return loader.num_workers
+    return 0 if hardware.device.type == "cpu" else min(max(cores_per_rank() - 1, 1), _MOST_WORKERS)
+
+
+def describe_hardware(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
+    """Also refuses an attention back end that cannot run."""
+    device = hardware.device
+    if recipe.model.name == "hf_bert":
+        backend, reason = baseline_attention(recipe, config)
+    else:
+        head_size = config.hidden_size // config.num_attention_heads
+        try:
+            backend, reason = choose_backend(config.attention_backend, device, _DTYPES[hardware.precision], head_size)
+        except ValueError as error:
+            raise UserError(f"{error} Pass model.attention_backend=auto.") from None
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
+    say(f"device: {dist.get_world_size()} x {name}")
+    say(f"precision: {hardware.precision} ({hardware.precision_reason})")
+    say(f"attention: {backend} ({reason})")

@@ -1,0 +1,71 @@
+"""How much memory this process may still take, and how much a computation would."""
+
+import resource
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# Where each cgroup version keeps its tree, its limit and its use, and its name for the cache that can be dropped.
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = ("", "memory.max", "memory.current", "")
+
+
+def _cgroup_headroom(root: Path) -> Iterator[int]:
+    """For each limit on this process's cgroup or one above it."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        tree, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        own = Path(path.lstrip("/"))
+        # In a container the path may be the host's, and the container's own group is then the top of the tree.
+        for group in (root / "sys/fs/cgroup" / tree / level for level in (own, *own.parents)):
+            if (group / limit_file).exists() and (limit := (group / limit_file).read_text().strip()) != "max":
+                lines = (group / "memory.stat").read_text().splitlines() if (group / "memory.stat").exists() else []
+                cache = (f"{prefix}inactive_file", f"{prefix}active_file")
+                droppable = sum(int(amount) for name, amount in map(str.split, lines) if name in cache)
+                yield int(limit) - int((group / usage_file).read_text()) + droppable
+
+
+def available_memory(ranks: int = 1, root: Path = Path("/")) -> int:
+    """In bytes, for one of `ranks` processes that share the machine."""
+    shares = [amount // ranks for amount in (psutil.virtual_memory().available, *_cgroup_headroom(root))]
+    used = psutil.Process().memory_info()
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0))):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            shares.append(limit - taken)
+    return max(min(shares), 0)
+
+
+class _PeakTracker(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._live: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+            return False  # Fake tensors have no values. transformers asks this way whether it may skip its mask.
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and not func._schema.is_mutable:
+            for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+                if id(storage) not in self._live:
+                    self._live[id(storage)] = storage.nbytes()
+                    weakref.finalize(storage, self._live.pop, id(storage))
+            self.peak = max(self.peak, sum(self._live.values()))
+        return result
+
+
+def peak_memory(compute: Callable[[], object]) -> int:
+    """The most bytes that `compute` holds in new tensors at once. It runs on fake tensors, which take none."""
+    with FakeTensorMode(allow_non_fake_inputs=True), _PeakTracker() as tracker:
+        compute()
+    return tracker.peak

@@ -1,0 +1,84 @@
+"""`device_train_microbatch_size: auto`: the largest even split of a batch whose worst case fits in memory."""
+
+import bisect
+import gc
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from composer.core import get_precision_context
+from composer.utils import dist
+
+from bert_recipes.data.masking import Batch
+from bert_recipes.errors import UserError
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.memory import available_memory, peak_memory
+from bert_recipes.training.objective import MaskedLM
+
+_USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
+_SPARE_GPU_MEMORY = 0.05
+
+
+def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
+    """Full rows, with as many masked tokens as the draw gives once in a billion batches."""
+    lengths, tokens = [length] * rows, rows * length
+    masked = min(math.ceil(tokens * mask_rate + 6 * math.sqrt(tokens * mask_rate * (1 - mask_rate))), tokens)
+    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), lengths)
+
+
+def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
+    """Among the sizes that split `batch_size` evenly or nearly so. 0 if none fits."""
+    if fits(batch_size):
+        return batch_size
+    sizes = [0, *sorted({-(-batch_size // parts) for parts in range(2, batch_size + 1)} - {batch_size})]
+    return sizes[bisect.bisect_left(sizes, True, lo=1, key=lambda size: not fits(size)) - 1]
+
+
+def _step(objective: MaskedLM, precision: str, batch: Batch) -> None:
+    """Leaves the model's own gradients alone."""
+    with get_precision_context(precision):
+        loss = objective(batch)
+    torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
+
+
+def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) -> bool:
+    try:
+        spare = int(_SPARE_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory)
+        ballast = torch.empty(reserved + spare, dtype=torch.uint8, device=device)
+        step()
+        del ballast
+        fits = True
+    except torch.cuda.OutOfMemoryError:
+        ballast, fits = None, False
+    gc.collect()
+    torch.cuda.empty_cache()
+    return fits
+
+
+def settle_microbatch(
+    objective: MaskedLM, hardware: Hardware, batch_size: int, batch_of: Callable[[int], Batch]
+) -> tuple[int, str]:
+    """The size, the same on all ranks, and the reason. To be called before the optimizer has any state."""
+    weights = sum(p.numel() * p.element_size() for p in objective.parameters() if p.requires_grad)
+    # Two moments and the gradient summed so far, and DistributedDataParallel's copy of that.
+    reserved = weights * (3 + (dist.get_world_size() > 1))
+    dist.barrier()  # All ranks have built their models, so they see the same free memory.
+    available = available_memory(dist.get_local_world_size())
+
+    def fits(rows: int) -> bool:
+        step = partial(_step, objective, hardware.precision, batch_of(rows))
+        if hardware.device.type == "cuda":
+            return _fits_on_gpu(step, reserved, hardware.device)
+        return reserved + peak_memory(step) <= _USABLE_HOST_MEMORY * available
+
+    size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))
+    where = "the GPU's memory" if hardware.device.type == "cuda" else f"the {available / 2**30:.1f} GiB available"
+    if not size:
+        raise UserError(
+            f"Not even one sequence fits in {where}. Pass model.gradient_checkpointing=true, "
+            "lower max_seq_len, or use a smaller model or a larger machine."
+        )
+    return size, f"auto: a worst-case batch of this size fits in {where}"

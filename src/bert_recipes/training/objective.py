@@ -1,0 +1,120 @@
+"""Masked-LM training and evaluation of either kind of model, as Composer wants them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from composer import ComposerModel, DataSpec
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+from torchmetrics import Metric
+
+from bert_recipes.data.loader import BatchLoader
+from bert_recipes.data.masking import Batch
+from bert_recipes.model import MosaicBertForMaskedLM
+from bert_recipes.model.modeling import IGNORED_LABEL
+
+_ROWS_OF_LOGITS = 256
+
+
+class PerMaskedToken(Metric):
+    """The mean of one of `eval_forward`'s sums."""
+
+    total: Tensor
+    count: Tensor
+
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self.key = key
+        for name in ("total", "count"):
+            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, sums: dict[str, Tensor], masked: int) -> None:
+        self.total += sums[self.key]
+        self.count += masked
+
+    def compute(self) -> Tensor:
+        return self.total / self.count
+
+
+class MaskedLM(ComposerModel):
+    """Batches stay on the host until here, where indices are worked out without waiting for the device.
+
+    With `training_length`, a padded model trains on pieces of that length, as Composer's ALiBi does.
+    """
+
+    def __init__(self, model: Any, pad_id: int, pin_memory: bool = False, training_length: int | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self._pad_id, self._pin_memory, self._training_length = pad_id, pin_memory, training_length
+
+    def _to_device(self, array: NDArray[Any]) -> Tensor:
+        tensor, device = torch.from_numpy(array), self.model.device
+        pin = self._pin_memory and device.type == "cuda"
+        return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
+
+    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """At the masked positions: MosaicBERT's final states or a baseline's logits, and the targets."""
+        if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
+            batch = Batch(np.array([self._pad_id]), np.array([IGNORED_LABEL]), [1])
+        positions = np.flatnonzero(batch.labels != IGNORED_LABEL)
+        targets = self._to_device(batch.labels[positions])
+        if isinstance(self.model, MosaicBertForMaskedLM):
+            input_ids = self._to_device(batch.input_ids)
+            return self.model._masked_states(input_ids, batch.lengths, self._to_device(positions)), targets
+        longest = max(batch.lengths)
+        width = min(self._training_length or longest, longest) if self.training else longest
+        real = np.arange(-(-longest // width) * width) < np.array(batch.lengths)[:, None]
+        real = real.reshape(-1, width)
+        real = real[real[:, 0]]
+        grid = np.full(real.shape, self._pad_id)
+        grid[real] = batch.input_ids
+        inputs = {"input_ids": self._to_device(grid), "attention_mask": self._to_device(real.astype(np.int64))}
+        if self._training_length:  # The model's own zeros end with its original position table.
+            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+        logits = self.model(**inputs).logits.flatten(0, 1)
+        return logits.index_select(0, self._to_device(np.flatnonzero(real)[positions])), targets
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The mean loss of the masked tokens, or 0 if there are none."""
+        predicted, targets = self._predict(batch)
+        if isinstance(self.model, MosaicBertForMaskedLM):
+            return self.model._head.loss(predicted, targets)
+        return F.cross_entropy(predicted.float(), targets, reduction="sum") / max(len(targets), 1)
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return outputs
+
+    def _logits_in_chunks(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        predicted, targets = self._predict(batch)
+        for chunk, target in zip(predicted.split(_ROWS_OF_LOGITS), targets.split(_ROWS_OF_LOGITS), strict=True):
+            yield self.model._head(chunk) if isinstance(self.model, MosaicBertForMaskedLM) else chunk, target
+
+    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
+        sums = {name: torch.zeros((), dtype=torch.float64, device=self.model.device) for name in ("loss", "accuracy")}
+        for logits, targets in self._logits_in_chunks(batch):
+            sums["loss"] += F.cross_entropy(logits.float(), targets, reduction="sum")
+            sums["accuracy"] += (logits.argmax(1) == targets).sum()
+        return sums
+
+    def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
+        return {} if is_train else {name: PerMaskedToken(name) for name in ("loss", "accuracy")}
+
+    def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
+        metric.update(outputs, batch.masked)
+
+
+def data_spec(loader: BatchLoader) -> DataSpec:
+    return DataSpec(
+        loader,
+        split_batch=Batch.split,
+        get_num_samples_in_batch=lambda batch: len(batch.lengths),
+        # Composer weights each microbatch by its share of the global batch's masked tokens, and divides by their
+        # number, which therefore must not be 0.
+        get_num_tokens_in_batch=lambda batch: {
+            "total": len(batch.input_ids),
+            "loss_generating": float(batch.masked) or 1e-12,
+        },
+    )

@@ -1,0 +1,187 @@
+"""Where a run starts and where it writes: afresh, from its own checkpoint, or from `load_path`."""
+
+import dataclasses
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
+from bert_recipes.checkpoints.reader import Checkpoint, Origin
+from bert_recipes.config.parsing import flatten, to_plain
+from bert_recipes.config.schema import Recipe
+from bert_recipes.data.order import Cursor
+from bert_recipes.errors import UserError
+from bert_recipes.training.timeline import Progress
+
+NEW_RUN = "To start a new run, set another save_folder."
+
+
+@dataclass(frozen=True)
+class Start:
+    folder: RunFolder | None
+    mode: str = "fresh"  # Or a `load_mode` other than auto.
+    checkpoint: Checkpoint | None = None
+    restarted: bool = False  # The checkpoint is the newest in `folder`, whose run goes on.
+    phase: int = 1
+    origin: Origin | None = None
+
+
+def choose_start(recipe: Recipe) -> Start:
+    """Reads only. Nothing is written until the whole recipe has been checked."""
+    folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
+    if recipe.load_path:
+        return _from_load_path(recipe, recipe.load_path, folder)
+    if folder is None or not folder.checkpoints():
+        return Start(folder)
+    if not recipe.autoresume:
+        _check_overwrite(recipe, folder)
+        return Start(folder)
+    newest = folder.newest()
+    assert newest
+    if trained_length(newest) not in (None, _length(recipe)):
+        raise UserError(
+            f"{folder.location} holds a run at max_seq_len {trained_length(newest)}, not {_length(recipe)}. "
+            f"To continue it at the new length, add load_path={newest.path}. {NEW_RUN}"
+        )
+    return _restart(folder, newest)
+
+
+def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) -> Start:
+    source = open_checkpoint(load_path)
+    path = load_path if "://" in load_path else str(Path(load_path).absolute())
+    origin = source and Origin(path, source.identity, _mode(recipe, source))
+    # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
+    while folder and (newest := folder.newest()):
+        is_source = source is not None and source.identity == newest.identity
+        if trained_length(newest) == _length(recipe):
+            if _began_from(newest, path, origin, is_source):
+                if recipe.autoresume:
+                    return _restart(folder, newest)
+                _check_overwrite(recipe, folder)
+                if not is_source:
+                    break
+            if is_source and origin and origin.mode == "resume":
+                return dataclasses.replace(_restart(folder, newest), origin=origin)
+        folder = folder.child(f"phase{_phase(newest) + 1}-{_length(recipe)}")
+    if source is None or origin is None:
+        raise UserError(
+            f"load_path {load_path} does not exist or holds no checkpoint. Give a checkpoint or run folder."
+        )
+    same_phase = origin.mode == "resume" and trained_length(source) in (None, _length(recipe))
+    return Start(folder, origin.mode, source, phase=_phase(source) + (not same_phase), origin=origin)
+
+
+def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source: bool) -> bool:
+    """Whether the run that wrote `newest` began from this `load_path`. `origin` is None if that is gone by now."""
+    began = newest.record.origin if newest.record else None
+    if began is None:
+        return False
+    if origin and origin.identity == began.identity:
+        if origin.mode != began.mode:
+            raise UserError(
+                f"The run that wrote {newest.path} began with load_mode={began.mode}, not {origin.mode}. "
+                f"Pass load_mode={began.mode} to continue it. {NEW_RUN}"
+            )
+        return True
+    if began.path == path and origin and not is_source:
+        raise UserError(
+            f"The run that wrote {newest.path} began from {path}, which is now another checkpoint. To continue that "
+            f"run, leave out load_path and pass save_folder={newest.path.rpartition('/')[0]}. {NEW_RUN}"
+        )
+    return began.path == path
+
+
+def _restart(folder: RunFolder, newest: Checkpoint) -> Start:
+    origin = newest.record.origin if newest.record else None
+    return Start(folder, "resume", newest, restarted=True, phase=_phase(newest), origin=origin)
+
+
+def _check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
+    if "://" in folder.location:
+        raise UserError(f"{folder.location} already holds checkpoints. Pass autoresume=true to continue. {NEW_RUN}")
+    if not recipe.save_overwrite:
+        raise UserError(
+            f"{folder.location} already holds checkpoints. Pass autoresume=true to continue from them, "
+            f"or save_overwrite=true to replace them. {NEW_RUN}"
+        )
+
+
+def _length(recipe: Recipe) -> int | None:
+    return recipe.train_loader.dataset.max_seq_len
+
+
+def _phase(checkpoint: Checkpoint) -> int:
+    return checkpoint.record.phase if checkpoint.record else 1
+
+
+def trained_length(checkpoint: Checkpoint) -> int | None:
+    if checkpoint.record:
+        return checkpoint.record.recipe["train_loader"]["dataset"]["max_seq_len"]
+    # The original pads every sample to the full length, and Composer counts the padding.
+    tokens, samples = (int(checkpoint.timestamp.get(unit, 0)) for unit in ("token", "sample"))
+    return tokens // samples if tokens and samples and tokens % samples == 0 else None
+
+
+def _mode(recipe: Recipe, source: Checkpoint) -> str:
+    if not source.state.get("optimizers"):
+        if recipe.load_mode in ("resume", "new_phase"):
+            raise UserError(
+                f"load_mode={recipe.load_mode} needs optimizer state, and {source.path} has only weights. "
+                "Pass load_mode=weights."
+            )
+        return "weights"
+    if recipe.load_mode != "auto":
+        return recipe.load_mode
+    if source.record:
+        finished = source.step >= source.record.total_steps
+    else:  # Stock Composer does not store its max_duration, so this recipe's has to stand in.
+        finished = _stored_progress(source).value(recipe.max_duration.unit) >= recipe.max_duration.value
+    return "new_phase" if finished else "resume"
+
+
+def _stored_progress(checkpoint: Checkpoint) -> Progress:
+    if checkpoint.record:
+        return Progress.from_plain(checkpoint.record.progress)
+    step, samples, slots, epoch = (int(checkpoint.timestamp.get(u, 0)) for u in ("batch", "sample", "token", "epoch"))
+    this_epoch = int(checkpoint.timestamp.get("sample_in_epoch", 0))
+    part = Fraction(this_epoch * epoch, samples - this_epoch) if epoch and samples > this_epoch else 0
+    return Progress(step, samples, slots, epoch + Fraction(part), Cursor(epoch))
+
+
+def keeps_data_position(recipe: Recipe, start: Start) -> bool:
+    checkpoint = start.checkpoint
+    ours = start.mode == "resume" and checkpoint is not None and checkpoint.record is not None
+    return ours and checkpoint is not None and trained_length(checkpoint) == _length(recipe)
+
+
+def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Progress:
+    checkpoint = start.checkpoint
+    if start.mode != "resume" or checkpoint is None:
+        return Progress()
+    progress = _stored_progress(checkpoint)
+    if not keeps_data_position(recipe, start):
+        return dataclasses.replace(progress, cursor=Cursor()) if checkpoint.record else progress
+    if checkpoint.record and checkpoint.record.data_fingerprint != data_fingerprint:
+        keys = [key for key in changed_keys(recipe, checkpoint) if key.startswith(("train_loader.dataset.", "seed"))]
+        raise UserError(
+            f"The training data or its order is not what {checkpoint.path} was trained on"
+            f"{' (changed: ' + ', '.join(keys) + ')' if keys else ''}, so it cannot be resumed. Restore that, or "
+            f"go on from its weights with load_path={checkpoint.path} load_mode=new_phase. {NEW_RUN}"
+        )
+    return progress
+
+
+def changed_keys(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that differs from the checkpoint's recipe."""
+    if checkpoint.record is None:
+        return {}
+    old, new = flatten(checkpoint.record.recipe), flatten(to_plain(recipe))
+    from_checkpoint = ("model.model_config.", "model.pretrained_model_name", "tokenizer_name")  # Where left unset.
+    return {
+        key: (old.get(key), new.get(key))
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+        and not key.startswith("load_")
+        and not (key.startswith(from_checkpoint) and new.get(key) is None)
+    }

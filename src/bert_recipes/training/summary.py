@@ -1,0 +1,82 @@
+"""Whether a start leaves any steps to take, and the lines that say what it keeps and resets."""
+
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import notice, say
+from bert_recipes.errors import UserError
+from bert_recipes.training.start import NEW_RUN, Start, changed_keys, keeps_data_position
+from bert_recipes.training.timeline import Timeline
+
+# The keys that decide which weights a run ends with.
+_TRAINING_KEYS = (
+    "algorithms",
+    "global_train_batch_size",
+    "max_duration",
+    "model.model_config",
+    "optimizer",
+    "scheduler",
+    "seed",
+    "train_loader.dataset.mlm_probability",
+    "train_loader.drop_last",
+    "train_subset_num_batches",
+)
+
+
+def has_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> bool:
+    """False, after saying so, for the same command run again after its end."""
+    stop, whole = timeline.absolute(recipe.stop_at or recipe.max_duration), recipe.max_duration
+    if timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
+        raise UserError(f"stop_at={recipe.stop_at} is past max_duration={whole}. Lower it, or leave it out.")
+    checkpoint, step = start.checkpoint, timeline.start.step
+    if checkpoint is None or timeline.last_step > step:
+        return True
+    finished = timeline.total_steps <= step
+    if not start.restarted:
+        fix = "Raise max_duration, or pass load_mode=new_phase" if finished else "Leave out stop_at to go on from there"
+        reached = f"max_duration={whole}" if finished else f"stop_at={recipe.stop_at}"
+        raise UserError(f"{checkpoint.path} is at step {step:,}, so it has already reached {reached}. {fix}.")
+    if changed := [key for key in changed_keys(recipe, checkpoint) if key.startswith(_TRAINING_KEYS)]:
+        raise UserError(
+            f"The run that wrote {checkpoint.path} has no step left, so the change to {', '.join(changed)} would "
+            f"have no effect. To train on, raise {'max_duration' if finished else 'stop_at'}. {NEW_RUN}"
+        )
+    if finished:
+        say(f"The run is already finished, at step {step:,}: {checkpoint.path}")
+    else:
+        say(f"The run has already reached stop_at, at step {step:,}: {checkpoint.path}. Leave out stop_at to go on.")
+    return False
+
+
+def describe_start(recipe: Recipe, start: Start, timeline: Timeline) -> None:
+    checkpoint = start.checkpoint
+    if checkpoint is None:
+        say(f"start: from {recipe.model.pretrained_model_name if recipe.model.use_pretrained else 'random weights'}")
+    else:
+        keeps = {
+            "weights": True,
+            "optimizer moments": start.mode != "weights",
+            "clock": start.mode == "resume",
+            "place in the schedule": start.mode == "resume",
+            "data position": keeps_data_position(recipe, start),
+        }
+        say(f"start: {start.mode} from {checkpoint.path} (step {checkpoint.step:,})")
+        say(f"  kept: {', '.join(part for part, kept in keeps.items() if kept)}")
+        say(f"  reset: {', '.join(part for part, kept in keeps.items() if not kept) or 'nothing'}")
+        if start.mode == "resume":
+            for key, (old, new) in changed_keys(recipe, checkpoint).items():
+                say(f"  changed: {key} from {old} to {new}")
+    first, last, total = timeline.start.step + 1, timeline.last_step, timeline.total_steps
+    say(
+        f"steps: {last - first + 1:,} steps will follow ({first:,} to {last:,} of {total:,}), "
+        f"{float(timeline.at(last).epochs - timeline.start.epochs):.3g} passes over the data; "
+        f"learning rate {timeline.learning_rate(first):.3g} now, {recipe.optimizer.lr:.3g} at its peak"
+    )
+    warmup = timeline.absolute(recipe.scheduler.t_warmup)
+    if warmup.value > timeline.at(total).value(warmup.unit):
+        notice(f"scheduler.t_warmup={recipe.scheduler.t_warmup} outlasts the run, so the peak rate is never reached.")
+    if start.folder is None:
+        notice("save_folder is empty, so nothing will be saved and the run cannot be resumed.")
+        return
+    moved = start.folder.location != str(recipe.save_folder).rstrip("/")
+    say(f"saving to: {start.folder.location}" + (f", as {recipe.save_folder} holds an earlier run" if moved else ""))
+    if "://" in start.folder.location and recipe.save_num_checkpoints_to_keep > 0:
+        notice("save_num_checkpoints_to_keep has no effect in an object store, which keeps all, as in Composer.")
