@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.optim.adamw import FusedDecoupledAdamW
+from bert_recipes.optim.muon import Muon
 
 _PER_TOKEN = ("word_embeddings.weight", "predictions.decoder.weight", "predictions.decoder.bias", "predictions.bias")
 _DERIVED = ("position_ids", ".alibi")  # Buffers that the model works out for itself.
@@ -49,14 +51,17 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, tokens: int) -> None:
             wanted[key].copy_(_fitted(checkpoint, key, stored[key], wanted[key], tokens))
 
 
-def load_moments(model: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint, tokens: int) -> None:
+def load_moments(model: nn.Module, optimizer: FusedDecoupledAdamW | Muon, checkpoint: Checkpoint, tokens: int) -> None:
     """Only the running averages and their step count. The learning rate and the rest stay the recipe's."""
     moments = checkpoint.moments
     for key, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        if not moments.get(key, {}).keys() >= {"step", "exp_avg", "exp_avg_sq"}:
-            raise UserError(f"{checkpoint.path} has no Adam moments for {key}. Pass load_mode=weights.")
-        state = {n: _fitted(checkpoint, key, moments[key][n], parameter, tokens) for n in ("exp_avg", "exp_avg_sq")}
-        state["step"] = torch.as_tensor(moments[key]["step"], dtype=torch.float32)
-        optimizer.state[parameter] = {name: value.to(parameter.device) for name, value in state.items()}
+        stored = moments.get(key, {})
+        for name in optimizer.moment_names(parameter) if parameter.requires_grad else ():
+            if name not in stored:
+                raise UserError(
+                    f"{checkpoint.path} has no optimizer state '{name}' for {key}. Use the optimizer.name that it "
+                    f"was trained with, or take its weights alone: load_path={checkpoint.path} load_mode=weights."
+                )
+            value = torch.as_tensor(stored[name], dtype=torch.float32)
+            value = value if name == "step" else _fitted(checkpoint, key, value, parameter, tokens)
+            optimizer.state[parameter][name] = value.to(parameter.device)

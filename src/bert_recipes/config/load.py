@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bert_recipes.config.files import find_recipe, read_yaml
 from bert_recipes.config.legacy import modernise
-from bert_recipes.config.parsing import all_keys, flatten, parse
+from bert_recipes.config.parsing import all_keys, flatten, parse, to_plain
 from bert_recipes.config.resolve import resolve
 from bert_recipes.config.schema import Recipe
 from bert_recipes.errors import UserError, first_line
@@ -38,10 +38,29 @@ def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str,
     if path.resolve() in descendants:
         raise UserError(f"{path} extends itself, directly or through other recipes. Remove one `extends:`.")
     values = read_yaml(path)
-    if (parent := values.pop("extends", None)) is None:
-        return values
-    inherited = _read_with_ancestors(find_recipe(str(parent), path.parent), (*descendants, path.resolve()))
+    inherited = {}
+    if (parent := values.pop("extends", None)) is not None:
+        inherited = _read_with_ancestors(find_recipe(str(parent), path.parent), (*descendants, path.resolve()))
+    already_on = {key for key, _, _ in _components(inherited)}
+    for key, section, name in _components(values):
+        if section[name] is None and key not in already_on:  # `tensorboard:` with nothing after it.
+            section[name] = {}
     return _merge(inherited, values)
+
+
+def _components(values: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
+    """For each algorithm, callback and logger that is named: its dotted key, its section and its name there."""
+    sections = {key: values[key] for key in _COMPONENT_SECTIONS if isinstance(values.get(key), dict)}
+    return [(f"{key}.{name}", section, name) for key, section in sections.items() for name in section]
+
+
+def to_yaml(recipe: Recipe) -> str:
+    """A file that loads as the same recipe."""
+    values = to_plain(recipe)
+    for _, section, name in _components(values):
+        if section[name] is None:
+            del section[name]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def _read_override(override: str) -> dict[str, Any]:
@@ -70,9 +89,7 @@ def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
     # A top-level key of the user's own is fine where another key refers to it.
     for name in set(re.findall(r"\$\{(\w+)", str(values))) - set(all_keys(Recipe)):
         resolved.pop(name, None)
-    for section in _COMPONENT_SECTIONS:
-        components = resolved.get(section)
-        for name in components if isinstance(components, dict) else ():
-            if isinstance(components[name], bool):  # `loggers.tensorboard=true`
-                components[name] = {} if components[name] else None
+    for _, section, name in _components(resolved):
+        if isinstance(section[name], bool):  # `loggers.tensorboard=true`
+            section[name] = {} if section[name] else None
     return resolved

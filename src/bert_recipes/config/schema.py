@@ -107,7 +107,7 @@ class Loader:
 
 @dataclass
 class Optimizer:
-    name: Literal["decoupled_adamw"] = "decoupled_adamw"
+    name: Literal["decoupled_adamw", "muon"] = "decoupled_adamw"
     lr: Positive = 5e-4
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.98)
     eps: Positive = 1e-6

@@ -1,5 +1,6 @@
 """One rank's batches, an epoch at a time."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ def _as_is(batch: Any) -> Any:
 
 class _Requests:
     def __init__(self, loader: "BatchLoader") -> None:
-        self._loader = loader
+        self._loader = weakref.proxy(loader)  # In a cycle, the workers would outlive their queues and hang on exit.
 
     def __iter__(self) -> Iterator[Request]:
         return self._loader.requests()

@@ -14,6 +14,10 @@ class FusedDecoupledAdamW(torch.optim.AdamW):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay / lr, fused=True)
 
+    def moment_names(self, parameter: Tensor) -> tuple[str, ...]:
+        """What a checkpoint must hold for `parameter`."""
+        return "step", "exp_avg", "exp_avg_sq"
+
     def report_per_parameter_metrics(self, param: Tensor, name: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Called by Composer's `optimizer_monitor`."""
         group, state = self.param_groups[0], self.state[param]

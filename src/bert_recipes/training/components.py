@@ -1,16 +1,19 @@
-"""The Composer callbacks, loggers and algorithms that a recipe names."""
+"""The optimizer, and the Composer callbacks, loggers and algorithms, that a recipe names."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from composer import Algorithm, Callback, algorithms, callbacks, loggers
+from torch.nn import Module
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.optim.adamw import FusedDecoupledAdamW
+from bert_recipes.optim.muon import Muon
 from bert_recipes.training.hardware import Hardware
 
 _MONITORS = {
@@ -20,6 +23,12 @@ _MONITORS = {
     "runtime_estimator": callbacks.RuntimeEstimator,
     "optimizer_monitor": callbacks.OptimizerMonitor,
 }
+
+
+def build_optimizer(recipe: Recipe, model: Module) -> FusedDecoupledAdamW | Muon:
+    settings = recipe.optimizer
+    options = (settings.lr, settings.betas, settings.eps, settings.weight_decay)
+    return Muon(model, *options) if settings.name == "muon" else FusedDecoupledAdamW(model.parameters(), *options)
 
 
 def build_monitors(recipe: Recipe, hardware: Hardware) -> list[Callback]:

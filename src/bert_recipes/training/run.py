@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import yaml
 from composer import Evaluator, Event, Trainer
 from composer.utils import dist, reproducibility
 from transformers import PretrainedConfig
@@ -13,6 +12,7 @@ from transformers import PretrainedConfig
 from bert_recipes.checkpoints.folder import LATEST, METRICS, RECIPE
 from bert_recipes.checkpoints.reader import Record
 from bert_recipes.checkpoints.weights import load_moments, load_weights
+from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import notice, say
@@ -20,7 +20,6 @@ from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
-from bert_recipes.optim.adamw import FusedDecoupledAdamW
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Saver, StepSetup, every
 from bert_recipes.training.hardware import Hardware, choose_hardware, describe_hardware, loader_workers, prepare_process
@@ -73,6 +72,8 @@ def make_plan(recipe: Recipe) -> Plan:
     start = choose_start(recipe)
     if len(set(dist.all_gather_object(start.checkpoint and start.checkpoint.identity))) > 1:
         raise UserError("The ranks find different checkpoints. Put save_folder and load_path where all nodes see them.")
+    if start.folder:
+        start.folder.check_writable()
     tokenizer = choose_tokenizer(recipe, start)
     config = model_config(recipe, start, tokenizer)
     describe_hardware(recipe, hardware, config)
@@ -105,10 +106,7 @@ def build_trainer(plan: Plan) -> Trainer:
     recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     objective = _objective(plan)
     microbatch, eval_microbatch = _microbatches(plan, objective)
-    settings = recipe.optimizer
-    optimizer = FusedDecoupledAdamW(
-        objective.parameters(), settings.lr, settings.betas, settings.eps, settings.weight_decay
-    )
+    optimizer = components.build_optimizer(recipe, objective)
     if start.checkpoint and start.mode != "weights":
         load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
     _prepare_folder(plan)
@@ -221,7 +219,7 @@ def _prepare_folder(plan: Plan) -> None:
     if folder and dist.get_global_rank() == 0:
         earlier = folder.read_text(METRICS) if plan.start.restarted else ""
         folder.write_text(METRICS, lines_up_to(earlier, plan.timeline.start.step))
-        folder.write_text(RECIPE, yaml.safe_dump(to_plain(plan.recipe), sort_keys=False, allow_unicode=True))
+        folder.write_text(RECIPE, to_yaml(plan.recipe))
 
 
 def _restore_clock(plan: Plan, state: Any) -> None:

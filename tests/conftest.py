@@ -1,0 +1,68 @@
+import os
+
+os.environ.update(
+    OMP_NUM_THREADS="1",  # The suite runs two processes.
+    TOKENIZERS_PARALLELISM="false",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+)
+
+import uuid
+
+import boto3
+import pytest
+import torch
+from helpers import convert, make_documents, make_tokenizer, write_lines
+from hypothesis import settings
+from moto.server import ThreadedMotoServer
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tokenizer_dir(tmp_path_factory):
+    return make_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory, tokenizer_dir):
+    """Views at 16, 64, 128 and 512 tokens. At 128, `train` has 50 samples and `val` has 13."""
+    folder = tmp_path_factory.mktemp("corpus")
+    write_lines(folder / "text/train.txt", make_documents(50))
+    write_lines(folder / "text/val.txt", make_documents(13, seed=1))
+    convert(folder / "text", folder / "shards", "--tokenizer", tokenizer_dir, "--max_seq_len", 16, 64, 128, 512)
+    return folder / "shards"
+
+
+@pytest.fixture
+def data(corpus):
+    """The overrides that train on `corpus`, on a CPU whatever the machine has."""
+    return [f"data_local={corpus}", "device=cpu"]
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty bucket on a real S3 server on loopback."""
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("S3_ENDPOINT_URL", endpoint)
+    yield boto3.resource("s3", endpoint_url=endpoint).create_bucket(Bucket=f"test-{uuid.uuid4().hex}")
+    server.stop()

@@ -1,0 +1,107 @@
+"""What the tests share. Commands run in this process where they can, since importing the stack takes seconds."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from streaming import LocalDataset
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from bert_recipes.cli import convert as convert_command
+from bert_recipes.cli.train import run_rank
+
+ROOT = Path(__file__).resolve().parents[1]
+BIN = Path(sys.executable).parent
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+PAD, UNK, CLS, SEP, MASK = range(5)
+WORDS = [f"w{number}" for number in range(92)] + ["[", "]", "mask"]  # 100 tokens with the special ones.
+NO_DROPOUT = ["model.model_config.hidden_dropout_prob=0", "model.model_config.attention_probs_dropout_prob=0"]
+
+
+def make_tokenizer(folder, words=WORDS, lowercase=True):
+    vocab = {token: number for number, token in enumerate([*SPECIAL, *words])}
+    backend = Tokenizer(models.WordPiece(vocab, unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.post_processor = processors.BertProcessing(("[SEP]", SEP), ("[CLS]", CLS))
+    roles = dict(zip(["pad_token", "unk_token", "cls_token", "sep_token", "mask_token"], SPECIAL, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+    return folder
+
+
+def make_documents(count, longest=60, seed=0):
+    """Runs of consecutive words, which a tiny model can learn."""
+    rng = random.Random(seed)
+    starts = [(rng.randrange(92), rng.randint(2, longest)) for _ in range(count)]
+    return [" ".join(WORDS[(start + i) % 92] for i in range(length)) for start, length in starts]
+
+
+def ids_of(text):
+    return [len(SPECIAL) + WORDS.index(word) for word in text.split()]
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(lines) + "\n", "utf-8")
+    return path
+
+
+def convert(dataset, out, *flags):
+    datasets = dataset if isinstance(dataset, list) else [dataset]
+    convert_command.main([str(a) for a in ("--dataset", *datasets, "--out_root", out, *flags)])
+    return json.loads((Path(out) / "manifest.json").read_text())
+
+
+def stored(folder, column):
+    samples = LocalDataset(str(folder))
+    return [samples[index][column] for index in range(len(samples))]
+
+
+def train(*overrides, recipe="test/main"):
+    run_rank([str(argument) for argument in (recipe, *overrides)])
+
+
+def refusal(capsys, command, *arguments, **keywords):
+    """The one message of a command that must refuse."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments, **keywords)
+    assert stop.value.code == 2
+    errors = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error: ")]
+    assert len(errors) == 1
+    return errors[0]
+
+
+def metrics(folder, key="loss"):
+    lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if key in line]
+
+
+def state(folder, name="latest-rank0.pt"):
+    return torch.load(Path(folder) / name, weights_only=False)["state"]
+
+
+def moments(folder, kind="exp_avg"):
+    (optimizer,) = state(folder)["optimizers"].values()
+    return {name: values[kind] for name, values in optimizer["state"].items()}
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(state(one)["model"], state(other)["model"], rtol=0, atol=0)
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def shell(*command, status=0, **options):
+    env = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **options.pop("env", {})}
+    done = subprocess.run([str(c) for c in command], capture_output=True, text=True, timeout=280, env=env, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from bert_recipes.model import ops
+
+
+def with_gradients(output, *inputs):
+    return output, *torch.autograd.grad(output, inputs, torch.linspace(1, 2, output.numel()).view(output.shape))
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    dropped = ops.dropout(torch.ones(1001, 499), p)
+    zero = (dropped == 0).float()
+    assert zero.mean() == pytest.approx(p, abs=0.003)
+    assert dropped.mean() == pytest.approx(1, abs=0.005)
+    assert (zero[:, 1:] * zero[:, :-1]).mean() == pytest.approx(p * p, abs=0.003)
+    for word in range(4):  # Each quarter of a 64-bit draw.
+        assert zero.flatten()[word::4].mean() == pytest.approx(p, abs=0.006)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_gated_unit_equals_its_formula(p):
+    x = torch.randn(7, 20, requires_grad=True)
+    torch.manual_seed(0)
+    fast = ops.gated_unit(x, p)
+    torch.manual_seed(0)
+    plain = ops.dropout(F.gelu(x[:, :10]) * x[:, 10:], p)
+    torch.testing.assert_close(with_gradients(fast, x), with_gradients(plain, x))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 10, 23])
+def test_chunked_loss_equals_cross_entropy(rows, monkeypatch):
+    monkeypatch.setattr(ops, "LOGITS_PER_CHUNK", 5 * 50)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((rows, 8), (64, 8), (64,))]
+    targets = torch.randint(50, (rows,))
+    plain = F.cross_entropy(F.linear(*inputs)[:, :50], targets, reduction="sum")
+    fast = ops.decoder_loss(*inputs, targets, 50)
+    torch.testing.assert_close(with_gradients(3 * fast, *inputs), with_gradients(3 * plain, *inputs))
