@@ -33,7 +33,7 @@ def test_gated_unit_equals_its_formula(p):
 
 @pytest.mark.parametrize("rows", [0, 1, 10, 23])
 def test_chunked_loss_equals_cross_entropy(rows, monkeypatch):
-    monkeypatch.setattr(ops, "LOGITS_PER_CHUNK", 5 * 50)
+    monkeypatch.setattr(ops, "ROWS_PER_CHUNK", 5)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((rows, 8), (64, 8), (64,))]
     targets = torch.randint(50, (rows,))
     plain = F.cross_entropy(F.linear(*inputs)[:, :50], targets, reduction="sum")

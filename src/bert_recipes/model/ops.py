@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-LOGITS_PER_CHUNK = 1 << 23
+ROWS_PER_CHUNK = 256
 
 
 def _on_cpu_in_fp32(x: Tensor) -> bool:
@@ -79,17 +79,20 @@ class _DecoderLoss(torch.autograd.Function):
         grad_states, grad_weight, grad_bias = torch.empty_like(states), torch.zeros_like(weight), torch.zeros_like(bias)
         weight, bias = weight[:vocab], bias[:vocab]
         loss = states.new_zeros(())
-        rows = max(1, min(len(states), LOGITS_PER_CHUNK // vocab))
-        buffer = states.new_empty(rows, vocab)
-        for start in range(0, len(states), rows):
-            chunk, target = states[start : start + rows], targets[start : start + rows, None]
-            logits = torch.addmm(bias, chunk, weight.T, out=buffer[: len(chunk)])
-            log_p = torch.log_softmax(logits, dim=1, out=logits)
-            loss -= log_p.gather(1, target).sum()
-            grad_logits = log_p.exp_().scatter_add_(1, target, log_p.new_full(target.shape, -1.0))
-            torch.mm(grad_logits, weight, out=grad_states[start : start + rows])
-            grad_weight[:vocab].addmm_(grad_logits.T, chunk)
-            grad_bias[:vocab] += grad_logits.sum(0)
+        buffer = states.new_empty(vocab * min(len(states), ROWS_PER_CHUNK))
+        for rows in (slice(start, start + ROWS_PER_CHUNK) for start in range(0, len(states), ROWS_PER_CHUNK)):
+            chunk, target = states[rows], targets[None, rows]
+            # (vocab, rows), since BLAS fills a tall matrix faster than a wide one.
+            logits = buffer[: vocab * len(chunk)].view(vocab, -1)
+            torch.addmm(bias[:, None], weight, chunk.T.contiguous(), out=logits)
+            loss -= logits.sub_(logits.amax(0)).gather(0, target).sum()
+            total = logits.exp_().sum(0)
+            loss += total.log().sum()
+            # This is the logits' gradient times `total`. Dividing the small matrices instead saves a pass over it.
+            scaled = logits.scatter_add_(0, target, -total[None])
+            torch.div(scaled.T @ weight, total[:, None], out=grad_states[rows])
+            grad_weight[:vocab].addmm_(scaled, chunk / total[:, None])
+            grad_bias[:vocab].addmv_(scaled, 1 / total)
         ctx.save_for_backward(grad_states, grad_weight, grad_bias)
         return loss
 
