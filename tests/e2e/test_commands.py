@@ -52,14 +52,15 @@ def test_a_mistake_under_the_launcher_is_said_once(data):
     assert "Traceback" not in done.stdout + done.stderr
 
 
-def test_two_ranks_compute_what_one_does_through_both_phases(data):
+def test_two_ranks_compute_what_one_does_through_both_phases(data, monkeypatch):
     # 49 samples in batches of 8 leave a last batch that one rank has no part of. `val` has 13.
     run = [*data, *NO_DROPOUT, "global_train_batch_size=8", "train_loader.dataset.epoch_size=49"]
     run += ["train_loader.drop_last=false", "max_duration=9ba", "optimizer.lr=1e-7", "global_eval_batch_size=4"]
     second = ["max_seq_len=512", "load_path=two/latest-rank0.pt"]
     shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=two", "device_train_microbatch_size=3")
+    monkeypatch.delenv("OMP_NUM_THREADS")
     done = shell("bert-recipes", "train", "test/main", "-n", 2, *run, *second, "save_folder=two")
-    assert "device: 2 x CPU" in done.stdout
+    assert int(re.findall(r"device: 2 x CPU, (\d+) thread", done.stdout)[0]) <= max(os.cpu_count() // 2, 1)
     train(*run, "save_folder=one")
     train(*run, *second, "save_folder=one-512")
     for one, two in (("one", "two"), ("one-512", "two/phase2-512")):
@@ -67,6 +68,15 @@ def test_two_ranks_compute_what_one_does_through_both_phases(data):
         for key in ("loss", "tokens", "eval_loss", "eval_samples"):
             expected = [line[key] for line in metrics(one, key)]
             assert [line[key] for line in metrics(two, key)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_muon_on_two_ranks_resumes_exactly_and_follows_one_rank(data):
+    run = [*data, *NO_DROPOUT, "optimizer.name=muon", "max_duration=6ba", "save_interval=3ba"]
+    shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=two")
+    shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=resumed", "load_path=two/ep0-ba3-rank0.pt")
+    assert_same_weights("two", "resumed")
+    train(*run, "save_folder=one")
+    assert [line["loss"] for line in metrics("two")] == pytest.approx([line["loss"] for line in metrics("one")], 1e-4)
 
 
 def test_a_killed_run_goes_on_to_the_same_weights(data):

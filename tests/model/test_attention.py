@@ -1,73 +1,112 @@
+import dataclasses
 import sys
 import types
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from bert_recipes.model import attention
-from bert_recipes.model.attention import Layout, alibi_slopes, choose_backend
+from bert_recipes.model import attention, backends
+from bert_recipes.model.attention import alibi_slopes, textbook
+from bert_recipes.model.backends import Workload, verified_backend
 
 CPU = torch.device("cpu")
-LENGTHS = [9, 9, 4, 1, 9]
-
-
-def textbook(qkv, lengths, slopes):
-    contexts = []
-    for sequence in qkv.split(lengths):
-        q, k, v = sequence.unbind(1)
-        position = torch.arange(len(q), device=q.device)
-        scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[-1] ** 0.5
-        scores = scores - slopes[:, None, None] * (position[:, None] - position).abs()
-        contexts.append(torch.einsum("hij,jhd->ihd", scores.softmax(-1), v))
-    return torch.cat(contexts)
+WORK = Workload(CPU, torch.float32, 6, 16, 0.0)
+LENGTHS = [9, 9, 4, 1, 140]
 
 
 def assert_matches_textbook(backend, device=CPU, dtype=torch.float32, tolerance=1e-5):
     torch.manual_seed(0)
     qkv = torch.randn(sum(LENGTHS), 3, 6, 16, device=device).to(dtype).float().requires_grad_()
-    upstream = torch.randn(sum(LENGTHS), 6, 16, device=device)
-    slopes = torch.tensor(alibi_slopes(6), device=device)
-    outputs = backend(qkv.to(dtype), Layout(LENGTHS, 6, device), 0.0).float(), textbook(qkv, LENGTHS, slopes)
+    upstream, slopes = torch.randn(sum(LENGTHS), 6, 16, device=device), alibi_slopes(6, device)
+    outputs = backend(LENGTHS, slopes)(qkv.to(dtype), 0.0).float(), textbook(LENGTHS, slopes)(qkv, 0.0)
     actual, expected = ((output, *torch.autograd.grad(output, qkv, upstream)) for output in outputs)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_slopes_are_the_published_ones():
-    assert alibi_slopes(12) == pytest.approx([2**-e for e in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5)])
+    published = [2**-e for e in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5)]
+    assert alibi_slopes(12, CPU).tolist() == pytest.approx(published)
 
 
-@pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded])
+@pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
-def test_sdpa_gives_the_textbook_outputs_and_gradients(backend, dtype, tolerance):
+def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tolerance):
     assert_matches_textbook(backend, dtype=dtype, tolerance=tolerance)
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=6))
+def test_flex_visits_exactly_the_tiles_that_hold_a_sequence(lengths):
+    """Only the GPU kernel reads the tiles, so the outputs on a CPU do not show a mistake in them."""
+    same = torch.block_diag(*(torch.ones(n, n) for n in lengths))
+    expected = torch.nn.functional.max_pool2d(same[None], attention.FLEX_BLOCK, ceil_mode=True)[0]
+    assert torch.equal(attention.flex_block_mask(lengths, CPU).to_dense()[0, 0].float(), expected)
 
 
 def test_flash_is_called_as_its_documentation_says(monkeypatch):
     """The kernel needs a GPU, so a stand-in with its signature checks the arguments and what they mean."""
 
     def varlen(qkv, cu_seqlens, max_seqlen, dropout_p=0.0, *, alibi_slopes=None):
-        assert (cu_seqlens.dtype, alibi_slopes.dtype, max_seqlen, dropout_p) == (torch.int32, torch.float32, 9, 0)
-        return textbook(qkv, cu_seqlens.diff().tolist(), alibi_slopes)
+        assert (cu_seqlens.dtype, alibi_slopes.dtype, max_seqlen, dropout_p) == (torch.int32, torch.float32, 140, 0)
+        return textbook(cu_seqlens.diff().tolist(), alibi_slopes)(qkv, dropout_p)
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_qkvpacked_func=varlen))
     assert_matches_textbook(attention.flash)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["sdpa", "flash"])
+@pytest.mark.parametrize("name", attention.BACKENDS)
 def test_gpu_kernels_give_the_textbook_outputs_and_gradients(name):
-    if name == "flash":
-        pytest.importorskip("flash_attn")
+    if reason := backends.obstacle(name, Workload(torch.device("cuda"), torch.float16, 6, 16, 0.0)):
+        pytest.skip(reason)
     assert_matches_textbook(attention.BACKENDS[name], torch.device("cuda"), torch.float16, 1e-2)
 
 
-def test_auto_gives_its_reason_and_an_unavailable_backend_is_an_error():
-    assert choose_backend("auto", CPU, torch.float32, 64) == (
-        "sdpa",
-        "flash-attn needs a CUDA GPU, and the device is cpu",
-    )
-    assert "fp16 or bf16" in choose_backend("auto", torch.device("cuda"), torch.float32, 64)[1]
-    with pytest.raises(ValueError, match=r"'flash' is unavailable.*CUDA"):
-        choose_backend("flash", CPU, torch.bfloat16, 64)
-    with pytest.raises(ValueError, match="no attention back end 'triton'"):
-        choose_backend("triton", CPU, torch.float32, 64)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_auto_gives_its_reason(dtype):
+    name, reason = verified_backend("auto", dataclasses.replace(WORK, dtype=dtype), pytest.fail)
+    assert name == "sdpa"
+    assert reason.startswith("flash-attn needs a CUDA GPU")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("flash", {}, "CUDA GPU"),
+        ("flash", {"device": torch.device("cuda")}, "fp16 or bf16"),
+        ("flex", {"dropout": 0.1}, "no attention dropout"),
+        ("triton", {}, "no such back end"),
+    ],
+)
+def test_an_unavailable_backend_is_an_error(name, changes, reason):
+    for choose in (backends.usable_backend, lambda *arguments: verified_backend(*arguments, pytest.fail)):
+        with pytest.raises(ValueError, match=f"'{name}' is unavailable.*{reason}"):
+            choose(name, dataclasses.replace(WORK, **changes))
+
+
+def forgets_the_keys_gradient(lengths, slopes):
+    def attend(qkv, dropout):
+        return attention.sdpa(lengths, slopes)(torch.stack([qkv[:, 0], qkv[:, 1].detach(), qkv[:, 2]], 1), dropout)
+
+    return attend
+
+
+@pytest.mark.parametrize(
+    ("faulty", "symptom"),
+    [
+        (lambda lengths, slopes: attention.sdpa(lengths, slopes / 2), "wrong outputs"),
+        (lambda lengths, slopes: attention.sdpa([sum(lengths)], slopes), "wrong outputs"),
+        (lambda lengths, slopes: attention.sdpa(lengths, slopes * torch.nan), "wrong outputs"),
+        (forgets_the_keys_gradient, "wrong gradients"),
+        (lambda lengths, slopes: 1 / 0, "crashed"),
+    ],
+)
+def test_a_faulty_kernel_is_passed_over_loudly_under_auto_and_is_otherwise_an_error(monkeypatch, faulty, symptom):
+    monkeypatch.setitem(attention.BACKENDS, "flash", faulty)
+    monkeypatch.setattr(backends, "obstacle", lambda name, work: None)
+    work, warnings = dataclasses.replace(WORK, dtype=torch.bfloat16), []
+    assert verified_backend("auto", work, warnings.append)[0] == "sdpa"
+    assert [symptom in warning for warning in warnings] == [True]
+    with pytest.raises(ValueError, match=symptom):
+        verified_backend("flash", work, pytest.fail)

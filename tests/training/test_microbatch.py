@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
+from bert_recipes.tensor_memory import PeakTracker, estimate_peak
 from bert_recipes.training import memory, microbatch
 from bert_recipes.training.objective import MaskedLM
 
@@ -49,10 +50,10 @@ def test_fake_tensors_count_what_real_ones_do(kind):
     )
     objective, batch = MaskedLM(model, 0), microbatch.worst_case(6, 64, 0.3, 4)
     generator = torch.get_rng_state()
-    estimate = memory.peak_memory(lambda: microbatch._step(objective, "fp32", batch))
+    estimate = estimate_peak(lambda: microbatch.trial_step(objective, "fp32", batch))
     assert torch.equal(torch.get_rng_state(), generator)
-    with memory._PeakTracker() as real:
-        microbatch._step(objective, "fp32", batch)
+    with PeakTracker() as real:
+        microbatch.trial_step(objective, "fp32", batch)
     assert estimate == pytest.approx(real.peak, rel=0.05)
     assert all(p.grad is None for p in model.parameters())
 

@@ -34,7 +34,7 @@ def adam_steps(folder):
 
 
 @pytest.mark.parametrize("stop", [2, 6, 14], ids=["mid-epoch", "epoch's end", "third epoch"])
-@pytest.mark.parametrize("variant", ["model.name=mosaic_bert", "model.name=hf_bert", "train_loader.num_workers=1"])
+@pytest.mark.parametrize("variant", ["optimizer.name=muon", "model.name=hf_bert", "train_loader.num_workers=1"])
 def test_a_resumed_run_equals_an_uninterrupted_one(data, stop, variant):
     run = [*data, variant, "max_duration=16ba"]
     train(*run, "save_folder=whole")
@@ -97,6 +97,7 @@ def test_a_change_on_resume_takes_effect(data, capsys, change):
         ("model.model_config.hidden_size=64", "has 32"),
         ("model.model_config.num_attention_heads=4", "has 2"),
         ("model.name=hf_bert", "holds a mosaic_bert"),
+        ("optimizer.name=muon", "Use the optimizer.name that it was trained with"),
         ("seed=3", "changed: train_loader.dataset.shuffle_seed, seed"),
         ("train_loader.dataset.split=val", "is not what"),
         ("max_seq_len=512", "add load_path="),

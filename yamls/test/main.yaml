@@ -3,6 +3,7 @@ extends: ../main/mosaic-bert-base.yaml
 run_name: test
 
 model:
+  compile: false # It would take longer than the training.
   model_config:
     num_hidden_layers: 2
     hidden_size: 32

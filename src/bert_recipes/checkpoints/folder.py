@@ -77,7 +77,9 @@ class RunFolder:
     def check_writable(self) -> None:
         nearest = next(path for path in (self.local, *self.local.parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UserError(f"{self.local} cannot be written: {nearest} is no writable folder. Set another save_folder.")
+            raise UserError(
+                f"{self.local} cannot be written: {nearest} is no writable folder. Set another save_folder."
+            )
 
     def _local_names(self) -> list[str]:
         return [path.name for path in self.local.iterdir()] if self.local.is_dir() else []

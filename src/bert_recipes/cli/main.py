@@ -4,13 +4,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bert_recipes.cli import convert, train
+from bert_recipes.cli import benchmark, convert, train
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError, suggest
 
 _COMMANDS = {
     "convert": (convert.main, "turn text into MDS shards"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
+    "benchmark": (benchmark.main, "measure this machine: the training step, the trainer, the loader, conversion"),
 }
 
 

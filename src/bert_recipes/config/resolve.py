@@ -155,8 +155,9 @@ def _resolve_model(recipe: Recipe) -> None:
             "To start mosaic_bert from weights, pass load_path=CHECKPOINT load_mode=weights."
         )
     if model.name == "hf_bert":
-        if model.attention_backend == "flash":
-            raise UserError("model.attention_backend=flash is unavailable for hf_bert. Use auto, or mosaic_bert.")
+        for name, unavailable in (("attention_backend", ("flash", "flex")), ("compile", (True,))):
+            if (value := getattr(model, name)) in unavailable:
+                raise UserError(f"model.{name}={value} is unavailable for hf_bert. Use auto, or mosaic_bert.")
         if algorithms.alibi:
             pieces = 1 / algorithms.alibi.train_sequence_length_scaling
             if abs(pieces - round(pieces)) > 1e-6:

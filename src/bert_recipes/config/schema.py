@@ -54,7 +54,8 @@ class Model:
     use_pretrained: bool = False
     pretrained_checkpoint: str | None = None
     gradient_checkpointing: bool = False
-    attention_backend: Literal["auto", "flash", "sdpa"] = "auto"
+    attention_backend: Literal["auto", "flash", "flex", "sdpa"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
     model_config: ModelConfig = field(default_factory=ModelConfig)
 
 

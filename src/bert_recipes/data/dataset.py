@@ -77,10 +77,6 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         self._downloader: tuple[int, ThreadPoolExecutor] | None = None
 
     @property
-    def is_text(self) -> bool:
-        return any(located.is_text for located in self._located)
-
-    @property
     def fingerprint(self) -> str:
         """Changes when the shards or their order do."""
         config = self.config

@@ -1,135 +1,158 @@
 """ALiBi self-attention over flat tokens.
 
-Every back end is a function `(qkv, layout, dropout) -> context`, where `qkv` is (tokens, 3, heads, size) and
-`context` is (tokens, heads, size). A token attends to its own sequence only, with a bias of `-slope * distance`.
+A back end is a function `(lengths, slopes) -> attend`. It is called once a forward pass, and builds its indices
+from host integers, so nothing waits for the device. Each block then calls `attend(qkv, dropout)`, which takes
+(tokens, 3, heads, size) and gives (tokens, heads, size). A token attends to its own sequence only, with a bias of
+`-slope * distance`.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+Attend = Callable[[Tensor, float], Tensor]
+Backend = Callable[[Sequence[int], Tensor], Attend]
 
-def alibi_slopes(heads: int) -> list[float]:
+FLEX_BLOCK = 128
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def alibi_slopes(heads: int, device: torch.device) -> Tensor:
     """2^-1 ... 2^-8 for 8 heads. Heads beyond a power of two take the slopes that lie between those."""
     whole = 1 << (heads.bit_length() - 1)
     exponents = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
-    return [2 ** (-8 * exponent / whole) for exponent in exponents]
+    return to_device(torch.tensor([2 ** (-8 * e / whole) for e in exponents], dtype=torch.float32), device)
 
 
-class Layout:
-    """How flat tokens divide into sequences. Built from host integers, so that nothing waits for the device.
-
-    One layout serves all blocks of a forward pass, and they share the tensors that it makes.
-    """
-
-    def __init__(self, lengths: Sequence[int], heads: int, device: torch.device) -> None:
-        self.lengths = list(lengths)
-        self.longest = max(self.lengths)
-        self.device = device
-        self.slopes = self._to_device(torch.tensor(alibi_slopes(heads), dtype=torch.float32))
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
-
-    @functools.cached_property
-    def boundaries(self) -> Tensor:
-        return self._to_device(torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32))
-
-    @functools.cached_property
-    def slots(self) -> Tensor:
-        """Where each token sits in a flattened (sequences, longest) grid."""
-        rows = [torch.arange(length) + row * self.longest for row, length in enumerate(self.lengths)]
-        return self._to_device(torch.cat(rows))
-
-    @functools.cached_property
-    def bias(self) -> Tensor:
-        """(1, heads, longest, longest): a shorter sequence uses its top left corner."""
-        position = torch.arange(self.longest, device=self.device)
-        return -self.slopes.view(1, -1, 1, 1) * (position[:, None] - position).abs()
+def _bias(length: int, slopes: Tensor) -> Tensor:
+    """(1, heads, length, length). A shorter sequence uses its top left corner."""
+    position = torch.arange(length, device=slopes.device)
+    return -slopes.view(1, -1, 1, 1) * (position[:, None] - position).abs()
 
 
-Backend = Callable[[Tensor, Layout, float], Tensor]
+def _heads_first(qkv: Tensor) -> list[Tensor]:
+    """(rows, length, 3, heads, size) to q, k and v of (rows, heads, length, size)."""
+    return [part.transpose(1, 2) for part in qkv.unbind(2)]
 
 
-def flash(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
-    from flash_attn import flash_attn_varlen_qkvpacked_func
+def textbook(lengths: Sequence[int], slopes: Tensor) -> Attend:
+    """The definition, without dropout, that the kernels are checked against."""
 
-    return flash_attn_varlen_qkvpacked_func(
-        qkv, layout.boundaries, layout.longest, dropout_p=dropout, alibi_slopes=layout.slopes
-    )
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        contexts = []
+        for sequence in qkv.split(list(lengths)):
+            q, k, v = _heads_first(sequence[None])
+            scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(len(sequence), slopes)
+            contexts.append((scores.softmax(-1) @ v)[0].transpose(0, 1))
+        return torch.cat(contexts)
+
+    return attend
 
 
-def sdpa(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
-    # On a CPU arithmetic is dear and calls are cheap. On a GPU it is the other way round.
-    return (sdpa_by_length if qkv.device.type == "cpu" else sdpa_padded)(qkv, layout, dropout)
+def flash(lengths: Sequence[int], slopes: Tensor) -> Attend:
+    from flash_attn import flash_attn_varlen_qkvpacked_func as kernel
+
+    boundaries = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), slopes.device)
+    longest = max(lengths)
+    return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, alibi_slopes=slopes)
 
 
-def sdpa_by_length(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
+def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
     """One call for each run of equally long sequences, with no padding at all."""
-    runs = [(length, len(list(run))) for length, run in itertools.groupby(layout.lengths)]
-    bias = layout.bias.to(qkv.dtype)
-    contexts = []
-    for (length, count), run in zip(runs, qkv.split([length * count for length, count in runs]), strict=True):
-        # Each is (count, heads, length, size).
-        q, k, v = (part.transpose(1, 2) for part in run.unflatten(0, (count, length)).unbind(2))
-        context = F.scaled_dot_product_attention(q, k, v, bias[:, :, :length, :length], dropout)
-        contexts.append(context.transpose(1, 2).flatten(0, 1))
-    return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
+    runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
+    bias = _bias(max(lengths), slopes)
+
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        contexts = []
+        for (length, count), run in zip(runs, qkv.split([length * count for length, count in runs]), strict=True):
+            q, k, v = _heads_first(run.unflatten(0, (count, length)))
+            context = F.scaled_dot_product_attention(q, k, v, bias[:, :, :length, :length].to(q.dtype), dropout)
+            contexts.append(context.transpose(1, 2).flatten(0, 1))
+        return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
+
+    return attend
 
 
-def sdpa_padded(qkv: Tensor, layout: Layout, dropout: float) -> Tensor:
+def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
     """One call on a padded grid.
 
     Masking the padding through the bias would need a bias per sequence. Instead q and k get extra channels whose
     product is 0 for a real key and hugely negative for padding, so all sequences share one bias.
     """
-    _, _, heads, size = qkv.shape
-    rows = len(layout.lengths)
-    grid = qkv.new_zeros(rows * layout.longest, 3, heads, size + 8)  # Fused kernels want a multiple of 8.
-    grid[:, 1, :, size] = -1024
-    tokens = F.pad(qkv, (0, 8))
-    tokens[:, 0, :, size] = 64
-    grid = grid.index_copy(0, layout.slots, tokens)
-    q, k, v = (part.transpose(1, 2) for part in grid.unflatten(0, (rows, layout.longest)).unbind(2))
-    context = F.scaled_dot_product_attention(q, k, v, layout.bias.to(qkv.dtype), dropout, scale=size**-0.5)
-    return context[..., :size].transpose(1, 2).flatten(0, 1).index_select(0, layout.slots)
+    rows, longest = len(lengths), -(-max(lengths) // 8) * 8  # Fused kernels want multiples of 8.
+    slots = to_device(torch.cat([torch.arange(n) + row * longest for row, n in enumerate(lengths)]), slopes.device)
+    bias = _bias(longest, slopes)
+
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        _, _, heads, size = qkv.shape
+        grid = qkv.new_zeros(rows * longest, 3, heads, size + 8)
+        grid[:, 1, :, size] = -1024
+        tokens = F.pad(qkv, (0, 8))
+        tokens[:, 0, :, size] = 64
+        q, k, v = _heads_first(grid.index_copy(0, slots, tokens).unflatten(0, (rows, longest)))
+        context = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout, scale=float(size) ** -0.5)
+        return context[..., :size].transpose(1, 2).flatten(0, 1).index_select(0, slots)
+
+    return attend
 
 
-BACKENDS: dict[str, Backend] = {"flash": flash, "sdpa": sdpa}
+def sdpa(lengths: Sequence[int], slopes: Tensor) -> Attend:
+    # On a CPU arithmetic is dear and calls are cheap. On a GPU it is the other way round.
+    return (sdpa_by_length if slopes.device.type == "cpu" else sdpa_padded)(lengths, slopes)
 
 
-def _flash_obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    if device.type != "cuda":
-        return f"flash-attn needs a CUDA GPU, and the device is {device.type}"
-    if dtype not in (torch.float16, torch.bfloat16):
-        return f"flash-attn needs fp16 or bf16, and the precision is {dtype}"
-    if head_size > 256:
-        return f"flash-attn takes heads of up to 256 channels, and these have {head_size}"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "flash-attn needs an Ampere or newer GPU"
-    try:
-        import flash_attn
-    except ImportError as error:
-        return f"flash-attn does not import ({error}); it is the package's `flash` extra"
-    if tuple(int(part) for part in flash_attn.__version__.split(".")[:2]) < (2, 4):
-        return f"flash-attn {flash_attn.__version__} has no ALiBi, which came with 2.4"
-    return None
+def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:
+    """Which tiles of the tokens x tokens matrix hold two tokens of one sequence, worked out without that matrix."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    tokens = sum(lengths)
+    tiles = -(-tokens // FLEX_BLOCK)
+    counts = torch.tensor(lengths)
+    ends = counts.cumsum(0)
+    owner = torch.repeat_interleave(counts, output_size=tokens)  # The sequence that each token belongs to.
+    starts = torch.arange(tiles) * FLEX_BLOCK
+    first = (ends - counts)[owner[starts]] // FLEX_BLOCK
+    last = (ends[owner[(starts + FLEX_BLOCK).clamp(max=tokens) - 1]] - 1) // FLEX_BLOCK
+    visited = (last - first + 1, (first[:, None] + torch.arange(tiles)) % tiles)
+    owner = to_device(F.pad(owner, (0, tiles * FLEX_BLOCK - tokens), value=-1), device)
+    return BlockMask.from_kv_blocks(
+        *(to_device(part.int(), device)[None, None] for part in visited),
+        BLOCK_SIZE=FLEX_BLOCK,
+        mask_mod=lambda batch, head, query, key: owner[query] == owner[key],
+        seq_lengths=(tokens, tokens),
+    )
 
 
 @functools.cache
-def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype, head_size: int) -> tuple[str, str]:
-    """The name of the back end to use, and the reason. Raises `ValueError` if `wanted` cannot run."""
-    if wanted not in ("auto", *BACKENDS):
-        raise ValueError(f"There is no attention back end '{wanted}'. Use auto, {' or '.join(BACKENDS)}.")
-    if wanted == "sdpa":
-        return "sdpa", "as asked"
-    obstacle = _flash_obstacle(device, dtype, head_size)
-    if obstacle is None:
-        return "flash", "as asked" if wanted == "flash" else "flash-attn is installed and suits this GPU and precision"
-    if wanted == "flash":
-        raise ValueError(f"The attention back end 'flash' is unavailable: {obstacle}.")
-    return "sdpa", obstacle
+def _compiled_flex() -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=True)
+
+
+def flex(lengths: Sequence[int], slopes: Tensor) -> Attend:
+    """All tokens as one long sequence, with a mask at the boundaries. On a CPU it is slow, and serves for tests."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    mask = flex_block_mask(lengths, slopes.device)
+
+    def alibi(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score - slopes[head] * (query - key).abs()
+
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        kernel = _compiled_flex() if qkv.is_cuda and not torch.compiler.is_compiling() else flex_attention
+        q, k, v = _heads_first(qkv[None])
+        return kernel(q, k, v, score_mod=alibi, block_mask=mask)[0].transpose(0, 1)
+
+    return attend
+
+
+BACKENDS: dict[str, Backend] = {"flash": flash, "flex": flex, "sdpa": sdpa}

@@ -18,7 +18,7 @@ class MosaicBertConfig(PretrainedConfig):
         vocab_size: Rows of the embedding table, padding included.
         real_vocab_size: How many of those rows are tokens. The rest are never predicted. `None` means all.
         hidden_act: The activation of the masked-LM head. The blocks always gate with exact GELU.
-        attention_backend: `auto`, `flash` or `sdpa`.
+        attention_backend: `auto`, `flash`, `flex` or `sdpa`.
     """
 
     model_type = "mosaic_bert"

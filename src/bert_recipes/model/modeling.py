@@ -9,7 +9,7 @@
 Modules are named so that parameters have the keys of the published checkpoints.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,11 +19,18 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput
 
-from .attention import BACKENDS, Layout, choose_backend
+from .attention import BACKENDS, Attend, alibi_slopes, sdpa_padded, to_device
+from .backends import Workload, usable_backend
 from .configuration import MosaicBertConfig
 from .ops import decoder_logits, decoder_loss, dropout, gated_unit
 
 IGNORED_LABEL = -100
+_BUCKET = 128  # For compiled blocks, token counts are rounded up to a multiple of this.
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 class LowPrecisionLayerNorm(nn.LayerNorm):
@@ -33,11 +40,9 @@ class LowPrecisionLayerNorm(nn.LayerNorm):
         super().__init__(config.hidden_size, eps=config.layer_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+        if (low := _autocast_dtype(x)) is None:
             return super().forward(x)
-        low = torch.get_autocast_dtype(kind)
-        with torch.autocast(kind, enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             return F.layer_norm(x.to(low), self.normalized_shape, self.weight.to(low), self.bias.to(low), self.eps)
 
 
@@ -63,12 +68,11 @@ class Attention(nn.Module):
         self.self = nn.ModuleDict({"Wqkv": nn.Linear(width, 3 * width)})
         self.output = nn.ModuleDict({"dense": nn.Linear(width, width), "LayerNorm": LowPrecisionLayerNorm(config)})
 
-    def forward(self, x: Tensor, layout: Layout, positions: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
         config = self.config
         qkv = self.self["Wqkv"](x).unflatten(1, (3, config.num_attention_heads, -1))  # (tokens, 3, heads, size)
-        backend, _ = choose_backend(config.attention_backend, qkv.device, qkv.dtype, qkv.shape[-1])
-        context = BACKENDS[backend](qkv, layout, config.attention_probs_dropout_prob if self.training else 0.0)
-        context = context.flatten(1)  # (tokens, hidden)
+        dropped = config.attention_probs_dropout_prob if self.training else 0.0
+        context = attend(qkv, dropped).flatten(1)  # (tokens, hidden)
         if positions is not None:
             x, context = x.index_select(0, positions), context.index_select(0, positions)
         update = dropout(self.output["dense"](context), config.hidden_dropout_prob if self.training else 0.0)
@@ -93,31 +97,63 @@ class Block(nn.Module):
         self.attention = Attention(config)
         self.mlp = GatedMlp(config)
 
-    def forward(self, x: Tensor, layout: Layout, positions: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
         """With `positions`, all tokens are attended to, but only those rows are computed further."""
-        return self.mlp(self.attention(x, layout, positions))
+        return self.mlp(self.attention(x, attend, positions))
+
+
+def _run_block(block: nn.Module, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
+    return block(x, attend, positions)
 
 
 class Encoder(nn.Module):
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__()
-        self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
-        self.gradient_checkpointing = False
-
     _gradient_checkpointing_func: Any  # Set by `gradient_checkpointing_enable`.
 
-    def forward(self, x: Tensor, layout: Layout, positions: Tensor | None, keep_all: bool = False) -> list[Tensor]:
-        """The last block's output, after the input and every other block's output if `keep_all`."""
-        earlier = []
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.gradient_checkpointing = False
+        self.compiled_block: Callable[..., Tensor] | None = None  # One compiled function serves all blocks.
+
+    def _attend(self, x: Tensor, lengths: Sequence[int]) -> Attend:
+        config, heads = self.config, self.config.num_attention_heads
+        dropped = config.attention_probs_dropout_prob if self.training else 0.0
+        work = Workload(x.device, _autocast_dtype(x) or x.dtype, heads, config.hidden_size // heads, dropped)
+        name = usable_backend(config.attention_backend, work)
+        # A call for each length would be another graph for each batch.
+        backend = sdpa_padded if name == "sdpa" and self.compiled_block else BACKENDS[name]
+        return backend(lengths, alibi_slopes(heads, x.device))
+
+    def forward(
+        self, x: Tensor, lengths: Sequence[int], positions: Tensor | None = None, keep_all: bool = False
+    ) -> list[Tensor]:
+        """The last block's output at `positions`, after the input and every other block's output if `keep_all`."""
+        tokens, outputs = len(x), len(x if positions is None else positions)
+        if self.compiled_block:
+            x, lengths, positions = _bucketed(x, lengths, positions)
+        attend, run, earlier = self._attend(x, lengths), self.compiled_block or _run_block, []
         for index, block in enumerate(self.layer, 1):
             if keep_all:
-                earlier.append(x)
-            arguments = (x, layout, positions if index == len(self.layer) else None)
+                earlier.append(x[:tokens])
+            arguments = (block, x, attend, positions if index == len(self.layer) else None)
             if self.gradient_checkpointing and self.training:
-                x = self._gradient_checkpointing_func(block.__call__, *arguments)
+                x = self._gradient_checkpointing_func(run, *arguments)
             else:
-                x = block(*arguments)
-        return [*earlier, x]
+                x = run(*arguments)
+        return [*earlier, x[:outputs] if self.compiled_block else x]
+
+
+def _bucketed(x: Tensor, lengths: Sequence[int], positions: Tensor | None) -> tuple[Tensor, list[int], Tensor | None]:
+    """Adds filler sequences and positions, whose results are thrown away.
+
+    Shapes are then few, suit the kernels' tiles, and are never 0 or 1, for which the compiler makes special graphs.
+    """
+    filler, longest = -len(x) % _BUCKET, max(lengths)
+    whole, rest = divmod(filler, longest)
+    if positions is not None:
+        positions = F.pad(positions, (0, -len(positions) % _BUCKET if len(positions) else _BUCKET))
+    return F.pad(x, (0, 0, 0, filler)), [*lengths, *[longest] * whole, *[rest] * bool(rest)], positions
 
 
 class Unpadding:
@@ -132,7 +168,7 @@ class Unpadding:
         self.lengths = [length for length in lengths.tolist() if length]
         if not self.lengths:
             raise ValueError("attention_mask is 0 everywhere, so there is nothing to encode.")
-        self.index = torch.arange(real.numel()).view(self.shape)[rows][real[rows]].to(device)
+        self.index = to_device(torch.arange(real.numel()).view(self.shape)[rows][real[rows]], device)
 
     def flatten(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.index)
@@ -156,6 +192,11 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
             nn.init.ones_(module.weight)
         if isinstance(module, nn.Linear | nn.LayerNorm) and module.bias is not None:
             nn.init.zeros_(module.bias)
+
+    def _compile_blocks(self, enabled: bool) -> None:
+        """Parameters and their names stay as they are."""
+        compiled = torch.compile(_run_block, dynamic=True, fullgraph=True) if enabled else None
+        self.base_model.encoder.compiled_block = compiled
 
     def _result(self, output: Any, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
@@ -193,11 +234,6 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
         types = None if token_type_ids is None else unpadding.flatten(token_type_ids.expand(unpadding.shape))
         return self.embeddings(words, types), unpadding
 
-    def _encode(
-        self, x: Tensor, lengths: Sequence[int], positions: Tensor | None = None, keep_all: bool = False
-    ) -> list[Tensor]:
-        return self.encoder(x, Layout(lengths, self.config.num_attention_heads, x.device), positions, keep_all)
-
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -210,7 +246,7 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
     ) -> BaseModelOutput:
         keep_all = _wants_hidden_states(self.config, output_attentions, output_hidden_states)
         x, unpadding = self._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        states = tuple(unpadding.restore(flat) for flat in self._encode(x, unpadding.lengths, keep_all=keep_all))
+        states = tuple(unpadding.restore(flat) for flat in self.encoder(x, unpadding.lengths, keep_all=keep_all))
         output = BaseModelOutput(last_hidden_state=states[-1], hidden_states=states if keep_all else None)
         return self._result(output, return_dict)
 
@@ -277,7 +313,7 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
     def _masked_states(self, input_ids: Tensor, lengths: Sequence[int], positions: Tensor) -> Tensor:
         """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
         embeddings = self.bert.embeddings
-        return self.bert._encode(embeddings(embeddings.word_embeddings(input_ids), None), lengths, positions)[-1]
+        return self.bert.encoder(embeddings(embeddings.word_embeddings(input_ids), None), lengths, positions)[-1]
 
     def forward(
         self,
@@ -296,9 +332,9 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
             labels = unpadding.flatten(labels)
             positions = (labels != IGNORED_LABEL).nonzero().squeeze(1)
             if self.training and not keep_all:
-                masked = self.bert._encode(x, unpadding.lengths, positions)[-1]
+                masked = self.bert.encoder(x, unpadding.lengths, positions)[-1]
                 return self._result(MaskedLMOutput(loss=self._head.loss(masked, labels[positions])), return_dict)
-        states = self.bert._encode(x, unpadding.lengths, keep_all=keep_all)
+        states = self.bert.encoder(x, unpadding.lengths, keep_all=keep_all)
         output = MaskedLMOutput(
             loss=None if labels is None else self._head.loss(states[-1][positions], labels[positions]),
             logits=None if labels is not None and self.training else self._head(unpadding.restore(states[-1])),

@@ -10,6 +10,9 @@ ROWS_PER_CHUNK = 256
 
 
 def _on_cpu_in_fp32(x: Tensor) -> bool:
+    """And not being compiled: the compiler does its own fusing."""
+    if torch.compiler.is_compiling():
+        return False
     return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 

@@ -1,17 +1,14 @@
-"""The device, the precision and the attention kernel that a run uses, each with its reason."""
+"""The device, the precision and the cores that a run uses."""
 
 import os
 from dataclasses import dataclass
 
 import torch
 from composer.utils import dist
-from transformers import PretrainedConfig
 
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.model.attention import choose_backend
-from bert_recipes.training.models import baseline_attention
 
 _DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 _MOST_WORKERS = 8
@@ -22,6 +19,10 @@ class Hardware:
     device: torch.device
     precision: str
     precision_reason: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
 
     @property
     def composer_device(self) -> str:
@@ -59,6 +60,12 @@ def prepare_process(hardware: Hardware) -> None:
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:
         torch.set_num_threads(max(min(torch.get_num_threads() // dist.get_local_world_size(), cores_per_rank()), 1))
+    if hardware.device.type == "cuda":
+        torch.cuda.set_device(hardware.device)
+    # Blocks are compiled one at a time, so gradients already overlap with their exchange.
+    torch._dynamo.config.optimize_ddp = False
+    # There is a graph for training and evaluation, each with and without the last block's selection.
+    torch._dynamo.config.recompile_limit = 64
     if dist.get_world_size() > 1:
         dist.initialize_dist(hardware.composer_device, timeout=1800)
 
@@ -70,18 +77,8 @@ def loader_workers(loader: Loader, hardware: Hardware) -> int:
     return 0 if hardware.device.type == "cpu" else min(max(cores_per_rank() - 1, 1), _MOST_WORKERS)
 
 
-def describe_hardware(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
-    """Also refuses an attention back end that cannot run."""
+def describe_hardware(hardware: Hardware) -> None:
     device = hardware.device
-    if recipe.model.name == "hf_bert":
-        backend, reason = baseline_attention(recipe, config)
-    else:
-        head_size = config.hidden_size // config.num_attention_heads
-        try:
-            backend, reason = choose_backend(config.attention_backend, device, _DTYPES[hardware.precision], head_size)
-        except ValueError as error:
-            raise UserError(f"{error} Pass model.attention_backend=auto.") from None
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
     say(f"device: {dist.get_world_size()} x {name}")
     say(f"precision: {hardware.precision} ({hardware.precision_reason})")
-    say(f"attention: {backend} ({reason})")

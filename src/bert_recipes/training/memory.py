@@ -1,16 +1,10 @@
-"""How much memory this process may still take, and how much a computation would."""
+"""How much memory this process may still take."""
 
 import resource
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
-import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 # Where each cgroup version keeps its tree, its limit and its use, and its name for the cache that can be dropped.
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -43,29 +37,3 @@ def available_memory(ranks: int = 1, root: Path = Path("/")) -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             shares.append(limit - taken)
     return max(min(shares), 0)
-
-
-class _PeakTracker(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = 0
-        self._live: dict[int, int] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
-            return False  # Fake tensors have no values. transformers asks this way whether it may skip its mask.
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view and not func._schema.is_mutable:
-            for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
-                if id(storage) not in self._live:
-                    self._live[id(storage)] = storage.nbytes()
-                    weakref.finalize(storage, self._live.pop, id(storage))
-            self.peak = max(self.peak, sum(self._live.values()))
-        return result
-
-
-def peak_memory(compute: Callable[[], object]) -> int:
-    """The most bytes that `compute` holds in new tensors at once. It runs on fake tensors, which take none."""
-    with FakeTensorMode(allow_non_fake_inputs=True), _PeakTracker() as tracker:
-        compute()
-    return tracker.peak

@@ -14,8 +14,9 @@ from composer.utils import dist
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tensor_memory import estimate_peak
 from bert_recipes.training.hardware import Hardware
-from bert_recipes.training.memory import available_memory, peak_memory
+from bert_recipes.training.memory import available_memory
 from bert_recipes.training.objective import MaskedLM
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
@@ -37,7 +38,7 @@ def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
     return sizes[bisect.bisect_left(sizes, True, lo=1, key=lambda size: not fits(size)) - 1]
 
 
-def _step(objective: MaskedLM, precision: str, batch: Batch) -> None:
+def trial_step(objective: MaskedLM, precision: str, batch: Batch) -> None:
     """Leaves the model's own gradients alone."""
     with get_precision_context(precision):
         loss = objective(batch)
@@ -45,14 +46,14 @@ def _step(objective: MaskedLM, precision: str, batch: Batch) -> None:
 
 
 def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) -> bool:
+    spare = int(_SPARE_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory)
+    ballast, fits = [], True
     try:
-        spare = int(_SPARE_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory)
-        ballast = torch.empty(reserved + spare, dtype=torch.uint8, device=device)
+        ballast.append(torch.empty(reserved + spare, dtype=torch.uint8, device=device))
         step()
-        del ballast
-        fits = True
     except torch.cuda.OutOfMemoryError:
-        ballast, fits = None, False
+        fits = False
+    ballast.clear()
     gc.collect()
     torch.cuda.empty_cache()
     return fits
@@ -69,10 +70,10 @@ def settle_microbatch(
     available = available_memory(dist.get_local_world_size())
 
     def fits(rows: int) -> bool:
-        step = partial(_step, objective, hardware.precision, batch_of(rows))
+        step = partial(trial_step, objective, hardware.precision, batch_of(rows))
         if hardware.device.type == "cuda":
             return _fits_on_gpu(step, reserved, hardware.device)
-        return reserved + peak_memory(step) <= _USABLE_HOST_MEMORY * available
+        return reserved + estimate_peak(step) <= _USABLE_HOST_MEMORY * available
 
     size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))
     where = "the GPU's memory" if hardware.device.type == "cuda" else f"the {available / 2**30:.1f} GiB available"

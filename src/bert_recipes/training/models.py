@@ -117,7 +117,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
         notice("hidden_act applies to the masked-LM head only: as in the original, the blocks gate with GELU.")
     known = {name: settings[name] for name in (*to_plain(model.model_config), "pad_token_id") if name in settings}
     known["vocab_size"] = padded_vocab_size(known["vocab_size"])
-    return MosaicBertConfig(**known, real_vocab_size=tokenizer.size, attention_backend=model.attention_backend)
+    return MosaicBertConfig(**known, real_vocab_size=tokenizer.size)
 
 
 def _baseline_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:

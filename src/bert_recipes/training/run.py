@@ -23,6 +23,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Saver, StepSetup, every
 from bert_recipes.training.hardware import Hardware, choose_hardware, describe_hardware, loader_workers, prepare_process
+from bert_recipes.training.kernels import choose_attention, compile_blocks
 from bert_recipes.training.microbatch import settle_microbatch, worst_case
 from bert_recipes.training.models import build_model, choose_tokenizer, model_config
 from bert_recipes.training.objective import MaskedLM, data_spec
@@ -76,7 +77,8 @@ def make_plan(recipe: Recipe) -> Plan:
         start.folder.check_writable()
     tokenizer = choose_tokenizer(recipe, start)
     config = model_config(recipe, start, tokenizer)
-    describe_hardware(recipe, hardware, config)
+    describe_hardware(hardware)
+    choose_attention(recipe, hardware, config)
     say(f"tokenizer: {tokenizer.name}, {tokenizer.size:,} tokens")
     train_loader = _loader(recipe, recipe.train_loader, hardware, tokenizer)
     eval_loader = _loader(recipe, recipe.eval_loader, hardware, tokenizer) if recipe.eval_loader else None
@@ -106,6 +108,7 @@ def build_trainer(plan: Plan) -> Trainer:
     recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     objective = _objective(plan)
     microbatch, eval_microbatch = _microbatches(plan, objective)
+    compile_blocks(recipe, plan.hardware, objective, plan.train_loader, microbatch)
     optimizer = components.build_optimizer(recipe, objective)
     if start.checkpoint and start.mode != "weights":
         load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
@@ -200,9 +203,11 @@ def _evaluator(plan: Plan, microbatch: int) -> Evaluator | None:
 
 
 def _record(plan: Plan, microbatch: int) -> Record:
+    config = json.loads(plan.config.to_json_string(use_diff=False))
+    config.pop("attention_backend", None)  # A matter of this machine, not of the model.
     return Record(
         recipe=to_plain(plan.recipe),
-        model_config=json.loads(plan.config.to_json_string(use_diff=False)),
+        model_config=config,
         tokenizer_name=plan.tokenizer.name,
         tokenizer_files=plan.tokenizer.to_files(),
         data_fingerprint=plan.train_loader.dataset.fingerprint,

@@ -1,0 +1,89 @@
+"""`make demo`: both phases of pre-training, on the English that ships with Python. Nothing is downloaded."""
+
+import ast
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+FOLDER = Path("demo")
+MARKER = FOLDER / ".made-by-demo"
+VOCAB_SIZE = 2048
+NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3"}
+
+
+def module_texts() -> Iterator[str]:
+    """A document for each module of the standard library: its docstrings, joined."""
+    library = Path(sysconfig.get_path("stdlib"))
+    documented = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+    for path in sorted(library.rglob("*.py")):
+        if not NOT_PROSE & set(path.relative_to(library).parts):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                nodes = ast.walk(ast.parse(path.read_bytes()))
+            yield " ".join(ast.get_docstring(node) or "" for node in nodes if isinstance(node, documented))
+
+
+def write_text() -> list[str]:
+    without_rules = (re.sub(r"[-=*+|~_]{3,}", " ", text) for text in (*topics.values(), *module_texts()))
+    documents = [" ".join(text.encode(errors="ignore").decode().split()) for text in without_rules if text.strip()]
+    (FOLDER / "python.txt").write_text("\n".join(documents) + "\n", "utf-8")
+    return documents
+
+
+def write_tokenizer(documents: list[str]) -> None:
+    from tokenizers import BertWordPieceTokenizer
+    from transformers import BertTokenizerFast
+
+    trained = BertWordPieceTokenizer()
+    trained.train_from_iterator(documents, vocab_size=VOCAB_SIZE, show_progress=False)
+    (vocab,) = trained.save_model(str(FOLDER))
+    BertTokenizerFast(vocab).save_pretrained(FOLDER / "tokenizer")
+
+
+def run(title: str, command: str) -> None:
+    print(f"\n== {title}\n$ {command}", flush=True)
+    program, *arguments = shlex.split(command)
+    if status := subprocess.run([Path(sys.executable).parent / program, *arguments], check=False).returncode:
+        sys.exit(status)
+
+
+def validation_losses(run_folder: str) -> list[float]:
+    lines = map(json.loads, (FOLDER / run_folder / "metrics.jsonl").read_text().splitlines())
+    return [line["eval_loss"] for line in lines if "eval_loss" in line]
+
+
+def main() -> None:
+    if FOLDER.exists() and not MARKER.exists():
+        sys.exit(f"{FOLDER}/ exists and is not the demo's own. Move it away first.")
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir()
+    MARKER.touch()
+    print(f"== Collecting Python's documentation, and training a tokenizer of {VOCAB_SIZE:,} tokens", flush=True)
+    write_tokenizer(write_text())
+    run(
+        "Text to shards",
+        "python convert_dataset.py --dataset demo/python.txt --out_root demo/corpus --tokenizer demo/tokenizer "
+        "--max_seq_len 128 512 --val_fraction 0.05",
+    )
+    run("Phase 1: 128 tokens", "composer -n 1 main.py yamls/test/demo.yaml")
+    run(
+        "Phase 2: 512 tokens",
+        "composer -n 1 main.py yamls/test/demo.yaml load_path=demo/run/latest-rank0.pt max_seq_len=512 "
+        "global_train_batch_size=4 max_duration=150ba optimizer.lr=1e-3",
+    )
+    first, second = validation_losses("run"), validation_losses("run/phase2-512")
+    print(f"\nValidation loss at 128 tokens: {' -> '.join(f'{loss:.2f}' for loss in first)}")
+    print(f"Validation loss at 512 tokens: {' -> '.join(f'{loss:.2f}' for loss in second)}")
+    print(f"The checkpoints are in {FOLDER}/run. The README shows the same steps for your own text.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""What surrounds the step: the trainer, the loader and the converter, each against its bare counterpart."""
+
+import copy
+import itertools
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from composer import Callback, Logger, State
+
+from bert_recipes.benchmarks.report import Row, ratios, spread
+from bert_recipes.config.schema import Recipe
+from bert_recipes.corpus.convert import convert
+from bert_recipes.corpus.files import ReadOptions
+from bert_recipes.corpus.sources import open_source
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.corpus.writers import ShardFormat
+from bert_recipes.training.components import build_optimizer
+from bert_recipes.training.run import build_trainer, make_plan
+
+_WARM_UP_STEPS = 2
+_SEQUENCES_PER_ROUND = 20_000
+_DOCUMENTS_PER_BARE_BATCH = 1000
+
+
+class _BareTwin(Callback):
+    """After each of the Trainer's steps, takes the same step bare on a copy. All the time between is the Trainer's."""
+
+    def __init__(self, recipe: Recipe, state: State) -> None:
+        self._objective = copy.deepcopy(state.model)
+        self._optimizer = build_optimizer(recipe, self._objective)
+        self.speeds: dict[str, list[float]] = {"trainer": [], "bare": []}
+        self._handed_back = time.perf_counter()
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        start = time.perf_counter()
+        for microbatch in state.batch.split(state.device_train_microbatch_size):
+            self._objective(microbatch).backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        end, tokens = time.perf_counter(), len(state.batch.input_ids)
+        if state.timestamp.batch > _WARM_UP_STEPS:
+            self.speeds["trainer"].append(tokens / (start - self._handed_back))
+            self.speeds["bare"].append(tokens / (end - start))
+        self._handed_back = end
+
+
+def trainer_overrides(rounds: int, folder: str) -> list[str]:
+    """The checkpoint at the last step is left out of the timing by one extra step."""
+    return [f"max_duration={_WARM_UP_STEPS + rounds + 1}ba", "eval_loader=null", f"save_folder={folder}", "device=cpu"]
+
+
+def measure_trainer(recipe: Recipe) -> list[Row]:
+    trainer = build_trainer(make_plan(recipe))
+    twin = _BareTwin(recipe, trainer.state)
+    trainer.state.callbacks.append(twin)
+    trainer.fit()
+    trainer.close()
+    speeds = {name: values[:-1] for name, values in twin.speeds.items()}
+    return [
+        {"step": name, "tokens_per_second": spread(values), "share_of_bare": ratios(values, speeds["bare"])}
+        for name, values in speeds.items()
+    ]
+
+
+def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:
+    plan = make_plan(recipe)
+    batches = itertools.chain.from_iterable(itertools.repeat(plan.train_loader))
+    next(batches)
+    speeds = []
+    for _ in range(rounds):
+        start, sequences = time.perf_counter(), 0
+        while sequences < _SEQUENCES_PER_ROUND:
+            sequences += len(next(batches).lengths)
+        speeds.append(sequences / (time.perf_counter() - start))
+    return [{"workers": recipe.train_loader.num_workers, "sequences_per_second": spread(speeds)}]
+
+
+def measure_conversion(inputs: Sequence[str], tokenizer_name: str, rounds: int) -> list[Row]:
+    """The bare side has its documents in memory already, and throws the encodings away."""
+    tokenizer = Tokenizer(tokenizer_name)
+    source = open_source(inputs, None, ReadOptions(), Path(tempfile.gettempdir()))
+    documents = [text for entry in source.splits["train"] for text in entry.documents()]
+    megabytes = sum(len(text.encode()) for text in documents) / 1e6
+
+    def whole() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            convert(source, Path(folder), ["train"], ShardFormat(tokenizer, (128, 512)))
+
+    def bare() -> None:
+        for start in range(0, len(documents), _DOCUMENTS_PER_BARE_BATCH):
+            tokenizer._backend.encode_batch_fast(documents[start : start + _DOCUMENTS_PER_BARE_BATCH], False, False)
+
+    sides = {"conversion": whole, "bare encoding": bare}
+    speeds: dict[str, list[float]] = {name: [] for name in sides}
+    for _, (name, work) in itertools.product(range(rounds), sides.items()):
+        start = time.perf_counter()
+        work()
+        speeds[name].append(megabytes / (time.perf_counter() - start))
+    bare_speeds = speeds["bare encoding"]
+    return [
+        {"work": name, "mb": megabytes, "mb_per_second": spread(values), "share_of_bare": ratios(values, bare_speeds)}
+        for name, values in speeds.items()
+    ]

@@ -1,0 +1,183 @@
+"""Real tokens a second over forward, backward and optimizer, for MosaicBERT and its peers on the same batches.
+
+It needs only torch and transformers: `PYTHONPATH=src python -m bert_recipes.cli.benchmark step`.
+"""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from bert_recipes.benchmarks.report import Row, ratios, spread
+from bert_recipes.console import notice
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
+from bert_recipes.model.attention import to_device
+from bert_recipes.model.backends import Workload, verified_backend
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tensor_memory import PeakTracker
+
+VOCAB = 30522
+MASK_RATE = 0.3
+HEAD_SIZE = 64
+_MEDIAN_LENGTH, _LENGTH_SIGMA = 270, 1.05  # Of C4's documents, which are about log-normal.
+_GPU_STEPS_PER_ROUND = 10  # So that the host can run ahead of the device, as it does in training.
+
+
+@dataclass(frozen=True)
+class Case:
+    layers: int
+    width: int
+    length: int
+    batch: int
+    full_rows: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        heads = self.width // HEAD_SIZE
+        sizes = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": heads}
+        return {**sizes, "intermediate_size": 4 * self.width}
+
+
+def make_batch(case: Case, seed: int) -> dict[str, Tensor]:
+    """Padded to its longest row, as a collator would."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = _MEDIAN_LENGTH * (_LENGTH_SIGMA * torch.randn(case.batch, generator=generator)).exp()
+    lengths = drawn.clamp(case.length if case.full_rows else 3, case.length).long().sort(descending=True).values
+    real = torch.arange(int(lengths[0])) < lengths[:, None]
+    ids = torch.randint(1000, VOCAB, real.shape, generator=generator) * real
+    masked = (torch.rand(real.shape, generator=generator) < MASK_RATE) & real
+    return {"input_ids": ids, "attention_mask": real.long(), "labels": torch.where(masked, ids, IGNORED_LABEL)}
+
+
+def useful_flops(case: Case, batch: dict[str, Tensor]) -> float:
+    """MosaicBERT's matrix products, forward and backward, without padding, recomputation or unmasked outputs."""
+    lengths, masked = batch["attention_mask"].sum(1), int((batch["labels"] != IGNORED_LABEL).sum())
+    tokens, width = int(lengths.sum()), case.width
+    qkv, tail = 3 * width**2, 13 * width**2
+    blocks = case.layers * (tokens * qkv + 2 * width * int((lengths**2).sum()))
+    blocks += ((case.layers - 1) * tokens + masked) * tail
+    return 6.0 * (blocks + masked * width * (width + VOCAB))
+
+
+class Peer:
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self._device, self._dtype = model.to(device).train(), device, dtype
+        self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        self._scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+
+    def _loss(self, batch: dict[str, Tensor]) -> Tensor:
+        if not isinstance(self.model, MosaicBertForMaskedLM):
+            return self.model(**{name: to_device(value, self._device) for name, value in batch.items()}).loss
+        # As in the trainer, the indices are worked out on the host. That is part of the time.
+        real = batch["attention_mask"].bool()
+        labels = batch["labels"][real]
+        positions = (labels != IGNORED_LABEL).nonzero().squeeze(1)
+        ids, positions, targets = (
+            to_device(value, self._device) for value in (batch["input_ids"][real], positions, labels[positions])
+        )
+        return self.model._head.loss(self.model._masked_states(ids, real.sum(1).tolist(), positions), targets)
+
+    def _backward(self, batch: dict[str, Tensor]) -> None:
+        with (
+            torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else contextlib.nullcontext()
+        ):
+            loss = self._loss(batch)
+        self._scaler.scale(loss).backward()
+
+    def _update(self) -> None:
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+    def steps(self, batches: list[dict[str, Tensor]]) -> None:
+        for batch in batches:
+            self._backward(batch)
+            self._update()
+
+    def warm_up(self, batches: list[dict[str, Tensor]]) -> int:
+        """Gives the peak bytes in tensors: weights, two moments, and all that forward and backward hold."""
+        resident = 3 * sum(p.numel() * p.element_size() for p in self.model.parameters())
+        if self._device.type == "cuda":
+            self.steps(batches)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self.steps(batches)
+            return resident + torch.cuda.max_memory_allocated() - before
+        with PeakTracker() as tracker:
+            self._backward(batches[0])
+        self._update()
+        return resident + tracker.peak
+
+
+def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Each with the dropout of its own recipe."""
+    work = Workload(device, dtype, case.width // HEAD_SIZE, HEAD_SIZE, 0.0)
+    backend, reason = verified_backend("auto", work, notice)
+    print(f"{case}: {dtype}, attention {backend} ({reason})", file=sys.stderr)
+    ours = MosaicBertForMaskedLM(MosaicBertConfig.for_vocabulary(VOCAB, **case.sizes, attention_backend=backend))
+    ours._compile_blocks(device.type == "cuda")
+    bert = transformers.BertConfig(**case.sizes, max_position_embeddings=max(case.length, 512))
+    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+    modern = transformers.ModernBertConfig(**case.sizes, **special, vocab_size=VOCAB, sparse_prediction=True)
+    build = transformers.AutoModelForMaskedLM.from_config
+    return {"mosaic_bert": ours, "stock_bert": build(bert, attn_implementation="sdpa"), "modernbert": build(modern)}
+
+
+def _seconds(device: torch.device, work: Callable[..., object], *arguments: Any) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work(*arguments)
+    wait()
+    return time.perf_counter() - start
+
+
+def matrix_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of a large square product in its fastest layout, kept up for long enough to meet a step's disturbances."""
+    side, repeats = (8192, 8) if device.type == "cuda" else (2048, 3)
+    a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
+
+    def multiply(x: Tensor, y: Tensor) -> None:
+        for _ in range(repeats):
+            torch.mm(x, y, out=out)
+
+    return 2 * side**3 * repeats / min(_seconds(device, multiply, *pair) for pair in ((a, b), (a.T, b), (a, b.T)))
+
+
+def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
+    dtype, steps = torch.float32, 1
+    if device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        steps = _GPU_STEPS_PER_ROUND
+    torch.set_flush_denormal(True)
+    torch.manual_seed(0)
+    peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
+    warm_up, *timed = ([make_batch(case, n * steps + i) for i in range(steps)] for n in range(rounds + 1))
+    memory = {name: peer.warm_up(warm_up) for name, peer in peers.items()}
+    speeds: dict[str, list[float]] = {name: [] for name in peers}
+    achieved, peaks = [], []
+    for batches in timed:
+        peaks.append(matrix_peak(device, dtype))
+        tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
+        for name, peer in peers.items():
+            speeds[name].append(tokens / _seconds(device, peer.steps, batches))
+        achieved.append(sum(useful_flops(case, batch) for batch in batches) / tokens * speeds["mosaic_bert"][-1])
+    rows: list[Row] = [
+        {
+            "case": f"{case.layers}x{case.width},{case.length},{case.batch}",
+            "rows": "full" if case.full_rows else "c4",
+            "model": name,
+            "tokens_per_second": spread(speeds[name]),
+            "over_stock": ratios(speeds[name], speeds["stock_bert"]),
+            "peak_mib": memory[name] / 2**20,
+        }
+        for name in peers
+    ]
+    rows[0] |= {"share_of_matrix_peak": ratios(achieved, peaks), "matrix_gflops": spread(peaks)["median"] / 1e9}
+    return rows

@@ -1,0 +1,98 @@
+"""`bert-recipes benchmark`. The step benchmark needs no Composer, so this module can also be run by itself."""
+
+import contextlib
+import re
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.errors import UserError
+
+_CPU_CASES = ("4x256,128,32", "4x256,512,8", "12x768,128,16", "12x768,512,4")
+_GPU_CASES = ("12x768,128,128", "12x768,512,32")
+# Each benchmark, with its default rounds and the flags that are its own.
+_BENCHMARKS = {
+    "step": (5, ("cases", "full_rows", "device")),
+    "trainer": (20, ("corpus",)),
+    "loader": (5, ("corpus",)),
+    "convert": (3, ("dataset", "tokenizer")),
+}
+
+
+def _parser(prog: str | None) -> Parser:
+    parser = Parser(prog=prog, description="Measure this machine. Peers take turns within one run.")
+    add = parser.add_argument
+    add("what", nargs="?", choices=list(_BENCHMARKS), default="step", help="the default is step")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--rounds", type=int, help="timed turns of each peer")
+    add("--cases", nargs="+", metavar="LAYERSxWIDTH,LENGTH,BATCH", help=f"step: default {' '.join(_CPU_CASES)}")
+    add("--full_rows", action="store_true", help="step: rows with no padding, instead of C4's lengths")
+    add("--device", choices=["cpu", "gpu"], help="step: the default is a GPU if there is one")
+    add("--corpus", help="trainer and loader: a folder of shards")
+    add("--dataset", nargs="+", help="convert: text files or folders")
+    add("--tokenizer", help="convert: the default is bert-base-uncased")
+    return parser
+
+
+def _check(args: Namespace) -> None:
+    own = _BENCHMARKS[args.what][1]
+    for flag in {flag for _, flags in _BENCHMARKS.values() for flag in flags} - set(own):
+        if getattr(args, flag):
+            raise UserError(f"--{flag} has no effect on the {args.what} benchmark. Leave it out.")
+    if args.what != "step" and not getattr(args, own[0]):
+        raise UserError(f"The {args.what} benchmark needs --{own[0]}.")
+    if args.rounds is not None and args.rounds < 1:
+        raise UserError("--rounds must be at least 1.")
+
+
+def _sizes(case: str) -> tuple[int, int, int, int]:
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*),([1-9]\d*),([1-9]\d*)", case)
+    if not match or int(match[2]) % 64:
+        raise UserError(f"'{case}' is not a case. Write it like {_CPU_CASES[0]}, with a width that 64 divides.")
+    return int(match[1]), int(match[2]), int(match[3]), int(match[4])
+
+
+def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
+    if args.what == "step":
+        from bert_recipes.benchmarks import step
+
+        cases = [_sizes(case) for case in args.cases or (_GPU_CASES if device.type == "cuda" else _CPU_CASES)]
+        return [row for sizes in cases for row in step.measure(step.Case(*sizes, args.full_rows), device, rounds)]
+
+    from bert_recipes.benchmarks import pipeline
+    from bert_recipes.config.load import load_recipe
+    from bert_recipes.config.schema import DEFAULT_TOKENIZER
+
+    if args.what == "convert":
+        return pipeline.measure_conversion(args.dataset, args.tokenizer or DEFAULT_TOKENIZER, rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = [f"data_local={args.corpus}", *pipeline.trainer_overrides(rounds, folder)]
+        if args.what == "trainer":
+            return pipeline.measure_trainer(load_recipe("mosaic-bert-small", overrides))
+        recipe = load_recipe("mosaic-bert-small", [*overrides, "train_loader.num_workers=1"])
+        return pipeline.measure_loader(recipe, rounds)
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    with user_errors():
+        args = _parser(prog).parse_args(argv)
+        _check(args)
+
+        import torch
+
+        from bert_recipes.benchmarks.report import print_report
+
+        if args.device == "gpu" and not torch.cuda.is_available():
+            raise UserError("--device gpu, but PyTorch sees no CUDA device. Check the driver, or leave it out.")
+        on_gpu = args.what == "step" and args.device != "cpu" and torch.cuda.is_available()
+        device = torch.device("cuda" if on_gpu else "cpu")
+        with contextlib.redirect_stdout(sys.stderr):  # Only the report goes to stdout.
+            rows = _measure(args, device, args.rounds or _BENCHMARKS[args.what][0])
+        print_report(rows, device, args.json)
+
+
+if __name__ == "__main__":
+    main()

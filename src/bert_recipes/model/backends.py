@@ -1,0 +1,97 @@
+"""Which attention back end can run where, and whether it computes the right thing there."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .attention import BACKENDS, alibi_slopes, textbook
+
+# Of the largest value in the reference. A wrong bias or boundary is off by ten times as much.
+_TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32 may be TF32 on a GPU.
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    head_size: int
+    dropout: float
+
+
+def _flash_obstacle(work: Workload) -> str | None:
+    if work.device.type != "cuda":
+        return f"flash-attn needs a CUDA GPU, and the device is {work.device.type}"
+    if work.dtype not in (torch.float16, torch.bfloat16):
+        return f"flash-attn needs fp16 or bf16, and the precision is {work.dtype}"
+    if work.head_size > 256:
+        return f"flash-attn takes heads of up to 256 channels, and these have {work.head_size}"
+    if torch.cuda.get_device_capability(work.device) < (8, 0):
+        return "flash-attn needs an Ampere or newer GPU"
+    try:
+        import flash_attn
+    except ImportError as error:
+        return f"flash-attn does not import ({error}); it is the package's `flash` extra"
+    if tuple(int(part) for part in flash_attn.__version__.split(".")[:2]) < (2, 4):
+        return f"flash-attn {flash_attn.__version__} has no ALiBi, which came with 2.4"
+    return None
+
+
+@functools.cache
+def obstacle(name: str, work: Workload) -> str | None:
+    """Why a back end cannot run, if it cannot."""
+    if name not in BACKENDS:
+        return f"there is no such back end, only auto, {', '.join(BACKENDS)}"
+    if name == "flex" and work.dropout:
+        return "FlexAttention has no attention dropout"
+    if name == "flex" and work.device.type == "cuda" and torch.cuda.get_device_capability(work.device) < (8, 0):
+        return "FlexAttention needs an Ampere or newer GPU"
+    return _flash_obstacle(work) if name == "flash" else None
+
+
+def usable_backend(wanted: str, work: Workload) -> str:
+    """The model's own choice, which takes no time. It leaves out `flex`, whose compilation only training repays."""
+    if wanted == "auto":
+        return "sdpa" if obstacle("flash", work) else "flash"
+    if reason := obstacle(wanted, work):
+        raise ValueError(f"The attention back end '{wanted}' is unavailable: {reason}.")
+    return wanted
+
+
+def malfunction(name: str, work: Workload) -> str | None:
+    """What goes wrong when a back end's outputs and gradients are compared with the textbook's, if anything."""
+    slopes, generator = alibi_slopes(work.heads, work.device), torch.Generator().manual_seed(0)
+    for lengths in ([150, 70, 33, 3], [130, 130, 90, 1]):  # Two shapes, as compiled kernels must follow a change.
+        shape = (sum(lengths), 4, work.heads, work.head_size)
+        values = torch.randn(shape, generator=generator).to(work.device, work.dtype).float()
+        qkv, upstream = values[:, :3].clone().requires_grad_(), values[:, 3]
+        expected = textbook(lengths, slopes)(qkv, 0.0)
+        try:
+            actual = BACKENDS[name](lengths, slopes)(qkv.to(work.dtype), 0.0).float()
+            gradients = [torch.autograd.grad(output, qkv, upstream)[0] for output in (actual, expected)]
+        except Exception as error:  # Compilers and kernels fail in ways of their own.
+            return f"{name} crashed on a test input ({type(error).__name__}: {str(error).strip()[:200]!r})"
+        for what, (ours, theirs) in {"outputs": (actual, expected), "gradients": gradients}.items():
+            error_size = float(((ours - theirs).abs().max() / theirs.abs().max()).detach())
+            if not error_size <= _TOLERANCE[work.dtype]:
+                return f"{name} gives wrong {what} on a test input (off by {error_size:.1%})"
+    return None
+
+
+def verified_backend(wanted: str, work: Workload, warn: Callable[[str], None]) -> tuple[str, str]:
+    """The back end to train with, and the reason. Under `auto`, one that malfunctions is passed over with a warning."""
+    candidates = ["flash", "flex", "sdpa"] if work.device.type == "cuda" else ["flash", "sdpa"]
+    reasons = []
+    for name in candidates if wanted == "auto" else [wanted]:
+        if reason := obstacle(name, work):
+            reasons.append(reason)
+        elif reason := malfunction(name, work):
+            reasons.append(reason)
+            if wanted == "auto":
+                warn(f"{reason}, so it is not used.")
+        else:
+            why = "; ".join(reasons) or ("the fastest here" if wanted == "auto" else "as asked")
+            return name, f"{why}; checked against the plain formula"
+    raise ValueError(f"The attention back end '{wanted}' is unavailable: {'; '.join(reasons)}.")

@@ -1,0 +1,72 @@
+"""The attention kernel and the compiled blocks, each tried out before training depends on it."""
+
+import torch
+from composer.core import get_precision_context
+from transformers import PretrainedConfig
+
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import notice, say
+from bert_recipes.data.loader import BatchLoader
+from bert_recipes.data.masking import Batch
+from bert_recipes.errors import UserError, first_line
+from bert_recipes.model.backends import Workload, verified_backend
+from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.microbatch import trial_step
+from bert_recipes.training.models import baseline_attention
+from bert_recipes.training.objective import MaskedLM
+
+_COMPILED_LOSS_TOLERANCE = 0.02
+
+
+def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
+    """Puts the choice into `config`."""
+    if recipe.model.name == "hf_bert":
+        backend, reason = baseline_attention(recipe, config)
+    else:
+        heads, dropout = config.num_attention_heads, config.attention_probs_dropout_prob
+        work = Workload(hardware.device, hardware.dtype, heads, config.hidden_size // heads, dropout)
+        try:
+            backend, reason = verified_backend(recipe.model.attention_backend, work, notice)
+        except ValueError as error:
+            raise UserError(f"{error} Try another model.attention_backend, or auto.") from None
+        if backend == "flex" and hardware.device.type == "cpu" and recipe.device_train_microbatch_size == "auto":
+            raise UserError(
+                "On a CPU, flex serves only for tests, and its memory use cannot be foreseen. "
+                "Pass model.attention_backend=auto, or a small device_train_microbatch_size."
+            )
+        config.attention_backend = backend
+    say(f"attention: {backend} ({reason})")
+
+
+def _evaluation_loss(objective: MaskedLM, precision: str, batch: Batch) -> float:
+    objective.eval()
+    try:
+        with torch.no_grad(), get_precision_context(precision):
+            return float(objective(batch))
+    finally:
+        objective.train()
+
+
+def compile_blocks(
+    recipe: Recipe, hardware: Hardware, objective: MaskedLM, loader: BatchLoader, microbatch: int
+) -> None:
+    """Comes after the microbatch is settled, since each trial size would be compiled too."""
+    wanted = recipe.model.compile
+    if wanted is False or recipe.model.name != "mosaic_bert" or (wanted == "auto" and hardware.device.type == "cpu"):
+        return
+    say("compile: compiling the blocks, which takes a minute or two")
+    batch = loader.dataset.batch(next(loader.requests())).split(microbatch)[0]
+    expected = _evaluation_loss(objective, hardware.precision, batch)
+    try:
+        objective.model._compile_blocks(True)
+        trial_step(objective, hardware.precision, batch)
+        actual = _evaluation_loss(objective, hardware.precision, batch)
+        if abs(actual - expected) <= _COMPILED_LOSS_TOLERANCE * expected:
+            return
+        problem = f"The compiled blocks give a loss of {actual:.4f}, where the plain ones give {expected:.4f}"
+    except Exception as error:  # The compiler and its tool chain fail in ways of their own.
+        problem = f"The blocks cannot be compiled ({first_line(error)})"
+    if wanted != "auto":
+        raise UserError(f"{problem}. Pass model.compile=false.")
+    notice(f"{problem}, so they run uncompiled, and slower.")
+    objective.model._compile_blocks(False)

@@ -1,0 +1,63 @@
+"""That the benchmarks run and count right. How fast anything is, is no matter for a test."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import make_documents, refusal, shell, write_lines
+from torch.utils.flop_counter import FlopCounterMode
+
+from bert_recipes.benchmarks import pipeline, step
+from bert_recipes.cli.main import main
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention
+
+
+def test_the_step_benchmark_runs_without_the_training_stack():
+    for name in ("composer", "streaming", "omegaconf", "datasets", "torchmetrics"):
+        write_lines(Path(f"blocked/{name}.py"), ["raise ImportError('not installed')"])
+    arguments = ["--cases", "1x64,16,2", "--rounds", 2, "--device", "cpu", "--json"]
+    done = shell(sys.executable, "-m", "bert_recipes.cli.benchmark", *arguments, env={"PYTHONPATH": "blocked"})
+    report = json.loads(done.stdout)
+    assert report["hardware"]["torch"] == torch.__version__
+    assert [row["model"] for row in report["results"]] == ["mosaic_bert", "stock_bert", "modernbert"]
+    assert report["results"][1]["over_stock"] == {"median": 1, "min": 1, "max": 1}
+    assert all(row["tokens_per_second"]["min"] > 0 and row["peak_mib"] > 22 for row in report["results"])
+
+
+def test_useful_flops_are_what_pytorch_counts(monkeypatch):
+    monkeypatch.setitem(attention.BACKENDS, "sdpa", attention.textbook)
+    case = step.Case(2, 64, 200, 4)
+    batch, model = step.make_batch(case, 0), MosaicBertForMaskedLM(MosaicBertConfig(step.VOCAB, **case.sizes))
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model.train()(**batch)
+    assert step.useful_flops(case, batch) == 3 * counter.get_total_flops()
+
+
+def test_lengths_are_like_c4s():
+    lengths = step.make_batch(step.Case(1, 64, 512, 4000), 0)["attention_mask"].sum(1)
+    assert lengths.median() == pytest.approx(270, rel=0.05)
+    assert step.make_batch(step.Case(1, 64, 512, 8, full_rows=True), 0)["attention_mask"].all()
+
+
+@pytest.mark.parametrize(
+    ("what", "column"), [("trainer", "share_of_bare"), ("loader", "sequences_per_second"), ("convert", "mb_per_second")]
+)
+def test_the_other_benchmarks_print_a_table(corpus, tokenizer_dir, capsys, monkeypatch, what, column):
+    monkeypatch.setattr(pipeline, "_SEQUENCES_PER_ROUND", 64)
+    text = write_lines(Path("a.txt"), make_documents(20))
+    flags = ["--dataset", text, "--tokenizer", tokenizer_dir] if what == "convert" else ["--corpus", corpus]
+    main(["benchmark", what, "--rounds", "1", *map(str, flags)])
+    hardware, header, first, *_ = capsys.readouterr().out.splitlines()
+    assert "cores:" in hardware
+    assert column in header.split()
+    assert " to " in first
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("loader", "needs --corpus"), ("--corpus x", "no effect"), ("--cases 4x100,8,8", "64 divides")],
+)
+def test_a_mistake_is_named(capsys, arguments, message):
+    assert message in refusal(capsys, main, ["benchmark", *arguments.split()])

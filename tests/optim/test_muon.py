@@ -1,0 +1,49 @@
+import copy
+
+import pytest
+import torch
+
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
+from bert_recipes.optim.adamw import FusedDecoupledAdamW
+from bert_recipes.optim.muon import Muon, orthogonalise
+
+
+def by_svd(matrix):
+    """The iteration applies one polynomial to each singular value, five times."""
+    u, s, vt = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return (u * s @ vt).float()
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_singular_values_end_near_one_and_zero_stays_zero(shape):
+    torch.manual_seed(0)
+    matrices = torch.stack([torch.randn(shape) * 1e-5, torch.zeros(shape)])
+    result = orthogonalise(matrices)
+    assert torch.linalg.svdvals(result[0]).tolist() == pytest.approx([1] * 8, abs=0.35)
+    assert result[1].abs().max() == 0
+
+
+def test_matrices_take_muons_step_and_the_rest_adamws():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = MosaicBertForMaskedLM(MosaicBertConfig(vocab_size=64, **sizes))
+    twin, name = copy.deepcopy(model), "bert.encoder.layer.0.mlp.gated_layers.weight"
+    options = (0.01, (0.9, 0.98), 1e-6, 1e-3)
+    optimizers = Muon(model, *options), FusedDecoupledAdamW(twin.parameters(), *options)
+    expected, momentum = model.get_parameter(name).detach().clone(), 0
+    for lr in (0.01, 0.004):
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            ours.grad = theirs.grad = torch.randn_like(ours)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+        grad = model.get_parameter(name).grad
+        momentum = 0.95 * momentum + grad
+        update = torch.cat([by_svd(half) for half in (grad + 0.95 * momentum).chunk(2)])
+        expected = expected * (1 - 1e-3 * lr / 0.01) - lr * 0.2 * 16**0.5 * update
+    torch.testing.assert_close(model.get_parameter(name).detach(), expected)
+    differing = [key for key, value in model.named_parameters() if not torch.equal(value, twin.get_parameter(key))]
+    assert [key.split(".")[-2] for key in differing] == ["Wqkv", "dense", "gated_layers", "wo"]

@@ -1,0 +1,95 @@
+"""The GPU path, as far as a CPU can show it. Graphs are traced for real, but no code is generated from them."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import NO_DROPOUT, metrics, refusal, state, train
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from bert_recipes.config.load import load_recipe
+from bert_recipes.data.masking import Batch
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, modeling
+from bert_recipes.training import kernels, run
+from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.objective import MaskedLM
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, **{"backend": counter, **options}))
+    yield counter
+    torch._dynamo.reset()
+
+
+def tiny(backend):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
+    config = MosaicBertConfig.for_vocabulary(100, **sizes, hidden_dropout_prob=0.0, attention_backend=backend)
+    return MaskedLM(MosaicBertForMaskedLM(config), 0)
+
+
+def random_batch(seed):
+    rng = random.Random(seed)
+    lengths = sorted((rng.randint(20, 100) for _ in range(rng.randint(3, 9))), reverse=True)
+    ids = np.array([rng.randrange(100) for _ in range(sum(lengths))])
+    return Batch(ids, np.where(ids < rng.choice([1, 30, 60]), ids, -100), lengths)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "flex"])
+def test_compiled_blocks_have_no_graph_break_stop_recompiling_and_give_the_same_gradients(graphs, backend):
+    plain, compiled, counts = tiny("sdpa"), tiny(backend), []
+    compiled.model._compile_blocks(True)  # With `fullgraph`, a graph break is an error.
+    for seed in range(16):
+        results = [
+            (loss := m(random_batch(seed)), *torch.autograd.grad(loss, m.parameters())) for m in (plain, compiled)
+        ]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+        counts.append(graphs.frame_count)
+    assert counts[0] == 2  # One for the last block, and one for all others.
+    assert counts[-1] == counts[7] <= 8
+
+
+@pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded])
+def test_forward_and_backward_never_read_a_value_back_from_the_device(monkeypatch, backend):
+    """Fake tensors have no values, so `item`, `nonzero` or a boolean index would raise."""
+    monkeypatch.setitem(attention.BACKENDS, "sdpa", backend)
+    objective = tiny("sdpa")
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cpu", torch.bfloat16):
+        gradients = torch.autograd.grad(objective(random_batch(0)), objective.parameters())
+    assert [g.shape for g in gradients] == [p.shape for p in objective.parameters()]
+
+
+def test_compiled_and_eager_checkpoints_interchange(data, graphs):
+    same = [*data, *NO_DROPOUT, "optimizer.lr=1e-4", "eval_loader=null"]
+    train(*same, "save_folder=eager")
+    for stop, compiled in ((3, "false"), (7, "true"), (10, "false")):
+        train(*same, f"stop_at={stop}ba", f"model.compile={compiled}")
+    assert graphs.frame_count > 0
+    torch.testing.assert_close(state("runs/test")["model"], state("eager")["model"], rtol=0, atol=2e-5)
+
+
+def test_flex_trains_as_sdpa_does(data, capsys):
+    short = [*data, "max_duration=2ba", "eval_loader=null"]
+    assert "serves only for tests" in refusal(capsys, train, *short, "model.attention_backend=flex")
+    for backend in ("sdpa", "flex"):
+        train(*short, f"model.attention_backend={backend}", f"save_folder={backend}", "device_train_microbatch_size=8")
+    assert [line["loss"] for line in metrics("flex")] == pytest.approx([line["loss"] for line in metrics("sdpa")])
+
+
+@pytest.mark.parametrize(
+    ("compiled", "symptom"),
+    [(lambda *_: 1 / 0, "cannot be compiled"), (lambda *a: modeling._run_block(*a) * torch.nan, "give a loss of nan")],
+)
+def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, capsys, monkeypatch, compiled, symptom):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    assert symptom in refusal(capsys, train, *data, "model.compile=true")
+    recipe = load_recipe("test/main", [*data, "model.compile=auto"])
+    objective, as_if_gpu = tiny("sdpa"), Hardware(torch.device("cuda"), "fp32", "")
+    kernels.compile_blocks(recipe, as_if_gpu, objective, run.make_plan(recipe).train_loader, 4)
+    assert symptom in capsys.readouterr().err
+    assert objective(random_batch(0)).isfinite()
