@@ -148,3 +148,10 @@ def test_saving_and_loading_keeps_the_model(batch):
     torch.testing.assert_close(loaded(**batch).logits, model(**batch).logits)
     ids = batch["input_ids"]
     torch.testing.assert_close(MosaicBertModel.from_pretrained("saved")(ids)[0], model.bert(ids)[0])
+
+
+def test_the_manuals_example_runs():
+    example = (Path(__file__).parents[2] / "docs/model.md").read_text("utf-8").split("```")[1]
+    names = {}
+    exec(example.removeprefix("python"), names)
+    assert names["logits"].isfinite().all()

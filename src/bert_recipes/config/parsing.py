@@ -87,7 +87,7 @@ def _parse_duration(value: Any, key: str) -> Duration:
 def _parse_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
     if value in (None, "") and type(None) in options:
         return None
-    expected = []
+    expected: list[str] = []
     for option in options:
         # A number that broke a number's rule must not pass as text instead.
         if option is type(None) or (option is str and expected and not isinstance(value, str)):

@@ -82,7 +82,7 @@ class _Concatenated:
         self._shards.write(self._tokenizer.frame(ids).astype(np.int64).tobytes())
 
     def add(self, ids: Ids) -> None:
-        parts = [self._buffer, self._how.before, ids, self._how.after]
+        parts: list[Any] = [self._buffer, self._how.before, ids, self._how.after]
         self._buffer = np.concatenate(parts, dtype=np.int64, casting="unsafe")
         while len(self._buffer) >= self._room:
             self._write(self._buffer[: self._room])

@@ -57,7 +57,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
     def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int) -> None:
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
         self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
-        self._masker = Masker(tokenizer, config.mlm_probability, mask_seed)
+        self.mask_rate = config.mlm_probability
+        self._masker = Masker(tokenizer, self.mask_rate, mask_seed)
         sources: list[schema.Source] = [*config.streams.values()] or [config]
         self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
         if config.cache_limit and not all(located.remote for located in self._located):

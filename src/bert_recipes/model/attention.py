@@ -122,9 +122,11 @@ def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:
     first = (ends - counts)[owner[starts]] // FLEX_BLOCK
     last = (ends[owner[(starts + FLEX_BLOCK).clamp(max=tokens) - 1]] - 1) // FLEX_BLOCK
     visited = (last - first + 1, (first[:, None] + torch.arange(tiles)) % tiles)
+    number, which = (to_device(part.int(), device)[None, None] for part in visited)
     owner = to_device(F.pad(owner, (0, tiles * FLEX_BLOCK - tokens), value=-1), device)
     return BlockMask.from_kv_blocks(
-        *(to_device(part.int(), device)[None, None] for part in visited),
+        number,
+        which,
         BLOCK_SIZE=FLEX_BLOCK,
         mask_mod=lambda batch, head, query, key: owner[query] == owner[key],
         seq_lengths=(tokens, tokens),

@@ -168,8 +168,9 @@ def _microbatches(plan: Plan, objective: MaskedLM) -> tuple[int, int]:
         if isinstance(asked, int):
             return min(asked, rows), "as asked" if asked <= rows else f"{asked} was asked, but a rank has only {rows}"
         dataset = loader.dataset
-        shape = {"length": dataset.max_seq_len, "mask_rate": dataset.config.mlm_probability}
-        batch_of = partial(worst_case, **shape, token=plan.tokenizer.mask_id)
+        batch_of = partial(
+            worst_case, length=dataset.max_seq_len, mask_rate=dataset.mask_rate, token=plan.tokenizer.mask_id
+        )
         return settle_microbatch(objective, plan.hardware, min(most or rows, rows), batch_of)
 
     # Dropout is drawn a microbatch at a time, so only the same size repeats an interrupted run exactly.

@@ -50,7 +50,7 @@ def choose_start(recipe: Recipe) -> Start:
 def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) -> Start:
     source = open_checkpoint(load_path)
     path = load_path if "://" in load_path else str(Path(load_path).absolute())
-    origin = source and Origin(path, source.identity, _mode(recipe, source))
+    origin = Origin(path, source.identity, _mode(recipe, source)) if source else None
     # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
     while folder and (newest := folder.newest()):
         is_source = source is not None and source.identity == newest.identity
