@@ -118,6 +118,12 @@ def test_a_recipe_extends_another_and_may_define_its_own_variables():
     assert (recipe.optimizer.lr, recipe.model.model_config.hidden_size, recipe.seed) == (2e-3, 1024, 17)
 
 
+def test_numbers_may_be_quoted_or_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("PEAK", "2e-3")
+    recipe = load_recipe(write(MINIMAL + "seed: '5'\noptimizer:\n  lr: ${oc.env:PEAK}\n"))
+    assert (recipe.seed, recipe.optimizer.lr) == (5, 2e-3)
+
+
 def test_an_override_that_would_not_arrive_is_refused():
     path = write(MINIMAL + "train_loader: {dataset: {max_seq_len: 128}}\n")
     with pytest.raises(UserError, match="would not reach training"):

@@ -48,12 +48,19 @@ def test_a_legacy_encoding_is_named_with_its_line_and_flag():
         ('{"text": "a"}\n{"text": ', "line 2, is not JSON"),
         ('{"body": "a"}', "has no 'text', only body.*--text_column"),
         ('{"text": 3}', "holds int"),
-        ('["a"]', "not a JSON object"),
+        ('"a"', "not a JSON object"),
+        ('[\n{"text": "a"}\n]', "starts a JSON array"),
     ],
 )
 def test_bad_json_is_named(data, message):
     with pytest.raises(UserError, match=message):
         read(data, "in.jsonl")
+
+
+def test_a_stray_nul_is_text_but_unmarked_utf_16_is_refused():
+    assert read("a\0\nb") == ["a\0", "b"]
+    with pytest.raises(UserError, match="--encoding utf-16-le"):
+        read("some text".encode("utf-16-le"))
 
 
 def test_a_cut_archive_is_an_error():

@@ -243,6 +243,7 @@ def test_the_512_recipe_takes_architecture_and_tokenizer_from_the_checkpoint(dat
         ("load_mode=resume save_folder=b", "Raise max_duration, or pass load_mode=new_phase"),
         ("model.model_config.hidden_size=64", "has 32"),
         ("max_seq_len=512", "position table ends at 128"),
+        ("algorithms.alibi.max_sequence_length=128", "trained without algorithms.alibi"),
     ],
 )
 def test_a_load_that_cannot_work_is_refused(data, capsys, overrides, message):

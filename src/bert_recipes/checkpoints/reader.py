@@ -127,7 +127,8 @@ def _read_model_folder(folder: Path, name: str) -> Checkpoint:
         weights = load_file(folder / "model.safetensors")
     else:
         weights = _read_file(folder / "pytorch_model.bin", name).weights
-    files = {file: (folder / file).read_text("utf-8") for file in _TOKENIZER_FILES if (folder / file).exists()}
+    names = (*_TOKENIZER_FILES, "config.json")  # An older tokenizer's class is told by the model's type.
+    files = {file: (folder / file).read_text("utf-8") for file in names if (folder / file).exists()}
     return Checkpoint(name, weights, config, {}, files if "tokenizer_config.json" in files else {})
 
 

@@ -1,6 +1,7 @@
 """How every command reports a user's mistake: one message on stderr, no traceback, exit status 2."""
 
 import contextlib
+import io
 import sys
 import time
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
@@ -15,6 +16,8 @@ _WAIT_FOR_LEADER_SECONDS = 20
 
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:

@@ -1,5 +1,6 @@
 """Plain YAML values to typed dataclasses and back, with errors that name the key."""
 
+import contextlib
 import dataclasses
 import math
 import types
@@ -63,6 +64,9 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
 
 
 def _parse_scalar(kind: type, value: Any, key: str) -> Any:
+    if kind in (int, float) and isinstance(value, str):  # In quotes, or from ${oc.env:NAME}.
+        with contextlib.suppress(ValueError):
+            value = float(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     if is_number and (kind is float or (kind is int and value == int(value))):
         return kind(value)

@@ -22,7 +22,8 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_UNDECODED = re.compile("[\x00\ud800-\udfff]")
+# A byte that did not decode, or the NULs of UTF-16 text that has no byte-order mark.
+_UNDECODED = re.compile("[\ud800-\udfff]|\x00[^\x00]\x00[^\x00]\x00")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WIKI_START = re.compile(r"<doc( [^\n]*)?>")
 _SNIFFED_LINES = 2000
@@ -122,6 +123,8 @@ def _json_documents(path: Path, options: ReadOptions) -> Iterator[str]:
     for number, line in enumerate(_lines(path, options), 1):
         if line:
             where = f"{path}, line {number},"
+            if line[0] == "[":
+                raise UserError(f"{where} starts a JSON array. Write one object a line, as `jq -c '.[]'` does.")
             try:
                 row = json.loads(line, strict=False)
             except json.JSONDecodeError as error:

@@ -90,6 +90,14 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             f"{checkpoint.path} holds a {checkpoint.model_name} model, but model.name is {model.name}. "
             f"Pass model.name={checkpoint.model_name}, or use a recipe for it."
         )
+    if checkpoint and checkpoint.record:
+        had_alibi = checkpoint.record.recipe["algorithms"]["alibi"] is not None
+        if had_alibi != bool(
+            recipe.algorithms.alibi
+        ):  # It leaves the weights' names alone, so loading would not notice.
+            raise UserError(
+                f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Do the same here."
+            )
     base = _base_settings(recipe, start)
     stated = {name: value for name, value in to_plain(model.model_config).items() if value is not None}
     trained = bool(checkpoint.model_config) if checkpoint else model.use_pretrained
