@@ -22,7 +22,8 @@ def write(text, name="recipe.yaml", encoding="utf-8"):
 def test_a_shipped_recipe_loads_quietly_saves_and_survives_being_written_out(name, capsys):
     recipe = load_recipe(name, ["load_path=ckpt"] if "512" in name else [])
     assert capsys.readouterr().err == ""
-    assert (recipe.autoresume, recipe.save_folder) == (True, f"runs/{recipe.run_name}")
+    assert recipe.autoresume
+    assert recipe.run_name in recipe.save_folder
     assert load_recipe(write(to_yaml(recipe))) == recipe
 
 
@@ -68,7 +69,7 @@ def test_every_key_is_documented():
         ("max_duration=0ba", "above 0"),
         ("max_duration=null", "max_duration is not set"),
         ("stop_at=1.5dur", "at most 1dur"),
-        ("save_num_checkpoints_to_keep=0", "at least 1, or -1"),
+        ("save_num_checkpoints_to_keep=0", "would delete each checkpoint"),
         ("--seed=3", "as in seed=VALUE"),
         ("seed", "KEY=VALUE"),
         ("run_name=[a", "not valid YAML"),

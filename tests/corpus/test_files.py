@@ -5,6 +5,7 @@ import pytest
 from helpers import convert, refusal, stored, write_lines
 
 from bert_recipes.corpus.files import ReadOptions, read_documents
+from bert_recipes.corpus.sources import open_source
 from bert_recipes.errors import UserError
 
 
@@ -79,6 +80,23 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_said(capsys):
     assert "2 empty ones skipped" in output.out
     assert "photo.png" in output.err
     assert "named twice" in output.err
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ("d/train/a.txt d/val/a.txt", "d/train d/val", {"train": 1, "val": 1}),
+        ("d/train/a.txt d/dev/a.txt", "d/train/a.txt d/dev/a.txt", {"train": 1, "val": 1}),
+        ("train/train.txt train/val.txt train/more.txt", "train", {"train": 2, "val": 1}),
+        ("d/train.txt d/test.txt", "d", {"train": 1, "test": 1}),
+        ("train/web_dev.txt train/test_tubes.txt", "train", {"train": 2}),
+    ],
+)
+def test_names_that_stand_for_splits(files, given, expected):
+    for file in files.split():
+        write_lines(Path(file), ["a"])
+    splits = open_source(given.split(), None, ReadOptions(), Path("out")).splits
+    assert {name: len(inputs) for name, inputs in splits.items()} == expected
 
 
 def test_an_input_with_no_text_is_an_error(capsys):

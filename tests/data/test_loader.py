@@ -109,6 +109,13 @@ def test_the_originals_shards_are_read_through_a_new_window_each_epoch(open_load
     assert {token for window in windows for token in window[1:-1]} == set(ids_of(text))
 
 
+def test_text_shards_have_another_order_at_another_length(open_loader):
+    write_shards("old", "text", "str", WORDS[:64])
+    short, long = (rows(open_loader("data_local=old", f"max_seq_len={length}")) for length in (128, 512))
+    assert sorted(short) == sorted(long)
+    assert set(short[:16]) != set(long[:16])
+
+
 def test_the_view_follows_max_seq_len(open_loader, data, capsys):
     assert max(map(len, rows(open_loader(*data, "max_seq_len=16")))) == 16
     assert "window" not in capsys.readouterr().out
@@ -146,8 +153,9 @@ def test_a_remote_is_cached_within_its_limit(open_loader, workers):
     assert 0 < sum(path.stat().st_size for path in Path("cache/train").glob("shard*")) <= 20000
 
 
-def test_shards_are_fetched_ahead_of_their_use(open_loader):
+def test_shards_are_fetched_ahead_of_their_use(open_loader, monkeypatch):
     many_shards("remote")
+    monkeypatch.setattr("bert_recipes.data.dataset._SAMPLES_CHECKED", 1)
     loader = open_loader(
         "data_local=cache", "data_remote=remote", f"{DATASET}.shuffle=false", f"{DATASET}.predownload=40"
     )

@@ -17,6 +17,7 @@ from helpers import (
     make_documents,
     metrics,
     moments,
+    refusal,
     shell,
     train,
     write_lines,
@@ -79,12 +80,16 @@ def test_muon_on_two_ranks_resumes_exactly_and_follows_one_rank(data):
     assert [line["loss"] for line in metrics("two")] == pytest.approx([line["loss"] for line in metrics("one")], 1e-4)
 
 
-def test_a_killed_run_goes_on_to_the_same_weights(data):
+def test_a_killed_run_goes_on_to_the_same_weights(data, capsys):
     run = [*data, "max_duration=150ba", "save_interval=3ba", "eval_interval=50ba"]
     process = subprocess.Popen([sys.executable, MAIN, TEST_RECIPE, *run], stdout=subprocess.DEVNULL)
     while process.poll() is None and not Path("runs/test/latest-rank0.pt").exists():
         time.sleep(0.01)
-    process.kill()
+    process.send_signal(signal.SIGSTOP)
+    try:
+        assert "Another run is writing" in refusal(capsys, train, *run)
+    finally:
+        process.kill()
     assert process.wait() == -signal.SIGKILL
     assert len(metrics("runs/test")) < 150
     train(*run)

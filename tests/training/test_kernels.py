@@ -81,9 +81,13 @@ def test_flex_trains_as_sdpa_does(data, capsys):
     assert [line["loss"] for line in metrics("flex")] == pytest.approx([line["loss"] for line in metrics("sdpa")])
 
 
+def without_boundaries(block, x, attend, positions):
+    return modeling._run_block(block, x, attention.sdpa([len(x)], attention.alibi_slopes(2, x.device)), positions)
+
+
 @pytest.mark.parametrize(
     ("compiled", "symptom"),
-    [(lambda *_: 1 / 0, "cannot be compiled"), (lambda *a: modeling._run_block(*a) * torch.nan, "give a loss of nan")],
+    [(lambda *_: 1 / 0, "cannot be compiled"), (without_boundaries, "other gradients")],
 )
 def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, capsys, monkeypatch, compiled, symptom):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)

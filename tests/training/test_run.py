@@ -40,7 +40,7 @@ def test_a_run_learns_and_leaves_its_record(data, corpus, capsys):
     assert [(line["step"], line["eval_samples"]) for line in evaluations] == [(50, 13), (100, 13)]
     assert evaluations[-1]["eval_loss"] < math.log(92) - 0.1  # The words are equally frequent.
     files = {"ep18-ba95-rank0.pt", "ep19-ba100-rank0.pt", "latest-rank0.pt", "metrics.jsonl", "recipe.yaml"}
-    assert {path.name for path in Path("runs/test").iterdir()} == files
+    assert {path.name for path in Path("runs/test").glob("[!.]*")} == files
     output = capsys.readouterr().out
     for line in ("precision: fp32 (", "attention: sdpa (", "microbatch: 10 of", "100 steps will follow"):
         assert line in output

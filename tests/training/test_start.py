@@ -97,7 +97,7 @@ def test_a_change_on_resume_takes_effect(data, capsys, change):
         ("model.model_config.hidden_size=64", "has 32"),
         ("model.model_config.num_attention_heads=4", "has 2"),
         ("model.name=hf_bert", "holds a mosaic_bert"),
-        ("optimizer.name=muon", "Use the optimizer.name that it was trained with"),
+        ("optimizer.name=muon", "Pass optimizer.name=decoupled_adamw"),
         ("seed=3", "changed: train_loader.dataset.shuffle_seed, seed"),
         ("train_loader.dataset.split=val", "is not what"),
         ("max_seq_len=512", "add load_path="),
@@ -208,6 +208,25 @@ def test_load_path_into_its_own_unfinished_run_goes_on_in_place(data, capsys):
     capsys.readouterr()
     train(*data, LOAD)
     assert "already finished" in capsys.readouterr().out
+    train(*data, LOAD, "load_mode=new_phase", "max_duration=12ba")
+    assert "in the order that the checkpoint saw" in capsys.readouterr().err
+    assert (len(metrics(FIRST)), len(metrics("runs/test/phase2-128"))) == (10, 12)
+
+
+def test_a_phase_2_continued_by_another_command_is_still_known_to_its_own(data):
+    train(*data)
+    second = [*data, "max_seq_len=512", "save_folder=p2"]
+    train(*second, LOAD, "stop_at=2ba")
+    train(*second, "load_path=p2", "stop_at=4ba")
+    train(*second, LOAD)
+    assert column("p2", "step") == list(range(1, 11))
+
+
+def test_a_baseline_with_relative_positions_resumes(data):
+    relative = [*data, "model.name=hf_bert", "model.model_config.position_embedding_type=relative_key"]
+    train(*relative, "stop_at=2ba")
+    train(*relative)
+    assert adam_steps(FIRST) == {10}
 
 
 def test_going_back_to_an_earlier_checkpoint_spares_the_later_ones(data):
@@ -235,6 +254,8 @@ def test_the_512_recipe_takes_architecture_and_tokenizer_from_the_checkpoint(dat
     assert "start: new_phase" in output.out
     assert "hidden_size is 32 as in the checkpoint" in output.err
     assert adam_steps("runs/mosaic-bert-base-512") == {7}
+    train("save_folder=again", recipe="runs/mosaic-bert-base-512/recipe.yaml")
+    assert_same_weights("again", "runs/mosaic-bert-base-512")
 
 
 @pytest.mark.parametrize(
@@ -258,7 +279,9 @@ def test_a_phase_2_whose_start_has_changed_is_not_continued_or_restarted_silentl
     train(*second, "stop_at=2ba")
     assert "began with load_mode=new_phase" in refusal(capsys, train, *second, "load_mode=weights")
     train(*data, "max_duration=12ba")
-    assert "now another checkpoint" in refusal(capsys, train, *second)
+    advice = refusal(capsys, train, *second).partition("now another checkpoint. To continue that run, pass ")[2]
+    train(*second, "load_mode=new_phase", *advice.partition(". ")[0].split())
+    assert column(SECOND, "step") == list(range(1, 11))
 
 
 def test_both_phases_and_a_resume_work_in_an_object_store(data, bucket, monkeypatch, tmp_path):

@@ -8,7 +8,6 @@ load_mode: new_phase
 max_seq_len: 512
 max_duration: 7168000sp
 global_train_batch_size: 1024
-seed: 18 # Another order, so that the phase does not begin with the documents that the first began with.
 
 optimizer:
   lr: 2.0e-4

@@ -1,5 +1,5 @@
 # What `make demo` trains: about a minute on two cores.
-extends: ../main/mosaic-bert-base-fast.yaml
+extends: ../main/mosaic-bert-small-fast.yaml
 run_name: demo
 
 data_local: demo/corpus
@@ -12,12 +12,10 @@ model:
     hidden_size: 128
     num_attention_heads: 4
     intermediate_size: 256
+    initializer_range: 0.08
 
 max_duration: 600ba
 global_train_batch_size: 16
-
-optimizer:
-  lr: 4.0e-3
 
 eval_interval: 0.25dur
 console_log_interval: 50ba

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import os
 import re
@@ -15,6 +16,7 @@ import torch
 from composer.utils import get_file, maybe_create_object_store_from_uri, parse_uri
 
 from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Record, read_checkpoint
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 
 LATEST = "latest-rank0.pt"
@@ -80,6 +82,21 @@ class RunFolder:
             raise UserError(
                 f"{self.local} cannot be written: {nearest} is no writable folder. Set another save_folder."
             )
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out. The lock is POSIX's, which forked workers do not inherit and a kill releases."""
+        self.local.mkdir(parents=True, exist_ok=True)
+        with (self.local / ".lock").open("a") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"Another run is writing to {self.location}. Set another save_folder.") from None
+            except OSError as error:
+                notice(
+                    f"{self.location} cannot be locked ({error.strerror}), so take care to start only one run on it."
+                )
+            yield
 
     def _local_names(self) -> list[str]:
         return [path.name for path in self.local.iterdir()] if self.local.is_dir() else []

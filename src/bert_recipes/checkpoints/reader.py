@@ -39,7 +39,7 @@ _HARMLESS: list[Any] = [
 
 @dataclass
 class Origin:
-    """What a run was started from."""
+    """A `load_path` that a run was started or continued from."""
 
     path: str
     identity: str
@@ -58,7 +58,7 @@ class Record:
     microbatch_size: int
     ranks: int
     phase: int
-    origin: Origin | None
+    origins: list[Origin]
     total_steps: int
     progress: dict[str, Any] = field(default_factory=dict)
 
@@ -156,5 +156,5 @@ def _read_file(path: Path, name: str) -> Checkpoint:
         raise UserError(
             f"{name} has format_version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade bert-recipes."
         )
-    record = Record(**{**stored, "origin": stored["origin"] and Origin(**stored["origin"])})
+    record = Record(**{**stored, "origins": [Origin(**origin) for origin in stored["origins"]]})
     return Checkpoint(name, weights, record.model_config, state, record.tokenizer_files, record)

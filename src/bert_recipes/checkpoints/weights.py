@@ -58,10 +58,7 @@ def load_moments(model: nn.Module, optimizer: FusedDecoupledAdamW | Muon, checkp
         stored = moments.get(key, {})
         for name in optimizer.moment_names(parameter) if parameter.requires_grad else ():
             if name not in stored:
-                raise UserError(
-                    f"{checkpoint.path} has no optimizer state '{name}' for {key}. Use the optimizer.name that it "
-                    f"was trained with, or take its weights alone: load_path={checkpoint.path} load_mode=weights."
-                )
+                raise UserError(f"{checkpoint.path} has no optimizer state for {key}. Pass load_mode=weights.")
             value = torch.as_tensor(stored[name], dtype=torch.float32)
             value = value if name == "step" else _fitted(checkpoint, key, value, parameter, tokens)
             optimizer.state[parameter][name] = value.to(parameter.device)

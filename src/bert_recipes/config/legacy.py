@@ -58,6 +58,8 @@ def modernise(values: dict[str, Any]) -> None:
         dataset = _section(values, prefix)
         for name, reason in _WITHOUT_EFFECT_IN_DATASET.items():
             _drop(dataset, name, f"{prefix}.{name}", reason)
+        if dataset.get("split", "") is None:  # A blank split is the folder's root.
+            dataset["split"] = "."
         _rename(dataset, prefix, "samples_per_epoch", "epoch_size")
         for name, stream in _section(dataset, "streams").items():
             if isinstance(stream, dict):

@@ -31,6 +31,8 @@ def resolve(recipe: Recipe) -> None:
     _resolve_loading(recipe)
     _resolve_model(recipe)
     recipe.save_folder = _expand(recipe, "save_folder", recipe.save_folder)
+    if recipe.save_num_checkpoints_to_keep == 0 and "://" not in (recipe.save_folder or "://"):
+        raise UserError("save_num_checkpoints_to_keep=0 would delete each checkpoint. Use at least 1, or -1 for all.")
     if recipe.scheduler.name == "constant_with_warmup" and recipe.scheduler.alpha_f:
         notice("scheduler.alpha_f has no effect: constant_with_warmup does not decay.")
     for key in ("eval_interval", "save_interval", "console_log_interval"):
@@ -57,6 +59,10 @@ def _check_overrides_arrive(recipe: Recipe) -> None:
                 f"{key}={getattr(recipe, key)} would not reach training, as the recipe sets {inner} to {pinned}. "
                 f"Override {inner} too, or remove it from the recipe."
             )
+    streams = recipe.train_loader.dataset.streams
+    for key, name in (("data_local", "local"), ("data_remote", "remote")):
+        if key in recipe.overridden and (own := [s for s in streams if getattr(streams[s], name)]):
+            notice(f"{key} does not apply to the training streams that set their own {name}: {', '.join(own)}.")
 
 
 def _fill(section: Any, **defaults: Any) -> None:

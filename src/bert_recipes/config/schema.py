@@ -238,7 +238,7 @@ class Recipe:
 
     save_folder: str | None = "runs/{run_name}"
     save_interval: Duration = field(default_factory=lambda: Duration.parse("1000ba"))
-    save_num_checkpoints_to_keep: Limit = -1
+    save_num_checkpoints_to_keep: Annotated[int, Rule("at least -1", lambda n: n >= -1)] = -1
     save_overwrite: bool = False
     autoresume: bool = True
     load_path: str | None = None

@@ -65,31 +65,38 @@ def _files_in(folder: Path, out_root: Path) -> list[Path]:
     return readable
 
 
-def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -> dict[str, list[Input]]:
-    words: dict[Path, set[str]] = {}  # The words in each file's path, below the folder that was given.
-    seen = set()
+def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
+    files: dict[Path, Path] = {}
     for path in paths:
         if not path.is_dir() and not file_kind(path):
             raise UserError(f"{path} is of no kind that can be read. Use .txt or .jsonl files, gzipped or not.")
         for file in _files_in(path, out_root) if path.is_dir() else [path]:
-            if file.resolve() in seen:
+            if files.setdefault(file.resolve(), file) is not file:
                 notice(f"{file} is named twice, and is read once.")
-                continue
-            seen.add(file.resolve())
-            words[file] = set(re.split("[^a-z]+", str(file.relative_to(path) if path.is_dir() else file.name).lower()))
+    return list(files.values())
 
-    def split_of(file: Path) -> str:
-        if "train" not in words[file] and words[file] & {*_VALIDATION_NAMES, "test"}:
-            return "test" if "test" in words[file] else "val"
-        return "train"
 
-    # Names count as splits only where both sides are named, so that `web_dev_notes.txt` alone stays training text.
-    named = any("train" in found for found in words.values()) and "val" in map(split_of, words)
+def _named_split(path: Path) -> str | None:
+    """The split that the innermost part of `path` to name one stands for."""
+    for part in reversed(path.parts):
+        words = set(re.split("[^a-z]+", part.lower()))
+        for split, names in (("train", {"train"}), ("val", set(_VALIDATION_NAMES)), ("test", {"test"})):
+            if words & names:
+                return split
+    return None
+
+
+def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -> dict[str, list[Input]]:
+    files = _local_files(paths, out_root)
+    common = os.path.commonpath([file.absolute().parent for file in files])
+    names = [_named_split(file.absolute().relative_to(common)) for file in files]
+    # Names count as splits only beside a `train`, so that `web_dev_notes.txt` alone stays training text.
+    by_name = "train" in names
     splits: dict[str, list[Input]] = {}
-    for file in words:
+    for file, name in zip(files, names, strict=True):
         entry = Input(str(file), partial(describe, file, options), partial(read_documents, file, options))
-        splits.setdefault(split_of(file) if named else "train", []).append(entry)
-    if named:
+        splits.setdefault(name if by_name and name else "train", []).append(entry)
+    if len(splits) > 1:
         notice("Files are split by their names: " + ", ".join(f"{len(v)} in {k}" for k, v in splits.items()) + ".")
     return splits
 

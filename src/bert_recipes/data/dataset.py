@@ -68,21 +68,26 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             self._cache = ShardCache(streams, config.epoch_size, config.cache_limit)
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{self._located[0].name} cannot be opened: {first_line(error)}.") from None
-        seed = config.shuffle_seed if config.shuffle else None
-        orders = [
-            StreamOrder(number, [shard["samples"] for shard in located.shards], seed, config.shuffle_block_size)
-            for number, located in enumerate(self._located)
-        ]
+        orders = [self._order(number, located) for number, located in enumerate(self._located)]
         self.mix = Mix(orders, [int(stream.choose) for stream in streams], config.sampling_method == "fixed")
         self._check_cache_limit()
         self._downloader: tuple[int, ThreadPoolExecutor] | None = None
+
+    def _is_cut(self, located: Located) -> bool:
+        return located.view is None or located.view.max_seq_len != self.max_seq_len
+
+    def _order(self, number: int, located: Located) -> StreamOrder:
+        # Shards that serve several lengths have an order for each, or phase 2 would reread phase 1's first samples.
+        key = [number, self.max_seq_len] if self._is_cut(located) else [number]
+        seed = self.config.shuffle_seed if self.config.shuffle else None
+        return StreamOrder(key, [shard["samples"] for shard in located.shards], seed, self.config.shuffle_block_size)
 
     @property
     def fingerprint(self) -> str:
         """Changes when the shards or their order do."""
         config = self.config
         order = [config.shuffle and (config.shuffle_seed, config.shuffle_block_size), config.sampling_method]
-        identity = [[located.identity for located in self._located], self.mix.shares, order]
+        identity = [[located.identity for located in self._located], self.mix.shares, order, self.max_seq_len]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
     def _check_cache_limit(self) -> None:
@@ -101,8 +106,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         for number, located in enumerate(self._located):
             size, share = self.mix.streams[number].size, self.mix.shares[number]
             line = f"{label}: {located.name}, {size:,} samples" + (f", {share:,} an epoch" if share != size else "")
-            stored = located.view.max_seq_len if located.view else None
-            if stored != self.max_seq_len:
+            if self._is_cut(located):
                 which = "a different window each epoch" if label == "train" else "the same window each time"
                 line += f"; samples longer than {self.max_seq_len} tokens are cut to {which}"
             say(line)

@@ -53,9 +53,9 @@ class StreamOrder:
     """One stream as an endless row of passes. A pass deals the shards into blocks, and shuffles each block."""
 
     def __init__(
-        self, number: int, shard_sizes: Sequence[int], seed: int | None, block_size: int | None = None
+        self, key: Sequence[int], shard_sizes: Sequence[int], seed: int | None, block_size: int | None = None
     ) -> None:
-        self._number, self._seed = number, seed
+        self._key, self._seed = key, seed
         self._sizes = np.array(shard_sizes, np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self.size = int(self._sizes.sum())
@@ -68,7 +68,7 @@ class StreamOrder:
         if self._seed is None:
             return np.arange(count)
         # RandomState, since NumPy promises that its output never changes.
-        return np.random.RandomState([self._seed, self._number, *key]).permutation(count)
+        return np.random.RandomState([self._seed, *self._key, *key]).permutation(count)
 
     def _deal(self, lap: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
         shards = self._permutation(len(self._sizes), lap)

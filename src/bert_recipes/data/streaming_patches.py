@@ -56,7 +56,10 @@ class ShardCache(StreamingDataset):
                 if self._shard_states[shard_id] == _ShardState.PREPARING:
                     # Whoever set this has failed or died, and Streaming would wait for it for ever.
                     self._shard_states[shard_id] = _ShardState.REMOTE
-                super().prepare_shard(shard_id)
+                try:
+                    super().prepare_shard(shard_id)
+                finally:
+                    stream._downloader.clean_up()  # Or workers that are forked later would share its connections.
         except Exception as error:  # Each storage back end has its own kinds.
             name = f"{stream.remote or stream.local}/{stream.split}/{(shard.zip_data or shard.raw_data).basename}"
             raise UserError(

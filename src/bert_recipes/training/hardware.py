@@ -42,6 +42,8 @@ def choose_hardware(recipe: Recipe) -> Hardware:
         if recipe.precision not in ("auto", "fp32"):
             raise UserError(f"precision {recipe.precision} needs a GPU, and this run is on a CPU. Pass precision=fp32.")
         return Hardware(torch.device("cpu"), "fp32", "the only one that Composer has on a CPU")
+    if not torch.cuda.is_available():
+        raise UserError("There is a GPU, but CUDA does not start on it. Update the NVIDIA driver, or pass device=cpu.")
     if ranks > gpus:
         raise UserError(f"{ranks} ranks were started on a machine with {gpus} GPU(s). Launch with -n {gpus}.")
     device = torch.device("cuda", dist.get_local_rank())

@@ -1,5 +1,7 @@
 """The attention kernel and the compiled blocks, each tried out before training depends on it."""
 
+import dataclasses
+
 import torch
 from composer.core import get_precision_context
 from transformers import PretrainedConfig
@@ -15,7 +17,8 @@ from bert_recipes.training.microbatch import trial_step
 from bert_recipes.training.models import baseline_attention
 from bert_recipes.training.objective import MaskedLM
 
-_COMPILED_LOSS_TOLERANCE = 0.02
+_COMPILED_TOLERANCE = 0.15  # Of a gradient's norm. Rounding in bf16 stays below it, and a wrong mask does not.
+_LOSS_SCALE = 1024  # Keeps fp16 gradients from underflowing.
 
 
 def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
@@ -38,11 +41,13 @@ def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfi
     say(f"attention: {backend} ({reason})")
 
 
-def _evaluation_loss(objective: MaskedLM, precision: str, batch: Batch) -> float:
+def _gradients(objective: MaskedLM, precision: str, batch: Batch) -> list[torch.Tensor]:
+    """Of each weight matrix, without dropout. An untrained model's loss would be the same for almost any mistake."""
     objective.eval()
     try:
-        with torch.no_grad(), get_precision_context(precision):
-            return float(objective(batch))
+        with get_precision_context(precision):
+            loss = objective(batch) * _LOSS_SCALE
+        return list(torch.autograd.grad(loss, [p for p in objective.parameters() if p.ndim == 2]))
     finally:
         objective.train()
 
@@ -55,15 +60,17 @@ def compile_blocks(
     if wanted is False or recipe.model.name != "mosaic_bert" or (wanted == "auto" and hardware.device.type == "cpu"):
         return
     say("compile: compiling the blocks, which takes a minute or two")
-    batch = loader.dataset.batch(next(loader.requests())).split(microbatch)[0]
-    expected = _evaluation_loss(objective, hardware.precision, batch)
+    request = dataclasses.replace(next(loader.requests()), predownload=())  # No thread may be running at a fork.
+    batch = loader.dataset.batch(request).split(microbatch)[0]
+    few = batch.split(4)[0]
+    expected = _gradients(objective, hardware.precision, few)
     try:
         objective.model._compile_blocks(True)
         trial_step(objective, hardware.precision, batch)
-        actual = _evaluation_loss(objective, hardware.precision, batch)
-        if abs(actual - expected) <= _COMPILED_LOSS_TOLERANCE * expected:
+        pairs = zip(_gradients(objective, hardware.precision, few), expected, strict=True)
+        if all((ours - plain).norm() <= _COMPILED_TOLERANCE * plain.norm() for ours, plain in pairs):
             return
-        problem = f"The compiled blocks give a loss of {actual:.4f}, where the plain ones give {expected:.4f}"
+        problem = "The compiled blocks give other gradients than the plain ones"
     except Exception as error:  # The compiler and its tool chain fail in ways of their own.
         problem = f"The blocks cannot be compiled ({first_line(error)})"
     if wanted != "auto":

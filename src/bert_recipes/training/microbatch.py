@@ -21,6 +21,7 @@ from bert_recipes.training.objective import MaskedLM
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
 _SPARE_GPU_MEMORY = 0.05
+_MOST_GPU_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
 
 
 def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
@@ -51,7 +52,9 @@ def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) 
     try:
         ballast.append(torch.empty(reserved + spare, dtype=torch.uint8, device=device))
         step()
-    except torch.cuda.OutOfMemoryError:
+    except RuntimeError as error:  # The driver and cuBLAS have their own ways to run out.
+        if not any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED")):
+            raise
         fits = False
     ballast.clear()
     gc.collect()
@@ -70,9 +73,12 @@ def settle_microbatch(
     available = available_memory(dist.get_local_world_size())
 
     def fits(rows: int) -> bool:
-        step = partial(trial_step, objective, hardware.precision, batch_of(rows))
+        batch = batch_of(rows)
+        step = partial(trial_step, objective, hardware.precision, batch)
         if hardware.device.type == "cuda":
-            return _fits_on_gpu(step, reserved, hardware.device)
+            return (rows == 1 or len(batch.input_ids) <= _MOST_GPU_TOKENS) and _fits_on_gpu(
+                step, reserved, hardware.device
+            )
         return reserved + estimate_peak(step) <= _USABLE_HOST_MEMORY * available
 
     size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))

@@ -92,11 +92,9 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
         )
     if checkpoint and checkpoint.record:
         had_alibi = checkpoint.record.recipe["algorithms"]["alibi"] is not None
-        if had_alibi != bool(
-            recipe.algorithms.alibi
-        ):  # It leaves the weights' names alone, so loading would not notice.
+        if had_alibi != bool(recipe.algorithms.alibi):  # The weights' names are the same, so loading would not notice.
             raise UserError(
-                f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Do the same here."
+                f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Keep it so."
             )
     base = _base_settings(recipe, start)
     stated = {name: value for name, value in to_plain(model.model_config).items() if value is not None}
@@ -158,6 +156,9 @@ def build_model(recipe: Recipe, config: PretrainedConfig, start: Start, precisio
         model = MosaicBertForMaskedLM(config)
     else:
         model = _build_baseline(recipe, config, pretrained=recipe.model.use_pretrained and not start.checkpoint)
+        if config.model_type == "bert" and config.position_embedding_type != "absolute":
+            # It is never used, and DistributedDataParallel would wait for its gradient.
+            model.bert.embeddings.position_embeddings.requires_grad_(False)
         # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
         algorithms = recipe.algorithms
         if algorithms.alibi:

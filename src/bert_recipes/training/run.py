@@ -1,5 +1,7 @@
 """A pre-training run: everything is checked first, then the Trainer is built, and only then is anything written."""
 
+import contextlib
+import copy
 import json
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +30,7 @@ from bert_recipes.training.microbatch import settle_microbatch, worst_case
 from bert_recipes.training.models import build_model, choose_tokenizer, model_config
 from bert_recipes.training.objective import MaskedLM, data_spec
 from bert_recipes.training.reporting import Reporter, lines_up_to
-from bert_recipes.training.start import Start, choose_start, starting_progress
+from bert_recipes.training.start import Start, check_optimizer, choose_start, starting_progress
 from bert_recipes.training.summary import describe_start, has_steps_left
 from bert_recipes.training.timeline import Timeline
 
@@ -53,14 +55,15 @@ def train(recipe: Recipe) -> None:
     plan = make_plan(recipe)
     if not has_steps_left(recipe, plan.start, plan.timeline):
         return
-    describe_start(recipe, plan.start, plan.timeline)
-    trainer = build_trainer(plan)
-    try:
+    describe_start(recipe, plan.start, plan.timeline, plan.train_loader.dataset.fingerprint)
+    with contextlib.ExitStack() as stack:
+        if plan.start.folder and dist.get_global_rank() == 0:
+            stack.enter_context(plan.start.folder.claimed())
+        trainer = build_trainer(plan)
+        stack.callback(trainer.engine.close)  # Not `trainer.close`, which waits for ranks that may have died.
         if plan.eval_loader and not plan.start.restarted and (plan.start.checkpoint or recipe.model.use_pretrained):
             trainer.eval()  # What the loaded weights score on this data, at this length.
         trainer.fit()
-    finally:
-        trainer.engine.close()  # Not `trainer.close()`, which waits for ranks that may have died.
     stopped = plan.timeline.last_step < plan.timeline.total_steps
     latest = f" Checkpoint: {plan.start.folder.location}/{LATEST}" if plan.start.folder else ""
     say(f"{'Stopped by stop_at' if stopped else 'Finished'} at step {plan.timeline.last_step:,}.{latest}")
@@ -77,6 +80,7 @@ def make_plan(recipe: Recipe) -> Plan:
         start.folder.check_writable()
     tokenizer = choose_tokenizer(recipe, start)
     config = model_config(recipe, start, tokenizer)
+    check_optimizer(recipe, start)
     describe_hardware(hardware)
     choose_attention(recipe, hardware, config)
     say(f"tokenizer: {tokenizer.name}, {tokenizer.size:,} tokens")
@@ -215,7 +219,7 @@ def _record(plan: Plan, microbatch: int) -> Record:
         microbatch_size=microbatch,
         ranks=dist.get_world_size(),
         phase=plan.start.phase,
-        origin=plan.start.origin,
+        origins=list(plan.start.origins),
         total_steps=plan.timeline.total_steps,
     )
 
@@ -225,7 +229,11 @@ def _prepare_folder(plan: Plan) -> None:
     if folder and dist.get_global_rank() == 0:
         earlier = folder.read_text(METRICS) if plan.start.restarted else ""
         folder.write_text(METRICS, lines_up_to(earlier, plan.timeline.start.step))
-        folder.write_text(RECIPE, to_yaml(plan.recipe))
+        effective = copy.deepcopy(plan.recipe)  # A checkpoint's sizes may have taken the place of the recipe's.
+        for name, value in to_plain(effective.model.model_config).items():
+            if value is not None:
+                setattr(effective.model.model_config, name, getattr(plan.config, name))
+        folder.write_text(RECIPE, to_yaml(effective))
 
 
 def _restore_clock(plan: Plan, state: Any) -> None:

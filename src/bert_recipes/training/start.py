@@ -24,7 +24,7 @@ class Start:
     checkpoint: Checkpoint | None = None
     restarted: bool = False  # The checkpoint is the newest in `folder`, whose run goes on.
     phase: int = 1
-    origin: Origin | None = None
+    origins: tuple[Origin, ...] = ()
 
 
 def choose_start(recipe: Recipe) -> Start:
@@ -54,7 +54,8 @@ def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) ->
     # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
     while folder and (newest := folder.newest()):
         is_source = source is not None and source.identity == newest.identity
-        if trained_length(newest) == _length(recipe):
+        begins_anew = is_source and recipe.load_mode in ("new_phase", "weights")
+        if trained_length(newest) == _length(recipe) and not begins_anew:
             if _began_from(newest, path, origin, is_source):
                 if recipe.autoresume:
                     return _restart(folder, newest)
@@ -62,39 +63,39 @@ def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) ->
                 if not is_source:
                     break
             if is_source and origin and origin.mode == "resume":
-                return dataclasses.replace(_restart(folder, newest), origin=origin)
+                return _restart(folder, newest, origin)
         folder = folder.child(f"phase{_phase(newest) + 1}-{_length(recipe)}")
     if source is None or origin is None:
         raise UserError(
             f"load_path {load_path} does not exist or holds no checkpoint. Give a checkpoint or run folder."
         )
     same_phase = origin.mode == "resume" and trained_length(source) in (None, _length(recipe))
-    return Start(folder, origin.mode, source, phase=_phase(source) + (not same_phase), origin=origin)
+    return Start(folder, origin.mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
 
 
 def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source: bool) -> bool:
-    """Whether the run that wrote `newest` began from this `load_path`. `origin` is None if that is gone by now."""
-    began = newest.record.origin if newest.record else None
-    if began is None:
-        return False
-    if origin and origin.identity == began.identity:
-        if origin.mode != began.mode:
-            raise UserError(
-                f"The run that wrote {newest.path} began with load_mode={began.mode}, not {origin.mode}. "
-                f"Pass load_mode={began.mode} to continue it. {NEW_RUN}"
-            )
-        return True
-    if began.path == path and origin and not is_source:
+    """Whether the run that wrote `newest` came from this `load_path`. `origin` is None if that is gone by now."""
+    earlier = newest.record.origins if newest.record else []
+    for began in earlier:
+        if origin and origin.identity == began.identity:
+            if origin.mode != began.mode:
+                raise UserError(
+                    f"The run that wrote {newest.path} began with load_mode={began.mode}, not {origin.mode}. "
+                    f"Pass load_mode={began.mode} to continue it. {NEW_RUN}"
+                )
+            return True
+    same_path = any(began.path == path for began in earlier)
+    if same_path and origin and not is_source:
         raise UserError(
             f"The run that wrote {newest.path} began from {path}, which is now another checkpoint. To continue that "
-            f"run, leave out load_path and pass save_folder={newest.path.rpartition('/')[0]}. {NEW_RUN}"
+            f"run, pass load_path=null load_mode=auto save_folder={newest.path.rpartition('/')[0]}. {NEW_RUN}"
         )
-    return began.path == path
+    return same_path
 
 
-def _restart(folder: RunFolder, newest: Checkpoint) -> Start:
-    origin = newest.record.origin if newest.record else None
-    return Start(folder, "resume", newest, restarted=True, phase=_phase(newest), origin=origin)
+def _restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
+    earlier = newest.record.origins if newest.record else []
+    return Start(folder, "resume", newest, restarted=True, phase=_phase(newest), origins=(*earlier, *origins))
 
 
 def _check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
@@ -147,6 +148,17 @@ def _stored_progress(checkpoint: Checkpoint) -> Progress:
     this_epoch = int(checkpoint.timestamp.get("sample_in_epoch", 0))
     part = Fraction(this_epoch * epoch, samples - this_epoch) if epoch and samples > this_epoch else 0
     return Progress(step, samples, slots, epoch + Fraction(part), Cursor(epoch))
+
+
+def check_optimizer(recipe: Recipe, start: Start) -> None:
+    if start.checkpoint is None or start.mode == "weights":
+        return
+    record, path = start.checkpoint.record, start.checkpoint.path
+    if (trained := record.recipe["optimizer"]["name"] if record else "decoupled_adamw") != recipe.optimizer.name:
+        raise UserError(
+            f"{path} holds the state of {trained}, which {recipe.optimizer.name} cannot use. "
+            f"Pass optimizer.name={trained}, or take the weights alone: load_path={path} load_mode=weights."
+        )
 
 
 def keeps_data_position(recipe: Recipe, start: Start) -> bool:

@@ -46,7 +46,7 @@ def has_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> bool:
     return False
 
 
-def describe_start(recipe: Recipe, start: Start, timeline: Timeline) -> None:
+def describe_start(recipe: Recipe, start: Start, timeline: Timeline, data_fingerprint: str) -> None:
     checkpoint = start.checkpoint
     if checkpoint is None:
         say(f"start: from {recipe.model.pretrained_model_name if recipe.model.use_pretrained else 'random weights'}")
@@ -64,6 +64,10 @@ def describe_start(recipe: Recipe, start: Start, timeline: Timeline) -> None:
         if start.mode == "resume":
             for key, (old, new) in changed_keys(recipe, checkpoint).items():
                 say(f"  changed: {key} from {old} to {new}")
+        elif checkpoint.record and checkpoint.record.data_fingerprint == data_fingerprint:
+            notice(
+                "The data is read from its start, in the order that the checkpoint saw. Another seed gives a new one."
+            )
     first, last, total = timeline.start.step + 1, timeline.last_step, timeline.total_steps
     say(
         f"steps: {last - first + 1:,} steps will follow ({first:,} to {last:,} of {total:,}), "
