@@ -1,5 +1,7 @@
-"""How many bytes a computation holds in tensors at its peak."""
+"""The memory behind tensors: how much a computation holds at its peak, and keeping it for the next step."""
 
+import ctypes
+import platform
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +10,20 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, and faulting them in again is a tenth of a CPU step.
+
+    Blocks above 128 MiB are still handed back, so that a run near the memory's limit does not also fragment it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if not mallopt(_M_MMAP_THRESHOLD, 128 << 20):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that older releases take.
 
 
 class PeakTracker(TorchDispatchMode):

@@ -20,7 +20,7 @@ from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.model.attention import to_device
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.tensor_memory import PeakTracker
+from bert_recipes.tensor_memory import PeakTracker, keep_freed_memory
 
 VOCAB = 30522
 MASK_RATE = 0.3
@@ -155,7 +155,9 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
     if device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
         steps = _GPU_STEPS_PER_ROUND
+    # The trainer's two settings for its process. Here they help the peers as well.
     torch.set_flush_denormal(True)
+    keep_freed_memory()
     torch.manual_seed(0)
     peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
     warm_up, *timed = ([make_batch(case, n * steps + i) for i in range(steps)] for n in range(rounds + 1))

@@ -9,6 +9,7 @@ from composer.utils import dist
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
+from bert_recipes.tensor_memory import keep_freed_memory
 
 _DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 _MOST_WORKERS = 8
@@ -64,6 +65,8 @@ def prepare_process(hardware: Hardware) -> None:
         torch.set_num_threads(max(min(torch.get_num_threads() // dist.get_local_world_size(), cores_per_rank()), 1))
     if hardware.device.type == "cuda":
         torch.cuda.set_device(hardware.device)
+    else:
+        keep_freed_memory()
     # Blocks are compiled one at a time, so gradients already overlap with their exchange.
     torch._dynamo.config.optimize_ddp = False
     # There is a graph for training and evaluation, each with and without the last block's selection.

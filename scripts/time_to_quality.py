@@ -1,0 +1,88 @@
+"""The trials behind the fast recipes: `python scripts/time_to_quality.py CORPUS OUT [--plot FILE]`.
+
+Runs each trial that OUT does not hold yet, on one thread, and prints a table. All of them take about three hours.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+MAIN = Path(__file__).resolve().parents[1] / "main.py"
+CONFIG = "model.model_config"
+SHARED = (
+    f"{CONFIG}.num_hidden_layers=2 {CONFIG}.hidden_size=128 {CONFIG}.num_attention_heads=2 "
+    f"{CONFIG}.intermediate_size=512 global_train_batch_size=32 eval_interval=0.25dur device=cpu"
+)
+BASELINE = "hf-bert-base device_train_microbatch_size=2"  # Small microbatches pad less, and are its fastest here.
+PUBLISHED = "mosaic-bert-base optimizer.lr=4e-3 max_duration=160ba"
+NO_DROPOUT = f"{PUBLISHED} {CONFIG}.hidden_dropout_prob=0"
+MUON = f"{NO_DROPOUT} optimizer.name=muon optimizer.lr=8e-3"
+FAST = f"{MUON} {CONFIG}.initializer_range=0.08"
+TRIALS = {
+    "hf-lr1e-3": f"{BASELINE} optimizer.lr=1e-3 max_duration=900ba",
+    "hf-lr2e-3": f"{BASELINE} optimizer.lr=2e-3 max_duration=1050ba",
+    "hf-lr4e-3": f"{BASELINE} optimizer.lr=4e-3 max_duration=900ba",
+    **{f"fast-lr{lr}": f"{MUON} optimizer.lr={lr} max_duration=450ba" for lr in ("4e-3", "8e-3", "1.6e-2")},
+    **{f"fast-seed{seed}": f"{FAST} seed={seed} max_duration=400ba" for seed in (17, 18, 19)},
+    "a-published": PUBLISHED,
+    "a-nodrop": NO_DROPOUT,
+    "a-muon": MUON,
+    "a-batch": f"{MUON} global_train_batch_size=16 max_duration=300ba",
+    "a-heads": f"{MUON} {CONFIG}.num_attention_heads=8",
+    "a-init": FAST,
+    "a-init-batch": f"{FAST} global_train_batch_size=16 max_duration=300ba",
+    "a-init-mask": f"{FAST} mlm_probability=0.15 max_duration=240ba",
+}
+Curve = list[tuple[float, float]]  # Minutes of training, without evaluation, and the validation loss then.
+
+
+def run(name: str, corpus: str, out: Path) -> Curve:
+    folder = out / name
+    if not (folder / "done").exists():
+        recipe, *overrides = TRIALS[name].split()
+        command = [sys.executable, MAIN, recipe, *SHARED.split(), *overrides]
+        places = [f"data_local={corpus}", f"save_folder={folder}"]
+        subprocess.run([*command, *places], check=True, stdout=sys.stderr, env={**os.environ, "OMP_NUM_THREADS": "1"})
+        (folder / "done").touch()
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    elapsed = itertools.accumulate(line.get("seconds", 0) / 60 for line in lines)
+    return [(minutes, line["eval_loss"]) for minutes, line in zip(elapsed, lines, strict=True) if "eval_loss" in line]
+
+
+def plot(curves: dict[str, Curve], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="minutes of training on one core", ylabel="validation loss")
+    for prefix, label, colours in (
+        ("hf-lr", "hf_bert, lr", ("#e08214", "#b35806", "#7f3b08")),
+        ("fast-seed", "fast recipe, seed", ("#2166ac", "#4393c3", "#92c5de")),
+    ):
+        for name, colour in zip((name for name in curves if name.startswith(prefix)), colours, strict=True):
+            axes.plot(*zip(*curves[name], strict=True), "o-", color=colour, label=f"{label} {name[len(prefix) :]}")
+    target = min(curve[-1][1] for name, curve in curves.items() if name.startswith("hf-"))
+    axes.axhline(target, color="grey", linestyle=":", label="hf_bert's best")
+    axes.set_xlim(left=0)
+    axes.legend(ncols=2)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--plot", help="a PNG file for the loss against time")
+    args = parser.parse_args()
+    curves = {name: run(name, args.corpus, args.out) for name in TRIALS}
+    for name, curve in curves.items():
+        print(f"{name:<16}{curve[-1][0]:6.1f} min  {curve[-1][1]:.3f}")
+    if args.plot:
+        plot(curves, args.plot)
+
+
+if __name__ == "__main__":
+    main()
