@@ -36,6 +36,9 @@ TRIALS = {
     "a-init": FAST,
     "a-init-batch": f"{FAST} global_train_batch_size=16 max_duration=300ba",
     "a-init-mask": f"{FAST} mlm_probability=0.15 max_duration=240ba",
+    # Schedules: the run stops half-way, and is resumed with what follows `then`.
+    "a-init-batch-up": f"{FAST} max_duration=5120sp global_train_batch_size=16 then global_train_batch_size=32",
+    "a-init-mask-down": f"{FAST} mlm_probability=0.45 then mlm_probability=0.15",
 }
 Curve = list[tuple[float, float]]  # Minutes of training, without evaluation, and the validation loss then.
 
@@ -43,10 +46,12 @@ Curve = list[tuple[float, float]]  # Minutes of training, without evaluation, an
 def run(name: str, corpus: str, out: Path) -> Curve:
     folder = out / name
     if not (folder / "done").exists():
-        recipe, *overrides = TRIALS[name].split()
-        command = [sys.executable, MAIN, recipe, *SHARED.split(), *overrides]
-        places = [f"data_local={corpus}", f"save_folder={folder}"]
-        subprocess.run([*command, *places], check=True, stdout=sys.stderr, env={**os.environ, "OMP_NUM_THREADS": "1"})
+        first, _, later = TRIALS[name].partition(" then ")
+        recipe, *overrides = first.split()
+        command = [sys.executable, MAIN, recipe, *SHARED.split(), *overrides, f"data_local={corpus}"]
+        for stage in (["stop_at=0.5dur"], [later]) if later else ([],):
+            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+            subprocess.run([*command, *stage, f"save_folder={folder}"], check=True, stdout=sys.stderr, env=environment)
         (folder / "done").touch()
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     elapsed = itertools.accumulate(line.get("seconds", 0) / 60 for line in lines)

@@ -7,7 +7,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -161,6 +161,7 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
     torch.manual_seed(0)
     peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
     warm_up, *timed = ([make_batch(case, n * steps + i) for i in range(steps)] for n in range(rounds + 1))
+    warm_up[0] = make_batch(replace(case, full_rows=True), 0)  # The worst case, for the peak and for the allocator.
     memory = {name: peer.warm_up(warm_up) for name, peer in peers.items()}
     speeds: dict[str, list[float]] = {name: [] for name in peers}
     achieved, peaks = [], []
