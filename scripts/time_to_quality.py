@@ -1,4 +1,4 @@
-"""The trials behind the fast recipes: `python scripts/time_to_quality.py CORPUS OUT [--plot FILE]`.
+"""The trials behind the fast recipes: `python scripts/time_to_quality.py CORPUS OUT [--only NAME...] [--plot FILE]`.
 
 Runs each trial that OUT does not hold yet, on one thread, and prints a table. All of them take about three hours.
 """
@@ -23,9 +23,7 @@ NO_DROPOUT = f"{PUBLISHED} {CONFIG}.hidden_dropout_prob=0"
 MUON = f"{NO_DROPOUT} optimizer.name=muon optimizer.lr=8e-3"
 FAST = f"{MUON} {CONFIG}.initializer_range=0.08"
 TRIALS = {
-    "hf-lr1e-3": f"{BASELINE} optimizer.lr=1e-3 max_duration=900ba",
-    "hf-lr2e-3": f"{BASELINE} optimizer.lr=2e-3 max_duration=1050ba",
-    "hf-lr4e-3": f"{BASELINE} optimizer.lr=4e-3 max_duration=900ba",
+    **{f"hf-lr{lr}": f"{BASELINE} optimizer.lr={lr} max_duration=900ba" for lr in ("1e-3", "2e-3", "4e-3")},
     **{f"fast-lr{lr}": f"{MUON} optimizer.lr={lr} max_duration=450ba" for lr in ("4e-3", "8e-3", "1.6e-2")},
     **{f"fast-seed{seed}": f"{FAST} seed={seed} max_duration=400ba" for seed in (17, 18, 19)},
     "a-published": PUBLISHED,
@@ -67,7 +65,7 @@ def plot(curves: dict[str, Curve], path: str) -> None:
         ("hf-lr", "hf_bert, lr", ("#e08214", "#b35806", "#7f3b08")),
         ("fast-seed", "fast recipe, seed", ("#2166ac", "#4393c3", "#92c5de")),
     ):
-        for name, colour in zip((name for name in curves if name.startswith(prefix)), colours, strict=True):
+        for name, colour in zip((name for name in curves if name.startswith(prefix)), colours, strict=False):
             axes.plot(*zip(*curves[name], strict=True), "o-", color=colour, label=f"{label} {name[len(prefix) :]}")
     target = min(curve[-1][1] for name, curve in curves.items() if name.startswith("hf-"))
     axes.axhline(target, color="grey", linestyle=":", label="hf_bert's best")
@@ -81,8 +79,9 @@ def main() -> None:
     parser.add_argument("corpus")
     parser.add_argument("out", type=Path)
     parser.add_argument("--plot", help="a PNG file for the loss against time")
+    parser.add_argument("--only", nargs="+", choices=list(TRIALS), default=list(TRIALS), metavar="NAME")
     args = parser.parse_args()
-    curves = {name: run(name, args.corpus, args.out) for name in TRIALS}
+    curves = {name: run(name, args.corpus, args.out) for name in args.only}
     for name, curve in curves.items():
         print(f"{name:<16}{curve[-1][0]:6.1f} min  {curve[-1][1]:.3f}")
     if args.plot:

@@ -2,7 +2,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from bert_recipes.model import ops
+from bert_recipes.model import ops, products
+
+
+@pytest.fixture(params=[False, True], ids=["mkl", "onednn"], autouse=True)
+def library(request, monkeypatch):
+    if request.param and not products.HAS_ONEDNN:
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(products, "USE_ONEDNN", request.param)
 
 
 def with_gradients(output, *inputs):
@@ -25,7 +32,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
 def test_gated_unit_equals_its_formula(p):
     x = torch.randn(7, 20, requires_grad=True)
     torch.manual_seed(0)
-    fast = ops.gated_unit(x, p)
+    fast = ops.gated_unit(*x.chunk(2, dim=1), p)
     torch.manual_seed(0)
     plain = ops.dropout(F.gelu(x[:, :10]) * x[:, 10:], p)
     torch.testing.assert_close(with_gradients(fast, x), with_gradients(plain, x))
@@ -39,3 +46,20 @@ def test_chunked_loss_equals_cross_entropy(rows, monkeypatch):
     plain = F.cross_entropy(F.linear(*inputs)[:, :50], targets, reduction="sum")
     fast = ops.decoder_loss(*inputs, targets, 50)
     torch.testing.assert_close(with_gradients(3 * fast, *inputs), with_gradients(3 * plain, *inputs))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 23])
+def test_projections_equal_their_layers(rows):
+    x, layer, bare = torch.randn(rows, 8, requires_grad=True), torch.nn.Linear(8, 6), torch.nn.Linear(8, 6, False)
+    halves = torch.cat(products.project_halves(bare, x), 1)
+    for fast, plain in ((products.project(layer, x), layer), (halves, bare)):
+        inputs = (x, *plain.parameters())
+        torch.testing.assert_close(with_gradients(fast, *inputs), with_gradients(plain(x), *inputs))
+
+
+def test_a_layer_that_was_hooked_or_replaced_is_really_called():
+    x, hooked = torch.randn(3, 8), torch.nn.Linear(8, 6, False)
+    hooked.register_forward_hook(lambda module, inputs, output: output + 1)
+    for layer in (hooked, torch.nn.Sequential(hooked)):
+        assert torch.equal(products.project(layer, x), hooked(x))
+        assert torch.equal(torch.cat(products.project_halves(layer, x), 1), hooked(x))

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.model.attention import to_device
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.model.products import HAS_ONEDNN, onednn_linear
 from bert_recipes.tensor_memory import PeakTracker, keep_freed_memory
 
 VOCAB = 30522
@@ -138,16 +140,19 @@ def _seconds(device: torch.device, work: Callable[..., object], *arguments: Any)
     return time.perf_counter() - start
 
 
-def matrix_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large square product in its fastest layout, kept up for long enough to meet a step's disturbances."""
+def matrix_peaks(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """FLOP/s of a large square product: `torch.mm` in its fastest layout, and the best library that PyTorch has.
+
+    Each is kept up for long enough to meet a step's disturbances.
+    """
     side, repeats = (8192, 8) if device.type == "cuda" else (2048, 3)
     a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
 
-    def multiply(x: Tensor, y: Tensor) -> None:
-        for _ in range(repeats):
-            torch.mm(x, y, out=out)
+    def speed(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> float:
+        return 2 * side**3 * repeats / _seconds(device, lambda: [multiply(x, y).shape for _ in range(repeats)])
 
-    return 2 * side**3 * repeats / min(_seconds(device, multiply, *pair) for pair in ((a, b), (a.T, b), (a, b.T)))
+    plain = max(speed(partial(torch.mm, out=out), *pair) for pair in ((a, b), (a.T, b), (a, b.T)))
+    return plain, max(plain, speed(onednn_linear, a, b) if device.type == "cpu" and HAS_ONEDNN else 0)
 
 
 def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
@@ -166,7 +171,7 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
     speeds: dict[str, list[float]] = {name: [] for name in peers}
     achieved, peaks = [], []
     for batches in timed:
-        peaks.append(matrix_peak(device, dtype))
+        peaks.append(matrix_peaks(device, dtype))
         tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
         for name, peer in peers.items():
             speeds[name].append(tokens / _seconds(device, peer.steps, batches))
@@ -182,5 +187,6 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
         }
         for name in peers
     ]
-    rows[0] |= {"share_of_matrix_peak": ratios(achieved, peaks), "matrix_gflops": spread(peaks)["median"] / 1e9}
+    for name, values in zip(("torch_mm", "matrix_peak"), zip(*peaks, strict=True), strict=True):
+        rows[0] |= {f"share_of_{name}": ratios(achieved, values), f"{name}_gflops": spread(values)["median"] / 1e9}
     return rows

@@ -23,6 +23,7 @@ from .attention import BACKENDS, Attend, alibi_slopes, sdpa_padded, to_device
 from .backends import Workload, usable_backend
 from .configuration import MosaicBertConfig
 from .ops import decoder_logits, decoder_loss, dropout, gated_unit
+from .products import project, project_halves
 
 IGNORED_LABEL = -100
 _BUCKET = 128  # For compiled blocks, token counts are rounded up to a multiple of this.
@@ -70,12 +71,14 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
         config = self.config
-        qkv = self.self["Wqkv"](x).unflatten(1, (3, config.num_attention_heads, -1))  # (tokens, 3, heads, size)
+        qkv = project(self.self["Wqkv"], x).unflatten(
+            1, (3, config.num_attention_heads, -1)
+        )  # (tokens, 3, heads, size)
         dropped = config.attention_probs_dropout_prob if self.training else 0.0
         context = attend(qkv, dropped).flatten(1)  # (tokens, hidden)
         if positions is not None:
             x, context = x.index_select(0, positions), context.index_select(0, positions)
-        update = dropout(self.output["dense"](context), config.hidden_dropout_prob if self.training else 0.0)
+        update = dropout(project(self.output["dense"], context), config.hidden_dropout_prob if self.training else 0.0)
         return self.output["LayerNorm"](x + update)
 
 
@@ -88,7 +91,8 @@ class GatedMlp(nn.Module):
         self.dropout = config.hidden_dropout_prob
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layernorm(x + self.wo(gated_unit(self.gated_layers(x), self.dropout if self.training else 0.0)))
+        gate, value = project_halves(self.gated_layers, x)
+        return self.layernorm(x + project(self.wo, gated_unit(gate, value, self.dropout if self.training else 0.0)))
 
 
 class Block(nn.Module):

@@ -6,14 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-ROWS_PER_CHUNK = 256
+from .products import on_cpu_in_fp32, product
 
-
-def _on_cpu_in_fp32(x: Tensor) -> bool:
-    """And not being compiled: the compiler does its own fusing."""
-    if torch.compiler.is_compiling():
-        return False
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+ROWS_PER_CHUNK = 384
 
 
 def _keep_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
@@ -31,47 +26,38 @@ def _keep_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
 def dropout(x: Tensor, p: float) -> Tensor:
     if p == 0:
         return x
-    if not _on_cpu_in_fp32(x):
+    if not on_cpu_in_fp32(x):
         return F.dropout(x, p)
     keep, scale = _keep_mask(x, p)
     return x * keep.float().mul_(scale)
 
 
 class _GatedUnit(torch.autograd.Function):
-    """Stores one product less than autograd would, and writes both halves of the gradient in place."""
+    """Stores one product less than autograd would, and has dropout's mask in both factors already."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
-        gate, value = x.chunk(2, dim=1)
-        gate = gate.contiguous()  # GELU is much faster on contiguous memory.
-        active = F.gelu(gate)
+    def forward(ctx: Any, gate: Tensor, value: Tensor, p: float) -> Tensor:
+        active, masked_value = F.gelu(gate), value
         if p > 0:
             keep, scale = _keep_mask(gate, p)
             mask = keep.float().mul_(scale)
             active.mul_(mask)
             masked_value = mask.mul_(value)
-        else:
-            masked_value = value.contiguous()
         ctx.save_for_backward(gate, active, masked_value)
         return active * value
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, active, masked_value = ctx.saved_tensors
-        grad_x = grad.new_empty(len(grad), 2 * grad.shape[1])
-        grad_gate, grad_value = grad_x.chunk(2, dim=1)
-        grad_gate.copy_(torch.ops.aten.gelu_backward(grad * masked_value, gate))
-        torch.mul(grad, active, out=grad_value)
-        return grad_x, None
+        grad_active = grad * masked_value
+        grad_gate = torch.ops.aten.gelu_backward(grad_active, gate)
+        return grad_gate, torch.mul(grad, active, out=grad_active), None
 
 
-def gated_unit(x: Tensor, p: float) -> Tensor:
-    """(tokens, 2 * width) to (tokens, width): dropout of GELU(first half) times the second half."""
-    if _on_cpu_in_fp32(x):
-        return _GatedUnit.apply(x, p)
-    gate, value = x.chunk(2, dim=1)
-    return dropout(F.gelu(gate) * value, p)
+def gated_unit(gate: Tensor, value: Tensor, p: float) -> Tensor:
+    """Dropout of GELU(gate) times value."""
+    return _GatedUnit.apply(gate, value, p) if on_cpu_in_fp32(gate) else dropout(F.gelu(gate) * value, p)
 
 
 class _DecoderLoss(torch.autograd.Function):
@@ -79,35 +65,35 @@ class _DecoderLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
-        grad_states, grad_weight, grad_bias = torch.empty_like(states), torch.zeros_like(weight), torch.zeros_like(bias)
-        weight, bias = weight[:vocab], bias[:vocab]
-        loss = states.new_zeros(())
-        buffer = states.new_empty(vocab * min(len(states), ROWS_PER_CHUNK))
-        for rows in (slice(start, start + ROWS_PER_CHUNK) for start in range(0, len(states), ROWS_PER_CHUNK)):
-            chunk, target = states[rows], targets[None, rows]
-            # (vocab, rows), since BLAS fills a tall matrix faster than a wide one.
-            logits = buffer[: vocab * len(chunk)].view(vocab, -1)
-            torch.addmm(bias[:, None], weight, chunk.T.contiguous(), out=logits)
-            loss -= logits.sub_(logits.amax(0)).gather(0, target).sum()
-            total = logits.exp_().sum(0)
-            loss += total.log().sum()
-            # This is the logits' gradient times `total`. Dividing the small matrices instead saves a pass over it.
-            scaled = logits.scatter_add_(0, target, -total[None])
-            torch.div(scaled.T @ weight, total[:, None], out=grad_states[rows])
-            grad_weight[:vocab].addmm_(scaled, chunk / total[:, None])
-            grad_bias[:vocab].addmv_(scaled, 1 / total)
-        ctx.save_for_backward(grad_states, grad_weight, grad_bias)
+        ctx.padding, weight, bias = len(weight) - vocab, weight[:vocab], bias[:vocab]
+        loss, grad_states, grad_table = states.new_zeros(()), [], None
+        chunks = max(-(-len(states) // ROWS_PER_CHUNK), 1)
+        for chunk, target in zip(states.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
+            logits = product(chunk, weight, bias)
+            loss -= torch.log_softmax(logits, 1, out=logits).gather(1, target).sum()
+            grad = logits.exp_().scatter_add_(1, target, logits.new_full(target.shape, -1))
+            grad_states.append(product(grad, weight.T))
+            # (hidden + 1, vocab), so that only the small matrix is transposed. The row of ones gives the bias's part.
+            part = product(F.pad(chunk, (0, 1), value=1).T, grad.T)
+            grad_table = part if grad_table is None else grad_table.add_(part)
+            del logits, grad, part  # Before the next chunk's are made.
+        ctx.save_for_backward(torch.cat(grad_states), grad_table)
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved * grad for saved in ctx.saved_tensors), None, None
+        grad_states, table = ctx.saved_tensors
+        vocab = table.shape[1]
+        grad_weight = table.new_empty(vocab + ctx.padding, len(table) - 1)
+        grad_weight[vocab:] = 0
+        grad_weight[:vocab].copy_(table[:-1].T).mul_(grad)
+        return grad_states * grad, grad_weight, F.pad(table[-1] * grad, (0, ctx.padding)), None, None
 
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The summed cross-entropy of `states @ weight.T + bias` over the first `vocab` ids."""
-    if _on_cpu_in_fp32(states) and torch.is_grad_enabled():
+    if on_cpu_in_fp32(states) and torch.is_grad_enabled():
         return _DecoderLoss.apply(states, weight, bias, targets, vocab)
     return F.cross_entropy(decoder_logits(states, weight, bias, vocab).float(), targets, reduction="sum")
 
