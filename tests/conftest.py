@@ -9,6 +9,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_MAX_ATTEMPTS="1",  # So that outages reach our own waiting at once.
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
@@ -57,12 +58,31 @@ def data(corpus):
     return [f"data_local={corpus}", "device=cpu"]
 
 
+class S3:
+    """A real S3 server on loopback, which can go away and come back with its objects."""
+
+    port, server = 0, None
+
+    def start(self):
+        self.server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self.server.start()
+        self.port = self.server.get_host_and_port()[1]
+
+    def stop(self):
+        self.server.stop()
+        self.server._server.server_close()
+
+
 @pytest.fixture
-def bucket(monkeypatch):
-    """An empty bucket on a real S3 server on loopback."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+def s3(monkeypatch):
+    server = S3()
     server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    monkeypatch.setenv("S3_ENDPOINT_URL", endpoint)
-    yield boto3.resource("s3", endpoint_url=endpoint).create_bucket(Bucket=f"test-{uuid.uuid4().hex}")
+    monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
+    yield server
     server.stop()
+
+
+@pytest.fixture
+def bucket(s3):
+    resource = boto3.resource("s3", endpoint_url=os.environ["S3_ENDPOINT_URL"])
+    return resource.create_bucket(Bucket=f"test-{uuid.uuid4().hex}")

@@ -96,6 +96,19 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(state(one)["model"], state(other)["model"], rtol=0, atol=0)
 
 
+def assert_same_run(one, other, evaluations=slice(None)):
+    """The same weights and moments bit for bit, and each step and evaluation logged once, with the same figures."""
+    assert_same_weights(one, other)
+    torch.testing.assert_close(moments(one), moments(other), rtol=0, atol=0)
+    for key, which in (("loss", slice(None)), ("eval_loss", evaluations)):
+        ours, theirs = ([{**line, "seconds": 0} for line in metrics(folder, key)[which]] for folder in (one, other))
+        assert ours == theirs
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.split("-")[1][2:]) for path in Path(folder).glob("ep*-rank0.pt"))
+
+
 def snapshot(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 

@@ -17,3 +17,9 @@ def notice(message: str) -> None:
     """Something is not taken as written, or may not be what the user meant."""
     if is_local_leader():
         print(f"notice: {message}", file=sys.stderr, flush=True)
+
+
+def amount(size: int) -> str:
+    """Bytes, in the decimal units that disks are sold in."""
+    power = min((len(str(size)) - 1) // 3, 4)
+    return f"{size / 1000**power:,.1f} {' kMGT'[power]}B" if power else f"{size} bytes"

@@ -42,7 +42,13 @@ def test_lengths_are_like_c4s():
 
 
 @pytest.mark.parametrize(
-    ("what", "column"), [("trainer", "share_of_bare"), ("loader", "sequences_per_second"), ("convert", "mb_per_second")]
+    ("what", "column"),
+    [
+        ("trainer", "share_of_bare"),
+        ("loader", "sequences_per_second"),
+        ("resume", "seconds_to_next_batch"),
+        ("convert", "mb_per_second"),
+    ],
 )
 def test_the_other_benchmarks_print_a_table(corpus, tokenizer_dir, capsys, monkeypatch, what, column):
     monkeypatch.setattr(pipeline, "_SEQUENCES_PER_ROUND", 64)

@@ -6,10 +6,10 @@ import torch
 from composer import Trainer
 from composer.models import HuggingFaceModel
 from composer.optim import DecoupledAdamW
-from helpers import ROOT, metrics, refusal, state, train
+from helpers import ROOT, make_tokenizer, metrics, refusal, state, train
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BertConfig
 
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 
@@ -68,7 +68,18 @@ def test_a_published_folder_gives_weights_and_architecture(data):
 
 def test_no_code_runs_from_a_checkpoint(data, capsys):
     torch.save({"state": {"model": {}, "when": datetime.timedelta(1), "extra": RunsCode()}}, "bad.pt")
-    assert "could run code" in refusal(capsys, train, *data, "load_path=bad.pt")
+    for key in ("load_path", "model.pretrained_checkpoint"):
+        assert "could run code" in refusal(capsys, train, *data, f"{key}=bad.pt")
+    for copy in (Path("runs/test/ep0-ba1-rank0.pt"), Path("hub/pytorch_model.bin")):
+        copy.parent.mkdir(parents=True)
+        copy.write_bytes(Path("bad.pt").read_bytes())
+    assert "could run code" in refusal(capsys, train, *data)
+    BertConfig(100, 32, 2, 2, 64).save_pretrained("hub")
+    make_tokenizer("hub")
+    baseline = [*data, "model.name=hf_bert", "save_folder=other"]
+    assert "could run code" in refusal(capsys, train, *baseline, "load_path=hub")
+    pretrained = ["model.use_pretrained=true", "model.pretrained_model_name=hub"]
+    assert "cannot be loaded" in refusal(capsys, train, *baseline, *pretrained)
     assert not Path("ran").exists()
 
 

@@ -210,7 +210,38 @@ def test_pickles_in_shards_are_refused(open_loader):
         open_loader("data_local=old")
 
 
+def test_an_index_cannot_name_files_outside_its_folder(open_loader):
+    many_shards("remote")
+    index = Path("remote/train/index.json")
+    index.write_text(index.read_text().replace("shard.00001", "../../shard.00001"))
+    with pytest.raises(UserError, match="outside its folder"):
+        open_loader("data_local=cache", "data_remote=remote")
+
+
 class TestStreamingPatches:
+    def test_a_flipped_bit_is_mended_in_a_cache_and_named_in_the_original(self, open_loader, capsys):
+        expected = many_shards("remote", hashes=["xxh64"])
+        for folder in (shutil.copytree("remote", "cache"), shutil.copytree("remote", "only")):
+            shard = Path(folder, "train/shard.00004.mds")
+            shard.write_bytes(shard.read_bytes()[:-16] + b"\7" + shard.read_bytes()[-15:])
+        assert sorted(rows(open_loader("data_local=cache", "data_remote=remote"))) == expected
+        assert "has been made again" in capsys.readouterr().err
+        with pytest.raises(UserError, match=r"only/train/shard.00004.mds is corrupt"):
+            rows(open_loader("data_local=only"))
+        assert shard.exists()
+
+    def test_two_live_datasets_keep_one_cache_within_its_limit(self, open_loader):
+        expected = many_shards("remote")
+        Path("cache/train").mkdir(parents=True)
+        Path("cache/train/shard.00011.mds.1a2B3c4D").write_bytes(bytes(2000))  # From a download that was killed.
+        options = ["data_local=cache", "data_remote=remote", f"{DATASET}.cache_limit=20000", f"{DATASET}.predownload=0"]
+        loaders = [open_loader(*options, f"{DATASET}.shuffle_block_size=10", f"seed={n}", workers=n) for n in (0, 2)]
+        for _ in range(3):
+            for batches in zip(*zip(*loaders, strict=True), strict=True):
+                assert sorted(rows(batches)) == expected
+            assert sum(path.stat().st_size for path in Path("cache/train").glob("shard*")) <= 20000
+        assert not Path("cache/train/shard.00011.mds.1a2B3c4D").exists()
+
     def test_one_cache_serves_two_live_datasets(self, open_loader):
         expected = many_shards("remote")
         loaders = [open_loader("data_local=cache", "data_remote=remote") for _ in range(2)]

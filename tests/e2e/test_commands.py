@@ -2,10 +2,7 @@
 
 import os
 import re
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -17,11 +14,11 @@ from helpers import (
     make_documents,
     metrics,
     moments,
-    refusal,
     shell,
     train,
     write_lines,
 )
+from ranks import finish_on_ranks
 
 MAIN, TEST_RECIPE = ROOT / "main.py", ROOT / "yamls/test/main.yaml"
 
@@ -73,29 +70,11 @@ def test_two_ranks_compute_what_one_does_through_both_phases(data, monkeypatch):
 
 def test_muon_on_two_ranks_resumes_exactly_and_follows_one_rank(data):
     run = [*data, *NO_DROPOUT, "optimizer.name=muon", "max_duration=6ba", "save_interval=3ba"]
-    shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=two")
-    shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=resumed", "load_path=two/ep0-ba3-rank0.pt")
+    finish_on_ranks(*run, "save_folder=two")
+    finish_on_ranks(*run, "save_folder=resumed", "load_path=two/ep0-ba3-rank0.pt")
     assert_same_weights("two", "resumed")
     train(*run, "save_folder=one")
     assert [line["loss"] for line in metrics("two")] == pytest.approx([line["loss"] for line in metrics("one")], 1e-4)
-
-
-def test_a_killed_run_goes_on_to_the_same_weights(data, capsys):
-    run = [*data, "max_duration=150ba", "save_interval=3ba", "eval_interval=50ba"]
-    process = subprocess.Popen([sys.executable, MAIN, TEST_RECIPE, *run], stdout=subprocess.DEVNULL)
-    while process.poll() is None and not Path("runs/test/latest-rank0.pt").exists():
-        time.sleep(0.01)
-    process.send_signal(signal.SIGSTOP)
-    try:
-        assert "Another run is writing" in refusal(capsys, train, *run)
-    finally:
-        process.kill()
-    assert process.wait() == -signal.SIGKILL
-    assert len(metrics("runs/test")) < 150
-    train(*run)
-    train(*run, "save_folder=whole", "save_interval=0ba")
-    assert_same_weights("runs/test", "whole")
-    assert [line["step"] for line in metrics("runs/test")] == list(range(1, 151))
 
 
 def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, tokenizer_dir):

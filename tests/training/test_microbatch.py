@@ -10,7 +10,7 @@ from transformers import BertConfig, BertForMaskedLM
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.tensor_memory import PeakTracker, estimate_peak
 from bert_recipes.training import memory, microbatch
-from bert_recipes.training.objective import MaskedLM
+from bert_recipes.training.objective import MaskedLM, trial_step
 
 MIB = 2**20
 
@@ -50,10 +50,10 @@ def test_fake_tensors_count_what_real_ones_do(kind):
     )
     objective, batch = MaskedLM(model, 0), microbatch.worst_case(6, 64, 0.3, 4)
     generator = torch.get_rng_state()
-    estimate = estimate_peak(lambda: microbatch.trial_step(objective, "fp32", batch))
+    estimate = estimate_peak(lambda: trial_step(objective, "fp32", batch))
     assert torch.equal(torch.get_rng_state(), generator)
     with PeakTracker() as real:
-        microbatch.trial_step(objective, "fp32", batch)
+        trial_step(objective, "fp32", batch)
     assert estimate == pytest.approx(real.peak, rel=0.05)
     assert all(p.grad is None for p in model.parameters())
 
@@ -70,6 +70,6 @@ def test_auto_follows_the_memory_and_a_resume_keeps_its_size(data, capsys, monke
     assert settled(4000 * MIB, "stop_at=2ba") == (tight, "")
     smaller, warning = settled(2 * MIB)
     assert smaller < tight
-    assert "dropout will differ" in warning
+    assert "the resume is not exact" in warning
     assert settled(4000 * MIB, "save_folder=roomy")[0] == 8
     assert "gradient_checkpointing" in refusal(capsys, settled, 1000, "save_folder=none")

@@ -25,7 +25,8 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.training import run
+from bert_recipes.training import assembly
+from bert_recipes.training.objective import MaskedLM
 
 BOTH_MODELS = pytest.mark.parametrize("model", ["model.name=mosaic_bert", "model.name=hf_bert"])
 
@@ -64,8 +65,8 @@ def test_the_gradient_and_the_evaluation_do_not_depend_on_the_microbatch(data, m
 
 
 def test_evaluation_is_microbatched(data, monkeypatch):
-    rows, forward = [], run.MaskedLM.eval_forward
-    monkeypatch.setattr(run.MaskedLM, "eval_forward", lambda m, b: rows.append(len(b.lengths)) or forward(m, b))
+    rows, forward = [], MaskedLM.eval_forward
+    monkeypatch.setattr(MaskedLM, "eval_forward", lambda m, b: rows.append(len(b.lengths)) or forward(m, b))
     train(*data, "max_duration=1ba", "device_eval_batch_size=3")
     assert rows == [3, 3, 2, 3, 2]
 
@@ -204,7 +205,7 @@ def test_shipped_recipes_train_when_shrunk(data, name):
 )
 def test_a_mistake_stops_the_run_before_a_model_is_built(data, capsys, monkeypatch, overrides, message):
     make_tokenizer("other", ["a", "b"])
-    monkeypatch.setattr(run, "build_model", lambda *_: pytest.fail("a model was built"))
+    monkeypatch.setattr(assembly, "build_model", lambda *_: pytest.fail("a model was built"))
     assert message in refusal(capsys, train, *data, *overrides.split())
     assert not Path("runs").exists()
 

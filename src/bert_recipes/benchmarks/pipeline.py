@@ -16,12 +16,14 @@ from bert_recipes.corpus.files import ReadOptions
 from bert_recipes.corpus.sources import open_source
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.corpus.writers import ShardFormat
+from bert_recipes.training.assembly import build_trainer
 from bert_recipes.training.components import build_optimizer
-from bert_recipes.training.run import build_trainer, make_plan
+from bert_recipes.training.plan import make_plan
 
 _WARM_UP_STEPS = 2
 _SEQUENCES_PER_ROUND = 20_000
 _DOCUMENTS_PER_BARE_BATCH = 1000
+_RESUMED_STEPS = (1, 700, 70_000, 7_000_000)
 
 
 class _BareTwin(Callback):
@@ -75,6 +77,18 @@ def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:
             sequences += len(next(batches).lengths)
         speeds.append(sequences / (time.perf_counter() - start))
     return [{"workers": recipe.train_loader.num_workers, "sequences_per_second": spread(speeds)}]
+
+
+def measure_resume(recipe: Recipe, rounds: int) -> list[Row]:
+    """From opening the data to holding the next batch, which is all of a restart that knows the step."""
+    seconds: dict[int, list[float]] = {step: [] for step in _RESUMED_STEPS}
+    for _, step in itertools.product(range(rounds), seconds):
+        start = time.perf_counter()
+        plan = make_plan(recipe)
+        plan.train_loader.step, plan.train_loader.cursor = step, plan.timeline.at(step).cursor
+        next(iter(plan.train_loader))
+        seconds[step].append(time.perf_counter() - start)
+    return [{"after_step": step, "seconds_to_next_batch": spread(values)} for step, values in seconds.items()]
 
 
 def measure_conversion(inputs: Sequence[str], tokenizer_name: str, rounds: int) -> list[Row]:

@@ -3,25 +3,29 @@
 import contextlib
 import dataclasses
 import fcntl
+import filecmp
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from composer.utils import get_file, maybe_create_object_store_from_uri, parse_uri
+from composer.utils import get_file
 
-from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Record, read_checkpoint
+from bert_recipes.checkpoints.files import disk_errors, flush_to_disk, point_at, replacing
+from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Damaged, Record, read_checkpoint
 from bert_recipes.console import notice
-from bert_recipes.errors import UserError, first_line
+from bert_recipes.errors import UserError
+from bert_recipes.stores.lease import Lease
+from bert_recipes.stores.store import Store, reaching
 
 LATEST = "latest-rank0.pt"
 METRICS = "metrics.jsonl"
 RECIPE = "recipe.yaml"
+_REMOTE_LATEST = f"{LATEST}.symlink"  # Composer's stand-in for a link.
 _CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
 
 
@@ -34,30 +38,27 @@ def _by_step(names: list[str]) -> list[str]:
     return sorted(filter(_CHECKPOINT.fullmatch, names), key=step_of)
 
 
-@contextlib.contextmanager
-def _reaching(location: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each storage back end has its own kinds.
-        raise UserError(
-            f"{location} cannot be reached: {first_line(error)}. Check the address and the credentials."
-        ) from None
+def _open_file(location: str) -> Checkpoint | None:
+    if "://" not in location:
+        return read_checkpoint(Path(location)) if Path(location).exists() else None
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "checkpoint.pt")
+        with reaching(location), contextlib.suppress(FileNotFoundError):
+            get_file(location, str(copy), progress_bar=False)
+        return read_checkpoint(copy, location) if copy.exists() else None
 
 
 def open_checkpoint(location: str) -> Checkpoint | None:
     """Reads a file, a model folder, or the newest checkpoint of a run's folder. None if nothing is there."""
-    if "://" not in location:
-        path = Path(location)
-        if path.is_dir() and not (path / "config.json").exists():
-            return RunFolder(location).newest()
-        return read_checkpoint(path) if path.exists() else None
-    if not location.endswith((".pt", ".symlink")):
+    path = Path(location)
+    if path.name in (LATEST, _REMOTE_LATEST) and not location.startswith("http"):
+        # The link is the least dependable thing in a folder: copies lose it, and a kill can leave it a step behind.
+        return RunFolder(location.removesuffix(path.name) or ".").newest()
+    if "://" in location:
+        return _open_file(location) if location.endswith((".pt", ".symlink")) else RunFolder(location).newest()
+    if path.is_dir() and not (path / "config.json").exists():
         return RunFolder(location).newest()
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "checkpoint.pt")
-        with _reaching(location), contextlib.suppress(FileNotFoundError):
-            get_file(location, str(copy), progress_bar=False)
-        return read_checkpoint(copy, location) if copy.exists() else None
+    return _open_file(location)
 
 
 class RunFolder:
@@ -65,16 +66,20 @@ class RunFolder:
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or "/"
-        self.local, self._store, self._prefix = Path(location), None, ""
-        if "://" in location:
+        self.local, self.store = Path(location), Store(location) if "://" in location else None
+        if self.store:
             digest = hashlib.sha256(self.location.encode()).hexdigest()[:16]
             self.local = Path(tempfile.gettempdir(), f"bert-recipes-run-{digest}")
-            self._prefix = parse_uri(self.location + "/")[2]
-            with _reaching(location):
-                self._store = maybe_create_object_store_from_uri(location)
+        self._lease: Lease | None = None
+        self._seen: list[str] | None = None  # What `newest` chose from.
+        self._damaged: list[str] = []
 
     def child(self, name: str) -> "RunFolder":
         return RunFolder(f"{self.location}/{name}")
+
+    def wait_out_outages(self, seconds: float) -> None:
+        if self.store:
+            self.store.patience = seconds
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self.local, *self.local.parents) if os.path.lexists(path))
@@ -86,96 +91,135 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps other runs out. The lock is POSIX's, which forked workers do not inherit and a kill releases."""
-        self.local.mkdir(parents=True, exist_ok=True)
-        with (self.local / ".lock").open("a") as file:
+        taken = f"Another run is writing to {self.location}. Wait for it to end, or set another save_folder."
+        with contextlib.ExitStack() as stack:
+            with disk_errors(self.local):
+                self.local.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((self.local / ".lock").open("a+"))
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
-                raise UserError(f"Another run is writing to {self.location}. Set another save_folder.") from None
+                raise UserError(taken) from None
             except OSError as error:
-                notice(
-                    f"{self.location} cannot be locked ({error.strerror}), so take care to start only one run on it."
-                )
+                notice(f"{self.local} cannot be locked ({error.strerror}), so take care to start only one run on it.")
+            if self.store:
+                lock.seek(0)  # It names this machine's last holder of the lease, which the lock shows to be dead.
+                self._lease = stack.enter_context(Lease(self.location, taken, dead_owner=lock.read()))
+                lock.truncate(0)
+                print(self._lease.owner, end="", file=lock, flush=True)
+            if self._seen not in (None, self.checkpoints()):
+                raise UserError(f"Another run wrote to {self.location} while this one started. Run the command again.")
             yield
 
     def _local_names(self) -> list[str]:
         return [path.name for path in self.local.iterdir()] if self.local.is_dir() else []
 
     def _names(self) -> list[str]:
-        if self._store is None:
-            return self._local_names()
-        with _reaching(self.location):
-            return [name.removeprefix(self._prefix) for name in self._store.list_objects(self._prefix)]
+        return self.store.names() if self.store else self._local_names()
 
     def checkpoints(self) -> list[str]:
         """Oldest first. Found by name, since links get lost when folders are copied."""
         return _by_step(self._names())
 
+    def traces(self) -> list[str]:
+        """The files which show that a checkpoint was once saved here."""
+        return sorted(
+            name
+            for name in self._names()
+            if name in (LATEST, _REMOTE_LATEST) or _CHECKPOINT.fullmatch(name.removesuffix(".corrupt"))
+        )
+
+    def _open(self, name: str) -> Checkpoint | None:
+        try:
+            return _open_file(f"{self.location}/{name}")
+        except Damaged as error:
+            notice(f"{self.location}/{name} is corrupt ({error.reason}), so it is passed over.")
+            self._damaged.append(name)
+            return None
+
+    def _latest_stands_alone(self, found: Checkpoint | None) -> bool:
+        """Whether `LATEST` may hold a checkpoint that no other file here does, as after copying only that."""
+        latest = self.local / LATEST
+        if self.store:
+            return found is None and LATEST in self._names()
+        if not latest.is_file() or (latest.is_symlink() and latest.resolve().parent == self.local.resolve()):
+            return found is None and latest.is_file() and step_of(latest.resolve().name) < 0
+        return found is None or not filecmp.cmp(latest, found.path, shallow=False)
+
     def newest(self) -> Checkpoint | None:
-        names = self.checkpoints()
-        return open_checkpoint(f"{self.location}/{names[-1]}") if names else None
+        """The newest one that is whole. None only for a folder that has never had one. It changes nothing."""
+        self._seen, self._damaged = self.checkpoints(), []
+        found = next(filter(None, map(self._open, reversed(self._seen))), None)
+        if self._latest_stands_alone(found) and (latest := self._open(LATEST)):
+            found = latest if found is None or latest.step > found.step else found
+        if found is None and (traces := self.traces()):
+            raise UserError(
+                f"{self.location} has had checkpoints, but none can be read now (it holds {', '.join(traces[:5])}). "
+                "Restore one. To start from the beginning, delete those files or set another save_folder."
+            )
+        return found
+
+    def tidy(self, newest: Checkpoint) -> None:
+        """For the run that has claimed the folder: sets aside what `newest` passed over, and mends the link."""
+        for name in (name for name in self._damaged if name != LATEST):
+            if self.store is None:
+                (self.local / name).replace(self.local / f"{name}.corrupt")
+            elif self.store.can_delete:
+                self.store.rename(name, f"{name}.corrupt")
+            else:
+                continue
+            notice(f"{self.location}/{name} is now named {name}.corrupt.")
+        if step_of(name := newest.path.rpartition("/")[2]) >= 0:
+            self._link(name)
 
     def read_text(self, name: str) -> str:
         """Empty if there is no such file."""
-        if name not in self._names():
-            return ""
-        if self._store is not None:
-            with _reaching(self.location):
-                self._store.download_object(self._prefix + name, self.local / name, overwrite=True)
-        return (self.local / name).read_text("utf-8", "replace")
+        if self.store:
+            return self.store.read_text(name)
+        return (self.local / name).read_text("utf-8", "replace") if (self.local / name).exists() else ""
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:
-        """The file gets its name only once it is whole and on the disk."""
-        temporary = self.local / f".{name}.tmp" if step_of(name) < 0 else self.local / ".checkpoint.tmp"
-        try:
-            self.local.mkdir(parents=True, exist_ok=True)
-            with temporary.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self.local / name)
-        except (OSError, RuntimeError) as error:  # torch.save turns a full disk into a RuntimeError.
-            with contextlib.suppress(OSError):
-                temporary.unlink()
-            raise UserError(
-                f"{self.local / name} cannot be written: {first_line(error.__context__ or error)}. Earlier "
-                "checkpoints are intact. Make room or set another save_folder, then run the same command."
-            ) from None
-        self.upload(name)
+        # One name for all checkpoints, so that what a kill leaves behind is overwritten.
+        with replacing(self.local / name, self.local / f".{name if step_of(name) < 0 else 'checkpoint'}.tmp") as file:
+            yield file
+        self.secure(name)
 
     def write_text(self, name: str, text: str) -> None:
         with self._writing(name) as file:
-            file.write(text.encode())
+            file.write(text.encode(errors="backslashreplace"))
 
-    def upload(self, name: str) -> None:
-        if self._store is not None:
-            with _reaching(self.location):
-                self._store.upload_object(self._prefix + name, self.local / name)
+    def secure(self, name: str) -> None:
+        """Makes a file of `local` outlast this machine."""
+        if self.store is None:
+            with disk_errors(self.local / name):
+                return flush_to_disk(self.local / name)
+        if self._lease:
+            self._lease.check(self.store)
+        self.store.upload(name, self.local / name)
 
     def save(self, name: str, content: dict[str, Any], record: Record) -> None:
+        self.secure(METRICS)  # First, so that no checkpoint is ahead of its log.
         with self._writing(name) as file:
             torch.save({**content, RECORD_KEY: {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}}, file)
-        if self._store is not None:
-            self.write_text(f"{LATEST}.symlink", self._prefix + name)  # Composer's stand-in for a link.
-            return
-        link = self.local / f".{LATEST}.tmp"
-        link.unlink(missing_ok=True)
-        try:
-            link.symlink_to(name)
-        except OSError:  # Mounted buckets and some network drives have no links.
-            with self._writing(LATEST) as file, (self.local / name).open("rb") as original:
-                shutil.copyfileobj(original, file)
-        else:
-            link.replace(self.local / LATEST)
+        self._link(name)
 
-    def remove(self, names: list[str]) -> None:
-        for name in names:
+    def _link(self, name: str) -> None:
+        if self.store:
+            self.store.write_text(_REMOTE_LATEST, self.store.prefix + name)
+        elif (self.local / LATEST).resolve() != (self.local / name).resolve():
+            point_at(self.local / LATEST, self.local / name)
+
+    def drop_staged(self) -> None:
+        """Frees the disk of checkpoints that are in the store."""
+        for name in _by_step(self._local_names()) if self.store else []:
+            (self.local / name).unlink()
+
+    def remove(self, name: str) -> None:
+        if self.store is None:
             (self.local / name).unlink(missing_ok=True)
-
-    def prune(self, keep: int) -> None:
-        """Leaves the newest `keep` checkpoints on the local disk. As in Composer, an object store keeps all."""
-        if self._store is not None:
-            keep = 0
-        if keep >= 0:
-            self.remove(_by_step(self._local_names())[: -keep or None])
+        elif self.store.can_delete:
+            try:
+                self.store.delete(name)
+            except UserError as error:  # A store that only takes new objects is no reason to end a run.
+                notice(f"{name} stays, as it cannot be deleted. {error}")

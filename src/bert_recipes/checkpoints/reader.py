@@ -5,6 +5,8 @@ import functools
 import hashlib
 import json
 import pickle
+import zipfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from bert_recipes.errors import UserError, first_line
 
 FORMAT_VERSION = 1
 RECORD_KEY = "bert_recipes"  # Beside Composer's `state` and `rng`.
+_OLD_TORCH_FORMAT = b"\x80\x02\x8a\x0a"  # How files began before torch 1.6. They have no checksums.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt")
 
 # Beyond tensors and plain values, Composer's checkpoints hold these.
@@ -35,6 +38,14 @@ _HARMLESS: list[Any] = [
         if callable(function)
     ),
 ]
+
+
+class Damaged(UserError):
+    """The file's bytes are not those that were written. A newer format, or unsafe content, is no damage."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} is corrupt or cut short ({reason}). Copy it again, or use an earlier checkpoint.")
+        self.reason = reason
 
 
 @dataclass
@@ -60,7 +71,13 @@ class Record:
     phase: int
     origins: list[Origin]
     total_steps: int
+    run_id: str  # The same through all restarts.
+    threads: int
     progress: dict[str, Any] = field(default_factory=dict)
+    health: dict[str, Any] = field(default_factory=dict)
+    evaluation_due: bool = False  # An evaluation was to follow this step.
+    checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
+    spared: list[str] = field(default_factory=list)  # Those among them that came before a rise in the loss.
 
 
 @dataclass
@@ -115,10 +132,25 @@ def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
             "Give a Composer checkpoint that holds only tensors and plain values."
         ) from None
     except (OSError, RuntimeError, EOFError, ValueError, LookupError, TypeError, SafetensorError) as error:
-        raise UserError(
-            f"{name} cannot be read as a checkpoint ({first_line(error).partition('. ')[0]}). "
-            "It may be cut short: copy it again, or use an earlier one."
-        ) from None
+        reason = first_line(error).partition(". ")[0]
+        if isinstance(error, SafetensorError) or "PytorchStreamReader" in reason:
+            raise Damaged(name, reason) from None
+        raise UserError(f"{name} cannot be read as a checkpoint ({reason}). Check the file and the path.") from None
+
+
+def _check_whole(path: Path, name: str) -> None:
+    """`torch.load` ignores the archive's checksums, and would load flipped bits as weights."""
+    with path.open("rb") as file:
+        if file.read(4) == _OLD_TORCH_FORMAT:
+            return
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # torch.save can be told to leave the checksums out.
+                bad = archive.testzip() if any(entry.CRC for entry in archive.infolist()) else None
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError):
+            raise Damaged(name, "it is not a whole archive") from None
+    if bad:
+        raise Damaged(name, "a checksum does not match")
 
 
 def _read_model_folder(folder: Path, name: str) -> Checkpoint:
@@ -140,6 +172,7 @@ def _composer_tokenizer(stored: dict[str, Any]) -> dict[str, str]:
 
 
 def _read_file(path: Path, name: str) -> Checkpoint:
+    _check_whole(path, name)
     with torch.serialization.safe_globals(_HARMLESS):
         content = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(content, dict):

@@ -18,6 +18,7 @@ _BENCHMARKS = {
     "step": (5, ("cases", "full_rows", "device")),
     "trainer": (20, ("corpus",)),
     "loader": (5, ("corpus",)),
+    "resume": (9, ("corpus",)),
     "convert": (3, ("dataset", "tokenizer")),
 }
 
@@ -31,7 +32,7 @@ def _parser(prog: str | None) -> Parser:
     add("--cases", nargs="+", metavar="LAYERSxWIDTH,LENGTH,BATCH", help=f"step: default {' '.join(_CPU_CASES)}")
     add("--full_rows", action="store_true", help="step: rows with no padding, instead of C4's lengths")
     add("--device", choices=["cpu", "gpu"], help="step: the default is a GPU if there is one")
-    add("--corpus", help="trainer and loader: a folder of shards")
+    add("--corpus", help="trainer, loader and resume: a folder of shards")
     add("--dataset", nargs="+", help="convert: text files or folders")
     add("--tokenizer", help="convert: the default is bert-base-uncased")
     return parser
@@ -70,10 +71,11 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         return pipeline.measure_conversion(args.dataset, args.tokenizer or DEFAULT_TOKENIZER, rounds)
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"data_local={args.corpus}", *pipeline.trainer_overrides(rounds, folder)]
+        workers = ["train_loader.num_workers=1"] if args.what == "loader" else []
+        recipe = load_recipe("mosaic-bert-small", [*overrides, *workers])
         if args.what == "trainer":
-            return pipeline.measure_trainer(load_recipe("mosaic-bert-small", overrides))
-        recipe = load_recipe("mosaic-bert-small", [*overrides, "train_loader.num_workers=1"])
-        return pipeline.measure_loader(recipe, rounds)
+            return pipeline.measure_trainer(recipe)
+        return (pipeline.measure_loader if args.what == "loader" else pipeline.measure_resume)(recipe, rounds)
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:

@@ -27,7 +27,7 @@ def _parser(prog: str | None) -> Parser:
     add = parser.add_argument
     add("--dataset", nargs="+", required=True, help=".txt or .jsonl files (or .gz), folders of them, or one hub id")
     add("--data_subset", help="the subset of a hub data set, such as en")
-    add("--out_root", required=True, help="the folder to write to")
+    add("--out_root", required=True, help="the folder to write to, local or s3://")
     add("--splits", nargs="+", help="train, train_small, val, val_small (default: train val; hub: train_small too)")
     add("--val_fraction", type=float, help=f"held out if there is no validation split (default {DEFAULT_VAL_FRACTION})")
     add("--tokenizer", help="a hub id or a folder; without it the shards hold text")
@@ -54,8 +54,6 @@ def _check(args: Namespace) -> None:
         raise UserError("--max_seq_len and --concat_tokens both set the length. Keep one of them.")
     if args.val_fraction is not None and not 0 < args.val_fraction < 1:
         raise UserError(f"--val_fraction is {args.val_fraction}, but must be above 0 and below 1.")
-    if "://" in args.out_root:
-        raise UserError("--out_root must be a local folder. Convert there, then copy the folder to the object store.")
     try:
         codecs.lookup(args.encoding)
     except LookupError:
@@ -92,10 +90,19 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
 
         from bert_recipes.corpus.convert import convert
 
-        manifest = convert(source, root, splits, _shard_format(args), args.val_fraction)
+        shards = _shard_format(args)
+        if is_remote := "://" in args.out_root:
+            from bert_recipes.corpus.upload import convert_into_store
+
+            manifest = convert_into_store(
+                args.out_root, lambda folder, pause: convert(source, folder, splits, shards, args.val_fraction, pause)
+            )
+        else:
+            manifest = convert(source, root, splits, shards, args.val_fraction)
         for name in splits:
             split = manifest.splits[name]
             views = "".join(f", {v.sequences:,} sequences at {v.max_seq_len}" for v in split.views if v.max_seq_len)
             tokens = "" if split.tokens is None else f", {split.tokens:,} tokens"
             say(f"{name}: {split.documents:,} documents{tokens}{views}")
-        say(f"Wrote {root}. Next: bert-recipes train mosaic-bert-small data_local={root}")
+        key, where = ("data_remote", args.out_root) if is_remote else ("data_local", root)
+        say(f"Wrote {where}. Next: bert-recipes train mosaic-bert-small {key}={where}")

@@ -11,7 +11,10 @@ from bert_recipes.errors import UserError, suggest
 _COMMANDS = {
     "convert": (convert.main, "turn text into MDS shards"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
-    "benchmark": (benchmark.main, "measure this machine: the training step, the trainer, the loader, conversion"),
+    "benchmark": (
+        benchmark.main,
+        "measure this machine: the training step, the trainer, the loader, a resume, conversion",
+    ),
 }
 
 

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import textwrap
+from argparse import Namespace
 from collections.abc import Sequence
 
 from bert_recipes.cli.messages import Parser, user_errors
@@ -13,6 +14,10 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.resolve import check_batches_divide
 from bert_recipes.config.schema import Recipe
+from bert_recipes.errors import UserError
+from bert_recipes.supervision.endings import FAILURE_FILE
+from bert_recipes.supervision.launcher import Node, supervise
+from bert_recipes.supervision.watch import Watch
 
 
 def _parser(prog: str | None) -> Parser:
@@ -26,25 +31,32 @@ def _parser(prog: str | None) -> Parser:
     return parser
 
 
-def _train(recipe: Recipe) -> None:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loader workers are forked, and are the parallelism.
-    from bert_recipes.training.run import train
-
-    train(recipe)
-
-
 def run_rank(argv: Sequence[str] | None = None) -> None:
     with user_errors():
         # What argparse takes for a flag is left to `load_recipe`, which explains how overrides are written.
         args, flags = _parser(None).parse_known_args(argv)
         recipe = load_recipe(args.recipe, [*flags, *args.overrides])
         check_batches_divide(recipe, int(os.environ.get("WORLD_SIZE", "1")))
-        _train(recipe)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loader workers are forked, and are the parallelism.
+    with Watch(float(recipe.grace_period.value)) as watch:
+        from bert_recipes.training.run import train
+
+        watch.take_signals()
+        train(recipe, watch)
 
 
 def launch(argv: Sequence[str], prog: str) -> None:
     parser = _parser(prog)
-    parser.add_argument("-n", "--nproc", type=int, help="ranks on this machine (default: one per GPU, or one)")
+
+    def add(variable: str, *flags: str, kind: type = int, what: str) -> None:
+        default = os.environ.get(variable) or None
+        parser.add_argument(*flags, type=kind, default=default, help=f"{what} (or ${variable})")
+
+    add("LOCAL_WORLD_SIZE", "-n", "--nproc", what="ranks on this machine; by default one per GPU, or one")
+    add("WORLD_SIZE", "--world_size", what="on several machines: the ranks on all of them")
+    add("NODE_RANK", "--node_rank", what="on several machines: this one's number, from 0")
+    add("MASTER_ADDR", "--master_addr", kind=str, what="on several machines: the address of number 0")
+    add("MASTER_PORT", "--master_port", what="on several machines: a free port there")
     with user_errors():
         args, rest = parser.parse_known_args(argv)
         overrides = [*rest, *args.overrides] if any(r.startswith("-") for r in rest) else [*args.overrides, *rest]
@@ -52,20 +64,36 @@ def launch(argv: Sequence[str], prog: str) -> None:
             parser.error("--nproc must be at least 1")
         with contextlib.redirect_stderr(io.StringIO()):  # The ranks print the notices.
             recipe = load_recipe(args.recipe, overrides)
-        ranks = args.nproc or int(os.environ.get("LOCAL_WORLD_SIZE", "0")) or _gpus(recipe) or 1
-        world = max(ranks, int(os.environ.get("WORLD_SIZE", "1")))
-        check_batches_divide(recipe, world)
-    if world == 1:
-        run_rank([args.recipe, *overrides])
-    else:
-        launcher = [sys.executable, "-m", "composer", "-n", str(ranks), "-m", __name__]
-        os.execv(sys.executable, [*launcher, args.recipe, *overrides])
+        node = _node(args, args.nproc or _gpus(recipe) or 1)
+        check_batches_divide(recipe, node.world_size)
+    command = [sys.executable, "-m", __name__, args.recipe, *overrides]
+    if status := supervise(command, node, float(recipe.grace_period.value), _write_failure):
+        raise SystemExit(status)
+
+
+def _node(args: Namespace, ranks: int) -> Node:
+    nodes, rest = divmod(ranks if args.world_size is None else args.world_size, ranks)
+    if rest or nodes < 1:
+        raise UserError(f"--world_size is {args.world_size}, but must be a multiple of this machine's {ranks} ranks.")
+    if nodes > 1 and (missing := [f for f in ("node_rank", "master_addr", "master_port") if vars(args)[f] is None]):
+        raise UserError(f"A run on {nodes} machines needs --{' and --'.join(missing)}.")
+    if not 0 <= (args.node_rank or 0) < nodes:
+        raise UserError(f"--node_rank is {args.node_rank}, but --world_size makes {nodes} machine(s), counted from 0.")
+    return Node(ranks, nodes * ranks, args.node_rank or 0, args.master_addr or Node.master_addr, args.master_port)
 
 
 def _gpus(recipe: Recipe) -> int:
+    if recipe.device == "cpu":
+        return 0
     import torch
 
-    return 0 if recipe.device == "cpu" else torch.cuda.device_count()
+    return torch.cuda.device_count()
+
+
+def _write_failure(location: str, text: str) -> None:
+    from bert_recipes.checkpoints.folder import RunFolder
+
+    RunFolder(location).write_text(FAILURE_FILE, text)
 
 
 if __name__ == "__main__":

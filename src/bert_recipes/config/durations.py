@@ -24,7 +24,7 @@ class Duration:
         elif text and (clock := _CLOCK.fullmatch(text)):
             hours, minutes, seconds = (int(part or 0) for part in clock.groups())
             return cls(Fraction(3600 * hours + 60 * minutes + seconds), "sec")
-        raise ValueError("a duration such as 500ba (steps), 4096sp (samples), 2ep (epochs) or 0.1dur (of the run)")
+        raise ValueError("a duration such as 500ba (steps), 4096sp (samples), 2ep (epochs), 0.1dur (of the run) or 90s")
 
     def __str__(self) -> str:
         return f"{self.value if self.value.denominator == 1 else float(self.value)}{self.unit}"

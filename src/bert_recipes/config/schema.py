@@ -22,6 +22,7 @@ Span = Annotated[
     Rule("in ba, sp, ep, tok or dur, not in time", lambda d: d.unit != "sec"),
     Rule("at most 1dur", lambda d: d.unit != "dur" or d.value <= 1),
 ]
+Seconds = Annotated[Duration, Rule("a time such as 90s or 10m", lambda d: d.unit == "sec")]
 AboveZero = Rule("above 0", lambda d: d.value > 0)
 
 DEFAULT_TOKENIZER = "bert-base-uncased"
@@ -244,6 +245,8 @@ class Recipe:
     load_path: str | None = None
     load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"
     load_weights_only: bool = False
+    grace_period: Annotated[Seconds, AboveZero] = field(default_factory=lambda: Duration.parse("30s"))
+    store_timeout: Seconds = field(default_factory=lambda: Duration.parse("10m"))
 
     progress_bar: bool = False
     log_to_console: bool = True

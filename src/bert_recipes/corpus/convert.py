@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.corpus.writers import ShardFormat, SplitWriter
 from bert_recipes.errors import UserError, first_line, suggest
 
-_STAGING = ".incomplete"
+STAGING = ".incomplete"
 _CHARACTERS_PER_BATCH = 1 << 20
 _SECONDS_BETWEEN_REPORTS = 30
 
@@ -24,10 +24,15 @@ Routed = tuple[str, str]  # The source's split, and a document.
 
 
 def convert(
-    source: Source, root: Path, splits: Sequence[str], shards: ShardFormat, val_fraction: float | None = None
+    source: Source,
+    root: Path,
+    splits: Sequence[str],
+    shards: ShardFormat,
+    val_fraction: float | None = None,
+    take_shards: Callable[[], None] | None = None,
 ) -> Manifest:
-    """Adds `splits` to the corpus at `root`, which may be new."""
-    staging = root / _STAGING
+    """Adds `splits` to the corpus at `root`, which may be new. `take_shards` may move finished ones away."""
+    staging = root / STAGING
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / ".lock", timeout=0):
@@ -36,7 +41,7 @@ def convert(
             _check_splits(source, splits, manifest)
             shutil.rmtree(staging, ignore_errors=True)  # Left by a conversion that was killed.
             try:
-                _write_splits(source, staging, splits, shards, manifest)
+                _write_splits(source, staging, splits, shards, manifest, take_shards)
                 _publish(staging, root, splits, shards.tokenizer, manifest)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
@@ -96,7 +101,12 @@ def _check_splits(source: Source, splits: Sequence[str], manifest: Manifest) -> 
 
 
 def _write_splits(
-    source: Source, staging: Path, splits: Sequence[str], shards: ShardFormat, manifest: Manifest
+    source: Source,
+    staging: Path,
+    splits: Sequence[str],
+    shards: ShardFormat,
+    manifest: Manifest,
+    take_shards: Callable[[], None] | None,
 ) -> None:
     writers = {split: SplitWriter(staging, split, shards) for split in splits}
 
@@ -105,6 +115,7 @@ def _write_splits(
 
     for origin in dict.fromkeys(map(origin_of, splits)):
         texts = _documents(source.splits[origin])
+        texts = _with_pauses(texts, take_shards) if take_shards else texts
         held_out = manifest.val_fraction if origin == "train" else None
         routed = hold_out(texts, held_out) if held_out else ((origin, text) for text in texts)
         _fill({split: writers[split] for split in splits if origin_of(split) == origin}, routed, shards.tokenizer)
@@ -130,6 +141,16 @@ def _documents(inputs: Sequence[Input]) -> Iterator[str]:
         if not kept:
             raise UserError(f"{entry.name} holds no text. Replace it, or leave it out.")
         say(f"{entry.name}: {kept:,} documents ({entry.form()})" + (f", {empty:,} empty ones skipped" if empty else ""))
+
+
+def _with_pauses(texts: Iterable[str], pause: Callable[[], None]) -> Iterator[str]:
+    """Shards are written by the thread that reads, so none is half written during a pause."""
+    characters = 0
+    for text in texts:
+        yield text
+        if (characters := characters + len(text)) >= _CHARACTERS_PER_BATCH:
+            characters = 0
+            pause()
 
 
 def _fill(writers: dict[str, SplitWriter], routed: Iterable[Routed], tokenizer: Tokenizer | None) -> None:

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from streaming import Stream
 
 from bert_recipes.config import schema
-from bert_recipes.console import notice, say
+from bert_recipes.console import amount, notice, say
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Batch, Masker
@@ -39,8 +41,6 @@ def _stream(source: schema.Source, located: Located) -> Stream:
         weights = {"proportion": source.proportion, "repeat": source.repeat, "choose": source.samples}
     if source.validate_hash and source.validate_hash not in (hashes := located.shards[0]["hashes"]):
         raise UserError(f"validate_hash is {source.validate_hash}, but {located.name} has {hashes}. Use one of those.")
-    if source.validate_hash and not located.remote and not located.shards[0]["compression"]:
-        notice(f"validate_hash has no effect on {located.name}: it checks shards as they are fetched or unpacked.")
     return Stream(
         local=located.local,
         remote=located.remote,
@@ -53,8 +53,19 @@ def _stream(source: schema.Source, located: Located) -> Stream:
     )
 
 
+def _warn_of_a_small_disk(located: Located) -> None:
+    files = [shard["raw_data"] for shard in located.shards]
+    needed = sum(file["bytes"] for file in files if not Path(located.local, located.path, file["basename"]).exists())
+    if needed > (free := shutil.disk_usage(located.local).free):
+        notice(
+            f"A pass over {located.name} puts {amount(needed)} into {located.local}, which has {amount(free)} free. "
+            "Set the dataset's cache_limit."
+        )
+
+
 class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
-    def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int) -> None:
+    def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int, patience: float = 0) -> None:
+        """`patience` is the seconds to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
         self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
         self.mask_rate = config.mlm_probability
@@ -65,7 +76,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             raise UserError("cache_limit would delete shards that have no other copy. Set a remote, or leave it out.")
         try:
             streams = [_stream(source, located) for source, located in zip(sources, self._located, strict=True)]
-            self._cache = ShardCache(streams, config.epoch_size, config.cache_limit)
+            self._cache = ShardCache(streams, config.epoch_size, config.cache_limit, patience)
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{self._located[0].name} cannot be opened: {first_line(error)}.") from None
         orders = [self._order(number, located) for number, located in enumerate(self._located)]
@@ -110,6 +121,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
                 which = "a different window each epoch" if label == "train" else "the same window each time"
                 line += f"; samples longer than {self.max_seq_len} tokens are cut to {which}"
             say(line)
+            if located.remote and not self._cache.cache_limit:
+                _warn_of_a_small_disk(located)
             if not located.view and not located.is_text:
                 first = int(self._cache.sample_offset_per_stream[number])
                 ids = list(range(first, first + min(size, _SAMPLES_CHECKED)))
@@ -143,9 +156,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         try:
             return self._cache.get_item(sample_id)
         except (OSError, ValueError, IndexError, RuntimeError) as error:
-            shard = self._cache.shards[self._cache.spanner[sample_id][0]]
             raise UserError(
-                f"The shard {shard.dirname}/{shard.split}/{shard.raw_data.basename} cannot be read: "
+                f"The shard {self._cache.name_of(self._cache.spanner[sample_id][0])} cannot be read: "
                 f"{first_line(error)}. Restore it, then run the same command."
             ) from None
 

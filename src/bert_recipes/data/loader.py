@@ -1,7 +1,9 @@
 """One rank's batches, an epoch at a time."""
 
+import os
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Generator
@@ -11,6 +13,7 @@ from bert_recipes.config import schema
 from bert_recipes.data.dataset import MaskedDataset, Request
 from bert_recipes.data.masking import Batch
 from bert_recipes.data.order import Batching, Cursor
+from bert_recipes.data.workers import obey_only, signals_held
 from bert_recipes.errors import UserError
 
 _BATCHES_AHEAD = 100
@@ -59,6 +62,7 @@ class BatchLoader:
             "persistent_workers": config.persistent_workers,
             "timeout": config.timeout,
             "multiprocessing_context": "fork",
+            "worker_init_fn": partial(obey_only, os.getpid()),
         }
         self._batches = DataLoader(
             dataset,
@@ -87,7 +91,9 @@ class BatchLoader:
         return self.batching.steps()
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in self._batches:
+        with signals_held():
+            batches = iter(self._batches)
+        for batch in batches:
             if isinstance(batch, UserError):
                 raise batch
             if self._training:

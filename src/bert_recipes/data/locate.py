@@ -1,5 +1,6 @@
 """From a recipe's `local`, `remote` and `split` to the folder of shards to read, checked before training starts."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -12,9 +13,11 @@ from streaming.base.storage.download import CloudDownloader
 from streaming.base.util import retry
 
 from bert_recipes.config import schema
+from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.stores.outages import is_outage, unreachable
 
 COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.
 DOWNLOAD_ATTEMPTS = 2
@@ -45,14 +48,17 @@ class Located:
         return [(s["samples"], s["raw_data"]["bytes"], s["raw_data"]["hashes"].get("xxh64")) for s in self.shards]
 
 
+def _default_cache(remote: str) -> Path:
+    return Path(tempfile.gettempdir(), "bert-recipes-" + hashlib.sha256(remote.encode()).hexdigest()[:16])
+
+
 class Corpus:
     """The root of a converted corpus, on this machine or elsewhere."""
 
     def __init__(self, source: schema.Source) -> None:
         self._source = source
         remote = source.remote and (source.remote if "://" in source.remote else str(Path(source.remote).expanduser()))
-        cache = Path(tempfile.gettempdir(), "bert-recipes-" + hashlib.sha256(str(remote).encode()).hexdigest()[:16])
-        self.local = Path(source.local).expanduser() if source.local else cache
+        self.local = Path(source.local).expanduser() if source.local else _default_cache(str(remote))
         self.remote = None if not remote or Path(remote).resolve() == self.local.resolve() else remote
         self.name = self.remote or str(self.local)
         if "://" in (source.local or ""):
@@ -69,7 +75,7 @@ class Corpus:
         self.manifest = None if data is None else Manifest.parse(data, f"{self.name}/{FILE_NAME}")
 
     def _read(self, path: str) -> bytes:
-        """Always from the origin, never from the cache. Any failure is an `OSError`."""
+        """Always from the origin, never from the cache. A file that is not to be had is an `OSError`."""
         if "://" not in self.name:
             return Path(self.name, path).read_bytes()
         with tempfile.TemporaryDirectory() as folder:
@@ -81,6 +87,8 @@ class Corpus:
                 timeout = self._source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS
                 download(f"{self.name.rstrip('/')}/{path}", str(target), timeout)
             except Exception as error:  # Each storage back end has its own kinds.
+                if is_outage(error):
+                    raise unreachable(self.name, error) from None
                 raise OSError(first_line(error)) from error
             return target.read_bytes()
 
@@ -111,10 +119,15 @@ class Corpus:
         except OSError as error:
             raise UserError(self._missing(split, error)) from None
         located = Located(str(self.local), self.remote, path, view, _parse_index(index, f"{self.name}/{path}"))
-        if self.remote:
-            self._start_cache(path, index)
-        else:
+        if not self.remote:
             _check_files(located)
+            if any(shard["compression"] for shard in located.shards) and not os.access(self.local / path, os.W_OK):
+                origin = str(self.local.resolve())
+                cache = _default_cache(origin + hashlib.sha256(index).hexdigest())
+                notice(f"{located.name} is compressed and read-only, so it is unpacked into {cache}.")
+                located = dataclasses.replace(located, local=str(cache), remote=origin)
+        if located.remote:
+            _start_cache(located, index)
         return located
 
     def _view(self, views: list[View], max_seq_len: int) -> View:
@@ -142,23 +155,24 @@ class Corpus:
             "Check the path, and that convert_dataset.py ran to its end."
         )
 
-    def _start_cache(self, path: str, index: bytes) -> None:
-        """Streaming trusts whatever index it finds in the cache, and would train on another corpus's shards."""
-        cached = self.local / path / "index.json"
-        if cached.exists():
-            if _parse_index(cached.read_bytes(), str(cached.parent)) != _parse_index(index, self.name):
-                raise UserError(
-                    f"{cached.parent} holds other shards than {self.name}/{path}. "
-                    "Set data_local to an empty folder, which becomes the cache."
-                )
-            return
-        try:
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            temporary = cached.with_name(f".index.{os.getpid()}.tmp")
-            temporary.write_bytes(index)
-            temporary.replace(cached)
-        except OSError as error:
-            raise UserError(f"The cache {self.local} cannot be written ({error}). Set another data_local.") from None
+
+def _start_cache(located: Located, index: bytes) -> None:
+    """Streaming trusts whatever index it finds in the cache, and would train on another corpus's shards."""
+    cached = Path(located.local, located.path, "index.json")
+    if cached.exists():
+        if _parse_index(cached.read_bytes(), str(cached.parent)) != located.shards:
+            raise UserError(
+                f"{cached.parent} holds other shards than {located.name}. "
+                "Set data_local to an empty folder, which becomes the cache."
+            )
+        return
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        temporary = cached.with_name(f".index.{os.getpid()}.tmp")
+        temporary.write_bytes(index)
+        temporary.replace(cached)
+    except OSError as error:
+        raise UserError(f"The cache {located.local} cannot be written ({error}). Set another data_local.") from None
 
 
 def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
@@ -172,7 +186,10 @@ def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
     for shard in shards:
         if not set(COLUMNS) & set(shard["column_names"]):
             raise UserError(f"The shards in {folder} have {shard['column_names']}, but need one of {list(COLUMNS)}.")
-        if "pkl" in shard["column_encodings"]:
+        paths = [Path(file["basename"]) for file in (shard["raw_data"], shard["zip_data"]) if file]
+        if any(path.is_absolute() or ".." in path.parts for path in paths):
+            raise UserError(f"{folder}/index.json names files outside its folder. Convert the text again.")
+        if any("pkl" in encoding for encoding in shard["column_encodings"]):
             raise UserError(f"The shards in {folder} hold pickles, which can run code. Convert the text again.")
     return shards
 

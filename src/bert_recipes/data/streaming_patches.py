@@ -1,6 +1,10 @@
 """StreamingDataset for random access, with its defects mended. All use of its private parts is in this file."""
 
+import contextlib
+import glob
+import re
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +14,14 @@ import torch.distributed as dist
 from filelock import FileLock
 from streaming import Stream, StreamingDataset
 from streaming.base.dataset import _ShardState
+from streaming.base.hashing import get_hash
 
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.stores.outages import is_outage, patiently
+
+_FETCHES = 7
+_PARTIAL = re.compile(r"\.(tmp|[0-9a-fA-F]{8})")  # Streaming's ending, and boto3's.
 
 
 def _private_prefix(*_: Any) -> tuple[int, None]:
@@ -29,7 +39,10 @@ def _folder(stream: Stream) -> Path:
 class ShardCache(StreamingDataset):
     """Reads samples by number, and downloads, unpacks and evicts shards on the way. Workers must be forked."""
 
-    def __init__(self, streams: Sequence[Stream], epoch_size: int | None, cache_limit: int | str | None) -> None:
+    def __init__(
+        self, streams: Sequence[Stream], epoch_size: int | None, cache_limit: int | str | None, patience: float
+    ) -> None:
+        self._patience, self._checked = patience, set[int]()
         with mock.patch("streaming.base.dataset.get_shm_prefix", _private_prefix):
             super().__init__(streams=streams, epoch_size=epoch_size, cache_limit=cache_limit)
         # Every rank has mapped the shared memory by now, and forked workers inherit it. Without a name it goes away
@@ -46,22 +59,94 @@ class ShardCache(StreamingDataset):
     def _streams_and_shards(self) -> list[tuple[Stream, Any]]:
         return [(self.streams[index], shard) for index, shard in zip(self.stream_per_shard, self.shards, strict=True)]
 
+    def _stream(self, shard_id: int) -> Stream:
+        return self.streams[self.stream_per_shard[shard_id]]
+
+    def name_of(self, shard_id: int) -> str:
+        """Where the original is."""
+        stream, shard = self._stream(shard_id), self.shards[shard_id]
+        return f"{stream.remote or stream.local}/{stream.split}/{(shard.zip_data or shard.raw_data).basename}"
+
+    def _recount(self) -> None:
+        """Streaming counts only what this dataset fetched, but others may fill the same cache and evict from it."""
+        listings = {id(stream): {path.name for path in _folder(stream).iterdir()} for stream in self.streams}
+        usage = sum(stream.get_index_size() for stream in self.streams)
+        for shard_id, (stream, shard) in enumerate(self._streams_and_shards()):
+            size = sum(file.bytes for file in shard.file_pairs[0] if file and file.basename in listings[id(stream)])
+            if size and self._shard_states[shard_id] != _ShardState.LOCAL:
+                self._shard_access_times[shard_id] = time.time_ns()  # Someone else is reading it.
+            self._shard_states[shard_id] = _ShardState.LOCAL if size else _ShardState.REMOTE
+            usage += size
+        self.cache_usage = usage
+
+    def _fetch(self, shard_id: int) -> None:
+        stream, shard = self._stream(shard_id), self.shards[shard_id]
+        with contextlib.ExitStack() as stack:
+            if self.cache_limit:  # Eviction spans the streams.
+                stack.enter_context(FileLock(_folder(self.streams[0]) / ".evict.lock"))
+            stack.enter_context(FileLock(_folder(stream) / ".download.lock"))
+            if (_folder(stream) / shard.raw_data.basename).exists():
+                return
+            for partial in _folder(stream).glob(f"{glob.escape(shard.raw_data.basename)}.*"):
+                if stream.remote and _PARTIAL.fullmatch(partial.suffix):  # Left by a download that was killed.
+                    partial.unlink()
+            if self.cache_limit:
+                self._recount()
+            # Whoever set another state has failed or died, and Streaming would wait for it for ever.
+            self._shard_states[shard_id] = _ShardState.REMOTE
+            stack.callback(stream._downloader.clean_up)  # Or workers that are forked later would share connections.
+            try:
+                super().prepare_shard(shard_id)
+            except Exception:
+                self._discard(shard_id)
+                raise
+
+    def _discard(self, shard_id: int) -> bool:
+        """Deletes what can be fetched or unpacked again. False if the shard is its own original."""
+        stream, shard = self._stream(shard_id), self.shards[shard_id]
+        copies = shard.file_pairs[0] if stream.remote else [shard.zip_data and shard.raw_data]
+        for file in filter(None, copies):
+            (_folder(stream) / file.basename).unlink(missing_ok=True)
+        return any(copies)
+
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         """Holds a lock that other jobs see too, and that the system frees if this process dies."""
-        stream, shard = self.streams[self.stream_per_shard[shard_id]], self.shards[shard_id]
+        stream, shard = self._stream(shard_id), self.shards[shard_id]
         if (_folder(stream) / shard.raw_data.basename).exists():
             return
         try:
-            with FileLock(_folder(stream) / ".download.lock"):
-                if self._shard_states[shard_id] == _ShardState.PREPARING:
-                    # Whoever set this has failed or died, and Streaming would wait for it for ever.
-                    self._shard_states[shard_id] = _ShardState.REMOTE
-                try:
-                    super().prepare_shard(shard_id)
-                finally:
-                    stream._downloader.clean_up()  # Or workers that are forked later would share its connections.
+            patiently(lambda: self._fetch(shard_id), str(stream.remote), self._patience)
         except Exception as error:  # Each storage back end has its own kinds.
-            name = f"{stream.remote or stream.local}/{stream.split}/{(shard.zip_data or shard.raw_data).basename}"
+            fix = "Once the store is back," if is_outage(error) else "Restore it, then"
             raise UserError(
-                f"The shard {name} cannot be fetched: {first_line(error)}. Restore it, then run the same command."
+                f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. "
+                f"{fix} run the same command."
             ) from None
+
+    def _is_whole(self, shard_id: int) -> bool:
+        expected = self.shards[shard_id].raw_data
+        for attempts_left in reversed(range(_FETCHES)):
+            self.prepare_shard(shard_id)
+            try:
+                data = (_folder(self._stream(shard_id)) / expected.basename).read_bytes()
+                break
+            except FileNotFoundError:  # Another job has evicted it.
+                if not attempts_left:
+                    raise
+        kind = next(iter(sorted(expected.hashes, key=lambda kind: not kind.startswith("xxh"))), None)
+        return len(data) == expected.bytes and (kind is None or get_hash(kind, data) == expected.hashes[kind])
+
+    def get_item(self, sample_id: int, retry: int = _FETCHES) -> Any:
+        """Each process checks a shard before its first sample. Streaming would hand out damaged bytes as tokens."""
+        shard_id = self.spanner[sample_id][0]
+        if shard_id not in self._checked:
+            if not self._is_whole(shard_id):
+                if not self._discard(shard_id) or not self._is_whole(shard_id):
+                    self._discard(shard_id)
+                    raise UserError(
+                        f"The shard {self.name_of(shard_id)} is corrupt: its size or checksum is not the one in "
+                        "index.json. Restore it, then run the same command."
+                    )
+                notice(f"The local copy of {self.name_of(shard_id)} was corrupt, and has been made again.")
+            self._checked.add(shard_id)
+        return super().get_item(sample_id, retry)

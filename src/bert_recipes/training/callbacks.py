@@ -1,16 +1,12 @@
-"""What happens around each step: its learning rate and randomness before it, and checkpoints after it."""
+"""Which steps something is due at, and what each step starts with: its learning rate and its randomness."""
 
-import dataclasses
 from collections.abc import Callable
 
 import torch
 from composer import Callback, Logger, State
-from composer.utils import dist, reproducibility
+from composer.utils import dist
 
-from bert_recipes.checkpoints.folder import METRICS, RunFolder
-from bert_recipes.checkpoints.reader import Record
 from bert_recipes.config.durations import Duration
-from bert_recipes.console import say
 from bert_recipes.data.masking import scramble
 from bert_recipes.training.timeline import Timeline
 
@@ -47,31 +43,3 @@ class StepSetup(Callback):
         torch.default_generator.manual_seed(seed)
         if state.device.name == "gpu":
             torch.cuda.manual_seed(seed)
-
-
-class Saver(Callback):
-    """Writes Composer's format, with our record beside it. `replaces` go once the first new checkpoint is safe."""
-
-    def __init__(
-        self, folder: RunFolder, record: Record, timeline: Timeline, due: Due, keep: int, replaces: list[str]
-    ) -> None:
-        self._folder, self._record, self._timeline, self._due = folder, record, timeline, due
-        self._keep, self._replaces = keep, replaces
-
-    def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        if not self._due(state):
-            return
-        content = {"state": state.state_dict(), "rng": reproducibility.get_rng_state()}
-        if dist.get_global_rank() == 0:
-            step = int(state.timestamp.batch)
-            name = f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt"
-            self._folder.upload(METRICS)
-            progress = self._timeline.at(step).to_plain()
-            self._folder.save(name, content, dataclasses.replace(self._record, progress=progress))
-            if "://" not in self._folder.location:
-                self._folder.remove([old for old in self._replaces if old != name])
-            self._replaces = []
-            logger.upload_file(name, self._folder.local / name, overwrite=True)  # For wandb's log_artifacts.
-            self._folder.prune(self._keep)
-            say(f"saved {self._folder.location}/{name}")
-        dist.barrier()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from composer import Algorithm, Callback, algorithms, callbacks, loggers
+from composer.utils import dist
 from torch.nn import Module
 
 from bert_recipes.checkpoints.folder import RunFolder
@@ -55,13 +56,15 @@ def check_loggers(recipe: Recipe) -> None:
         raise UserError("loggers.wandb has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline.")
 
 
-def build_loggers(recipe: Recipe, folder: RunFolder | None) -> list[Any]:
+def build_loggers(recipe: Recipe, folder: RunFolder | None, run_id: str) -> list[Any]:
     built = []
     if recipe.loggers.wandb:
         options = to_plain(recipe.loggers.wandb)
-        options["init_kwargs"].setdefault("config", to_plain(recipe))
+        rank = dist.get_global_rank()
+        same_run = {"id": os.environ.get("WANDB_RUN_ID", run_id) + (f"-{rank}" if rank else ""), "resume": "allow"}
+        options["init_kwargs"] = {"config": to_plain(recipe), **same_run, **options["init_kwargs"]}
         built.append(loggers.WandBLogger(**options))
     if board := recipe.loggers.tensorboard:
-        beside_run = folder.local if folder and "://" not in folder.location else Path()
+        beside_run = folder.local if folder and not folder.store else Path()
         built.append(loggers.TensorboardLogger(board.log_dir or str(beside_run / "tensorboard"), board.flush_interval))
     return built

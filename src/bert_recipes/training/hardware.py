@@ -58,7 +58,7 @@ def choose_hardware(recipe: Recipe) -> Hardware:
     return Hardware(device, "amp_fp16", "this GPU has no bf16, so fp16 with loss scaling")
 
 
-def prepare_process(hardware: Hardware) -> None:
+def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # ALiBi's far attention weights underflow into denormal numbers, which many CPUs handle a hundred times slower.
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:
@@ -72,7 +72,7 @@ def prepare_process(hardware: Hardware) -> None:
     # There is a graph for training and evaluation, each with and without the last block's selection.
     torch._dynamo.config.recompile_limit = 64
     if dist.get_world_size() > 1:
-        dist.initialize_dist(hardware.composer_device, timeout=1800)
+        dist.initialize_dist(hardware.composer_device, timeout=1800 + float(recipe.store_timeout.value))
 
 
 def loader_workers(loader: Loader, hardware: Hardware) -> int:

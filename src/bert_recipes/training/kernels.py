@@ -13,9 +13,8 @@ from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.training.hardware import Hardware
-from bert_recipes.training.microbatch import trial_step
 from bert_recipes.training.models import baseline_attention
-from bert_recipes.training.objective import MaskedLM
+from bert_recipes.training.objective import MaskedLM, trial_step
 
 _COMPILED_TOLERANCE = 0.15  # Of a gradient's norm. Rounding in bf16 stays below it, and a wrong mask does not.
 _LOSS_SCALE = 1024  # Keeps fp16 gradients from underflowing.

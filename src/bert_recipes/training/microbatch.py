@@ -8,16 +8,18 @@ from functools import partial
 
 import numpy as np
 import torch
-from composer.core import get_precision_context
 from composer.utils import dist
 
+from bert_recipes.console import notice, say
+from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tensor_memory import estimate_peak
 from bert_recipes.training.hardware import Hardware
 from bert_recipes.training.memory import available_memory
-from bert_recipes.training.objective import MaskedLM
+from bert_recipes.training.objective import MaskedLM, trial_step
+from bert_recipes.training.plan import Plan
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
 _SPARE_GPU_MEMORY = 0.05
@@ -37,13 +39,6 @@ def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
         return batch_size
     sizes = [0, *sorted({-(-batch_size // parts) for parts in range(2, batch_size + 1)} - {batch_size})]
     return sizes[bisect.bisect_left(sizes, True, lo=1, key=lambda size: not fits(size)) - 1]
-
-
-def trial_step(objective: MaskedLM, precision: str, batch: Batch) -> None:
-    """Leaves the model's own gradients alone."""
-    with get_precision_context(precision):
-        loss = objective(batch)
-    torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
 
 
 def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) -> bool:
@@ -89,3 +84,38 @@ def settle_microbatch(
             "lower max_seq_len, or use a smaller model or a larger machine."
         )
     return size, f"auto: a worst-case batch of this size fits in {where}"
+
+
+def choose_microbatches(plan: Plan, objective: MaskedLM) -> tuple[int, int]:
+    """For training and for evaluation."""
+    recipe, ranks = plan.recipe, dist.get_world_size()
+
+    def settle(asked: int | str, loader: BatchLoader, most: int | None = None) -> tuple[int, str]:
+        rows = -(-loader.batching.batch_size // ranks)
+        if isinstance(asked, int):
+            return min(asked, rows), "as asked" if asked <= rows else f"{asked} was asked, but a rank has only {rows}"
+        dataset = loader.dataset
+        batch_of = partial(
+            worst_case, length=dataset.max_seq_len, mask_rate=dataset.mask_rate, token=plan.tokenizer.mask_id
+        )
+        return settle_microbatch(objective, plan.hardware, min(most or rows, rows), batch_of)
+
+    # Dropout is drawn a microbatch at a time, so only the same size repeats an interrupted run exactly.
+    record = plan.start.own_record
+    same_batch = record and record.recipe["global_train_batch_size"] == recipe.global_train_batch_size
+    earlier = record.microbatch_size if record and same_batch and record.ranks == ranks else None
+    was_auto = record is not None and record.recipe["device_train_microbatch_size"] == "auto"
+    size, reason = settle(recipe.device_train_microbatch_size, plan.train_loader, earlier if was_auto else None)
+    rows = recipe.global_train_batch_size // ranks
+    say(f"microbatch: {size} of each rank's {rows} sequences a step ({reason})")
+    if record and same_batch and size != earlier:
+        notice(
+            f"The run had microbatches of {record.microbatch_size} on {record.ranks} rank(s), and now has {size} on "
+            f"{ranks}. Dropout and rounding will differ, so the resume is not exact."
+        )
+    if plan.eval_loader is None:
+        return size, size
+    is_longer = plan.eval_loader.dataset.max_seq_len > plan.train_loader.dataset.max_seq_len
+    if recipe.device_eval_batch_size == "auto" and not is_longer:
+        return size, size
+    return size, settle(recipe.device_eval_batch_size, plan.eval_loader)[0]

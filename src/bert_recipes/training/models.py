@@ -1,5 +1,6 @@
 """The tokenizer, the config and the model that a recipe and its checkpoint call for."""
 
+import pickle
 from typing import Any
 
 import torch
@@ -54,7 +55,10 @@ def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
     if not (name := recipe.model.pretrained_model_name):
         return {"model_type": "bert"}
     try:
-        return PretrainedConfig.get_config_dict(name)[0] or AutoConfig.from_pretrained(name).to_dict()
+        return (
+            PretrainedConfig.get_config_dict(name)[0]
+            or AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict()
+        )
     except (OSError, ValueError) as error:
         raise UserError(
             f"model.pretrained_model_name '{name}' gives no config: {first_line(error)}. "
@@ -185,13 +189,14 @@ def baseline_attention(recipe: Recipe, config: PretrainedConfig) -> tuple[str, s
 
 
 def _build_baseline(recipe: Recipe, config: PretrainedConfig, pretrained: bool) -> Any:
-    options = {"attn_implementation": baseline_attention(recipe, config)[0], "torch_dtype": torch.float32}
+    attention = baseline_attention(recipe, config)[0]
+    options = {"attn_implementation": attention, "torch_dtype": torch.float32, "trust_remote_code": False}
     if not pretrained:
         return AutoModelForMaskedLM.from_config(config, **options)
     name = recipe.model.pretrained_model_name
     try:
         model, report = AutoModelForMaskedLM.from_pretrained(name, config=config, output_loading_info=True, **options)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
         raise UserError(f"The weights of {name} cannot be loaded: {first_line(error)}. Check the name.") from None
     missing = report["missing_keys"]
     if any(key.startswith(model.base_model_prefix + ".") for key in missing):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from composer import ComposerModel, DataSpec
+from composer.core import get_precision_context
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
@@ -104,6 +105,13 @@ class MaskedLM(ComposerModel):
 
     def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
         metric.update(outputs, batch.masked)
+
+
+def trial_step(objective: MaskedLM, precision: str, batch: Batch) -> None:
+    """Leaves the model's own gradients alone."""
+    with get_precision_context(precision):
+        loss = objective(batch)
+    torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
 
 
 def data_spec(loader: BatchLoader) -> DataSpec:

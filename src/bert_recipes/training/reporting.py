@@ -10,6 +10,7 @@ from composer import Callback, Logger, State
 from composer.loggers import LoggerDestination
 from composer.utils import dist
 
+from bert_recipes.checkpoints.files import disk_errors
 from bert_recipes.checkpoints.folder import METRICS, RunFolder
 from bert_recipes.console import say
 from bert_recipes.training.callbacks import Due
@@ -42,6 +43,11 @@ def lines_up_to(text: str, step: int) -> str:
     return "".join(kept)
 
 
+def has_evaluation(text: str, step: int) -> bool:
+    lines = map(json.loads, lines_up_to(text, step).splitlines())
+    return any(line["step"] == step and "eval_loss" in line for line in lines)
+
+
 class Reporter(Callback):
     """Comes after the monitors among the callbacks, so that their values for a step are in."""
 
@@ -56,7 +62,7 @@ class Reporter(Callback):
         if self._path:
             # JSON has no NaN.
             finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
-            with self._path.open("a", encoding="utf-8") as file:
+            with disk_errors(self._path), self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(finite) + "\n")
 
     def fit_start(self, state: State, logger: Logger) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
-from bert_recipes.checkpoints.reader import Checkpoint, Origin
+from bert_recipes.checkpoints.reader import Checkpoint, Origin, Record
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.data.order import Cursor
@@ -26,13 +26,18 @@ class Start:
     phase: int = 1
     origins: tuple[Origin, ...] = ()
 
+    @property
+    def own_record(self) -> Record | None:
+        """What this same run stored before it was interrupted."""
+        return self.checkpoint.record if self.restarted and self.checkpoint else None
+
 
 def choose_start(recipe: Recipe) -> Start:
     """Reads only. Nothing is written until the whole recipe has been checked."""
     folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
     if recipe.load_path:
         return _from_load_path(recipe, recipe.load_path, folder)
-    if folder is None or not folder.checkpoints():
+    if folder is None or not folder.traces():
         return Start(folder)
     if not recipe.autoresume:
         _check_overwrite(recipe, folder)

@@ -21,14 +21,14 @@ _TRAINING_KEYS = (
 )
 
 
-def has_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> bool:
-    """False, after saying so, for the same command run again after its end."""
+def check_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> None:
+    """Only the same command, run again after its end, may have none."""
     stop, whole = timeline.absolute(recipe.stop_at or recipe.max_duration), recipe.max_duration
     if timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
         raise UserError(f"stop_at={recipe.stop_at} is past max_duration={whole}. Lower it, or leave it out.")
     checkpoint, step = start.checkpoint, timeline.start.step
     if checkpoint is None or timeline.last_step > step:
-        return True
+        return
     finished = timeline.total_steps <= step
     if not start.restarted:
         fix = "Raise max_duration, or pass load_mode=new_phase" if finished else "Leave out stop_at to go on from there"
@@ -39,11 +39,15 @@ def has_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> bool:
             f"The run that wrote {checkpoint.path} has no step left, so the change to {', '.join(changed)} would "
             f"have no effect. To train on, raise {'max_duration' if finished else 'stop_at'}. {NEW_RUN}"
         )
-    if finished:
-        say(f"The run is already finished, at step {step:,}: {checkpoint.path}")
+
+
+def describe_end(start: Start, timeline: Timeline) -> None:
+    """For a run that had no step left."""
+    where = f"at step {timeline.start.step:,}: {start.checkpoint and start.checkpoint.path}"
+    if timeline.total_steps <= timeline.start.step:
+        say(f"The run is already finished, {where}")
     else:
-        say(f"The run has already reached stop_at, at step {step:,}: {checkpoint.path}. Leave out stop_at to go on.")
-    return False
+        say(f"The run has already reached stop_at, {where}. Leave out stop_at to go on.")
 
 
 def describe_start(recipe: Recipe, start: Start, timeline: Timeline, data_fingerprint: str) -> None:
@@ -82,5 +86,8 @@ def describe_start(recipe: Recipe, start: Start, timeline: Timeline, data_finger
         return
     moved = start.folder.location != str(recipe.save_folder).rstrip("/")
     say(f"saving to: {start.folder.location}" + (f", as {recipe.save_folder} holds an earlier run" if moved else ""))
-    if "://" in start.folder.location and recipe.save_num_checkpoints_to_keep > 0:
-        notice("save_num_checkpoints_to_keep has no effect in an object store, which keeps all, as in Composer.")
+    if (store := start.folder.store) and (keep := recipe.save_num_checkpoints_to_keep) > 0:
+        if store.can_delete:
+            notice(f"Unlike stock Composer, this keeps only the newest {keep} checkpoints in the store too.")
+        else:
+            notice("save_num_checkpoints_to_keep has no effect in this kind of store, which keeps all.")

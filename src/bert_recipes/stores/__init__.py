@@ -1,0 +1,1 @@
+"""Object stores: reaching them, waiting out their outages, and keeping two writers apart."""

@@ -1,0 +1,78 @@
+"""How ranks agree on an ending while their main threads may be stuck in a collective: through c10d's key-value store.
+
+Any rank may post a notice. Rank 0 then saves, calls the roll to find ranks that are gone, and posts the verdict.
+The store lives in rank 0, so for the others its loss means that rank 0 is gone.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from torch.distributed import DistError, PrefixStore, TCPStore
+
+from bert_recipes.supervision.endings import Ending, vanished
+
+_ANSWER_SECONDS = 5.0  # A live rank answers within a fraction of a second.
+_SILENCE = timedelta(minutes=5)
+
+
+class Board:
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._rank, self._others = rank, range(1, ranks)
+        client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_SILENCE)
+        self._store = PrefixStore(f"bert-recipes-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
+        self._lost = False
+
+    def _get(self, *keys: str) -> Ending | None:
+        try:
+            found = None if self._lost else next((key for key in keys if self._store.check([key])), None)
+            if found:
+                return Ending.from_json(self._store.get(found))
+        except DistError:
+            self._lost = True
+        return vanished(0) if self._lost else None
+
+    def _set(self, key: str, ending: Ending) -> None:
+        """The first value stays."""
+        with contextlib.suppress(DistError):
+            if not self._lost:
+                self._store.compare_set(key, "", ending.to_json())
+
+    def post(self, ending: Ending) -> None:
+        self._set("stop" if ending.is_stop else "failure", ending)
+
+    def notice(self) -> Ending | None:
+        """The first failure, since later ones follow from it. Otherwise the first stop."""
+        return self._get("failure", "stop")
+
+    def roll_call(self) -> Ending | None:
+        return self._get("roll call")
+
+    def _missing(self, key: str, ranks: set[int]) -> set[int]:
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while (ranks := {rank for rank in ranks if not self._get(f"{key} {rank}")}) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return ranks
+
+    def decide(self, ending: Ending, judge: Callable[[Ending], Ending]) -> Ending:
+        """Rank 0's part. `judge` makes the verdict out of the root cause."""
+        self._set("roll call", ending)
+        gone = self._missing("here", {*self._others})
+        verdict = judge(vanished(min(gone)) if gone else ending)
+        self._set("verdict", verdict)
+        self._missing("told", {*self._others} - gone)  # The store must outlive their reading.
+        return verdict
+
+    def await_verdict(self, ending: Ending) -> Ending:
+        """The other ranks' part."""
+        self._set(f"here {self._rank}", ending)
+        while not (verdict := self._get("verdict")):
+            time.sleep(0.05)
+        self._set(f"told {self._rank}", ending)
+        return verdict
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost

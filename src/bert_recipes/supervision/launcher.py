@@ -1,0 +1,137 @@
+"""`bert-recipes train`: starts this machine's ranks, passes signals on, and has the last word on how they ended."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from bert_recipes.console import notice
+from bert_recipes.supervision import endings
+from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
+
+REPORT_FD = "BERT_RECIPES_REPORT_FD"  # Names a file without a name, to which the ranks append lines of JSON.
+_COMPOSER_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Node:
+    """This machine's place in the run."""
+
+    ranks: int
+    world_size: int
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int | None = None
+
+
+def find_launcher(grace_period: float) -> tuple[int | None, float]:
+    """For a rank: the id of the launcher that started it, if one did, and the grace period that it really has."""
+    if REPORT_FD in os.environ:
+        return int(os.environ[REPORT_FD + "_OWNER"]), grace_period
+    command: list[str] = []
+    with contextlib.suppress(psutil.Error):
+        command = psutil.Process(os.getppid()).cmdline()
+    if "RANK" not in os.environ or "composer" not in [Path(word).name for word in command[:3]]:
+        return None, grace_period
+    if grace_period > _COMPOSER_GRACE_SECONDS:
+        notice("The composer launcher cuts grace_period to 30s. For more, start the run with `bert-recipes train`.")
+    return os.getppid(), min(grace_period, _COMPOSER_GRACE_SECONDS)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _start(command: Sequence[str], node: Node, report_fd: int) -> dict[int, subprocess.Popen[bytes]]:
+    shared = {
+        "WORLD_SIZE": node.world_size,
+        "LOCAL_WORLD_SIZE": node.ranks,
+        "NODE_RANK": node.node_rank,
+        "MASTER_ADDR": node.master_addr,
+        "MASTER_PORT": node.master_port or _free_port(),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        REPORT_FD: report_fd,
+        REPORT_FD + "_OWNER": os.getpid(),
+    }
+    processes = {}
+    for local_rank in range(node.ranks):
+        rank = node.node_rank * node.ranks + local_rank
+        own = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": local_rank}.items()}
+        processes[rank] = subprocess.Popen(command, env={**os.environ, **own}, pass_fds=[report_fd])
+    return processes
+
+
+def _wait(processes: dict[int, subprocess.Popen[bytes]], signals: list[int], grace_period: float) -> list[int]:
+    """Until all have exited. Gives the ranks that had to be killed."""
+
+    def running() -> list[int]:
+        return [rank for rank, process in processes.items() if process.poll() is None]
+
+    while running() and not signals and not any(process.returncode for process in processes.values()):
+        time.sleep(0.05)
+    for process in processes.values():
+        process.send_signal(signals[0] if signals else signal.SIGTERM)
+    deadline = time.monotonic() + grace_period
+    while running() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    late = running()
+    for process in processes.values():
+        process.kill()
+        process.wait()
+    return late
+
+
+def _cause(statuses: dict[int, int], reported: list[Ending]) -> Ending | None:
+    """A rank that died unheard comes first: what the others report follows from it."""
+    aftermath = next((ending.aftermath for ending in reported if ending.aftermath), "")
+    for rank, status in statuses.items():
+        if status < 0 and -status not in STOP_SIGNALS:
+            return Ending(1, endings.vanished(rank, -status).message, rank, aftermath=aftermath)
+    if failures := [ending for ending in reported if not ending.is_stop]:
+        return failures[0]
+    for rank, status in statuses.items():
+        if 0 < status < 128:
+            return Ending(status, f"It exited with status {status}. Its own output is above.", rank)
+    early = [endings.stopped(abs(status) % 128, rank) for rank, status in statuses.items() if status]
+    return next(iter([*reported, *early]), None)
+
+
+def supervise(
+    command: Sequence[str], node: Node, grace_period: float, write_failure: Callable[[str, str], None]
+) -> int:
+    """Gives the exit status. `write_failure` takes the run's folder and the text."""
+    signals: list[int] = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: signals.append(number))
+    with tempfile.TemporaryFile("a+") as reports:
+        processes = _start(command, node, reports.fileno())
+        late = _wait(processes, signals, grace_period)
+        reports.seek(0)
+        news = [json.loads(line) for line in reports if line.endswith("}\n")]
+    statuses = {rank: process.returncode for rank, process in processes.items() if rank not in late}
+    reported = [Ending(**line["ending"]) for line in news if "ending" in line]
+    ending = _cause(statuses, reported)
+    if late and not ending:
+        overrun = f"The ranks were killed when grace_period={grace_period:g}s ran out, so the last steps may be lost."
+        ending = endings.stopped(signals[0], late[0])
+        ending = Ending(ending.status, ending.message, ending.rank, aftermath=overrun)
+    if ending is None:
+        return 0
+    folder = next((line["folder"] for line in news if "folder" in line), None)
+    if folder and not ending.is_stop and ending not in reported:
+        with contextlib.suppress(Exception):  # The disk or the store may be what failed. It is printed anyway.
+            write_failure(folder, ending.text() + "\n")
+    print(ending.text(name_rank=node.world_size > 1 or ending not in reported), file=sys.stderr, flush=True)
+    return ending.status

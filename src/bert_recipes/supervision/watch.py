@@ -1,0 +1,179 @@
+"""One rank's watch over its run: it hears signals and the other ranks, and sees an early end through.
+
+A stop normally happens in the main thread, at the step's end. A thread stands by for when that takes too long, or
+when the main thread is stuck. Python runs signal handlers in the main thread only, so signals come through a pipe.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from bert_recipes.console import is_local_leader
+from bert_recipes.errors import first_line
+from bert_recipes.supervision import endings
+from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
+from bert_recipes.supervision.launcher import REPORT_FD, find_launcher
+
+if TYPE_CHECKING:
+    from bert_recipes.supervision.board import Board
+
+_POLL_SECONDS = 0.2
+_WAIT_FOR_LEADER_SECONDS = 20
+
+
+def _leave_to_the_watch(*_: object) -> None:
+    """A handler must be set for Python to write the signal into the pipe."""
+
+
+class Watch:
+    """A context around a run. The run fills in the attributes as it gets further."""
+
+    def __init__(self, grace_period: float) -> None:
+        self._rank, self._ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        self._launcher, self.grace_period = find_launcher(grace_period)
+        self.signal = 0  # The first stop signal that this process got.
+        self.allowance: Callable[[], float] = lambda: 0.0  # Seconds that the step may go on after a signal.
+        self.rescue: Callable[[], str] = lambda: ""  # Saves the last completed step, and says what came of it.
+        self.memory_advice: Callable[[], str] = lambda: ""
+        self.cleanup = contextlib.ExitStack()  # Closed only after the rescue, which needs the folder's lock.
+        self._write_failure: Callable[[str], None] | None = None
+        self._board: Board | None = None
+        self._concluding, self._closed = threading.Lock(), False
+
+    def __enter__(self) -> "Watch":
+        self._pipe = os.pipe()
+        os.set_blocking(self._pipe[1], False)
+        self._earlier_pipe = signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
+        self._earlier_handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        self.take_signals()
+        self._thread = threading.Thread(target=self._stand_by, daemon=True)
+        self._thread.start()
+        return self
+
+    def take_signals(self) -> None:
+        """To be called again after Composer is imported, which sets handlers of its own."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, _leave_to_the_watch)
+
+    def join_ranks(self) -> None:
+        """To be called once the process group exists."""
+        if self._ranks > 1:
+            from bert_recipes.supervision.board import Board
+
+            self._board = Board(self._rank, self._ranks)
+
+    def record_failures(self, location: str, write: Callable[[str], None]) -> None:
+        self._write_failure = write
+        self._tell_launcher(folder=location)
+
+    def _tell_launcher(self, **news: Any) -> bool:
+        """False if no launcher of ours is listening."""
+        if REPORT_FD not in os.environ or os.getppid() != self._launcher:
+            return False
+        with contextlib.suppress(OSError):  # Its file is on a disk that may be full.
+            line = (json.dumps(news) + "\n").encode()
+            return os.write(int(os.environ[REPORT_FD]), line) == len(line)
+        return False
+
+    def _listen(self) -> None:
+        heard = os.read(self._pipe[0], 256) if select.select(self._pipe[:1], [], [], _POLL_SECONDS)[0] else b""
+        orphaned = self._launcher and os.getppid() != self._launcher
+        number = next((n for n in heard if n in STOP_SIGNALS), signal.SIGHUP if orphaned else 0)
+        if number and not self.signal:
+            self.signal = number
+            if self._board:
+                self._board.post(endings.stopped(number, self._rank))
+
+    def _stand_by(self) -> None:
+        deadline = None
+        while not self._closed:
+            self._listen()
+            ending = endings.stopped(self.signal, self._rank) if self.signal else None
+            if self._board:
+                ending = self._board.roll_call() if self._rank else self._board.notice()
+            if ending and ending.is_stop and not (self._board and self._rank):
+                deadline = deadline or time.monotonic() + self.allowance()
+                if time.monotonic() < deadline:
+                    continue
+            if ending and not self._closed and self._concluding.acquire(blocking=False):
+                try:
+                    ending = self._conclude(ending)
+                    self._report(ending)
+                finally:
+                    os._exit(ending.status)
+
+    def _conclude(self, ending: Ending) -> Ending:
+        board = self._board
+        if board is None:
+            return self._recorded(self._rescued(ending))
+        board.post(ending)
+        if self._rank:
+            verdict = board.await_verdict(ending)
+            return self._recorded(verdict) if board.is_lost else verdict
+        ending = self._rescued(board.notice() or ending)
+
+        def judge(cause: Ending) -> Ending:
+            return self._recorded(dataclasses.replace(cause, aftermath=ending.aftermath))
+
+        return board.decide(ending, judge)
+
+    def _rescued(self, ending: Ending) -> Ending:
+        try:
+            return dataclasses.replace(ending, aftermath=self.rescue())
+        except Exception as error:  # Whatever broke the run may break this too, and must stay the root cause.
+            return dataclasses.replace(ending, aftermath=f"The last step could not be saved: {first_line(error)}.")
+
+    def _recorded(self, ending: Ending) -> Ending:
+        if self._write_failure and not ending.is_stop:
+            with contextlib.suppress(Exception):  # The disk or the store may be what failed. It is printed anyway.
+                self._write_failure(ending.text() + "\n")
+        return ending
+
+    def _report(self, ending: Ending) -> None:
+        if self._tell_launcher(ending=dataclasses.asdict(ending)):
+            return
+        if self._board is None and not is_local_leader() and not ending.is_stop:
+            # Only the first rank's output reaches the terminal, and the launcher ends it as soon as another rank
+            # exits. It will most likely meet the same mistake, so it gets the time to say so.
+            select.select(self._pipe[:1], [], [], _WAIT_FOR_LEADER_SECONDS)
+        elif not is_local_leader() and not (self._board and self._board.is_lost):
+            return
+        print(ending.text(name_rank=self._ranks > 1), file=sys.stderr, flush=True)
+
+    def finish(self) -> None:
+        """To be called when all work is saved, and before the ranks part: rank 0 may now leave without alarm."""
+        self._concluding.acquire()  # If the thread has it, that thread ends the process.
+        self._closed = True
+        os.write(self._pipe[1], b"\0")
+        self._thread.join()
+        self._concluding.release()
+        with contextlib.suppress(BlockingIOError):
+            os.set_blocking(self._pipe[0], False)
+            os.read(self._pipe[0], 256)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.finish()
+        ending = None
+        try:
+            with self.cleanup:
+                if isinstance(error, Exception):
+                    ending = self._conclude(endings.of_exception(error, self._rank, self.memory_advice()))
+                elif isinstance(error, SystemExit) and error.code in [128 + number for number in STOP_SIGNALS]:
+                    ending = endings.stopped(int(error.code) - 128, self._rank)  # Composer's handler, at its import.
+                if ending:  # Raised inside the clean-up, so that wandb marks the run as unfinished.
+                    self._report(ending)
+                    raise SystemExit(ending.status) from None
+        finally:
+            signal.set_wakeup_fd(self._earlier_pipe)
+            for number, handler in self._earlier_handlers.items():
+                signal.signal(number, handler)
+            for end in self._pipe:
+                os.close(end)

@@ -1,0 +1,173 @@
+"""From a checked `Plan` to the Trainer. This is the one place where a Trainer is built."""
+
+import copy
+import json
+import uuid
+from typing import Any
+
+import torch
+from composer import Evaluator, Event, Trainer
+from composer.utils import dist, reproducibility
+
+from bert_recipes.checkpoints.folder import METRICS, RECIPE
+from bert_recipes.checkpoints.reader import Record
+from bert_recipes.checkpoints.weights import load_moments, load_weights
+from bert_recipes.config.load import to_yaml
+from bert_recipes.config.parsing import to_plain
+from bert_recipes.console import notice, say
+from bert_recipes.training import components
+from bert_recipes.training.callbacks import Due, StepSetup, every
+from bert_recipes.training.disk import check_room, checkpoint_bytes
+from bert_recipes.training.guards import DivergenceGuard
+from bert_recipes.training.health import Health
+from bert_recipes.training.kernels import compile_blocks
+from bert_recipes.training.microbatch import choose_microbatches
+from bert_recipes.training.models import build_model
+from bert_recipes.training.objective import MaskedLM, data_spec
+from bert_recipes.training.plan import Plan
+from bert_recipes.training.reporting import Reporter, lines_up_to
+from bert_recipes.training.saving import Retention, Saver
+
+
+def build_trainer(plan: Plan) -> Trainer:
+    recipe, start, timeline = plan.recipe, plan.start, plan.timeline
+    objective = _objective(plan)
+    optimizer = components.build_optimizer(recipe, objective)
+    retention = _retention(plan) if dist.get_global_rank() == 0 else None
+    if start.folder and retention:
+        size = checkpoint_bytes(objective, optimizer, plan.tokenizer.to_files())
+        check_room(recipe, start.folder, timeline, size, len({*retention.names} - {*retention.spared}))
+    microbatch, eval_microbatch = choose_microbatches(plan, objective)
+    compile_blocks(recipe, plan.hardware, objective, plan.train_loader, microbatch)
+    if start.checkpoint and start.mode != "weights":
+        load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
+    _prepare_folder(plan)
+
+    record, health, saver = _record(plan, microbatch), _health(plan), None
+    evaluation_due: Due = every(recipe.eval_interval, timeline) if plan.eval_loader else lambda state: False
+    if start.folder and retention:
+        replaces = [] if start.restarted else start.folder.checkpoints()
+        due = every(recipe.save_interval, timeline)
+        saver = Saver(start.folder, record, timeline, due, evaluation_due, retention, health, replaces)
+    console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
+    reporter = Reporter(start.folder, timeline, console)
+    callbacks = [StepSetup(timeline, recipe.seed), *components.build_monitors(recipe, plan.hardware), reporter]
+    callbacks += [DivergenceGuard(health, saver, timeline.last_step), *([saver] if saver else [])]
+    trainer = Trainer(
+        model=objective,
+        optimizers=optimizer,
+        train_dataloader=data_spec(plan.train_loader),
+        eval_dataloader=_evaluator(plan, evaluation_due, eval_microbatch),
+        max_duration=f"{timeline.last_step}ba",
+        device_train_microbatch_size=microbatch,
+        accumulate_train_batch_on_tokens=True,
+        # DistributedDataParallel regroups its buckets after a process's first step. With over two ranks that
+        # changes the order of the sums, and so a restart would change the weights. This sums each tensor alone.
+        ddp_sync_strategy="forced_sync" if plan.hardware.device.type == "cpu" and record.ranks > 2 else None,
+        spin_dataloaders=False,
+        algorithms=components.build_algorithms(recipe),
+        callbacks=callbacks,
+        loggers=[reporter.monitors, *components.build_loggers(recipe, start.folder, record.run_id)],
+        progress_bar=recipe.progress_bar,
+        python_log_level=recipe.python_log_level,
+        run_name=recipe.run_name,
+        seed=recipe.seed,
+        device=plan.hardware.composer_device,
+        precision=plan.hardware.precision,
+    )
+    _restore_clock(plan, trainer.state)
+    return trainer
+
+
+def _objective(plan: Plan) -> MaskedLM:
+    recipe, config = plan.recipe, plan.config
+    reproducibility.seed_all(recipe.seed)
+    model = build_model(recipe, config, plan.start, plan.hardware.precision)
+    if plan.start.checkpoint:
+        load_weights(model, plan.start.checkpoint, plan.tokenizer.size)
+        plan.start.checkpoint.weights.clear()  # The plan lives as long as the run.
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    say(f"model: {recipe.model.name}, {config.num_hidden_layers} x {config.hidden_size}, {parameters:,} parameters")
+    alibi, length = recipe.algorithms.alibi, plan.train_loader.dataset.max_seq_len
+    training_length = max(round(length * alibi.train_sequence_length_scaling), 1) if alibi else None
+    objective = MaskedLM(model, plan.tokenizer.pad_id, recipe.train_loader.pin_memory, training_length)
+    return objective.to(plan.hardware.device)
+
+
+def _evaluator(plan: Plan, due: Due, microbatch: int) -> Evaluator | None:
+    if plan.eval_loader is None:
+        return None
+    return Evaluator(
+        label="eval",
+        dataloader=data_spec(plan.eval_loader),
+        eval_interval=lambda state, event: event == Event.BATCH_END and due(state),
+        device_eval_microbatch_size=microbatch,
+    )
+
+
+def _record(plan: Plan, microbatch: int) -> Record:
+    config = json.loads(plan.config.to_json_string(use_diff=False))
+    config.pop("attention_backend", None)  # A matter of this machine, not of the model.
+    earlier, threads = plan.start.own_record, torch.get_num_threads()
+    if earlier and earlier.threads != threads and plan.hardware.device.type == "cpu":
+        notice(f"The run had {earlier.threads} thread(s) a rank and now has {threads}, so the resume is not exact.")
+    return Record(
+        recipe=to_plain(plan.recipe),
+        model_config=config,
+        tokenizer_name=plan.tokenizer.name,
+        tokenizer_files=plan.tokenizer.to_files(),
+        data_fingerprint=plan.train_loader.dataset.fingerprint,
+        microbatch_size=microbatch,
+        ranks=dist.get_world_size(),
+        phase=plan.start.phase,
+        origins=list(plan.start.origins),
+        total_steps=plan.timeline.total_steps,
+        run_id=earlier.run_id if earlier else uuid.uuid4().hex[:16],
+        threads=threads,
+    )
+
+
+def _retention(plan: Plan) -> Retention | None:
+    folder, earlier, keep = plan.start.folder, plan.start.own_record, plan.recipe.save_num_checkpoints_to_keep
+    if folder is None or earlier is None:
+        return folder and Retention(folder, keep)
+    return Retention(folder, keep, [n for n in folder.checkpoints() if n in earlier.checkpoints], earlier.spared)
+
+
+def _health(plan: Plan) -> Health:
+    if (earlier := plan.start.own_record) is None:
+        return Health()
+    if earlier.recipe["train_loader"]["dataset"]["mlm_probability"] != plan.train_loader.dataset.mask_rate:
+        return Health(earlier.health["sound_step"])  # The loss has another level now.
+    return Health(**earlier.health)
+
+
+def _prepare_folder(plan: Plan) -> None:
+    folder = plan.start.folder
+    if folder and dist.get_global_rank() == 0:
+        earlier = folder.read_text(METRICS) if plan.start.restarted else ""
+        folder.write_text(METRICS, lines_up_to(earlier, plan.timeline.start.step))
+        effective = copy.deepcopy(plan.recipe)  # A checkpoint's sizes may have taken the place of the recipe's.
+        for name, value in to_plain(effective.model.model_config).items():
+            if value is not None:
+                setattr(effective.model.model_config, name, getattr(plan.config, name))
+        folder.write_text(RECIPE, to_yaml(effective))
+    dist.barrier()
+    if folder and not folder.store and not all(dist.all_gather_object((folder.local / RECIPE).exists())):
+        notice(
+            f"Some nodes do not see {folder.location}. To resume, they will need a copy of its newest checkpoint. "
+            "A save_folder on a shared disk or on s3:// needs no copying."
+        )
+
+
+def _restore_clock(plan: Plan, state: Any) -> None:
+    checkpoint = plan.start.checkpoint
+    if checkpoint is None:
+        return
+    if plan.start.mode == "resume":
+        state.timestamp.load_state_dict({**state.timestamp.state_dict(), **checkpoint.timestamp})
+        if plan.train_loader.cursor.offset == 0 and state.timestamp.batch_in_epoch > 0:
+            state.timestamp = state.timestamp.to_next_epoch()
+        if scale := next(iter(checkpoint.state.get("scaler", {}).values()), None):
+            state.scaler.load_state_dict(scale)
+    checkpoint.state.pop("optimizers", None)

@@ -1,0 +1,55 @@
+"""The room that a run's checkpoints will take, against the room that there is."""
+
+import shutil
+
+from torch import nn
+
+from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import amount, notice, say
+from bert_recipes.errors import UserError
+from bert_recipes.optim.adamw import FusedDecoupledAdamW
+from bert_recipes.optim.muon import Muon
+from bert_recipes.training.timeline import Timeline
+
+_BYTES_BESIDE_TENSORS = 1024  # For each tensor: its entries in the archive and in the pickle.
+
+
+def checkpoint_bytes(model: nn.Module, optimizer: FusedDecoupledAdamW | Muon, tokenizer_files: dict[str, str]) -> int:
+    total = sum(len(text.encode()) for text in tokenizer_files.values())
+    for parameter in model.parameters():
+        moments = optimizer.moment_names(parameter) if parameter.requires_grad else ()
+        total += parameter.nbytes * (1 + len({*moments} - {"step"})) + _BYTES_BESIDE_TENSORS * (1 + len(moments))
+    return total
+
+
+def _saves(recipe: Recipe, timeline: Timeline) -> int | None:
+    """How many checkpoints are still to come. None if that depends on the clock."""
+    interval, first, last = timeline.absolute(recipe.save_interval), timeline.start.step, timeline.last_step
+    if last == first or not interval.value:
+        return min(last - first, 1)
+    if interval.unit == "sec":
+        return None
+    before, after = (timeline.at(step).value(interval.unit) // interval.value for step in (first, last - 1))
+    return min(after - before + 1, last - first)
+
+
+def check_room(recipe: Recipe, folder: RunFolder, timeline: Timeline, size: int, present: int) -> None:
+    """`present` checkpoints of this run are there already, and will be pruned in their turn."""
+    keep, saves = recipe.save_num_checkpoints_to_keep, _saves(recipe, timeline)
+    if folder.store:
+        count, fix = min(1, 1 if saves is None else saves), "Make room, or point TMPDIR at a larger disk"
+    elif keep > 0:  # An old one goes only when the next one is whole.
+        count = max(keep + 1 - present, 1)
+        count, fix = min(count, count if saves is None else saves), "Make room, or lower save_num_checkpoints_to_keep"
+    else:
+        count, fix = 2 if saves is None else saves, "Set save_num_checkpoints_to_keep=2, or raise save_interval"
+    usage = shutil.disk_usage(folder.local)
+    if not usage.total:
+        return notice(f"The disk of {folder.local} does not tell its size. Checkpoints need {amount(count * size)}.")
+    room = f"{count:,} x {amount(size)} = {amount(count * size)}, and {folder.local} has {amount(usage.free)} free"
+    if count * size > usage.free:
+        raise UserError(f"There is too little disk space: checkpoints need {room}. {fix}.")
+    say(f"disk: checkpoints need {room}")
+    if saves is None and keep < 0 and not folder.store:
+        notice(f"All checkpoints are kept, and the disk is full after {usage.free // size:,} of them. {fix}.")

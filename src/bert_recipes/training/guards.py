@@ -1,0 +1,76 @@
+"""Callbacks that end a run early, or warn of it: on divergence, and when a stop has been asked for."""
+
+import torch
+from composer import Callback, Logger, State
+from composer.core import Precision
+from composer.utils import dist
+
+from bert_recipes.console import notice
+from bert_recipes.errors import UserError
+from bert_recipes.supervision.endings import Stopped
+from bert_recipes.supervision.watch import Watch
+from bert_recipes.training.health import BAD_STEPS_ALLOWED, HIGH_STEPS_BEFORE_WARNING, Health
+from bert_recipes.training.saving import Saver
+
+
+class DivergenceGuard(Callback):
+    """Comes before the saver. Gradients and losses are the same on all ranks, so they act alike without talking."""
+
+    def __init__(self, health: Health, saver: Saver | None, last_step: int) -> None:
+        self._health, self._saver, self._last_step = health, saver, last_step
+        self._finite_gradient = True
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        if state.precision == Precision.AMP_FP16:  # Loss scaling overflows on purpose, and skips those steps itself.
+            return
+        gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
+        self._finite_gradient = bool(torch.nn.utils.get_total_norm(gradients, foreach=True).isfinite())
+        if not self._finite_gradient:
+            state.model.zero_grad(set_to_none=True)  # The optimizer then leaves weights and moments as they are.
+
+    def _way_back(self) -> str:
+        return self._saver.way_back() if self._saver else "Lower optimizer.lr, or add algorithms.gradient_clipping."
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if dist.get_global_rank():
+            return
+        health, step, was_high = self._health, int(state.timestamp.batch), self._health.high_steps
+        health.observe(step, state.total_loss_dict["loss/train/total"], self._finite_gradient)
+        if health.bad_steps > (1 if step == self._last_step else BAD_STEPS_ALLOWED):
+            raise UserError(
+                f"The run has diverged: the loss or its gradient is not finite from step "
+                f"{step - health.bad_steps + 1:,} to step {step:,}. {self._way_back()}"
+            )
+        if health.bad_steps == 1:
+            notice(f"The loss or its gradient is not finite at step {step:,}, so that update is skipped.")
+        if was_high < health.high_steps == HIGH_STEPS_BEFORE_WARNING:
+            if self._saver:
+                self._saver.spare_last_good()
+            notice(
+                f"The loss has risen from {health.lowest:.2f} to {health.average:.2f} since step "
+                f"{health.sound_step:,}, and stays there. The run goes on, but may have collapsed. "
+                f"Its last good checkpoint is spared from pruning. {self._way_back()}"
+            )
+
+
+class Stopper(Callback):
+    """Ends the run on all ranks at the same point, once any of them has had a signal. Comes after the saver."""
+
+    def __init__(self, watch: Watch, last_step: int) -> None:
+        self._watch, self._last_step = watch, last_step
+
+    def _agree(self, state: State) -> None:
+        number = self._watch.signal
+        if dist.get_world_size() > 1:
+            highest = state.device.tensor_to_device(torch.tensor([number]))
+            dist.all_reduce(highest, "MAX")
+            number = int(highest)
+        if number:
+            raise Stopped(number)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if state.timestamp.batch < self._last_step:
+            self._agree(state)
+
+    def eval_batch_start(self, state: State, logger: Logger) -> None:
+        self._agree(state)

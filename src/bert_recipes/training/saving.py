@@ -1,0 +1,146 @@
+"""When checkpoints are written and which ones are kept. Only rank 0 does this, with no help from the others."""
+
+import dataclasses
+import random
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from composer import Callback, Logger, State
+
+from bert_recipes.checkpoints.folder import METRICS, RunFolder, step_of
+from bert_recipes.checkpoints.reader import Record
+from bert_recipes.console import say
+from bert_recipes.errors import UserError
+from bert_recipes.training.callbacks import Due
+from bert_recipes.training.health import Health
+from bert_recipes.training.timeline import Timeline
+
+_LONGEST_UPDATE_SECONDS = 10  # It is longer only when a rank has died in it.
+
+
+class Retention:
+    """The checkpoints that this run wrote, oldest first. No other file is ever removed."""
+
+    def __init__(self, folder: RunFolder, keep: int, names: Sequence[str] = (), spared: Sequence[str] = ()) -> None:
+        self._folder, self._keep = folder, keep
+        self.names, self.spared = list(names), list(spared)
+
+    def last_before(self, step: int) -> str | None:
+        return next((name for name in reversed(self.names) if step_of(name) < step), None)
+
+    def prune(self, sound_step: int) -> None:
+        """A checkpoint is proved good only by a sound step after it, so the last such one is kept as well."""
+        if self._keep > 0:
+            kept = {*self.names[-self._keep :], *self.spared, self.last_before(sound_step)}
+            for name in [name for name in self.names if name not in kept]:
+                self._folder.remove(name)
+                self.names.remove(name)
+
+
+@dataclasses.dataclass(eq=False)
+class Saver(Callback):
+    """Writes Composer's format, with our record beside it.
+
+    Weights and moments change only between the end of the backward pass and the end of the step. At any other time
+    they are those of the last completed step, and `rescue` can save them, even from another thread.
+    """
+
+    folder: RunFolder
+    record: Record
+    timeline: Timeline
+    due: Due
+    evaluation_due: Due
+    retention: Retention
+    health: Health
+    replaces: list[str]  # An overwritten run's checkpoints, which go once the first new one is safe.
+
+    def __post_init__(self) -> None:
+        self.slowest_save = 0.0
+        self._turn, self._updating = threading.Condition(), False
+        self._tried_step, self._owed = self.timeline.start.step, False
+        self._composer: tuple[State, Logger] | None = None
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        with self._turn:  # A rescue in another thread ends the training here, and has the cores to itself.
+            pass
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        with self._turn:
+            self._updating = True
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        """Before the evaluation, which may be long, so that nothing is lost with it."""
+        with self._turn:
+            self._updating, self._composer = False, (state, logger)
+            self._turn.notify_all()
+            self.record.evaluation_due = self.evaluation_due(state)
+            self._owed = self._owed or self.due(state)
+            is_last = int(state.timestamp.batch) == self.timeline.last_step
+            self.retention.prune(self.health.sound_step)
+            if self._owed and (is_last or not self.health.bad_steps):
+                self._save(state, logger)
+            if is_last:
+                self._prune_for_the_last_time()
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        with self._turn:
+            self.folder.secure(METRICS)
+
+    def _prune_for_the_last_time(self) -> None:
+        if not self.health.bad_steps and not self.health.high_steps:
+            self.retention.prune(sound_step=self._tried_step + 1)
+
+    def _save(self, state: State, logger: Logger) -> None:
+        began, step = time.monotonic(), int(state.timestamp.batch)
+        self._tried_step, self._owed = step, False
+        if not all(parameter.isfinite().all() for parameter in state.model.parameters()):
+            raise UserError(f"The weights are not finite after step {step:,}, so they are not saved. {self.way_back()}")
+        name, retention = f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt", self.retention
+        record = dataclasses.replace(
+            self.record,
+            progress=self.timeline.at(step).to_plain(),
+            health=dataclasses.asdict(self.health),
+            checkpoints=[*retention.names, name],
+            spared=retention.spared,
+        )
+        # Only stock Composer reads `rng`. Here, randomness is a function of the step.
+        rng = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+        self.folder.save(name, {"state": state.state_dict(), "rng": [rng]}, record)
+        retention.names.append(name)
+        while self.replaces:
+            if (old := self.replaces.pop()) != name:
+                self.folder.remove(old)
+        logger.upload_file(name, self.folder.local / name, overwrite=True)  # For wandb's log_artifacts.
+        self.folder.drop_staged()
+        self.slowest_save = max(self.slowest_save, time.monotonic() - began)
+        say(f"saved {self.folder.location}/{name}")
+
+    def spare_last_good(self) -> None:
+        if (name := self.retention.last_before(self.health.sound_step)) and name not in self.retention.spared:
+            self.retention.spared.append(name)
+
+    def way_back(self) -> str:
+        fix = "a lower optimizer.lr, or algorithms.gradient_clipping.clipping_threshold=1"
+        if name := self.retention.last_before(self.health.sound_step):
+            return f"The last good checkpoint is {self.folder.location}/{name}. Go on with it as load_path and {fix}."
+        return f"This run has no good checkpoint. Start it again in another save_folder with {fix}."
+
+    def rescue(self, seconds: float) -> str:
+        """Saves the last completed step, if it is sound and still there. No step follows this."""
+        self.folder.wait_out_outages(seconds)
+        self._turn.acquire()
+        if threading.current_thread() is not threading.main_thread():
+            self._turn.wait_for(lambda: not self._updating, _LONGEST_UPDATE_SECONDS)
+        if self.health.bad_steps:
+            return ""
+        if self._composer and not self._updating and int(self._composer[0].timestamp.batch) > self._tried_step:
+            self._save(*self._composer)
+        if not self.retention.names:
+            return "No step has been saved."
+        newest = self.retention.names[-1]
+        if step_of(newest) == self._tried_step:
+            self._prune_for_the_last_time()
+        return f"Step {step_of(newest):,} is saved in {self.folder.location}/{newest}."

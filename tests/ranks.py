@@ -1,0 +1,103 @@
+"""Real ranks in processes of their own, forked from one that has imported the stack, so that they start at once."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from bert_recipes.cli.train import run_rank
+from bert_recipes.training.callbacks import StepSetup
+from bert_recipes.training.objective import MaskedLM
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["bert_recipes.training.run", "bert_recipes.cli.train"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Fault:
+    """What befalls `rank` in training step `step`, or else in its `evaluation`-th evaluation microbatch."""
+
+    actions: str
+    step: int = 0
+    evaluation: int = 0
+    rank: int = 0
+
+    def strike(self):
+        for action in self.actions.split():
+            if action == "hang":
+                time.sleep(600)
+            elif action == "raise":
+                raise KeyError("the root cause")
+            elif action == "oom":
+                torch.empty(2**50)
+            else:  # A signal's name, with `group:` before it for this rank's loader workers too.
+                (os.killpg if ":" in action else os.kill)(os.getpid(), signal.Signals[action.rpartition(":")[2]])
+                time.sleep(0.3)
+
+    def install(self, patch=setattr):
+        begin, evaluate, calls = StepSetup.batch_start, MaskedLM.eval_forward, []
+
+        def batch_start(setup, state, logger):
+            begin(setup, state, logger)
+            if state.timestamp.batch + 1 == self.step:
+                self.strike()
+
+        def eval_forward(model, batch):
+            calls.append(None)
+            if len(calls) == self.evaluation:
+                self.strike()
+            return evaluate(model, batch)
+
+        patch(StepSetup, "batch_start", batch_start)
+        patch(MaskedLM, "eval_forward", eval_forward)
+
+
+def _rank(arguments, environment, folder, log, fault):
+    os.setsid()
+    os.environ.update(environment)
+    os.chdir(folder)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    if fault:
+        fault.install()
+    run_rank(["test/main", *arguments])
+
+
+def run_ranks(*arguments, ranks=2, fault=None, nodes=False):
+    """Each rank's exit status, and each one's output. With `nodes`, every rank has a disk of its own."""
+    shared = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    processes, logs = [], [Path(f"rank{rank}.log").absolute() for rank in range(ranks)]
+    for rank, log in enumerate(logs):
+        folder = Path(f"node{rank}" if nodes else ".").absolute()
+        folder.mkdir(exist_ok=True)
+        place = (0, 1, rank) if nodes else (rank, ranks, 0)
+        own = dict(zip(("LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"), map(str, place), strict=True))
+        environment = {**shared, **own, "RANK": str(rank), "TMPDIR": str(folder)}
+        job = ([*map(str, arguments)], environment, folder, log, fault if fault and fault.rank == rank else None)
+        processes.append(CONTEXT.Process(target=_rank, args=job))
+        processes[-1].start()
+    try:
+        for process in processes:
+            process.join(120)
+        return [process.exitcode for process in processes], [log.read_text() for log in logs]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def finish_on_ranks(*arguments, **options):
+    statuses, outputs = run_ranks(*arguments, **options)
+    assert set(statuses) == {0}, "\n".join(outputs)
+    return outputs[0]
