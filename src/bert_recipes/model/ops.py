@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .products import on_cpu_in_fp32, product
+from .products import LayerGradient, on_cpu_in_fp32, product
 
 ROWS_PER_CHUNK = 384
 
@@ -64,42 +64,38 @@ class _DecoderLoss(torch.autograd.Function):
     """Works through the rows in chunks and takes the gradients on the way, so the logits never exist whole."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
-        ctx.padding, weight, bias = len(weight) - vocab, weight[:vocab], bias[:vocab]
-        loss, grad_states, grad_table = states.new_zeros(()), [], None
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+        loss, grad_states, table = states.new_zeros(()), [], LayerGradient()
         chunks = max(-(-len(states) // ROWS_PER_CHUNK), 1)
         for chunk, target in zip(states.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
             logits = product(chunk, weight, bias)
             loss -= torch.log_softmax(logits, 1, out=logits).gather(1, target).sum()
             grad = logits.exp_().scatter_add_(1, target, logits.new_full(target.shape, -1))
             grad_states.append(product(grad, weight.T))
-            # (hidden + 1, vocab), so that only the small matrix is transposed. The row of ones gives the bias's part.
-            part = product(F.pad(chunk, (0, 1), value=1).T, grad.T)
-            grad_table = part if grad_table is None else grad_table.add_(part)
-            del logits, grad, part  # Before the next chunk's are made.
-        ctx.save_for_backward(torch.cat(grad_states), grad_table)
+            table.add(chunk, grad)
+            del logits, grad  # Before the next chunk's are made.
+        ctx.save_for_backward(torch.cat(grad_states), *table.of_weight_and_bias())
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_states, table = ctx.saved_tensors
-        vocab = table.shape[1]
-        grad_weight = table.new_empty(vocab + ctx.padding, len(table) - 1)
-        grad_weight[vocab:] = 0
-        grad_weight[:vocab].copy_(table[:-1].T).mul_(grad)
-        return grad_states * grad, grad_weight, F.pad(table[-1] * grad, (0, ctx.padding)), None, None
+        return *(saved * grad for saved in ctx.saved_tensors), None
+
+
+def _without_padding_ids(bias: Tensor, vocab: int) -> Tensor:
+    """Makes the ids from `vocab` on impossible. They stay in the products, which are faster on aligned rows."""
+    if vocab < len(bias):
+        bias = F.pad(bias[:vocab], (0, len(bias) - vocab), value=-1e4)  # Finite in fp16, and exp() of it is 0.
+    return bias
 
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The summed cross-entropy of `states @ weight.T + bias` over the first `vocab` ids."""
     if on_cpu_in_fp32(states) and torch.is_grad_enabled():
-        return _DecoderLoss.apply(states, weight, bias, targets, vocab)
+        return _DecoderLoss.apply(states, weight, _without_padding_ids(bias, vocab), targets)
     return F.cross_entropy(decoder_logits(states, weight, bias, vocab).float(), targets, reduction="sum")
 
 
 def decoder_logits(states: Tensor, weight: Tensor, bias: Tensor, vocab: int) -> Tensor:
-    """Logits for the whole padded table, with the ids from `vocab` on made impossible."""
-    if vocab < len(bias):
-        bias = F.pad(bias[:vocab], (0, len(bias) - vocab), value=-1e4)  # Finite in fp16, and exp() of it is 0.
-    return F.linear(states, weight, bias)
+    return F.linear(states, weight, _without_padding_ids(bias, vocab))

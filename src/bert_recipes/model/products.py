@@ -36,10 +36,32 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def _suits_onednn(x: Tensor) -> bool:
+    watched = _get_current_dispatch_mode() is not None  # PyTorch's FLOP counter would not know oneDNN's operator.
+    return USE_ONEDNN and x.numel() > 0 and not watched
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd. `weight` may be a transposed view at no cost, but `x` is then copied."""
-    watched = _get_current_dispatch_mode() is not None  # PyTorch's FLOP counter would not know oneDNN's operator.
-    return (onednn_linear if USE_ONEDNN and x.numel() and not watched else F.linear)(x, weight, bias)
+    return (onednn_linear if _suits_onednn(x) else F.linear)(x, weight, bias)
+
+
+class LayerGradient:
+    """The gradient of a linear layer with many more outputs than inputs, summed over chunks of rows."""
+
+    def __init__(self) -> None:
+        self._sums: list[Tensor] = []
+
+    def add(self, x: Tensor, grad: Tensor) -> None:
+        if _suits_onednn(x):  # Transposed, so that it is the small matrix which oneDNN copies.
+            part = onednn_linear(x.T, grad.T).T
+            weight = self._sums[0].add_(part) if self._sums else part
+        else:
+            weight = self._sums[0].addmm_(grad.T, x) if self._sums else grad.T @ x
+        self._sums = [weight, self._sums[1].add_(grad.sum(0)) if self._sums else grad.sum(0)]
+
+    def of_weight_and_bias(self) -> list[Tensor]:
+        return [part.contiguous() for part in self._sums]
 
 
 class _Linear(torch.autograd.Function):

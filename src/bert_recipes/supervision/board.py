@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from torch.distributed import DistError, PrefixStore, TCPStore
 
@@ -22,7 +23,7 @@ class Board:
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._others = rank, range(1, ranks)
         client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_SILENCE)
-        self._store = PrefixStore(f"bert-recipes-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
+        self._store: Any = PrefixStore(f"bert-recipes-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
         self._lost = False
 
     def _get(self, *keys: str) -> Ending | None:

@@ -130,7 +130,7 @@ def _record(plan: Plan, microbatch: int) -> Record:
 def _retention(plan: Plan) -> Retention | None:
     folder, earlier, keep = plan.start.folder, plan.start.own_record, plan.recipe.save_num_checkpoints_to_keep
     if folder is None or earlier is None:
-        return folder and Retention(folder, keep)
+        return Retention(folder, keep) if folder else None
     return Retention(folder, keep, [n for n in folder.checkpoints() if n in earlier.checkpoints], earlier.spared)
 
 
