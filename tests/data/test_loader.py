@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -256,6 +257,11 @@ class TestStreamingPatches:
         assert len(rows(loader)) == 60
         assert list(Path("/dev/shm").glob(f"{loader.dataset._cache._shm_prefix_int}*")) == []
         assert os.listdir("temp") == []  # noqa: PTH208
+        name = str(loader.dataset._cache._shm_prefix_int)
+        assert name in Path("/proc/self/maps").read_text()
+        del loader
+        gc.collect()
+        assert name not in Path("/proc/self/maps").read_text()
 
     @pytest.mark.parametrize("workers", [0, 1])
     def test_a_failed_download_is_named_and_can_be_tried_again(self, open_loader, workers):

@@ -1,5 +1,6 @@
 """StreamingDataset for random access, with its defects mended. All use of its private parts is in this file."""
 
+import atexit
 import contextlib
 import glob
 import re
@@ -51,6 +52,7 @@ class ShardCache(StreamingDataset):
         for array in (*arrays, self._shard_states, self._shard_access_times):
             for segment in array.shm.created_shms:
                 segment.unlink()
+            atexit.unregister(array.shm.cleanup)  # It would keep two descriptors open for each, to the process's end.
         # Streaming's lock file would be a new one in the temporary folder for each run.
         written = [stream for stream, shard in self._streams_and_shards() if stream.remote or shard.compression]
         self.fetches = bool(written)

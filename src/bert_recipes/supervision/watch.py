@@ -8,12 +8,12 @@ import contextlib
 import dataclasses
 import json
 import os
-import select
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
 from bert_recipes.console import is_local_leader
@@ -84,7 +84,7 @@ class Watch:
         return False
 
     def _listen(self) -> None:
-        heard = os.read(self._pipe[0], 256) if select.select(self._pipe[:1], [], [], _POLL_SECONDS)[0] else b""
+        heard = os.read(self._pipe[0], 256) if wait(self._pipe[:1], _POLL_SECONDS) else b""
         orphaned = self._launcher and os.getppid() != self._launcher
         number = next((n for n in heard if n in STOP_SIGNALS), signal.SIGHUP if orphaned else 0)
         if number and not self.signal:
@@ -143,7 +143,7 @@ class Watch:
         if self._board is None and not is_local_leader() and not ending.is_stop:
             # Only the first rank's output reaches the terminal, and the launcher ends it as soon as another rank
             # exits. It will most likely meet the same mistake, so it gets the time to say so.
-            select.select(self._pipe[:1], [], [], _WAIT_FOR_LEADER_SECONDS)
+            wait(self._pipe[:1], _WAIT_FOR_LEADER_SECONDS)
         elif not is_local_leader() and not (self._board and self._board.is_lost):
             return
         print(ending.text(name_rank=self._ranks > 1), file=sys.stderr, flush=True)

@@ -35,7 +35,8 @@ class DivergenceGuard(Callback):
         if dist.get_global_rank():
             return
         health, step, was_high = self._health, int(state.timestamp.batch), self._health.high_steps
-        health.observe(step, state.total_loss_dict["loss/train/total"], self._finite_gradient)
+        loss = state.total_loss_dict["loss/train/total"]
+        health.observe(step, loss, self._finite_gradient)
         if health.bad_steps > (1 if step == self._last_step else BAD_STEPS_ALLOWED):
             raise UserError(
                 f"The run has diverged: the loss or its gradient is not finite from step "
@@ -47,7 +48,7 @@ class DivergenceGuard(Callback):
             if self._saver:
                 self._saver.spare_last_good()
             notice(
-                f"The loss has risen from {health.lowest:.2f} to {health.average:.2f} since step "
+                f"The loss has risen from {health.lowest:.2f} to {loss:.2f} since step "
                 f"{health.sound_step:,}, and stays there. The run goes on, but may have collapsed. "
                 f"Its last good checkpoint is spared from pruning. {self._way_back()}"
             )

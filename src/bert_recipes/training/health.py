@@ -26,7 +26,8 @@ class Health:
             return
         if loss:  # A step with no masked token says nothing about the level.
             self.weight = _MEMORY * self.weight + 1
-            self.average += (loss - self.average) / self.weight
+            capped = min(loss, self.lowest + 3 * RISE)  # So that a short spike, however high, is no lasting rise.
+            self.average += (capped - self.average) / self.weight
             if self.weight > 0.5 / (1 - _MEMORY):  # Until then it is an average of too few.
                 self.lowest = min(self.lowest, self.average)
         if self.average > self.lowest + RISE:

@@ -90,8 +90,8 @@ class Saver(Callback):
             self.folder.secure(METRICS)
 
     def _prune_for_the_last_time(self) -> None:
-        if not self.health.bad_steps and not self.health.high_steps:
-            self.retention.prune(sound_step=self._tried_step + 1)
+        in_doubt = self.health.bad_steps or self.health.high_steps
+        self.retention.prune(self.health.sound_step if in_doubt else self._tried_step + 1)
 
     def _save(self, state: State, logger: Logger) -> None:
         began, step = time.monotonic(), int(state.timestamp.batch)
