@@ -2,10 +2,10 @@ import gzip
 from pathlib import Path
 
 import pytest
-from helpers import convert, refusal, stored, write_lines
-
 from bert_recipes.corpus.files import ReadOptions, read_documents
 from bert_recipes.corpus.sources import open_source
+from helpers import convert, refusal, stored, write_lines
+
 from bert_recipes.errors import UserError
 
 

@@ -7,5 +7,6 @@ mlm_probability: 0.15
 
 model:
   name: hf_bert
+  sparse_head: false # As transformers has it. `true` gives the same loss faster.
   model_config:
     attention_probs_dropout_prob: 0.1

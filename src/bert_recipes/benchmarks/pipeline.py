@@ -11,11 +11,11 @@ from composer import Callback, Logger, State
 
 from bert_recipes.benchmarks.report import Row, ratios, spread
 from bert_recipes.config.schema import Recipe
-from bert_recipes.corpus.convert import convert
-from bert_recipes.corpus.files import ReadOptions
-from bert_recipes.corpus.sources import open_source
+from bert_recipes.corpus.convert import Job, convert
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.corpus.writers import ShardFormat
+from bert_recipes.readers.files import ReadOptions
+from bert_recipes.readers.sources import open_source
 from bert_recipes.training.assembly import build_trainer
 from bert_recipes.training.components import build_optimizer
 from bert_recipes.training.plan import make_plan
@@ -74,7 +74,7 @@ def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:
     for _ in range(rounds):
         start, sequences = time.perf_counter(), 0
         while sequences < _SEQUENCES_PER_ROUND:
-            sequences += len(next(batches).lengths)
+            sequences += next(batches).samples
         speeds.append(sequences / (time.perf_counter() - start))
     return [{"workers": recipe.train_loader.num_workers, "sequences_per_second": spread(speeds)}]
 
@@ -100,7 +100,7 @@ def measure_conversion(inputs: Sequence[str], tokenizer_name: str, rounds: int) 
 
     def whole() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            convert(source, Path(folder), ["train"], ShardFormat(tokenizer, (128, 512)))
+            convert(Job(source, ["train"], ShardFormat(tokenizer, (128, 512))), Path(folder))
 
     def bare() -> None:
         for start in range(0, len(documents), _DOCUMENTS_PER_BARE_BATCH):

@@ -1,12 +1,11 @@
-"""Writing files so that a kill or a full disk never leaves half of one under its name."""
+"""A run's files on a disk that may fill up, or have no links."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
+from bert_recipes.durable import replacing
 from bert_recipes.errors import UserError, first_line
 
 
@@ -24,33 +23,6 @@ def disk_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
-def flush_to_disk(path: Path) -> None:
-    """For a folder, this makes its renames outlast the machine."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def replacing(path: Path, temporary: Path) -> Iterator[IO[bytes]]:
-    """The file gets its name only once it is whole and on the disk."""
-    try:
-        with disk_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with temporary.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-    with contextlib.suppress(OSError):  # Not every file system can flush a folder.
-        flush_to_disk(path.parent)
-
-
 def point_at(link: Path, target: Path) -> None:
     """Makes `link` a link to its neighbour `target`, or a copy: mounted buckets and some drives have no links."""
     temporary = link.with_name(f".{link.name}.tmp")
@@ -58,7 +30,7 @@ def point_at(link: Path, target: Path) -> None:
     try:
         temporary.symlink_to(target.name)
     except OSError:
-        with replacing(link, temporary) as file, target.open("rb") as original:
+        with disk_errors(link), replacing(link, temporary) as file, target.open("rb") as original:
             shutil.copyfileobj(original, file)
     else:
         temporary.replace(link)

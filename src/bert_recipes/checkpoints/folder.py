@@ -15,9 +15,10 @@ from typing import IO, Any
 import torch
 from composer.utils import get_file
 
-from bert_recipes.checkpoints.files import disk_errors, flush_to_disk, point_at, replacing
+from bert_recipes.checkpoints.files import disk_errors, point_at
 from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Damaged, Record, read_checkpoint
 from bert_recipes.console import notice
+from bert_recipes.durable import flush_to_disk, replacing
 from bert_recipes.errors import UserError
 from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.store import Store, reaching
@@ -181,7 +182,8 @@ class RunFolder:
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:
         # One name for all checkpoints, so that what a kill leaves behind is overwritten.
-        with replacing(self.local / name, self.local / f".{name if step_of(name) < 0 else 'checkpoint'}.tmp") as file:
+        temporary = self.local / f".{name if step_of(name) < 0 else 'checkpoint'}.tmp"
+        with disk_errors(self.local / name), replacing(self.local / name, temporary) as file:
             yield file
         self.secure(name)
 

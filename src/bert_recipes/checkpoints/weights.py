@@ -1,13 +1,14 @@
 """A checkpoint's tensors into a model and its optimizer. Nothing is left out silently."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.optim.adamw import FusedDecoupledAdamW
-from bert_recipes.optim.muon import Muon
+from bert_recipes.optim.groups import Resumable
 
 _PER_TOKEN = ("word_embeddings.weight", "predictions.decoder.weight", "predictions.decoder.bias", "predictions.bias")
 _DERIVED = ("position_ids", ".alibi")  # Buffers that the model works out for itself.
@@ -38,7 +39,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, tokens: int) -> None:
             "Use the model and algorithms settings that it was trained with."
         )
     unused = [key for key in stored if key not in wanted and not key.endswith(_DERIVED)]
-    if in_encoder := [key for key in unused if ".encoder." in key]:
+    if in_encoder := [key for key in unused if re.search(r"\.encoder\.|\.\d+\.", key)]:
         raise UserError(
             f"{checkpoint.path} has {len(in_encoder)} weights that this model has no place for, such as "
             f"{in_encoder[0]}. Use the model and algorithms settings that it was trained with."
@@ -51,7 +52,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, tokens: int) -> None:
             wanted[key].copy_(_fitted(checkpoint, key, stored[key], wanted[key], tokens))
 
 
-def load_moments(model: nn.Module, optimizer: FusedDecoupledAdamW | Muon, checkpoint: Checkpoint, tokens: int) -> None:
+def load_moments(model: nn.Module, optimizer: Resumable, checkpoint: Checkpoint, tokens: int) -> None:
     """Only the running averages and their step count. The learning rate and the rest stay the recipe's."""
     moments = checkpoint.moments
     for key, parameter in model.named_parameters():

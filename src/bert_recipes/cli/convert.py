@@ -1,17 +1,17 @@
-"""`convert_dataset.py` and `bert-recipes convert`."""
+"""`convert_dataset.py`, which is `bert-recipes convert`, and `bert-recipes merge`."""
 
-import codecs
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.cli.reading import add_reading_flags, open_dataset
 from bert_recipes.console import say
-from bert_recipes.corpus.files import ReadOptions
-from bert_recipes.corpus.sources import open_source
-from bert_recipes.corpus.splits import DEFAULT_VAL_FRACTION
+from bert_recipes.corpus.manifest import Manifest
+from bert_recipes.corpus.routing import DEFAULT_VAL_FRACTION, SMALL_SPLITS, Selection
 from bert_recipes.errors import UserError
+from bert_recipes.readers.sources import Source
 
 if TYPE_CHECKING:
     from bert_recipes.corpus.writers import ShardFormat
@@ -24,18 +24,21 @@ _EXAMPLES = """examples:
 
 def _parser(prog: str | None) -> Parser:
     parser = Parser(prog=prog, description="Convert text into MDS shards for pre-training.", epilog=_EXAMPLES)
+    add_reading_flags(parser, required=True)
     add = parser.add_argument
-    add("--dataset", nargs="+", required=True, help=".txt or .jsonl files (or .gz), folders of them, or one hub id")
-    add("--data_subset", help="the subset of a hub data set, such as en")
     add("--out_root", required=True, help="the folder to write to, local or s3://")
     add("--splits", nargs="+", help="train, train_small, val, val_small (default: train val; hub: train_small too)")
     add("--val_fraction", type=float, help=f"held out if there is no validation split (default {DEFAULT_VAL_FRACTION})")
     add("--tokenizer", help="a hub id or a folder; without it the shards hold text")
     add("--max_seq_len", nargs="+", type=int, help="a view is written for each length (default: 128 512)")
     add("--compression", help="for the shards, such as zstd")
-    add("--documents", choices=["auto", "line", "block", "file"], default="auto", help="what a document is in a .txt")
-    add("--text_column", default=ReadOptions.text_column, help="the JSON key or column that holds the text")
-    add("--encoding", default=ReadOptions.encoding, help="of files with no byte-order mark (default: utf-8)")
+    add("--min_length", type=int, metavar="N", help="skip documents of fewer than N characters")
+    add("--deduplicate", action="store_true", help="skip exact copies, and training documents that are in validation")
+    add("--pack", action="store_true", help="fill samples with several short documents, which never see each other")
+    add("--allow_unknown", action="store_true", help="go on though over 5%% of the tokens are unknown")
+    add("--workers", type=int, help="threads that tokenize (default: one for each core)")
+    add("--part", type=int, metavar="I", help="convert only share I, from 0, for `bert-recipes merge`")
+    add("--num_parts", type=int, metavar="N", help="with --part: how many shares there are")
     add("--concat_tokens", type=int, metavar="N", help="join documents end to end into sequences of N tokens")
     add("--bos_text", help="with --concat_tokens: put before each document")
     add("--eos_text", help="with --concat_tokens: put after each document (default: the tokenizer's separator)")
@@ -44,7 +47,8 @@ def _parser(prog: str | None) -> Parser:
 
 
 def _check(args: Namespace) -> None:
-    needs = {"max_seq_len": "tokenizer", "concat_tokens": "tokenizer"}
+    needs = dict.fromkeys(("max_seq_len", "concat_tokens", "pack", "allow_unknown"), "tokenizer")
+    needs |= {"part": "num_parts", "num_parts": "part"}
     needs |= dict.fromkeys(("bos_text", "eos_text", "no_wrap"), "concat_tokens")
     for flag, needed in needs.items():
         value = getattr(args, flag)
@@ -54,10 +58,29 @@ def _check(args: Namespace) -> None:
         raise UserError("--max_seq_len and --concat_tokens both set the length. Keep one of them.")
     if args.val_fraction is not None and not 0 < args.val_fraction < 1:
         raise UserError(f"--val_fraction is {args.val_fraction}, but must be above 0 and below 1.")
-    try:
-        codecs.lookup(args.encoding)
-    except LookupError:
-        raise UserError(f"--encoding {args.encoding} is unknown. Use a name such as utf-8 or cp1252.") from None
+    if args.pack and args.concat_tokens is not None:
+        raise UserError("--pack keeps documents apart, and --concat_tokens joins them. Keep one of them.")
+    for flag, least in (("min_length", 0), ("workers", 1), ("num_parts", 1)):
+        if getattr(args, flag) is not None and getattr(args, flag) < least:
+            raise UserError(f"--{flag} must be at least {least}.")
+    if args.num_parts:
+        if not 0 <= args.part < args.num_parts:
+            raise UserError(f"--part is {args.part}, but {args.num_parts} parts go from 0 to {args.num_parts - 1}.")
+        if small := SMALL_SPLITS.keys() & (args.splits or ()):
+            raise UserError(f"{min(small)} is made whole, not in parts. Add it to the merged corpus afterwards.")
+        if "://" in args.out_root:
+            raise UserError("Parts are merged on a disk. Give a local --out_root, and upload the merged corpus.")
+
+
+def _check_for_hdf5(args: Namespace, source: Source) -> None:
+    if not args.tokenizer:
+        raise UserError("HDF5 shards hold token ids. Name their vocabulary, as in --tokenizer bert-base-uncased.")
+    for flag in ("concat_tokens", "pack", "min_length"):
+        if getattr(args, flag):
+            raise UserError(f"--{flag} is for text. The sequences of HDF5 shards are kept as they are. Leave it out.")
+    if args.max_seq_len and sorted({*args.max_seq_len}) != source.lengths:
+        lengths = " and ".join(map(str, source.lengths))
+        raise UserError(f"The HDF5 shards give views of their own lengths, {lengths}. Leave out --max_seq_len.")
 
 
 def _shard_format(args: Namespace) -> "ShardFormat":
@@ -72,10 +95,23 @@ def _shard_format(args: Namespace) -> "ShardFormat":
         return ShardFormat(compression=args.compression)
     tokenizer = Tokenizer(args.tokenizer)
     if args.concat_tokens is None:
-        return ShardFormat(tokenizer, tuple(sorted({*(args.max_seq_len or _DEFAULT_LENGTHS)})), None, args.compression)
+        lengths = tuple(sorted({*(args.max_seq_len or _DEFAULT_LENGTHS)}))
+        return ShardFormat(tokenizer, lengths, None, args.compression, args.pack)
     before, after = (tokenizer.encode_marker(text or "") for text in (args.bos_text, args.eos_text))
     how = Concatenation(args.concat_tokens, before, after if before or after else tokenizer.suffix, not args.no_wrap)
     return ShardFormat(tokenizer, (), how, args.compression)
+
+
+def _print_totals(manifest: Manifest, splits: Sequence[str], where: str) -> None:
+    for name, split in ((name, manifest.splits[name]) for name in splits if name in manifest.splits):
+        views = "".join(f", {v.sequences:,} sequences at {v.max_seq_len}" for v in split.views if v.max_seq_len)
+        tokens = "" if split.tokens is None else f", {split.tokens:,} tokens"
+        say(f"{name}: {split.documents:,} documents{tokens}{views}")
+    if manifest.part:
+        say(f"Wrote {where}. Once all {manifest.part.count} parts are done: bert-recipes merge PART... --out_root DIR")
+    else:
+        key = "data_remote" if "://" in where else "data_local"
+        say(f"Wrote {where}. Next: bert-recipes train mosaic-bert-small {key}={where}")
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
@@ -83,26 +119,36 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
         args = _parser(prog).parse_args(argv)
         _check(args)
         root = Path(args.out_root).expanduser()
-        options = ReadOptions(args.documents, args.text_column, args.encoding)
-        source = open_source(args.dataset, args.data_subset, options, root)
-        default_splits = ["train", "train_small", "val"] if source.is_hub else ["train", "val"]
+        source = open_dataset(args, root)
+        if source.lengths:
+            _check_for_hdf5(args, source)
+        part = (args.part, args.num_parts) if args.num_parts else None
+        default_splits = ["train", "train_small", "val"] if source.is_hub and not part else ["train", "val"]
         splits = list(dict.fromkeys("val" if s == "validation" else s for s in args.splits or default_splits))
 
-        from bert_recipes.corpus.convert import convert
+        from bert_recipes.corpus.convert import Job, convert
 
-        shards = _shard_format(args)
-        if is_remote := "://" in args.out_root:
+        selection = Selection(args.val_fraction, args.min_length or 0, args.deduplicate, part)
+        job = Job(source, splits, _shard_format(args), selection, args.workers, args.allow_unknown)
+        if "://" in args.out_root:
             from bert_recipes.corpus.upload import convert_into_store
 
-            manifest = convert_into_store(
-                args.out_root, lambda folder, pause: convert(source, folder, splits, shards, args.val_fraction, pause)
-            )
+            _print_totals(convert_into_store(job, args.out_root), splits, args.out_root)
         else:
-            manifest = convert(source, root, splits, shards, args.val_fraction)
-        for name in splits:
-            split = manifest.splits[name]
-            views = "".join(f", {v.sequences:,} sequences at {v.max_seq_len}" for v in split.views if v.max_seq_len)
-            tokens = "" if split.tokens is None else f", {split.tokens:,} tokens"
-            say(f"{name}: {split.documents:,} documents{tokens}{views}")
-        key, where = ("data_remote", args.out_root) if is_remote else ("data_local", root)
-        say(f"Wrote {where}. Next: bert-recipes train mosaic-bert-small {key}={where}")
+            _print_totals(convert(job, root), splits, str(root))
+
+
+def merge(argv: Sequence[str], prog: str) -> None:
+    parser = Parser(prog=prog, description="Make one corpus of the parts that `convert --part` wrote.")
+    parser.add_argument("parts", nargs="+", metavar="PART", help="each part's --out_root, in any order")
+    parser.add_argument("--out_root", required=True, help="a new folder")
+    with user_errors():
+        args = parser.parse_args(argv)
+        if any("://" in name for name in (*args.parts, args.out_root)):
+            raise UserError("Parts are merged on a disk. Give local folders, and upload the merged corpus.")
+
+        from bert_recipes.corpus.merge import merge
+
+        root = Path(args.out_root).expanduser()
+        manifest = merge([Path(part).expanduser() for part in args.parts], root)
+        _print_totals(manifest, list(manifest.splits), str(root))

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bert_recipes.cli import benchmark, convert, train
+from bert_recipes.cli import benchmark, convert, tokenizer, train
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError, suggest
 
 _COMMANDS = {
+    "tokenizer": (tokenizer.main, "train a tokenizer on your text, or import a vocabulary"),
     "convert": (convert.main, "turn text into MDS shards"),
+    "merge": (convert.merge, "join the parts of a conversion that several machines shared"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
     "benchmark": (
         benchmark.main,

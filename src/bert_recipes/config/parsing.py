@@ -12,6 +12,7 @@ from bert_recipes.config.durations import Duration
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 
+_OTHERS = "others"  # A section with this field collects its unknown keys there.
 _DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -111,17 +112,25 @@ def _keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
 
 def _parse_section(kind: Any, values: dict[Any, Any], prefix: str) -> Any:
     fields = _keys(kind)
-    parsed = {}
+    parsed, others = {}, {}
     for name, value in values.items():
         if name not in fields:
-            raise UserError(f"Unknown key '{prefix}{name}'. {_hint(kind, str(name), prefix)}")
+            if _OTHERS not in kind.__dataclass_fields__:
+                raise unknown_key(kind, str(name), prefix)
+            others[str(name)] = value
         # A blank value means "none" where that is possible, and otherwise the default.
-        if value is not None or type(None) in get_args(fields[name].type):
+        elif value is not None or type(None) in get_args(fields[name].type):
             parsed[name] = parse(fields[name].type, value, prefix + name)
     for name, field in fields.items():
         if name not in parsed and field.default is field.default_factory is dataclasses.MISSING:
             raise UserError(f"{prefix}{name} is not set. Add it to the recipe, or pass {prefix}{name}=VALUE.")
-    return kind(**parsed)
+    section = kind(**parsed)
+    getattr(section, _OTHERS, {}).update(others)
+    return section
+
+
+def unknown_key(kind: Any, name: str, prefix: str) -> UserError:
+    return UserError(f"Unknown key '{prefix}{name}'. {_hint(kind, name, prefix)}")
 
 
 def _hint(kind: Any, name: str, prefix: str) -> str:
@@ -144,7 +153,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, Duration):
         return str(value)
     if dataclasses.is_dataclass(value):
-        return {name: to_plain(getattr(value, name)) for name in _keys(value)}
+        return {name: to_plain(getattr(value, name)) for name in _keys(value)} | getattr(value, _OTHERS, {})
     if isinstance(value, dict):
         return {name: to_plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,11 +1,14 @@
 """What one key of a recipe means for another: inherited values, and settings that conflict."""
 
 import dataclasses
+import difflib
 import os
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.config.schema import Dataset, Loader, Recipe, Source
+from bert_recipes.config.durations import Duration
+from bert_recipes.config.parsing import all_keys, unknown_key
+from bert_recipes.config.schema import Dataset, Loader, ModelConfig, Recipe, Source
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 
@@ -16,6 +19,7 @@ _SHARED = {
     "data_remote": "remote",
     "max_seq_len": "max_seq_len",
     "mlm_probability": "mlm_probability",
+    "whole_word_masking": "whole_word_masking",
 }
 
 
@@ -33,13 +37,44 @@ def resolve(recipe: Recipe) -> None:
     recipe.save_folder = _expand(recipe, "save_folder", recipe.save_folder)
     if recipe.save_num_checkpoints_to_keep == 0 and "://" not in (recipe.save_folder or "://"):
         raise UserError("save_num_checkpoints_to_keep=0 would delete each checkpoint. Use at least 1, or -1 for all.")
-    if recipe.scheduler.name == "constant_with_warmup" and recipe.scheduler.alpha_f:
-        notice("scheduler.alpha_f has no effect: constant_with_warmup does not decay.")
+    _resolve_optimizer(recipe)
+    _resolve_scheduler(recipe)
     for key in ("eval_interval", "save_interval", "console_log_interval"):
         if getattr(recipe, key).unit == "dur" and getattr(recipe, key).value > 1:
             raise UserError(f"{key} is {getattr(recipe, key)}, but must be at most 1dur, the whole run.")
     if "tok" in (recipe.max_duration.unit, recipe.scheduler.t_warmup.unit):
         notice("A duration in tok counts max_seq_len tokens for each sample, padding included, as the original did.")
+
+
+def _resolve_optimizer(recipe: Recipe) -> None:
+    optimizer = recipe.optimizer
+    _fill(optimizer, decay_biases_and_norms=optimizer.name != "lamb")
+    if optimizer.name != "lamb":
+        return
+    if 0 < optimizer.weight_decay < 1e-4 and "optimizer.weight_decay" not in recipe.overridden:
+        notice(f"optimizer.weight_decay={optimizer.weight_decay:g} is on decoupled_adamw's scale, so LAMB takes 0.01.")
+        optimizer.weight_decay = 0.01
+    if not optimizer.weight_decay:
+        notice("With no weight decay, NVIDIA's LAMB applies no trust ratio, and is Adam.")
+
+
+def _resolve_scheduler(recipe: Recipe) -> None:
+    scheduler = recipe.scheduler
+    if scheduler.name == "constant_with_warmup" and scheduler.alpha_f:
+        notice("scheduler.alpha_f has no effect: constant_with_warmup does not decay.")
+    if scheduler.name == "polynomial_with_warmup":
+        _fill(scheduler, power=0.5)
+    if scheduler.name == "warmup_stable_decay":
+        _fill(scheduler, t_decay=Duration.parse("0.1dur"))
+    applies = {
+        "power": scheduler.name in ("polynomial_with_warmup", "warmup_stable_decay"),
+        "t_decay": scheduler.name == "warmup_stable_decay",
+        "decay_from_start": scheduler.name not in ("constant_with_warmup", "warmup_stable_decay"),
+    }
+    for key in (key for key in applies if getattr(scheduler, key) and not applies[key]):
+        raise UserError(f"scheduler.{key} has no effect on {scheduler.name}. Pass scheduler.{key}=null.")
+    if scheduler.t_decay and scheduler.t_decay.unit not in ("dur", recipe.max_duration.unit):
+        raise UserError(f"scheduler.t_decay must be in dur, or in {recipe.max_duration.unit} as max_duration is.")
 
 
 def check_batches_divide(recipe: Recipe, ranks: int) -> None:
@@ -76,7 +111,7 @@ def _resolve_loader(recipe: Recipe, key: str, loader: Loader) -> None:
     dataset = loader.dataset
     _fill(loader, drop_last=training)
     if not training:
-        _fill(dataset, mlm_probability=EVAL_MASK_RATE, shuffle_seed=0)
+        _fill(dataset, mlm_probability=EVAL_MASK_RATE, whole_word_masking=False, shuffle_seed=0)
     _fill(dataset, **{name: getattr(recipe, top) for top, name in _SHARED.items()})
     _fill(dataset, split="train" if training else "val", shuffle=training, shuffle_seed=recipe.seed)
     for name, stream in dataset.streams.items():
@@ -155,6 +190,15 @@ def _require_weights_mode(recipe: Recipe, cause: str) -> None:
 
 def _resolve_model(recipe: Recipe) -> None:
     model, algorithms = recipe.model, recipe.algorithms
+    # Other architectures' keys are checked later, against transformers. A slip in a common key need not wait for that.
+    is_open = model.name == "hf_bert" and (model.model_type or model.pretrained_model_name or recipe.load_path)
+    for name in model.model_config.others:
+        if not is_open or difflib.get_close_matches(name, [*all_keys(ModelConfig)], cutoff=0.92):
+            raise unknown_key(ModelConfig, name, "model.model_config.")
+    if model.name != "hf_bert" and model.model_type:
+        raise UserError("model.model_type is for transformers' architectures. Add model.name=hf_bert, or leave it out.")
+    if model.name != "hf_bert" and not model.sparse_head:
+        notice("model.sparse_head=false has no effect: mosaic_bert's head always runs on masked positions only.")
     if model.use_pretrained and (model.name != "hf_bert" or not model.pretrained_model_name):
         raise UserError(
             "model.use_pretrained needs model.name=hf_bert and a model.pretrained_model_name. "

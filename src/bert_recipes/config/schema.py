@@ -17,6 +17,13 @@ BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
 Share = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
 MaskRate = Annotated[float, Rule("above 0 and below 1", lambda x: 0 < x < 1)]
 TimeUnit = Literal["seconds", "minutes", "hours", "days"]
+Schedule = Literal[
+    "linear_decay_with_warmup",
+    "cosine_with_warmup",
+    "constant_with_warmup",
+    "polynomial_with_warmup",
+    "warmup_stable_decay",
+]
 Span = Annotated[
     Duration,
     Rule("in ba, sp, ep, tok or dur, not in time", lambda d: d.unit != "sec"),
@@ -45,16 +52,20 @@ class ModelConfig:
     type_vocab_size: Count | None = None
     initializer_range: Positive | None = None
     layer_norm_eps: Positive | None = None
+    # Not a key: all other keys, which are for other architectures and are checked against their config class.
+    others: dict[str, Any] = field(default_factory=dict, init=False)
 
 
 @dataclass
 class Model:
     name: Literal["mosaic_bert", "hf_bert"] = "mosaic_bert"
+    model_type: str | None = None
     pretrained_model_name: str | None = None
     tokenizer_name: str | None = None
     use_pretrained: bool = False
     pretrained_checkpoint: str | None = None
     gradient_checkpointing: bool = False
+    sparse_head: bool = True
     attention_backend: Literal["auto", "flash", "flex", "sdpa"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     model_config: ModelConfig = field(default_factory=ModelConfig)
@@ -85,6 +96,7 @@ class Dataset(Source):
     tokenizer_name: str | None = None
     max_seq_len: Length | None = None
     mlm_probability: MaskRate | None = None
+    whole_word_masking: bool | None = None
     shuffle: bool | None = None
     shuffle_seed: Seed | None = None
     shuffle_block_size: Count | None = None
@@ -109,18 +121,22 @@ class Loader:
 
 @dataclass
 class Optimizer:
-    name: Literal["decoupled_adamw", "muon"] = "decoupled_adamw"
+    name: Literal["decoupled_adamw", "muon", "lamb"] = "decoupled_adamw"
     lr: Positive = 5e-4
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.98)
     eps: Positive = 1e-6
     weight_decay: BelowOne = 1e-5
+    decay_biases_and_norms: bool | None = None
 
 
 @dataclass
 class Scheduler:
-    name: Literal["linear_decay_with_warmup", "cosine_with_warmup", "constant_with_warmup"] = "linear_decay_with_warmup"
+    name: Schedule = "linear_decay_with_warmup"
     t_warmup: Span = field(default_factory=lambda: Duration.parse("0.06dur"))
     alpha_f: Share = 0.0
+    power: Positive | None = None
+    t_decay: Annotated[Span, AboveZero] | None = None
+    decay_from_start: bool = False
 
 
 @dataclass
@@ -216,6 +232,7 @@ class Recipe:
     max_seq_len: Length = 128
     tokenizer_name: str | None = None
     mlm_probability: MaskRate = 0.3
+    whole_word_masking: bool = False
     train_loader: Loader = field(default_factory=Loader)
     eval_loader: Loader | None = field(default_factory=Loader)
 

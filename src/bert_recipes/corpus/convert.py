@@ -1,214 +1,161 @@
-"""A conversion from start to end. Shards are staged, and move into place only when all of them are written."""
+"""A conversion from start to end.
 
-import shutil
+It is written in segments whose bounds depend on the documents alone. After a kill, the documents are read again and
+compared with the finished segments, which are neither tokenized nor written again.
+"""
+
+import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import Any
 
 from bert_recipes.console import notice, say
-from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
-from bert_recipes.corpus.sources import Input, Source
-from bert_recipes.corpus.splits import DEFAULT_VAL_FRACTION, SMALL_SPLITS, hold_out, parent_of
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
+from bert_recipes.corpus import plan, report
+from bert_recipes.corpus.manifest import Manifest, Part, Split
+from bert_recipes.corpus.routing import Item, Reading, Selection, route
+from bert_recipes.corpus.staging import RECORDS, Remote, Segment, Staging, writing_to
+from bert_recipes.corpus.tokenizing import all_cores, runs_of, tokenized
 from bert_recipes.corpus.writers import ShardFormat, SplitWriter
-from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.errors import UserError
+from bert_recipes.readers.sources import Source
 
-STAGING = ".incomplete"
-_CHARACTERS_PER_BATCH = 1 << 20
+CHARACTERS_PER_SEGMENT = 1 << 27  # About a shard for each view.
+_DOCUMENTS_CHECKED_FOR_ACCENTS = 20
 _SECONDS_BETWEEN_REPORTS = 30
 
-Routed = tuple[str, str]  # The source's split, and a document.
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    splits: Sequence[str]
+    shards: ShardFormat
+    selection: Selection = Selection()  # noqa: RUF009 - It is frozen.
+    workers: int | None = None
+    allow_unknown: bool = False
 
 
-def convert(
-    source: Source,
-    root: Path,
-    splits: Sequence[str],
-    shards: ShardFormat,
-    val_fraction: float | None = None,
-    take_shards: Callable[[], None] | None = None,
-) -> Manifest:
-    """Adds `splits` to the corpus at `root`, which may be new. `take_shards` may move finished ones away."""
-    staging = root / STAGING
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".lock", timeout=0):
-            manifest = _manifest_to_extend(root, splits, shards.tokenizer)
-            manifest.val_fraction = _val_fraction(source, splits, manifest, val_fraction)
-            _check_splits(source, splits, manifest)
-            shutil.rmtree(staging, ignore_errors=True)  # Left by a conversion that was killed.
+class _Outdated(Exception):
+    """An earlier try's segment was made of other documents, and finding that out has used up this one's."""
+
+
+def convert(job: Job, root: Path, remote: Remote | None = None) -> Manifest:
+    """Adds the job's splits to the corpus at `root`, which may be new."""
+    source, splits, tokenizer = job.source, job.splits, job.shards.tokenizer
+    with writing_to(root):
+        staging = Staging(root, remote)
+        if (published := staging.finish_publishing()) and published.splits.keys() >= {*splits}:
+            notice("An earlier conversion was killed as it moved its shards into place. That has now been finished.")
+            return published
+        manifest = plan.manifest_to_extend(root, splits, tokenizer)
+        if job.selection.part and manifest.splits:
+            raise UserError(f"{root} holds a corpus. Give each part an --out_root of its own.")
+        manifest.val_fraction = plan.val_fraction(source, splits, manifest, job.selection.val_fraction)
+        plan.check_splits(source, splits, manifest)
+        readings = plan.readings(source, splits, job.selection, manifest.val_fraction)
+        try:
             try:
-                _write_splits(source, staging, splits, shards, manifest, take_shards)
-                _publish(staging, root, splits, shards.tokenizer, manifest)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-    except Timeout:
-        raise UserError(f"Another conversion is writing to {root}. Wait for it, or use another --out_root.") from None
-    except OSError as error:
-        raise UserError(f"{root} cannot be written: {first_line(error)}. Free it, or use another --out_root.") from None
+                _Conversion(job, staging).run(readings)
+            except _Outdated:
+                notice("The text or the settings have changed since an earlier try, so the rest is converted again.")
+                _Conversion(job, staging := Staging(root, remote)).run(readings)
+        except BaseException:
+            if not (staging.folder / RECORDS / "0.json").exists():
+                staging.discard()
+            raise
+        if job.selection.part:
+            settings = plan.settings_digest(source, splits, job.shards, job.selection)
+            manifest.part = Part(*job.selection.part, settings, list(splits))
+        else:
+            check_filled(staging.totals(), splits)
+        staging.publish(manifest, tokenizer.to_files() if tokenizer else {})
     return manifest
 
 
-def _manifest_to_extend(root: Path, splits: Sequence[str], tokenizer: Tokenizer | None) -> Manifest:
-    if taken := [split for split in splits if (root / split).exists()]:
-        raise UserError(f"{root / taken[0]} already exists. Use another --out_root, or delete that folder first.")
-    fingerprint = tokenizer.fingerprint if tokenizer else None
-    path = root / FILE_NAME
-    manifest = Manifest.parse(path.read_bytes(), str(path)) if path.exists() else Manifest()
-    manifest.splits = {name: split for name, split in manifest.splits.items() if (root / name).exists()}
-    if not manifest.splits:
-        if others := sorted(root.glob("[!.]*/index.json")):
-            raise UserError(f"{others[0].parent} holds shards from another converter. Use another --out_root.")
-        folder = root / TOKENIZER_FOLDER
-        if tokenizer and (folder / "tokenizer.json").exists() and Tokenizer(str(folder)).fingerprint != fingerprint:
-            raise UserError(f"{folder} holds another tokenizer. Move it away, or use another --out_root.")
-        return Manifest(tokenizer.name if tokenizer else None, fingerprint)
-    if manifest.tokenizer_fingerprint != fingerprint:
-        made = f"with --tokenizer {manifest.tokenizer_name}" if manifest.tokenizer_name else "without --tokenizer"
-        raise UserError(f"The corpus at {root} was made {made}. Convert the same way, or use another --out_root.")
-    return manifest
+def check_filled(totals: dict[str, Split], splits: Iterable[str]) -> None:
+    for name in splits:
+        if name not in totals or not all(view.sequences for view in totals[name].views):
+            raise UserError(f"Split {name} would hold no token. Give more text, or a larger --val_fraction.")
 
 
-def _val_fraction(source: Source, splits: Sequence[str], manifest: Manifest, asked: float | None) -> float | None:
-    """The share of training documents to hold out. All splits of one corpus must agree on it."""
-    if "val" in source.splits:
-        if asked is not None:
-            raise UserError("--val_fraction is for a source with no validation split, and this has one. Leave it out.")
-        return None
-    if asked is None and manifest.val_fraction is None and "val" not in map(parent_of, splits):
-        return None
-    fraction = asked or manifest.val_fraction or DEFAULT_VAL_FRACTION
-    if manifest.splits and fraction != manifest.val_fraction:
-        raise UserError(
-            f"The corpus's other splits were made with --val_fraction {manifest.val_fraction or 0}, so validation "
-            "documents could also be in training. Convert all splits in one command, into another --out_root."
-        )
-    return fraction
+class _Conversion:
+    def __init__(self, job: Job, staging: Staging) -> None:
+        self._job, self._staging, self._tokenizer = job, staging, job.shards.tokenizer
+        self._total = Counter[str]()
+        self._warned_of_accents = False
+        self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
 
+    def run(self, readings: Sequence[Reading]) -> None:
+        staging, counted = self._staging, set[str]()
+        staging.folder.mkdir(exist_ok=True)
+        for reading in readings:
+            items = route(reading, self._job.selection, staging.folder / ".seen")
+            for run in runs_of(items, CHARACTERS_PER_SEGMENT):
+                # The views of HDF5 shards hold the same text, which the shortest one counts.
+                segment = self._segment(reading, run, counts=reading.origin not in counted)
+                for name, tally in segment.tallies.items():
+                    reading.tallies[name].update(tally)
+            counted.add(reading.origin)
+            for entry in (entry for entry in reading.inputs if entry.name in reading.tallies):
+                report.report_input(entry, reading.tallies[entry.name], bool(self._tokenizer))
+        if self._tokenizer:
+            report.check_unknown(self._tokenizer, self._total, self._job.allow_unknown, is_final=True)
 
-def _check_splits(source: Source, splits: Sequence[str], manifest: Manifest) -> None:
-    available = {*source.splits, *(["val"] if manifest.val_fraction and "train" in source.splits else [])}
-    available |= {small for small in SMALL_SPLITS if parent_of(small) in available}
-    for split in splits:
-        if split not in available:
-            raise UserError(f"--splits: the source has no '{split}'. {suggest(split, available, 'splits')}")
-    if not source.is_hub:
-        for name in sorted(source.splits.keys() - {"train", *map(parent_of, splits)}):
-            notice(f"The files of split {name} are left out. To convert them, add it to --splits.")
+    def _segment(self, reading: Reading, run: Iterator[Item], counts: bool) -> Segment:
+        staging = self._staging
+        digest = hashlib.blake2b(repr([self._job.shards.identity, reading.splits, counts]).encode())
+        run = _digested(run, digest)
+        if segment := staging.left_by_an_earlier_try():
+            deque(run, 0)
+            if segment.digest != digest.hexdigest():
+                staging.forget_the_rest()
+                raise _Outdated
+            staging.keep(segment)
+            for tally in segment.tallies.values():
+                self._total.update(tally)
+            say(f"kept from an earlier try: {self._total['written']:,} documents")
+            return segment
+        staging.forget_the_rest()
+        length = reading.inputs[0].length
+        writers = {split: SplitWriter(staging.work, split, self._job.shards, length) for split in reading.splits}
+        tallies = self._write(run, writers)
+        splits = {name: writer.finish() for name, writer in writers.items()}
+        splits = splits if counts else {name: Split(0, 0, split.views) for name, split in splits.items()}
+        staging.add(segment := Segment(digest.hexdigest(), splits, tallies), staging.work)
+        return segment
 
-
-def _write_splits(
-    source: Source,
-    staging: Path,
-    splits: Sequence[str],
-    shards: ShardFormat,
-    manifest: Manifest,
-    take_shards: Callable[[], None] | None,
-) -> None:
-    writers = {split: SplitWriter(staging, split, shards) for split in splits}
-
-    def origin_of(split: str) -> str:
-        return "train" if manifest.val_fraction and parent_of(split) == "val" else parent_of(split)
-
-    for origin in dict.fromkeys(map(origin_of, splits)):
-        texts = _documents(source.splits[origin])
-        texts = _with_pauses(texts, take_shards) if take_shards else texts
-        held_out = manifest.val_fraction if origin == "train" else None
-        routed = hold_out(texts, held_out) if held_out else ((origin, text) for text in texts)
-        _fill({split: writers[split] for split in splits if origin_of(split) == origin}, routed, shards.tokenizer)
-    for split, writer in writers.items():
-        if not writer.documents:
-            raise UserError(f"Split {split} would hold no token. Give more text, or a larger --val_fraction.")
-        manifest.splits[split] = writer.finish()
-
-
-def _documents(inputs: Sequence[Input]) -> Iterator[str]:
-    for entry in inputs:
-        kept = empty = 0
-        report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        for text in entry.documents():
-            if not text or text.isspace():
-                empty += 1
+    def _write(self, run: Iterator[Item], writers: dict[str, SplitWriter]) -> dict[str, dict[str, int]]:
+        tokenizer, total = self._tokenizer, self._total
+        tallies = defaultdict[str, Counter[str]](Counter)
+        for item, document, tokens, unknown in tokenized(run, tokenizer, self._job.workers or all_cores()):
+            fate, tally = item.fate if len(document) else "tokenless", tallies[item.input]
+            tally[fate] += 1
+            tally[f"{fate} tokens"] += tokens
+            if fate != "written":
                 continue
-            kept += 1
-            yield text
-            if time.monotonic() > report_at:
-                say(f"{entry.name}: {kept:,} documents so far")
-                report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        if not kept:
-            raise UserError(f"{entry.name} holds no text. Replace it, or leave it out.")
-        say(f"{entry.name}: {kept:,} documents ({entry.form()})" + (f", {empty:,} empty ones skipped" if empty else ""))
+            for split in item.splits:
+                writers[split].add(document, tokens)
+            tally["unknown"] += unknown
+            total["written"] += 1
+            total["written tokens"] += tokens
+            total["unknown"] += unknown
+            if tokenizer:
+                report.check_unknown(tokenizer, total, self._job.allow_unknown, is_final=False)
+                if isinstance(item.document, str):
+                    if tally[fate] <= _DOCUMENTS_CHECKED_FOR_ACCENTS and not self._warned_of_accents:
+                        self._warned_of_accents = report.check_accents(tokenizer, item.document)
+                elif total["written"] == 1:
+                    say(f"Check that this reads as text: {tokenizer.pretrained.decode(document.ids[:40])}")
+            if time.monotonic() > self._report_at:
+                say(f"{total['written']:,} documents so far, now from {item.input}")
+                self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        return {name: dict(tally) for name, tally in tallies.items()}
 
 
-def _with_pauses(texts: Iterable[str], pause: Callable[[], None]) -> Iterator[str]:
-    """Shards are written by the thread that reads, so none is half written during a pause."""
-    characters = 0
-    for text in texts:
-        yield text
-        if (characters := characters + len(text)) >= _CHARACTERS_PER_BATCH:
-            characters = 0
-            pause()
-
-
-def _fill(writers: dict[str, SplitWriter], routed: Iterable[Routed], tokenizer: Tokenizer | None) -> None:
-    """Writes until the documents run out, or until every split is a small one that is full."""
-    wanting = dict(writers)
-    wanted = (item for item in routed if item[0] in map(parent_of, wanting))
-    tokenless = 0
-    for side, document in _tokenized(wanted, tokenizer) if tokenizer else wanted:
-        if not len(document):
-            tokenless += 1
-            continue
-        for split in [split for split in wanting if parent_of(split) == side]:
-            wanting[split].add(document)
-            if split in SMALL_SPLITS and wanting[split].documents == SMALL_SPLITS[split][1]:
-                del wanting[split]
-        if not wanting:
-            break
-    if tokenless:
-        notice(f"{tokenless:,} documents were skipped, as the tokenizer makes no token of them.")
-
-
-def _batches(routed: Iterable[Routed]) -> Iterator[list[Routed]]:
-    batch, characters = [], 0
-    for item in routed:
-        batch.append(item)
-        characters += len(item[1])
-        if characters >= _CHARACTERS_PER_BATCH:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
-
-
-def _tokenized(routed: Iterable[Routed], tokenizer: Tokenizer) -> Iterator[tuple[str, Ids]]:
-    """The tokenizer's threads work on the next batch while this one is written."""
-
-    def encode(batch: list[Routed]) -> Iterable[tuple[str, Ids]]:
-        return zip([side for side, _ in batch], tokenizer.encode([text for _, text in batch]), strict=True)
-
-    with ThreadPoolExecutor(2) as pool:
-        pending = []
-        for batch in _batches(routed):
-            pending.append(pool.submit(encode, batch))
-            if len(pending) > 2:
-                yield from pending.pop(0).result()
-        for future in pending:
-            yield from future.result()
-
-
-def _publish(staging: Path, root: Path, splits: Sequence[str], tokenizer: Tokenizer | None, manifest: Manifest) -> None:
-    if tokenizer:
-        files = tokenizer.to_files()
-        folder = root / TOKENIZER_FOLDER
-        if not (folder / "tokenizer.json").exists():
-            folder.mkdir(exist_ok=True)
-            for name, text in files.items():
-                (folder / name).write_text(text, "utf-8")
-        manifest.tokenizer_files = [name for name in sorted(files) if (folder / name).exists()]
-    for split in splits:
-        (staging / split).rename(root / split)
-    manifest.write(root)
+def _digested(items: Iterable[Item], digest: Any) -> Iterator[Item]:
+    for item in items:
+        digest.update(f"{item.input!a}{item.splits}{item.fate}{len(item.document)}:".encode())
+        digest.update(item.document.encode())
+        yield item

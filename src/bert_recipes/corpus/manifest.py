@@ -4,7 +4,9 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from bert_recipes.durable import write_durably
 from bert_recipes.errors import UserError, first_line
 
 FILE_NAME = "manifest.json"
@@ -27,6 +29,20 @@ class Split:
     tokens: int | None  # The text's own tokens, without added special ones. None for text.
     views: list[View]
 
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> "Split":
+        return cls(values["documents"], values["tokens"], [View(**view) for view in values["views"]])
+
+
+@dataclass
+class Part:
+    """Marks one of several conversions that share the work, and that `merge` makes a corpus of."""
+
+    index: int
+    count: int
+    settings: str  # A digest of the inputs and flags.
+    splits: list[str]  # Those asked for. A part may have no document for one.
+
 
 @dataclass
 class Manifest:
@@ -35,6 +51,7 @@ class Manifest:
     tokenizer_files: list[str] = field(default_factory=list)
     val_fraction: float | None = None  # Set where validation documents were taken out of the training text.
     splits: dict[str, Split] = field(default_factory=dict)
+    part: Part | None = None
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Manifest":
@@ -45,16 +62,12 @@ class Manifest:
                     f"{where} has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
                     "Upgrade bert-recipes."
                 )
-            splits = {
-                name: Split(split["documents"], split["tokens"], [View(**view) for view in split["views"]])
-                for name, split in values.pop("splits").items()
-            }
-            return cls(**values, splits=splits)
+            splits = {name: Split.parse(split) for name, split in values.pop("splits").items()}
+            part = values.pop("part", None)
+            return cls(**values, splits=splits, part=part and Part(**part))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{where} is damaged ({first_line(error)}). Restore it, or convert again.") from None
 
     def write(self, root: Path) -> None:
-        temporary = root / f".{FILE_NAME}.tmp"
         values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        temporary.write_text(json.dumps(values, indent=2) + "\n", "utf-8")
-        temporary.replace(root / FILE_NAME)
+        write_durably(root / FILE_NAME, json.dumps(values, indent=2) + "\n")

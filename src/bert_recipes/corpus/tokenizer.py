@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import tempfile
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,35 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.readers.plain import parts
 
 Ids = NDArray[np.integer[Any]]
 
 # Part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a vocabulary but
 # treat case, accents, digits, spaces or scripts differently.
 _PROBE = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straße ﬁn 中文字 हिन्दी ภาษาไทย Привет  a\tb\nc"
+
+_CHARACTERS_AT_ONCE = 1 << 16  # Encoding takes over 100 bytes a character, so longer texts are cut at spaces.
+
+
+def _with_special_names_as_text(backend: Any, special_ids: set[int]) -> Any:
+    """The library's own switch is not enough: a model whose vocabulary has `[MASK]` would still find it in a text."""
+    stored = json.loads(backend.to_str())
+    model = stored["model"]
+    names = {token["id"]: f" special {token['id']}" for token in stored["added_tokens"] if token["id"] in special_ids}
+    if model["type"] == "Unigram":
+        model["vocab"] = [[names.get(number, piece), score] for number, (piece, score) in enumerate(model["vocab"])]
+    elif model["type"] in ("WordPiece", "WordLevel"):
+        model["unk_token"] = names.get(model["vocab"].get(model["unk_token"]), model["unk_token"])
+        model["vocab"] = {names.get(number, piece): number for piece, number in model["vocab"].items()}
+    else:  # BPE makes only what its merges make.
+        names = {}
+    for token in stored["added_tokens"]:
+        token["content"] = names.get(token["id"], token["content"])
+        token["special"] |= token["id"] in special_ids
+    copy = Backend.from_str(json.dumps({**stored, "truncation": None, "padding": None}))
+    copy.encode_special_tokens = True
+    return copy
 
 
 class Tokenizer:
@@ -41,16 +65,14 @@ class Tokenizer:
         self.pad_id: int = self.pretrained.pad_token_id
         self.size: int = max(self.pretrained.get_vocab().values()) + 1
 
-        # A copy, since truncation and padding settings saved with a tokenizer would silently cut documents.
-        self._backend = Backend.from_str(self.pretrained.backend_tokenizer.to_str())
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True
-        self.prefix, self.suffix = self._frame()
+        self.unknown_id: int = -1 if self.pretrained.unk_token_id is None else self.pretrained.unk_token_id
         self.dtype = np.dtype(np.uint16 if self.size <= 1 << 16 else np.uint32)
-        added = self._backend.get_added_tokens_decoder()
-        special = {*self.pretrained.all_special_ids, *self.prefix, *self.suffix}
-        self.special_ids = sorted(special | {number for number, token in added.items() if token.special})
+        added = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
+        special = {*self.pretrained.all_special_ids, *(number for number, token in added.items() if token.special)}
+        # A copy, without the truncation and padding that may be saved with a tokenizer and would cut documents.
+        self._backend = _with_special_names_as_text(self.pretrained.backend_tokenizer, special)
+        self.prefix, self.suffix = self._frame()
+        self.special_ids = sorted({*special, *self.prefix, *self.suffix})
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that stand before and after a single text."""
@@ -79,8 +101,22 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The texts' own tokens. A `[MASK]` written in a text stays text."""
-        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        short = iter(self._encode([text for text in texts if len(text) <= _CHARACTERS_AT_ONCE]))
+        return [
+            next(short)
+            if len(text) <= _CHARACTERS_AT_ONCE
+            else np.concatenate([self._encode([part])[0] for part in parts(text, _CHARACTERS_AT_ONCE)])
+            for text in texts
+        ]
+
+    def _encode(self, texts: list[str]) -> list[Ids]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, dtype=self.dtype) for encoding in encodings]
+
+    def normalized(self, text: str) -> str:
+        """With composed letters, whichever form the tokenizer works in."""
+        normalizer = self._backend.normalizer
+        return unicodedata.normalize("NFC", normalizer.normalize_str(text) if normalizer else text)
 
     def encode_marker(self, text: str) -> list[int]:
         """Like `encode`, but the names of special tokens stand for those tokens."""

@@ -1,43 +1,73 @@
-"""A conversion into an object store. Shards leave the disk as they are finished, so a small one is enough."""
+"""A conversion into an object store. Shards leave the disk a segment at a time, so a small one is enough."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
-from bert_recipes.corpus.convert import STAGING
+from bert_recipes.corpus.convert import Job, convert
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
+from bert_recipes.corpus.staging import RECORDS, STAGING
 from bert_recipes.errors import UserError
 from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.store import Store
 
 _PATIENCE_SECONDS = 600
+_RECORDS = f"{STAGING}/{RECORDS}/"
 
-Conversion = Callable[[Path, Callable[[], None]], Manifest]  # Takes its root, and what to call between documents.
+
+class _Uploader:
+    def __init__(self, store: Store, lease: Lease, root: Path) -> None:
+        self._store, self._lease, self._root = store, lease, root
+        self.names = {name for name in store.names() if not name.endswith("/") and ".." not in name.split("/")}
+
+    def holds(self, name: str) -> bool:
+        return name in self.names
+
+    def upload(self, file: Path, base: Path) -> None:
+        name = file.relative_to(base).as_posix()
+        self._lease.check(self._store)
+        self._store.upload(name, file)
+        self.names.add(name)
+
+    def delete_records(self, keep: int = 0) -> None:
+        for name in [name for name in self.names if name.startswith(_RECORDS) and self._store.can_delete]:
+            if Path(name).stem not in map(str, range(keep)):
+                self._store.delete(name)
+                self.names.remove(name)
+
+    def take(self, staging: Path) -> None:
+        """A record of a segment is in the store only while that segment's shards are."""
+        newest = len([*(staging / RECORDS).glob("*.json")]) - 1
+        self.delete_records(keep=newest)
+        for shard in sorted(staging.glob("[!.]*/**/shard.*")):
+            self.upload(shard, staging)
+            shard.unlink()
+        if self._store.can_delete:
+            self.upload(staging / RECORDS / f"{newest}.json", self._root)
 
 
-def convert_into_store(location: str, conversion: Conversion) -> Manifest:
+def convert_into_store(job: Job, location: str) -> Manifest:
     store = Store(location)
     taken = f"Another conversion is writing to {location}. Wait for it, or use another --out_root."
     with Lease(location, taken) as lease, tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
+        uploader = _Uploader(store, lease, root)
         # With a copy of all but the shards, the conversion checks what is there as it would on a disk.
-        for name in store.names():
-            describes = name == FILE_NAME or name.startswith(f"{TOKENIZER_FOLDER}/") or name.endswith("/index.json")
-            if describes and not name.endswith("/") and ".." not in name.split("/"):
+        for name in uploader.names:
+            is_index = name.endswith("/index.json") and not uploader.holds(_RECORDS + "0.json")
+            if is_index or name == FILE_NAME or name.startswith((f"{TOKENIZER_FOLDER}/", _RECORDS)):
                 store.download(name, root / name.lstrip("/"))
+        if (root / FILE_NAME).exists():  # Beside records, an index that it does not list is a killed upload's.
+            for split in Manifest.parse((root / FILE_NAME).read_bytes(), f"{location}/{FILE_NAME}").splits:
+                if any(name.startswith(f"{split}/") for name in uploader.names):
+                    (root / split).mkdir(exist_ok=True)
         present = set(root.rglob("*"))
         store.patience = _PATIENCE_SECONDS
-
-        def move(files: list[Path], base: Path) -> None:
-            for file in files:
-                lease.check(store)
-                store.upload(file.relative_to(base).as_posix(), file)
-                file.unlink()
-
         try:
-            manifest = conversion(root, lambda: move([*(root / STAGING).rglob("shard.*")], root / STAGING))
+            manifest = convert(job, root, uploader)
         except UserError as error:
             raise UserError(str(error).replace(str(root), store.location)) from None
         rest = {path for path in root.rglob("[!.]*") if path.is_file()} - present - {root / FILE_NAME}
-        move([*sorted(rest, key=lambda path: path.name == "index.json"), root / FILE_NAME], root)
+        for file in [*sorted(rest, key=lambda path: path.name == "index.json"), root / FILE_NAME]:
+            uploader.upload(file, root)
+        uploader.delete_records()
     return manifest

@@ -1,15 +1,22 @@
-"""Documents to MDS samples: as text, as a view per length, or concatenated."""
+"""Documents to MDS samples: as text, as a view per length, packed or not, or concatenated."""
 
+import bisect
+import json
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from streaming import MDSWriter
+from streaming.base.hashing import get_hash
 
 from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import Split, View
 from bert_recipes.corpus.tokenizer import Ids, Tokenizer
+from bert_recipes.readers.hdf5 import Framed
+
+_OPEN_PACKS = 256
 
 
 @dataclass(frozen=True)
@@ -28,45 +35,106 @@ class ShardFormat:
     lengths: tuple[int, ...] = ()
     concatenation: Concatenation | None = None
     compression: str | None = None
+    pack: bool = False
+
+    @property
+    def identity(self) -> list[Any]:
+        fingerprint = self.tokenizer and self.tokenizer.fingerprint
+        return [fingerprint, self.lengths, repr(self.concatenation), self.compression, self.pack]
+
+
+def _remove_dates(folder: Path) -> None:
+    """gzip stamps the time into its header, and a rerun must give the same bytes."""
+    index = json.loads((folder / "index.json").read_bytes())
+    for file in (shard["zip_data"] for shard in index["shards"]):
+        data = bytearray((folder / file["basename"]).read_bytes())
+        data[4:8] = bytes(4)
+        (folder / file["basename"]).write_bytes(data)
+        file["hashes"] = {kind: get_hash(kind, bytes(data)) for kind in file["hashes"]}
+    (folder / "index.json").write_text(json.dumps(index))
 
 
 class _Shards:
-    """A folder of shards with one column."""
+    """A folder of shards."""
 
-    def __init__(self, root: Path, view: View, column: str, encoding: str, compression: str | None) -> None:
+    def __init__(self, root: Path, view: View, columns: dict[str, str], compression: str | None) -> None:
         self.view = view
-        self._column = column
-        self._writer = MDSWriter(
-            out=str(root / view.path), columns={column: encoding}, compression=compression, hashes=["xxh64"]
-        )
+        self._writer = MDSWriter(out=str(root / view.path), columns=columns, compression=compression, hashes=["xxh64"])
 
-    def write(self, value: Any) -> None:
-        self._writer.write({self._column: value})
+    def write(self, **sample: Any) -> None:
+        self._writer.write(sample)
         self.view.sequences += 1
 
     def finish(self) -> View:
         self._writer.finish()
+        if (self._writer.compression or "").startswith("gz"):
+            _remove_dates(Path(self._writer.local))
         return self.view
 
 
 class _Text:
     def __init__(self, root: Path, split: str, compression: str | None) -> None:
-        self._shards = _Shards(root, View(split, None, 0), "text", "str", compression)
-        self.add, self.finish = self._shards.write, self._shards.finish
+        self._shards = _Shards(root, View(split, None, 0), {"text": "str"}, compression)
+        self.finish = self._shards.finish
+
+    def add(self, text: str) -> None:
+        self._shards.write(text=text)
 
 
 class _Windows:
     """Cuts each document into consecutive framed sequences, so that none of its tokens is left out."""
 
-    def __init__(self, root: Path, split: str, tokenizer: Tokenizer, length: int, compression: str | None) -> None:
-        self._tokenizer, self._room = tokenizer, tokenizer.room(length)
-        view = View(f"{split}/{length}", length, 0)
-        self._shards = _Shards(root, view, "input_ids", f"ndarray:{tokenizer.dtype.name}", compression)
-        self.finish = self._shards.finish
+    more_columns: ClassVar[dict[str, str]] = {}
 
-    def add(self, ids: Ids) -> None:
+    def __init__(self, root: Path, split: str, tokenizer: Tokenizer, length: int, compression: str | None) -> None:
+        self._tokenizer, self._length, self._room = tokenizer, length, tokenizer.room(length)
+        columns = {"input_ids": f"ndarray:{tokenizer.dtype.name}", **self.more_columns}
+        self._shards = _Shards(root, View(f"{split}/{length}", length, 0), columns, compression)
+
+    def _write(self, sequence: Ids) -> None:
+        self._shards.write(input_ids=sequence)
+
+    def add(self, ids: Any) -> None:
         for start in range(0, len(ids), self._room):
-            self._shards.write(self._tokenizer.frame(ids[start : start + self._room]))
+            self._write(self._tokenizer.frame(ids[start : start + self._room]))
+
+    def finish(self) -> View:
+        return self._shards.finish()
+
+
+class _Packed(_Windows):
+    """Several framed sequences to a sample, by best fit. The loader parts them again, so they never meet."""
+
+    more_columns: ClassVar = {"lengths": "ndarray:uint32"}
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._open: list[tuple[int, list[Ids]]] = []  # Each with the room that it has left, the fullest first.
+
+    def _close_fullest(self) -> None:
+        sequences = self._open.pop(0)[1]
+        self._shards.write(input_ids=np.concatenate(sequences), lengths=np.array([*map(len, sequences)], np.uint32))
+
+    def _write(self, sequence: Ids) -> None:
+        best = bisect.bisect_left(self._open, len(sequence), key=itemgetter(0))
+        room, sequences = self._open.pop(best) if best < len(self._open) else (self._length, [])
+        bisect.insort(self._open, (room - len(sequence), [*sequences, sequence]), key=itemgetter(0))
+        if len(self._open) > _OPEN_PACKS:
+            self._close_fullest()
+
+    def finish(self) -> View:
+        while self._open:
+            self._close_fullest()
+        return super().finish()
+
+
+class _Imported(_Windows):
+    """Sequences that were framed elsewhere, with their segment ids."""
+
+    more_columns: ClassVar = {"token_type_ids": "ndarray:uint8"}
+
+    def add(self, sequence: Framed) -> None:
+        self._shards.write(input_ids=sequence.ids.astype(self._tokenizer.dtype), token_type_ids=sequence.segments)
 
 
 class _Concatenated:
@@ -74,12 +142,12 @@ class _Concatenated:
         self, root: Path, split: str, tokenizer: Tokenizer, how: Concatenation, compression: str | None
     ) -> None:
         self._tokenizer, self._how, self._room = tokenizer, how, tokenizer.room(how.length)
-        self._shards = _Shards(root, View(split, how.length, 0), "tokens", "bytes", compression)
+        self._shards = _Shards(root, View(split, how.length, 0), {"tokens": "bytes"}, compression)
         self._buffer: Ids = np.empty(0, np.int64)
         self._discarded = 0
 
     def _write(self, ids: Ids) -> None:
-        self._shards.write(self._tokenizer.frame(ids).astype(np.int64).tobytes())
+        self._shards.write(tokens=self._tokenizer.frame(ids).astype(np.int64).tobytes())
 
     def add(self, ids: Ids) -> None:
         parts: list[Any] = [self._buffer, self._how.before, ids, self._how.after]
@@ -100,26 +168,27 @@ class _Concatenated:
 
 
 class SplitWriter:
-    """Writes every view of one split."""
+    """Writes every view of one split. With `imported_length` there is one, of sequences that come framed."""
 
-    def __init__(self, root: Path, split: str, shards: ShardFormat) -> None:
-        self.documents = 0
+    def __init__(self, root: Path, split: str, shards: ShardFormat, imported_length: int | None = None) -> None:
         tokenizer, compression = shards.tokenizer, shards.compression
-        self._tokens = 0 if tokenizer else None
+        self._documents, self._tokens, self._has_tokens = 0, 0, bool(tokenizer)
         self._views: list[Any]
         if tokenizer is None:
             self._views = [_Text(root, split, compression)]
+        elif imported_length:
+            self._views = [_Imported(root, split, tokenizer, imported_length, compression)]
         elif shards.concatenation:
             self._views = [_Concatenated(root, split, tokenizer, shards.concatenation, compression)]
         else:
-            self._views = [_Windows(root, split, tokenizer, length, compression) for length in shards.lengths]
+            kind = _Packed if shards.pack else _Windows
+            self._views = [kind(root, split, tokenizer, length, compression) for length in shards.lengths]
 
-    def add(self, document: str | Ids) -> None:
-        self.documents += 1
-        if self._tokens is not None:
-            self._tokens += len(document)
+    def add(self, document: str | Ids | Framed, tokens: int) -> None:
+        self._documents += 1
+        self._tokens += tokens
         for view in self._views:
             view.add(document)
 
     def finish(self) -> Split:
-        return Split(self.documents, self._tokens, [view.finish() for view in self._views])
+        return Split(self._documents, self._tokens if self._has_tokens else None, [v.finish() for v in self._views])

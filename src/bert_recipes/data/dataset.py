@@ -4,21 +4,23 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from streaming import Stream
 
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
-from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Batch, Masker
 from bert_recipes.data.order import Mix, StreamOrder
-from bert_recipes.data.samples import to_sequences
+from bert_recipes.data.samples import Row, to_rows
 from bert_recipes.data.streaming_patches import ShardCache
 from bert_recipes.errors import UserError, first_line
 
@@ -63,15 +65,25 @@ def _warn_of_a_small_disk(located: Located) -> None:
         )
 
 
+def _joined(arrays: Iterable[Ids]) -> NDArray[np.int64]:
+    return np.concatenate([[], *arrays], dtype=np.int64, casting="unsafe")
+
+
+def _segments(row: Row) -> Ids:
+    return np.zeros_like(row.ids) if row.segments is None else row.segments
+
+
 class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
     def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int, patience: float = 0) -> None:
         """`patience` is the seconds to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
         self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
         self.mask_rate = config.mlm_probability
-        self._masker = Masker(tokenizer, self.mask_rate, mask_seed)
+        self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking))
         sources: list[schema.Source] = [*config.streams.values()] or [config]
         self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
+        columns = {name for located in self._located for name in located.shards[0]["column_names"]}
+        self.has_segments = "token_type_ids" in columns
         if config.cache_limit and not all(located.remote for located in self._located):
             raise UserError("cache_limit would delete shards that have no other copy. Set a remote, or leave it out.")
         try:
@@ -165,12 +177,14 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         for shard in request.predownload:
             self._predownload(shard)
         samples = [self._read(sample_id) for sample_id in request.sample_ids]
-        sequences = to_sequences(samples, request.sample_ids, request.epoch, self.tokenizer, self.max_seq_len)
+        rows = to_rows(samples, request.sample_ids, request.epoch, self.tokenizer, self.max_seq_len)
         # Longest first: attention then runs on groups of equal length, and padded models pad little.
-        rows = sorted(range(len(sequences)), key=lambda row: -len(sequences[row]))
-        tokens = np.concatenate([[], *(sequences[row] for row in rows)], dtype=np.int64, casting="unsafe")
-        lengths = [len(sequences[row]) for row in rows]
-        return self._masker(tokens, lengths, [request.sample_ids[row] for row in rows], request.step)
+        rows.sort(key=lambda row: -len(row.ids))
+        lengths = [len(row.ids) for row in rows]
+        batch = self._masker(_joined(row.ids for row in rows), lengths, [row.key for row in rows], request.step)
+        segments = _joined(map(_segments, rows)) if self.has_segments else None
+        packing = (len(samples), self.max_seq_len) if len(rows) > len(samples) else None
+        return replace(batch, segments=segments, packing=packing)
 
     def __getitem__(self, request: Request) -> Batch | UserError:
         try:

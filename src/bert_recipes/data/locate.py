@@ -15,6 +15,7 @@ from streaming.base.util import retry
 from bert_recipes.config import schema
 from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
+from bert_recipes.corpus.staging import STAGING, stored_file
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.stores.outages import is_outage, unreachable
@@ -73,6 +74,8 @@ class Corpus:
         except OSError:
             data = None
         self.manifest = None if data is None else Manifest.parse(data, f"{self.name}/{FILE_NAME}")
+        if self.manifest and self.manifest.part:
+            raise UserError(f"{self.name} is only a part of a corpus. Join all parts with `bert-recipes merge`.")
 
     def _read(self, path: str) -> bytes:
         """Always from the origin, never from the cache. A file that is not to be had is an `OSError`."""
@@ -150,6 +153,8 @@ class Corpus:
                 f"{self.name} has no split '{split}'. {suggest(split, found, 'splits')} "
                 "Set train_loader.dataset.split or eval_loader.dataset.split, or convert that split."
             )
+        if "://" not in self.name and Path(self.name, STAGING).exists():
+            return f"The conversion into {self.name} has not finished. Run its command again, and it will go on."
         return (
             f"Split '{split}' of {self.name} cannot be read: {first_line(error)}. "
             "Check the path, and that convert_dataset.py ran to its end."
@@ -197,7 +202,7 @@ def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
 def _check_files(located: Located) -> None:
     for shard in located.shards:
         # Of a compressed shard the packed file is the original. Streaming deletes an unpacked one that lacks it.
-        expected = shard["zip_data"] or shard["raw_data"]
+        expected = stored_file(shard)
         file = Path(located.local, located.path, expected["basename"])
         if not file.is_file():
             raise UserError(f"The shard {file} is missing. Restore it, or set data_remote if the folder is a cache.")

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.data.words import Words
 from bert_recipes.model.modeling import IGNORED_LABEL
 
 
@@ -27,26 +28,36 @@ class Batch:
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     lengths: list[int]
+    segments: NDArray[np.int64] | None = None
+    packing: tuple[int, int] | None = None  # For packed samples: how many these sequences came from, and max_seq_len.
+
+    @property
+    def samples(self) -> int:
+        return self.packing[0] if self.packing else len(self.lengths)
 
     @property
     def masked(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED_LABEL))
 
     def split(self, rows: int) -> list["Batch"]:
-        """Microbatches of up to `rows` sequences. An empty batch gives one empty microbatch."""
-        parts, start = [], 0
-        for row in range(0, max(len(self.lengths), 1), rows):
-            lengths = self.lengths[row : row + rows]
-            stop = start + sum(lengths)
-            parts.append(Batch(self.input_ids[start:stop], self.labels[start:stop], lengths))
-            start = stop
+        """Microbatches that take no more room than `rows` samples, even padded. An empty batch gives one."""
+        parts: list[Batch] = []
+        row = start = 0
+        while row < len(self.lengths) or not parts:
+            count = max(rows * self.packing[1] // self.lengths[row], 1) if self.packing else rows  # Longest first.
+            lengths = self.lengths[row : row + count]
+            tokens = slice(start, start + sum(lengths))
+            segments = None if self.segments is None else self.segments[tokens]
+            parts.append(Batch(self.input_ids[tokens], self.labels[tokens], lengths, segments))
+            row, start = row + count, tokens.stop
         return parts
 
 
 class Masker:
-    """Picks tokens at `rate`. Of those, 80% become the mask token, 10% a random token, and 10% stay."""
+    """Picks tokens, or whole words, at `rate`. Of those, 80% become the mask token, 10% a random token, and 10% stay."""
 
-    def __init__(self, tokenizer: Tokenizer, rate: float, seed: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, rate: float, seed: int, whole_words: bool = False) -> None:
+        self._words = Words(tokenizer) if whole_words else None
         self._rate, self._seed, self._mask_id = rate, seed, tokenizer.mask_id
         self._is_ordinary = np.ones(tokenizer.size, bool)
         self._is_ordinary[tokenizer.special_ids] = False
@@ -58,6 +69,8 @@ class Masker:
         bits = scramble(np.repeat(scramble(self._seed, step, sample_ids), counts), positions)
         # The high half decides whether and how, and the low half picks the random token.
         draw = (bits >> np.uint64(32)) / 2**32
+        if self._words:
+            draw = draw[self._words.starts(tokens, positions)]
         picked = (draw < self._rate) & self._is_ordinary[tokens]
         inputs = np.where(picked & (draw < 0.8 * self._rate), self._mask_id, tokens)
         swapped = picked & (draw >= 0.9 * self._rate)

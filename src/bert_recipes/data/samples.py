@@ -1,7 +1,7 @@
-"""A stored sample, in any of the three shard formats, to a sequence that fits the model."""
+"""A stored sample, in any of the shard formats, to sequences that fit the model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,18 +41,44 @@ def _window(ids: Ids, room: int, sample_id: int, epoch: int) -> Ids:
     return ids[start : start + room]
 
 
-def to_sequences(
+class Row(NamedTuple):
+    ids: Ids
+    key: int  # For its mask: the sample's id, and above that its place in a packed sample.
+    segments: Ids | None = None
+
+
+def _stored_rows(sample: dict[str, Any], sample_id: int, tokenizer: Tokenizer) -> list[Row]:
+    ids = _stored_ids(sample, tokenizer)
+    if "lengths" in sample and np.sum(sample["lengths"]) == len(ids):
+        pieces = np.split(ids, np.cumsum(sample["lengths"], dtype=np.int64)[:-1])
+        return [Row(piece, sample_id + (place << 44)) for place, piece in enumerate(pieces)]
+    segments = sample.get("token_type_ids")
+    return [Row(ids, sample_id, segments[: len(ids)] if isinstance(segments, np.ndarray) else None)]
+
+
+def _fitted(row: Row, epoch: int, tokenizer: Tokenizer, max_seq_len: int) -> Row:
+    if 0 < len(row.ids) <= max_seq_len:
+        return row
+    room = tokenizer.room(max_seq_len)
+    ids, segments = tokenizer.frame(_window(_unframed(row.ids, tokenizer), room, row.key, epoch)), row.segments
+    if segments is not None:
+        frame = len(tokenizer.prefix), len(tokenizer.suffix)
+        segments = np.pad(_window(segments[frame[0] : len(segments) - frame[1]], room, row.key, epoch), frame, "edge")
+    return Row(ids, row.key, segments if segments is not None and len(segments) == len(ids) else None)
+
+
+def to_rows(
     samples: Sequence[dict[str, Any]], sample_ids: Sequence[int], epoch: int, tokenizer: Tokenizer, max_seq_len: int
-) -> list[Ids]:
+) -> list[Row]:
     """Stored tokens that fit are used as they are. Text, and whatever is cut, is framed by the special tokens."""
     is_text = ["input_ids" not in sample and "tokens" not in sample for sample in samples]
     texts = [sample["text"] for sample, text in zip(samples, is_text, strict=True) if text]
     encoded = iter(tokenizer.encode([t.decode() if isinstance(t, bytes) else t for t in texts]) if texts else ())
     room = tokenizer.room(max_seq_len)
-    sequences = []
+    rows = []
     for sample, sample_id, text in zip(samples, sample_ids, is_text, strict=True):
-        ids = next(encoded) if text else _stored_ids(sample, tokenizer)
-        if text or not 0 < len(ids) <= max_seq_len:
-            ids = tokenizer.frame(_window(ids if text else _unframed(ids, tokenizer), room, sample_id, epoch))
-        sequences.append(ids)
-    return sequences
+        if text:
+            rows.append(Row(tokenizer.frame(_window(next(encoded), room, sample_id, epoch)), sample_id))
+        else:
+            rows += [_fitted(row, epoch, tokenizer, max_seq_len) for row in _stored_rows(sample, sample_id, tokenizer)]
+    return rows

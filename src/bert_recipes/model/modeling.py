@@ -314,10 +314,12 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
             self.config.real_vocab_size = new_num_tokens
         return table
 
-    def _masked_states(self, input_ids: Tensor, lengths: Sequence[int], positions: Tensor) -> Tensor:
+    def _masked_states(
+        self, input_ids: Tensor, lengths: Sequence[int], positions: Tensor, types: Tensor | None = None
+    ) -> Tensor:
         """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
         embeddings = self.bert.embeddings
-        return self.bert.encoder(embeddings(embeddings.word_embeddings(input_ids), None), lengths, positions)[-1]
+        return self.bert.encoder(embeddings(embeddings.word_embeddings(input_ids), types), lengths, positions)[-1]
 
     def forward(
         self,

@@ -5,14 +5,22 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from bert_recipes.optim.groups import decay_groups
+
 
 class FusedDecoupledAdamW(torch.optim.AdamW):
     """Shrinks weights by `weight_decay * lr / peak lr` a step, where `torch.optim.AdamW` uses `weight_decay * lr`."""
 
     def __init__(
-        self, params: Iterable[Tensor], lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        decay_vectors: bool = True,
     ) -> None:
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay / lr, fused=True)
+        super().__init__(decay_groups(params, weight_decay / lr, decay_vectors), lr, betas, eps, fused=True)
 
     def moment_names(self, parameter: Tensor) -> tuple[str, ...]:
         """What a checkpoint must hold for `parameter`."""
@@ -20,7 +28,8 @@ class FusedDecoupledAdamW(torch.optim.AdamW):
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         """Called by Composer's `optimizer_monitor`."""
-        group, state = self.param_groups[0], self.state[param]
+        group = next(group for group in self.param_groups if any(member is param for member in group["params"]))
+        state = self.state[param]
         first, second = (1 - beta ** state["step"] for beta in group["betas"])
         direction = state["exp_avg"] / first / ((state["exp_avg_sq"] / second).sqrt() + group["eps"])
         update = group["lr"] * (direction + group["weight_decay"] * param.detach())

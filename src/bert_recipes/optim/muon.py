@@ -3,6 +3,7 @@
 Every rank computes the same update from the same averaged gradient, so nothing is sharded or exchanged.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ _NEWTON_SCHULZ_STEPS = 5
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ADAMW_RMS = 0.2  # About the size of an AdamW update. Scaled to it, Muon shares AdamW's learning rate.
 # These weights are several matrices stacked, and each is orthogonalised by itself.
-_STACKED = {"Wqkv.weight": 3, "gated_layers.weight": 2}
+_STACKED = {"Wqkv.weight": 3, "gated_layers.weight": 2, "mlp.Wi.weight": 2}
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -37,18 +38,24 @@ class Muon(torch.optim.Optimizer):
     """`weight_decay` means what it does for `FusedDecoupledAdamW`. `betas` and `eps` are for the AdamW part."""
 
     def __init__(
-        self, model: nn.Module, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+        self,
+        model: nn.Module,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        decay_vectors: bool = True,
     ) -> None:
         self._stacked = {
             parameter: next((count for end, count in _STACKED.items() if name.endswith(end)), 1)
             for name, parameter in model.named_parameters()
-            if parameter.ndim == 2 and ".encoder." in name and "embedding" not in name
+            if parameter.ndim == 2 and re.search(r"\.\d+\.", name) and "embedding" not in name
         }
         others = [parameter for parameter in model.parameters() if parameter not in self._stacked]
-        self._adamw = FusedDecoupledAdamW(others, lr, betas, eps, weight_decay)
+        self._adamw = FusedDecoupledAdamW(others, lr, betas, eps, weight_decay, decay_vectors)
         matrices = {"params": list(self._stacked), "lr": lr, "weight_decay": weight_decay / lr}
-        # The inner optimizer shares its group and the state with this one, so schedules and checkpoints see both.
-        super().__init__([self._adamw.param_groups[0], matrices], {})
+        # The inner optimizer shares its groups and the state with this one, so schedules and checkpoints see both.
+        super().__init__([*self._adamw.param_groups, matrices], {})
         self._adamw.state = self.state
 
     def moment_names(self, parameter: Tensor) -> tuple[str, ...]:
@@ -63,7 +70,7 @@ class Muon(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = self._adamw.step(closure)
-        group = self.param_groups[1]
+        group = self.param_groups[-1]
         with torch.no_grad():
             for parameter, count in self._stacked.items():
                 if (grad := parameter.grad) is None:

@@ -1,15 +1,17 @@
 """The learning rate after warm-up, as a share of its peak."""
 
 import math
-from collections.abc import Callable
 
-# Each goes from 1 at the end of the warm-up to 0 at the end of the run, apart from the constant one.
-_SHAPES: dict[str, Callable[[float], float]] = {
-    "linear_decay_with_warmup": lambda done: 1 - done,
-    "cosine_with_warmup": lambda done: (1 + math.cos(math.pi * done)) / 2,
-    "constant_with_warmup": lambda done: 1.0,
-}
+from bert_recipes.config.schema import Scheduler
 
 
-def decay_factor(name: str, done: float, final: float) -> float:
-    return final + (1 - final) * _SHAPES[name](done)
+def decay_factor(scheduler: Scheduler, done: float) -> float:
+    """`done` goes from 0 where the decay begins to 1 at the end of the run."""
+    match scheduler.name:
+        case "constant_with_warmup":
+            return 1.0
+        case "cosine_with_warmup":
+            shape = (1 + math.cos(math.pi * done)) / 2
+        case _:
+            shape = (1 - done) ** (scheduler.power or 1)
+    return scheduler.alpha_f + (1 - scheduler.alpha_f) * shape

@@ -5,6 +5,7 @@ import json
 import uuid
 from typing import Any
 
+import numpy as np
 import torch
 from composer import Evaluator, Event, Trainer
 from composer.utils import dist, reproducibility
@@ -13,11 +14,13 @@ from bert_recipes.checkpoints.folder import METRICS, RECIPE
 from bert_recipes.checkpoints.reader import Record
 from bert_recipes.checkpoints.weights import load_moments, load_weights
 from bert_recipes.config.load import to_yaml
-from bert_recipes.config.parsing import to_plain
+from bert_recipes.config.parsing import parse, to_plain
+from bert_recipes.config.schema import ModelConfig
 from bert_recipes.console import notice, say
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Due, StepSetup, every
 from bert_recipes.training.disk import check_room, checkpoint_bytes
+from bert_recipes.training.encoders import try_out
 from bert_recipes.training.guards import DivergenceGuard
 from bert_recipes.training.health import Health
 from bert_recipes.training.kernels import compile_blocks
@@ -90,7 +93,13 @@ def _objective(plan: Plan) -> MaskedLM:
     say(f"model: {recipe.model.name}, {config.num_hidden_layers} x {config.hidden_size}, {parameters:,} parameters")
     alibi, length = recipe.algorithms.alibi, plan.train_loader.dataset.max_seq_len
     training_length = max(round(length * alibi.train_sequence_length_scaling), 1) if alibi else None
-    objective = MaskedLM(model, plan.tokenizer.pad_id, recipe.train_loader.pin_memory, training_length)
+    sparse = recipe.model.sparse_head
+    if recipe.model.name == "hf_bert":
+        sparse = try_out(model, plan.tokenizer.frame(np.full(6, plan.tokenizer.mask_id)).tolist(), sparse)
+        say(f"head: on {'masked positions only' if sparse else 'all positions'}")
+    if plan.train_loader.dataset.has_segments and getattr(config, "type_vocab_size", 0) < 2:
+        notice(f"The shards have segment ids, which this {config.model_type} model has no place for. They are unused.")
+    objective = MaskedLM(model, plan.tokenizer.pad_id, recipe.train_loader.pin_memory, training_length, sparse)
     return objective.to(plan.hardware.device)
 
 
@@ -137,7 +146,8 @@ def _retention(plan: Plan) -> Retention | None:
 def _health(plan: Plan) -> Health:
     if (earlier := plan.start.own_record) is None:
         return Health()
-    if earlier.recipe["train_loader"]["dataset"]["mlm_probability"] != plan.train_loader.dataset.mask_rate:
+    before, now = earlier.recipe["train_loader"]["dataset"], to_plain(plan.recipe.train_loader.dataset)
+    if any(before[key] != now[key] for key in ("mlm_probability", "whole_word_masking")):
         return Health(earlier.health["sound_step"])  # The loss has another level now.
     return Health(**earlier.health)
 
@@ -148,9 +158,8 @@ def _prepare_folder(plan: Plan) -> None:
         earlier = folder.read_text(METRICS) if plan.start.restarted else ""
         folder.write_text(METRICS, lines_up_to(earlier, plan.timeline.start.step))
         effective = copy.deepcopy(plan.recipe)  # A checkpoint's sizes may have taken the place of the recipe's.
-        for name, value in to_plain(effective.model.model_config).items():
-            if value is not None:
-                setattr(effective.model.model_config, name, getattr(plan.config, name))
+        stated = [name for name, value in to_plain(effective.model.model_config).items() if value is not None]
+        effective.model.model_config = parse(ModelConfig, {name: getattr(plan.config, name) for name in stated})
         folder.write_text(RECIPE, to_yaml(effective))
     dist.barrier()
     if folder and not folder.store and not all(dist.all_gather_object((folder.local / RECIPE).exists())):

@@ -14,6 +14,7 @@ from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
+from bert_recipes.optim.groups import decay_groups
 from bert_recipes.optim.muon import Muon
 from bert_recipes.training.hardware import Hardware
 
@@ -26,10 +27,16 @@ _MONITORS = {
 }
 
 
-def build_optimizer(recipe: Recipe, model: Module) -> FusedDecoupledAdamW | Muon:
-    settings = recipe.optimizer
-    options = (settings.lr, settings.betas, settings.eps, settings.weight_decay)
-    return Muon(model, *options) if settings.name == "muon" else FusedDecoupledAdamW(model.parameters(), *options)
+def build_optimizer(recipe: Recipe, model: Module) -> Any:
+    settings, decay_vectors = recipe.optimizer, bool(recipe.optimizer.decay_biases_and_norms)
+    options = (settings.lr, settings.betas, settings.eps)
+    if settings.name == "lamb":
+        from bert_recipes.optim.lamb import Lamb  # timm takes seconds to import.
+
+        return Lamb(decay_groups(model.parameters(), settings.weight_decay, decay_vectors), *options)
+    if settings.name == "muon":
+        return Muon(model, *options, settings.weight_decay, decay_vectors)
+    return FusedDecoupledAdamW(model.parameters(), *options, settings.weight_decay, decay_vectors)
 
 
 def build_monitors(recipe: Recipe, hardware: Hardware) -> list[Callback]:

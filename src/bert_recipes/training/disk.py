@@ -8,14 +8,13 @@ from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError
-from bert_recipes.optim.adamw import FusedDecoupledAdamW
-from bert_recipes.optim.muon import Muon
+from bert_recipes.optim.groups import Resumable
 from bert_recipes.training.timeline import Timeline
 
 _BYTES_BESIDE_TENSORS = 1024  # For each tensor: its entries in the archive and in the pickle.
 
 
-def checkpoint_bytes(model: nn.Module, optimizer: FusedDecoupledAdamW | Muon, tokenizer_files: dict[str, str]) -> int:
+def checkpoint_bytes(model: nn.Module, optimizer: Resumable, tokenizer_files: dict[str, str]) -> int:
     total = sum(len(text.encode()) for text in tokenizer_files.values())
     for parameter in model.parameters():
         moments = optimizer.moment_names(parameter) if parameter.requires_grad else ()

@@ -12,8 +12,8 @@ from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.backends import Workload, verified_backend
+from bert_recipes.training.encoders import baseline_attention
 from bert_recipes.training.hardware import Hardware
-from bert_recipes.training.models import baseline_attention
 from bert_recipes.training.objective import MaskedLM, trial_step
 
 _COMPILED_TOLERANCE = 0.15  # Of a gradient's norm. Rounding in bf16 stays below it, and a wrong mask does not.

@@ -23,7 +23,7 @@ from bert_recipes.training.plan import Plan
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
 _SPARE_GPU_MEMORY = 0.05
-_MOST_GPU_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
+_MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
 
 
 def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
@@ -69,11 +69,11 @@ def settle_microbatch(
 
     def fits(rows: int) -> bool:
         batch = batch_of(rows)
+        if rows > 1 and len(batch.input_ids) > _MOST_TOKENS:
+            return False
         step = partial(trial_step, objective, hardware.precision, batch)
         if hardware.device.type == "cuda":
-            return (rows == 1 or len(batch.input_ids) <= _MOST_GPU_TOKENS) and _fits_on_gpu(
-                step, reserved, hardware.device
-            )
+            return _fits_on_gpu(step, reserved, hardware.device)
         return reserved + estimate_peak(step) <= _USABLE_HOST_MEMORY * available
 
     size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))

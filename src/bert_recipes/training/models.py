@@ -1,12 +1,8 @@
 """The tokenizer, the config and the model that a recipe and its checkpoint call for."""
 
-import pickle
 from typing import Any
 
-import torch
-from composer import functional as surgery
-from composer.core import Precision
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForMaskedLM, BertConfig, PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig
 
 from bert_recipes.config import schema
 from bert_recipes.config.parsing import to_plain
@@ -17,12 +13,8 @@ from bert_recipes.data.locate import Corpus
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
+from bert_recipes.training.encoders import build_encoder, encoder_config, follow_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
-
-# Everything else in `model_config` is fixed once a model has weights.
-_ADJUSTABLE = ("hidden_dropout_prob", "attention_probs_dropout_prob")
-# These number positions from the padding id plus one.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
 def choose_tokenizer(recipe: Recipe, start: Start) -> Tokenizer:
@@ -53,7 +45,7 @@ def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
     if start.checkpoint and start.checkpoint.model_config:
         return dict(start.checkpoint.model_config)
     if not (name := recipe.model.pretrained_model_name):
-        return {"model_type": "bert"}
+        return {"model_type": recipe.model.model_type or "bert"}
     try:
         return (
             PretrainedConfig.get_config_dict(name)[0]
@@ -74,7 +66,7 @@ def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any
     for key in ("model.pretrained_model_name", "model.use_pretrained"):
         if key in changed:
             raise UserError(f"{key} cannot change under a resume from {where}. Restore it. {NEW_RUN}")
-    for name in [name for name in stated if name not in _ADJUSTABLE and name in base]:
+    for name in [name for name in stated if "dropout" not in name and name in base]:
         key, value = f"model.model_config.{name}", stated.pop(name)
         if value == base[name] or (name == "vocab_size" and padded_vocab_size(value) == base[name]):
             continue
@@ -101,12 +93,20 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
                 f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Keep it so."
             )
     base = _base_settings(recipe, start)
+    if model.model_type not in (None, base.get("model_type", "bert")):
+        where = checkpoint.path if checkpoint else model.pretrained_model_name
+        raise UserError(
+            f"model.model_type is {model.model_type}, but {where} is of type {base.get('model_type', 'bert')}. "
+            "Use a recipe for that, or pass model.model_type=null."
+        )
     stated = {name: value for name, value in to_plain(model.model_config).items() if value is not None}
     trained = bool(checkpoint.model_config) if checkpoint else model.use_pretrained
     spare_rows_intended = "vocab_size" in stated or bool(checkpoint and checkpoint.record)
     if trained:
         _keep_trained_architecture(recipe, start, base, stated)
     else:
+        if model.name == "hf_bert":
+            follow_tokenizer(base, tokenizer)
         base.update(vocab_size=tokenizer.size, pad_token_id=tokenizer.pad_id)
     settings = {**base, **stated}
     spare_rows = settings["vocab_size"] - tokenizer.size
@@ -116,13 +116,13 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             f"{tokenizer.size:,} tokens. Set tokenizer_name to the model's own, or leave vocab_size unset."
         )
     width, heads = settings.get("hidden_size", 768), settings.get("num_attention_heads", 12)
-    if width % heads:
+    if width % heads and ("hidden_size" in settings or "num_attention_heads" in settings):
         raise UserError(
             f"model.model_config.hidden_size {width} does not divide among {heads} heads. "
             "Set model.model_config.num_attention_heads to one of its divisors."
         )
     if model.name == "hf_bert":
-        return _baseline_config(recipe, settings, stated)
+        return encoder_config(recipe, settings, stated)
     if settings.get("hidden_act", "gelu") != "gelu":
         notice("hidden_act applies to the masked-LM head only: as in the original, the blocks gate with GELU.")
     known = {name: settings[name] for name in (*to_plain(model.model_config), "pad_token_id") if name in settings}
@@ -130,77 +130,14 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
     return MosaicBertConfig(**known, real_vocab_size=tokenizer.size)
 
 
-def _baseline_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:
-    kind = settings.pop("model_type", "bert")
-    try:
-        config = BertConfig(**settings) if kind == "bert" else AutoConfig.for_model(kind, **settings)
-        MODEL_FOR_MASKED_LM_MAPPING[type(config)]
-    except (ValueError, KeyError):
-        raise UserError(f"transformers has no masked-LM model of type '{kind}'. Name a BERT-like model.") from None
-    if foreign := [name for name in stated if not hasattr(type(config)(), name)]:
-        raise UserError(f"model.model_config.{foreign[0]} is not a setting of {kind} models. Leave it out.")
-    if kind != "bert" and (recipe.algorithms.alibi or recipe.algorithms.gated_linear_units):
-        raise UserError(f"algorithms.alibi and gated_linear_units work on BERT, not on {kind}. Leave them out.")
-    key, limit = "model.model_config.max_position_embeddings", config.max_position_embeddings
-    limit -= config.pad_token_id + 1 if kind in _OFFSET_POSITIONS else 0
-    if recipe.algorithms.alibi:
-        key, limit = "algorithms.alibi.max_sequence_length", recipe.algorithms.alibi.max_sequence_length
-    for loader in filter(None, (recipe.train_loader, recipe.eval_loader)):
-        if (length := loader.dataset.max_seq_len or 0) > limit:
-            raise UserError(
-                f"max_seq_len is {length}, but the model's position table ends at {limit}. Lower max_seq_len, "
-                f"train from scratch with a larger {key}, or use mosaic_bert, which has no such limit."
-            )
-    return config
-
-
 def build_model(recipe: Recipe, config: PretrainedConfig, start: Start, precision: str) -> Any:
     """On the CPU, with random or `use_pretrained` weights."""
     if recipe.model.name == "mosaic_bert":
         model = MosaicBertForMaskedLM(config)
     else:
-        model = _build_baseline(recipe, config, pretrained=recipe.model.use_pretrained and not start.checkpoint)
-        if config.model_type == "bert" and config.position_embedding_type != "absolute":
-            # It is never used, and DistributedDataParallel would wait for its gradient.
-            model.bert.embeddings.position_embeddings.requires_grad_(False)
-        # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
-        algorithms = recipe.algorithms
-        if algorithms.alibi:
-            surgery.apply_alibi(model, algorithms.alibi.max_sequence_length)
-        if algorithms.gated_linear_units:
-            surgery.apply_gated_linear_units(model, None, **to_plain(algorithms.gated_linear_units))
-        if algorithms.low_precision_layernorm:
-            surgery.apply_low_precision_layernorm(model, Precision(precision))
+        model = build_encoder(recipe, config, recipe.model.use_pretrained and not start.checkpoint, precision)
     if recipe.model.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{config.model_type} models have no gradient checkpointing. Switch that setting off.")
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.train()
-
-
-def baseline_attention(recipe: Recipe, config: PretrainedConfig) -> tuple[str, str]:
-    """The `transformers` attention implementation, and the reason."""
-    plain = recipe.algorithms.alibi or getattr(config, "position_embedding_type", "absolute") != "absolute"
-    if not plain and MODEL_FOR_MASKED_LM_MAPPING[type(config)]._supports_sdpa:
-        return "sdpa", "the fastest that transformers has for this model"
-    if recipe.model.attention_backend == "sdpa":
-        raise UserError("model.attention_backend=sdpa is unavailable for this model in transformers. Use auto.")
-    return "eager", "transformers has no SDPA form of this model's attention"
-
-
-def _build_baseline(recipe: Recipe, config: PretrainedConfig, pretrained: bool) -> Any:
-    attention = baseline_attention(recipe, config)[0]
-    options = {"attn_implementation": attention, "torch_dtype": torch.float32, "trust_remote_code": False}
-    if not pretrained:
-        return AutoModelForMaskedLM.from_config(config, **options)
-    name = recipe.model.pretrained_model_name
-    try:
-        model, report = AutoModelForMaskedLM.from_pretrained(name, config=config, output_loading_info=True, **options)
-    except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-        raise UserError(f"The weights of {name} cannot be loaded: {first_line(error)}. Check the name.") from None
-    missing = report["missing_keys"]
-    if any(key.startswith(model.base_model_prefix + ".") for key in missing):
-        raise UserError(f"{name} lacks encoder weights, such as {sorted(missing)[0]}. For MosaicBERT, use load_path.")
-    if missing:
-        notice(f"{name} has no masked-LM head, so these start from random values: {', '.join(sorted(missing))}.")
-    return model

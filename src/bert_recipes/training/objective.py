@@ -40,15 +40,34 @@ class PerMaskedToken(Metric):
         return self.total / self.count
 
 
+def logits_at(model: Any, inputs: dict[str, Tensor], places: Tensor, sparse: bool) -> Tensor:
+    """A `transformers` model's logits at `places` of its flattened batch. With `sparse`, its head sees only those."""
+    if not sparse:
+        return model(**inputs).logits.flatten(0, 1).index_select(0, places)
+
+    def keep_places(module: Any, arguments: Any, output: Any) -> None:
+        output["last_hidden_state"] = output["last_hidden_state"].flatten(0, 1).index_select(0, places)[None]
+
+    with model.base_model.register_forward_hook(keep_places):
+        return model(**inputs, return_dict=True).logits[0]
+
+
 class MaskedLM(ComposerModel):
     """Batches stay on the host until here, where indices are worked out without waiting for the device.
 
     With `training_length`, a padded model trains on pieces of that length, as Composer's ALiBi does.
     """
 
-    def __init__(self, model: Any, pad_id: int, pin_memory: bool = False, training_length: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        pad_id: int,
+        pin_memory: bool = False,
+        training_length: int | None = None,
+        sparse: bool = False,
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._sparse = model, sparse
         self._pad_id, self._pin_memory, self._training_length = pad_id, pin_memory, training_length
 
     def _to_device(self, array: NDArray[Any]) -> Tensor:
@@ -62,9 +81,10 @@ class MaskedLM(ComposerModel):
             batch = Batch(np.array([self._pad_id]), np.array([IGNORED_LABEL]), [1])
         positions = np.flatnonzero(batch.labels != IGNORED_LABEL)
         targets = self._to_device(batch.labels[positions])
+        segments = batch.segments if getattr(self.model.config, "type_vocab_size", 0) > 1 else None
         if isinstance(self.model, MosaicBertForMaskedLM):
-            input_ids = self._to_device(batch.input_ids)
-            return self.model._masked_states(input_ids, batch.lengths, self._to_device(positions)), targets
+            input_ids, types = self._to_device(batch.input_ids), None if segments is None else self._to_device(segments)
+            return self.model._masked_states(input_ids, batch.lengths, self._to_device(positions), types), targets
         longest = max(batch.lengths)
         width = min(self._training_length or longest, longest) if self.training else longest
         real = np.arange(-(-longest // width) * width) < np.array(batch.lengths)[:, None]
@@ -73,10 +93,12 @@ class MaskedLM(ComposerModel):
         grid = np.full(real.shape, self._pad_id)
         grid[real] = batch.input_ids
         inputs = {"input_ids": self._to_device(grid), "attention_mask": self._to_device(real.astype(np.int64))}
-        if self._training_length:  # The model's own zeros end with its original position table.
-            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
-        logits = self.model(**inputs).logits.flatten(0, 1)
-        return logits.index_select(0, self._to_device(np.flatnonzero(real)[positions])), targets
+        # Under Composer's ALiBi, the model's own zeros would end with its original position table.
+        if segments is not None or self._training_length:
+            types_grid = np.zeros_like(grid)
+            types_grid[real] = 0 if segments is None else segments
+            inputs["token_type_ids"] = self._to_device(types_grid)
+        return logits_at(self.model, inputs, self._to_device(np.flatnonzero(real)[positions]), self._sparse), targets
 
     def forward(self, batch: Batch) -> Tensor:
         """The mean loss of the masked tokens, or 0 if there are none."""
@@ -118,7 +140,7 @@ def data_spec(loader: BatchLoader) -> DataSpec:
     return DataSpec(
         loader,
         split_batch=Batch.split,
-        get_num_samples_in_batch=lambda batch: len(batch.lengths),
+        get_num_samples_in_batch=lambda batch: batch.samples,
         # Composer weights each microbatch by its share of the global batch's masked tokens, and divides by their
         # number, which therefore must not be 0.
         get_num_tokens_in_batch=lambda batch: {

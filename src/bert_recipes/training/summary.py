@@ -16,6 +16,7 @@ _TRAINING_KEYS = (
     "scheduler",
     "seed",
     "train_loader.dataset.mlm_probability",
+    "train_loader.dataset.whole_word_masking",
     "train_loader.drop_last",
     "train_subset_num_batches",
 )

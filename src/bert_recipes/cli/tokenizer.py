@@ -1,0 +1,99 @@
+"""`bert-recipes tokenizer`."""
+
+import shutil
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.cli.reading import add_reading_flags, open_dataset
+from bert_recipes.console import say
+from bert_recipes.errors import UserError, first_line
+
+_DEFAULT_SIZE = 32768
+_DEFAULT_SAMPLE_MB = 100
+_EXAMPLES = """examples:
+  %(prog)s --dataset my-text/ --out my-tokenizer --type unigram --vocab_size 16000
+  %(prog)s --import_file vocab.txt --lowercase --strip_accents --out my-tokenizer"""
+
+
+def _parser(prog: str) -> Parser:
+    parser = Parser(prog=prog, description="Train a tokenizer on your text, or import a vocabulary.", epilog=_EXAMPLES)
+    add_reading_flags(parser, required=False)
+    add = parser.add_argument
+    add("--out", required=True, help="a new or empty folder")
+    add("--type", choices=["wordpiece", "bpe", "unigram"], help="default: wordpiece; bpe is byte-level")
+    add("--vocab_size", type=int, help=f"special tokens included (default {_DEFAULT_SIZE})")
+    add("--lowercase", nargs="?", const="default", choices=["default", "turkish"], help="with `turkish`, I becomes ı")
+    add("--strip_accents", action="store_true", help="make é and e the same letter")
+    add("--sample_mb", type=float, help=f"the most text to train on (default {_DEFAULT_SAMPLE_MB})")
+    add("--seed", type=int, help="of the sample (default 0)")
+    add("--import_file", help="a vocab.txt or a SentencePiece .model; --dataset is then only for the report")
+    return parser
+
+
+def _check(args: Namespace, out: Path) -> None:
+    if not args.dataset and not args.import_file:
+        raise UserError("Pass --dataset to train a tokenizer, or --import_file to import one.")
+    idle = ["type", "vocab_size"] if args.import_file else []
+    idle += [] if args.dataset else ["sample_mb", "seed", "data_subset"]
+    for flag in (flag for flag in idle if getattr(args, flag) is not None):
+        raise UserError(f"--{flag} has no effect on an import. Leave it out.")
+    if args.vocab_size is not None and not 0 < args.vocab_size <= 2_000_000:
+        raise UserError("--vocab_size must be from 1 to 2000000.")
+    if args.sample_mb is not None and not 0 < args.sample_mb < 1e6:
+        raise UserError("--sample_mb must be above 0.")
+    if "://" in args.out:
+        raise UserError("--out must be a local folder. The converter stores a copy of the tokenizer with the shards.")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} already exists, and shards or models may depend on it. Use another --out.")
+
+
+def _save(made: Any, out: Path) -> None:
+    """The folder gets its name only when it is whole."""
+    out = out.resolve()
+    temporary = out.with_name(f".{out.name}.incomplete")
+    try:
+        made.save_pretrained(temporary)
+        temporary.replace(out)
+    except OSError as error:
+        raise UserError(f"{out} cannot be written: {first_line(error)}. Use another --out.") from None
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _report(out: Path, held_out: Sequence[str]) -> None:
+    from bert_recipes.corpus.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(str(out))
+    encoded = tokenizer.encode(held_out)
+    if tokens := sum(map(len, encoded)):
+        words, characters = sum(len(text.split()) for text in held_out), sum(map(len, held_out))
+        unknown = sum(int((ids == tokenizer.unknown_id).sum()) for ids in encoded)
+        say(
+            f"On {words:,} held-out words: {tokens / words:.2f} tokens per word, {characters / tokens:.2f} characters "
+            f"per token, {unknown / tokens:.2%} unknown tokens"
+        )
+    say(f"Wrote {out}, with {tokenizer.size:,} tokens. Next: bert-recipes convert --tokenizer {out} --dataset ...")
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    with user_errors():
+        args = _parser(prog).parse_args(argv)
+        out = Path(args.out).expanduser()
+        _check(args, out)
+        source = open_dataset(args, out) if args.dataset else None
+
+        from bert_recipes.vocabulary import imported, kinds, sample, train
+
+        size = int((args.sample_mb or _DEFAULT_SAMPLE_MB) * 1e6)
+        texts, held_out = sample.draw(source, size, args.seed or 0) if source else ([], [])
+        folding = kinds.Folding(args.lowercase, args.strip_accents)
+        if args.import_file:
+            made = imported.import_tokenizer(Path(args.import_file).expanduser(), folding, args.encoding, held_out)
+        else:
+            say(f"Training on {sum(len(text.encode()) for text in texts) / 1e6:.2f} MB, in {len(texts):,} passages")
+            made = train.train_tokenizer(args.type or "wordpiece", texts, args.vocab_size or _DEFAULT_SIZE, folding)
+        _save(made, out)
+        _report(out, held_out)

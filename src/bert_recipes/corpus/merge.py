@@ -1,0 +1,75 @@
+"""The parts of a conversion to one corpus. The parts are left as they are."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from bert_recipes.console import notice
+from bert_recipes.corpus.convert import check_filled
+from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Part
+from bert_recipes.corpus.staging import Segment, Staging, writing_to
+from bert_recipes.errors import UserError, first_line
+
+
+def _open_part(folder: Path) -> tuple[Part, Manifest]:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise UserError(f"{folder} has no {FILE_NAME}, so its conversion has not finished. Run that command again.")
+    manifest = Manifest.parse(path.read_bytes(), str(path))
+    if manifest.part is None:
+        raise UserError(f"{folder} is a whole corpus, not a part. To train on several, mix them as streams.")
+    return manifest.part, manifest
+
+
+def _in_order(folders: Sequence[Path]) -> list[tuple[Path, Part, Manifest]]:
+    found = sorted(((folder, *_open_part(folder)) for folder in folders), key=lambda entry: entry[1].index)
+    first_folder, first, _ = found[0]
+    for folder, part, _ in found:
+        if part.settings != first.settings:
+            raise UserError(f"{folder} was made with other inputs or flags than {first_folder}. Convert it again.")
+    numbers = [part.index for _, part, _ in found]
+    if missing := sorted({*range(first.count)} - {*numbers}):
+        raise UserError(f"Of {first.count} parts, these are missing: {', '.join(map(str, missing))}. Give them all.")
+    if len(numbers) > first.count:
+        raise UserError(f"Part {max(numbers, key=numbers.count)} is given twice. Give each part once.")
+    return found
+
+
+def merge(folders: Sequence[Path], root: Path) -> Manifest:
+    parts, copied = _in_order(folders), []
+
+    def link(old: Path, new: Path) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copyfile(old, new)
+            if not copied:
+                notice(f"{root} cannot link to the parts' shards, so they are copied.")
+            copied.append(new)
+
+    first_folder, first, described = parts[0]
+    with writing_to(root):
+        staging = Staging(root)
+        if manifest := staging.finish_publishing():
+            return manifest
+        if taken := [name for name in (FILE_NAME, *first.splits) if (root / name).exists()]:
+            raise UserError(f"{root / taken[0]} already exists. Use another --out_root.")
+        staging.discard()
+        try:
+            for folder, _, part in parts:
+                try:
+                    staging.add(segment := Segment("", part.splits), folder, link)
+                except (FileNotFoundError, ValueError, LookupError) as error:
+                    raise UserError(f"{folder} is damaged ({first_line(error)}). Convert that part again.") from None
+                if any((staging.folder / name).stat().st_size != size for name, size in segment.files()):
+                    raise UserError(f"A shard of {folder} is cut short. Copy or convert that part again.")
+            check_filled(staging.totals(), first.splits)
+            files = {n: (first_folder / TOKENIZER_FOLDER / n).read_text("utf-8") for n in described.tokenizer_files}
+        except BaseException:
+            staging.discard()
+            raise
+        manifest = dataclasses.replace(described, splits={}, part=None)
+        staging.publish(manifest, files)
+    return manifest

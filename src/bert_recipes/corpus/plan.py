@@ -1,0 +1,104 @@
+"""What a conversion will read and write, checked before it starts."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from bert_recipes.console import notice
+from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
+from bert_recipes.corpus.routing import DEFAULT_VAL_FRACTION, SMALL_SPLITS, Reading, Selection, parent_of
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.corpus.writers import ShardFormat
+from bert_recipes.errors import UserError, suggest
+from bert_recipes.readers.sources import Input, Source
+
+
+def manifest_to_extend(root: Path, splits: Sequence[str], tokenizer: Tokenizer | None) -> Manifest:
+    if taken := [split for split in splits if (root / split).exists()]:
+        raise UserError(f"{root / taken[0]} already exists. Use another --out_root, or delete that folder first.")
+    fingerprint = tokenizer.fingerprint if tokenizer else None
+    path = root / FILE_NAME
+    manifest = Manifest.parse(path.read_bytes(), str(path)) if path.exists() else Manifest()
+    if manifest.part:
+        raise UserError(f"{root} holds a part of a corpus, which takes no more splits. Use another --out_root.")
+    manifest.splits = {name: split for name, split in manifest.splits.items() if (root / name).exists()}
+    if not manifest.splits:
+        if others := sorted(root.glob("[!.]*/index.json")):
+            raise UserError(f"{others[0].parent} holds shards from another converter. Use another --out_root.")
+        folder = root / TOKENIZER_FOLDER
+        if tokenizer and (folder / "tokenizer.json").exists() and Tokenizer(str(folder)).fingerprint != fingerprint:
+            raise UserError(f"{folder} holds another tokenizer. Move it away, or use another --out_root.")
+        return Manifest(tokenizer.name if tokenizer else None, fingerprint)
+    if manifest.tokenizer_fingerprint != fingerprint:
+        made = f"with --tokenizer {manifest.tokenizer_name}" if manifest.tokenizer_name else "without --tokenizer"
+        raise UserError(f"The corpus at {root} was made {made}. Convert the same way, or use another --out_root.")
+    return manifest
+
+
+def val_fraction(source: Source, splits: Sequence[str], manifest: Manifest, asked: float | None) -> float | None:
+    """The share of training documents to hold out. All splits of one corpus must agree on it."""
+    if "val" in source.splits:
+        if asked is not None:
+            raise UserError("--val_fraction is for a source with no validation split, and this has one. Leave it out.")
+        return None
+    if asked is None and manifest.val_fraction is None and "val" not in map(parent_of, splits):
+        return None
+    fraction = asked or manifest.val_fraction or DEFAULT_VAL_FRACTION
+    if manifest.splits and fraction != manifest.val_fraction:
+        raise UserError(
+            f"The corpus's other splits were made with --val_fraction {manifest.val_fraction or 0}, so validation "
+            "documents could also be in training. Convert all splits in one command, into another --out_root."
+        )
+    return fraction
+
+
+def check_splits(source: Source, splits: Sequence[str], manifest: Manifest) -> None:
+    available = {*source.splits, *(["val"] if manifest.val_fraction and "train" in source.splits else [])}
+    available |= {small for small in SMALL_SPLITS if parent_of(small) in available}
+    for split in splits:
+        if split not in available:
+            raise UserError(f"--splits: the source has no '{split}'. {suggest(split, available, 'splits')}")
+    if not source.is_hub:
+        for name in sorted(source.splits.keys() - {"train", *map(parent_of, splits)}):
+            notice(f"The files of split {name} are left out. To convert them, add it to --splits.")
+
+
+def settings_digest(source: Source, splits: Sequence[str], shards: ShardFormat, selection: Selection) -> str:
+    """Equal for the parts of one conversion, on whichever machine."""
+    inputs = {name: [entry.identity for entry in entries] for name, entries in source.splits.items()}
+    chosen = [selection.val_fraction, selection.min_length, selection.deduplicate, selection.part and selection.part[1]]
+    return hashlib.sha256(json.dumps([inputs, sorted(splits), shards.identity, chosen]).encode()).hexdigest()
+
+
+def _own_files(inputs: Sequence[Input], index: int, count: int) -> Sequence[Input]:
+    """Empty if there are too few to go round."""
+    if len(inputs) >= count:
+        return inputs[index * len(inputs) // count : (index + 1) * len(inputs) // count]
+    share = inputs[0].divide(index, count) if inputs[0].divide else None
+    return [share] if share else []
+
+
+def readings(source: Source, splits: Sequence[str], selection: Selection, held_out: float | None) -> list[Reading]:
+    """One for each of the source's splits that is needed, and for each length where it holds sequences."""
+
+    def origin_of(split: str) -> str:
+        return "train" if held_out and parent_of(split) == "val" else parent_of(split)
+
+    planned = []
+    for origin in dict.fromkeys(map(origin_of, splits)):
+        for length in sorted({entry.length or 0 for entry in source.splits[origin]}):
+            inputs = [entry for entry in source.splits[origin] if (entry.length or 0) == length]
+            reading = Reading(inputs, origin, [split for split in splits if origin_of(split) == origin])
+            if origin == "train":
+                reading.held_out, reading.validation = held_out, source.splits.get("val", ())
+            if selection.part:  # Dividing by text sends all copies of a document to one part.
+                own = [] if selection.deduplicate else _own_files(inputs, *selection.part)
+                reading.inputs, reading.share = own or inputs, None if own else selection.part
+            planned.append(reading)
+    if source.lengths and held_out:
+        notice(
+            "HDF5 shards usually hold each text several times, so held-out sequences may overlap the training ones. "
+            "For a clean validation loss, give files named `training` and `test` that were made of different text."
+        )
+    return planned

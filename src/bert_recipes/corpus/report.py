@@ -1,0 +1,65 @@
+"""What became of each input, and whether the tokenizer suits the text."""
+
+from collections import Counter
+
+from bert_recipes.console import notice, say
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.errors import UserError
+from bert_recipes.readers.plain import LONGEST_DOCUMENT
+from bert_recipes.readers.sources import Input
+
+MOST_UNKNOWN = 0.05
+TOKENS_BEFORE_JUDGING = 200_000
+_NOTEWORTHY_UNKNOWN = 0.01
+_SKIPPED = {"short": "short ones", "duplicate": "duplicates", "tokenless": "ones that give no token"}
+_OWN_TOKENIZER = "`bert-recipes tokenizer` trains one on your text"
+
+
+def report_input(entry: Input, tally: Counter[str], has_tokens: bool) -> None:
+    def counted(documents: int, label: str, tokens: int) -> str:
+        return f"{documents:,} {label}" + (f" ({tokens:,} tokens)" if has_tokens and tokens else "")
+
+    tokens = sum(tally[f"{fate} tokens"] for fate in ("written", *_SKIPPED))
+    facts = [counted(tally["read"] + tally["empty"], "documents read", 0 if tally["elsewhere"] else tokens)]
+    facts += [counted(tally["written"], "written", tally["written tokens"])]
+    facts += [
+        counted(tally[fate], f"{label} skipped", tally[f"{fate} tokens"])
+        for fate, label in {"empty": "empty ones", **_SKIPPED}.items()
+        if tally[fate]
+    ]
+    facts += [f"{tally['elsewhere']:,} left to other splits or parts"] if tally["elsewhere"] else []
+    facts += [f"{tally['unknown'] / tally['written tokens']:.2%} unknown tokens"] if tally["written tokens"] else []
+    say(f"{entry.name} ({entry.form()}): {', '.join(facts)}")
+    if tally["cuts"]:
+        notice(f"{entry.name} has text of over {LONGEST_DOCUMENT:,} characters. {tally['cuts']:,} cut(s) divide it.")
+    if tally["short"] + tally["tokenless"] == tally["read"]:
+        cause = "shorter than --min_length" if tally["short"] else "without a token that the tokenizer makes"
+        raise UserError(f"{entry.name} yields nothing: its documents are all {cause}. Change that, or leave it out.")
+
+
+def check_unknown(tokenizer: Tokenizer, total: Counter[str], allowed: bool, is_final: bool) -> None:
+    tokens = total["written tokens"]
+    if not tokens or (tokens < TOKENS_BEFORE_JUDGING and not is_final):
+        return
+    rate = total["unknown"] / tokens
+    finding = f"{rate:.1%} of {tokens:,} tokens are unknown to the tokenizer {tokenizer.name}"
+    if rate > MOST_UNKNOWN and not allowed:
+        raise UserError(
+            f"{finding}, so it is not made for this text. {_OWN_TOKENIZER}. To go on with it, pass --allow_unknown."
+        )
+    if is_final and rate > _NOTEWORTHY_UNKNOWN:
+        notice(f"{finding}. {_OWN_TOKENIZER}.")
+
+
+def check_accents(tokenizer: Tokenizer, text: str) -> bool:
+    """An English tokenizer reads Turkish without an unknown token, by taking away what makes it Turkish."""
+
+    def beyond_ascii(text: str) -> int:
+        return sum(letter.isalpha() and not letter.isascii() for letter in text)
+
+    sample = text[:5000]
+    before = beyond_ascii(sample)
+    strips = before > max(len(sample) / 100, 3) and beyond_ascii(tokenizer.normalized(sample)) < 0.8 * before
+    if strips:
+        notice(f"The tokenizer {tokenizer.name} takes the accents off this text's letters. {_OWN_TOKENIZER}.")
+    return strips

@@ -1,0 +1,164 @@
+"""Where a corpus is put together. It grows a segment at a time, and moves into place when all of them are there."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from filelock import FileLock, Timeout
+
+from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Split, View
+from bert_recipes.durable import flush_to_disk, write_durably
+from bert_recipes.errors import UserError, first_line
+
+STAGING = ".incomplete"
+RECORDS = ".segments"
+
+Shard = dict[str, Any]  # An entry of `index.json`.
+
+
+class Remote(Protocol):
+    """An object store that finished files go to."""
+
+    def holds(self, name: str) -> bool: ...
+    def take(self, staging: Path) -> None: ...
+
+
+@dataclass
+class Segment:
+    digest: str  # Of the settings and of the documents that went into it.
+    splits: dict[str, Split]
+    tallies: dict[str, dict[str, int]] = field(default_factory=dict)
+    shards: dict[str, list[Shard]] = field(default_factory=dict)  # By the view's path.
+
+    def files(self) -> Iterator[tuple[str, int]]:
+        for path, shards in self.shards.items():
+            for file in map(stored_file, shards):
+                yield f"{path}/{file['basename']}", file["bytes"]
+
+
+def stored_file(shard: Shard) -> dict[str, Any]:
+    return shard["zip_data"] or shard["raw_data"]
+
+
+@contextlib.contextmanager
+def writing_to(root: Path) -> Iterator[None]:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / ".lock", timeout=0):
+            yield
+    except Timeout:
+        raise UserError(f"Another conversion is writing to {root}. Wait for it, or use another --out_root.") from None
+    except OSError as error:
+        raise UserError(f"{root} cannot be written: {first_line(error)}. Free it, or use another --out_root.") from None
+
+
+class Staging:
+    def __init__(self, root: Path, remote: Remote | None = None) -> None:
+        self._root, self._remote, self.folder = root, remote, root / STAGING
+        self.work = self.folder / ".work"  # For the segment that is being written.
+        self.done: list[Segment] = []
+        self._shard_counts = Counter[str]()
+
+    def _record(self, number: int) -> Path:
+        return self.folder / RECORDS / f"{number}.json"
+
+    def _is_there(self, name: str, size: int) -> bool:
+        path = self.folder / name
+        return self._remote.holds(name) if self._remote else path.is_file() and path.stat().st_size == size
+
+    def left_by_an_earlier_try(self) -> Segment | None:
+        """The next segment, if it is whole."""
+        try:
+            values = json.loads(self._record(len(self.done)).read_bytes())
+            segment = Segment(**{**values, "splits": {n: Split.parse(v) for n, v in values["splits"].items()}})
+            return segment if all(itertools.starmap(self._is_there, segment.files())) else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def keep(self, segment: Segment) -> None:
+        self.done.append(segment)
+        self._shard_counts.update({path: len(shards) for path, shards in segment.shards.items()})
+
+    def forget_the_rest(self) -> None:
+        for record in (self.folder / RECORDS).glob("*.json"):
+            if not record.stem.isdigit() or int(record.stem) >= len(self.done):
+                record.unlink()
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def add(self, segment: Segment, origin: Path, place: Callable[[Path, Path], object] = os.replace) -> None:
+        """Takes the shards of `segment`'s views from under `origin`, and numbers them on from the earlier ones."""
+        for view in (view for split in segment.splits.values() for view in split.views):
+            shards = segment.shards[view.path] = json.loads((origin / view.path / "index.json").read_bytes())["shards"]
+            folder = self.folder / view.path
+            folder.mkdir(parents=True, exist_ok=True)
+            for number, shard in enumerate(shards, self._shard_counts[view.path]):
+                old = origin / view.path / stored_file(shard)["basename"]
+                for file in filter(None, (shard["raw_data"], shard["zip_data"])):
+                    file["basename"] = f"shard.{number:05}.{file['basename'].split('.', 2)[2]}"
+                new = folder / stored_file(shard)["basename"]
+                new.unlink(missing_ok=True)
+                place(old, new)
+                flush_to_disk(new)
+        write_durably(self._record(len(self.done)), json.dumps(dataclasses.asdict(segment)))
+        self.keep(segment)
+        if self._remote:
+            self._remote.take(self.folder)
+
+    def totals(self) -> dict[str, Split]:
+        splits: dict[str, Split] = {}
+        for name, part in (pair for segment in self.done for pair in segment.splits.items()):
+            split = splits.setdefault(name, Split(0, None if part.tokens is None else 0, []))
+            split.documents += part.documents
+            split.tokens = None if split.tokens is None else split.tokens + (part.tokens or 0)
+            for view in part.views:
+                if not any(known.path == view.path for known in split.views):
+                    split.views.append(View(view.path, view.max_seq_len, 0))
+                next(known for known in split.views if known.path == view.path).sequences += view.sequences
+        return splits
+
+    def publish(self, manifest: Manifest, tokenizer_files: dict[str, str]) -> None:
+        """Adds the staged splits to `manifest` and to the corpus."""
+        splits, wanted = self.totals(), {name for segment in self.done for name, _ in segment.files()}
+        for path in [*self.folder.glob("[!.]*/**/*.*")]:  # What a try with other settings left.
+            if path.is_file() and path.relative_to(self.folder).as_posix() not in wanted:
+                path.unlink()
+        for view in (view for split in splits.values() for view in split.views):
+            shards = [shard for segment in self.done for shard in segment.shards.get(view.path, [])]
+            index = json.dumps({"version": 2, "shards": shards}, sort_keys=True)
+            write_durably(self.folder / view.path / "index.json", index)
+        for path in sorted(self.folder.glob("[!.]*/**/"), reverse=True):
+            if not any(path.iterdir()):
+                path.rmdir()
+        if tokenizer_files:
+            folder = self._root / TOKENIZER_FOLDER
+            if not (folder / "tokenizer.json").exists():
+                for name in sorted(tokenizer_files, key=lambda name: name == "tokenizer.json"):
+                    write_durably(folder / name, tokenizer_files[name])
+            manifest.tokenizer_files = [name for name in sorted(tokenizer_files) if (folder / name).exists()]
+        manifest.splits |= splits
+        manifest.write(self.folder)
+        self.finish_publishing()
+
+    def finish_publishing(self) -> Manifest | None:
+        """A staged manifest shows that only renames are left, also after a kill. None if there is none."""
+        staged = self.folder / FILE_NAME
+        if not staged.exists():
+            return None
+        manifest = Manifest.parse(staged.read_bytes(), str(staged))
+        for split in manifest.splits:
+            if (self.folder / split).exists():
+                (self.folder / split).rename(self._root / split)
+        staged.replace(self._root / FILE_NAME)
+        self.discard()
+        return manifest
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

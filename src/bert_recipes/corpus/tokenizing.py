@@ -1,0 +1,79 @@
+"""Documents to tokens on all cores, in their order."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from bert_recipes.corpus.routing import Item
+from bert_recipes.corpus.tokenizer import Ids, Tokenizer
+from bert_recipes.errors import UserError
+from bert_recipes.readers.hdf5 import Framed
+
+_CHARACTERS_PER_BATCH = 1 << 18
+
+Tokenized = tuple[Item, Any, int, int]  # What is to be written of it, its own tokens, and the unknown ones among them.
+
+
+def all_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def runs_of(items: Iterable[Item], characters: int) -> Iterator[Iterator[Item]]:
+    """Consecutive runs of about that size. Each must be read to its end before the next."""
+    rest = iter(items)
+
+    def run(item: Item | None) -> Iterator[Item]:
+        size = 0
+        while item:
+            yield item
+            size += len(item.document)
+            item = next(rest, None) if size < characters else None
+
+    return map(run, rest)
+
+
+def _checked(item: Item, sequence: Framed, tokenizer: Tokenizer) -> Ids:
+    """Its own tokens. The shards do not name their vocabulary, so this is all that can be compared."""
+    ids = sequence.ids
+    if not 0 <= ids.min() <= ids.max() < tokenizer.size or [ids[0]] != tokenizer.prefix[:1]:
+        sign = f"a sequence starts with id {ids[0]} and goes up to {ids.max():,}"
+    elif sequence.masked_with not in (None, tokenizer.mask_id):
+        sign = f"its mask token has id {sequence.masked_with}, not {tokenizer.mask_id}"
+    else:
+        return ids[1:][ids[1:] != tokenizer.suffix[-1]]
+    raise UserError(
+        f"{item.input} was not made with the tokenizer {tokenizer.name}: {sign}. "
+        "Pass its own as --tokenizer. `bert-recipes tokenizer --import_file vocab.txt` makes one of a vocabulary."
+    )
+
+
+def _tokenize(batch: list[Item], tokenizer: Tokenizer) -> list[Tokenized]:
+    documents: list[Any] = [item.document for item in batch]
+    if isinstance(documents[0], Framed):
+        tokens = [_checked(item, sequence, tokenizer) for item, sequence in zip(batch, documents, strict=True)]
+    else:
+        tokens = documents = tokenizer.encode(documents)
+    return [
+        (item, document, len(ids), int(np.count_nonzero(ids == tokenizer.unknown_id)))
+        for item, document, ids in zip(batch, documents, tokens, strict=True)
+    ]
+
+
+def tokenized(items: Iterable[Item], tokenizer: Tokenizer | None, workers: int) -> Iterator[Tokenized]:
+    """A batch for each thread, in place of the library's own pool, which waits for a batch's longest document."""
+    if tokenizer is None:
+        yield from ((item, item.document, 0, 0) for item in items)
+        return
+    pending: deque[Future[list[Tokenized]]] = deque()
+    with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"), ThreadPoolExecutor(workers) as pool:
+        for batch in runs_of(items, _CHARACTERS_PER_BATCH):
+            pending.append(pool.submit(_tokenize, list(batch), tokenizer))
+            if len(pending) > 4 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()

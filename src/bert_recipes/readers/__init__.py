@@ -1,0 +1,1 @@
+"""Files and hub data sets to documents. None of it imports torch."""

@@ -1,0 +1,92 @@
+"""A file's bytes to text: unpacked, decoded, and read in bounded pieces."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.errors import UserError, first_line
+
+PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+LONGEST_RECORD = 50_000_000  # Characters of a JSON object or a table's row, which must be parsed whole.
+_PIECE = 1 << 20
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+# A byte that did not decode, or the NULs of UTF-16 text that has no byte-order mark.
+_UNDECODED = re.compile("[\ud800-\udfff]|\x00[^\x00]\x00[^\x00]\x00")
+_OTHER_FORMATS = {b"PK\3\4": "a zip archive or a spreadsheet", b"%PDF-": "a PDF", b"PAR1\x15": "a Parquet file"}
+
+
+def _unpacked(path: Path) -> Any:
+    """Told by the first bytes, since browsers unpack downloads and keep their names."""
+    with path.open("rb") as file:
+        start = file.read(10)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(path)
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", start):
+        return bz2.open(path)
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.open(path)
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.input_stream(str(path), "zstd"))
+    return path.open("rb")
+
+
+def pieces(path: Path, encoding: str) -> Iterator[str]:
+    """Each line with its line feed, a long one in several pieces. A byte-order mark overrules `encoding`."""
+    number, at_start = 0, True
+    try:
+        with _unpacked(path) as raw:
+            start = raw.peek(262)
+            other = next((name for mark, name in _OTHER_FORMATS.items() if start.startswith(mark)), None)
+            if other := "a tar archive" if start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start else other:
+                raise UserError(f"{path} is {other}, whatever its name says. Unpack it, or save it as text.")
+            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+            text = io.TextIOWrapper(raw, encoding, "surrogateescape")
+            while piece := text.readline(_PIECE):
+                number += at_start
+                at_start = piece[-1] == "\n"
+                if ("\0" in piece or not piece.isascii()) and _UNDECODED.search(piece):
+                    raise UserError(
+                        f"{path}, line {number}, is not {encoding} text. "
+                        "Name the files' encoding, as in --encoding cp1252 or --encoding utf-16-le."
+                    )
+                yield piece.lstrip("\ufeff")  # Files that were joined end to end have marks inside too.
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(
+            f"{path} cannot be read after line {number}: {first_line(error)}. Replace the file, or leave it out."
+        ) from None
+
+
+def too_long(where: str) -> UserError:
+    return UserError(
+        f"{where} starts a record of over {LONGEST_RECORD:,} characters, which is the limit. "
+        "Close its quote or bracket, split it, or save it as plain text, which has no limit."
+    )
+
+
+def record_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Whole lines, with their line feeds."""
+    number, line = 1, ""
+    for piece in pieces(path, encoding):
+        line += piece
+        if len(line) > LONGEST_RECORD:
+            raise too_long(f"{path}, line {number},")
+        if line.endswith("\n"):
+            yield line
+            number, line = number + 1, ""
+    if line:
+        yield line

@@ -1,0 +1,110 @@
+"""Plain text and WikiExtractor output to documents, however long the lines are."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from bert_recipes.readers.decoding import pieces
+
+LONGEST_DOCUMENT = 5_000_000  # Characters. A longer text becomes several documents, so that memory stays flat.
+LAYOUTS = {
+    "line": "a document per line",
+    "block": "a document per block between blank lines",
+    "file": "one document",
+    "wiki": "WikiExtractor output, a document per article",
+}
+_WIKI_START = re.compile(r"<doc( [^\n]*)?>")
+# What WikiExtractor leaves of the markup, escaped or not. Other things in angle brackets may be the text's own.
+_WIKI_MARKUP = re.compile(
+    r"(?:<|&lt;)/?(?:a|br|ref|nowiki|onlyinclude|includeonly|noinclude|templatestyles|section)"
+    r"(?:\s+[\w-]+=[^<>\n]{0,500}?)?\s*/?(?:>|&gt;)"
+)
+_SNIFFED_LINES = 2000
+_LONGEST_USUAL_BLOCK = 200  # Lines. Where blank lines are rarer than that, they are strays and not separators.
+
+
+class Continuation(str):
+    """A further part of a text that was too long for one document."""
+
+
+def cut_point(text: str, start: int, most: int) -> int:
+    """Where to end a part of at most `most` characters: before white space, if its second half has any."""
+    if len(text) - start <= most:
+        return len(text)
+    for space in " \n":
+        if (found := text.rfind(space, start + most // 2 + 1, start + most + 1)) > 0:
+            return found
+    return start + most
+
+
+def parts(text: str, most: int) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        stop = cut_point(text, start, most)
+        yield Continuation(text[start:stop]) if start else text if stop == len(text) else text[:stop]
+        start = stop
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    """Each line without the white space around it, and an overlong one in parts."""
+    line, kind = "", str
+    for piece in pieces(path, encoding):
+        line += piece
+        while (stop := cut_point(line, 0, LONGEST_DOCUMENT)) < len(line):
+            yield kind(line[:stop].strip())
+            line, kind = line[stop:], Continuation
+        if line.endswith("\n"):
+            yield kind(line.strip())
+            line, kind = "", str
+    if line:
+        yield kind(line.strip())
+
+
+def _joined(lines: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
+    size, kind = 0, str
+    for line in lines:
+        if held and size + len(line) > LONGEST_DOCUMENT:
+            yield kind("\n".join(held).strip())
+            held, size, kind = [], 0, Continuation
+        held.append(line)
+        size += len(line) + 1
+    if held:
+        yield kind("\n".join(held).strip())
+
+
+def layout_of(path: Path, encoding: str, asked: str) -> str:
+    filled, size = [], 0
+    for line in itertools.dropwhile(lambda line: not line, _lines(path, encoding)):
+        if _WIKI_START.fullmatch(line):
+            return "wiki"
+        filled.append(bool(line))
+        if len(filled) == _SNIFFED_LINES or (size := size + len(line)) > LONGEST_DOCUMENT:
+            break
+    if asked != "auto":
+        return asked
+    blocks = sum(is_text for is_text, _ in itertools.groupby(filled))
+    return "block" if blocks > 1 and len(filled) / blocks <= _LONGEST_USUAL_BLOCK else "line"
+
+
+def _is_wiki_tag(line: str) -> bool:
+    return line == "</doc>" or bool(_WIKI_START.fullmatch(line))
+
+
+def without_markup(text: str) -> str:
+    return _WIKI_MARKUP.sub(lambda tag: " " if "br" in tag[0][:7] else "", text).strip()
+
+
+def read_plain(path: Path, encoding: str, asked: str) -> Iterator[str]:
+    layout, lines = layout_of(path, encoding, asked), _lines(path, encoding)
+    if layout == "line":
+        yield from filter(None, lines)
+    elif layout == "file":
+        yield from _joined(lines)
+    elif layout == "block":
+        for is_text, block in itertools.groupby(lines, bool):
+            yield from _joined(block) if is_text else ()
+    else:
+        for is_tag, article in itertools.groupby(lines, _is_wiki_tag):
+            yield from () if is_tag else _joined(filter(None, map(without_markup, article)))

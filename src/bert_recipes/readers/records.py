@@ -1,0 +1,121 @@
+"""JSON Lines and JSON arrays to documents, and the choice of a record's text column."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.errors import UserError
+from bert_recipes.readers import decoding
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(strict=False)
+_READ_AHEAD = 1 << 16
+
+
+def find_column(names: Iterable[str], wanted: str) -> str | None:
+    """Letter case and spaces around a name matter only where they tell two columns apart."""
+    alike = [name for name in names if name.strip().lower() == wanted.strip().lower()]
+    return wanted if wanted in alike else next(iter(alike), None)
+
+
+def no_column(where: str, names: Iterable[str], wanted: str) -> UserError:
+    return UserError(
+        f"{where} has no '{wanted}', only {', '.join(names)[:300]}. Name the right one with --text_column."
+    )
+
+
+def text_of(row: Any, column: str, where: str) -> str:
+    """The text in a JSON object or a data set's row. A null counts as an empty document."""
+    if not isinstance(row, dict):
+        raise UserError(f'{where} is not a JSON object. Each record must look like {{"{column}": "..."}}.')
+    name = column if column in row else find_column(row, column)
+    if name is None:
+        raise no_column(where, row, column)
+    if not isinstance(row[name], str | None):
+        raise UserError(f"{where} has {type(row[name]).__name__} in '{name}', not text. See --text_column.")
+    text = row[name] or ""
+    # JSON can escape half of a surrogate pair, which is no character and cannot be stored.
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def first_characters(path: Path, encoding: str) -> str:
+    return next(filter(None, map(str.strip, decoding.pieces(path, encoding))), "")[:2]
+
+
+def is_array(path: Path, encoding: str) -> bool:
+    return first_characters(path, encoding).startswith("[")
+
+
+class _Window:
+    """The part of a file that has been read and not yet parsed."""
+
+    def __init__(self, path: Path, encoding: str) -> None:
+        self._path, self._pieces = path, decoding.pieces(path, encoding)
+        self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def where(self) -> str:
+        return f"{self._path}, line {self._line},"
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _extend(self) -> bool:
+        """At least doubles it, so that a long record is not parsed over and over. False at the file's end."""
+        held = [self._text[self._at :]]
+        if len(held[0]) > decoding.LONGEST_RECORD:
+            raise decoding.too_long(self.where)
+        wanted = max(len(held[0]), _READ_AHEAD)
+        while wanted > 0 and (piece := next(self._pieces, None)) is not None:
+            held.append(piece)
+            wanted -= len(piece)
+        self._text, self._at = "".join(held), 0
+        return len(held) > 1
+
+    def peek(self) -> str:
+        """The next character that is no white space. Empty at the file's end."""
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (json.JSONDecodeError, RecursionError) as error:
+                reason = getattr(error, "msg", "nested too deeply")
+                may_go_on = reason.startswith("Unterminated") or len(self._text) - getattr(error, "pos", 0) < 16
+                if not (may_go_on and self._extend()):
+                    raise UserError(
+                        f"{self.where} is not JSON ({reason}). Mend the record that starts there."
+                    ) from None
+            else:
+                self._advance(end)
+                return value
+
+
+def read_json(path: Path, encoding: str, column: str) -> Iterator[str]:
+    """Objects one after another, on a line each or not, or arrays of objects or of texts."""
+    window = _Window(path, encoding)
+    while window.peek():
+        if not window.take("["):
+            where = window.where
+            yield text_of(window.value(), column, where)
+            continue
+        while not window.take("]"):
+            if not window.peek():
+                raise UserError(f"{window.where} ends inside a JSON array. The file is cut short: copy it again.")
+            where, row = window.where, window.value()
+            yield text_of({column: row} if isinstance(row, str | None) else row, column, where)
+            if not window.take(",") and window.peek() not in ("]", ""):
+                raise UserError(f"{window.where} is not JSON (a comma is missing). Mend it.")

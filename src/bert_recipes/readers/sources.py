@@ -1,0 +1,210 @@
+"""What `--dataset` names: local files and folders, or a data set on the Hugging Face hub."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.console import notice
+from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.readers.files import READABLE, Document, ReadOptions, describe, file_kind, read_documents
+from bert_recipes.readers.hdf5 import sequence_length
+from bert_recipes.readers.records import text_of
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MOVED = {"c4": "allenai/c4"}
+_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file, or a split of a hub data set."""
+
+    name: str
+    form: Callable[[], str]
+    documents: Callable[[], Iterator[Document]]
+    identity: str  # The same on any machine that has a copy.
+    length: int | None = None  # Of its sequences, if it holds tokens and not text.
+    divide: "Callable[[int, int], Input | None] | None" = None  # Gives share i of n, if it has that many files.
+
+
+@dataclass(frozen=True)
+class Source:
+    splits: dict[str, list[Input]]  # The source's own splits, with its validation split called `val`.
+    is_hub: bool
+
+    @property
+    def lengths(self) -> list[int]:
+        """Empty for text."""
+        return sorted({entry.length for inputs in self.splits.values() for entry in inputs if entry.length})
+
+
+def _expand(name: str) -> list[Path]:
+    """A pattern that the shell left alone gives its matches."""
+    path = Path(name).expanduser()
+    if path.exists() or not re.search(r"[*?[]", name):
+        return [path]
+    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if not matches:
+        raise UserError(f"--dataset: nothing matches {name}. Check the pattern and the current folder.")
+    files = [match for match in matches if not match.is_dir()]
+    return [match for match in matches if match.is_dir() and not files] or _readable(files, name)
+
+
+def open_source(names: Sequence[str], subset: str | None, options: ReadOptions, out_root: Path) -> Source:
+    paths = [path for name in names for path in _expand(name)]
+    missing = [path for path in paths if not path.exists()]
+    if not missing and not subset:
+        return Source(_local_splits(paths, options, out_root), is_hub=False)
+    if len(names) == 1 and (paths[0].is_dir() or _looks_like_hub_id(names[0])):
+        if options.documents != "auto" or options.encoding != ReadOptions.encoding:
+            raise UserError("--documents and --encoding are for local files, not for a hub data set. Leave them out.")
+        return Source(_hub_splits(_MOVED.get(names[0], names[0]) if missing else str(paths[0]), subset, options), True)
+    if missing:
+        raise UserError(f"--dataset: {missing[0]} does not exist. Give files, folders or the id of one hub data set.")
+    raise UserError("--data_subset is for one hub data set, or one folder laid out like it. Leave it out for files.")
+
+
+def _looks_like_hub_id(name: str) -> bool:
+    path = Path(name)
+    in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+    return bool(_HUB_ID.fullmatch(name)) and not file_kind(path) and not in_local_folder
+
+
+def _saved_data_set(folder: Path) -> list[Path] | None:
+    """The data files, if `datasets` saved this folder. Its caches and descriptions are no text."""
+    try:
+        return [folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _files_in(folder: Path, out_root: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Mend that, or move it away.")
+
+    found, visited = [], {out_root.resolve(), folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if name[0] != "."}
+        folders[:] = sorted(name for path, name in real.items() if path not in visited)
+        visited |= real.keys()
+        names = [name for name in names if name[0] != "." and name != "dataset_dict.json" and name[:2] != "~$"]
+        found += _saved_data_set(Path(parent)) or [Path(parent, name) for name in names]
+    return _readable(sorted(found), str(folder))
+
+
+def _readable(files: Sequence[Path], where: str) -> list[Path]:
+    if not (readable := list(filter(file_kind, files))):
+        raise UserError(f"{where} has no file that can be read. Give {READABLE} files.")
+    if others := [path for path in files if not file_kind(path)]:
+        notice(f"{len(others)} file(s) in {where} are of no kind that is read and are left out, such as {others[0]}.")
+    return readable
+
+
+def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not path.is_dir() and not file_kind(path, named=True):
+            raise UserError(f"{path} is of no kind that can be read. Use {READABLE} files.")
+        for file in _files_in(path, out_root) if path.is_dir() else [path]:
+            if files.setdefault(file.resolve(), file) is not file:
+                notice(f"{file} is named twice, and is read once.")
+    return list(files.values())
+
+
+def _named_split(path: Path) -> str | None:
+    """The split that the innermost part of `path` to name one stands for."""
+    meanings = {"train": {"train"}, "val": {*_VALIDATION_NAMES}, "test": {"test"}}
+    if file_kind(path) == "HDF5":  # NVIDIA calls them training and test, and MLPerf has eval.
+        meanings = {"train": {"train", "training"}, "val": {*_VALIDATION_NAMES, "test", "eval"}}
+    for part in reversed(path.parts):
+        words = set(re.split("[^a-z]+", part.lower()))
+        for split, names in meanings.items():
+            if words & names:
+                return split
+    return None
+
+
+def _local_input(file: Path, options: ReadOptions) -> Input:
+    try:
+        identity = f"{file.name} {file.stat().st_size}"
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}. Replace the file, or leave it out.") from None
+    length = sequence_length(file) if file_kind(file) == "HDF5" else None
+    return Input(str(file), partial(describe, file, options), partial(read_documents, file, options), identity, length)
+
+
+def _check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
+    kinds = {file_kind(file, named=True) for file in files}
+    if "HDF5" in kinds and len(kinds) > 1:
+        raise UserError("HDF5 shards and text cannot go into one corpus. Convert each, and mix them as streams.")
+    if options.documents != "auto" and "text" not in kinds:
+        raise UserError("--documents is for plain text, and there is none among the files. Leave it out.")
+    if options.text_column != ReadOptions.text_column and kinds <= {"text", "HDF5"}:
+        raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
+    if options.encoding != ReadOptions.encoding and not kinds & {"text", "json", "table"}:
+        raise UserError("--encoding has no effect on Parquet, Arrow and HDF5 files. Leave it out.")
+
+
+def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -> dict[str, list[Input]]:
+    files = _local_files(paths, out_root)
+    _check_options_apply(files, options)
+    common = os.path.commonpath([file.absolute().parent for file in files])
+    names = [_named_split(file.absolute().relative_to(common)) for file in files]
+    # Names count as splits only beside a `train`, so that `web_dev_notes.txt` alone stays training text.
+    by_name = "train" in names
+    splits: dict[str, list[Input]] = {}
+    for file, name in zip(files, names, strict=True):
+        splits.setdefault(name if by_name and name else "train", []).append(_local_input(file, options))
+    if len(splits) > 1:
+        notice("Files are split by their names: " + ", ".join(f"{len(v)} in {k}" for k, v in splits.items()) + ".")
+    return splits
+
+
+def _hub_splits(name: str, subset: str | None, options: ReadOptions) -> dict[str, list[Input]]:
+    import datasets
+
+    try:
+        arguments = {"name": subset}
+        if Path(name).is_dir() and subset not in (configs := datasets.get_dataset_config_names(name)):
+            if not Path(name, str(subset)).is_dir():
+                raise UserError(f"{name} has no subset '{subset}'. {suggest(str(subset), configs, 'subsets')}")
+            arguments = {"data_dir": subset}  # A partial copy of a hub data set, without its card.
+        loaded = datasets.load_dataset(name, streaming=True, **arguments)
+    except UserError:
+        raise
+    except Exception as error:  # `datasets` passes on whatever its many back ends raise.
+        raise UserError(
+            f"'{name}' cannot be opened as a data set: {first_line(error)}. "
+            "Check --dataset and --data_subset, and that the hub can be reached."
+        ) from None
+    validation = next((split for split in _VALIDATION_NAMES if split in loaded), None)
+    return {
+        "val" if split == validation else str(split): [
+            _hub_input(rows, f"{name} ({split})", f"{Path(name).name} {subset} {split}", options)
+        ]
+        for split, rows in loaded.items()
+    }
+
+
+def _hub_input(rows: Any, name: str, identity: str, options: ReadOptions) -> Input:
+    def divide(index: int, count: int) -> Input | None:
+        return _hub_input(rows.shard(count, index), name, identity, options) if rows.num_shards >= count else None
+
+    return Input(name, lambda: "streamed", partial(_rows, rows, name, options), identity, divide=divide)
+
+
+def _rows(rows: Any, name: str, options: ReadOptions) -> Iterator[str]:
+    number = 0
+    try:
+        for number, row in enumerate(rows, 1):
+            yield text_of(row, options.text_column, f"{name}, row {number},")
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{name} broke off after row {number}: {first_line(error)}. Run the command again.") from None

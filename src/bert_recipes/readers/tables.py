@@ -1,0 +1,129 @@
+"""CSV, TSV, Parquet and Arrow files to documents."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.errors import UserError, first_line
+from bert_recipes.readers.decoding import LONGEST_RECORD, record_lines, too_long
+from bert_recipes.readers.records import find_column, no_column
+
+_DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
+_NO_DELIMITER = "\x1f"
+_LINES_ABOVE_HEADER = 20
+_ROWS_PER_BATCH = 256
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    encoding: str
+    header: list[str]
+    header_line: int
+    delimiter: str
+    quoted: bool = True
+
+    def __str__(self) -> str:
+        form = f"a table with {_DELIMITERS.get(self.delimiter, 'one column')} and its header on line {self.header_line}"
+        return form if self.quoted else f"{form}, whose quote marks are text"
+
+    def lines(self) -> Iterator[str]:
+        return itertools.islice(record_lines(self.path, self.encoding), self.header_line, None)
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each with the line that it starts on."""
+        csv.field_size_limit(LONGEST_RECORD)
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        lines = (line.replace("\0", "") for line in self.lines())  # Python 3.10's reader stops at them.
+        spaced = self.delimiter != "\t"
+        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
+        line = self.header_line + 1
+        try:
+            for row in reader:
+                yield line, row
+                line = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise too_long(f"{self.path}, line {line},") from None
+            raise UserError(
+                f"{self.path}, line {line}, has a quote mark that is not closed or not doubled ({error}). "
+                'Put that cell in quotes, and write its own quote marks as "".'
+            ) from None
+
+
+def _has_bare_quotes(table: Table) -> bool:
+    """Spreadsheets quote a TSV file's cells, and most scripts do not."""
+    width, stray = len(table.header), False
+    for line in filter(str.strip, table.lines()):
+        cells = line.rstrip("\n").split("\t")
+        if len(cells) != width:  # A quoted cell may hold tabs and line breaks.
+            return False
+        stray = stray or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    if stray and width == 1:
+        try:
+            return not sum(1 for _ in table.rows())
+        except UserError:
+            return True
+    return stray
+
+
+def open_table(path: Path, encoding: str, column: str) -> Table | None:
+    """The header is the first line that names `column`. None for a file with nothing in it."""
+    widest: list[str] = []
+    for number, line in enumerate(itertools.islice(record_lines(path, encoding), _LINES_ABOVE_HEADER), 1):
+        line = line.replace("\0", "")[:100_000].rstrip("\n")
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
+        if naming := [mark for mark, cells in splits.items() if find_column(cells, column) is not None]:
+            delimiter = max(naming, key=lambda mark: len(splits[mark]))
+            header = splits[delimiter]
+            table = Table(path, encoding, header, number, delimiter if len(header) > 1 else _NO_DELIMITER)
+            may_be_bare = table.delimiter == "\t" or ".tsv" in path.name.lower()
+            return replace(table, quoted=not (may_be_bare and _has_bare_quotes(table)))
+        if sum(map(bool, widest)) < 2:
+            widest = max(widest, *splits.values(), key=len)
+    if any(widest):
+        raise no_column(f"The header of {path}", widest, column)
+    return None
+
+
+def read_table(path: Path, encoding: str, column: str) -> Iterator[str]:
+    if (table := open_table(path, encoding, column)) is None:
+        return
+    name, header = find_column(table.header, column), table.header
+    if header.count(str(name)) > 1:
+        raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")
+    index, width = header.index(str(name)), len(header)
+    for line, row in table.rows():
+        if not any(map(str.strip, row)) or row == header:  # Joined files repeat their header.
+            yield ""
+        elif len(row) <= index or any(map(str.strip, row[width:])):
+            raise UserError(
+                f"{path}, line {line}, has {len(row)} cell(s), and the header has {width}. "
+                "Put cells that hold the delimiter or a line break in quotes, or remove the line."
+            )
+        else:
+            yield row[index].strip()
+
+
+def read_columnar(path: Path, column: str, is_parquet: bool) -> Iterator[str]:
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            reader = parquet.ParquetFile(file, buffer_size=1 << 20) if is_parquet else ipc.open_stream(file)
+            names = (reader.schema_arrow if is_parquet else reader.schema).names
+            if (name := find_column(names, column)) is None:
+                raise no_column(str(path), names, column)
+            for batch in reader.iter_batches(_ROWS_PER_BATCH, columns=[name]) if is_parquet else reader:
+                for value in batch.column(name).to_pylist():
+                    if not isinstance(value, str | None):
+                        raise UserError(f"{path} has {type(value).__name__} in '{name}', not text. See --text_column.")
+                    yield value or ""
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{path} cannot be read: {first_line(error)}. Replace the file, or leave it out.") from None

@@ -1,0 +1,1 @@
+"""Making a tokenizer: training one on a sample of text, or importing a vocabulary."""

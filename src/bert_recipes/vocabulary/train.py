@@ -1,0 +1,103 @@
+"""WordPiece, byte-level BPE and Unigram, trained so that no script loses its letters."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer as Backend
+from transformers import PreTrainedTokenizerFast
+
+from bert_recipes.console import notice
+from bert_recipes.errors import UserError
+from bert_recipes.vocabulary.kinds import SPECIAL, Folding, finished
+
+_COVERAGE = 0.9995
+_LONGEST_WORD = 100  # For WordPiece. Thai has longer runs between spaces, which are cut and not made unknown.
+# GPT-2's pattern ends a word at each combining mark, which is at each vowel of Hindi.
+_BPE_WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _too_small(size: int, least: int) -> UserError:
+    return UserError(f"--vocab_size is {size:,}, but this text's characters alone need {least:,}. Raise it.")
+
+
+def _alphabet(backend: Backend, texts: Sequence[str], size: int, entries_each: int) -> list[str]:
+    """All characters, or the common ones where all would take over half of the vocabulary."""
+    counts = Counter[str]()
+    for text in texts:
+        counts.update(backend.normalizer.normalize_str(text))
+    del counts[" "]
+    kept, left, total = [], counts.total(), counts.total()
+    for character, count in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0])):
+        if len(kept) * entries_each >= size // 2 and left <= (1 - _COVERAGE) * total:
+            notice(f"The {len(counts) - len(kept):,} rarest characters stay unknown. A larger --vocab_size keeps them.")
+            break
+        kept.append(character)
+        left -= count
+    return sorted(kept)
+
+
+def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
+    backend, special = Backend(models.WordPiece()), list(SPECIAL["wordpiece"].values())
+    # BERT's own cleaning would also remove the joiners that Persian and Hindi are written with.
+    spaces = normalizers.Replace(Regex(r"[\s\p{Cc}]+"), " ")
+    spaced_han = normalizers.BertNormalizer(False, handle_chinese_chars=True, strip_accents=False, lowercase=False)
+    backend.normalizer = normalizers.Sequence([*folding.steps(), spaces, spaced_han])
+    long_runs = pre_tokenizers.Split(Regex(rf"\S{{{_LONGEST_WORD - 20}}}\p{{M}}{{0,20}}"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([long_runs, pre_tokenizers.BertPreTokenizer()])
+    alphabet = _alphabet(backend, texts, size, 2)
+    inner = [f"##{c}" for c in alphabet if len(backend.pre_tokenizer.pre_tokenize_str(_normal(backend, f"a{c}"))) == 1]
+    if (least := len(special) + len(alphabet) + len(inner)) > size:
+        raise _too_small(size, least)
+    # Left to itself the trainer numbers `inner` in hash order, and so breaks its ties differently each time.
+    options = {"special_tokens": [*special, *inner], "initial_alphabet": alphabet, "limit_alphabet": len(alphabet)}
+    scratch = Backend.from_str(backend.to_str())
+    scratch.train_from_iterator(texts, trainers.WordPieceTrainer(vocab_size=size, show_progress=False, **options))
+    backend.model = models.WordPiece(scratch.get_vocab(), unk_token="[UNK]", max_input_chars_per_word=_LONGEST_WORD)
+    backend.decoder = decoders.WordPiece(cleanup=False)
+    return backend
+
+
+def _normal(backend: Backend, text: str) -> str:
+    return backend.normalizer.normalize_str(text)
+
+
+def _bpe(texts: Sequence[str], size: int, folding: Folding) -> Backend:
+    backend, special = Backend(models.BPE()), list(SPECIAL["bpe"].values())
+    if (least := len(special) + 256) > size:
+        raise _too_small(size, least)
+    backend.normalizer = normalizers.Sequence(folding.steps())
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_BPE_WORDS), "isolated"), as_bytes])
+    backend.decoder = decoders.ByteLevel()
+    options = {"special_tokens": special, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
+    return backend
+
+
+def _unigram(texts: Sequence[str], size: int, folding: Folding) -> Backend:
+    backend, special = Backend(models.Unigram()), list(SPECIAL["unigram"].values())
+    spaces = [normalizers.Replace(Regex(r"[\s\p{Cc}]+"), " "), normalizers.Strip()]
+    backend.normalizer = normalizers.Sequence([*folding.steps(), *spaces])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
+    backend.decoder = decoders.Metaspace()
+    alphabet = {*_alphabet(backend, texts, size, 1), "▁"}
+    if (least := len(special) + len(alphabet) + 1) > size:
+        raise _too_small(size, least)
+    # The trainer keeps every character that it meets.
+    seen = (_normal(backend, text) for text in texts)
+    known = (text.translate(dict.fromkeys(map(ord, {*text} - alphabet), " ")) for text in seen)
+    options = {"special_tokens": special, "unk_token": SPECIAL["unigram"]["unk"]}
+    backend.train_from_iterator(known, trainers.UnigramTrainer(vocab_size=size, show_progress=False, **options))
+    return backend
+
+
+def train_tokenizer(kind: str, texts: Sequence[str], size: int, folding: Folding) -> PreTrainedTokenizerFast:
+    if not texts:
+        raise UserError("There is too little text to train on and to hold some out. Give more.")
+    if folding.lowercase == "default" and sum("ı" in text for text in texts) > len(texts) / 10:
+        notice("This text has the letter ı, whose capital is I. For Turkish and Azeri, pass `--lowercase turkish`.")
+    backend = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram}[kind](texts, size, folding)
+    if (made := backend.get_vocab_size()) < size:
+        notice(f"The text gives only {made:,} tokens, not {size:,}.")
+    return finished(backend, kind, SPECIAL[kind])
