@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import PreTrainedTokenizerFast
 
 from bert_recipes.cli import convert as convert_command
+from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -118,3 +119,13 @@ def shell(*command, status=0, **options):
     done = subprocess.run([str(c) for c in command], capture_output=True, text=True, timeout=280, env=env, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def tree(folder):
+    """Each file of a corpus with its bytes."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def command(*arguments):
+    main([str(argument) for argument in arguments])

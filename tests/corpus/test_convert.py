@@ -23,7 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from bert_recipes.corpus import splits
+from bert_recipes.corpus import routing as splits
 from bert_recipes.corpus.tokenizer import Tokenizer
 
 DOCUMENTS = make_documents(40)
@@ -84,9 +84,10 @@ def test_validation_is_held_out_by_document_and_neither_split_is_empty(fraction,
 
 
 def test_the_held_out_share_is_the_one_asked_for_and_copies_stay_together():
-    routed = list(splits.hold_out([str(n % 2000) for n in range(4000)], 0.2))
-    assert sum(side == "val" for side, _ in routed) / 4000 == pytest.approx(0.2, abs=0.03)
-    assert len(set(routed)) == 2000
+    convert(write_lines(Path("in.txt"), [str(n % 2000) for n in range(4000)]), "out", "--val_fraction", 0.2)
+    train, val = stored("out/train", "text"), stored("out/val", "text")
+    assert len(val) / 4000 == pytest.approx(0.2, abs=0.03)
+    assert not {*train} & {*val}
 
 
 @pytest.mark.parametrize("how", ["card", "no card", "files"])
@@ -181,6 +182,12 @@ def test_the_fingerprint_follows_behaviour_and_never_changes(tokenizer_dir):
         ("--data_subset en", "Leave it out"),
         ("--tokeniser T", "Did you mean '--tokenizer'"),
         ("--encoding klingon", "unknown"),
+        ("--text_column body", "for JSON and tables"),
+        ("--pack", "no effect without --tokenizer"),
+        ("--part 0", "no effect without --num_parts"),
+        ("--part 2 --num_parts 2", "from 0 to 1"),
+        ("--min_length 9999", "in.txt yields nothing"),
+        ("--dataset *.jsonl", "nothing matches"),
         ("--dataset missing.txt", "does not exist"),
     ],
 )
@@ -200,3 +207,48 @@ def test_an_existing_corpus_is_never_overwritten_or_mixed(text, tokenizer_dir, c
     assert json.loads(Path("out/manifest.json").read_text()) == before
     shutil.rmtree("out/train")
     assert set(convert(text, "out")["splits"]) == {"train", "val"}
+
+
+def test_what_is_skipped_is_counted_for_each_input(tokenizer_dir, capsys):
+    write_lines(
+        Path("in/train.jsonl"), [json.dumps({"text": t}) for t in ("w1 w2", "", "w3", "w1 w2", "w4 w5 w6", "\0" * 5)]
+    )
+    write_lines(Path("in/val.txt"), ["w4 w5 w6"])
+    manifest = convert("in", "out", "--tokenizer", tokenizer_dir, "--min_length", 3, "--deduplicate")
+    assert [(split["documents"], split["tokens"]) for split in manifest["splits"].values()] == [(1, 2), (1, 3)]
+    assert (
+        "in/train.jsonl (JSON Lines): 6 documents read (8 tokens), 1 written (2 tokens), 1 empty ones skipped, "
+        "1 short ones skipped (1 tokens), 2 duplicates skipped (5 tokens), 1 ones that give no token skipped, "
+        "0.00% unknown tokens"
+    ) in capsys.readouterr().out
+
+
+def test_the_wrong_tokenizer_stops_a_conversion_or_is_pointed_out(tokenizer_dir, capsys):
+    text = write_lines(Path("in.txt"), ["w1 w2 w3 ภาษา", "w1 w2 w3 w4 ŵ5 ŵ6 ŵ7 ŵ8"])
+    assert "8.3% of 12 tokens are unknown" in refusal(capsys, convert, text, "out", "--tokenizer", tokenizer_dir)
+    convert(text, "out", "--tokenizer", tokenizer_dir, "--allow_unknown")
+    assert "takes the accents off" in capsys.readouterr().err
+
+
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(3, 30), st.integers(0, 3))
+def test_packing_keeps_every_sequence_whole(tokenizer_dir, sizes, length, open_packs):
+    flags = [*TRAIN_ONLY, "--tokenizer", tokenizer_dir, "--max_seq_len", length]
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bert_recipes.corpus.writers._OPEN_PACKS", open_packs)
+        source = write_lines(Path(folder, "in.txt"), [" ".join(WORDS[n : n + size]) for n, size in enumerate(sizes)])
+        convert(source, f"{folder}/plain", *flags)
+        convert(source, f"{folder}/packed", *flags, "--pack")
+        ids, lengths = (stored(f"{folder}/packed/train/{length}", column) for column in ("input_ids", "lengths"))
+        assert max(map(len, ids)) <= length
+        pieces = [piece for row, own in zip(ids, lengths, strict=True) for piece in np.split(row, own.cumsum()[:-1])]
+        assert sorted(map(list, pieces)) == sorted(map(list, stored(f"{folder}/plain/train/{length}", "input_ids")))
+
+
+def test_one_long_line_becomes_documents_with_all_its_tokens(tokenizer_dir, monkeypatch, capsys):
+    monkeypatch.setattr("bert_recipes.readers.plain.LONGEST_DOCUMENT", 1000)
+    monkeypatch.setattr("bert_recipes.corpus.tokenizer._CHARACTERS_AT_ONCE", 100)
+    line = " ".join(DOCUMENTS)
+    convert(write_lines(Path("in.txt"), [line]), "out", *TRAIN_ONLY, "--tokenizer", tokenizer_dir)
+    assert [token for row in stored("out/train/128", "input_ids") for token in row[1:-1]] == ids_of(line)
+    assert f"{len(line) // 1000} cut(s) divide it" in capsys.readouterr().err

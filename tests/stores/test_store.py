@@ -43,7 +43,7 @@ def flags(monkeypatch, tokenizer_dir):
     """For the converter, with 200 documents in `a.txt` and shards of some kilobytes."""
     real = writers.MDSWriter
     monkeypatch.setattr(writers, "MDSWriter", lambda **options: real(**options, size_limit=2000))
-    monkeypatch.setattr(conversion, "_CHARACTERS_PER_BATCH", 1000)
+    monkeypatch.setattr(conversion, "CHARACTERS_PER_SEGMENT", 5000)
     write_lines(Path("a.txt"), make_documents(200))
     return ["--tokenizer", tokenizer_dir, "--max_seq_len", 128, "--val_fraction", 0.05]
 
@@ -61,22 +61,24 @@ def test_the_converter_writes_the_same_corpus_into_a_store_a_shard_at_a_time(
     monkeypatch.setattr(
         writers.SplitWriter, "add", lambda *given: (on_disk.append(len([*disk.rglob("shard.*")])), add(*given))
     )
-    upload(bucket, [*flags, "--splits", "train"])
-    upload(bucket, [*flags, "--splits", "val"])
+    upload(bucket, flags)
     files = {str(path.relative_to("local")): path for path in Path("local").rglob("[!.]*") if path.is_file()}
     assert keys(bucket, "corpus/") == sorted([".lease", *files])
     assert all(bucket.Object(f"corpus/{n}").get()["Body"].read() == path.read_bytes() for n, path in files.items())
-    assert max(on_disk) <= 3 < len(snapshot("local/train/128")) - 3
+    assert max(on_disk) <= 2 < len(snapshot("local/train/128")) - 3
     assert f"s3://{bucket.name}/corpus/train already exists" in refusal(capsys, upload, bucket, flags)
 
 
-def test_a_failed_conversion_leaves_no_corpus_and_can_be_run_again(bucket, flags, capsys):
+def test_a_failed_conversion_leaves_no_corpus_goes_on_from_an_empty_disk_and_takes_more_splits(bucket, flags, capsys):
     text = Path("a.txt").read_bytes()
-    Path("a.txt").write_bytes(text * 40 + b"\xff\n")
-    refusal(capsys, upload, bucket, flags)
-    assert not [key for key in keys(bucket, "corpus/") if key.endswith(".json")]
-    Path("a.txt").write_bytes(text)
-    train(upload(bucket, flags), "data_local=cache", "device=cpu", "max_duration=1ba")
+    Path("b.txt").write_bytes(b"\xff\n")
+    flags = [*flags, "--dataset", "a.txt", "b.txt", "--workers", 1]
+    refusal(capsys, upload, bucket, [*flags, "--splits", "train"])
+    assert not [key for key in keys(bucket, "corpus/") if key.endswith(("index.json", "manifest.json"))]
+    Path("b.txt").write_bytes(text[:100].rpartition(b" ")[0])
+    upload(bucket, [*flags, "--splits", "train"])
+    assert "kept from an earlier try" in capsys.readouterr().out
+    train(upload(bucket, [*flags, "--splits", "val"]), "data_local=cache", "device=cpu", "max_duration=1ba")
 
 
 class Outage(Fault):

@@ -54,7 +54,7 @@ class Batch:
 
 
 class Masker:
-    """Picks tokens, or whole words, at `rate`. Of those, 80% become the mask token, 10% a random token, and 10% stay."""
+    """Picks tokens or words at `rate`. Of those, 80% become the mask token, 10% a random token, and 10% stay."""
 
     def __init__(self, tokenizer: Tokenizer, rate: float, seed: int, whole_words: bool = False) -> None:
         self._words = Words(tokenizer) if whole_words else None

@@ -1,0 +1,215 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+from pathlib import Path
+
+import pyarrow
+import pytest
+from helpers import convert, refusal, stored, write_lines
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from bert_recipes.errors import UserError
+from bert_recipes.readers import decoding, plain, records
+from bert_recipes.readers.files import ReadOptions, read_documents
+from bert_recipes.readers.sources import open_source
+
+
+def read(data, name="in.txt", **options):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return list(read_documents(Path(name), ReadOptions(**options)))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "documents"),
+    [
+        ("\na\nb\n\n", {}, ["a", "b"]),
+        ("a\nb\n\n \nc\n", {}, ["a\nb", "c"]),
+        ("a\n" * 300 + "\n" + "a\n" * 300, {}, ["a"] * 600),
+        ("a\nb\n\nc\n", {"documents": "line"}, ["a", "b", "c"]),
+        ("a\n\nb\n", {"documents": "file"}, ["a\n\nb"]),
+        ('<doc id="1">\nT\n\na\n</doc>\n\n<doc id="2">\nb\n</doc>\n', {}, ["T\na", "b"]),
+    ],
+)
+def test_what_a_document_is(text, options, documents):
+    assert read(text, **options) == documents
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_read_alike_however_they_were_saved(encoding, newline):
+    assert read(f"blåbær{newline}ışık".encode(encoding), "IN.TXT") == ["blåbær", "ışık"]
+    lines = f'{{"text": "å"}}{newline}{newline}{{"Text": "b"}}{newline}'
+    assert read(gzip.compress(lines.encode(encoding)), "in.jsonl.gz") == ["å", "b"]
+
+
+def test_a_legacy_encoding_is_named_with_its_line_and_flag():
+    with pytest.raises(UserError, match=r"in.txt, line 2, is not utf-8.*--encoding"):
+        read("a\nblåbær".encode("cp1252"))
+    assert read("blåbær".encode("cp1252"), encoding="cp1252") == ["blåbær"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ('{"text": "a"}\n{"text": ', "line 2, is not JSON"),
+        ('{"body": "a"}', "has no 'text', only body.*--text_column"),
+        ('{"text": 3}', "has int"),
+        ('"a"', "not a JSON object"),
+        ('[\n{"text": "a"},\n', "line 3, ends inside a JSON array"),
+        ('[\n{"text": "a"}\n{"text": "b"}]', "line 3, is not JSON .a comma"),
+    ],
+)
+def test_bad_json_is_named(data, message):
+    with pytest.raises(UserError, match=message):
+        read(data, "in.jsonl")
+
+
+def test_a_stray_nul_is_text_but_unmarked_utf_16_is_refused():
+    assert read("a\0\nb") == ["a\0", "b"]
+    with pytest.raises(UserError, match="--encoding utf-16-le"):
+        read("some text".encode("utf-16-le"))
+
+
+def test_a_cut_archive_is_an_error():
+    with pytest.raises(UserError, match="cannot be read"):
+        read(gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "in.jsonl.gz")
+
+
+def test_a_folder_is_read_in_order_and_what_is_left_out_is_said(capsys):
+    write_lines(Path("in/b/two.jsonl"), ['{"text": "2"}', '{"text": ""}', '{"text": null}'])
+    write_lines(Path("in/a.txt"), ["1"])
+    write_lines(Path("in/.DS_Store"), ["x"])
+    write_lines(Path("in/photo.png"), ["x"])
+    convert([Path("in"), Path("in/a.txt")], "in/out", "--splits", "train")
+    assert stored("in/out/train", "text") == ["1", "2"]
+    output = capsys.readouterr()
+    assert "2 empty ones skipped" in output.out
+    assert "photo.png" in output.err
+    assert "named twice" in output.err
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ("d/train/a.txt d/val/a.txt", "d/train d/val", {"train": 1, "val": 1}),
+        ("d/train/a.txt d/dev/a.txt", "d/train/a.txt d/dev/a.txt", {"train": 1, "val": 1}),
+        ("train/train.txt train/val.txt train/more.txt", "train", {"train": 2, "val": 1}),
+        ("d/train.txt d/test.txt", "d", {"train": 1, "test": 1}),
+        ("train/web_dev.txt train/test_tubes.txt", "train", {"train": 2}),
+    ],
+)
+def test_names_that_stand_for_splits(files, given, expected):
+    for file in files.split():
+        write_lines(Path(file), ["a"])
+    splits = open_source(given.split(), None, ReadOptions(), Path("out")).splits
+    assert {name: len(inputs) for name, inputs in splits.items()} == expected
+
+
+def test_an_input_with_no_text_is_an_error(capsys):
+    inputs = [write_lines(Path("a.txt"), ["1", "2"]), write_lines(Path("b.txt"), [" "])]
+    assert "b.txt holds no text" in refusal(capsys, convert, inputs, "out")
+
+
+TEXTS = ['blåbær; ışık, "quoted"', '"Opens with a quote', "two\nlines", "tab\there"]
+
+
+def table(delimiter=",", header=("id", "text"), **options):
+    text = io.StringIO()
+    rows = [
+        [{"id": number, "text": value}[name.strip().lower()] for name in header] for number, value in enumerate(TEXTS)
+    ]
+    csv.writer(text, delimiter=delimiter, **options).writerows([header, *rows])
+    return text.getvalue()
+
+
+ROWS = [{"id": 1, "text": text} for text in TEXTS]
+FILES = {
+    "a.csv": table(),
+    "semicolons.CSV": table(";", ("ID", " Text ")).encode("utf-8-sig"),
+    "title.csv": "Export of 2024, all texts;;\r\n;;\r\n" + table(";") + ";;\r\n\r\n",
+    "one column.csv": table(header=["text"]),
+    "all quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "excel.tsv": table("\t", ("text", "id")).encode("utf-16"),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "texts.json": json.dumps(TEXTS),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wiki_00": "\n".join(map(json.dumps, ROWS)),
+    "a.csv.bz2": bz2.compress(table().encode()),
+    "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "a.csv.zst": b"".join(pyarrow.compress(half.encode(), "zstd", True) for half in (table()[:9], table()[9:])),
+    "unpacked by a browser.csv.gz": table(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_form_gives_the_same_documents(name, monkeypatch):
+    monkeypatch.setattr(records, "_READ_AHEAD", 3)
+    monkeypatch.setattr(decoding, "_PIECE", 7)
+    assert list(filter(None, read(FILES[name], name))) == TEXTS
+
+
+@pytest.mark.parametrize("header", ["text", "id\ttext"])
+def test_bare_quote_marks_in_a_tsv_are_text(header):
+    texts = ['"Yes," he said.', '"Unclosed', 'closed"', '"Whole"']
+    lines = [header, *(header.replace("text", text) for text in texts)]
+    assert read("\n".join(lines), "a.tsv") == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", "A title\nid,body\n1,a", "has no 'text', only id, body.*--text_column"),
+        ("a.csv", "id,text\n1,a\n2,b, c", "line 3, has 3 cell"),
+        ("a.csv", 'id,text\n1,"a\n2,b', "line 2, has a quote mark"),
+        ("a.csv", "text,text\na,b", "two columns"),
+        ("a.csv", "id,text\n1," + "x" * 200, "line 2, starts a record of over 100 "),
+        ("a.jsonl", '{"text": "' + "x" * 900, "line 1, starts a record of over 100 "),
+        ("a.csv", b"PK\3\4....", "spreadsheet"),
+        ("a.parquet", b"PAR1", "cannot be read"),
+        ("a.txt.zst", pyarrow.compress(bytes(range(32, 127)) * 9, "zstd", True)[:-9], "cannot be read"),
+        ("a.txt.xz", lzma.compress(b"a")[:-9], "cannot be read"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(name, data, message, monkeypatch):
+    monkeypatch.setattr(decoding, "LONGEST_RECORD", 100)
+    monkeypatch.setattr(records, "_READ_AHEAD", 30)
+    monkeypatch.setattr(decoding, "_PIECE", 30)
+    with pytest.raises(UserError, match=message):
+        read(data, name)
+
+
+def test_parquet_saved_data_sets_and_patterns():
+    import datasets
+
+    Path("p/deep").mkdir(parents=True)
+    parquet.write_table(pyarrow.table({"Body": TEXTS}), "p/deep/a.PARQUET")
+    saved = datasets.Dataset.from_dict({"body": TEXTS})
+    datasets.DatasetDict(train=saved, validation=saved.select([1])).save_to_disk("saved")
+    datasets.load_from_disk("saved").map(dict)  # Leaves caches beside the data.
+    convert("p/**/*.PARQUET", "one", "--text_column", "body", "--splits", "train")
+    convert("saved", "two", "--text_column", "body")
+    assert stored("one/train", "text") == stored("two/train", "text") == TEXTS
+    assert stored("two/val", "text") == TEXTS[1:2]
+
+
+def test_wikiextractors_markup_is_no_text():
+    article = '<doc id="1">\na<br>b &lt;ref name="x"&gt;<a href="c%20d">c</a></ref> 1 < 2 <T>\n</doc>'
+    assert read(article, "wiki_00") == ["a b c 1 < 2 <T>"]
+
+
+@given(st.text("ab \n", max_size=200), st.sampled_from(["line", "block", "file"]), st.integers(2, 30))
+def test_long_texts_are_cut_and_lose_no_character(text, layout, most):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plain, "LONGEST_DOCUMENT", most)
+        patch.setattr(decoding, "_PIECE", 5)
+        documents = read(text, documents=layout)
+    assert all(len(document) <= most for document in documents)
+    assert "".join("".join(documents).split()) == "".join(text.split())
+    if max(map(len, text.split()), default=0) < most // 2 - 1:
+        assert " ".join(documents).split() == text.split()
