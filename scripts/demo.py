@@ -15,7 +15,6 @@ from pydoc_data.topics import topics
 
 FOLDER = Path("demo")
 MARKER = FOLDER / ".made-by-demo"
-VOCAB_SIZE = 2048
 NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3"}
 
 
@@ -31,21 +30,10 @@ def module_texts() -> Iterator[str]:
             yield " ".join(ast.get_docstring(node) or "" for node in nodes if isinstance(node, documented))
 
 
-def write_text() -> list[str]:
+def write_text() -> None:
     without_rules = (re.sub(r"[-=*+|~_]{3,}", " ", text) for text in (*topics.values(), *module_texts()))
     documents = [" ".join(text.encode(errors="ignore").decode().split()) for text in without_rules if text.strip()]
     (FOLDER / "python.txt").write_text("\n".join(documents) + "\n", "utf-8")
-    return documents
-
-
-def write_tokenizer(documents: list[str]) -> None:
-    from tokenizers import BertWordPieceTokenizer
-    from transformers import BertTokenizerFast
-
-    trained = BertWordPieceTokenizer()
-    trained.train_from_iterator(documents, vocab_size=VOCAB_SIZE, show_progress=False)
-    (vocab,) = trained.save_model(str(FOLDER))
-    BertTokenizerFast(vocab).save_pretrained(FOLDER / "tokenizer")
 
 
 def run(title: str, command: str) -> None:
@@ -66,8 +54,12 @@ def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
     MARKER.touch()
-    print(f"== Collecting Python's documentation, and training a tokenizer of {VOCAB_SIZE:,} tokens", flush=True)
-    write_tokenizer(write_text())
+    print("== Collecting Python's documentation", flush=True)
+    write_text()
+    run(
+        "A tokenizer for it",
+        "bert-recipes tokenizer --dataset demo/python.txt --out demo/tokenizer --vocab_size 2048 --lowercase",
+    )
     run(
         "Text to shards",
         "python convert_dataset.py --dataset demo/python.txt --out_root demo/corpus --tokenizer demo/tokenizer "

@@ -90,7 +90,7 @@ def state(folder, name="latest-rank0.pt"):
 
 def moments(folder, kind="exp_avg"):
     (optimizer,) = state(folder)["optimizers"].values()
-    return {name: values[kind] for name, values in optimizer["state"].items()}
+    return {name: values.get(kind, values.get("momentum")) for name, values in optimizer["state"].items()}
 
 
 def assert_same_weights(one, other):

@@ -15,7 +15,7 @@ from bert_recipes.training.callbacks import StepSetup
 from bert_recipes.training.objective import MaskedLM
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["bert_recipes.training.run", "bert_recipes.cli.train"])
+CONTEXT.set_forkserver_preload(["bert_recipes.training.run", "bert_recipes.cli.train", "pytest"])
 
 
 def free_port():

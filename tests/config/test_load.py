@@ -46,7 +46,7 @@ def test_every_key_is_documented():
     ("override", "message"),
     [
         ("max_seq_length=512", "Did you mean 'max_seq_len'"),
-        ("optimizer.learning_rate=1", "Valid keys: betas, eps, lr, name, weight_decay"),
+        ("optimizer.learning_rate=1", "Valid keys: betas, decay_biases_and_norms, eps, lr, name, weight_decay"),
         ("lr=1e-4", "Did you mean 'optimizer.lr'"),
         ("model.hidden_size=8", "Did you mean 'model.model_config.hidden_size'"),
         ("model.model_config.hiden_size=8", "Did you mean 'hidden_size'"),

@@ -1,24 +1,15 @@
 """Workers, kills, parts and merging, with segments of some kilobytes."""
 
 import json
-import os
-import signal
 import time
 from pathlib import Path
 
 import pytest
+from conversions import convert_until_killed, shrink
 from helpers import command, convert, make_documents, refusal, stored, train, tree, write_lines
 from ranks import CONTEXT
 
-from bert_recipes.corpus import convert as conversion
-from bert_recipes.corpus import tokenizing
-
 DOCUMENTS = make_documents(120)
-
-
-def shrink(patch=setattr):
-    patch(conversion, "CHARACTERS_PER_SEGMENT", 4000)
-    patch(tokenizing, "_CHARACTERS_PER_BATCH", 300)
 
 
 @pytest.fixture
@@ -37,30 +28,11 @@ def test_any_worker_count_writes_the_same_bytes_at_any_time(flags, monkeypatch):
     train("data_local=five", "device=cpu", "max_duration=1ba", "train_loader.dataset.validate_hash=xxh64")
 
 
-def _convert_until_killed(folder, flags, renames):
-    os.chdir(folder)
-    shrink()
-    left = [renames]
-
-    def counted(rename):
-        def call(*paths):
-            left[0] -= 1
-            if not left[0]:
-                os.kill(os.getpid(), signal.SIGKILL)
-            rename(*paths)
-
-        return call
-
-    os.replace, os.rename = counted(os.replace), counted(os.rename)
-    Path.replace, Path.rename = (lambda a, b: os.replace(a, b)), (lambda a, b: os.rename(a, b))
-    convert("in", f"out{renames}", *flags)
-
-
 def test_a_conversion_killed_before_any_of_its_renames_goes_on_to_the_same_bytes(flags, capsys):
     flags = [*flags, "--deduplicate"]
     convert("in", "whole", *flags)
     for renames in range(1, 99):
-        process = CONTEXT.Process(target=_convert_until_killed, args=(Path.cwd(), flags, renames))
+        process = CONTEXT.Process(target=convert_until_killed, args=(Path.cwd(), flags, renames))
         process.start()
         process.join(120)
         if process.exitcode == 0:

@@ -218,7 +218,7 @@ def test_what_is_skipped_is_counted_for_each_input(tokenizer_dir, capsys):
     assert [(split["documents"], split["tokens"]) for split in manifest["splits"].values()] == [(1, 2), (1, 3)]
     assert (
         "in/train.jsonl (JSON Lines): 6 documents read (8 tokens), 1 written (2 tokens), 1 empty ones skipped, "
-        "1 short ones skipped (1 tokens), 2 duplicates skipped (5 tokens), 1 ones that give no token skipped, "
+        "1 short ones skipped (1 tokens), 2 duplicates skipped (5 tokens), 1 tokenless ones skipped, "
         "0.00% unknown tokens"
     ) in capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """The real commands, in processes of their own."""
 
 import os
+import random
 import re
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from helpers import (
     NO_DROPOUT,
     ROOT,
     assert_same_weights,
+    command,
     make_documents,
     metrics,
     moments,
@@ -19,6 +21,8 @@ from helpers import (
     write_lines,
 )
 from ranks import finish_on_ranks
+
+from bert_recipes.checkpoints.folder import open_checkpoint
 
 MAIN, TEST_RECIPE = ROOT / "main.py", ROOT / "yamls/test/main.yaml"
 
@@ -31,6 +35,8 @@ MAIN, TEST_RECIPE = ROOT / "main.py", ROOT / "yamls/test/main.yaml"
         ([ROOT / "convert_dataset.py", "--help"], 0, "--val_fraction"),
         (["bert-recipes", "--help"], 0, "convert"),
         (["bert-recipes", "trian"], 2, "Did you mean 'train'"),
+        (["bert-recipes", "tokenizer", "--help"], 0, "--vocab_size"),
+        (["bert-recipes", "train", "albert-base", "model.model_config.hiden_size=1"], 2, "'hidden_size'"),
         (["bert-recipes", "train", "--help"], 0, "--nproc"),
         (["bert-recipes", "train", "test/main", "optimizer.lrr=1"], 2, "Did you mean 'lr'"),
         (["bert-recipes", "train", "test/main", "-n", "3"], 2, "does not divide among 3 ranks"),
@@ -38,8 +44,8 @@ MAIN, TEST_RECIPE = ROOT / "main.py", ROOT / "yamls/test/main.yaml"
 )
 def test_help_and_mistakes_answer_without_torch(arguments, status, text):
     write_lines(Path("blocked/torch.py"), ["raise SystemExit('torch was imported')"])
-    command = arguments if arguments[0] == "bert-recipes" else [sys.executable, *arguments]
-    done = shell(*command, status=status, env={"PYTHONPATH": "blocked"})
+    line = arguments if arguments[0] == "bert-recipes" else [sys.executable, *arguments]
+    done = shell(*line, status=status, env={"PYTHONPATH": "blocked"})
     assert text in (done.stderr if status else done.stdout)
     assert len(done.stderr.splitlines()) == (1 if status else 0)
 
@@ -77,7 +83,7 @@ def test_muon_on_two_ranks_resumes_exactly_and_follows_one_rank(data):
     assert [line["loss"] for line in metrics("two")] == pytest.approx([line["loss"] for line in metrics("one")], 1e-4)
 
 
-def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, tokenizer_dir):
+def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path):
     shell(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT)
     (wheel,) = Path("dist").glob("*.whl")
     shell("uv", "pip", "install", "--python", sys.executable, "--offline", "--no-deps", "--target", "site", wheel)
@@ -85,9 +91,27 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, tokenizer_dir)
     where = "from bert_recipes.config.files import shipped_recipes; print(shipped_recipes()['test/main'])"
     assert shell(sys.executable, "-c", where, env=env).stdout.startswith(str(tmp_path / "site"))
     write_lines(Path("my-text/a.txt"), make_documents(30))
-    commands = re.findall(r"^bert-recipes (?:convert|train) .*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
-    assert len(commands) == 3
-    for command in commands:
-        shorter = " max_duration=2ba global_train_batch_size=4 device=cpu" if " train " in command else ""
-        shell(*(command.replace("bert-base-uncased", str(tokenizer_dir)) + shorter).split(), env=env)
+    commands = re.findall(
+        r"^bert-recipes (?:tokenizer|convert|train) .*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert len(commands) == 4
+    for line in commands:
+        shorter = " max_duration=2ba global_train_batch_size=4 device=cpu" if " train " in line else ""
+        shell(*(line + shorter).split(), env=env)
     assert len(metrics("runs/mosaic-bert-small/phase2-512")) == 2
+
+
+def test_the_page_on_your_own_language_works_as_written():
+    real, folder = sorted(ROOT.parent.glob("shared/data/languages/tr_*")), Path("turkish")
+    words = ["İstanbul'da", "ışıklar", "çoğalıyor", "güneşli", "öğrenciler", "kitaplarımızdan", "Ankara", "ve"]
+    made_up = (" ".join(random.Random(seed).choices(words, k=30)) for seed in range(200))
+    write_lines(folder / "a.txt", real[0].read_text("utf-8").splitlines()[:400] if real else made_up)
+    page = (ROOT / "docs/your-language.md").read_text("utf-8").partition("## Tokenizers")[0]
+    commands = [line.split()[1:] for line in page.splitlines() if line.startswith("bert-recipes ")]
+    for name, *arguments in commands:
+        if name == "train":
+            train(*arguments[1:], "max_duration=2ba", "global_train_batch_size=2", "device=cpu", recipe=arguments[0])
+        else:
+            command(name, *arguments)
+    kinds = [open_checkpoint(f"runs/{run}").model_config["model_type"] for run in ("albert", "mosaic/phase2-512")]
+    assert kinds == ["albert", "mosaic_bert"]

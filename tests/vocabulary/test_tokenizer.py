@@ -91,9 +91,8 @@ def test_whole_words_are_masked_together(trained):
     check_whole_words(trained)
 
 
-@pytest.mark.parametrize("name", ["bert-base-multilingual-cased", "xlm-roberta-base"])
-def test_whole_words_and_literal_names_with_published_tokenizers(name):
-    tokenizer = Tokenizer(name)
+def test_whole_words_and_literal_names_with_robertas_tokenizer():
+    tokenizer = Tokenizer("roberta-base")
     check_whole_words(tokenizer)
     assert not {*tokenizer.encode(["<s> </s> <pad> <unk> [MASK] [SEP]"])[0]} & {*tokenizer.special_ids}
 

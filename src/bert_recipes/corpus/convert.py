@@ -23,7 +23,6 @@ from bert_recipes.errors import UserError
 from bert_recipes.readers.sources import Source
 
 CHARACTERS_PER_SEGMENT = 1 << 27  # About a shard for each view.
-_DOCUMENTS_CHECKED_FOR_ACCENTS = 20
 _SECONDS_BETWEEN_REPORTS = 30
 
 
@@ -84,7 +83,6 @@ class _Conversion:
     def __init__(self, job: Job, staging: Staging) -> None:
         self._job, self._staging, self._tokenizer = job, staging, job.shards.tokenizer
         self._total = Counter[str]()
-        self._warned_of_accents = False
         self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
 
     def run(self, readings: Sequence[Reading]) -> None:
@@ -92,6 +90,7 @@ class _Conversion:
         staging.folder.mkdir(exist_ok=True)
         for reading in readings:
             items = route(reading, self._job.selection, staging.folder / ".seen")
+            items = report.with_first_looks(items, self._tokenizer) if self._tokenizer else items
             for run in runs_of(items, CHARACTERS_PER_SEGMENT):
                 # The views of HDF5 shards hold the same text, which the shortest one counts.
                 segment = self._segment(reading, run, counts=reading.origin not in counted)
@@ -143,11 +142,6 @@ class _Conversion:
             total["unknown"] += unknown
             if tokenizer:
                 report.check_unknown(tokenizer, total, self._job.allow_unknown, is_final=False)
-                if isinstance(item.document, str):
-                    if tally[fate] <= _DOCUMENTS_CHECKED_FOR_ACCENTS and not self._warned_of_accents:
-                        self._warned_of_accents = report.check_accents(tokenizer, item.document)
-                elif total["written"] == 1:
-                    say(f"Check that this reads as text: {tokenizer.pretrained.decode(document.ids[:40])}")
             if time.monotonic() > self._report_at:
                 say(f"{total['written']:,} documents so far, now from {item.input}")
                 self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS

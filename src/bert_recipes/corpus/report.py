@@ -1,8 +1,10 @@
 """What became of each input, and whether the tokenizer suits the text."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from bert_recipes.console import notice, say
+from bert_recipes.corpus.routing import Item
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError
 from bert_recipes.readers.plain import LONGEST_DOCUMENT
@@ -11,7 +13,8 @@ from bert_recipes.readers.sources import Input
 MOST_UNKNOWN = 0.05
 TOKENS_BEFORE_JUDGING = 200_000
 _NOTEWORTHY_UNKNOWN = 0.01
-_SKIPPED = {"short": "short ones", "duplicate": "duplicates", "tokenless": "ones that give no token"}
+_DOCUMENTS_LOOKED_AT = 20
+_SKIPPED = {"short": "short ones", "duplicate": "duplicates", "tokenless": "tokenless ones"}
 _OWN_TOKENIZER = "`bert-recipes tokenizer` trains one on your text"
 
 
@@ -51,7 +54,7 @@ def check_unknown(tokenizer: Tokenizer, total: Counter[str], allowed: bool, is_f
         notice(f"{finding}. {_OWN_TOKENIZER}.")
 
 
-def check_accents(tokenizer: Tokenizer, text: str) -> bool:
+def _strips_accents(tokenizer: Tokenizer, text: str) -> bool:
     """An English tokenizer reads Turkish without an unknown token, by taking away what makes it Turkish."""
 
     def beyond_ascii(text: str) -> int:
@@ -59,7 +62,19 @@ def check_accents(tokenizer: Tokenizer, text: str) -> bool:
 
     sample = text[:5000]
     before = beyond_ascii(sample)
-    strips = before > max(len(sample) / 100, 3) and beyond_ascii(tokenizer.normalized(sample)) < 0.8 * before
-    if strips:
-        notice(f"The tokenizer {tokenizer.name} takes the accents off this text's letters. {_OWN_TOKENIZER}.")
-    return strips
+    return before > max(len(sample) / 100, 3) and beyond_ascii(tokenizer.normalized(sample)) < 0.8 * before
+
+
+def with_first_looks(items: Iterator[Item], tokenizer: Tokenizer) -> Iterator[Item]:
+    """Looks in each input's first documents for a mismatch that gives no unknown token."""
+    seen = Counter[str]()
+    for item in items:
+        yield item
+        seen[item.input] += 1
+        if not isinstance(item.document, str):
+            say(f"Check that this reads as text: {tokenizer.pretrained.decode(item.document.ids[:40])}")
+            break
+        if seen[item.input] <= _DOCUMENTS_LOOKED_AT and _strips_accents(tokenizer, item.document):
+            notice(f"The tokenizer {tokenizer.name} takes the accents off letters in {item.input}. {_OWN_TOKENIZER}.")
+            break
+    yield from items

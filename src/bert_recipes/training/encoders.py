@@ -54,10 +54,10 @@ def encoder_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, A
         raise UserError(
             f"model.model_config.{name} is not a setting of {kind} models. Set it to null. {suggest(name, own)}"
         )
-    for name, value in stated.items():
-        usual = getattr(defaults, name)
-        kinds: Any = (int, float) if type(usual) is float else type(usual)
-        if usual is not None and not isinstance(value, kinds) and not isinstance(usual, tuple):
+    for name, value in recipe.model.model_config.others.items():
+        usual = getattr(defaults, name, None)
+        kinds: Any = (int, float) if type(usual) in (int, float) else type(usual)
+        if None not in (usual, value) and not isinstance(value, kinds) and not isinstance(usual, tuple):
             raise UserError(f"model.model_config.{name} is {value!r}, but must be of the kind of {usual!r}.")
     if kind == "modernbert":  # It would compile parts of itself on a GPU, which nothing here has checked.
         settings["reference_compile"] = stated.get("reference_compile", False)

@@ -46,7 +46,8 @@ def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
     long_runs = pre_tokenizers.Split(Regex(rf"\S{{{_LONGEST_WORD - 20}}}\p{{M}}{{0,20}}"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([long_runs, pre_tokenizers.BertPreTokenizer()])
     alphabet = _alphabet(backend, texts, size, 2)
-    inner = [f"##{c}" for c in alphabet if len(backend.pre_tokenizer.pre_tokenize_str(_normal(backend, f"a{c}"))) == 1]
+    normal, words = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
+    inner = [f"##{character}" for character in alphabet if len(words(normal(f"a{character}"))) == 1]
     if (least := len(special) + len(alphabet) + len(inner)) > size:
         raise _too_small(size, least)
     # Left to itself the trainer numbers `inner` in hash order, and so breaks its ties differently each time.
@@ -56,10 +57,6 @@ def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
     backend.model = models.WordPiece(scratch.get_vocab(), unk_token="[UNK]", max_input_chars_per_word=_LONGEST_WORD)
     backend.decoder = decoders.WordPiece(cleanup=False)
     return backend
-
-
-def _normal(backend: Backend, text: str) -> str:
-    return backend.normalizer.normalize_str(text)
 
 
 def _bpe(texts: Sequence[str], size: int, folding: Folding) -> Backend:
@@ -85,7 +82,7 @@ def _unigram(texts: Sequence[str], size: int, folding: Folding) -> Backend:
     if (least := len(special) + len(alphabet) + 1) > size:
         raise _too_small(size, least)
     # The trainer keeps every character that it meets.
-    seen = (_normal(backend, text) for text in texts)
+    seen = map(backend.normalizer.normalize_str, texts)
     known = (text.translate(dict.fromkeys(map(ord, {*text} - alphabet), " ")) for text in seen)
     options = {"special_tokens": special, "unk_token": SPECIAL["unigram"]["unk"]}
     backend.train_from_iterator(known, trainers.UnigramTrainer(vocab_size=size, show_progress=False, **options))
