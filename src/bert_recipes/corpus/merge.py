@@ -38,7 +38,7 @@ def _in_order(folders: Sequence[Path]) -> list[tuple[Path, Part, Manifest]]:
 
 
 def merge(folders: Sequence[Path], root: Path) -> Manifest:
-    parts, copied = _in_order(folders), []
+    parts, copied = _in_order(folders), list[Path]()
 
     def link(old: Path, new: Path) -> None:
         try:

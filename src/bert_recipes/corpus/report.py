@@ -1,5 +1,6 @@
 """What became of each input, and whether the tokenizer suits the text."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from bert_recipes.console import notice, say
 from bert_recipes.corpus.routing import Item
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError
+from bert_recipes.readers.hdf5 import Framed
 from bert_recipes.readers.plain import LONGEST_DOCUMENT
 from bert_recipes.readers.sources import Input
 
@@ -54,27 +56,25 @@ def check_unknown(tokenizer: Tokenizer, total: Counter[str], allowed: bool, is_f
         notice(f"{finding}. {_OWN_TOKENIZER}.")
 
 
-def _strips_accents(tokenizer: Tokenizer, text: str) -> bool:
+def _strips_accents(tokenizer: Tokenizer, sample: str) -> bool:
     """An English tokenizer reads Turkish without an unknown token, by taking away what makes it Turkish."""
 
     def beyond_ascii(text: str) -> int:
         return sum(letter.isalpha() and not letter.isascii() for letter in text)
 
-    sample = text[:5000]
     before = beyond_ascii(sample)
     return before > max(len(sample) / 100, 3) and beyond_ascii(tokenizer.normalized(sample)) < 0.8 * before
 
 
 def with_first_looks(items: Iterator[Item], tokenizer: Tokenizer) -> Iterator[Item]:
     """Looks in each input's first documents for a mismatch that gives no unknown token."""
-    seen = Counter[str]()
-    for item in items:
-        yield item
-        seen[item.input] += 1
-        if not isinstance(item.document, str):
-            say(f"Check that this reads as text: {tokenizer.pretrained.decode(item.document.ids[:40])}")
-            break
-        if seen[item.input] <= _DOCUMENTS_LOOKED_AT and _strips_accents(tokenizer, item.document):
-            notice(f"The tokenizer {tokenizer.name} takes the accents off letters in {item.input}. {_OWN_TOKENIZER}.")
-            break
-    yield from items
+    said = False
+    for name, own in itertools.groupby(items, lambda item: item.input):
+        first = [] if said else list(itertools.islice(own, _DOCUMENTS_LOOKED_AT))
+        if first and isinstance(sequence := first[0].document, Framed):
+            say(f"Check that this reads as text: {tokenizer.pretrained.decode(sequence.ids[:40])}")
+            said = True
+        elif first and _strips_accents(tokenizer, " ".join(str(item.document)[:2000] for item in first)):
+            notice(f"The tokenizer {tokenizer.name} takes the accents off letters in {name}. {_OWN_TOKENIZER}.")
+            said = True
+        yield from itertools.chain(first, own)  # noqa: B031 - This is the rest of it.

@@ -72,10 +72,10 @@ class Timeline:
         if warm < warmup.value:
             return recipe.optimizer.lr * float(warm / warmup.value)
         done = now.value(whole.unit)
-        begins = done * warmup.value / warm if warm else 0  # The warm-up's end, in the unit of max_duration.
+        begins = done * warmup.value / warm if warm else Fraction(0)  # The warm-up's end, in the unit of max_duration.
         if recipe.scheduler.t_decay:
             begins = max(begins, whole.value - self.absolute(recipe.scheduler.t_decay).value)
         elif recipe.scheduler.decay_from_start:
-            begins = 0
-        decayed = float(max(done - begins, 0) / (whole.value - begins))
+            begins = Fraction(0)
+        decayed = float((max(done, begins) - begins) / (whole.value - begins))
         return recipe.optimizer.lr * decay_factor(recipe.scheduler, decayed)

@@ -101,7 +101,8 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
     special = _special_tokens(path, {piece.piece for piece in proto.pieces}, "unigram")
     special["unk"] = original.id_to_piece(original.unk_id())
     backend.add_special_tokens([AddedToken(p.piece, normalized=False) for p in proto.pieces if p.type == _CONTROL])
-    probes = [" ".join(words[start : start + 50]).replace("▁", "") for start in range(0, len(words), 500)]
+    whole = [word[1:] for word in words if word[0] == "▁" and word[1:2].isalpha()]
+    probes = [" ".join(whole[start : start + 50]) for start in range(0, len(whole), 500)]
     probes, fold = [*probes, *texts], normalizers.Sequence(folds).normalize_str
     if differing := sum(backend.encode(text).ids != original.encode(fold(text)) for text in probes):
         notice(f"{differing:,} of {len(probes):,} passages are not cut exactly as SentencePiece cuts them.")

@@ -27,7 +27,8 @@ def _alphabet(backend: Backend, texts: Sequence[str], size: int, entries_each: i
     for text in texts:
         counts.update(backend.normalizer.normalize_str(text))
     del counts[" "]
-    kept, left, total = [], counts.total(), counts.total()
+    kept: list[str] = []
+    left = total = counts.total()
     for character, count in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0])):
         if len(kept) * entries_each >= size // 2 and left <= (1 - _COVERAGE) * total:
             notice(f"The {len(counts) - len(kept):,} rarest characters stay unknown. A larger --vocab_size keeps them.")
