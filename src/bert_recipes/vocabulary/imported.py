@@ -103,7 +103,9 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
     backend.add_special_tokens([AddedToken(p.piece, normalized=False) for p in proto.pieces if p.type == _CONTROL])
     whole = [word[1:] for word in words if word[0] == "▁" and word[1:2].isalpha()]
     probes = [" ".join(whole[start : start + 50]) for start in range(0, len(whole), 500)]
-    probes, fold = [*probes, *texts], normalizers.Sequence(folds).normalize_str
+    names = [piece.piece for piece in proto.pieces if piece.type in (_UNKNOWN, _CONTROL)]
+    probes += [text for text in texts if not any(name in text for name in names)]
+    fold = normalizers.Sequence(folds).normalize_str
     if differing := sum(backend.encode(text).ids != original.encode(fold(text)) for text in probes):
         notice(f"{differing:,} of {len(probes):,} passages are not cut exactly as SentencePiece cuts them.")
     return finished(backend, "unigram", special)
