@@ -18,6 +18,7 @@ SHARED = (
     f"{CONFIG}.intermediate_size=512 global_train_batch_size=32 eval_interval=0.25dur device=cpu"
 )
 BASELINE = "hf-bert-base device_train_microbatch_size=2"  # Small microbatches pad less, and are its fastest here.
+SPARSE = "hf-bert-base model.sparse_head=true device_train_microbatch_size=8"
 PUBLISHED = "mosaic-bert-base optimizer.lr=4e-3 max_duration=160ba"
 NO_DROPOUT = f"{PUBLISHED} {CONFIG}.hidden_dropout_prob=0"
 MUON = f"{NO_DROPOUT} optimizer.name=muon optimizer.lr=8e-3"
@@ -26,6 +27,7 @@ TRIALS = {
     **{f"hf-lr{lr}": f"{BASELINE} optimizer.lr={lr} max_duration=900ba" for lr in ("1e-3", "2e-3", "4e-3")},
     **{f"fast-lr{lr}": f"{MUON} optimizer.lr={lr} max_duration=450ba" for lr in ("4e-3", "8e-3", "1.6e-2")},
     **{f"fast-seed{seed}": f"{FAST} seed={seed} max_duration=400ba" for seed in (17, 18, 19)},
+    "sparse-hf": f"{SPARSE} optimizer.lr=2e-3 max_duration=900ba",
     "a-published": PUBLISHED,
     "a-nodrop": NO_DROPOUT,
     "a-muon": MUON,
