@@ -88,7 +88,7 @@ def test_merged_parts_hold_what_one_conversion_does(flags, count, more):
 
 def test_parts_that_do_not_make_a_corpus_are_refused(flags, capsys):
     parts = in_parts(2, *flags)
-    convert("in", "other", *flags, "--pack", "--part", 1, "--num_parts", 2)
+    convert("in", "other", *flags, "--documents", "block", "--part", 1, "--num_parts", 2)
     assert "only a part" in refusal(capsys, train, "data_local=part0", "device=cpu")
     Path("part1/train/16/shard.00000.mds").write_bytes(b"cut")
     for given, message in (

@@ -252,3 +252,8 @@ def test_one_long_line_becomes_documents_with_all_its_tokens(tokenizer_dir, monk
     convert(write_lines(Path("in.txt"), [line]), "out", *TRAIN_ONLY, "--tokenizer", tokenizer_dir)
     assert [token for row in stored("out/train/128", "input_ids") for token in row[1:-1]] == ids_of(line)
     assert f"{len(line) // 1000} cut(s) divide it" in capsys.readouterr().err
+
+
+def test_one_input_in_another_script_is_not_lost_among_the_rest(tokenizer_dir, capsys):
+    inputs = [write_lines(Path("a.txt"), DOCUMENTS * 9), write_lines(Path("b.txt"), ["ภาษา"] * 200)]
+    assert "100% of the tokens of b.txt" in refusal(capsys, convert, inputs, "out", "--tokenizer", tokenizer_dir)

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 from pathlib import Path
 
 import pyarrow
@@ -99,6 +100,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_said(capsys):
         ("d/train/a.txt d/val/a.txt", "d/train d/val", {"train": 1, "val": 1}),
         ("d/train/a.txt d/dev/a.txt", "d/train/a.txt d/dev/a.txt", {"train": 1, "val": 1}),
         ("train/train.txt train/val.txt train/more.txt", "train", {"train": 2, "val": 1}),
+        ("d/train.txt d/devşirme.txt", "d", {"train": 2}),
         ("d/train.txt d/test.txt", "d", {"train": 1, "test": 1}),
         ("train/web_dev.txt train/test_tubes.txt", "train", {"train": 2}),
     ],
@@ -132,6 +134,9 @@ FILES = {
     "a.csv": table(),
     "semicolons.CSV": table(";", ("ID", " Text ")).encode("utf-8-sig"),
     "title.csv": "Export of 2024, all texts;;\r\n;;\r\n" + table(";") + ";;\r\n\r\n",
+    "title like the column.csv": "Text,\n" + table(),
+    "bare title like the column.csv": "Text\n" + table(";"),
+    "long number.jsonl": "\n".join(map(json.dumps, ROWS)).replace("1", "1" * 5000, 1),
     "one column.csv": table(header=["text"]),
     "all quoted.csv": table(quoting=csv.QUOTE_ALL),
     "excel.tsv": table("\t", ("text", "id")).encode("utf-16"),
@@ -167,6 +172,8 @@ def test_bare_quote_marks_in_a_tsv_are_text(header):
         ("a.csv", "A title\nid,body\n1,a", "has no 'text', only id, body.*--text_column"),
         ("a.csv", "id,text\n1,a\n2,b, c", "line 3, has 3 cell"),
         ("a.csv", 'id,text\n1,"a\n2,b', "line 2, has a quote mark"),
+        ("a.csv", "id,text\n1,a\ntext,id\nb,2", "line 3, is a header with another order"),
+        ("a.txt", "привет мир как дела\r\n".encode("utf-16-le") * 9, "--encoding utf-16-le"),
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "id,text\n1," + "x" * 200, "line 2, starts a record of over 100 "),
         ("a.jsonl", '{"text": "' + "x" * 900, "line 1, starts a record of over 100 "),
@@ -201,6 +208,41 @@ def test_parquet_saved_data_sets_and_patterns():
 def test_wikiextractors_markup_is_no_text():
     article = '<doc id="1">\na<br>b &lt;ref name="x"&gt;<a href="c%20d">c</a></ref> 1 < 2 <T>\n</doc>'
     assert read(article, "wiki_00") == ["a b c 1 < 2 <T>"]
+    row = dict.fromkeys(("id", "revid", "url", "title"), "1") | {"text": "<ns>0</ns>AT&amp;T<BR>&lt;b&gt;x__NOTOC__"}
+    assert read(json.dumps(row), "a.jsonl") == ["AT&T x"]
+
+
+@pytest.mark.parametrize("last", ["last\t1\t", "last"])
+def test_a_ragged_row_does_not_make_bare_quotes_join_rows(last):
+    text = f'text\tlabel\n"Hello, he said\t0\nmiddle\t1\nbye"\t0\n{last}\n'
+    assert read(text, "a.tsv") == ['"Hello, he said', "middle", 'bye"', "last"]
+
+
+def test_a_legacy_encoding_leaves_the_utf_8_files_beside_it_whole(capsys):
+    assert (
+        read("avstår", encoding="cp1252") == read("avstår".encode("cp1252"), "b.txt", encoding="cp1252") == ["avstår"]
+    )
+    assert capsys.readouterr().err.count("in.txt is valid UTF-8") == 1
+
+
+@pytest.mark.parametrize("pattern", ["g/*", "g/**"])
+def test_a_pattern_takes_the_folders_and_the_files_that_it_matches(pattern):
+    for name in ("g/a.txt", "g/b/c.txt"):
+        write_lines(Path(name), [name])
+    convert(pattern, "out", "--splits", "train")
+    assert stored("out/train", "text") == ["g/a.txt", "g/b/c.txt"]
+
+
+def test_a_pipe_is_refused(capsys):
+    os.mkfifo("a.txt")
+    assert "Save it as a file" in refusal(capsys, convert, "a.txt", "out")
+
+
+def test_a_short_file_among_many_is_skipped():
+    write_lines(Path("in/a.txt"), ["long enough"])
+    write_lines(Path("in/b.txt"), ["no"])
+    convert("in", "out", "--splits", "train", "--documents", "file", "--min_length", 5)
+    assert stored("out/train", "text") == ["long enough"]
 
 
 @given(st.text("ab \n", max_size=200), st.sampled_from(["line", "block", "file"]), st.integers(2, 30))

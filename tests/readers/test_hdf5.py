@@ -80,3 +80,10 @@ def test_mistakes_are_named(tokenizer_dir, capsys):
         ("cut.h5", tokenizer, "cannot be read"),
     ):
         assert message in refusal(capsys, convert, inputs, "out", *flags)
+
+
+def test_mlperfs_eval_file_is_not_trained_on(tokenizer_dir):
+    write_shard("in/2048_shards/part_00000_of_02048.hdf5", 128)
+    write_shard("in/eval/part_eval_10k.hdf5", 128, rows=5)
+    splits = convert("in", "out", "--tokenizer", tokenizer_dir)["splits"]
+    assert [split["documents"] for split in splits.values()] == [24, 5]

@@ -101,7 +101,7 @@ def test_a_mistake_is_named(data, capsys, recipe, override, message):
 
 
 def test_domain_adaptation_starts_at_the_models_own_loss(data, tokenizer_dir):
-    config = transformers.RobertaConfig(vocab_size=100, pad_token_id=PAD, initializer_range=0.5, **SIZES)
+    config = transformers.RobertaConfig(vocab_size=200, pad_token_id=PAD, initializer_range=0.5, **SIZES)
     model = transformers.RobertaForMaskedLM(config).eval()
     model.save_pretrained("published")
     transformers.AutoTokenizer.from_pretrained(tokenizer_dir).save_pretrained("published")
@@ -138,5 +138,5 @@ def test_the_mix_recipe_reads_both_corpora(corpus, capsys):
     Path("both").mkdir()
     for name in ("wikipedia", "books"):
         Path("both", name).symlink_to(corpus)
-    train("data_local=both", "device=cpu", *TINY, "max_duration=1ba", recipe="mosaic-bert-wiki-books")
+    train("data_remote=both", "device=cpu", *TINY, "max_duration=1ba", recipe="mosaic-bert-wiki-books")
     assert "both/books/train/128, 50 samples, 25 an epoch" in capsys.readouterr().out

@@ -130,7 +130,8 @@ def test_the_sample_is_capped_seeded_and_from_all_inputs():
 
 
 def test_an_imported_vocabulary_gives_berts_ids(capsys):
-    tokens = ["[PAD]", "[unused0]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "bla", "##bær", ",", "中", "er"]
+    tokens = ["[PAD]", "[unused0]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "bla", "##bær", ",", "中", "er", "ℝ"]
+    tokens += [f"w{number}" for number in range(2000)]
     bert = BertTokenizerFast(str(write_lines(Path("clean.txt"), tokens)))
     Path("vocab.txt").write_bytes("\r\n".join([*tokens, "", ""]).encode("utf-8-sig"))
     assert "Pass --lowercase" in refusal(capsys, make, "out", "--import_file", "vocab.txt")

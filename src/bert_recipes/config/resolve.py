@@ -95,9 +95,15 @@ def _check_overrides_arrive(recipe: Recipe) -> None:
                 f"Override {inner} too, or remove it from the recipe."
             )
     streams = recipe.train_loader.dataset.streams
+    inside = [name for name, stream in streams.items() if not stream.remote and _below(stream.local, recipe.data_local)]
     for key, name in (("data_local", "local"), ("data_remote", "remote")):
-        if key in recipe.overridden and (own := [s for s in streams if getattr(streams[s], name)]):
+        if key in recipe.overridden and (own := [s for s in streams if getattr(streams[s], name) and s not in inside]):
             notice(f"{key} does not apply to the training streams that set their own {name}: {', '.join(own)}.")
+
+
+def _below(path: str | None, root: str | None) -> str | None:
+    """The way from `root` down to `path`, if there is one."""
+    return Path(path).relative_to(root).as_posix() if path and root and Path(root) in Path(path).parents else None
 
 
 def _fill(section: Any, **defaults: Any) -> None:
@@ -117,6 +123,8 @@ def _resolve_loader(recipe: Recipe, key: str, loader: Loader) -> None:
     for name, stream in dataset.streams.items():
         if stream.remote and not stream.local and dataset.local:  # Two remotes cannot share one cache.
             stream.local = str(Path(dataset.local) / name)
+        if dataset.remote and (way := _below(stream.local, dataset.local)):
+            _fill(stream, remote=f"{dataset.remote.rstrip('/')}/{way}")
         _fill(stream, **{field.name: getattr(dataset, field.name) for field in dataclasses.fields(Source)})
     for source in dataset.streams.values() or [dataset]:
         if not (source.local or source.remote):

@@ -98,7 +98,7 @@ class _Conversion:
                     reading.tallies[name].update(tally)
             counted.add(reading.origin)
             for entry in (entry for entry in reading.inputs if entry.name in reading.tallies):
-                report.report_input(entry, reading.tallies[entry.name], bool(self._tokenizer))
+                report.report_input(entry, reading.tallies[entry.name], bool(self._tokenizer), self._job.allow_unknown)
         if self._tokenizer:
             report.check_unknown(self._tokenizer, self._total, self._job.allow_unknown, is_final=True)
 

@@ -14,13 +14,14 @@ from bert_recipes.readers.sources import Input
 
 MOST_UNKNOWN = 0.05
 TOKENS_BEFORE_JUDGING = 200_000
+_MOST_UNKNOWN_IN_ONE = 0.25
 _NOTEWORTHY_UNKNOWN = 0.01
 _DOCUMENTS_LOOKED_AT = 20
 _SKIPPED = {"short": "short ones", "duplicate": "duplicates", "tokenless": "tokenless ones"}
 _OWN_TOKENIZER = "`bert-recipes tokenizer` trains one on your text"
 
 
-def report_input(entry: Input, tally: Counter[str], has_tokens: bool) -> None:
+def report_input(entry: Input, tally: Counter[str], has_tokens: bool, allow_unknown: bool) -> None:
     def counted(documents: int, label: str, tokens: int) -> str:
         return f"{documents:,} {label}" + (f" ({tokens:,} tokens)" if has_tokens and tokens else "")
 
@@ -37,9 +38,14 @@ def report_input(entry: Input, tally: Counter[str], has_tokens: bool) -> None:
     say(f"{entry.name} ({entry.form()}): {', '.join(facts)}")
     if tally["cuts"]:
         notice(f"{entry.name} has text of over {LONGEST_DOCUMENT:,} characters. {tally['cuts']:,} cut(s) divide it.")
-    if tally["short"] + tally["tokenless"] == tally["read"]:
+    if tally["short"] + tally["tokenless"] == tally["read"] and not (entry.may_be_short and tally["short"]):
         cause = "shorter than --min_length" if tally["short"] else "without a token that the tokenizer makes"
         raise UserError(f"{entry.name} yields nothing: its documents are all {cause}. Change that, or leave it out.")
+    if tally["unknown"] > max(_MOST_UNKNOWN_IN_ONE * tally["written tokens"], 100) and not allow_unknown:
+        raise UserError(
+            f"{tally['unknown'] / tally['written tokens']:.0%} of the tokens of {entry.name} are unknown. "
+            f"Leave it out, pass --allow_unknown, or use another tokenizer: {_OWN_TOKENIZER}."
+        )
 
 
 def check_unknown(tokenizer: Tokenizer, total: Counter[str], allowed: bool, is_final: bool) -> None:

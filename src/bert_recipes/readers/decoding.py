@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
 import lzma
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 
 PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -45,6 +47,42 @@ def _unpacked(path: Path) -> Any:
     return path.open("rb")
 
 
+@functools.lru_cache(16)
+def _is_utf8_anyway(path: Path, version: tuple[int, int], encoding: str) -> bool:
+    """`--encoding` is for all inputs. Legacy text is all but never valid UTF-8, so a file that is must be UTF-8."""
+    with _unpacked(path) as raw:
+        while (block := raw.read(_PIECE)) and block.isascii():
+            pass
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(block + raw.read(_PIECE))
+        except UnicodeDecodeError:
+            return False
+    if block:
+        notice(f"{path} is valid UTF-8, so it is read as that and not as {encoding}.")
+    return bool(block)
+
+
+def _wrong_encoding(path: Path, line: int, encoding: str) -> UserError:
+    return UserError(
+        f"{path}, line {line}, is not {encoding} text. "
+        "Name the files' encoding, as in --encoding cp1252 or --encoding utf-16-le."
+    )
+
+
+def _encoding_of(path: Path, start: bytes, asked: str) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    name, status = codecs.lookup(asked).name, path.stat()
+    if name.startswith(("utf-16", "utf-32")):
+        return asked
+    if len(re.findall(rb"[ \n]\0|\0[ \n]", start)) > max(len(re.findall(rb"[ \n]", start)) * 0.6, 2):
+        raise _wrong_encoding(path, 1, asked)  # UTF-16 in a script whose letters have no NUL.
+    is_utf8 = not name.startswith("utf-8") and _is_utf8_anyway(
+        path.resolve(), (status.st_mtime_ns, status.st_size), asked
+    )
+    return "utf-8" if is_utf8 else asked
+
+
 def pieces(path: Path, encoding: str) -> Iterator[str]:
     """Each line with its line feed, a long one in several pieces. A byte-order mark overrules `encoding`."""
     number, at_start = 0, True
@@ -54,16 +92,13 @@ def pieces(path: Path, encoding: str) -> Iterator[str]:
             other = next((name for mark, name in _OTHER_FORMATS.items() if start.startswith(mark)), None)
             if other := "a tar archive" if start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start else other:
                 raise UserError(f"{path} is {other}, whatever its name says. Unpack it, or save it as text.")
-            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+            encoding = _encoding_of(path, start, encoding)
             text = io.TextIOWrapper(raw, encoding, "surrogateescape")
             while piece := text.readline(_PIECE):
                 number += at_start
                 at_start = piece[-1] == "\n"
                 if ("\0" in piece or not piece.isascii()) and _UNDECODED.search(piece):
-                    raise UserError(
-                        f"{path}, line {number}, is not {encoding} text. "
-                        "Name the files' encoding, as in --encoding cp1252 or --encoding utf-16-le."
-                    )
+                    raise _wrong_encoding(path, number, encoding)
                 yield piece.lstrip("\ufeff")  # Files that were joined end to end have marks inside too.
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise UserError(

@@ -1,5 +1,6 @@
 """Plain text and WikiExtractor output to documents, however long the lines are."""
 
+import html
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -17,9 +18,12 @@ LAYOUTS = {
 _WIKI_START = re.compile(r"<doc( [^\n]*)?>")
 # What WikiExtractor leaves of the markup, escaped or not. Other things in angle brackets may be the text's own.
 _WIKI_MARKUP = re.compile(
-    r"(?:<|&lt;)/?(?:a|br|ref|nowiki|onlyinclude|includeonly|noinclude|templatestyles|section)"
-    r"(?:\s+[\w-]+=[^<>\n]{0,500}?)?\s*/?(?:>|&gt;)"
+    r"<(ns|parentid|revision|timestamp)>[^<\n]*</\1>|__(?:NO|FORCE)?(?:TOC|EDITSECTION)__|"
+    r"</?(?:a|b|i|u|s|p|br|em|strong|sub|sup|small|big|span|div|center|font|blockquote|poem|ref|references|nowiki"
+    r"|onlyinclude|includeonly|noinclude|templatestyles|section)(?:\s+[\w-]+\s*=[^<>\n]{0,500})?\s*/?>",
+    re.IGNORECASE,
 )
+_WIKI_ESCAPE = re.compile("&(?:lt|gt|amp|quot);")
 _SNIFFED_LINES = 2000
 _LONGEST_USUAL_BLOCK = 200  # Lines. Where blank lines are rarer than that, they are strays and not separators.
 
@@ -93,7 +97,8 @@ def _is_wiki_tag(line: str) -> bool:
 
 
 def without_markup(text: str) -> str:
-    return _WIKI_MARKUP.sub(lambda tag: " " if "br" in tag[0][:7] else "", text).strip()
+    text = _WIKI_ESCAPE.sub(lambda escape: html.unescape(escape[0]), text)
+    return _WIKI_MARKUP.sub(lambda tag: " " if "br" in tag[0][:4].lower() else "", text).strip()
 
 
 def read_plain(path: Path, encoding: str, asked: str) -> Iterator[str]:

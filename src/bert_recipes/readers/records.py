@@ -8,11 +8,13 @@ from typing import Any
 
 from bert_recipes.errors import UserError
 from bert_recipes.readers import decoding
+from bert_recipes.readers.plain import without_markup
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:99]))  # Python refuses long ones.
 _READ_AHEAD = 1 << 16
+_WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
 
 
 def find_column(names: Iterable[str], wanted: str) -> str | None:
@@ -37,6 +39,8 @@ def text_of(row: Any, column: str, where: str) -> str:
     if not isinstance(row[name], str | None):
         raise UserError(f"{where} has {type(row[name]).__name__} in '{name}', not text. See --text_column.")
     text = row[name] or ""
+    if row.keys() >= _WIKI_KEYS:
+        text = without_markup(text)
     # JSON can escape half of a surrogate pair, which is no character and cannot be stored.
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 

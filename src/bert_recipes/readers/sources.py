@@ -31,6 +31,7 @@ class Input:
     identity: str  # The same on any machine that has a copy.
     length: int | None = None  # Of its sequences, if it holds tokens and not text.
     divide: "Callable[[int, int], Input | None] | None" = None  # Gives share i of n, if it has that many files.
+    may_be_short: bool = False  # One of many files, which --min_length may skip whole.
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,17 @@ def _expand(name: str) -> list[Path]:
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if not matches:
         raise UserError(f"--dataset: nothing matches {name}. Check the pattern and the current folder.")
-    files = [match for match in matches if not match.is_dir()]
-    return [match for match in matches if match.is_dir() and not files] or _readable(files, name)
+    folders = {match for match in matches if match.is_dir()}
+    outermost = [match for match in matches if not any(parent in folders for parent in match.parents)]
+    kept = [match for match in outermost if match.is_dir() or _is_data(match.name)]
+    readable = [match for match in kept if match.is_dir() or file_kind(match, named=True)]
+    _note_left_out(kept, readable, name)
+    return readable
+
+
+def _is_data(name: str) -> bool:
+    """Not hidden, no description of a saved data set, and no lock file of a spreadsheet."""
+    return name != "dataset_dict.json" and not name.startswith((".", "~$"))
 
 
 def open_source(names: Sequence[str], subset: str | None, options: ReadOptions, out_root: Path) -> Source:
@@ -93,17 +103,17 @@ def _files_in(folder: Path, out_root: Path) -> list[Path]:
         real = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if name[0] != "."}
         folders[:] = sorted(name for path, name in real.items() if path not in visited)
         visited |= real.keys()
-        names = [name for name in names if name[0] != "." and name != "dataset_dict.json" and name[:2] != "~$"]
-        found += _saved_data_set(Path(parent)) or [Path(parent, name) for name in names]
-    return _readable(sorted(found), str(folder))
-
-
-def _readable(files: Sequence[Path], where: str) -> list[Path]:
-    if not (readable := list(filter(file_kind, files))):
-        raise UserError(f"{where} has no file that can be read. Give {READABLE} files.")
-    if others := [path for path in files if not file_kind(path)]:
-        notice(f"{len(others)} file(s) in {where} are of no kind that is read and are left out, such as {others[0]}.")
+        found += _saved_data_set(Path(parent)) or [Path(parent, name) for name in filter(_is_data, names)]
+    readable = sorted(filter(file_kind, found))
+    _note_left_out(found, readable, str(folder))
     return readable
+
+
+def _note_left_out(found: Sequence[Path], readable: Sequence[Path], where: str) -> None:
+    if not readable:
+        raise UserError(f"{where} has no file that can be read. Give {READABLE} files.")
+    if others := sorted({*found} - {*readable}):
+        notice(f"{len(others)} file(s) in {where} are of no kind that is read and are left out, such as {others[0]}.")
 
 
 def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
@@ -112,6 +122,8 @@ def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
         if not path.is_dir() and not file_kind(path, named=True):
             raise UserError(f"{path} is of no kind that can be read. Use {READABLE} files.")
         for file in _files_in(path, out_root) if path.is_dir() else [path]:
+            if file.exists() and not file.is_file():
+                raise UserError(f"{file} is a pipe or a device, and inputs are read more than once. Save it as a file.")
             if files.setdefault(file.resolve(), file) is not file:
                 notice(f"{file} is named twice, and is read once.")
     return list(files.values())
@@ -123,20 +135,21 @@ def _named_split(path: Path) -> str | None:
     if file_kind(path) == "HDF5":  # NVIDIA calls them training and test, and MLPerf has eval.
         meanings = {"train": {"train", "training"}, "val": {*_VALIDATION_NAMES, "test", "eval"}}
     for part in reversed(path.parts):
-        words = set(re.split("[^a-z]+", part.lower()))
+        words = set(re.split(r"[\W\d_]+", part.lower()))
         for split, names in meanings.items():
             if words & names:
                 return split
     return None
 
 
-def _local_input(file: Path, options: ReadOptions) -> Input:
+def _local_input(file: Path, options: ReadOptions, named: bool) -> Input:
     try:
-        identity = f"{file.name} {file.stat().st_size}"
+        identity = f"{file.name} {file.stat().st_size} {options}"
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}. Replace the file, or leave it out.") from None
     length = sequence_length(file) if file_kind(file) == "HDF5" else None
-    return Input(str(file), partial(describe, file, options), partial(read_documents, file, options), identity, length)
+    form, documents = partial(describe, file, options), partial(read_documents, file, options)
+    return Input(str(file), form, documents, identity, length, may_be_short=not named)
 
 
 def _check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
@@ -156,13 +169,15 @@ def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -
     _check_options_apply(files, options)
     common = os.path.commonpath([file.absolute().parent for file in files])
     names = [_named_split(file.absolute().relative_to(common)) for file in files]
+    alone = set(paths) if len(files) == 1 or options.documents != "file" else set()
     # Names count as splits only beside a `train`, so that `web_dev_notes.txt` alone stays training text.
-    by_name = "train" in names
+    by_name = "train" in names or (None in names and file_kind(files[0]) == "HDF5")
     splits: dict[str, list[Input]] = {}
     for file, name in zip(files, names, strict=True):
-        splits.setdefault(name if by_name and name else "train", []).append(_local_input(file, options))
+        splits.setdefault(name if by_name and name else "train", []).append(_local_input(file, options, file in alone))
     if len(splits) > 1:
-        notice("Files are split by their names: " + ", ".join(f"{len(v)} in {k}" for k, v in splits.items()) + ".")
+        listed = (f"{len(inputs)} in {name} (such as {inputs[0].name})" for name, inputs in splits.items())
+        notice("Files are split by their names: " + ", ".join(listed) + ".")
     return splits
 
 
@@ -186,7 +201,7 @@ def _hub_splits(name: str, subset: str | None, options: ReadOptions) -> dict[str
     validation = next((split for split in _VALIDATION_NAMES if split in loaded), None)
     return {
         "val" if split == validation else str(split): [
-            _hub_input(rows, f"{name} ({split})", f"{Path(name).name} {subset} {split}", options)
+            _hub_input(rows, f"{name} ({split})", f"{Path(name).name} {subset} {split} {options}", options)
         ]
         for split, rows in loaded.items()
     }

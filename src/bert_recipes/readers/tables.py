@@ -58,37 +58,48 @@ class Table:
 
 def _has_bare_quotes(table: Table) -> bool:
     """Spreadsheets quote a TSV file's cells, and most scripts do not."""
-    width, stray = len(table.header), False
+    width, stray, lines, whole = len(table.header), False, 0, 0
     for line in filter(str.strip, table.lines()):
         cells = line.rstrip("\n").split("\t")
-        if len(cells) != width:  # A quoted cell may hold tabs and line breaks.
-            return False
-        stray = stray or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
-    if stray and width == 1:
-        try:
-            return not sum(1 for _ in table.rows())
-        except UserError:
-            return True
-    return stray
+        is_whole = len(cells) == width or (len(cells) > width and not any(cells[width:]))
+        stray = stray or (is_whole and any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells))
+        lines, whole = lines + 1, whole + is_whole
+    if not stray or (width > 1 and whole == lines):
+        return stray
+    try:  # A quoted cell may hold line breaks, but not what are plainly further rows.
+        swallowing = sum("\n" in cell and "\t" in cell for _, row in table.rows() for cell in row)
+        return swallowing > 0 and whole > lines / 2
+    except UserError:
+        return True
+
+
+def _cells(line: str, column: str) -> tuple[str, list[str]]:
+    """By the delimiter that gives a cell named `column`, or else the most cells."""
+    line = line.replace("\0", "")[:100_000].rstrip("\n")
+    splits = [(mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for mark in _DELIMITERS]
+    return max(splits, key=lambda split: (find_column(split[1], column) is not None, len(split[1])))
 
 
 def open_table(path: Path, encoding: str, column: str) -> Table | None:
     """The header is the first line that names `column`. None for a file with nothing in it."""
-    widest: list[str] = []
-    for number, line in enumerate(itertools.islice(record_lines(path, encoding), _LINES_ABOVE_HEADER), 1):
-        line = line.replace("\0", "")[:100_000].rstrip("\n")
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
-        if naming := [mark for mark, cells in splits.items() if find_column(cells, column) is not None]:
-            delimiter = max(naming, key=lambda mark: len(splits[mark]))
-            header = splits[delimiter]
-            table = Table(path, encoding, header, number, delimiter if len(header) > 1 else _NO_DELIMITER)
-            may_be_bare = table.delimiter == "\t" or ".tsv" in path.name.lower()
-            return replace(table, quoted=not (may_be_bare and _has_bare_quotes(table)))
-        if sum(map(bool, widest)) < 2:
-            widest = max(widest, *splits.values(), key=len)
-    if any(widest):
-        raise no_column(f"The header of {path}", widest, column)
-    return None
+    top = [_cells(line, column) for line in itertools.islice(record_lines(path, encoding), _LINES_ABOVE_HEADER)]
+    naming = [number for number, (_, cells) in enumerate(top) if find_column(cells, column) is not None]
+    if not naming:
+        filled = sorted((cells for _, cells in top if any(cells)), key=lambda cells: sum(map(bool, cells)) < 2)
+        if filled:
+            raise no_column(f"The header of {path}", filled[0], column)
+        return None
+
+    def heads_several_columns(number: int) -> bool:
+        names, below = [*filter(None, top[number][1])], top[number + 1 : number + 2]
+        fits = number == naming[0] or (bool(below) and len(below[0][1]) >= len(names))
+        return len(names) > 1 and fits and (number == naming[0] or not any(map(str.isdigit, names)))
+
+    number = next(filter(heads_several_columns, naming), naming[0])  # A title may be the column's name too.
+    delimiter, header = top[number]
+    table = Table(path, encoding, header, number + 1, delimiter if len(header) > 1 else _NO_DELIMITER)
+    may_be_bare = table.delimiter == "\t" or ".tsv" in path.name.lower()
+    return replace(table, quoted=not (may_be_bare and _has_bare_quotes(table)))
 
 
 def read_table(path: Path, encoding: str, column: str) -> Iterator[str]:
@@ -101,6 +112,8 @@ def read_table(path: Path, encoding: str, column: str) -> Iterator[str]:
     for line, row in table.rows():
         if not any(map(str.strip, row)) or row == header:  # Joined files repeat their header.
             yield ""
+        elif len(row) == width > 1 and sorted(row) == sorted(header):
+            raise UserError(f"{path}, line {line}, is a header with another order of columns. Split the file there.")
         elif len(row) <= index or any(map(str.strip, row[width:])):
             raise UserError(
                 f"{path}, line {line}, has {len(row)} cell(s), and the header has {width}. "

@@ -44,6 +44,8 @@ def follow_tokenizer(settings: dict[str, Any], tokenizer: Tokenizer) -> None:
         earlier = _first_position(kind, settings.get("pad_token_id", 1))
         usable = settings.get("max_position_embeddings", _LONGEST_USUAL + earlier) - earlier
         settings["max_position_embeddings"] = usable + offset
+        if offset > _LONGEST_USUAL:
+            notice(f"{kind} counts positions from the padding id, {tokenizer.pad_id:,}, so that many rows stay unused.")
 
 
 def encoder_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:
@@ -101,6 +103,7 @@ def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
     """
     ids, places = torch.tensor([token_ids, token_ids[::-1]]), torch.tensor([1, len(token_ids) + 2])
     inputs, kind = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, model.config.model_type
+    attention_type = getattr(model.base_model, "attention_type", None)
     try:
         whole = logits_at(model.eval(), inputs, places, sparse=False)
         whole.sum().backward()
@@ -115,6 +118,8 @@ def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
         except Exception:  # Each architecture that cannot has its own way to fail.
             notice(f"The head of {kind} models cannot run on masked positions alone, so it runs on all.")
             sparse = False
+    if attention_type and hasattr(model.base_model, "set_attention_type"):  # BigBird drops it on a short input.
+        model.base_model.set_attention_type(attention_type)
     model.train()
     return sparse
 
@@ -135,7 +140,7 @@ def _load_or_initialise(recipe: Recipe, config: PretrainedConfig, pretrained: bo
     if not pretrained:
         try:
             return AutoModelForMaskedLM.from_config(config, **options)
-        except (ValueError, KeyError, TypeError, ImportError, ZeroDivisionError) as error:
+        except (ValueError, KeyError, TypeError, ImportError, ZeroDivisionError, RuntimeError) as error:
             raise UserError(f"The model cannot be built: {first_line(error)}. Check model.model_config.") from None
     name = recipe.model.pretrained_model_name
     try:

@@ -79,6 +79,12 @@ def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any
         notice(f"{key} is {base[name]} as in the checkpoint, not the recipe's {value}.")
 
 
+def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> bool:
+    if start.checkpoint:
+        return bool(start.checkpoint.tokenizer_files)
+    return recipe.model.use_pretrained and tokenizer.name == recipe.model.pretrained_model_name
+
+
 def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
     model, checkpoint = recipe.model, start.checkpoint
     if checkpoint and checkpoint.model_name != model.name:
@@ -101,7 +107,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
         )
     stated = {name: value for name, value in to_plain(model.model_config).items() if value is not None}
     trained = bool(checkpoint.model_config) if checkpoint else model.use_pretrained
-    spare_rows_intended = "vocab_size" in stated or bool(checkpoint and checkpoint.record)
+    spare_rows_intended = "vocab_size" in stated or _brings_its_tokenizer(recipe, start, tokenizer)
     if trained:
         _keep_trained_architecture(recipe, start, base, stated)
     else:
@@ -116,7 +122,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             f"{tokenizer.size:,} tokens. Set tokenizer_name to the model's own, or leave vocab_size unset."
         )
     width, heads = settings.get("hidden_size", 768), settings.get("num_attention_heads", 12)
-    if width % heads and ("hidden_size" in settings or "num_attention_heads" in settings):
+    if width % heads and settings.get("model_type", "bert") in ("bert", "mosaic_bert"):
         raise UserError(
             f"model.model_config.hidden_size {width} does not divide among {heads} heads. "
             "Set model.model_config.num_attention_heads to one of its divisors."

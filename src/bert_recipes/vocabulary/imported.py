@@ -33,8 +33,8 @@ def _special_tokens(path: Path, vocabulary: Collection[str], kind: str) -> dict[
 def _check_folding(path: Path, words: Sequence[str], folding: Folding) -> None:
     """Neither file says how its text was prepared, and a wrong guess makes every capital unknown."""
     capitals, small = (sum(any(map(test, word)) for word in words) for test in (str.isupper, str.islower))
-    if small and not capitals and not folding.lowercase:
-        raise UserError(f"{path} has no capital letter. Pass --lowercase, and --strip_accents for BERT's uncased ones.")
+    if capitals < small / 1000 and not folding.lowercase:
+        raise UserError(f"{path} is in lower case. Pass --lowercase, and --strip_accents for BERT's uncased ones.")
     if capitals > small / 20 and folding.lowercase:
         notice(f"{path} has {capitals:,} tokens with capitals, which --lowercase leaves unused.")
     has_accents = any("\u0300" <= mark <= "\u036f" for mark in unicodedata.normalize("NFD", "".join(words)))
