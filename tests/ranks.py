@@ -39,6 +39,10 @@ class Fault:
                 time.sleep(600)
             elif action == "raise":
                 raise KeyError("the root cause")
+            elif action == "unpipe":  # As when `tee` has gone.
+                reader, writer = os.pipe()
+                os.close(reader)
+                os.dup2(writer, 1)
             elif action == "oom":
                 torch.empty(2**50)
             else:  # A signal's name, with `group:` before it for this rank's loader workers too.
@@ -73,6 +77,11 @@ def _rank(arguments, environment, folder, log, fault):
     if fault:
         fault.install()
     run_rank(["test/main", *arguments])
+
+
+def job_in(folder, arguments):
+    folder.mkdir()
+    _rank(arguments, {}, folder, "log", None)
 
 
 def run_ranks(*arguments, ranks=2, fault=None, nodes=False):

@@ -243,6 +243,17 @@ class TestStreamingPatches:
             assert sum(path.stat().st_size for path in Path("cache/train").glob("shard*")) <= 20000
         assert not Path("cache/train/shard.00011.mds.1a2B3c4D").exists()
 
+    def test_the_limit_holds_for_shards_in_sub_folders(self, open_loader):
+        expected = many_shards("remote")
+        index = Path("remote/train/index.json")
+        Path("remote/train/0").mkdir()
+        for shard in index.parent.glob("shard*"):
+            shard.rename(f"remote/train/0/{shard.name}")
+        index.write_text(index.read_text().replace('"shard.', '"0/shard.'))
+        options = [f"{DATASET}.cache_limit=20000", f"{DATASET}.predownload=0", f"{DATASET}.shuffle_block_size=10"]
+        assert sorted(rows(open_loader("data_local=cache", "data_remote=remote", *options))) == expected
+        assert sum(path.stat().st_size for path in Path("cache").rglob("shard*")) <= 20000
+
     def test_one_cache_serves_two_live_datasets(self, open_loader):
         expected = many_shards("remote")
         loaders = [open_loader("data_local=cache", "data_remote=remote") for _ in range(2)]

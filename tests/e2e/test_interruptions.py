@@ -66,14 +66,17 @@ def test_a_run_killed_in_every_way_ends_with_the_same_weights(data, capsys):
     assert_same_run(RUN, "whole")
 
 
-def test_the_stock_launcher_passes_sigterm_on_and_the_run_saves(data):
+@pytest.mark.parametrize(
+    ("send", "number", "status"), [(os.kill, signal.SIGTERM, 143), (os.killpg, signal.SIGUSR1, -signal.SIGUSR1)]
+)
+def test_under_the_stock_launcher_a_signal_saves(data, send, number, status):
     with started(*COMPOSER, *data, "max_duration=100000ba", "save_interval=0ba", "grace_period=2m") as process:
         wait_for(process, "cuts grace_period to 30s")
         wait_for(process, "step 2/")
-        process.terminate()
+        send(process.pid, number)
         output = process.communicate(timeout=120)[0]
-    assert process.returncode == 143
-    assert f"Stopped by SIGTERM. Step {len(metrics(RUN))} is saved in" in output
+    assert process.returncode == status
+    assert f"Stopped by {number.name}. Step {len(metrics(RUN))} is saved in" in output
 
 
 def test_two_stock_launchers_resume_from_a_store_as_nodes_with_empty_disks(corpus, bucket):

@@ -31,6 +31,7 @@ with Watch(2) as watch:
         {action}
     time.sleep(600)
 """
+STUCK = "watch.rescue = lambda stepping: time.sleep(600)\nwatch.rescue_limit = lambda: "
 
 
 def launch(action, status, setup="pass"):
@@ -40,15 +41,22 @@ def launch(action, status, setup="pass"):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
 def test_a_signal_to_the_launcher_reaches_every_rank(name):
-    rescue = "watch.rescue = lambda: Path(f'saved{rank}').touch() or 'Saved.'"
+    rescue = "watch.rescue = lambda stepping: Path(f'saved{rank}').touch() or 'Saved.'"
     output = launch(f"os.kill(os.getppid(), signal.{name})", 128 + signal.Signals[name], rescue)
     assert output == f"Stopped by {name}. Saved. Run the same command to go on.\n"
     assert sorted(path.name for path in Path().glob("saved*")) == ["saved0", "saved1"]
 
 
 def test_ranks_that_outlast_the_grace_period_are_killed():
-    output = launch("os.kill(os.getppid(), signal.SIGTERM)", 143, "watch.rescue = lambda: time.sleep(600)")
+    output = launch("os.kill(os.getppid(), signal.SIGTERM)", 143, STUCK + "600")
     assert "grace_period=2s ran out" in output
+
+
+def test_a_rescue_that_hangs_does_not_keep_the_cause_back():
+    output = launch("1 / 0", 1, STUCK + "0.1")
+    assert output.endswith(
+        "rank 1: ZeroDivisionError: division by zero\nThe last step could not be saved within 0 s.\n"
+    )
 
 
 def test_ranks_stop_when_their_launcher_is_killed():
@@ -63,6 +71,7 @@ def test_ranks_stop_when_their_launcher_is_killed():
         ("os.kill(os.getpid(), signal.SIGKILL)", 1, "lack of memory: Lower device_train_microbatch_size"),
         ("os.kill(os.getpid(), signal.SIGSEGV)", 1, "crashed with SIGSEGV"),
         ("os._exit(7)", 7, "exited with status 7"),
+        ("os._exit(255)", 255, "exited with status 255"),
     ],
 )
 def test_the_root_cause_and_its_rank_are_the_last_line(action, status, cause):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_same_run, metrics, saved_steps, train
-from ranks import Fault, finish_on_ranks, run_ranks
+from ranks import CONTEXT, Fault, finish_on_ranks, job_in, run_ranks
 
 RUN, FAILURE = "runs/test", Path("runs/test/failure.txt")
 SETTINGS = ["max_duration=14ba", "eval_interval=7ba", "save_interval=0ba", "global_eval_batch_size=4"]
@@ -48,6 +48,21 @@ def test_a_signal_saves_and_the_same_command_ends_where_it_would_have(data, whol
     assert not FAILURE.exists()
     finish_on_ranks(*run, ranks=ranks)
     assert_same_run(RUN, whole[ranks])
+
+
+def test_a_run_whose_output_has_lost_its_reader_still_saves(data):
+    statuses, _ = run_ranks(*data, ranks=1, fault=Fault("unpipe SIGINT", step=3))
+    assert (statuses, saved_steps(RUN)) == ([130], [3])
+
+
+def test_two_jobs_share_one_remote_and_its_cache(corpus, whole):
+    run = [f"data_remote={corpus}", "data_local=../cache", "device=cpu", *SETTINGS]
+    jobs = [CONTEXT.Process(target=job_in, args=(Path(name).absolute(), run)) for name in "ab"]
+    for job in jobs:
+        job.start()
+    for job, name in zip(jobs, "ab", strict=True):
+        job.join(120)
+        assert_same_run(f"{name}/{RUN}", whole[1])
 
 
 def test_a_signal_in_the_first_step_that_outlasts_the_grace_period_saves_nothing(data):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import metrics, refusal, saved_steps, state, train
+from ranks import Fault
 
 from bert_recipes.training.callbacks import StepSetup
 from bert_recipes.training.health import Health
@@ -80,3 +81,15 @@ def test_noise_a_spike_and_steps_without_masks_are_no_rise():
         most = max(most, health.high_steps)
     assert most < 20
     assert health.sound_step > 19_900
+
+
+def test_a_signal_after_a_skipped_step_still_saves(data, distort):
+    def bad_step_and_signal(step, loss):
+        if step == 3:
+            Fault("SIGTERM").strike()
+        return loss * math.nan if step == 3 else loss
+
+    distort(bad_step_and_signal)
+    with pytest.raises(SystemExit, match="143"):
+        train(*data)
+    assert saved_steps(RUN) == [3]

@@ -170,3 +170,19 @@ def test_wandb_goes_on_with_the_same_run(data, monkeypatch):
     runs = [path.name.rpartition("-")[2] for path in Path("wandb").glob("offline-run-*")]
     assert len(runs) == 2
     assert runs[0] == runs[1]
+
+
+def test_what_a_kill_left_of_a_checkpoint_is_cleared_before_the_disk_is_measured(data, monkeypatch):
+    train(*data, "stop_at=2ba")
+    leftover, real = Path("runs/test/.checkpoint.tmp"), shutil.disk_usage
+    leftover.write_bytes(b"half")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: real(path)._replace(free=0 if leftover.exists() else 10**9))
+    train(*data)
+    assert saved_steps("runs/test") == [5, 10]
+
+
+def test_a_run_that_came_and_went_during_the_start_is_not_overwritten(data, capsys, monkeypatch):
+    train(*data, "save_folder=other", "max_duration=1ba")
+    monkeypatch.setattr("bert_recipes.training.run.describe_start", lambda *_: shutil.copytree("other", "runs/test"))
+    assert "Another run wrote" in refusal(capsys, train, *data)
+    assert saved_steps("runs/test") == [1]

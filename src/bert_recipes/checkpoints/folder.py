@@ -72,7 +72,7 @@ class RunFolder:
             digest = hashlib.sha256(self.location.encode()).hexdigest()[:16]
             self.local = Path(tempfile.gettempdir(), f"bert-recipes-run-{digest}")
         self._lease: Lease | None = None
-        self._seen: list[str] | None = None  # What `newest` chose from.
+        self._seen: list[str] | None = None  # The checkpoints that the start was decided on.
         self._damaged: list[str] = []
 
     def child(self, name: str) -> "RunFolder":
@@ -124,9 +124,11 @@ class RunFolder:
 
     def traces(self) -> list[str]:
         """The files which show that a checkpoint was once saved here."""
+        names = self._names()
+        self._seen = _by_step(names) if self._seen is None else self._seen
         return sorted(
             name
-            for name in self._names()
+            for name in names
             if name in (LATEST, _REMOTE_LATEST) or _CHECKPOINT.fullmatch(name.removesuffix(".corrupt"))
         )
 
@@ -213,7 +215,8 @@ class RunFolder:
             point_at(self.local / LATEST, self.local / name)
 
     def drop_staged(self) -> None:
-        """Frees the disk of checkpoints that are in the store."""
+        """Frees the disk of checkpoints that are in the store, and of what a kill left of one."""
+        (self.local / ".checkpoint.tmp").unlink(missing_ok=True)
         for name in _by_step(self._local_names()) if self.store else []:
             (self.local / name).unlink()
 

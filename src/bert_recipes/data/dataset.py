@@ -1,11 +1,11 @@
 """A recipe's `dataset` section, opened: its shards, their order, and the making of one masked batch."""
 
+import contextlib
 import hashlib
 import json
-import os
 import shutil
+import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -94,7 +94,6 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         orders = [self._order(number, located) for number, located in enumerate(self._located)]
         self.mix = Mix(orders, [int(stream.choose) for stream in streams], config.sampling_method == "fixed")
         self._check_cache_limit()
-        self._downloader: tuple[int, ThreadPoolExecutor] | None = None
 
     def _is_cut(self, located: Located) -> bool:
         return located.view is None or located.view.max_seq_len != self.max_seq_len
@@ -158,11 +157,10 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             for shard in order.shards_at(position)
         }
 
-    def _predownload(self, shard: int) -> None:
-        if self._downloader is None or self._downloader[0] != os.getpid():  # Threads do not survive a fork.
-            self._downloader = (os.getpid(), ThreadPoolExecutor(1))
-        # A failure here is met again, and reported, when the shard is read.
-        self._downloader[1].submit(self._cache.prepare_shard, shard)
+    def _predownload(self, shards: Iterable[int]) -> None:
+        with contextlib.suppress(UserError):  # It is met again, and reported, when the shard is read.
+            for shard in shards:
+                self._cache.prepare_shard(shard, blocking=False)
 
     def _read(self, sample_id: int) -> dict[str, object]:
         try:
@@ -174,8 +172,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             ) from None
 
     def batch(self, request: Request) -> Batch:
-        for shard in request.predownload:
-            self._predownload(shard)
+        if request.predownload:  # A daemon, so that a run which ends does not wait for it.
+            threading.Thread(target=self._predownload, args=[request.predownload], daemon=True).start()
         samples = [self._read(sample_id) for sample_id in request.sample_ids]
         rows = to_rows(samples, request.sample_ids, request.epoch, self.tokenizer, self.max_seq_len)
         # Longest first: attention then runs on groups of equal length, and padded models pad little.

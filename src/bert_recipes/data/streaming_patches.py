@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import glob
+import os
 import re
 import secrets
 import time
@@ -35,6 +36,12 @@ def _private_prefix(*_: Any) -> tuple[int, None]:
 
 def _folder(stream: Stream) -> Path:
     return Path(stream.local, stream.split)
+
+
+def _files_in(folder: Path) -> set[str]:
+    """As an index names them, which may be in sub-folders."""
+    walk = os.walk(folder)
+    return {(Path(parent).relative_to(folder) / name).as_posix() for parent, _, names in walk for name in names}
 
 
 class ShardCache(StreamingDataset):
@@ -71,7 +78,7 @@ class ShardCache(StreamingDataset):
 
     def _recount(self) -> None:
         """Streaming counts only what this dataset fetched, but others may fill the same cache and evict from it."""
-        listings = {id(stream): {path.name for path in _folder(stream).iterdir()} for stream in self.streams}
+        listings = {id(stream): _files_in(_folder(stream)) for stream in self.streams}
         usage = sum(stream.get_index_size() for stream in self.streams)
         for shard_id, (stream, shard) in enumerate(self._streams_and_shards()):
             size = sum(file.bytes for file in shard.file_pairs[0] if file and file.basename in listings[id(stream)])
@@ -112,12 +119,15 @@ class ShardCache(StreamingDataset):
         return any(copies)
 
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
-        """Holds a lock that other jobs see too, and that the system frees if this process dies."""
+        """Holds a lock that other jobs see too, and that the system frees if this process dies.
+
+        Only a `blocking` call waits for a store that is away.
+        """
         stream, shard = self._stream(shard_id), self.shards[shard_id]
         if (_folder(stream) / shard.raw_data.basename).exists():
             return
         try:
-            patiently(lambda: self._fetch(shard_id), str(stream.remote), self._patience)
+            patiently(lambda: self._fetch(shard_id), str(stream.remote), self._patience * blocking)
         except Exception as error:  # Each storage back end has its own kinds.
             fix = "Once the store is back," if is_outage(error) else "Restore it, then"
             raise UserError(

@@ -1,6 +1,7 @@
 """A folder in an object store."""
 
 import contextlib
+import errno
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from composer.utils import S3ObjectStore, maybe_create_object_store_from_uri, parse_uri
 
+from bert_recipes.errors import UserError
 from bert_recipes.stores.outages import patiently, unreachable
 
 T = TypeVar("T")
@@ -18,6 +20,8 @@ def reaching(location: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each storage back end has its own kinds.
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise UserError(f"The disk is too full for a copy of {location}. Point TMPDIR at a larger one.") from None
         raise unreachable(location, error) from None
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from bert_recipes.errors import UserError, first_line
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_STATUSES = tuple(128 + number for number in (*STOP_SIGNALS, signal.SIGHUP))
 GO_ON = "Run the same command to go on."
 FAILURE_FILE = "failure.txt"
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
@@ -25,7 +26,7 @@ class Ending:
 
     @property
     def is_stop(self) -> bool:
-        return self.status > 128
+        return self.status in STOP_STATUSES
 
     def text(self, name_rank: bool = True) -> str:
         """The cause comes after the traceback, where the eye lands."""

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from bert_recipes.console import notice
+from bert_recipes.console import notice, print_line
 from bert_recipes.supervision import endings
-from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
+from bert_recipes.supervision.endings import STOP_SIGNALS, STOP_STATUSES, Ending
 
 REPORT_FD = "BERT_RECIPES_REPORT_FD"  # Names a file without a name, to which the ranks append lines of JSON.
 _COMPOSER_GRACE_SECONDS = 30
@@ -102,7 +102,7 @@ def _cause(statuses: dict[int, int], reported: list[Ending]) -> Ending | None:
     if failures := [ending for ending in reported if not ending.is_stop]:
         return failures[0]
     for rank, status in statuses.items():
-        if 0 < status < 128:
+        if status > 0 and status not in STOP_STATUSES:
             return Ending(status, f"It exited with status {status}. Its own output is above.", rank)
     early = [endings.stopped(abs(status) % 128, rank) for rank, status in statuses.items() if status]
     return next(iter([*reported, *early]), None)
@@ -133,5 +133,5 @@ def supervise(
     if folder and not ending.is_stop and ending not in reported:
         with contextlib.suppress(Exception):  # The disk or the store may be what failed. It is printed anyway.
             write_failure(folder, ending.text() + "\n")
-    print(ending.text(name_rank=node.world_size > 1 or ending not in reported), file=sys.stderr, flush=True)
+    print_line(ending.text(name_rank=node.world_size > 1 or ending not in reported), sys.stderr)
     return ending.status

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
-from bert_recipes.console import is_local_leader
+from bert_recipes.console import is_local_leader, print_line
 from bert_recipes.errors import first_line
 from bert_recipes.supervision import endings
 from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
@@ -41,12 +41,14 @@ class Watch:
         self._launcher, self.grace_period = find_launcher(grace_period)
         self.signal = 0  # The first stop signal that this process got.
         self.allowance: Callable[[], float] = lambda: 0.0  # Seconds that the step may go on after a signal.
-        self.rescue: Callable[[], str] = lambda: ""  # Saves the last completed step, and says what came of it.
+        # Saves the last completed step, and says what came of it. It is told whether a step may still be running.
+        self.rescue: Callable[[bool], str] = lambda stepping: ""
+        self.rescue_limit: Callable[[], float] = lambda: self.grace_period
         self.memory_advice: Callable[[], str] = lambda: ""
         self.cleanup = contextlib.ExitStack()  # Closed only after the rescue, which needs the folder's lock.
         self._write_failure: Callable[[str], None] | None = None
         self._board: Board | None = None
-        self._concluding, self._closed = threading.Lock(), False
+        self._concluding, self._closed, self._is_stuck = threading.Lock(), False, False
 
     def __enter__(self) -> "Watch":
         self._pipe = os.pipe()
@@ -126,10 +128,21 @@ class Watch:
         return board.decide(ending, judge)
 
     def _rescued(self, ending: Ending) -> Ending:
-        try:
-            return dataclasses.replace(ending, aftermath=self.rescue())
-        except Exception as error:  # Whatever broke the run may break this too, and must stay the root cause.
-            return dataclasses.replace(ending, aftermath=f"The last step could not be saved: {first_line(error)}.")
+        """A GPU that waits for a lost rank may never hand over its weights, and the cause must get out even then."""
+        stepping, limit = threading.current_thread() is self._thread, self.rescue_limit()
+        outcomes = [f"The last step could not be saved within {limit:.0f} s."]
+
+        def attempt() -> None:
+            try:
+                outcomes.append(self.rescue(stepping))
+            except Exception as error:  # Whatever broke the run may break this too, and must stay the root cause.
+                outcomes.append(f"The last step could not be saved: {first_line(error)}.")
+
+        rescuer = threading.Thread(target=attempt, daemon=True)
+        rescuer.start()
+        rescuer.join(limit)
+        self._is_stuck = rescuer.is_alive()
+        return dataclasses.replace(ending, aftermath=outcomes[-1])
 
     def _recorded(self, ending: Ending) -> Ending:
         if self._write_failure and not ending.is_stop:
@@ -146,7 +159,7 @@ class Watch:
             wait(self._pipe[:1], _WAIT_FOR_LEADER_SECONDS)
         elif not is_local_leader() and not (self._board and self._board.is_lost):
             return
-        print(ending.text(name_rank=self._ranks > 1), file=sys.stderr, flush=True)
+        print_line(ending.text(name_rank=self._ranks > 1), sys.stderr)
 
     def finish(self) -> None:
         """To be called when all work is saved, and before the ranks part: rank 0 may now leave without alarm."""
@@ -170,6 +183,8 @@ class Watch:
                     ending = endings.stopped(int(error.code) - 128, self._rank)  # Composer's handler, at its import.
                 if ending:  # Raised inside the clean-up, so that wandb marks the run as unfinished.
                     self._report(ending)
+                    if self._is_stuck:  # The clean-up would be too.
+                        os._exit(ending.status)
                     raise SystemExit(ending.status) from None
         finally:
             signal.set_wakeup_fd(self._earlier_pipe)

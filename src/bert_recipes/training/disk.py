@@ -39,7 +39,7 @@ def check_room(recipe: Recipe, folder: RunFolder, timeline: Timeline, size: int,
     if folder.store:
         count, fix = min(1, 1 if saves is None else saves), "Make room, or point TMPDIR at a larger disk"
     elif keep > 0:  # An old one goes only when the next one is whole.
-        count = max(keep + 1 - present, 1)
+        count = max(keep + 1 - present, 0)
         count, fix = min(count, count if saves is None else saves), "Make room, or lower save_num_checkpoints_to_keep"
     else:
         count, fix = 2 if saves is None else saves, "Set save_num_checkpoints_to_keep=2, or raise save_interval"

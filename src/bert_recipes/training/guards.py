@@ -38,6 +38,8 @@ class DivergenceGuard(Callback):
         loss = state.total_loss_dict["loss/train/total"]
         health.observe(step, loss, self._finite_gradient)
         if health.bad_steps > (1 if step == self._last_step else BAD_STEPS_ALLOWED):
+            if self._saver:
+                self._saver.diverged = True
             raise UserError(
                 f"The run has diverged: the loss or its gradient is not finite from step "
                 f"{step - health.bad_steps + 1:,} to step {step:,}. {self._way_back()}"

@@ -15,6 +15,8 @@ from bert_recipes.training.reporting import has_evaluation
 from bert_recipes.training.saving import Saver
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
 
+_LEAST_RESCUE_SECONDS = 300
+
 
 def train(recipe: Recipe, watch: Watch) -> None:
     plan = make_plan(recipe, watch.join_ranks)
@@ -60,6 +62,7 @@ def _evaluates_first(plan: Plan) -> bool:
 def _take_folder(plan: Plan, folder: RunFolder, watch: Watch) -> None:
     if dist.get_global_rank() == 0:
         watch.cleanup.enter_context(folder.claimed())
+        folder.drop_staged()
         if plan.start.restarted and plan.start.checkpoint:
             folder.tidy(plan.start.checkpoint)
         if folder.read_text(FAILURE_FILE):
@@ -89,4 +92,5 @@ def _attach(plan: Plan, state: State, watch: Watch) -> None:
     # Half of the grace period is kept for the save, or more where saves have proved slow.
     watch.allowance = lambda: grace - max(grace / 2, 2 * saver.slowest_save if saver else 0)
     if saver:
-        watch.rescue = lambda: saver.rescue(grace)
+        watch.rescue = lambda stepping: saver.rescue(grace, stepping)
+        watch.rescue_limit = lambda: grace + max(_LEAST_RESCUE_SECONDS, 3 * saver.slowest_save)

@@ -5,6 +5,8 @@ import random
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +60,8 @@ class Saver(Callback):
     replaces: list[str]  # An overwritten run's checkpoints, which go once the first new one is safe.
 
     def __post_init__(self) -> None:
-        self.slowest_save = 0.0
+        self.slowest_save, self.diverged = 0.0, False
+        self._updated: Any = None  # On a GPU: the event at which the last update is complete.
         self._turn, self._updating = threading.Condition(), False
         self._tried_step, self._owed = self.timeline.start.step, False
         self._composer: tuple[State, Logger] | None = None
@@ -75,6 +78,7 @@ class Saver(Callback):
         """Before the evaluation, which may be long, so that nothing is lost with it."""
         with self._turn:
             self._updating, self._composer = False, (state, logger)
+            self._updated = torch.cuda.current_stream().record_event() if state.device.name == "gpu" else None
             self._turn.notify_all()
             self.record.evaluation_due = self.evaluation_due(state)
             self._owed = self._owed or self.due(state)
@@ -128,19 +132,27 @@ class Saver(Callback):
             return f"The last good checkpoint is {self.folder.location}/{name}. Go on with it as load_path and {fix}."
         return f"This run has no good checkpoint. Start it again in another save_folder with {fix}."
 
-    def rescue(self, seconds: float) -> str:
+    def rescue(self, seconds: float, stepping: bool) -> str:
         """Saves the last completed step, if it is sound and still there. No step follows this."""
+        if self.diverged:
+            return ""
         self.folder.wait_out_outages(seconds)
         self._turn.acquire()
-        if threading.current_thread() is not threading.main_thread():
-            self._turn.wait_for(lambda: not self._updating, _LONGEST_UPDATE_SECONDS)
-        if self.health.bad_steps:
-            return ""
+        self._turn.wait_for(lambda: not self._updating, _LONGEST_UPDATE_SECONDS if stepping else 0)
         if self._composer and not self._updating and int(self._composer[0].timestamp.batch) > self._tried_step:
-            self._save(*self._composer)
+            with self._beside_the_step():
+                self._save(*self._composer)
         if not self.retention.names:
             return "No step has been saved."
         newest = self.retention.names[-1]
         if step_of(newest) == self._tried_step:
             self._prune_for_the_last_time()
         return f"Step {step_of(newest):,} is saved in {self.folder.location}/{newest}."
+
+    def _beside_the_step(self) -> AbstractContextManager[Any]:
+        """On a GPU, the step's own stream may be waiting for a rank that is gone."""
+        if self._updated is None:
+            return nullcontext()
+        stream = torch.cuda.Stream(self._updated.device)
+        stream.wait_event(self._updated)
+        return torch.cuda.stream(stream)
