@@ -64,8 +64,9 @@ def stored(folder, column):
     return [samples[index][column] for index in range(len(samples))]
 
 
-def train(*overrides, recipe="test/main"):
-    run_rank([str(argument) for argument in (recipe, *overrides)])
+def train(*overrides, recipe="test/main", microbatch=4096):
+    """A whole batch at a time is what `auto` would settle on, and finding that is half of a tiny run."""
+    run_rank([str(argument) for argument in (recipe, f"device_train_microbatch_size={microbatch}", *overrides)])
 
 
 def refusal(capsys, command, *arguments, **keywords):

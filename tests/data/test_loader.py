@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -161,7 +162,10 @@ def test_shards_are_fetched_ahead_of_their_use(open_loader, monkeypatch):
         "data_local=cache", "data_remote=remote", f"{DATASET}.shuffle=false", f"{DATASET}.predownload=40"
     )
     next(iter(loader))  # Five samples fill a shard, so this reads shards 0 and 1, and sample 40 is in shard 8.
-    loader.dataset._downloader[1].shutdown()
+    for thread in threading.enumerate():
+        if "_predownload" in thread.name:
+            assert thread.daemon  # Or a run that ends would wait for it.
+            thread.join()
     assert sorted(path.name[6:11] for path in Path("cache/train").glob("shard*")) == ["00000", "00001", "00008"]
 
 

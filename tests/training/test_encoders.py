@@ -42,7 +42,7 @@ def long_data(tmp_path_factory, tokenizer_dir):
 @pytest.mark.parametrize("name", ["roberta", "albert", "modernbert"])
 def test_each_recipe_goes_from_128_to_512_and_resumes_there(long_data, name, capsys):
     run = [*long_data, *TINY, "max_duration=3ba", "optimizer.name=muon"]
-    train(*run, "save_folder=first", recipe=f"{name}-base")
+    train(*run, "save_folder=first", recipe=f"{name}-base", microbatch="auto")
     assert "head: on masked positions only" in capsys.readouterr().out
     run += ["load_path=first", "max_seq_len=512"]
     for more in (["save_folder=whole"], ["save_folder=resumed", "stop_at=2ba"], ["save_folder=resumed"]):
@@ -73,7 +73,7 @@ def test_any_architecture_trains_alike_with_its_head_on_masked_positions(data, k
     run = [*data, "model.name=hf_bert", f"model.model_type={kind}", "max_duration=1ba", "eval_loader=null"]
     run += [f"model.model_config.{setting}" for setting in settings.split()]
     train(*run)
-    train(*run, "model.sparse_head=false", "save_folder=whole")
+    train(*run, "model.sparse_head=false", "save_folder=whole", microbatch="auto")
     torch.testing.assert_close(moments(RUN), moments("whole"), rtol=1e-3, atol=1e-7)
 
 

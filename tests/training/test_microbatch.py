@@ -61,7 +61,7 @@ def test_fake_tensors_count_what_real_ones_do(kind):
 def test_auto_follows_the_memory_and_a_resume_keeps_its_size(data, capsys, monkeypatch):
     def settled(available, *overrides):
         monkeypatch.setattr(microbatch, "available_memory", lambda ranks: available)
-        train(*data, "eval_loader=null", *overrides)
+        train(*data, "eval_loader=null", *overrides, microbatch="auto")
         output = capsys.readouterr()
         return int(output.out.partition("microbatch: ")[2].split()[0]), output.err
 

@@ -141,12 +141,14 @@ def test_too_small_a_disk_is_refused_with_both_numbers(data, capsys):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that is always full")
 @pytest.mark.parametrize("how", ["at once", "half-way"])
-def test_a_disk_that_fills_leaves_the_earlier_checkpoint(data, finished, capsys, how):
+def test_a_disk_that_fills_leaves_the_earlier_checkpoint(data, finished, capsys, monkeypatch, how):
     options = [*data, "save_num_checkpoints_to_keep=1"]
     train(*options, "stop_at=5ba")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if how == "at once":
-        (RUN / ".checkpoint.tmp").symlink_to("/dev/full")
+        fault = Fault("", step=7)
+        fault.strike = lambda: (RUN / ".checkpoint.tmp").symlink_to("/dev/full")
+        fault.install(monkeypatch.setattr)
     else:
         resource.setrlimit(resource.RLIMIT_FSIZE, (LATEST.stat().st_size // 2, limits[1]))
     try:
@@ -156,6 +158,8 @@ def test_a_disk_that_fills_leaves_the_earlier_checkpoint(data, finished, capsys,
     assert re.search("ba10-rank0.pt cannot be written: (No space left|File too large)", message)
     assert saved_steps(RUN) == [5]
     assert not list(RUN.glob(".*.tmp"))
+    if how == "at once":
+        fault.step = 0
     train(*options)
     assert_same_run(RUN, finished)
 

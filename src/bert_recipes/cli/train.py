@@ -1,6 +1,7 @@
 """`main.py`, which is one rank of a run, and `bert-recipes train`, which starts the ranks."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -39,8 +40,10 @@ def run_rank(argv: Sequence[str] | None = None) -> None:
         check_batches_divide(recipe, int(os.environ.get("WORLD_SIZE", "1")))
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loader workers are forked, and are the parallelism.
     with Watch(float(recipe.grace_period.value)) as watch:
+        gc.disable()  # Collecting is a ninth of this import's time, and finds nothing.
         from bert_recipes.training.run import train
 
+        gc.enable()
         watch.take_signals()
         train(recipe, watch)
 

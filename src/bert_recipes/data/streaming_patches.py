@@ -51,6 +51,7 @@ class ShardCache(StreamingDataset):
         self, streams: Sequence[Stream], epoch_size: int | None, cache_limit: int | str | None, patience: float
     ) -> None:
         self._patience, self._checked = patience, set[int]()
+        self._client_owner: dict[int, int] = {}
         with mock.patch("streaming.base.dataset.get_shm_prefix", _private_prefix):
             super().__init__(streams=streams, epoch_size=epoch_size, cache_limit=cache_limit)
         # Every rank has mapped the shared memory by now, and forked workers inherit it. Without a name it goes away
@@ -103,7 +104,12 @@ class ShardCache(StreamingDataset):
                 self._recount()
             # Whoever set another state has failed or died, and Streaming would wait for it for ever.
             self._shard_states[shard_id] = _ShardState.REMOTE
-            stack.callback(stream._downloader.clean_up)  # Or workers that are forked later would share connections.
+            # Workers that are forked later must not share connections. An S3 client is slow to make, and safe to drop.
+            if not str(stream.remote).startswith("s3://"):
+                stack.callback(stream._downloader.clean_up)
+            elif self._client_owner.get(id(stream)) != os.getpid():
+                stream._downloader.clean_up()
+                self._client_owner[id(stream)] = os.getpid()
             try:
                 super().prepare_shard(shard_id)
             except Exception:
