@@ -6,7 +6,7 @@ UV_VERSION := 0.13.15
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test test-transformers5 lint lock
 
 install: $(READY)
 
@@ -31,6 +31,12 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The model alone, on a stack that Composer does not allow.
+test-transformers5: | $(BIN)/uv
+	$(PYTHON) -m venv .venv/transformers5
+	.venv/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" einops pytest
+	PYTHONPATH=src .venv/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
 
 lock: | $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.10 \

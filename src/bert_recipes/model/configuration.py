@@ -44,6 +44,7 @@ class MosaicBertConfig(PretrainedConfig):
         # Published MosaicBERT configs are BERT configs, and carry these although none is true of the model.
         for stale in ("model_type", "position_embedding_type", "max_position_embeddings", "alibi_starting_size"):
             kwargs.pop(stale, None)
+        kwargs.setdefault("tie_word_embeddings", True)  # transformers 5 no longer assumes it.
         super().__init__(pad_token_id=pad_token_id, **kwargs)
         if hidden_size % num_attention_heads:
             raise ValueError(f"hidden_size {hidden_size} is no multiple of num_attention_heads {num_attention_heads}.")
