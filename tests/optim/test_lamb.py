@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -78,3 +80,13 @@ def test_schedules(settings, shares):
     recipe = load_recipe("test/main", ["max_duration=100ba", "optimizer.lr=1", *scheduler])
     timeline = Timeline(recipe, Batching(80, 8, True), 128, Progress())
     assert {done: timeline.learning_rate(done + 1) for done in shares} == pytest.approx(shares)
+
+
+def test_a_batch_of_65536_is_one_step_of_bounded_microbatches(data, capsys):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4}
+    run = [*data, *(f"model.model_config.{k}={v}" for k, v in sizes.items()), "max_duration=1ba", "max_seq_len=4"]
+    train(
+        *run, "train_loader.dataset.epoch_size=65536", "eval_loader=null", recipe="bert-large-lamb", microbatch="auto"
+    )
+    assert int(re.findall(r"microbatch: (\d+) of each rank's 65536", capsys.readouterr().out)[0]) <= 32768
+    assert state("runs/bert-large-lamb")["timestamp"]["Timestamp"]["sample"] == 65536
