@@ -69,10 +69,13 @@ def plot(curves: dict[str, Curve], path: str) -> None:
     ):
         for name, colour in zip((name for name in curves if name.startswith(prefix)), colours, strict=False):
             axes.plot(*zip(*curves[name], strict=True), "o-", color=colour, label=f"{label} {name[len(prefix) :]}")
+    if "sparse-hf" in curves:
+        axes.plot(*zip(*curves["sparse-hf"], strict=True), "o--", color="#e08214", label="hf_bert, sparse head")
     target = min(curve[-1][1] for name, curve in curves.items() if name.startswith("hf-"))
-    axes.axhline(target, color="grey", linestyle=":", label="hf_bert's best")
+    axes.axhline(target, color="grey", linestyle=":", label="stock hf_bert's best")
     axes.set_xlim(left=0)
-    axes.legend(ncols=2)
+    axes.set_ylim(6.1, 7.2)
+    axes.legend(ncols=2, loc="lower right", fontsize="small")
     figure.savefig(path, dpi=110)
 
 
