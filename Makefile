@@ -29,8 +29,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# Three processes for two cores: a third of the time goes to waiting for signals and outages.
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # The model alone, on a stack that Composer does not allow.
 test-transformers5: | $(BIN)/uv

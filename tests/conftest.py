@@ -1,7 +1,7 @@
 import os
 
 os.environ.update(
-    OMP_NUM_THREADS="1",  # The suite runs two processes.
+    OMP_NUM_THREADS="1",  # The suite runs several processes.
     TOKENIZERS_PARALLELISM="false",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -14,6 +14,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 
+import sys
 import uuid
 
 import boto3
@@ -35,6 +36,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()  # It would keep writing to this test's folder.
 
 
 @pytest.fixture(scope="session")

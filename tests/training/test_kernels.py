@@ -76,7 +76,7 @@ def test_compiled_and_eager_checkpoints_interchange(data, graphs):
 
 def test_flex_trains_as_sdpa_does(data, capsys):
     short = [*data, "max_duration=2ba", "eval_loader=null"]
-    assert "serves only for tests" in refusal(capsys, train, *short, "model.attention_backend=flex")
+    assert "serves only for tests" in refusal(capsys, train, *short, "model.attention_backend=flex", microbatch="auto")
     for backend in ("sdpa", "flex"):
         train(*short, f"model.attention_backend={backend}", f"save_folder={backend}", "device_train_microbatch_size=8")
     assert [line["loss"] for line in metrics("flex")] == pytest.approx([line["loss"] for line in metrics("sdpa")])
