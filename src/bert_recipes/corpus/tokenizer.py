@@ -72,6 +72,7 @@ class Tokenizer:
         # A copy, without the truncation and padding that may be saved with a tokenizer and would cut documents.
         self._backend = _with_special_names_as_text(self.pretrained.backend_tokenizer, special)
         self.prefix, self.suffix = self._frame()
+        self._before, self._after = np.array(self.prefix, self.dtype), np.array(self.suffix, self.dtype)
         self.special_ids = sorted({*special, *self.prefix, *self.suffix})
 
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -97,7 +98,7 @@ class Tokenizer:
         return room
 
     def frame(self, ids: Ids) -> Ids:
-        return np.concatenate([self.prefix, ids, self.suffix], dtype=self.dtype, casting="unsafe")
+        return np.concatenate([self._before, ids, self._after], dtype=self.dtype, casting="unsafe")
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The texts' own tokens. A `[MASK]` written in a text stays text."""

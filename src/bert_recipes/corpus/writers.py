@@ -2,6 +2,7 @@
 
 import bisect
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -54,12 +55,27 @@ def _remove_dates(folder: Path) -> None:
     (folder / "index.json").write_text(json.dumps(index))
 
 
+def _with_cached_headers(encode: Callable[[dict[str, Ids]], bytes]) -> Callable[[dict[str, Ids]], bytes]:
+    """Streaming works out a sample's header anew each time, which is most of the cost of writing it."""
+    headers: dict[int, bytes] = {}
+
+    def faster(sample: dict[str, Ids]) -> bytes:
+        data = sample["input_ids"].tobytes()
+        if len(data) not in headers:
+            headers[len(data)] = encode(sample).removesuffix(data)
+        return headers[len(data)] + data
+
+    return faster
+
+
 class _Shards:
     """A folder of shards."""
 
     def __init__(self, root: Path, view: View, columns: dict[str, str], compression: str | None) -> None:
         self.view = view
         self._writer = MDSWriter(out=str(root / view.path), columns=columns, compression=compression, hashes=["xxh64"])
+        if list(columns) == ["input_ids"]:
+            self._writer.encode_sample = _with_cached_headers(self._writer.encode_sample)
 
     def write(self, **sample: Any) -> None:
         self._writer.write(sample)
