@@ -25,8 +25,6 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-# A byte that did not decode, or the NULs of UTF-16 text that has no byte-order mark.
-_UNDECODED = re.compile("[\ud800-\udfff]|\x00[^\x00]\x00[^\x00]\x00")
 _OTHER_FORMATS = {b"PK\3\4": "a zip archive or a spreadsheet", b"%PDF-": "a PDF", b"PAR1\x15": "a Parquet file"}
 
 
@@ -60,6 +58,15 @@ def _is_utf8_anyway(path: Path, version: tuple[int, int], encoding: str) -> bool
     if block:
         notice(f"{path} is valid UTF-8, so it is read as that and not as {encoding}.")
     return bool(block)
+
+
+def _is_undecoded(text: str) -> bool:
+    """Whether it has a byte that did not decode, or the NULs of UTF-16 text that has no byte-order mark."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return "\0" in text and bool(re.search("\0[^\0]\0[^\0]\0", text))
 
 
 def _wrong_encoding(path: Path, line: int, encoding: str) -> UserError:
@@ -97,7 +104,7 @@ def pieces(path: Path, encoding: str) -> Iterator[str]:
             while piece := text.readline(_PIECE):
                 number += at_start
                 at_start = piece[-1] == "\n"
-                if ("\0" in piece or not piece.isascii()) and _UNDECODED.search(piece):
+                if _is_undecoded(piece):
                     raise _wrong_encoding(path, number, encoding)
                 yield piece.lstrip("\ufeff")  # Files that were joined end to end have marks inside too.
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:

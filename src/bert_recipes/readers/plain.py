@@ -97,6 +97,8 @@ def _is_wiki_tag(line: str) -> bool:
 
 
 def without_markup(text: str) -> str:
+    if "<" not in text and "&" not in text and "__" not in text:  # Many times faster than the patterns.
+        return text.strip()
     text = _WIKI_ESCAPE.sub(lambda escape: html.unescape(escape[0]), text)
     return _WIKI_MARKUP.sub(lambda tag: " " if "br" in tag[0][:4].lower() else "", text).strip()
 
