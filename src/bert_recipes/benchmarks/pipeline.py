@@ -19,6 +19,7 @@ from bert_recipes.readers.sources import open_source
 from bert_recipes.training.assembly import build_trainer
 from bert_recipes.training.components import build_optimizer
 from bert_recipes.training.plan import make_plan
+from bert_recipes.training.pretraining import PreTraining
 
 _WARM_UP_STEPS = 2
 _SEQUENCES_PER_ROUND = 20_000
@@ -54,7 +55,7 @@ def trainer_overrides(rounds: int, folder: str) -> list[str]:
 
 
 def measure_trainer(recipe: Recipe) -> list[Row]:
-    trainer = build_trainer(make_plan(recipe))
+    trainer = build_trainer(make_plan(PreTraining(recipe)))
     twin = _BareTwin(recipe, trainer.state)
     trainer.state.callbacks.append(twin)
     trainer.fit()
@@ -67,7 +68,7 @@ def measure_trainer(recipe: Recipe) -> list[Row]:
 
 
 def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:
-    plan = make_plan(recipe)
+    plan = make_plan(PreTraining(recipe))
     batches = itertools.chain.from_iterable(itertools.repeat(plan.train_loader))
     next(batches)
     speeds = []
@@ -84,7 +85,7 @@ def measure_resume(recipe: Recipe, rounds: int) -> list[Row]:
     seconds: dict[int, list[float]] = {step: [] for step in _RESUMED_STEPS}
     for _, step in itertools.product(range(rounds), seconds):
         start = time.perf_counter()
-        plan = make_plan(recipe)
+        plan = make_plan(PreTraining(recipe))
         plan.train_loader.step, plan.train_loader.cursor = step, plan.timeline.at(step).cursor
         next(iter(plan.train_loader))
         seconds[step].append(time.perf_counter() - start)

@@ -83,7 +83,7 @@ class Peer:
         ids, positions, targets = (
             to_device(value, self._device) for value in (batch["input_ids"][real], positions, labels[positions])
         )
-        return self.model._head.loss(self.model._masked_states(ids, real.sum(1).tolist(), positions), targets)
+        return self.model._head.loss(self.model._states_at(ids, real.sum(1).tolist(), positions), targets)
 
     def _backward(self, batch: dict[str, Tensor]) -> None:
         with (

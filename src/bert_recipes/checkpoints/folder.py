@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from composer.utils import get_file
 
 from bert_recipes.checkpoints.files import disk_errors, point_at
 from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Damaged, Record, read_checkpoint
@@ -24,6 +23,8 @@ from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.store import Store, reaching
 
 LATEST = "latest-rank0.pt"
+BEST = "best-rank0.pt"
+RESULTS = "results.json"
 METRICS = "metrics.jsonl"
 RECIPE = "recipe.yaml"
 _REMOTE_LATEST = f"{LATEST}.symlink"  # Composer's stand-in for a link.
@@ -42,6 +43,8 @@ def _by_step(names: list[str]) -> list[str]:
 def _open_file(location: str) -> Checkpoint | None:
     if "://" not in location:
         return read_checkpoint(Path(location)) if Path(location).exists() else None
+    from composer.utils import get_file  # It takes seconds, which prediction from a local file does without.
+
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "checkpoint.pt")
         with reaching(location), contextlib.suppress(FileNotFoundError):
@@ -206,7 +209,18 @@ class RunFolder:
         self.secure(METRICS)  # First, so that no checkpoint is ahead of its log.
         with self._writing(name) as file:
             torch.save({**content, RECORD_KEY: {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}}, file)
-        self._link(name)
+        if name != BEST:
+            self._link(name)
+        elif self.store:
+            (self.local / name).unlink()
+
+    def best(self) -> Checkpoint | None:
+        return _open_file(f"{self.location}/{BEST}") if BEST in self._names() else None
+
+    def remove_checkpoints(self) -> None:
+        for name in self._names():
+            if name in (BEST, LATEST, _REMOTE_LATEST) or step_of(name) >= 0:
+                self.remove(name)
 
     def _link(self, name: str) -> None:
         if self.store:
@@ -214,7 +228,7 @@ class RunFolder:
         elif (self.local / LATEST).resolve() != (self.local / name).resolve():
             point_at(self.local / LATEST, self.local / name)
 
-    def drop_staged(self) -> None:
+    def free_scratch(self) -> None:
         """Frees the disk of checkpoints that are in the store, and of what a kill left of one."""
         (self.local / ".checkpoint.tmp").unlink(missing_ok=True)
         for name in _by_step(self._local_names()) if self.store else []:

@@ -17,12 +17,22 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 had no fine-tuning, and no `scores`.
+EXPORT_VERSION = 1  # Under `RECORD_KEY` in an export's config.json.
 RECORD_KEY = "bert_recipes"  # Beside Composer's `state` and `rng`.
 _OLD_TORCH_FORMAT = b"\x80\x02\x8a\x0a"  # How files began before torch 1.6. They have no checksums.
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt")
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_UNUSED_OBJECTS = ("torchmetrics.", "composer.", "torch.nn.modules.loss.")  # Older Composer pickled its metrics.
 
 # Beyond tensors and plain values, Composer's checkpoints hold these.
 _HARMLESS: list[Any] = [
@@ -38,6 +48,16 @@ _HARMLESS: list[Any] = [
         if callable(function)
     ),
 ]
+
+
+class _Inert:
+    """Stands in for a pickled object that nothing here uses, so that its own code never runs."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 class Damaged(UserError):
@@ -78,6 +98,15 @@ class Record:
     evaluation_due: bool = False  # An evaluation was to follow this step.
     checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
     spared: list[str] = field(default_factory=list)  # Those among them that came before a rise in the loss.
+    scores: dict[str, Any] = field(default_factory=dict)  # In a fine-tuning run's best checkpoint: its evaluation.
+
+    @property
+    def is_finetuning(self) -> bool:
+        return "task" in self.recipe
+
+    @property
+    def length(self) -> int:
+        return (self.recipe if self.is_finetuning else self.recipe["train_loader"]["dataset"])["max_seq_len"]
 
 
 @dataclass
@@ -93,6 +122,28 @@ class Checkpoint:
     def model_name(self) -> str:
         """Told by the keys, since published MosaicBERT configs say `model_type: bert`."""
         return "mosaic_bert" if any(key.endswith("self.Wqkv.weight") for key in self.weights) else "hf_bert"
+
+    @property
+    def surgery(self) -> dict[str, Any]:
+        """The Composer algorithms that changed a stock BERT's architecture, with their settings."""
+        if self.model_name != "hf_bert":
+            return {}
+        if self.record:
+            named = self.record.recipe["algorithms"]
+            return {name: named[name] for name in ("alibi", "gated_linear_units") if named[name] is not None}
+        found: dict[str, Any] = {}
+        if "'Alibi'" in str(self.state.get("algorithms")):
+            table = next(value for key, value in self.weights.items() if key.endswith("position_embeddings.weight"))
+            found["alibi"] = {"max_sequence_length": len(table)}
+        if any(key.endswith("output.gated_layer.weight") for key in self.weights):
+            kinds = ("gated_layer", "non_gated_layer")
+            biases = {f"{kind}_bias": any(key.endswith(f".{kind}.bias") for key in self.weights) for kind in kinds}
+            found["gated_linear_units"] = biases
+        return found
+
+    def tokenizer(self) -> Tokenizer | None:
+        name = self.record.tokenizer_name if self.record else f"the one in {self.path}"
+        return Tokenizer.from_files(name, self.tokenizer_files) if self.tokenizer_files else None
 
     @property
     def step(self) -> int:
@@ -153,27 +204,47 @@ def _check_whole(path: Path, name: str) -> None:
         raise Damaged(name, "a checksum does not match")
 
 
+def _check_version(name: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{name} has format_version {version}, and this release reads up to {newest}. Upgrade bert-recipes."
+        )
+
+
+def _folder_weights(folder: Path, name: str) -> dict[str, Tensor]:
+    for first in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{first}.index.json"
+        files = {*json.loads(index.read_bytes())["weight_map"].values()} if index.exists() else {first}
+        if index.exists() or (folder / first).exists():
+            paths = [folder / Path(file).name for file in sorted(files)]
+            parts = (_read_file(path, name).weights if path.suffix == ".bin" else load_file(path) for path in paths)
+            return {key: value for part in parts for key, value in part.items()}
+    raise UserError(f"{name} has a config.json but no model.safetensors or pytorch_model.bin. Copy it again.")
+
+
 def _read_model_folder(folder: Path, name: str) -> Checkpoint:
-    config = json.loads((folder / "config.json").read_text("utf-8"))
-    if (folder / "model.safetensors").exists():
-        weights = load_file(folder / "model.safetensors")
-    else:
-        weights = _read_file(folder / "pytorch_model.bin", name).weights
+    config = json.loads((folder / "config.json").read_text("utf-8-sig"))
+    _check_version(name, config.get(RECORD_KEY, {}).get("format_version", 1), EXPORT_VERSION)
     names = (*_TOKENIZER_FILES, "config.json")  # An older tokenizer's class is told by the model's type.
     files = {file: (folder / file).read_text("utf-8") for file in names if (folder / file).exists()}
-    return Checkpoint(name, weights, config, {}, files if "tokenizer_config.json" in files else {})
+    if not files.keys() & _VOCABULARIES:
+        files = Tokenizer(str(folder)).to_files() if any(folder.glob("*.model")) else {}  # SentencePiece's.
+    return Checkpoint(name, _folder_weights(folder, name), config, {}, files)
 
 
 def _composer_tokenizer(stored: dict[str, Any]) -> dict[str, str]:
     """Composer keeps each file's parsed content, by its name or, in old releases, by its stem."""
     names = {f"{name.removesuffix('.json')}.json": file for name, file in stored.items()}
     files = {name: json.dumps(file["content"]) for name, file in names.items() if name in _TOKENIZER_FILES}
+    files.pop("added_tokens.json", None)  # tokenizer.json has them too.
     return files if "tokenizer.json" in files else {}
 
 
 def _read_file(path: Path, name: str) -> Checkpoint:
     _check_whole(path, name)
-    with torch.serialization.safe_globals(_HARMLESS):
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    stand_ins = [(_Inert, target) for target in named if target.startswith(_UNUSED_OBJECTS)]
+    with torch.serialization.safe_globals([*_HARMLESS, *stand_ins]):
         content = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(content, dict):
         raise ValueError("it holds no dictionary")
@@ -185,9 +256,6 @@ def _read_file(path: Path, name: str) -> Checkpoint:
         described = state.get("integrations", {}).get("huggingface", {})
         config = described.get("model", {}).get("config", {}).get("content")
         return Checkpoint(name, weights, config, state, _composer_tokenizer(described.get("tokenizer", {})))
-    if (version := stored.pop("format_version")) > FORMAT_VERSION:
-        raise UserError(
-            f"{name} has format_version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade bert-recipes."
-        )
+    _check_version(name, stored.pop("format_version"), FORMAT_VERSION)
     record = Record(**{**stored, "origins": [Origin(**origin) for origin in stored["origins"]]})
     return Checkpoint(name, weights, record.model_config, state, record.tokenizer_files, record)

@@ -1,12 +1,13 @@
 """A checkpoint's tensors into a model and its optimizer. Nothing is left out silently."""
 
 import re
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.console import notice
+from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
 
@@ -26,14 +27,30 @@ def _fitted(checkpoint: Checkpoint, key: str, stored: Tensor, like: Tensor, toke
     )
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, tokens: int) -> None:
-    """`tokens` is the size of the tokenizer."""
-    stored, wanted = checkpoint.weights, model.state_dict(keep_vars=True)
+def _named_for(model: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Google's files have older names for LayerNorm, and a bare encoder's have no prefix."""
+    prefix, olden = f"{model.base_model_prefix}.", {"gamma": "weight", "beta": "bias"}
+    named = {re.sub(r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: olden[old[0]], key): stored[key] for key in stored}
+    if model.base_model is model:
+        return {key.removeprefix(prefix): value for key, value in named.items()}
+    if any(key.startswith(prefix) for key in named):
+        return named
+    return {prefix + key: value for key, value in named.items()}
+
+
+def _is_head(model: Any, key: str) -> bool:
+    return not key.startswith(f"{model.base_model_prefix}.") or ".pooler." in key
+
+
+def load_weights(model: Any, checkpoint: Checkpoint, tokens: int, new_head: bool = False) -> list[str]:
+    """`tokens` is the size of the tokenizer. With `new_head`, the head may lack weights, whose names are returned."""
+    stored, wanted = _named_for(model, checkpoint.weights), model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = {}  # A tied parameter has several names, and a file may hold only one of them.
     for key, tensor in wanted.items():
         if not key.endswith(_DERIVED):
             names.setdefault(id(tensor), []).append(key)
-    if missing := [keys[0] for keys in names.values() if not stored.keys() & keys]:
+    absent = [keys[0] for keys in names.values() if not stored.keys() & keys]
+    if missing := [key for key in absent if not (new_head and _is_head(model, key))]:
         raise UserError(
             f"{checkpoint.path} lacks {len(missing)} of this model's weights, such as {missing[0]}. "
             "Use the model and algorithms settings that it was trained with."
@@ -45,11 +62,13 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, tokens: int) -> None:
             f"{in_encoder[0]}. Use the model and algorithms settings that it was trained with."
         )
     if unused:
-        notice(f"These weights of {checkpoint.path} are not part of this model: {', '.join(unused)}.")
+        tell = say if new_head else notice
+        tell(f"These weights of {checkpoint.path} are not part of this model: {', '.join(unused)}.")
     with torch.no_grad():
         for keys in names.values():
-            key = next(key for key in keys if key in stored)
-            wanted[key].copy_(_fitted(checkpoint, key, stored[key], wanted[key], tokens))
+            if found := next((key for key in keys if key in stored), None):
+                wanted[found].copy_(_fitted(checkpoint, found, stored[found], wanted[found], tokens))
+    return absent
 
 
 def load_moments(model: nn.Module, optimizer: Resumable, checkpoint: Checkpoint, tokens: int) -> None:

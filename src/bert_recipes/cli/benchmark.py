@@ -65,7 +65,7 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
 
     from bert_recipes.benchmarks import pipeline
     from bert_recipes.config.load import load_recipe
-    from bert_recipes.config.schema import DEFAULT_TOKENIZER
+    from bert_recipes.config.schema import DEFAULT_TOKENIZER, Recipe
 
     if args.what == "convert":
         return pipeline.measure_conversion(args.dataset, args.tokenizer or DEFAULT_TOKENIZER, rounds)
@@ -73,6 +73,7 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         overrides = [f"data_local={args.corpus}", *pipeline.trainer_overrides(rounds, folder)]
         workers = ["train_loader.num_workers=1"] if args.what == "loader" else []
         recipe = load_recipe("mosaic-bert-small", [*overrides, *workers])
+        assert isinstance(recipe, Recipe)
         if args.what == "trainer":
             return pipeline.measure_trainer(recipe)
         return (pipeline.measure_loader if args.what == "loader" else pipeline.measure_resume)(recipe, rounds)

@@ -14,7 +14,7 @@ from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.resolve import check_batches_divide
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Finetuning, Recipe, Run
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.launcher import Node, supervise
@@ -22,11 +22,13 @@ from bert_recipes.supervision.watch import Watch
 
 
 def _parser(prog: str | None) -> Parser:
-    keys = ", ".join(key for key in all_keys(Recipe) if "." not in key)
-    lists = {"shipped recipes": ", ".join(shipped_recipes()), "top-level keys": keys}
+    shared, *own = ([key for key in all_keys(kind) if "." not in key] for kind in (Run, Recipe, Finetuning))
+    lists = {"shipped recipes": ", ".join(shipped_recipes()), "top-level keys": ", ".join(shared)}
+    for title, keys in zip(("for pre-training", "for fine-tuning"), own, strict=True):
+        lists[title] = ", ".join(key for key in keys if key not in shared)
     wrap = textwrap.TextWrapper(100, "  ", "  ", break_on_hyphens=False).fill
     epilog = "\n\n".join(f"{title}:\n{wrap(text)}" for title, text in lists.items())
-    parser = Parser(prog=prog, description="Pre-train an encoder. The same command resumes the run.", epilog=epilog)
+    parser = Parser(prog=prog, description="Pre-train or fine-tune. The same command resumes the run.", epilog=epilog)
     parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as optimizer.lr=1e-4")
     return parser
@@ -41,11 +43,12 @@ def run_rank(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loader workers are forked, and are the parallelism.
     with Watch(float(recipe.grace_period.value)) as watch:
         gc.disable()  # Collecting is a ninth of this import's time, and finds nothing.
+        from bert_recipes.jobs import job_for
         from bert_recipes.training.run import train
 
         gc.enable()
         watch.take_signals()
-        train(recipe, watch)
+        train(job_for(recipe), watch)
 
 
 def launch(argv: Sequence[str], prog: str) -> None:
@@ -85,7 +88,7 @@ def _node(args: Namespace, ranks: int) -> Node:
     return Node(ranks, nodes * ranks, args.node_rank or 0, args.master_addr or Node.master_addr, args.master_port)
 
 
-def _gpus(recipe: Recipe) -> int:
+def _gpus(recipe: Run) -> int:
     if recipe.device == "cpu":
         return 0
     import torch

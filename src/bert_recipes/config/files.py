@@ -13,11 +13,12 @@ from bert_recipes.errors import UserError, first_line, suggest
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the recipes inside the package. A checkout has them at its root.
 _SHIPPED = _PACKAGE / "yamls" if (_PACKAGE / "yamls").is_dir() else _PACKAGE.parents[1] / "yamls"
+GLUE_TASKS = _SHIPPED / "finetuning/glue/tasks.yaml"
 
 
 def shipped_recipes() -> dict[str, Path]:
     """By name: `mosaic-bert-base` for `yamls/main/mosaic-bert-base.yaml`, and `test/main` for others."""
-    paths = sorted(_SHIPPED.rglob("*.yaml"))
+    paths = sorted(path for path in _SHIPPED.rglob("*.yaml") if path != GLUE_TASKS)
     return {path.relative_to(_SHIPPED).with_suffix("").as_posix().removeprefix("main/"): path for path in paths}
 
 
@@ -27,6 +28,7 @@ def find_recipe(name: str, beside: Path = Path()) -> Path:
         return path
     shipped = shipped_recipes()
     short = name.removeprefix("yamls/").removeprefix("main/").removesuffix(".yaml")
+    short = f"finetuning/{short}" if f"finetuning/{short}" in shipped else short
     if short not in shipped:
         raise UserError(f"There is no recipe file {path}. {suggest(short, shipped, 'names of shipped recipes')}")
     return shipped[short]

@@ -1,4 +1,4 @@
-"""A recipe file, the files that it extends and the command line's overrides, merged into one checked `Recipe`."""
+"""A recipe file, the files that it extends and the command line's overrides, merged into one checked recipe."""
 
 import re
 from collections.abc import Sequence
@@ -10,28 +10,45 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bert_recipes.config.files import find_recipe, read_yaml
+from bert_recipes.config.finetuning import resolve_finetuning
 from bert_recipes.config.legacy import modernise
 from bert_recipes.config.parsing import all_keys, flatten, parse, to_plain
 from bert_recipes.config.resolve import resolve
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Finetuning, Recipe, Run
 from bert_recipes.errors import UserError, first_line
 
 _COMPONENT_SECTIONS = ("algorithms", "callbacks", "loggers")
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe | Finetuning:
+    values, overridden = read_values(name, overrides)
+    if "tasks" in values:
+        raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
+    return to_recipe(values, overridden)
+
+
+def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> Recipe | Finetuning:
+    kind = Finetuning if "task" in values else Recipe
+    values = interpolate(values, {*all_keys(kind)})
+    modernise(values)
+    recipe: Recipe | Finetuning = parse(kind, values)
+    recipe.overridden = overridden
+    if isinstance(recipe, Recipe):
+        resolve(recipe)
+    else:
+        resolve_finetuning(recipe)
+    return recipe
+
+
+def read_values(name: str, overrides: Sequence[str] = ()) -> tuple[dict[str, Any], frozenset[str]]:
+    """Unchecked, and with the dotted keys that the overrides set."""
     values = _read_with_ancestors(find_recipe(name), ())
     overridden: set[str] = set()
     for override in overrides:
         change = _read_override(override)
         overridden.update(flatten(change))
-        values = _merge(values, change)
-    values = _interpolate(values)
-    modernise(values)
-    recipe: Recipe = parse(Recipe, values)
-    recipe.overridden = frozenset(overridden)
-    resolve(recipe)
-    return recipe
+        values = merge(values, change)
+    return values, frozenset(overridden)
 
 
 def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]:
@@ -45,7 +62,7 @@ def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str,
     for key, section, name in _components(values):
         if section[name] is None and key not in already_on:  # `tensorboard:` with nothing after it.
             section[name] = {}
-    return _merge(inherited, values)
+    return merge(inherited, values)
 
 
 def _components(values: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
@@ -54,7 +71,7 @@ def _components(values: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]
     return [(f"{key}.{name}", section, name) for key, section in sections.items() for name in section]
 
 
-def to_yaml(recipe: Recipe) -> str:
+def to_yaml(recipe: Run) -> str:
     """A file that loads as the same recipe."""
     values = to_plain(recipe)
     for _, section, name in _components(values):
@@ -75,19 +92,19 @@ def _read_override(override: str) -> dict[str, Any]:
     return change
 
 
-def _merge(base: Any, change: Any) -> Any:
+def merge(base: Any, change: Any) -> Any:
     if isinstance(base, dict) and isinstance(change, dict):
-        return {**base, **{name: _merge(base.get(name), value) for name, value in change.items()}}
+        return {**base, **{name: merge(base.get(name), value) for name, value in change.items()}}
     return change
 
 
-def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
+def interpolate(values: dict[str, Any], known_keys: set[str]) -> dict[str, Any]:
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key} cannot be worked out: {first_line(error)}. Give it a value.") from None
     # A top-level key of the user's own is fine where another key refers to it.
-    for name in set(re.findall(r"\$\{(\w+)", str(values))) - set(all_keys(Recipe)):
+    for name in set(re.findall(r"\$\{(\w+)", str(values))) - known_keys:
         resolved.pop(name, None)
     for _, section, name in _components(resolved):
         if isinstance(section[name], bool):  # `loggers.tensorboard=true`

@@ -95,7 +95,7 @@ def _parse_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
     expected: list[str] = []
     for option in options:
         # A number that broke a number's rule must not pass as text instead.
-        if option is type(None) or (option is str and expected and not isinstance(value, str)):
+        if option is type(None) or (option is str and {*expected} - {"a list"} and not isinstance(value, str)):
             continue
         try:
             return parse(option, value, key)

@@ -8,7 +8,7 @@ from typing import Any
 
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.parsing import all_keys, unknown_key
-from bert_recipes.config.schema import Dataset, Loader, ModelConfig, Recipe, Source
+from bert_recipes.config.schema import Dataset, Loader, ModelConfig, Recipe, Run, Source
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 
@@ -25,16 +25,22 @@ _SHARED = {
 
 def resolve(recipe: Recipe) -> None:
     """Fills in place what is inherited, and refuses what contradicts."""
-    recipe.run_name = recipe.run_name or os.environ.get("COMPOSER_RUN_NAME", "bert")
-    recipe.global_eval_batch_size = recipe.global_eval_batch_size or recipe.global_train_batch_size
+    resolve_run(recipe)
     _check_overrides_arrive(recipe)
     _resolve_loader(recipe, "train_loader", recipe.train_loader)
     if recipe.eval_loader:
         _resolve_loader(recipe, "eval_loader", recipe.eval_loader)
-    _resolve_tokenizer(recipe)
+    resolve_tokenizer(recipe)
     _resolve_loading(recipe)
-    _resolve_model(recipe)
-    recipe.save_folder = _expand(recipe, "save_folder", recipe.save_folder)
+    resolve_model(recipe)
+
+
+def resolve_run(recipe: Run) -> None:
+    recipe.run_name = recipe.run_name or os.environ.get("COMPOSER_RUN_NAME", "bert")
+    recipe.global_eval_batch_size = recipe.global_eval_batch_size or recipe.global_train_batch_size
+    recipe.save_folder = expand(recipe, "save_folder", recipe.save_folder)
+    if recipe.save_overwrite and recipe.autoresume:
+        notice("save_overwrite has no effect while autoresume is on. To start afresh, add autoresume=false.")
     if recipe.save_num_checkpoints_to_keep == 0 and "://" not in (recipe.save_folder or "://"):
         raise UserError("save_num_checkpoints_to_keep=0 would delete each checkpoint. Use at least 1, or -1 for all.")
     _resolve_optimizer(recipe)
@@ -46,7 +52,7 @@ def resolve(recipe: Recipe) -> None:
         notice("A duration in tok counts max_seq_len tokens for each sample, padding included, as the original did.")
 
 
-def _resolve_optimizer(recipe: Recipe) -> None:
+def _resolve_optimizer(recipe: Run) -> None:
     optimizer = recipe.optimizer
     _fill(optimizer, decay_biases_and_norms=optimizer.name != "lamb")
     if optimizer.name != "lamb":
@@ -58,7 +64,7 @@ def _resolve_optimizer(recipe: Recipe) -> None:
         notice("With no weight decay, NVIDIA's LAMB applies no trust ratio, and is Adam.")
 
 
-def _resolve_scheduler(recipe: Recipe) -> None:
+def _resolve_scheduler(recipe: Run) -> None:
     scheduler = recipe.scheduler
     if scheduler.name == "constant_with_warmup" and scheduler.alpha_f:
         notice("scheduler.alpha_f has no effect: constant_with_warmup does not decay.")
@@ -77,7 +83,7 @@ def _resolve_scheduler(recipe: Recipe) -> None:
         raise UserError(f"scheduler.t_decay must be in dur, or in {recipe.max_duration.unit} as max_duration is.")
 
 
-def check_batches_divide(recipe: Recipe, ranks: int) -> None:
+def check_batches_divide(recipe: Run, ranks: int) -> None:
     size = recipe.global_train_batch_size
     if size % ranks:
         raise UserError(
@@ -147,10 +153,11 @@ def _check_weights(key: str, dataset: Dataset) -> None:
         raise UserError(f"In {key}.streams, every weight is 0. Raise at least one.")
 
 
-def _resolve_tokenizer(recipe: Recipe) -> None:
-    holders: dict[str, Any] = {"": recipe, "model.": recipe.model, "train_loader.dataset.": recipe.train_loader.dataset}
-    if recipe.eval_loader:
-        holders["eval_loader.dataset."] = recipe.eval_loader.dataset
+def resolve_tokenizer(recipe: Run) -> None:
+    holders: dict[str, Any] = {"": recipe, "model.": recipe.model}
+    for key in ("train_loader", "eval_loader"):
+        if loader := getattr(recipe, key, None):
+            holders[f"{key}.dataset."] = loader.dataset
     named = {f"{prefix}tokenizer_name": part.tokenizer_name for prefix, part in holders.items() if part.tokenizer_name}
     if len(set(named.values())) > 1:
         listed = ", ".join(f"{key}={name}" for key, name in named.items())
@@ -160,7 +167,7 @@ def _resolve_tokenizer(recipe: Recipe) -> None:
     recipe.tokenizer_name = next(iter(named.values()), None)
 
 
-def _expand(recipe: Recipe, key: str, path: str | None) -> str | None:
+def expand(recipe: Run, key: str, path: str | None) -> str | None:
     if path is None:
         return None
     try:
@@ -185,9 +192,7 @@ def _resolve_loading(recipe: Recipe) -> None:
     model.pretrained_checkpoint, recipe.load_weights_only = None, False
     if recipe.load_mode != "auto" and not recipe.load_path:
         raise UserError(f"load_mode is {recipe.load_mode}, which needs a checkpoint. Pass load_path=CHECKPOINT.")
-    recipe.load_path = _expand(recipe, "load_path", recipe.load_path)
-    if recipe.save_overwrite and recipe.autoresume:
-        notice("save_overwrite has no effect while autoresume is on. To start afresh, add autoresume=false.")
+    recipe.load_path = expand(recipe, "load_path", recipe.load_path)
 
 
 def _require_weights_mode(recipe: Recipe, cause: str) -> None:
@@ -196,7 +201,7 @@ def _require_weights_mode(recipe: Recipe, cause: str) -> None:
     recipe.load_mode = "weights"
 
 
-def _resolve_model(recipe: Recipe) -> None:
+def resolve_model(recipe: Run) -> None:
     model, algorithms = recipe.model, recipe.algorithms
     # Other architectures' keys are checked later, against transformers. A slip in a common key need not wait for that.
     is_open = model.name == "hf_bert" and (model.model_type or model.pretrained_model_name or recipe.load_path)

@@ -1,4 +1,4 @@
-"""Every key of a pre-training recipe, with its type, range and default. `docs/recipes.md` says what each means."""
+"""Every key of a recipe, with its type, range and default. `docs/recipes.md` and `docs/finetuning.md` explain them."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -223,19 +223,14 @@ class Loggers:
 
 
 @dataclass
-class Recipe:
+class Run:
+    """The keys that pre-training and fine-tuning share."""
+
     max_duration: Annotated[Span, AboveZero, Rule("in ba, sp, ep or tok", lambda d: d.unit != "dur")]
     global_train_batch_size: Count
 
-    data_local: str | None = None
-    data_remote: str | None = None
     max_seq_len: Length = 128
     tokenizer_name: str | None = None
-    mlm_probability: MaskRate = 0.3
-    whole_word_masking: bool = False
-    train_loader: Loader = field(default_factory=Loader)
-    eval_loader: Loader | None = field(default_factory=Loader)
-
     model: Model = field(default_factory=Model)
     optimizer: Optimizer = field(default_factory=Optimizer)
     scheduler: Scheduler = field(default_factory=Scheduler)
@@ -260,8 +255,6 @@ class Recipe:
     save_overwrite: bool = False
     autoresume: bool = True
     load_path: str | None = None
-    load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"
-    load_weights_only: bool = False
     grace_period: Annotated[Seconds, AboveZero] = field(default_factory=lambda: Duration.parse("30s"))
     store_timeout: Seconds = field(default_factory=lambda: Duration.parse("10m"))
 
@@ -274,3 +267,52 @@ class Recipe:
 
     # Not a key: the dotted names that the command line set.
     overridden: frozenset[str] = field(default=frozenset(), init=False, compare=False)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence has, in training or in evaluation."""
+        return self.max_seq_len
+
+
+@dataclass
+class Recipe(Run):
+    """Pre-training."""
+
+    data_local: str | None = None
+    data_remote: str | None = None
+    mlm_probability: MaskRate = 0.3
+    whole_word_masking: bool = False
+    train_loader: Loader = field(default_factory=Loader)
+    eval_loader: Loader | None = field(default_factory=Loader)
+    load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"
+    load_weights_only: bool = False
+
+    @property
+    def longest(self) -> int:
+        return max(loader.dataset.max_seq_len or 0 for loader in (self.train_loader, self.eval_loader) if loader)
+
+
+@dataclass
+class Finetuning(Run):
+    """A recipe is one of these if it has a `task`."""
+
+    task: Literal["classification", "token_classification"] = "classification"
+    problem_type: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
+
+    train_file: str | None = None
+    eval_file: list[str] | str | None = None
+    encoding: str | None = None
+    dataset: str | None = None
+    data_subset: str | None = None
+    train_split: str | None = None
+    eval_split: list[str] | str | None = None
+    eval_fraction: MaskRate | None = None
+
+    text_column: str | None = None
+    text_pair_column: str | None = None
+    label_column: list[str] | str | None = None
+    label_separator: str | None = None
+    labels: list[str] | None = None
+
+    best_metric: str | None = None
+    random_init: bool = False

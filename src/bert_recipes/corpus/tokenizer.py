@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer as Backend
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 from bert_recipes.errors import UserError, first_line
@@ -88,6 +89,9 @@ class Tokenizer:
                 f"The tokenizer '{self.name}' has no special tokens to frame a sequence with. "
                 "Give it a cls_token and a sep_token, or a post-processor."
             )
+        # So that fine-tuning and an export frame a text as pre-training does.
+        ends = (self.pretrained.sep_token, last), (self.pretrained.cls_token, first)
+        self.pretrained.backend_tokenizer.post_processor = processors.BertProcessing(*ends)
         return [first], [last]
 
     def room(self, max_seq_len: int) -> int:

@@ -18,7 +18,7 @@ from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
 from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
-from bert_recipes.data.masking import Batch, Masker
+from bert_recipes.data.masking import Batch, Masker, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.data.samples import Row, to_rows
 from bert_recipes.data.streaming_patches import ShardCache
@@ -78,7 +78,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         """`patience` is the seconds to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
         self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
-        self.mask_rate = config.mlm_probability
+        self.mask_rate, self.predownload = config.mlm_probability, config.predownload
         self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking))
         sources: list[schema.Source] = [*config.streams.values()] or [config]
         self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
@@ -143,6 +143,9 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
                 )
                 if longest <= self.max_seq_len // 2:
                     notice(f"max_seq_len is {self.max_seq_len}, but its first samples have at most {longest} tokens.")
+
+    def worst_case(self, rows: int) -> Batch:
+        return worst_case(rows, self.max_seq_len, self.mask_rate, self.tokenizer.mask_id)
 
     def shards_at(self, epoch: int, offset: int) -> set[int]:
         """The shards that are being read at a position, if any would have to be fetched."""

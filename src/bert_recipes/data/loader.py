@@ -4,19 +4,36 @@ import os
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 from torch import Generator
 from torch.utils.data import DataLoader
 
 from bert_recipes.config import schema
-from bert_recipes.data.dataset import MaskedDataset, Request
+from bert_recipes.data.dataset import Request
 from bert_recipes.data.masking import Batch
-from bert_recipes.data.order import Batching, Cursor
+from bert_recipes.data.order import Batching, Cursor, Mix
 from bert_recipes.data.workers import obey_only, signals_held
 from bert_recipes.errors import UserError
 
 _BATCHES_AHEAD = 100
+
+
+class Samples(Protocol):
+    """Masked shards, or labelled examples."""
+
+    mix: Mix
+    max_seq_len: int
+    predownload: int | None
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def batch(self, request: Request) -> Batch: ...
+
+    def worst_case(self, rows: int) -> Batch: ...
+
+    def shards_at(self, epoch: int, offset: int) -> set[int]: ...
 
 
 def _as_is(batch: Any) -> Any:
@@ -36,7 +53,7 @@ class BatchLoader:
 
     def __init__(
         self,
-        dataset: MaskedDataset,
+        dataset: Samples,
         config: schema.Loader,
         *,
         global_batch_size: int,
@@ -65,7 +82,7 @@ class BatchLoader:
             "worker_init_fn": partial(obey_only, os.getpid()),
         }
         self._batches = DataLoader(
-            dataset,
+            cast(Any, dataset),
             batch_size=None,
             sampler=_Requests(self),
             collate_fn=_as_is,
@@ -76,7 +93,7 @@ class BatchLoader:
 
     def requests(self) -> Iterator[Request]:
         cursor, step, size = self.cursor, self.step, self.batching.batch_size
-        ahead = self.dataset.config.predownload
+        ahead = self.dataset.predownload
         ahead = _BATCHES_AHEAD * size if ahead is None else ahead * self._ranks
         fetched: set[int] = set()
         for index in range(self.batching.steps(cursor.offset)):

@@ -1,5 +1,6 @@
 """Masked-LM corruption, as a pure function of seed, step, sample id and position in the sample."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,21 +37,34 @@ class Batch:
         return self.packing[0] if self.packing else len(self.lengths)
 
     @property
+    def positions(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self.labels != IGNORED_LABEL)
+
+    @property
     def masked(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED_LABEL))
 
     def split(self, rows: int) -> list["Batch"]:
         """Microbatches that take no more room than `rows` samples, even padded. An empty batch gives one."""
         parts: list[Batch] = []
-        row = start = 0
+        row = 0
         while row < len(self.lengths) or not parts:
             count = max(rows * self.packing[1] // self.lengths[row], 1) if self.packing else rows  # Longest first.
-            lengths = self.lengths[row : row + count]
-            tokens = slice(start, start + sum(lengths))
-            segments = None if self.segments is None else self.segments[tokens]
-            parts.append(Batch(self.input_ids[tokens], self.labels[tokens], lengths, segments))
-            row, start = row + count, tokens.stop
+            parts.append(self.rows(row, row + count))
+            row += count
         return parts
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
+        segments = None if self.segments is None else self.segments[tokens]
+        return Batch(self.input_ids[tokens], self.labels[tokens], self.lengths[start:stop], segments)
+
+
+def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
+    """Full rows, with as many masked tokens as the draw gives once in a billion batches."""
+    lengths, tokens = [length] * rows, rows * length
+    masked = min(math.ceil(tokens * mask_rate + 6 * math.sqrt(tokens * mask_rate * (1 - mask_rate))), tokens)
+    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), lengths)
 
 
 class Masker:

@@ -7,6 +7,7 @@ from host integers, so nothing waits for the device. Each block then calls `atte
 """
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,8 +59,8 @@ def textbook(lengths: Sequence[int], slopes: Tensor) -> Attend:
 
 
 def flash(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    from flash_attn import flash_attn_varlen_qkvpacked_func as kernel
-
+    # Not an import statement, which transformers would take as a requirement of an exported model.
+    kernel = importlib.import_module("flash_attn").flash_attn_varlen_qkvpacked_func
     boundaries = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), slopes.device)
     longest = max(lengths)
     return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, alibi_slopes=slopes)
@@ -107,6 +108,19 @@ def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
 def sdpa(lengths: Sequence[int], slopes: Tensor) -> Attend:
     # On a CPU arithmetic is dear and calls are cheap. On a GPU it is the other way round.
     return (sdpa_by_length if slopes.device.type == "cpu" else sdpa_padded)(lengths, slopes)
+
+
+def on_grid(real: Tensor, slopes: Tensor) -> Attend:
+    """For tokens that still have their padding, where `real` is (rows, length). No shape depends on a value."""
+    position = real.to(slopes.dtype).cumsum(1)
+    distance = (position[:, :, None] - position[:, None]).abs()
+    bias = (-slopes[:, None, None] * distance[:, None]).masked_fill(~real[:, None, None], -3e4)
+
+    def attend(qkv: Tensor, dropout: float) -> Tensor:
+        q, k, v = _heads_first(qkv.reshape(real.shape[0], real.shape[1], 3, qkv.shape[2], qkv.shape[3]))
+        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout).transpose(1, 2).flatten(0, 1)
+
+    return attend
 
 
 def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:

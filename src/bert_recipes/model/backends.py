@@ -1,6 +1,7 @@
 """Which attention back end can run where, and whether it computes the right thing there."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ def _flash_obstacle(work: Workload) -> str | None:
     if torch.cuda.get_device_capability(work.device) < (8, 0):
         return "flash-attn needs an Ampere or newer GPU"
     try:
-        import flash_attn
+        flash_attn = importlib.import_module("flash_attn")
     except ImportError as error:
         return f"flash-attn does not import ({error}); it is the package's `flash` extra"
     if tuple(int(part) for part in flash_attn.__version__.split(".")[:2]) < (2, 4):

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
-from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput
+from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling, MaskedLMOutput
 
-from .attention import BACKENDS, Attend, alibi_slopes, sdpa_padded, to_device
+from .attention import BACKENDS, Attend, alibi_slopes, on_grid, sdpa_padded
 from .backends import Workload, usable_backend
 from .configuration import MosaicBertConfig
+from .layouts import Layout, Rows, layout_of
 from .ops import decoder_logits, decoder_loss, dropout, gated_unit
 from .products import project, project_halves
 
@@ -71,9 +72,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
         config = self.config
-        qkv = project(self.self["Wqkv"], x).unflatten(
-            1, (3, config.num_attention_heads, -1)
-        )  # (tokens, 3, heads, size)
+        heads = config.num_attention_heads
+        qkv = project(self.self["Wqkv"], x).reshape(-1, 3, heads, config.hidden_size // heads)
         dropped = config.attention_probs_dropout_prob if self.training else 0.0
         context = attend(qkv, dropped).flatten(1)  # (tokens, hidden)
         if positions is not None:
@@ -120,8 +120,10 @@ class Encoder(nn.Module):
         self.gradient_checkpointing = False
         self.compiled_block: Callable[..., Tensor] | None = None  # One compiled function serves all blocks.
 
-    def _attend(self, x: Tensor, lengths: Sequence[int]) -> Attend:
+    def _attend(self, x: Tensor, lengths: Rows) -> Attend:
         config, heads = self.config, self.config.num_attention_heads
+        if isinstance(lengths, Tensor):
+            return on_grid(lengths, alibi_slopes(heads, x.device))
         dropped = config.attention_probs_dropout_prob if self.training else 0.0
         work = Workload(x.device, _autocast_dtype(x) or x.dtype, heads, config.hidden_size // heads, dropped)
         name = usable_backend(config.attention_backend, work)
@@ -130,11 +132,11 @@ class Encoder(nn.Module):
         return backend(lengths, alibi_slopes(heads, x.device))
 
     def forward(
-        self, x: Tensor, lengths: Sequence[int], positions: Tensor | None = None, keep_all: bool = False
+        self, x: Tensor, lengths: Rows, positions: Tensor | None = None, keep_all: bool = False
     ) -> list[Tensor]:
         """The last block's output at `positions`, after the input and every other block's output if `keep_all`."""
-        tokens, outputs = len(x), len(x if positions is None else positions)
-        if self.compiled_block:
+        tokens, outputs = x.shape[0], (x if positions is None else positions).shape[0]
+        if self.compiled_block and not isinstance(lengths, Tensor):
             x, lengths, positions = _bucketed(x, lengths, positions)
         attend, run, earlier = self._attend(x, lengths), self.compiled_block or _run_block, []
         for index, block in enumerate(self.layer, 1):
@@ -160,29 +162,6 @@ def _bucketed(x: Tensor, lengths: Sequence[int], positions: Tensor | None) -> tu
     return F.pad(x, (0, 0, 0, filler)), [*lengths, *[longest] * whole, *[rest] * bool(rest)], positions
 
 
-class Unpadding:
-    """Moves between (batch, length, ...) and flat tokens. Rows go longest first, so equal lengths are adjacent."""
-
-    def __init__(self, shape: Sequence[int], attention_mask: Tensor | None, device: torch.device) -> None:
-        self.shape = tuple(shape)
-        if attention_mask is not None and attention_mask.shape != self.shape:
-            raise ValueError(f"attention_mask has shape {tuple(attention_mask.shape)}, but the input has {self.shape}.")
-        real = torch.ones(self.shape, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
-        lengths, rows = real.sum(1).sort(descending=True, stable=True)
-        self.lengths = [length for length in lengths.tolist() if length]
-        if not self.lengths:
-            raise ValueError("attention_mask is 0 everywhere, so there is nothing to encode.")
-        self.index = to_device(torch.arange(real.numel()).view(self.shape)[rows][real[rows]], device)
-
-    def flatten(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self.index)
-
-    def restore(self, flat: Tensor) -> Tensor:
-        """Padding comes back as zeros."""
-        padded = flat.new_zeros(self.shape[0] * self.shape[1], flat.shape[1])
-        return padded.index_copy_(0, self.index, flat).unflatten(0, self.shape)
-
-
 class MosaicBertPreTrainedModel(PreTrainedModel):
     config_class = MosaicBertConfig
     base_model_prefix = "bert"
@@ -202,6 +181,11 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
         compiled = torch.compile(_run_block, dynamic=True, fullgraph=True) if enabled else None
         self.base_model.encoder.compiled_block = compiled
 
+    def _states_at(self, input_ids: Tensor, rows: Rows, positions: Tensor, types: Tensor | None = None) -> Tensor:
+        """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
+        embeddings = self.base_model.embeddings
+        return self.base_model.encoder(embeddings(embeddings.word_embeddings(input_ids), types), rows, positions)[-1]
+
     def _result(self, output: Any, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return output if as_dict else output.to_tuple()
@@ -210,11 +194,16 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
 class MosaicBertModel(MosaicBertPreTrainedModel):
     """The encoder. Hidden states are zero at padding, and padding takes up no distance wherever it stands."""
 
-    def __init__(self, config: MosaicBertConfig) -> None:
+    def __init__(self, config: MosaicBertConfig, add_pooling_layer: bool = False) -> None:
         super().__init__(config)
         self.embeddings = Embeddings(config)
         self.encoder = Encoder(config)
+        width = config.hidden_size
+        self.pooler: Any = nn.ModuleDict({"dense": nn.Linear(width, width)}) if add_pooling_layer else None
         self.post_init()
+
+    def _pool(self, first_states: Tensor) -> Tensor:
+        return torch.tanh(self.pooler["dense"](first_states))
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.embeddings.word_embeddings
@@ -228,15 +217,15 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
         attention_mask: Tensor | None,
         token_type_ids: Tensor | None,
         inputs_embeds: Tensor | None,
-    ) -> tuple[Tensor, Unpadding]:
+    ) -> tuple[Tensor, Layout]:
         given = [tensor for tensor in (input_ids, inputs_embeds) if tensor is not None]
         if len(given) != 1:
             raise ValueError("Pass either input_ids or inputs_embeds.")
-        unpadding = Unpadding(given[0].shape[:2], attention_mask, given[0].device)
-        flat = unpadding.flatten(given[0])
+        layout = layout_of(given[0], attention_mask)
+        flat = layout.flatten(given[0])
         words = flat if input_ids is None else self.embeddings.word_embeddings(flat)
-        types = None if token_type_ids is None else unpadding.flatten(token_type_ids.expand(unpadding.shape))
-        return self.embeddings(words, types), unpadding
+        types = None if token_type_ids is None else layout.flatten(token_type_ids.expand(given[0].shape[:2]))
+        return self.embeddings(words, types), layout
 
     def forward(
         self,
@@ -248,14 +237,18 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> BaseModelOutput:
-        keep_all = _wants_hidden_states(self.config, output_attentions, output_hidden_states)
-        x, unpadding = self._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        states = tuple(unpadding.restore(flat) for flat in self.encoder(x, unpadding.lengths, keep_all=keep_all))
-        output = BaseModelOutput(last_hidden_state=states[-1], hidden_states=states if keep_all else None)
-        return self._result(output, return_dict)
+        keep_all = wants_hidden_states(self.config, output_attentions, output_hidden_states)
+        x, layout = self._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        flat = self.encoder(x, layout.rows, keep_all=keep_all)
+        states = tuple(map(layout.restore, flat))
+        fields = {"last_hidden_state": states[-1], "hidden_states": states if keep_all else None}
+        if self.pooler is None:
+            return self._result(BaseModelOutput(**fields), return_dict)
+        pooled = self._pool(flat[-1][layout.first_tokens()])
+        return self._result(BaseModelOutputWithPooling(pooler_output=pooled, **fields), return_dict)
 
 
-def _wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidden_states: bool | None) -> bool:
+def wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidden_states: bool | None) -> bool:
     if attentions:
         raise ValueError("output_attentions is not available: MosaicBERT's kernels never form the attention matrix.")
     return config.output_hidden_states if hidden_states is None else hidden_states
@@ -314,13 +307,6 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
             self.config.real_vocab_size = new_num_tokens
         return table
 
-    def _masked_states(
-        self, input_ids: Tensor, lengths: Sequence[int], positions: Tensor, types: Tensor | None = None
-    ) -> Tensor:
-        """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
-        embeddings = self.bert.embeddings
-        return self.bert.encoder(embeddings(embeddings.word_embeddings(input_ids), types), lengths, positions)[-1]
-
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -332,18 +318,18 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> MaskedLMOutput:
-        keep_all = _wants_hidden_states(self.config, output_attentions, output_hidden_states)
-        x, unpadding = self.bert._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        keep_all = wants_hidden_states(self.config, output_attentions, output_hidden_states)
+        x, layout = self.bert._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
         if labels is not None:
-            labels = unpadding.flatten(labels)
+            labels = layout.flatten(labels)
             positions = (labels != IGNORED_LABEL).nonzero().squeeze(1)
             if self.training and not keep_all:
-                masked = self.bert.encoder(x, unpadding.lengths, positions)[-1]
+                masked = self.bert.encoder(x, layout.rows, positions)[-1]
                 return self._result(MaskedLMOutput(loss=self._head.loss(masked, labels[positions])), return_dict)
-        states = self.bert.encoder(x, unpadding.lengths, keep_all=keep_all)
+        states = self.bert.encoder(x, layout.rows, keep_all=keep_all)
         output = MaskedLMOutput(
             loss=None if labels is None else self._head.loss(states[-1][positions], labels[positions]),
-            logits=None if labels is not None and self.training else self._head(unpadding.restore(states[-1])),
-            hidden_states=tuple(unpadding.restore(flat) for flat in states) if keep_all else None,
+            logits=None if labels is not None and self.training else self._head(layout.restore(states[-1])),
+            hidden_states=tuple(layout.restore(flat) for flat in states) if keep_all else None,
         )
         return self._result(output, return_dict)

@@ -26,14 +26,14 @@ class ReadOptions:
     encoding: str = "utf-8"
 
 
-def _unpacked_name(path: Path) -> Path:
+def unpacked_name(path: Path) -> Path:
     name = Path(path.name.lower())
     return name.with_suffix("") if name.suffix in PACKED_ENDINGS else name
 
 
 def file_kind(path: Path, named: bool = False) -> str | None:
     """None for a file that is not read. One with no ending is text if the user has `named` it."""
-    name = _unpacked_name(path)
+    name = unpacked_name(path)
     if re.fullmatch(r"wiki_\d+", name.name) or (named and not name.suffix):
         return "text"
     return _PACKABLE.get(name.suffix) or _BINARY.get(path.suffix.lower())
@@ -41,7 +41,7 @@ def file_kind(path: Path, named: bool = False) -> str | None:
 
 def content_kind(path: Path, options: ReadOptions) -> str:
     """WikiExtractor names its files alike whether they hold text or JSON."""
-    if not _unpacked_name(path).suffix and records.first_characters(path, options.encoding) == '{"':
+    if not unpacked_name(path).suffix and records.first_characters(path, options.encoding) == '{"':
         return "json"
     return str(file_kind(path, named=True))
 
@@ -63,8 +63,7 @@ def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
         case "text":
             return plain.read_plain(path, options.encoding, options.documents)
         case "json":
-            texts = records.read_json(path, options.encoding, options.text_column)
-            return map(plain.without_markup, texts) if re.match(r"wiki_\d+", path.name) else texts
+            return records.read_json(path, options.encoding, options.text_column)
         case "table":
             return tables.read_table(path, options.encoding, options.text_column)
         case "HDF5":

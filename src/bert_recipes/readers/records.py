@@ -29,7 +29,7 @@ def no_column(where: str, names: Iterable[str], wanted: str) -> UserError:
     )
 
 
-def text_of(row: Any, column: str, where: str) -> str:
+def text_of(row: Any, column: str, where: str, is_wiki: bool = False) -> str:
     """The text in a JSON object or a data set's row. A null counts as an empty document."""
     if not isinstance(row, dict):
         raise UserError(f'{where} is not a JSON object. Each record must look like {{"{column}": "..."}}.')
@@ -39,9 +39,11 @@ def text_of(row: Any, column: str, where: str) -> str:
     if not isinstance(row[name], str | None):
         raise UserError(f"{where} has {type(row[name]).__name__} in '{name}', not text. See --text_column.")
     text = row[name] or ""
-    if row.keys() >= _WIKI_KEYS:
-        text = without_markup(text)
-    # JSON can escape half of a surrogate pair, which is no character and cannot be stored.
+    return storable(without_markup(text) if is_wiki or row.keys() >= _WIKI_KEYS else text)
+
+
+def storable(text: str) -> str:
+    """JSON can escape half of a surrogate pair, which is no character."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
@@ -108,18 +110,22 @@ class _Window:
                 return value
 
 
-def read_json(path: Path, encoding: str, column: str) -> Iterator[str]:
-    """Objects one after another, on a line each or not, or arrays of objects or of texts."""
+def json_records(path: Path, encoding: str, column: str) -> Iterator[tuple[str, Any]]:
+    """Objects one after another, on a line each or not, or in arrays, with their places. A bare text is `column`."""
     window = _Window(path, encoding)
     while window.peek():
         if not window.take("["):
-            where = window.where
-            yield text_of(window.value(), column, where)
+            yield window.where, window.value()
             continue
         while not window.take("]"):
             if not window.peek():
                 raise UserError(f"{window.where} ends inside a JSON array. The file is cut short: copy it again.")
             where, row = window.where, window.value()
-            yield text_of({column: row} if isinstance(row, str | None) else row, column, where)
+            yield where, {column: row} if isinstance(row, str | None) else row
             if not window.take(",") and window.peek() not in ("]", ""):
                 raise UserError(f"{window.where} is not JSON (a comma is missing). Mend it.")
+
+
+def read_json(path: Path, encoding: str, column: str) -> Iterator[str]:
+    is_wiki = bool(re.match(r"wiki_\d+", path.name))
+    return (text_of(row, column, where, is_wiki) for where, row in json_records(path, encoding, column))

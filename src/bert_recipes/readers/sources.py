@@ -18,7 +18,7 @@ from bert_recipes.readers.records import text_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOVED = {"c4": "allenai/c4"}
-_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
+VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 
 
 @dataclass(frozen=True)
@@ -131,9 +131,9 @@ def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
 
 def _named_split(path: Path) -> str | None:
     """The split that the innermost part of `path` to name one stands for."""
-    meanings = {"train": {"train"}, "val": {*_VALIDATION_NAMES}, "test": {"test"}}
+    meanings = {"train": {"train"}, "val": {*VALIDATION_NAMES}, "test": {"test"}}
     if file_kind(path) == "HDF5":  # NVIDIA calls them training and test, and MLPerf has eval.
-        meanings = {"train": {"train", "training"}, "val": {*_VALIDATION_NAMES, "test", "eval"}}
+        meanings = {"train": {"train", "training"}, "val": {*VALIDATION_NAMES, "test", "eval"}}
     for part in reversed(path.parts):
         words = set(re.split(r"[\W\d_]+", part.lower()))
         for split, names in meanings.items():
@@ -142,14 +142,14 @@ def _named_split(path: Path) -> str | None:
     return None
 
 
-def _local_input(file: Path, options: ReadOptions, named: bool) -> Input:
+def _local_input(file: Path, options: ReadOptions, may_be_short: bool) -> Input:
     try:
         identity = f"{file.name} {file.stat().st_size} {options}"
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}. Replace the file, or leave it out.") from None
     length = sequence_length(file) if file_kind(file) == "HDF5" else None
     form, documents = partial(describe, file, options), partial(read_documents, file, options)
-    return Input(str(file), form, documents, identity, length, may_be_short=not named)
+    return Input(str(file), form, documents, identity, length, may_be_short=may_be_short)
 
 
 def _check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
@@ -174,7 +174,8 @@ def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -
     by_name = "train" in names or (None in names and file_kind(files[0]) == "HDF5")
     splits: dict[str, list[Input]] = {}
     for file, name in zip(files, names, strict=True):
-        splits.setdefault(name if by_name and name else "train", []).append(_local_input(file, options, file in alone))
+        entry = _local_input(file, options, may_be_short=file not in alone)
+        splits.setdefault(name if by_name and name else "train", []).append(entry)
     if len(splits) > 1:
         listed = (f"{len(inputs)} in {name} (such as {inputs[0].name})" for name, inputs in splits.items())
         notice("Files are split by their names: " + ", ".join(listed) + ".")
@@ -198,7 +199,7 @@ def _hub_splits(name: str, subset: str | None, options: ReadOptions) -> dict[str
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
             "Check --dataset and --data_subset, and that the hub can be reached."
         ) from None
-    validation = next((split for split in _VALIDATION_NAMES if split in loaded), None)
+    validation = next((split for split in VALIDATION_NAMES if split in loaded), None)
     return {
         "val" if split == validation else str(split): [
             _hub_input(rows, f"{name} ({split})", f"{Path(name).name} {subset} {split} {options}", options)

@@ -12,9 +12,9 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.decoding import LONGEST_RECORD, record_lines, too_long
 from bert_recipes.readers.records import find_column, no_column
 
-_DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
-_NO_DELIMITER = "\x1f"
-_LINES_ABOVE_HEADER = 20
+DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
+NO_DELIMITER = "\x1f"
+LINES_ABOVE_HEADER = 20
 _ROWS_PER_BATCH = 256
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
@@ -29,7 +29,7 @@ class Table:
     quoted: bool = True
 
     def __str__(self) -> str:
-        form = f"a table with {_DELIMITERS.get(self.delimiter, 'one column')} and its header on line {self.header_line}"
+        form = f"a table with {DELIMITERS.get(self.delimiter, 'one column')} and its header on line {self.header_line}"
         return form if self.quoted else f"{form}, whose quote marks are text"
 
     def lines(self) -> Iterator[str]:
@@ -73,16 +73,21 @@ def _has_bare_quotes(table: Table) -> bool:
         return True
 
 
+def split_line(line: str, delimiter: str) -> list[str]:
+    return next(
+        csv.reader([line.replace("\0", "")[:100_000].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []
+    )
+
+
 def _cells(line: str, column: str) -> tuple[str, list[str]]:
     """By the delimiter that gives a cell named `column`, or else the most cells."""
-    line = line.replace("\0", "")[:100_000].rstrip("\n")
-    splits = [(mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for mark in _DELIMITERS]
+    splits = [(mark, split_line(line, mark)) for mark in DELIMITERS]
     return max(splits, key=lambda split: (find_column(split[1], column) is not None, len(split[1])))
 
 
 def open_table(path: Path, encoding: str, column: str) -> Table | None:
     """The header is the first line that names `column`. None for a file with nothing in it."""
-    top = [_cells(line, column) for line in itertools.islice(record_lines(path, encoding), _LINES_ABOVE_HEADER)]
+    top = [_cells(line, column) for line in itertools.islice(record_lines(path, encoding), LINES_ABOVE_HEADER)]
     naming = [number for number, (_, cells) in enumerate(top) if find_column(cells, column) is not None]
     if not naming:
         filled = sorted((cells for _, cells in top if any(cells)), key=lambda cells: sum(map(bool, cells)) < 2)
@@ -97,8 +102,11 @@ def open_table(path: Path, encoding: str, column: str) -> Table | None:
 
     number = next(filter(heads_several_columns, naming), naming[0])  # A title may be the column's name too.
     delimiter, header = top[number]
-    table = Table(path, encoding, header, number + 1, delimiter if len(header) > 1 else _NO_DELIMITER)
-    may_be_bare = table.delimiter == "\t" or ".tsv" in path.name.lower()
+    return with_quoting(Table(path, encoding, header, number + 1, delimiter if len(header) > 1 else NO_DELIMITER))
+
+
+def with_quoting(table: Table) -> Table:
+    may_be_bare = table.delimiter == "\t" or ".tsv" in table.path.name.lower()
     return replace(table, quoted=not (may_be_bare and _has_bare_quotes(table)))
 
 

@@ -5,28 +5,26 @@ import json
 import uuid
 from typing import Any
 
-import numpy as np
 import torch
 from composer import Evaluator, Event, Trainer
 from composer.utils import dist, reproducibility
 
 from bert_recipes.checkpoints.folder import METRICS, RECIPE
 from bert_recipes.checkpoints.reader import Record
-from bert_recipes.checkpoints.weights import load_moments, load_weights
+from bert_recipes.checkpoints.weights import load_moments
 from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import parse, to_plain
-from bert_recipes.config.schema import ModelConfig
+from bert_recipes.config.schema import ModelConfig, Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Due, StepSetup, every
 from bert_recipes.training.disk import check_room, checkpoint_bytes
-from bert_recipes.training.encoders import try_out
 from bert_recipes.training.guards import DivergenceGuard
 from bert_recipes.training.health import Health
 from bert_recipes.training.kernels import compile_blocks
 from bert_recipes.training.microbatch import choose_microbatches
 from bert_recipes.training.models import build_model
-from bert_recipes.training.objective import MaskedLM, data_spec
+from bert_recipes.training.objective import Objective, data_spec
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.reporting import Reporter, lines_up_to
 from bert_recipes.training.saving import Retention, Saver
@@ -54,7 +52,8 @@ def build_trainer(plan: Plan) -> Trainer:
         saver = Saver(start.folder, record, timeline, due, evaluation_due, retention, health, replaces)
     console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
     reporter = Reporter(start.folder, timeline, console)
-    callbacks = [StepSetup(timeline, recipe.seed), *components.build_monitors(recipe, plan.hardware), reporter]
+    callbacks = [StepSetup(timeline, recipe.seed), *components.build_monitors(recipe, plan.hardware)]
+    callbacks += [*plan.job.callbacks(plan, record), reporter]
     callbacks += [DivergenceGuard(health, saver, timeline.last_step), *([saver] if saver else [])]
     trainer = Trainer(
         model=objective,
@@ -82,25 +81,16 @@ def build_trainer(plan: Plan) -> Trainer:
     return trainer
 
 
-def _objective(plan: Plan) -> MaskedLM:
+def _objective(plan: Plan) -> Objective:
     recipe, config = plan.recipe, plan.config
     reproducibility.seed_all(recipe.seed)
-    model = build_model(recipe, config, plan.start, plan.hardware.precision)
+    model = build_model(recipe, config, plan.job.head, plan.start, plan.hardware.precision)
+    plan.job.load(plan, model)
     if plan.start.checkpoint:
-        load_weights(model, plan.start.checkpoint, plan.tokenizer.size)
         plan.start.checkpoint.weights.clear()  # The plan lives as long as the run.
     parameters = sum(parameter.numel() for parameter in model.parameters())
     say(f"model: {recipe.model.name}, {config.num_hidden_layers} x {config.hidden_size}, {parameters:,} parameters")
-    alibi, length = recipe.algorithms.alibi, plan.train_loader.dataset.max_seq_len
-    training_length = max(round(length * alibi.train_sequence_length_scaling), 1) if alibi else None
-    sparse = recipe.model.sparse_head
-    if recipe.model.name == "hf_bert":
-        sparse = try_out(model, plan.tokenizer.frame(np.full(6, plan.tokenizer.mask_id)).tolist(), sparse)
-        say(f"head: on {'masked positions only' if sparse else 'all positions'}")
-    if plan.train_loader.dataset.has_segments and getattr(config, "type_vocab_size", 0) < 2:
-        notice(f"The shards have segment ids, which this {config.model_type} model has no place for. They are unused.")
-    objective = MaskedLM(model, plan.tokenizer.pad_id, recipe.train_loader.pin_memory, training_length, sparse)
-    return objective.to(plan.hardware.device)
+    return plan.job.objective(plan, model).to(plan.hardware.device)
 
 
 def _evaluator(plan: Plan, due: Due, microbatch: int) -> Evaluator | None:
@@ -144,7 +134,10 @@ def _retention(plan: Plan) -> Retention | None:
 
 
 def _health(plan: Plan) -> Health:
-    if (earlier := plan.start.own_record) is None:
+    earlier = plan.start.own_record
+    if not isinstance(plan.recipe, Recipe):  # Its batches are small and its losses on any scale, so no rise tells.
+        return Health(earlier.health["sound_step"] if earlier else 0, watches_level=False)
+    if earlier is None:
         return Health()
     before, now = earlier.recipe["train_loader"]["dataset"], to_plain(plan.recipe.train_loader.dataset)
     if any(before[key] != now[key] for key in ("mlm_probability", "whole_word_masking")):

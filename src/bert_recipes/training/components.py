@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Run
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
@@ -27,7 +27,7 @@ _MONITORS = {
 }
 
 
-def build_optimizer(recipe: Recipe, model: Module) -> Any:
+def build_optimizer(recipe: Run, model: Module) -> Any:
     settings, decay_vectors = recipe.optimizer, bool(recipe.optimizer.decay_biases_and_norms)
     options = (settings.lr, settings.betas, settings.eps)
     if settings.name == "lamb":
@@ -39,20 +39,20 @@ def build_optimizer(recipe: Recipe, model: Module) -> Any:
     return FusedDecoupledAdamW(model.parameters(), *options, settings.weight_decay, decay_vectors)
 
 
-def build_monitors(recipe: Recipe, hardware: Hardware) -> list[Callback]:
+def build_monitors(recipe: Run, hardware: Hardware) -> list[Callback]:
     named = {name: options for name, options in to_plain(recipe.callbacks).items() if options is not None}
     if hardware.device.type == "cpu" and named.pop("memory_monitor", None) is not None:
         notice("callbacks.memory_monitor has no effect: it reads GPU memory, and this run is on a CPU.")
     return [_MONITORS[name](**options) for name, options in named.items()]
 
 
-def build_algorithms(recipe: Recipe) -> list[Algorithm]:
+def build_algorithms(recipe: Run) -> list[Algorithm]:
     """Those that change the model are applied when it is built."""
     clipping = recipe.algorithms.gradient_clipping
     return [algorithms.GradientClipping(**to_plain(clipping))] if clipping else []
 
 
-def check_loggers(recipe: Recipe) -> None:
+def check_loggers(recipe: Run) -> None:
     """wandb would otherwise ask for a key on a terminal that nobody is watching."""
     if not recipe.loggers.wandb:
         return
@@ -63,7 +63,7 @@ def check_loggers(recipe: Recipe) -> None:
         raise UserError("loggers.wandb has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline.")
 
 
-def build_loggers(recipe: Recipe, folder: RunFolder | None, run_id: str) -> list[Any]:
+def build_loggers(recipe: Run, folder: RunFolder | None, run_id: str) -> list[Any]:
     built = []
     if recipe.loggers.wandb:
         options = to_plain(recipe.loggers.wandb)

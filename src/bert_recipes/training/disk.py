@@ -5,7 +5,7 @@ import shutil
 from torch import nn
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Run
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
@@ -22,7 +22,7 @@ def checkpoint_bytes(model: nn.Module, optimizer: Resumable, tokenizer_files: di
     return total
 
 
-def _saves(recipe: Recipe, timeline: Timeline) -> int | None:
+def _saves(recipe: Run, timeline: Timeline) -> int | None:
     """How many checkpoints are still to come. None if that depends on the clock."""
     interval, first, last = timeline.absolute(recipe.save_interval), timeline.start.step, timeline.last_step
     if last == first or not interval.value:
@@ -33,7 +33,7 @@ def _saves(recipe: Recipe, timeline: Timeline) -> int | None:
     return min(after - before + 1, last - first)
 
 
-def check_room(recipe: Recipe, folder: RunFolder, timeline: Timeline, size: int, present: int) -> None:
+def check_room(recipe: Run, folder: RunFolder, timeline: Timeline, size: int, present: int) -> None:
     """`present` checkpoints of this run are there already, and will be pruned in their turn."""
     keep, saves = recipe.save_num_checkpoints_to_keep, _saves(recipe, timeline)
     if folder.store:

@@ -1,28 +1,24 @@
 """Any masked-LM architecture of `transformers`: its config, and the model."""
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from composer import functional as surgery
 from composer.core import Precision
-from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, PretrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from bert_recipes.checkpoints.architectures import Head, first_position, longest_input, operate
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Run
 from bert_recipes.console import notice
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.training.objective import logits_at
 
 _LONGEST_USUAL = 512
-# These number positions from the padding id plus one.
-_OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "ibert", "xmod", "luke")
-
-
-def _first_position(kind: str, pad_id: int) -> int:
-    return (1 if kind == "mpnet" else pad_id) + 1 if any(name in kind for name in _OFFSET_POSITIONS) else 0
 
 
 def config_class(kind: str) -> Any:
@@ -40,15 +36,15 @@ def follow_tokenizer(settings: dict[str, Any], tokenizer: Tokenizer) -> None:
     for role, found in ids.items():
         if found and defaults.get(f"{role}_token_id") is not None:
             settings[f"{role}_token_id"] = found[0]
-    if offset := _first_position(kind, tokenizer.pad_id):
-        earlier = _first_position(kind, settings.get("pad_token_id", 1))
+    if offset := first_position(kind, tokenizer.pad_id):
+        earlier = first_position(kind, settings.get("pad_token_id", 1))
         usable = settings.get("max_position_embeddings", _LONGEST_USUAL + earlier) - earlier
         settings["max_position_embeddings"] = usable + offset
         if offset > _LONGEST_USUAL:
             notice(f"{kind} counts positions from the padding id, {tokenizer.pad_id:,}, so that many rows stay unused.")
 
 
-def encoder_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:
+def encoder_config(recipe: Run, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:
     kind = settings.pop("model_type", "bert")
     defaults = config_class(kind)()
     for name in (name for name in stated if not hasattr(defaults, name)):
@@ -70,47 +66,52 @@ def encoder_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, A
         raise UserError(f"model.model_config does not suit {kind} models: {first_line(error)}.") from None
     if kind != "bert" and (recipe.algorithms.alibi or recipe.algorithms.gated_linear_units):
         raise UserError(f"algorithms.alibi and gated_linear_units work on BERT, not on {kind}. Leave them out.")
-    key, limit = "model.model_config.max_position_embeddings", getattr(config, "max_position_embeddings", None)
-    limit = limit and limit - _first_position(kind, config.pad_token_id)
+    key, limit = "model.model_config.max_position_embeddings", longest_input(config)
     if recipe.algorithms.alibi:
         key, limit = "algorithms.alibi.max_sequence_length", recipe.algorithms.alibi.max_sequence_length
-    for loader in filter(None, (recipe.train_loader, recipe.eval_loader)):
-        if limit is not None and (length := loader.dataset.max_seq_len or 0) > limit:
-            raise UserError(
-                f"max_seq_len is {length}, but the model's position table ends at {limit}. Lower max_seq_len, "
-                f"train from scratch with a larger {key}, or use mosaic_bert, which has no such limit."
-            )
+    if limit is not None and recipe.longest > limit:
+        raise UserError(
+            f"max_seq_len is {recipe.longest}, but the model's position table ends at {limit}. Lower max_seq_len, "
+            f"train from scratch with a larger {key}, or use mosaic_bert, which has no such limit."
+        )
     return config
 
 
-def build_encoder(recipe: Recipe, config: PretrainedConfig, pretrained: bool, precision: str) -> Any:
-    model = _load_or_initialise(recipe, config, pretrained)
+def build_encoder(recipe: Run, config: PretrainedConfig, head: Head, pretrained: bool, precision: str) -> Any:
+    model = _load_or_initialise(recipe, config, head, pretrained)
     # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
-    algorithms = recipe.algorithms
-    if algorithms.alibi:
-        surgery.apply_alibi(model, algorithms.alibi.max_sequence_length)
-    if algorithms.gated_linear_units:
-        surgery.apply_gated_linear_units(model, None, **to_plain(algorithms.gated_linear_units))
-    if algorithms.low_precision_layernorm:
+    operate(model, to_plain(recipe.algorithms))
+    if recipe.algorithms.low_precision_layernorm:
         surgery.apply_low_precision_layernorm(model, Precision(precision))
     return model
 
 
-def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
-    """Freezes what the loss does not reach, which DistributedDataParallel would wait for.
-
-    Gives whether the head is to run on masked positions only, which it can if that gives the same logits.
-    """
-    ids, places = torch.tensor([token_ids, token_ids[::-1]]), torch.tensor([1, len(token_ids) + 2])
-    inputs, kind = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, model.config.model_type
+def freeze_unreached(model: Any, run: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """What the loss does not reach, DistributedDataParallel would wait for. Gives what `run` gave."""
     attention_type = getattr(model.base_model, "attention_type", None)
     try:
-        whole = logits_at(model.eval(), inputs, places, sparse=False)
-        whole.sum().backward()
+        output = run()
+        output.sum().backward()
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        kind = model.config.model_type
         raise UserError(f"This {kind} model does not run: {first_line(error)}. Check model.model_config.") from None
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.grad is not None).grad = None
+    _restore_attention(model, attention_type)
+    return output
+
+
+def _restore_attention(model: Any, attention_type: str | None) -> None:
+    if attention_type and hasattr(model.base_model, "set_attention_type"):  # BigBird drops it on a short input.
+        model.base_model.set_attention_type(attention_type)
+
+
+def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
+    """Whether the head is to run on masked positions only, which it can if that gives the same logits."""
+    ids, places = torch.tensor([token_ids, token_ids[::-1]]), torch.tensor([1, len(token_ids) + 2])
+    inputs, kind = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, model.config.model_type
+    attention_type = getattr(model.base_model, "attention_type", None)
+    whole = freeze_unreached(model, lambda: logits_at(model.eval(), inputs, places, sparse=False))
     if sparse:
         try:
             with torch.no_grad():
@@ -118,13 +119,12 @@ def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
         except Exception:  # Each architecture that cannot has its own way to fail.
             notice(f"The head of {kind} models cannot run on masked positions alone, so it runs on all.")
             sparse = False
-    if attention_type and hasattr(model.base_model, "set_attention_type"):  # BigBird drops it on a short input.
-        model.base_model.set_attention_type(attention_type)
+    _restore_attention(model, attention_type)
     model.train()
     return sparse
 
 
-def baseline_attention(recipe: Recipe, config: PretrainedConfig) -> tuple[str, str]:
+def baseline_attention(recipe: Run, config: PretrainedConfig) -> tuple[str, str]:
     """The `transformers` attention implementation, and the reason."""
     plain = recipe.algorithms.alibi or getattr(config, "position_embedding_type", "absolute") != "absolute"
     if not plain and MODEL_FOR_MASKED_LM_MAPPING[type(config)]._supports_sdpa:
@@ -134,17 +134,17 @@ def baseline_attention(recipe: Recipe, config: PretrainedConfig) -> tuple[str, s
     return "eager", "transformers has no SDPA form of this model's attention"
 
 
-def _load_or_initialise(recipe: Recipe, config: PretrainedConfig, pretrained: bool) -> Any:
+def _load_or_initialise(recipe: Run, config: PretrainedConfig, head: Head, pretrained: bool) -> Any:
     attention = baseline_attention(recipe, config)[0]
     options = {"attn_implementation": attention, "torch_dtype": torch.float32, "trust_remote_code": False}
     if not pretrained:
         try:
-            return AutoModelForMaskedLM.from_config(config, **options)
+            return head.auto.from_config(config, **options)
         except (ValueError, KeyError, TypeError, ImportError, ZeroDivisionError, RuntimeError) as error:
             raise UserError(f"The model cannot be built: {first_line(error)}. Check model.model_config.") from None
     name = recipe.model.pretrained_model_name
     try:
-        model, report = AutoModelForMaskedLM.from_pretrained(name, config=config, output_loading_info=True, **options)
+        model, report = head.auto.from_pretrained(name, config=config, output_loading_info=True, **options)
     except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
         raise UserError(f"The weights of {name} cannot be loaded: {first_line(error)}. Check the name.") from None
     missing = report["missing_keys"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from composer.utils import dist
 
-from bert_recipes.config.schema import Loader, Recipe
+from bert_recipes.config.schema import Loader, Run
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.tensor_memory import keep_freed_memory
@@ -35,7 +35,7 @@ def cores_per_rank() -> int:
     return max(cores // dist.get_local_world_size(), 1)
 
 
-def choose_hardware(recipe: Recipe) -> Hardware:
+def choose_hardware(recipe: Run) -> Hardware:
     gpus, ranks = torch.cuda.device_count(), dist.get_local_world_size()
     if recipe.device == "gpu" and not gpus:
         raise UserError("device=gpu, but PyTorch sees no CUDA device. Check the driver, or pass device=cpu.")
@@ -58,7 +58,7 @@ def choose_hardware(recipe: Recipe) -> Hardware:
     return Hardware(device, "amp_fp16", "this GPU has no bf16, so fp16 with loss scaling")
 
 
-def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
+def prepare_process(recipe: Run, hardware: Hardware) -> None:
     # ALiBi's far attention weights underflow into denormal numbers, which many CPUs handle a hundred times slower.
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:

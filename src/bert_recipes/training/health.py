@@ -19,12 +19,13 @@ class Health:
     average: float = 0.0
     weight: float = 0.0
     lowest: float = math.inf
+    watches_level: bool = True
 
     def observe(self, step: int, loss: float, finite_gradient: bool) -> None:
         self.bad_steps = 0 if math.isfinite(loss) and finite_gradient else self.bad_steps + 1
         if self.bad_steps:
             return
-        if loss:  # A step with no masked token says nothing about the level.
+        if loss and self.watches_level:  # A step with no masked token says nothing about the level.
             self.weight = _MEMORY * self.weight + 1
             capped = min(loss, self.lowest + 3 * RISE)  # So that a short spike, however high, is no lasting rise.
             self.average += (capped - self.average) / self.weight

@@ -6,7 +6,7 @@ import torch
 from composer.core import get_precision_context
 from transformers import PretrainedConfig
 
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Run
 from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
@@ -14,13 +14,13 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.training.encoders import baseline_attention
 from bert_recipes.training.hardware import Hardware
-from bert_recipes.training.objective import MaskedLM, trial_step
+from bert_recipes.training.objective import Objective, trial_step
 
 _COMPILED_TOLERANCE = 0.15  # Of a gradient's norm. Rounding in bf16 stays below it, and a wrong mask does not.
 _LOSS_SCALE = 1024  # Keeps fp16 gradients from underflowing.
 
 
-def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
+def choose_attention(recipe: Run, hardware: Hardware, config: PretrainedConfig) -> None:
     """Puts the choice into `config`."""
     if recipe.model.name == "hf_bert":
         backend, reason = baseline_attention(recipe, config)
@@ -40,7 +40,7 @@ def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfi
     say(f"attention: {backend} ({reason})")
 
 
-def _gradients(objective: MaskedLM, precision: str, batch: Batch) -> list[torch.Tensor]:
+def _gradients(objective: Objective, precision: str, batch: Batch) -> list[torch.Tensor]:
     """Of each weight matrix, without dropout. An untrained model's loss would be the same for almost any mistake."""
     objective.eval()
     try:
@@ -51,9 +51,7 @@ def _gradients(objective: MaskedLM, precision: str, batch: Batch) -> list[torch.
         objective.train()
 
 
-def compile_blocks(
-    recipe: Recipe, hardware: Hardware, objective: MaskedLM, loader: BatchLoader, microbatch: int
-) -> None:
+def compile_blocks(recipe: Run, hardware: Hardware, objective: Objective, loader: BatchLoader, microbatch: int) -> None:
     """Comes after the microbatch is settled, since each trial size would be compiled too."""
     wanted = recipe.model.compile
     if wanted is False or recipe.model.name != "mosaic_bert" or (wanted == "auto" and hardware.device.type == "cpu"):

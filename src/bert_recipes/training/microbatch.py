@@ -2,11 +2,9 @@
 
 import bisect
 import gc
-import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from composer.utils import dist
 
@@ -14,23 +12,15 @@ from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
-from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tensor_memory import estimate_peak
 from bert_recipes.training.hardware import Hardware
 from bert_recipes.training.memory import available_memory
-from bert_recipes.training.objective import MaskedLM, trial_step
+from bert_recipes.training.objective import Objective, trial_step
 from bert_recipes.training.plan import Plan
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
 _SPARE_GPU_MEMORY = 0.05
 _MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
-
-
-def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
-    """Full rows, with as many masked tokens as the draw gives once in a billion batches."""
-    lengths, tokens = [length] * rows, rows * length
-    masked = min(math.ceil(tokens * mask_rate + 6 * math.sqrt(tokens * mask_rate * (1 - mask_rate))), tokens)
-    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), lengths)
 
 
 def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
@@ -58,7 +48,7 @@ def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) 
 
 
 def settle_microbatch(
-    objective: MaskedLM, hardware: Hardware, batch_size: int, batch_of: Callable[[int], Batch]
+    objective: Objective, hardware: Hardware, batch_size: int, batch_of: Callable[[int], Batch]
 ) -> tuple[int, str]:
     """The size, the same on all ranks, and the reason. To be called before the optimizer has any state."""
     weights = sum(p.numel() * p.element_size() for p in objective.parameters() if p.requires_grad)
@@ -86,7 +76,7 @@ def settle_microbatch(
     return size, f"auto: a worst-case batch of this size fits in {where}"
 
 
-def choose_microbatches(plan: Plan, objective: MaskedLM) -> tuple[int, int]:
+def choose_microbatches(plan: Plan, objective: Objective) -> tuple[int, int]:
     """For training and for evaluation."""
     recipe, ranks = plan.recipe, dist.get_world_size()
 
@@ -94,11 +84,7 @@ def choose_microbatches(plan: Plan, objective: MaskedLM) -> tuple[int, int]:
         rows = -(-loader.batching.batch_size // ranks)
         if isinstance(asked, int):
             return min(asked, rows), "as asked" if asked <= rows else f"{asked} was asked, but a rank has only {rows}"
-        dataset = loader.dataset
-        batch_of = partial(
-            worst_case, length=dataset.max_seq_len, mask_rate=dataset.mask_rate, token=plan.tokenizer.mask_id
-        )
-        return settle_microbatch(objective, plan.hardware, min(most or rows, rows), batch_of)
+        return settle_microbatch(objective, plan.hardware, min(most or rows, rows), loader.dataset.worst_case)
 
     # Dropout is drawn a microbatch at a time, so only the same size repeats an interrupted run exactly.
     record = plan.start.own_record

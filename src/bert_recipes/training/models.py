@@ -4,27 +4,24 @@ from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
 
-from bert_recipes.config import schema
+from bert_recipes.checkpoints.architectures import Head
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Recipe
+from bert_recipes.config.schema import Run
 from bert_recipes.console import notice
 from bert_recipes.corpus.tokenizer import Tokenizer
-from bert_recipes.data.locate import Corpus
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
+from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
 from bert_recipes.training.encoders import build_encoder, encoder_config, follow_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
 
 
-def choose_tokenizer(recipe: Recipe, start: Start) -> Tokenizer:
-    """The one that the weights were trained with, else the recipe's, else the corpus's, else BERT's."""
+def stated_tokenizer(recipe: Run, start: Start) -> Tokenizer | None:
+    """The one that the weights were trained with, else the recipe's."""
     named = Tokenizer(recipe.tokenizer_name) if recipe.tokenizer_name else None
-    checkpoint, trained = start.checkpoint, None
-    if checkpoint and checkpoint.tokenizer_files:
-        name = checkpoint.record.tokenizer_name if checkpoint.record else f"the one in {checkpoint.path}"
-        trained = Tokenizer.from_files(name, checkpoint.tokenizer_files)
-    elif not checkpoint and recipe.model.use_pretrained:
+    checkpoint = start.checkpoint
+    trained = checkpoint.tokenizer() if checkpoint else None
+    if not checkpoint and recipe.model.use_pretrained:
         try:
             trained = Tokenizer(str(recipe.model.pretrained_model_name))
         except UserError:
@@ -35,13 +32,10 @@ def choose_tokenizer(recipe: Recipe, start: Start) -> Tokenizer:
             f"tokenizer_name={named.name} does not match the tokenizer that the weights were trained with "
             f"({trained.name}). Leave tokenizer_name unset."
         )
-    dataset = recipe.train_loader.dataset
-    sources: list[schema.Source] = [*dataset.streams.values()] or [dataset]
-    stored = (Corpus(source).tokenizer() for source in sources)
-    return named or trained or next(filter(None, stored), None) or Tokenizer(DEFAULT_TOKENIZER)
+    return named or trained
 
 
-def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
+def _base_settings(recipe: Run, start: Start) -> dict[str, Any]:
     if start.checkpoint and start.checkpoint.model_config:
         return dict(start.checkpoint.model_config)
     if not (name := recipe.model.pretrained_model_name):
@@ -58,7 +52,7 @@ def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
         ) from None
 
 
-def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
+def _keep_trained_architecture(recipe: Run, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
     """Takes out of `stated` what the weights have already settled, or refuses where the user insists on it."""
     checkpoint = start.checkpoint
     where = checkpoint.path if checkpoint else recipe.model.pretrained_model_name
@@ -79,13 +73,13 @@ def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any
         notice(f"{key} is {base[name]} as in the checkpoint, not the recipe's {value}.")
 
 
-def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> bool:
+def _brings_its_tokenizer(recipe: Run, start: Start, tokenizer: Tokenizer) -> bool:
     if start.checkpoint:
         return bool(start.checkpoint.tokenizer_files)
     return recipe.model.use_pretrained and tokenizer.name == recipe.model.pretrained_model_name
 
 
-def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
+def model_config(recipe: Run, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
     model, checkpoint = recipe.model, start.checkpoint
     if checkpoint and checkpoint.model_name != model.name:
         raise UserError(
@@ -136,12 +130,12 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
     return MosaicBertConfig(**known, real_vocab_size=tokenizer.size)
 
 
-def build_model(recipe: Recipe, config: PretrainedConfig, start: Start, precision: str) -> Any:
+def build_model(recipe: Run, config: PretrainedConfig, head: Head, start: Start, precision: str) -> Any:
     """On the CPU, with random or `use_pretrained` weights."""
     if recipe.model.name == "mosaic_bert":
-        model = MosaicBertForMaskedLM(config)
+        model = head.mosaic(config)
     else:
-        model = build_encoder(recipe, config, recipe.model.use_pretrained and not start.checkpoint, precision)
+        model = build_encoder(recipe, config, head, recipe.model.use_pretrained and not start.checkpoint, precision)
     if recipe.model.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{config.model_type} models have no gradient checkpointing. Switch that setting off.")

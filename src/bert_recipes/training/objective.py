@@ -1,6 +1,7 @@
-"""Masked-LM training and evaluation of either kind of model, as Composer wants them."""
+"""Either kind of model as Composer wants it, and the masked-LM objective."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,7 @@ from torchmetrics import Metric
 
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
-from bert_recipes.model import MosaicBertForMaskedLM
-from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.model.modeling import IGNORED_LABEL, MosaicBertPreTrainedModel
 
 _ROWS_OF_LOGITS = 256
 
@@ -52,11 +52,58 @@ def logits_at(model: Any, inputs: dict[str, Tensor], places: Tensor, sparse: boo
         return model(**inputs, return_dict=True).logits[0]
 
 
-class MaskedLM(ComposerModel):
-    """Batches stay on the host until here, where indices are worked out without waiting for the device.
-
-    With `training_length`, a padded model trains on pieces of that length, as Composer's ALiBi does.
+class Objective(ComposerModel):
+    """Predicts at the positions that have a label. Batches stay on the host until here, where indices are worked out
+    without waiting for the device.
     """
+
+    def __init__(self, model: Any, pad_id: int, pin_memory: bool = False) -> None:
+        super().__init__()
+        self.model, self._pad_id, self._pin_memory = model, pad_id, pin_memory
+        self._is_flat = isinstance(model, MosaicBertPreTrainedModel)
+
+    def _to_device(self, array: NDArray[Any]) -> Tensor:
+        tensor, device = torch.from_numpy(array), self.model.device
+        pin = self._pin_memory and device.type == "cuda"
+        return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
+
+    def _usable(self, batch: Batch) -> Batch:
+        if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
+            return Batch(np.array([self._pad_id]), np.array([IGNORED_LABEL]), [1])
+        return batch if getattr(self.model.config, "type_vocab_size", 0) > 1 else replace(batch, segments=None)
+
+    def _flat_states(self, batch: Batch) -> Tensor:
+        """MosaicBERT's final states at the labelled positions."""
+        types = None if batch.segments is None else self._to_device(batch.segments)
+        positions = self._to_device(batch.positions)
+        return self.model._states_at(self._to_device(batch.input_ids), batch.lengths, positions, types)
+
+    def _padded(self, batch: Batch, width: int | None = None) -> tuple[dict[str, Tensor], NDArray[np.int64]]:
+        """A `transformers` model's inputs, and the labelled places in them. With `width`, rows are cut into pieces."""
+        longest = max(batch.lengths)
+        width = min(width or longest, longest)
+        real = np.arange(-(-longest // width) * width) < np.array(batch.lengths)[:, None]
+        real = real.reshape(-1, width)
+        real = real[real[:, 0]]
+        grid = np.full(real.shape, self._pad_id)
+        grid[real] = batch.input_ids
+        inputs = {"input_ids": self._to_device(grid), "attention_mask": self._to_device(real.astype(np.int64))}
+        # Under Composer's ALiBi, the model's own zeros would end with its original position table.
+        if batch.segments is not None or self.model.config.model_type == "bert":
+            types = np.zeros_like(grid)
+            types[real] = 0 if batch.segments is None else batch.segments
+            inputs["token_type_ids"] = self._to_device(types)
+        return inputs, np.flatnonzero(real)[batch.positions]
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return outputs
+
+    def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
+        metric.update(outputs, batch.masked)
+
+
+class MaskedLM(Objective):
+    """With `training_length`, a padded model trains on pieces of that length, as Composer's ALiBi does."""
 
     def __init__(
         self,
@@ -66,54 +113,29 @@ class MaskedLM(ComposerModel):
         training_length: int | None = None,
         sparse: bool = False,
     ) -> None:
-        super().__init__()
-        self.model, self._sparse = model, sparse
-        self._pad_id, self._pin_memory, self._training_length = pad_id, pin_memory, training_length
-
-    def _to_device(self, array: NDArray[Any]) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.model.device
-        pin = self._pin_memory and device.type == "cuda"
-        return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
+        super().__init__(model, pad_id, pin_memory)
+        self._sparse, self._training_length = sparse, training_length
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """At the masked positions: MosaicBERT's final states or a baseline's logits, and the targets."""
-        if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
-            batch = Batch(np.array([self._pad_id]), np.array([IGNORED_LABEL]), [1])
-        positions = np.flatnonzero(batch.labels != IGNORED_LABEL)
-        targets = self._to_device(batch.labels[positions])
-        segments = batch.segments if getattr(self.model.config, "type_vocab_size", 0) > 1 else None
-        if isinstance(self.model, MosaicBertForMaskedLM):
-            input_ids, types = self._to_device(batch.input_ids), None if segments is None else self._to_device(segments)
-            return self.model._masked_states(input_ids, batch.lengths, self._to_device(positions), types), targets
-        longest = max(batch.lengths)
-        width = min(self._training_length or longest, longest) if self.training else longest
-        real = np.arange(-(-longest // width) * width) < np.array(batch.lengths)[:, None]
-        real = real.reshape(-1, width)
-        real = real[real[:, 0]]
-        grid = np.full(real.shape, self._pad_id)
-        grid[real] = batch.input_ids
-        inputs = {"input_ids": self._to_device(grid), "attention_mask": self._to_device(real.astype(np.int64))}
-        # Under Composer's ALiBi, the model's own zeros would end with its original position table.
-        if segments is not None or self._training_length:
-            types_grid = np.zeros_like(grid)
-            types_grid[real] = 0 if segments is None else segments
-            inputs["token_type_ids"] = self._to_device(types_grid)
-        return logits_at(self.model, inputs, self._to_device(np.flatnonzero(real)[positions]), self._sparse), targets
+        batch = self._usable(batch)
+        targets = self._to_device(batch.labels[batch.positions])
+        if self._is_flat:
+            return self._flat_states(batch), targets
+        inputs, places = self._padded(batch, self._training_length if self.training else None)
+        return logits_at(self.model, inputs, self._to_device(places), self._sparse), targets
 
     def forward(self, batch: Batch) -> Tensor:
         """The mean loss of the masked tokens, or 0 if there are none."""
         predicted, targets = self._predict(batch)
-        if isinstance(self.model, MosaicBertForMaskedLM):
+        if self._is_flat:
             return self.model._head.loss(predicted, targets)
         return F.cross_entropy(predicted.float(), targets, reduction="sum") / max(len(targets), 1)
-
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return outputs
 
     def _logits_in_chunks(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         predicted, targets = self._predict(batch)
         for chunk, target in zip(predicted.split(_ROWS_OF_LOGITS), targets.split(_ROWS_OF_LOGITS), strict=True):
-            yield self.model._head(chunk) if isinstance(self.model, MosaicBertForMaskedLM) else chunk, target
+            yield self.model._head(chunk) if self._is_flat else chunk, target
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
         sums = {name: torch.zeros((), dtype=torch.float64, device=self.model.device) for name in ("loss", "accuracy")}
@@ -125,11 +147,8 @@ class MaskedLM(ComposerModel):
     def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
         return {} if is_train else {name: PerMaskedToken(name) for name in ("loss", "accuracy")}
 
-    def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
-        metric.update(outputs, batch.masked)
 
-
-def trial_step(objective: MaskedLM, precision: str, batch: Batch) -> None:
+def trial_step(objective: Objective, precision: str, batch: Batch) -> None:
     """Leaves the model's own gradients alone."""
     with get_precision_context(precision):
         loss = objective(batch)

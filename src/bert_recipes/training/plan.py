@@ -1,30 +1,66 @@
 """All that can be checked and known about a run without building its model or writing anything."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from composer import Callback
 from composer.utils import dist
 from transformers import PretrainedConfig
 
-from bert_recipes.config.schema import Loader, Recipe
+from bert_recipes.checkpoints.architectures import Head
+from bert_recipes.checkpoints.reader import Record
+from bert_recipes.config.schema import Loader, Run
 from bert_recipes.console import say
 from bert_recipes.corpus.tokenizer import Tokenizer
-from bert_recipes.data.dataset import MaskedDataset
-from bert_recipes.data.loader import BatchLoader
+from bert_recipes.data.loader import BatchLoader, Samples
 from bert_recipes.errors import UserError
 from bert_recipes.training import components
 from bert_recipes.training.hardware import Hardware, choose_hardware, describe_hardware, loader_workers, prepare_process
 from bert_recipes.training.kernels import choose_attention
-from bert_recipes.training.models import choose_tokenizer, model_config
-from bert_recipes.training.start import Start, check_optimizer, choose_start, starting_progress
+from bert_recipes.training.models import model_config
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.start import Start, check_optimizer, starting_progress
 from bert_recipes.training.timeline import Timeline
 
-_EVAL_MASK_SEED = 0  # Not the recipe's seed, so that all runs are scored on the same masks.
+Feed = tuple[Samples, Loader]
+
+
+class Job(ABC):
+    """Where pre-training and fine-tuning differ. The methods are called in this order."""
+
+    recipe: Run
+    head: Head
+    scores_loaded_weights = False
+
+    @abstractmethod
+    def start(self) -> Start: ...
+
+    @abstractmethod
+    def tokenizer(self, start: Start) -> Tokenizer: ...
+
+    @abstractmethod
+    def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
+        """For training and for evaluation. What the data settles about the model goes into `config`."""
+
+    @abstractmethod
+    def load(self, plan: "Plan", model: Any) -> None: ...
+
+    @abstractmethod
+    def objective(self, plan: "Plan", model: Any) -> Objective: ...
+
+    def callbacks(self, plan: "Plan", record: Record) -> list[Callback]:
+        return []
+
+    def conclude(self, plan: "Plan") -> None:  # noqa: B027
+        """On rank 0, after the last step. Also where an earlier attempt has taken that step."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    recipe: Recipe
+    job: Job
+    recipe: Run
     hardware: Hardware
     start: Start
     tokenizer: Tokenizer
@@ -34,42 +70,55 @@ class Plan:
     timeline: Timeline
 
 
-def make_plan(recipe: Recipe, once_ranks_meet: Callable[[], None] = lambda: None) -> Plan:
+def make_plan(job: Job, once_ranks_meet: Callable[[], None] = lambda: None) -> Plan:
+    recipe = job.recipe
     hardware = choose_hardware(recipe)
     prepare_process(recipe, hardware)
     once_ranks_meet()
-    components.check_loggers(recipe)
-    start = choose_start(recipe)
+    start, tokenizer, config = check_model(job)
+    describe_hardware(hardware)
+    choose_attention(recipe, hardware, config)
+    return with_data(job, hardware, start, tokenizer, config, job.data(start, tokenizer, config))
+
+
+def check_model(job: Job) -> tuple[Start, Tokenizer, PretrainedConfig]:
+    components.check_loggers(job.recipe)
+    start = job.start()
     if len(set(dist.all_gather_object(start.checkpoint and start.checkpoint.identity))) > 1:
         raise UserError("The ranks find different checkpoints. Put save_folder and load_path where all nodes see them.")
     if start.folder:
         start.folder.check_writable()
-    tokenizer = choose_tokenizer(recipe, start)
-    config = model_config(recipe, start, tokenizer)
-    check_optimizer(recipe, start)
-    describe_hardware(hardware)
-    choose_attention(recipe, hardware, config)
+    tokenizer = job.tokenizer(start)
+    config = model_config(job.recipe, start, tokenizer)
+    check_optimizer(job.recipe, start)
     say(f"tokenizer: {tokenizer.name}, {tokenizer.size:,} tokens")
-    train_loader = _loader(recipe, recipe.train_loader, hardware, tokenizer)
-    eval_loader = _loader(recipe, recipe.eval_loader, hardware, tokenizer) if recipe.eval_loader else None
+    return start, tokenizer, config
+
+
+def with_data(
+    job: Job,
+    hardware: Hardware,
+    start: Start,
+    tokenizer: Tokenizer,
+    config: PretrainedConfig,
+    feeds: tuple[Feed, Feed | None],
+) -> Plan:
+    recipe = job.recipe
+    train_loader = _loader(recipe, feeds[0], hardware, training=True)
+    eval_loader = _loader(recipe, feeds[1], hardware, training=False) if feeds[1] else None
     progress = starting_progress(recipe, start, train_loader.dataset.fingerprint)
     timeline = Timeline(recipe, train_loader.batching, train_loader.dataset.max_seq_len, progress)
     train_loader.step, train_loader.cursor = progress.step, timeline.at(progress.step).cursor
-    return Plan(recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline)
+    return Plan(job, recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline)
 
 
-def _loader(recipe: Recipe, config: Loader, hardware: Hardware, tokenizer: Tokenizer) -> BatchLoader:
-    training = config is recipe.train_loader
-    mask_seed = recipe.seed if training else _EVAL_MASK_SEED
-    dataset = MaskedDataset(config.dataset, tokenizer, mask_seed, float(recipe.store_timeout.value))
-    dataset.describe("train" if training else "eval")
+def _loader(recipe: Run, feed: Feed, hardware: Hardware, training: bool) -> BatchLoader:
     return BatchLoader(
-        dataset,
-        config,
+        *feed,
         global_batch_size=(not training and recipe.global_eval_batch_size) or recipe.global_train_batch_size,
         training=training,
         max_batches=recipe.train_subset_num_batches if training else recipe.eval_subset_num_batches,
         rank=dist.get_global_rank(),
         ranks=dist.get_world_size(),
-        workers=loader_workers(config, hardware),
+        workers=loader_workers(feed[1], hardware),
     )

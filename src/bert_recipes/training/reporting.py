@@ -16,6 +16,7 @@ from bert_recipes.console import say
 from bert_recipes.training.callbacks import Due
 from bert_recipes.training.timeline import Timeline
 
+_UNSHOWN = ("step", "samples", "distinct_predictions")
 _ALREADY_REPORTED = ("time/", "loss/train/", "metrics/", "trainer/")
 
 
@@ -46,6 +47,17 @@ def lines_up_to(text: str, step: int) -> str:
 def has_evaluation(text: str, step: int) -> bool:
     lines = map(json.loads, lines_up_to(text, step).splitlines())
     return any(line["step"] == step and "eval_loss" in line for line in lines)
+
+
+def evaluation_scores(state: State) -> dict[str, float]:
+    scores = {name: float(value) for name, value in state.eval_metric_values.items()}
+    return {**scores, "samples": int(state.eval_timestamp.sample)}
+
+
+def describe_scores(scores: dict[str, Any]) -> str:
+    shown = {name: math.nan if value is None else value for name, value in scores.items() if name not in _UNSHOWN}
+    parts = [f"{name} {value:{'.2%' if name.startswith('accuracy') else '.4f'}}" for name, value in shown.items()]
+    return f"{'  '.join(parts)}  ({scores['samples']:,} samples)"
 
 
 class Reporter(Callback):
@@ -99,8 +111,7 @@ class Reporter(Callback):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
-        loss, accuracy = (float(state.eval_metric_values[name]) for name in ("loss", "accuracy"))
-        samples = int(state.eval_timestamp.sample)
-        self._write({"step": step, "eval_loss": loss, "eval_accuracy": accuracy, "eval_samples": samples})
+        scores = evaluation_scores(state)
+        self._write({"step": step, **{f"eval_{name}": value for name, value in scores.items()}})
         if self._console:
-            say(f"step {step:,}  validation loss {loss:.4f}  accuracy {accuracy:.2%}  ({samples:,} samples)")
+            say(f"step {step:,}  validation {describe_scores(scores)}")

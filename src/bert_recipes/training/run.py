@@ -1,16 +1,15 @@
-"""A pre-training run: everything is checked first, then the Trainer is built, and only then is anything written."""
+"""A run: everything is checked first, then the Trainer is built, and only then is anything written."""
 
 from composer import State
 from composer.utils import dist
 
 from bert_recipes.checkpoints.folder import LATEST, METRICS, RunFolder
-from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.watch import Watch
 from bert_recipes.training.assembly import build_trainer
 from bert_recipes.training.guards import Stopper
-from bert_recipes.training.plan import Plan, make_plan
+from bert_recipes.training.plan import Job, Plan, make_plan
 from bert_recipes.training.reporting import has_evaluation
 from bert_recipes.training.saving import Saver
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
@@ -18,9 +17,9 @@ from bert_recipes.training.summary import check_steps_left, describe_end, descri
 _LEAST_RESCUE_SECONDS = 300
 
 
-def train(recipe: Recipe, watch: Watch) -> None:
-    plan = make_plan(recipe, watch.join_ranks)
-    start, timeline = plan.start, plan.timeline
+def train(job: Job, watch: Watch) -> None:
+    plan = make_plan(job, watch.join_ranks)
+    recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     check_steps_left(recipe, start, timeline)
     has_steps, evaluates_first = timeline.last_step > timeline.start.step, _evaluates_first(plan)
     if has_steps:
@@ -35,6 +34,8 @@ def train(recipe: Recipe, watch: Watch) -> None:
             trainer.eval()
         if has_steps:
             trainer.fit()
+    if dist.get_global_rank() == 0:
+        job.conclude(plan)
     dist.barrier()
     watch.finish()
     dist.barrier()
@@ -51,7 +52,7 @@ def _evaluates_first(plan: Plan) -> bool:
     if plan.eval_loader is None:
         return False
     if not (start.restarted and start.folder):
-        return bool(start.checkpoint or plan.recipe.model.use_pretrained)
+        return plan.job.scores_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
     owed = [False]
     if dist.get_global_rank() == 0 and start.own_record and start.own_record.evaluation_due:
         owed = [not has_evaluation(start.folder.read_text(METRICS), plan.timeline.start.step)]
@@ -62,7 +63,7 @@ def _evaluates_first(plan: Plan) -> bool:
 def _take_folder(plan: Plan, folder: RunFolder, watch: Watch) -> None:
     if dist.get_global_rank() == 0:
         watch.cleanup.enter_context(folder.claimed())
-        folder.drop_staged()
+        folder.free_scratch()
         if plan.start.restarted and plan.start.checkpoint:
             folder.tidy(plan.start.checkpoint)
         if folder.read_text(FAILURE_FILE):

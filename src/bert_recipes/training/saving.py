@@ -118,7 +118,7 @@ class Saver(Callback):
             if (old := self.replaces.pop()) != name:
                 self.folder.remove(old)
         logger.upload_file(name, self.folder.local / name, overwrite=True)  # For wandb's log_artifacts.
-        self.folder.drop_staged()
+        self.folder.free_scratch()
         self.slowest_save = max(self.slowest_save, time.monotonic() - began)
         say(f"saved {self.folder.location}/{name}")
 

@@ -9,7 +9,7 @@ from typing import Any
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import Checkpoint, Origin, Record
 from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Recipe, Run
 from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
 from bert_recipes.training.timeline import Progress
@@ -40,21 +40,34 @@ def choose_start(recipe: Recipe) -> Start:
     if folder is None or not folder.traces():
         return Start(folder)
     if not recipe.autoresume:
-        _check_overwrite(recipe, folder)
+        check_overwrite(recipe, folder)
         return Start(folder)
     newest = folder.newest()
     assert newest
+    _refuse_finetuned(newest)
     if trained_length(newest) not in (None, _length(recipe)):
         raise UserError(
             f"{folder.location} holds a run at max_seq_len {trained_length(newest)}, not {_length(recipe)}. "
             f"To continue it at the new length, add load_path={newest.path}. {NEW_RUN}"
         )
-    return _restart(folder, newest)
+    return restart(folder, newest)
+
+
+def _refuse_finetuned(checkpoint: Checkpoint | None) -> None:
+    if checkpoint and checkpoint.record and checkpoint.record.is_finetuning:
+        raise UserError(
+            f"{checkpoint.path} is from fine-tuning, and has no masked-LM head to pre-train with. "
+            f"Start from the checkpoint that it came from. {NEW_RUN}"
+        )
+
+
+def absolute(location: str) -> str:
+    return location if "://" in location else str(Path(location).absolute())
 
 
 def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) -> Start:
-    source = open_checkpoint(load_path)
-    path = load_path if "://" in load_path else str(Path(load_path).absolute())
+    source, path = open_checkpoint(load_path), absolute(load_path)
+    _refuse_finetuned(source)
     origin = Origin(path, source.identity, _mode(recipe, source)) if source else None
     # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
     while folder and (newest := folder.newest()):
@@ -63,12 +76,12 @@ def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) ->
         if trained_length(newest) == _length(recipe) and not begins_anew:
             if _began_from(newest, path, origin, is_source):
                 if recipe.autoresume:
-                    return _restart(folder, newest)
-                _check_overwrite(recipe, folder)
+                    return restart(folder, newest)
+                check_overwrite(recipe, folder)
                 if not is_source:
                     break
             if is_source and origin and origin.mode == "resume":
-                return _restart(folder, newest, origin)
+                return restart(folder, newest, origin)
         folder = folder.child(f"phase{_phase(newest) + 1}-{_length(recipe)}")
     if source is None or origin is None:
         raise UserError(
@@ -98,12 +111,12 @@ def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source:
     return same_path
 
 
-def _restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
+def restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
     earlier = newest.record.origins if newest.record else []
     return Start(folder, "resume", newest, restarted=True, phase=_phase(newest), origins=(*earlier, *origins))
 
 
-def _check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
+def check_overwrite(recipe: Run, folder: RunFolder) -> None:
     if "://" in folder.location:
         raise UserError(f"{folder.location} already holds checkpoints. Pass autoresume=true to continue. {NEW_RUN}")
     if not recipe.save_overwrite:
@@ -113,8 +126,8 @@ def _check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
         )
 
 
-def _length(recipe: Recipe) -> int | None:
-    return recipe.train_loader.dataset.max_seq_len
+def _length(recipe: Run) -> int | None:
+    return recipe.train_loader.dataset.max_seq_len if isinstance(recipe, Recipe) else recipe.max_seq_len
 
 
 def _phase(checkpoint: Checkpoint) -> int:
@@ -123,7 +136,7 @@ def _phase(checkpoint: Checkpoint) -> int:
 
 def trained_length(checkpoint: Checkpoint) -> int | None:
     if checkpoint.record:
-        return checkpoint.record.recipe["train_loader"]["dataset"]["max_seq_len"]
+        return checkpoint.record.length
     # The original pads every sample to the full length, and Composer counts the padding.
     tokens, samples = (int(checkpoint.timestamp.get(unit, 0)) for unit in ("token", "sample"))
     return tokens // samples if tokens and samples and tokens % samples == 0 else None
@@ -155,7 +168,7 @@ def _stored_progress(checkpoint: Checkpoint) -> Progress:
     return Progress(step, samples, slots, epoch + Fraction(part), Cursor(epoch))
 
 
-def check_optimizer(recipe: Recipe, start: Start) -> None:
+def check_optimizer(recipe: Run, start: Start) -> None:
     if start.checkpoint is None or start.mode == "weights":
         return
     record, path = start.checkpoint.record, start.checkpoint.path
@@ -166,13 +179,13 @@ def check_optimizer(recipe: Recipe, start: Start) -> None:
         )
 
 
-def keeps_data_position(recipe: Recipe, start: Start) -> bool:
+def keeps_data_position(recipe: Run, start: Start) -> bool:
     checkpoint = start.checkpoint
     ours = start.mode == "resume" and checkpoint is not None and checkpoint.record is not None
     return ours and checkpoint is not None and trained_length(checkpoint) == _length(recipe)
 
 
-def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Progress:
+def starting_progress(recipe: Run, start: Start, data_fingerprint: str) -> Progress:
     checkpoint = start.checkpoint
     if start.mode != "resume" or checkpoint is None:
         return Progress()
@@ -189,7 +202,7 @@ def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Pr
     return progress
 
 
-def changed_keys(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+def changed_keys(recipe: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each key that differs from the checkpoint's recipe."""
     if checkpoint.record is None:
         return {}

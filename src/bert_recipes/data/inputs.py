@@ -1,0 +1,60 @@
+"""Texts, pairs and words to a model's sequences. Fine-tuning and prediction both come here, so that they agree."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bert_recipes.corpus.tokenizer import Tokenizer
+
+_TEXTS_AT_ONCE = 4096
+
+
+@dataclass(slots=True)
+class Encoded:
+    ids: NDArray[np.int32]
+    second_from: int  # Where segment 1 begins. The length, if there is none.
+    places: Sequence[int] = (0,)  # The positions to predict at.
+    is_cut: bool = False
+
+    @property
+    def segments(self) -> NDArray[np.int64]:
+        return (np.arange(len(self.ids)) >= self.second_from).astype(np.int64)
+
+
+def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], longest: int) -> Iterator[Encoded]:
+    """A row is a text or a pair. What is too long loses its end, the longer text of a pair first."""
+    has_segments = "token_type_ids" in tokenizer.pretrained.model_input_names
+    for start in range(0, len(rows), _TEXTS_AT_ONCE):
+        chunk = [row[0] if len(row) == 1 else tuple(row) for row in rows[start : start + _TEXTS_AT_ONCE]]
+        for encoding in tokenizer.pretrained(chunk, truncation=True, max_length=longest).encodings:
+            ids = np.array(encoding.ids, np.int32)
+            second_from = encoding.type_ids.index(1) if has_segments and 1 in encoding.type_ids else len(ids)
+            yield Encoded(ids, second_from, is_cut=bool(encoding.overflowing))
+
+
+def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int) -> list[Encoded]:
+    """With a place at each word's first token. A long sentence takes several sequences, so no word is left out."""
+    pieces = tokenizer.encode([f" {word}" if number else word for number, word in enumerate(words)])
+    # For a word that the normalizer removes whole.
+    nothing = np.array([tokenizer.mask_id if tokenizer.unknown_id < 0 else tokenizer.unknown_id])
+    return in_windows(tokenizer, [piece if len(piece) else nothing for piece in pieces], longest)
+
+
+def in_windows(tokenizer: Tokenizer, words: Sequence[NDArray[np.integer]], longest: int) -> list[Encoded]:
+    room, windows, used = tokenizer.room(longest), [], 0
+    for word in words:
+        if not windows or used + len(word) > room:
+            windows.append([word[:room]])
+            used = len(word)
+        else:
+            windows[-1].append(word)
+            used += len(word)
+    encoded = []
+    for window in windows:
+        ids = tokenizer.frame(np.concatenate(window)).astype(np.int32)
+        places = [*itertools.accumulate(map(len, window[:-1]), initial=len(tokenizer.prefix))]
+        encoded.append(Encoded(ids, len(ids), places))
+    return encoded

@@ -1,0 +1,1 @@
+"""Fine-tuning on labelled data, through the same Trainer as pre-training."""

@@ -1,0 +1,59 @@
+"""A fine-tuning recipe's data: the training sheet first, then those for evaluation."""
+
+import dataclasses
+import random
+
+from bert_recipes.config.finetuning import as_list
+from bert_recipes.config.schema import Finetuning
+from bert_recipes.console import notice, say
+from bert_recipes.errors import UserError
+from bert_recipes.labelled.columns import Wanted
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.sources import read_file, read_hub
+
+_HELD_OUT = 0.1
+
+
+def _read(recipe: Finetuning) -> list[Sheet]:
+    labels = tuple(as_list(recipe.label_column))
+    wanted = Wanted(recipe.text_column, recipe.text_pair_column, labels, recipe.task == "token_classification")
+    if recipe.dataset:
+        splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
+        return read_hub(
+            recipe.dataset, recipe.data_subset, splits, wanted, len(splits) < 2 and not recipe.eval_fraction
+        )
+    names = [str(recipe.train_file), *as_list(recipe.eval_file)]
+    try:
+        return [read_file(name, recipe.encoding or "utf-8", wanted) for name in names]
+    except UserError as error:  # The readers advise in the converter's terms.
+        raise UserError(str(error).replace("--encoding ", "encoding=")) from None
+
+
+def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
+    """The same rows for any seed, so that runs compare. Copies of a text stay on one side."""
+    texts = sorted({str(row.texts) for row in sheet.rows})
+    if len(texts) < 2:
+        raise UserError(f"{sheet.name} has too few rows to hold some out. Add more, or pass eval_file.")
+    held = set(random.Random(0).sample(texts, min(max(round(len(texts) * fraction), 1), len(texts) - 1)))
+    train, evaluation = ([row for row in sheet.rows if (str(row.texts) in held) == side] for side in (False, True))
+    notice(f"No evaluation data is named, so {len(evaluation):,} rows of {sheet.name} are held out for it.")
+    return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation)]
+
+
+def load_sheets(recipe: Finetuning) -> list[Sheet]:
+    sheets = _read(recipe)
+    sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT)
+    train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
+    for sheet in sheets:
+        say(
+            f"{'train' if sheet is train else 'eval'}: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})"
+        )
+        if len(sheet.columns.texts) != len(train.columns.texts):
+            raise UserError(
+                f"{train.name} has {train.columns}, but {sheet.name} has {sheet.columns}. Give both the same columns."
+            )
+        if empty := [row.where for row in sheet.rows if any(not str(text or "").strip() for text in row.texts)]:
+            notice(f"{len(empty):,} row(s) have an empty text. {empty[0]} is the first.")
+        if sheet is not train and (shared := sum(str(row.texts) in seen for row in sheet.rows)) > len(sheet.rows) / 100:
+            notice(f"{shared:,} rows of {sheet.name} are also in the training data, which flatters its scores.")
+    return sheets

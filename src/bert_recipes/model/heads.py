@@ -1,0 +1,124 @@
+"""MosaicBERT with the heads for fine-tuning. They take and give what BERT's do."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.modeling_outputs import QuestionAnsweringModelOutput, SequenceClassifierOutput, TokenClassifierOutput
+
+from .configuration import MosaicBertConfig
+from .modeling import MosaicBertModel, MosaicBertPreTrainedModel, wants_hidden_states
+
+
+def _dropout(config: MosaicBertConfig) -> nn.Dropout:
+    rate = getattr(config, "classifier_dropout", None)
+    return nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
+
+
+def sequence_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:
+    """The mean over rows. With no `problem_type`, it is told from the labels, as transformers does."""
+    if problem_type == "regression" or (problem_type is None and logits.shape[1] == 1):
+        return F.mse_loss(logits.float(), labels.float().view_as(logits))
+    if problem_type == "multi_label_classification" or (problem_type is None and labels.is_floating_point()):
+        return F.binary_cross_entropy_with_logits(logits.float(), labels.float())
+    return F.cross_entropy(logits.float(), labels.view(-1))
+
+
+class MosaicBertForSequenceClassification(MosaicBertPreTrainedModel):
+    """It reads each row's first token, so the last block's tail runs on that token alone."""
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.bert = MosaicBertModel(config, add_pooling_layer=True)
+        self.dropout = _dropout(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def _head(self, states: Tensor) -> Tensor:
+        return self.classifier(self.dropout(self.bert._pool(states)))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> SequenceClassifierOutput:
+        keep_all = wants_hidden_states(self.config, output_attentions, output_hidden_states)
+        x, layout = self.bert._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        first = layout.first_tokens()
+        states = self.bert.encoder(x, layout.rows, None if keep_all else first, keep_all)
+        logits = self._head(states[-1][first] if keep_all else states[-1])
+        output = SequenceClassifierOutput(
+            loss=None if labels is None else sequence_loss(logits, labels, self.config.problem_type),
+            logits=logits,
+            hidden_states=tuple(map(layout.restore, states)) if keep_all else None,
+        )
+        return self._result(output, return_dict)
+
+
+class MosaicBertForTokenClassification(MosaicBertPreTrainedModel):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.bert = MosaicBertModel(config)
+        self.dropout = _dropout(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def _head(self, states: Tensor) -> Tensor:
+        return self.classifier(self.dropout(states))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> TokenClassifierOutput:
+        inputs = (input_ids, attention_mask, token_type_ids, inputs_embeds, output_attentions, output_hidden_states)
+        encoded = self.bert(*inputs, return_dict=True)
+        logits = self._head(encoded.last_hidden_state)
+        loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+        return self._result(TokenClassifierOutput(loss, logits, encoded.hidden_states), return_dict)
+
+
+class MosaicBertForQuestionAnswering(MosaicBertPreTrainedModel):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config)
+        self.bert = MosaicBertModel(config)
+        self.qa_outputs = nn.Linear(config.hidden_size, 2)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        start_positions: Tensor | None = None,
+        end_positions: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> QuestionAnsweringModelOutput:
+        inputs = (input_ids, attention_mask, token_type_ids, inputs_embeds, output_attentions, output_hidden_states)
+        encoded = self.bert(*inputs, return_dict=True)
+        starts, ends = (logits.contiguous() for logits in self.qa_outputs(encoded.last_hidden_state).unbind(2))
+        loss: Any = None
+        if start_positions is not None and end_positions is not None:
+            beyond = starts.shape[1]  # An answer outside this window does not count.
+            loss = sum(
+                F.cross_entropy(logits.float(), places.view(-1).clamp(0, beyond), ignore_index=beyond) / 2
+                for logits, places in ((starts, start_positions), (ends, end_positions))
+            )
+        return self._result(QuestionAnsweringModelOutput(loss, starts, ends, encoded.hidden_states), return_dict)
