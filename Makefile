@@ -33,11 +33,12 @@ lint: $(READY)
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
 
-# The model alone, on a stack that Composer does not allow.
-test-transformers5: | $(BIN)/uv
+# The model and its exports on a stack that Composer does not allow, in an environment without this package.
+test-transformers5: $(READY)
 	$(PYTHON) -m venv .venv/transformers5
-	.venv/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" einops pytest
+	.venv/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers pytest
 	PYTHONPATH=src .venv/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
+	OTHER_PYTHON=$(CURDIR)/.venv/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
 
 lock: | $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.10 \

@@ -1,7 +1,9 @@
-"""`make demo`: both phases of pre-training, on the English that ships with Python. Nothing is downloaded."""
+"""`make demo`: from text to a filled mask, on the English that ships with Python. Nothing is downloaded."""
 
 import ast
+import csv
 import json
+import random
 import re
 import shlex
 import shutil
@@ -36,6 +38,17 @@ def write_text() -> None:
     (FOLDER / "python.txt").write_text("\n".join(documents) + "\n", "utf-8")
 
 
+def write_labelled() -> None:
+    """Is a sentence from the language reference, or from a docstring of the library?"""
+    sides = {"reference": topics.values(), "library": module_texts()}
+    rows = []
+    for label, texts in sides.items():
+        sentences = {" ".join(found.split()) for text in texts for found in re.findall(r"[A-Z][^.]{40,200}\.", text)}
+        rows += [(sentence, label) for sentence in random.Random(0).sample(sorted(sentences), 600)]
+    with (FOLDER / "labelled.csv").open("w", encoding="utf-8", errors="ignore", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+
+
 def run(title: str, command: str) -> None:
     print(f"\n== {title}\n$ {command}", flush=True)
     program, *arguments = shlex.split(command)
@@ -56,6 +69,7 @@ def main() -> None:
     MARKER.touch()
     print("== Collecting Python's documentation", flush=True)
     write_text()
+    write_labelled()
     run(
         "A tokenizer for it",
         "bert-recipes tokenizer --dataset demo/python.txt --out demo/tokenizer --vocab_size 2048 --lowercase",
@@ -71,10 +85,17 @@ def main() -> None:
         "composer -n 1 main.py yamls/test/demo.yaml load_path=demo/run/latest-rank0.pt max_seq_len=512 "
         "global_train_batch_size=4 max_duration=150ba optimizer.lr=1e-3",
     )
+    run(
+        "Fine-tuning: does a sentence come from the language reference or from the library?",
+        "python main.py yamls/finetuning/classification.yaml load_path=demo/run/phase2-512 "
+        "train_file=demo/labelled.csv eval_fraction=0.2 max_duration=2ep optimizer.lr=5e-4 save_folder=demo/classifier",
+    )
+    run("Export", "bert-recipes export demo/run/phase2-512 demo/model")
+    run("Filling a mask", "bert-recipes predict demo/model 'Return the [MASK] of the file.'")
     first, second = validation_losses("run"), validation_losses("run/phase2-512")
     print(f"\nValidation loss at 128 tokens: {' -> '.join(f'{loss:.2f}' for loss in first)}")
     print(f"Validation loss at 512 tokens: {' -> '.join(f'{loss:.2f}' for loss in second)}")
-    print(f"The checkpoints are in {FOLDER}/run. The README shows the same steps for your own text.")
+    print(f"The runs and the exported model are in {FOLDER}/. The README shows the same steps for your own text.")
 
 
 if __name__ == "__main__":

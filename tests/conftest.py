@@ -20,7 +20,18 @@ import uuid
 import boto3
 import pytest
 import torch
-from helpers import convert, make_documents, make_tokenizer, write_lines
+from helpers import (
+    convert,
+    finetune,
+    labelled_rows,
+    make_documents,
+    make_tokenizer,
+    tagged_sentences,
+    train,
+    write_conll,
+    write_csv,
+    write_lines,
+)
 from hypothesis import settings
 from moto.server import ThreadedMotoServer
 
@@ -90,3 +101,17 @@ def s3(monkeypatch):
 def bucket(s3):
     resource = boto3.resource("s3", endpoint_url=os.environ["S3_ENDPOINT_URL"])
     return resource.create_bucket(Bucket=f"test-{uuid.uuid4().hex}")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus):
+    """A folder with the runs `pretrained`, `classifier` and `tagger`, and the labelled data of the last two."""
+    folder = tmp_path_factory.mktemp("trained")
+    for split, count, seed in (("train", 64, 0), ("dev", 21, 1)):
+        write_csv(folder / f"{split}.csv", labelled_rows(count, seed))
+        write_conll(folder / f"{split}.conll", tagged_sentences(count, seed))
+    train(f"data_local={corpus}", "device=cpu", "max_duration=2ba", f"save_folder={folder}/pretrained")
+    for run, kind, recipe in (("classifier", "csv", "classification"), ("tagger", "conll", "token-classification")):
+        files = [f"train_file={folder}/train.{kind}", f"eval_file={folder}/dev.{kind}", f"save_folder={folder}/{run}"]
+        finetune(folder / "pretrained", *files, "max_duration=4ep", recipe=recipe)
+    return folder

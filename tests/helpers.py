@@ -1,5 +1,6 @@
 """What the tests share. Commands run in this process where they can, since importing the stack takes seconds."""
 
+import csv
 import json
 import os
 import random
@@ -130,3 +131,45 @@ def tree(folder):
 
 def command(*arguments):
     main([str(argument) for argument in arguments])
+
+
+def labelled_rows(count, seed=0):
+    """A text is `low` if its words are from the first ten, and else `high`."""
+    rng = random.Random(seed)
+    labels = [("low", "high")[number % 2] for number in range(count)]
+    words = {"low": WORDS[:10], "high": WORDS[10:20]}
+    return [(" ".join(rng.choices(words[label], k=rng.randint(2, 12))), label) for label in labels]
+
+
+def write_csv(path, rows, header=("text", "label"), **dialect):
+    with Path(path).open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, **dialect).writerows([header, *rows] if header else rows)
+    return path
+
+
+def tagged_sentences(count, seed=0):
+    """`w1 w2` is a person, and `w3` a place."""
+    rng = random.Random(seed)
+    parts = [[("w1", "B-PER"), ("w2", "I-PER")], [("w3", "B-LOC")], [("w4", "O")], [("[w5]", "O")], [("w6", "O")]]
+    return [[word for part in rng.choices(parts, k=rng.randint(1, 8)) for word in part] for _ in range(count)]
+
+
+def write_conll(path, sentences):
+    return write_lines(Path(path), [line for words in sentences for line in (*map("\t".join, words), "")])
+
+
+FAST = ["device=cpu", "optimizer.lr=5e-3", "global_train_batch_size=8", "log_to_console=false"]
+
+
+def finetune(source, *overrides, recipe="classification"):
+    train(f"load_path={source}", *FAST, *overrides, recipe=recipe)
+
+
+def results(folder="runs/classification"):
+    return json.loads((Path(folder) / "results.json").read_text("utf-8"))
+
+
+def predictions(capsys, *arguments):
+    capsys.readouterr()
+    command("predict", *arguments, "--json")
+    return [json.loads(line)["prediction"] for line in capsys.readouterr().out.splitlines()]

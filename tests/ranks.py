@@ -15,7 +15,7 @@ from bert_recipes.training.callbacks import StepSetup
 from bert_recipes.training.objective import MaskedLM
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["bert_recipes.training.run", "bert_recipes.cli.train", "pytest"])
+CONTEXT.set_forkserver_preload(["bert_recipes.jobs", "bert_recipes.training.run", "bert_recipes.cli.train", "pytest"])
 
 
 def free_port():
@@ -76,15 +76,15 @@ def _rank(arguments, environment, folder, log, fault):
     os.dup2(descriptor, 2)
     if fault:
         fault.install()
-    run_rank(["test/main", *arguments])
+    run_rank(arguments)
 
 
 def job_in(folder, arguments):
     folder.mkdir()
-    _rank(arguments, {}, folder, "log", None)
+    _rank(["test/main", *arguments], {}, folder, "log", None)
 
 
-def run_ranks(*arguments, ranks=2, fault=None, nodes=False):
+def run_ranks(*arguments, ranks=2, fault=None, nodes=False, recipe="test/main"):
     """Each rank's exit status, and each one's output. With `nodes`, every rank has a disk of its own."""
     shared = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     processes, logs = [], [Path(f"rank{rank}.log").absolute() for rank in range(ranks)]
@@ -94,7 +94,13 @@ def run_ranks(*arguments, ranks=2, fault=None, nodes=False):
         place = (0, 1, rank) if nodes else (rank, ranks, 0)
         own = dict(zip(("LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"), map(str, place), strict=True))
         environment = {**shared, **own, "RANK": str(rank), "TMPDIR": str(folder)}
-        job = ([*map(str, arguments)], environment, folder, log, fault if fault and fault.rank == rank else None)
+        job = (
+            [recipe, *map(str, arguments)],
+            environment,
+            folder,
+            log,
+            fault if fault and fault.rank == rank else None,
+        )
         processes.append(CONTEXT.Process(target=_rank, args=job))
         processes[-1].start()
     try:

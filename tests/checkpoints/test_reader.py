@@ -3,14 +3,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from composer import Trainer
+from composer.metrics import LanguageCrossEntropy
 from composer.models import HuggingFaceModel
 from composer.optim import DecoupledAdamW
-from helpers import ROOT, make_tokenizer, metrics, refusal, state, train
+from helpers import ROOT, command, finetune, make_tokenizer, metrics, predictions, refusal, state, train
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, BertConfig
 
+from bert_recipes.checkpoints.sources import restore
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 
 
@@ -86,7 +89,7 @@ def test_no_code_runs_from_a_checkpoint(data, capsys):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda content: content["bert_recipes"].update(format_version=2), "format_version 2"),
+        (lambda content: content["bert_recipes"].update(format_version=3), "format_version 3"),
         (lambda content: content["state"]["model"].pop("model.bert.encoder.layer.0.mlp.wo.bias"), "lacks 1 of"),
         (lambda content: content["state"].pop("optimizers"), "has only weights"),
         (lambda content: content["state"].pop("model"), "no model weights"),
@@ -105,3 +108,37 @@ def test_a_cut_checkpoint_is_named(data, capsys, size):
     train(*data, "max_duration=1ba", "save_folder=first")
     Path("cut.pt").write_bytes(Path("first/latest-rank0.pt").read_bytes()[:size])
     assert "cut.pt" in refusal(capsys, train, *data, "load_path=cut.pt")
+
+
+def test_a_checkpoint_of_format_1_resumes_and_predicts(data, capsys):
+    old = Path(__file__).with_name("v1") / "ep0-ba2-rank0.pt"
+    train(*data, f"load_path={old}")
+    assert "data position\n  reset: nothing" in capsys.readouterr().out
+    assert [line["step"] for line in metrics("runs/test")] == list(range(3, 11))
+    assert len(predictions(capsys, old, "w1 [MASK]")[0]) == 5
+
+
+def test_a_checkpoint_of_the_original_recipe_is_exported_and_tuned(stock, trained):
+    """Its Composer pickled metrics, and its config is a BERT's from before the table was padded."""
+    content = torch.load(stock, weights_only=False)
+    content["state"]["train_metrics"] = {"accuracy": torchmetrics.Accuracy("binary"), "loss": LanguageCrossEntropy()}
+    content["state"]["integrations"]["huggingface"]["model"]["config"]["content"].update(
+        model_type="bert", vocab_size=98
+    )
+    torch.save(content, "original.pt")
+    command("export", "original.pt", "out")
+    key = "bert.embeddings.word_embeddings.weight"
+    table = content["state"]["model"][f"model.{key}"]
+    assert torch.equal(load_file("out/model.safetensors")[key], table)
+    finetune("original.pt", f"train_file={trained}/train.csv", "max_duration=1ba")  # The rate is 0.
+    padded = state("runs/classification")["model"][f"model.{key}"]
+    assert len(padded) == 128
+    assert torch.equal(padded[:100], table)
+
+
+def test_bare_weights_tell_their_own_sizes(tokenizer_dir, capsys):
+    model = MosaicBertForMaskedLM(MosaicBertConfig(100, None, 128, 2, 2, 24)).eval()
+    torch.save(model.state_dict(), "bare.pt")
+    ids = torch.tensor([[2, 9, 4, 3]])
+    assert torch.equal(restore("bare.pt", str(tokenizer_dir)).model(ids).logits, model(ids).logits)
+    assert "has no config" in capsys.readouterr().err

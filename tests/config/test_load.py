@@ -7,7 +7,7 @@ from bert_recipes.config.durations import Duration
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.config.parsing import all_keys
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import Finetuning, Recipe
 from bert_recipes.errors import UserError
 
 MINIMAL = "max_duration: 5ba\nglobal_train_batch_size: 4\ndata_local: here\n"
@@ -18,9 +18,10 @@ def write(text, name="recipe.yaml", encoding="utf-8"):
     return name
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if "glue" not in name])
 def test_a_shipped_recipe_loads_quietly_saves_and_survives_being_written_out(name, capsys):
-    recipe = load_recipe(name, ["load_path=ckpt"] if "512" in name else [])
+    needed = ["load_path=ckpt"] * ("512" in name or "finetuning" in name) + ["train_file=a"] * ("finetuning" in name)
+    recipe = load_recipe(name, needed)
     assert capsys.readouterr().err == ""
     assert recipe.autoresume
     assert recipe.run_name in recipe.save_folder
@@ -37,9 +38,10 @@ def test_the_base_recipe_is_the_published_one():
     assert rates == [0.3, 0.15]
 
 
-def test_every_key_is_documented():
-    manual = (ROOT / "docs/recipes.md").read_text("utf-8")
-    assert [key for key in all_keys(Recipe) if key.rpartition(".")[2] + "`" not in manual] == []
+@pytest.mark.parametrize(("kind", "pages"), [(Recipe, ["recipes"]), (Finetuning, ["recipes", "finetuning"])])
+def test_every_key_is_documented(kind, pages):
+    manual = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
+    assert [key for key in all_keys(kind) if key.rpartition(".")[2] + "`" not in manual] == []
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from bert_recipes.training import kernels
 from bert_recipes.training.hardware import Hardware
 from bert_recipes.training.objective import MaskedLM
 from bert_recipes.training.plan import make_plan
+from bert_recipes.training.pretraining import PreTraining
 
 
 @pytest.fixture
@@ -95,6 +96,6 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, c
     assert symptom in refusal(capsys, train, *data, "model.compile=true")
     recipe = load_recipe("test/main", [*data, "model.compile=auto"])
     objective, as_if_gpu = tiny("sdpa"), Hardware(torch.device("cuda"), "fp32", "")
-    kernels.compile_blocks(recipe, as_if_gpu, objective, make_plan(recipe).train_loader, 4)
+    kernels.compile_blocks(recipe, as_if_gpu, objective, make_plan(PreTraining(recipe)).train_loader, 4)
     assert symptom in capsys.readouterr().err
     assert objective(random_batch(0)).isfinite()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import BertConfig, BertForMaskedLM
 
+from bert_recipes.data.masking import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.tensor_memory import PeakTracker, estimate_peak
 from bert_recipes.training import memory, microbatch
@@ -48,7 +49,7 @@ def test_fake_tensors_count_what_real_ones_do(kind):
         if kind == "mosaic_bert"
         else BertForMaskedLM(BertConfig(**sizes))
     )
-    objective, batch = MaskedLM(model, 0), microbatch.worst_case(6, 64, 0.3, 4)
+    objective, batch = MaskedLM(model, 0), worst_case(6, 64, 0.3, 4)
     generator = torch.get_rng_state()
     estimate = estimate_peak(lambda: trial_step(objective, "fp32", batch))
     assert torch.equal(torch.get_rng_state(), generator)

@@ -19,14 +19,12 @@ from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoi
 from bert_recipes.console import notice
 from bert_recipes.durable import flush_to_disk, replacing
 from bert_recipes.errors import UserError
+from bert_recipes.runlog import METRICS
 from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.store import Store, reaching
 
 LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"
-RESULTS = "results.json"
-METRICS = "metrics.jsonl"
-RECIPE = "recipe.yaml"
 _REMOTE_LATEST = f"{LATEST}.symlink"  # Composer's stand-in for a link.
 _CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
 
@@ -43,7 +41,7 @@ def _by_step(names: list[str]) -> list[str]:
 def _open_file(location: str) -> Checkpoint | None:
     if "://" not in location:
         return read_checkpoint(Path(location)) if Path(location).exists() else None
-    from composer.utils import get_file  # It takes seconds, which prediction from a local file does without.
+    from composer.utils import get_file
 
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "checkpoint.pt")

@@ -40,8 +40,8 @@ def _from_hub(name: str) -> Checkpoint:
                 break
     except Exception as error:  # The hub's client, requests and the file system each raise their own kinds.
         raise NoSuchModel(
-            f"{name} is no checkpoint or folder here, and the hub does not give it ({first_line(error)[:200]}). "
-            "Check the path or the id."
+            f"{name} does not exist here, and the hub does not give it ({type(error).__name__}). "
+            "Check the path, or the id and that the hub can be reached."
         ) from None
     return read_checkpoint(folder, name)
 
@@ -53,7 +53,7 @@ def is_hub_id(location: str) -> bool:
 
 def open_model(location: str) -> Checkpoint:
     """A run's folder stands for its best checkpoint if it has one, and else for its newest."""
-    location = location if "://" in location else str(Path(location).expanduser())
+    location = str(Path(location).expanduser()) if location.startswith("~") else location
     checkpoint = _from_hub(location) if is_hub_id(location) else open_checkpoint(location)
     record = checkpoint.record if checkpoint else None
     if not location.endswith((".pt", ".symlink")) and (checkpoint is None or (record and record.is_finetuning)):

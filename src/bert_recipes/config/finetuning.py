@@ -1,7 +1,5 @@
 """What one key of a fine-tuning recipe means for another."""
 
-import codecs
-
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.resolve import expand, resolve_run, resolve_tokenizer
 from bert_recipes.config.schema import Finetuning
@@ -65,7 +63,11 @@ def _check_data(recipe: Finetuning) -> None:
         _refuse(recipe, "on problem_type=regression", "labels")
     if recipe.labels and len({*recipe.labels}) < len(recipe.labels):
         raise UserError("labels names one label twice. Give each once.")
+    check_encoding(recipe.encoding or "utf-8")
+
+
+def check_encoding(name: str) -> None:
     try:
-        codecs.lookup(recipe.encoding or "utf-8")
+        "".encode(name)
     except LookupError:
-        raise UserError(f"There is no encoding '{recipe.encoding}'. Give one such as cp1252 or utf-16-le.") from None
+        raise UserError(f"There is no encoding '{name}'. Give one such as cp1252 or utf-16-le.") from None

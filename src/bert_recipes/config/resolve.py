@@ -174,7 +174,8 @@ def expand(recipe: Run, key: str, path: str | None) -> str | None:
         path = path.format(run_name=recipe.run_name, rank=0)
     except (KeyError, IndexError, ValueError):
         raise UserError(f"{key} is '{path}', but only {{run_name}} and {{rank}} can be filled in.") from None
-    return path if "://" in path else str(Path(path).expanduser())
+    is_marked_local = key == "load_path" and path.startswith("./")  # Without the dot it could be a hub id.
+    return path if "://" in path or is_marked_local else str(Path(path).expanduser())
 
 
 def _resolve_loading(recipe: Recipe) -> None:

@@ -33,6 +33,7 @@ def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], longest: i
             ids = np.array(encoding.ids, np.int32)
             second_from = encoding.type_ids.index(1) if has_segments and 1 in encoding.type_ids else len(ids)
             yield Encoded(ids, second_from, is_cut=bool(encoding.overflowing))
+    tokenizer.pretrained.backend_tokenizer.no_truncation()  # It would be saved with the tokenizer.
 
 
 def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int) -> list[Encoded]:

@@ -32,6 +32,7 @@ from bert_recipes.training.start import NEW_RUN, Start
 
 class FineTuning(Job):
     recipe: Finetuning
+    copies_of_weights = 2  # The best checkpoint, and the next one while it is written.
     _labels: Labels
 
     def __init__(self, recipe: Finetuning) -> None:

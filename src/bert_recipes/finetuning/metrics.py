@@ -66,7 +66,7 @@ def distinct_predictions(predicted: Tensor, targets: Tensor, begins: Tensor) -> 
 
 
 class Collected(Metric):
-    """Puts each prediction at its target's index, so that every row counts once and in order, on any number of ranks."""
+    """Puts each prediction at its target's index, so that every row counts once and in order on any rank count."""
 
     predicted: Tensor
     seen: Tensor

@@ -24,10 +24,11 @@ def _check_same_run(recipe: Finetuning, newest: Checkpoint) -> None:
             raise UserError(f"The run that wrote {newest.path} has {key}={record.recipe[key]}. Restore that. {NEW_RUN}")
     began = record.origins[0] if record.origins else None
     if began and recipe.load_path:
+        named_alike = began.path in (recipe.load_path, absolute(recipe.load_path))
         try:
-            is_same = open_model(recipe.load_path).identity == began.identity
+            is_same = open_model(began.path if named_alike else recipe.load_path).identity == began.identity
         except NoSuchModel:  # It need not outlast the first checkpoint.
-            is_same = _path(recipe.load_path) == began.path
+            is_same = named_alike
     else:
         is_same = not began and not recipe.load_path
     if not is_same:

@@ -74,7 +74,12 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
         f"{table.path} begins with {first_line}, which are not the usual column names. If that is its header, set "
         "text_column=NAME and label_column=NAME. If it has none, number them, as in text_column=2 label_column=1."
     )
-    if len(columns) not in (2, 3) or wanted.unlabelled:
+    if wanted.unlabelled:
+        raise UserError(
+            f"{table.path} begins with {first_line}, which is no usual name for a column of texts. "
+            "Set text_column=NAME, or for a file with no header text_column=1."
+        )
+    if len(columns) not in (2, 3):
         raise ask
     label, texts = columns[by_size[0]], sorted(by_size[1:], key=int)
     is_text = [any(" " in cell or not cell.isascii() for cell in columns[name]) for name in texts]

@@ -45,9 +45,8 @@ def load_sheets(recipe: Finetuning) -> list[Sheet]:
     sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT)
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:
-        say(
-            f"{'train' if sheet is train else 'eval'}: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})"
-        )
+        role = "train" if sheet is train else "eval"
+        say(f"{role}: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})")
         if len(sheet.columns.texts) != len(train.columns.texts):
             raise UserError(
                 f"{train.name} has {train.columns}, but {sheet.name} has {sheet.columns}. Give both the same columns."

@@ -1,14 +1,18 @@
 """Which reader a file of labelled data gets, and hub data sets."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bert_recipes.config.finetuning import check_encoding
 from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.columns import Wanted, choose_columns
 from bert_recipes.labelled.conll import read_conll
 from bert_recipes.labelled.delimited import cells_of, read_delimited, table_with_header
 from bert_recipes.labelled.rows import Sheet, pick
+from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.files import file_kind
 from bert_recipes.readers.records import json_records
 from bert_recipes.readers.sources import VALIDATION_NAMES
@@ -32,6 +36,19 @@ def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
     if not sheet.rows:
         raise UserError(f"{name} has no rows. Give a file with a text and a label in each.")
     return sheet
+
+
+def read_texts(name: str, encoding: str, column: str | None, pair_column: str | None) -> list[tuple[str, ...]]:
+    """For prediction: a plain file's lines, or a table's texts or pairs."""
+    check_encoding(encoding)
+    path, wanted = Path(name).expanduser(), Wanted(column, pair_column, unlabelled=True)
+    if path.is_file() and file_kind(path) in ("text", None) and not wanted.named:
+        return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
+    try:
+        rows = read_file(name, encoding, wanted).rows
+    except UserError as error:  # The readers advise in a recipe's terms.
+        raise UserError(re.sub(r"(text_column)=", r"--\1 ", str(error))) from None
+    return [tuple(text_of(text, row.where) for text in row.texts) for row in rows]
 
 
 def _has_a_sentence_a_row(path: Path, encoding: str, wanted: Wanted) -> bool:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from composer.utils import S3ObjectStore, maybe_create_object_store_from_uri, parse_uri
-
 from bert_recipes.errors import UserError
 from bert_recipes.stores.outages import patiently, unreachable
 
@@ -30,6 +28,9 @@ class Store:
 
     def __init__(self, location: str) -> None:
         self.location, self.patience = location.rstrip("/"), 0.0
+        # Composer takes seconds to import, which a command on local files does without.
+        from composer.utils import S3ObjectStore, maybe_create_object_store_from_uri, parse_uri
+
         self.prefix = parse_uri(self.location + "/")[2]
         self._objects = self._ask(lambda: maybe_create_object_store_from_uri(location))
         self.can_delete = isinstance(self._objects, S3ObjectStore)  # Composer's interface has no way to.

@@ -9,13 +9,13 @@ import torch
 from composer import Evaluator, Event, Trainer
 from composer.utils import dist, reproducibility
 
-from bert_recipes.checkpoints.folder import METRICS, RECIPE
 from bert_recipes.checkpoints.reader import Record
 from bert_recipes.checkpoints.weights import load_moments
 from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import parse, to_plain
 from bert_recipes.config.schema import ModelConfig, Recipe
 from bert_recipes.console import notice, say
+from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Due, StepSetup, every
 from bert_recipes.training.disk import check_room, checkpoint_bytes
@@ -26,7 +26,7 @@ from bert_recipes.training.microbatch import choose_microbatches
 from bert_recipes.training.models import build_model
 from bert_recipes.training.objective import Objective, data_spec
 from bert_recipes.training.plan import Plan
-from bert_recipes.training.reporting import Reporter, lines_up_to
+from bert_recipes.training.reporting import Reporter
 from bert_recipes.training.saving import Retention, Saver
 
 
@@ -37,7 +37,8 @@ def build_trainer(plan: Plan) -> Trainer:
     retention = _retention(plan) if dist.get_global_rank() == 0 else None
     if start.folder and retention:
         size = checkpoint_bytes(objective, optimizer, plan.tokenizer.to_files())
-        check_room(recipe, start.folder, timeline, size, len({*retention.names} - {*retention.spared}))
+        beside = plan.job.copies_of_weights * sum(parameter.nbytes for parameter in objective.parameters())
+        check_room(recipe, start.folder, timeline, size, len({*retention.names} - {*retention.spared}), beside)
     microbatch, eval_microbatch = choose_microbatches(plan, objective)
     compile_blocks(recipe, plan.hardware, objective, plan.train_loader, microbatch)
     if start.checkpoint and start.mode != "weights":
@@ -149,7 +150,8 @@ def _prepare_folder(plan: Plan) -> None:
     folder = plan.start.folder
     if folder and dist.get_global_rank() == 0:
         earlier = folder.read_text(METRICS) if plan.start.restarted else ""
-        folder.write_text(METRICS, lines_up_to(earlier, plan.timeline.start.step))
+        kept = lines_up_to(earlier, plan.timeline.start.step)
+        folder.write_text(METRICS, "".join(json.dumps(line) + "\n" for line in kept))
         effective = copy.deepcopy(plan.recipe)  # A checkpoint's sizes may have taken the place of the recipe's.
         stated = [name for name, value in to_plain(effective.model.model_config).items() if value is not None]
         effective.model.model_config = parse(ModelConfig, {name: getattr(plan.config, name) for name in stated})

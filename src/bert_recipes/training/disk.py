@@ -33,8 +33,11 @@ def _saves(recipe: Run, timeline: Timeline) -> int | None:
     return min(after - before + 1, last - first)
 
 
-def check_room(recipe: Run, folder: RunFolder, timeline: Timeline, size: int, present: int) -> None:
-    """`present` checkpoints of this run are there already, and will be pruned in their turn."""
+def check_room(recipe: Run, folder: RunFolder, timeline: Timeline, size: int, present: int, beside: int) -> None:
+    """`present` checkpoints of this run are there already, and will be pruned in their turn.
+
+    `beside` is the bytes that the job writes apart from those.
+    """
     keep, saves = recipe.save_num_checkpoints_to_keep, _saves(recipe, timeline)
     if folder.store:
         count, fix = min(1, 1 if saves is None else saves), "Make room, or point TMPDIR at a larger disk"
@@ -46,8 +49,9 @@ def check_room(recipe: Run, folder: RunFolder, timeline: Timeline, size: int, pr
     usage = shutil.disk_usage(folder.local)
     if not usage.total:
         return notice(f"The disk of {folder.local} does not tell its size. Checkpoints need {amount(count * size)}.")
-    room = f"{count:,} x {amount(size)} = {amount(count * size)}, and {folder.local} has {amount(usage.free)} free"
-    if count * size > usage.free:
+    needed, more = count * size + beside, f" + {amount(beside)}" if beside else ""
+    room = f"{count:,} x {amount(size)}{more} = {amount(needed)}, and {folder.local} has {amount(usage.free)} free"
+    if needed > usage.free:
         raise UserError(f"There is too little disk space: checkpoints need {room}. {fix}.")
     say(f"disk: checkpoints need {room}")
     if saves is None and keep < 0 and not folder.store:

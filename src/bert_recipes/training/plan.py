@@ -33,6 +33,7 @@ class Job(ABC):
     recipe: Run
     head: Head
     scores_loaded_weights = False
+    copies_of_weights = 0  # That the disk must hold, beside the checkpoints.
 
     @abstractmethod
     def start(self) -> Start: ...

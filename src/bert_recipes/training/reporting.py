@@ -11,8 +11,9 @@ from composer.loggers import LoggerDestination
 from composer.utils import dist
 
 from bert_recipes.checkpoints.files import disk_errors
-from bert_recipes.checkpoints.folder import METRICS, RunFolder
+from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.console import say
+from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks import Due
 from bert_recipes.training.timeline import Timeline
 
@@ -30,23 +31,6 @@ class MonitorValues(LoggerDestination):
         for name, value in metrics.items():
             if not name.startswith(_ALREADY_REPORTED) or name == "time/remaining_estimate":
                 self.values[name] = float(value)
-
-
-def lines_up_to(text: str, step: int) -> str:
-    """Drops the steps that a restart will take again, and a line that was cut short."""
-    kept = []
-    for line in text.splitlines():
-        try:
-            if json.loads(line)["step"] <= step:
-                kept.append(line + "\n")
-        except (ValueError, KeyError, TypeError):
-            continue
-    return "".join(kept)
-
-
-def has_evaluation(text: str, step: int) -> bool:
-    lines = map(json.loads, lines_up_to(text, step).splitlines())
-    return any(line["step"] == step and "eval_loss" in line for line in lines)
 
 
 def evaluation_scores(state: State) -> dict[str, float]:

@@ -3,14 +3,14 @@
 from composer import State
 from composer.utils import dist
 
-from bert_recipes.checkpoints.folder import LATEST, METRICS, RunFolder
+from bert_recipes.checkpoints.folder import LATEST, RunFolder
 from bert_recipes.console import say
+from bert_recipes.runlog import METRICS, parse_log
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.watch import Watch
 from bert_recipes.training.assembly import build_trainer
 from bert_recipes.training.guards import Stopper
 from bert_recipes.training.plan import Job, Plan, make_plan
-from bert_recipes.training.reporting import has_evaluation
 from bert_recipes.training.saving import Saver
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
 
@@ -55,7 +55,8 @@ def _evaluates_first(plan: Plan) -> bool:
         return plan.job.scores_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
     owed = [False]
     if dist.get_global_rank() == 0 and start.own_record and start.own_record.evaluation_due:
-        owed = [not has_evaluation(start.folder.read_text(METRICS), plan.timeline.start.step)]
+        evaluated = [line["step"] for line in parse_log(start.folder.read_text(METRICS)) if "eval_loss" in line]
+        owed = [plan.timeline.start.step not in evaluated]
     dist.broadcast_object_list(owed)
     return owed[0]
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from composer import Callback, Logger, State
 
-from bert_recipes.checkpoints.folder import METRICS, RunFolder, step_of
+from bert_recipes.checkpoints.folder import RunFolder, step_of
 from bert_recipes.checkpoints.reader import Record
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
+from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks import Due
 from bert_recipes.training.health import Health
 from bert_recipes.training.timeline import Timeline

@@ -1,0 +1,26 @@
+"""`bert-recipes export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.errors import UserError
+
+SOURCES = "a checkpoint, a run's folder, a model folder or a hub id"
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = Parser(prog=prog, description="Write a Hugging Face folder, load it again, and compare its outputs.")
+    parser.add_argument("checkpoint", help=SOURCES)
+    parser.add_argument("out", help="a new or empty folder")
+    parser.add_argument("--onnx", action="store_true", help="add model.onnx, checked with onnxruntime")
+    parser.add_argument("--tokenizer", help="for a checkpoint that has none")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    with user_errors():
+        args = parser.parse_args(argv)
+        if "://" in args.out:
+            raise UserError(f"{args.out} is no local folder. Export to one, and upload that.")
+
+        from bert_recipes.inference.export import export
+
+        export(args.checkpoint, Path(args.out).expanduser(), args.tokenizer, args.onnx, args.overwrite)

@@ -1,0 +1,109 @@
+"""`bert-recipes predict`."""
+
+import contextlib
+import json
+import os
+import sys
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from bert_recipes.cli.export import SOURCES
+from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.console import notice, print_line
+from bert_recipes.errors import UserError
+from bert_recipes.readers.records import storable
+
+if TYPE_CHECKING:
+    from bert_recipes.inference.predictor import Predictor
+
+_TEXTS_AT_ONCE = 2048
+
+
+def count(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def add_model_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--task", choices=["fill-mask", "classify", "tag", "embed"], help="the default is what its head is for")
+    add("--tokenizer", help="for a checkpoint that has none")
+    add("--batch_size", type=count, default=32)
+    add("--max_seq_len", type=count, help="the default is what it was fine-tuned at, or the most that it takes")
+    add("--device", choices=["cpu", "gpu"], help="the default is a GPU if there is one")
+
+
+def load_predictor(args: Namespace) -> "Predictor":
+    import torch
+
+    from bert_recipes.checkpoints.sources import restore
+    from bert_recipes.inference.predictor import Predictor
+
+    if args.device == "gpu" and not torch.cuda.is_available():
+        raise UserError("--device gpu, but PyTorch sees no CUDA device. Check the driver, or leave it out.")
+    torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
+    device = "cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu"
+    with contextlib.redirect_stdout(sys.stderr):
+        return Predictor(restore(args.checkpoint, args.tokenizer), args.task, device, args.batch_size, args.max_seq_len)
+
+
+def _parser(prog: str) -> Parser:
+    parser = Parser(prog=prog, description="Fill masks, classify, tag or embed.")
+    add = parser.add_argument
+    add("checkpoint", help=SOURCES)
+    add("texts", nargs="*", default=[], metavar="text", help="write [MASK] for a word to fill in")
+    add("--pair", action="append", help="a text's second text; give it once for each")
+    add("--file", help="a text a line (- for stdin), or CSV, TSV, JSON Lines or Parquet")
+    add("--text_column", help="in --file; the default is found by its name")
+    add("--text_pair_column")
+    add("--encoding", help="of --file; the default is UTF-8")
+    add("--top_k", type=count, help="the number of candidates or classes to show")
+    add("--json", action="store_true", help="print a line of JSON for each input instead of a table")
+    add_model_flags(parser)
+    return parser
+
+
+def _texts(args: Namespace) -> list[tuple[str, ...]]:
+    if bool(args.texts) == bool(args.file):
+        raise UserError("Give either texts as arguments, or --file.")
+    is_table = args.file not in (None, "-")
+    for flag in ("text_column", "text_pair_column", "encoding"):
+        if getattr(args, flag) and not is_table:
+            raise UserError(f"--{flag} is for a --file. Leave it out.")
+    if args.pair and len(args.pair) != len(args.texts):
+        raise UserError("Give one --pair for each text among the arguments.")
+    if is_table:
+        from bert_recipes.labelled.sources import read_texts
+
+        return read_texts(args.file, args.encoding or "utf-8", args.text_column, args.text_pair_column)
+    if args.file:
+        return [(storable(line.strip()),) for line in sys.stdin if line.strip()]
+    if len(args.texts) == 1 and os.path.isfile(args.texts[0]):  # noqa: PTH113 (Path raises on a long text.)
+        notice(f"'{args.texts[0]}' is taken as a text. To read that file, pass --file.")
+    return [tuple(map(storable, text)) for text in zip(args.texts, *filter(None, [args.pair]), strict=True)]
+
+
+def _as_json(text: Sequence[str], result: Any) -> str:
+    line = {**dict(zip(("text", "text_pair"), text, strict=False)), "prediction": result}
+    return json.dumps(line, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    with user_errors():
+        args = _parser(prog).parse_intermixed_args(argv)
+        texts, predictor = _texts(args), load_predictor(args)
+        if args.top_k and predictor.task in ("tag", "embed"):
+            raise UserError(f"--top_k has no effect on --task {predictor.task}. Leave it out.")
+
+        from bert_recipes.inference.tables import as_table
+
+        step = _TEXTS_AT_ONCE if args.json else max(len(texts), 1)
+        for start in range(0, len(texts), step):
+            chunk = texts[start : start + step]
+            results = predictor(chunk, args.top_k, first=start + 1)
+            lines = (_as_json(text, result) for text, result in zip(chunk, results, strict=True))
+            print_line("\n".join(lines) if args.json else as_table(predictor.task, chunk, results), sys.stdout)
+        if predictor.rows_cut:
+            notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.longest} tokens. See --max_seq_len.")

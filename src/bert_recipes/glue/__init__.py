@@ -1,0 +1,1 @@
+"""The GLUE benchmark, as a set of ordinary fine-tuning runs."""

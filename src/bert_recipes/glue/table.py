@@ -1,0 +1,43 @@
+"""The scores of a suite. They are those of each job's last step, as the published ones are, and not of its best."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from bert_recipes.glue.runner import results_of
+from bert_recipes.glue.suite import Job
+
+FORMAT_VERSION = 1
+
+
+def _spread(values: Sequence[float]) -> dict[str, float | None]:
+    return {"mean": statistics.mean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
+
+
+def summarise(jobs: Sequence[Job], finished: Sequence[Job]) -> dict[str, Any]:
+    """In points. A task's score is the mean of its metrics, and an undefined correlation counts as 0."""
+    tasks = {}
+    for task in dict.fromkeys(job.task for job in jobs if job in finished):
+        own = [job for job in jobs if job.task == task and job in finished]
+        last = [results_of(job)["last"] for job in own]
+        metrics = {name: [100 * (scores.get(name) or 0) for scores in last] for name in own[0].metrics}
+        scores = [statistics.mean(values) for values in zip(*metrics.values(), strict=True)]
+        tasks[task] = {
+            **_spread(scores),
+            "seeds": {str(job.seed): score for job, score in zip(own, scores, strict=True)},
+            "metrics": {name: _spread(values) for name, values in metrics.items()},
+        }
+    unfinished = [job.name for job in jobs if job not in finished]
+    average = None if unfinished else statistics.mean(task["mean"] for task in tasks.values())
+    return {"format_version": FORMAT_VERSION, "tasks": tasks, "average": average, "unfinished": unfinished}
+
+
+def as_table(summary: dict[str, Any]) -> str:
+    rows = []
+    for name, task in summary["tasks"].items():
+        metrics = ", ".join(f"{metric} {value['mean']:.1f}" for metric, value in task["metrics"].items())
+        rows.append([name, len(task["seeds"]), task["mean"], task["std"], metrics])
+    rows.append([f"average of {len(rows)}", None, summary["average"]])
+    return tabulate(rows, ("task", "seeds", "mean", "std", "metrics"), floatfmt=".1f", missingval="-")

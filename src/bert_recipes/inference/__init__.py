@@ -1,0 +1,1 @@
+"""Using a trained model: export, prediction and serving."""

@@ -1,0 +1,152 @@
+"""A trained model as a Hugging Face folder, which is loaded again and compared before it gets its name."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from bert_recipes import model as mosaic
+from bert_recipes.checkpoints.architectures import HEADS
+from bert_recipes.checkpoints.reader import EXPORT_VERSION, RECORD_KEY
+from bert_recipes.checkpoints.sources import Trained, restore
+from bert_recipes.console import notice, say
+from bert_recipes.errors import UserError, first_line
+from bert_recipes.inference.card import model_card
+from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
+
+TOLERANCE = 1e-5
+_CONFIGURATION, _MODELING = "configuration_mosaic_bert", "modeling_mosaic_bert"
+_PARTS = ("products", "ops", "attention", "backends", "layouts", "modeling", "heads")  # Each needs only earlier ones.
+_MOSAIC_LENGTH = 2048  # What the tokenizer cuts to, if it is asked to cut. The model has no limit.
+_PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
+
+
+def model_code() -> dict[str, str]:
+    """In two files, since transformers copies only the modules that the main one imports directly."""
+    folder = Path(mosaic.__file__).parent
+    parts = [(folder / f"{name}.py").read_text("utf-8") for name in _PARTS]
+    joined = "\n\n".join(re.sub(r"^from \.\w+ import (\([^)]*\)|.*)\n", "", part, flags=re.MULTILINE) for part in parts)
+    opening = '"""MosaicBERT: the modules of bert_recipes.model, joined."""\n\n'
+    return {
+        f"{_CONFIGURATION}.py": (folder / "configuration.py").read_text("utf-8"),
+        f"{_MODELING}.py": f"{opening}from .{_CONFIGURATION} import MosaicBertConfig\n\n{joined}",
+    }
+
+
+def _update_json(path: Path, **values: Any) -> None:
+    content = {**json.loads(path.read_text("utf-8")), **values}
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+
+def _write(trained: Trained, folder: Path) -> None:
+    is_mosaic = trained.source.model_name == "mosaic_bert"
+    trained.model.save_pretrained(folder)
+    settings: dict[str, Any] = {RECORD_KEY: {**trained.usage, "format_version": EXPORT_VERSION}}
+    if is_mosaic:
+        classes = {f"AutoModel{head.suffix}": f"{_MODELING}.{head.mosaic.__name__}" for head in HEADS.values()}
+        settings["auto_map"] = {"AutoConfig": f"{_CONFIGURATION}.MosaicBertConfig", **classes}
+        for name, text in model_code().items():
+            (folder / name).write_text(text, "utf-8")
+    if is_mosaic and trained.tokenizer:  # Without it, `pipeline` loads no tokenizer for a type that it does not know.
+        settings["tokenizer_class"] = type(trained.tokenizer.pretrained).__name__
+    _update_json(folder / "config.json", **settings)
+    if trained.tokenizer:
+        tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.save_pretrained(folder, legacy_format=False)
+        longest = trained.longest_input or max(_MOSAIC_LENGTH, trained.usage.get("max_seq_len", 0))
+        # Stated outright, since the default inputs differ between the releases of transformers.
+        _update_json(folder / "tokenizer_config.json", model_max_length=longest, model_input_names=input_names(trained))
+    (folder / "README.md").write_text(model_card(trained), "utf-8")
+
+
+def _verify(trained: Trained, folder: Path) -> float:
+    """Loads it as a user would. The code that it runs is this package's own, just written."""
+
+    def fail(problem: str) -> UserError:
+        return UserError(f"The export of {trained.source.path} failed its check, so nothing is written: {problem}.")
+
+    loaded, report = trained.head.auto.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    spared = ("pooler.",) if getattr(trained.model, "pooler", True) is None else ()
+    for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
+        if keys := [key for key in report[kind] if not str(key).startswith(spared)]:
+            raise fail(f"it has {kind.replace('_', ' ')}, such as {keys[0]}")
+    inputs: dict[str, Tensor] = trial_inputs(trained, (23, 7, 16))
+    with torch.no_grad():
+        gap = largest_gap(outputs_of(loaded, inputs), outputs_of(trained.model, inputs), inputs)
+    if not gap <= TOLERANCE:
+        raise fail(f"its outputs differ from the source's by {gap:.2g}, or are not finite")
+    if trained.tokenizer:
+        again = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if again(*_PROBE).input_ids != trained.tokenizer.pretrained(*_PROBE).input_ids:
+            raise fail("its tokenizer gives other ids")
+    return gap
+
+
+def _check_destination(out: Path, overwrite: bool) -> None:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file. Name a new or empty folder.")
+    if out.is_dir() and any(not path.name.startswith(".") and path.name != "lost+found" for path in out.iterdir()):
+        config = out / "config.json"
+        if not (config.is_file() and f'"{RECORD_KEY}"' in config.read_text("utf-8", "replace")):
+            raise UserError(f"{out} holds files that are no earlier export. Name a new or empty folder.")
+        if not overwrite:
+            raise UserError(f"{out} holds an earlier export. Pass --overwrite to replace it, or name another folder.")
+
+
+@contextlib.contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """`out` may be a mount point, so files are moved into it. config.json, which makes it a model, comes last."""
+    is_new = not out.exists()
+    # transformers keeps a copy of remote code under its folder's name, so that name is the code's own.
+    name = "mosaic_bert_" + hashlib.sha256(repr(model_code()).encode()).hexdigest()[:12]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for leftover in out.glob(".export-*"):
+            shutil.rmtree(leftover)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as scratch:
+            yield Path(scratch, name)
+            for pattern in ("config.json", "model*.safetensors*", "model.onnx*", "*_mosaic_bert.py", "tokenizer*.json"):
+                for old in out.glob(pattern):
+                    old.unlink()
+            for path in sorted(Path(scratch, name).iterdir(), key=lambda path: path.name == "config.json"):
+                path.chmod(out.stat().st_mode & 0o666)  # safetensors writes for its owner alone.
+                path.replace(out / path.name)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{out} cannot be written: {first_line(error)}. Make room, or name another folder.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            if is_new:
+                out.rmdir()
+
+
+def export(location: str, out: Path, tokenizer: str | None = None, onnx: bool = False, overwrite: bool = False) -> None:
+    _check_destination(out, overwrite)
+    trained = restore(location, tokenizer)
+    if surgery := trained.source.surgery:
+        raise UserError(
+            f"{trained.source.path} is a BERT changed by Composer's {' and '.join(surgery)}, which no class of "
+            "transformers matches, so it cannot be exported. Fine-tuning and prediction take it as it is."
+        )
+    if trained.tokenizer is None:
+        notice(f"{trained.source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
+    with _staged(out) as folder:
+        _write(trained, folder)
+        say(f"checked: loaded again, no key is missing and outputs differ by {_verify(trained, folder):.1g}")
+        if onnx:
+            from bert_recipes.inference.onnx_graph import write_onnx
+
+            say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / 'model.onnx'):.1g}")
+    say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")

@@ -1,0 +1,114 @@
+import statistics
+from pathlib import Path
+
+import pytest
+from helpers import command, labelled_rows, refusal, results, write_csv
+
+from bert_recipes.glue import runner
+from bert_recipes.glue.suite import load_suite
+
+ORIGINAL, OUT = Path(__file__).with_name("original.yaml"), Path("local-finetune-checkpoints/original")
+PUBLISHED = {
+    "mnli": (5e-5, 5e-6, 48, "3ep", 1, None),
+    "qqp": (3e-5, 3e-6, 16, "5ep", 1, None),
+    "qnli": (1e-5, 1e-6, 16, "10ep", 1, None),
+    "sst2": (3e-5, 3e-6, 16, "3ep", 3, None),
+    "cola": (5e-5, 5e-6, 32, "10ep", 4, None),
+    "rte": (1e-5, 1e-5, 16, "3ep", 5, "mnli"),
+    "mrpc": (8e-5, 8e-6, 32, "10ep", 5, "mnli"),
+    "stsb": (3e-5, 3e-6, 32, "10ep", 5, "mnli"),
+}
+
+
+@pytest.mark.parametrize("name", ["mosaic-bert-base", "yamls/finetuning/glue/hf-bert-base.yaml"])
+def test_the_shipped_suite_is_the_published_one(name, capsys):
+    jobs = load_suite(name, []).jobs
+    assert capsys.readouterr().err == ""
+    for task, (lr, decay, batch, epochs, seeds, after) in PUBLISHED.items():
+        own = [job for job in jobs if job.task == task]
+        assert [job.recipe.seed for job in own] == [19, 8364, 717, 10536, 90166][:seeds]
+        recipe = own[0].recipe
+        assert (recipe.optimizer.lr, recipe.optimizer.weight_decay, recipe.global_train_batch_size) == (
+            lr,
+            decay,
+            batch,
+        )
+        assert (str(recipe.max_duration), recipe.max_seq_len, recipe.data_subset) == (epochs, 256, task)
+        assert ("mnli" in recipe.load_path) == bool(after)
+
+
+@pytest.fixture
+def suite(trained, tokenizer_dir):
+    """The original's recipe, on a folder laid out as GLUE's own download."""
+    pairs = [(text, "w1", label) for text, label in labelled_rows(9)]
+    for name in (
+        "MNLI/train",
+        "MNLI/dev_matched",
+        "MNLI/dev_mismatched",
+        "RTE/train",
+        "RTE/dev",
+        "CoLA/train",
+        "CoLA/dev",
+    ):
+        path = Path(f"glue/{name}.tsv")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if "CoLA" in name:
+            write_csv(
+                path, [("gj04", n % 2, "*" * (1 - n % 2), row[0]) for n, row in enumerate(pairs)], None, delimiter="\t"
+            )
+        else:
+            write_csv(
+                path, pairs, ("sentence1", "sentence2", "gold_label" if "MNLI" in name else "label"), delimiter="\t"
+            )
+    here = [f"tokenizer_name={tokenizer_dir}", "precision=fp32", "device=cpu", "data_local=glue", "max_duration=1ep"]
+    return [
+        "glue",
+        ORIGINAL,
+        f"starting_checkpoint_load_path={trained}/pretrained",
+        "device_train_microbatch_size=64",
+        *here,
+    ]
+
+
+def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_left(suite, capsys, monkeypatch, trained):
+    monkeypatch.setattr(runner, "_slots", lambda suite: ["0", "1"])
+    mismatched = Path("glue/MNLI/dev_mismatched.tsv")
+    whole = mismatched.read_text()
+    mismatched.write_text(whole + "w1\tw2\tunseen\n")
+    assert "3 job(s) are not finished, since mnli, seed 19 failed" in refusal(capsys, command, *suite)
+    assert "line 11, has the label 'unseen'" in (OUT / "mnli-seed19/log.txt").read_text()
+    assert (list(results(OUT)["tasks"]), results(OUT)["average"]) == (["cola"], None)
+
+    mismatched.write_text(whole)
+    command(*suite)
+    output, summary = capsys.readouterr().out, results(OUT)
+    assert "3 job(s) to run, 1 finished earlier" in output
+    rte = [results(OUT / f"rte-seed{seed}") for seed in (19, 8364)]
+    assert rte[0]["started_from"][0]["path"].endswith("mnli-seed19/latest-rank0.pt")
+    scores = [100 * run["last"]["accuracy"] for run in rte]
+    assert [summary["tasks"]["rte"][key] for key in ("mean", "std")] == [
+        statistics.mean(scores),
+        statistics.stdev(scores),
+    ]
+    assert list(summary["tasks"]["mnli"]["metrics"]) == ["accuracy", "accuracy_2"]
+    assert summary["average"] == statistics.mean(task["mean"] for task in summary["tasks"].values())
+    assert f"{summary['average']:.1f}" in output
+    assert {path.parent.name for path in OUT.glob("*/*.pt")} == {"mnli-seed19"}
+    assert "another optimizer.lr" in refusal(capsys, command, *suite, "tasks.rte.optimizer.lr=1e-3")
+    assert "model that it starts from" in refusal(
+        capsys, command, *suite, f"starting_checkpoint_load_path={trained}/tagger"
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--tasks=sst", "Did you mean 'sst2'"),
+        ("--tasks=qqp", "no folder for qqp"),
+        ("seed=3", "tasks.NAME.seeds"),
+        ("tasks.rte.trainer_kwargs.max_duraton=1ep", "Did you mean 'max_duration'"),
+    ],
+)
+def test_a_mistake_is_named_before_any_job(suite, capsys, argument, message):
+    assert message in refusal(capsys, command, *suite, argument)
+    assert not OUT.exists()

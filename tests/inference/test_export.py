@@ -1,0 +1,107 @@
+import ast
+import json
+import os
+import sys
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from helpers import ROOT, command, metrics, predictions, refusal, results, shell, tree
+from safetensors.torch import load_file
+from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
+from transformers.dynamic_module_utils import get_imports
+
+from bert_recipes.checkpoints.sources import restore
+from bert_recipes.inference import export
+
+REFERENCE = ROOT / "tests/model/reference"
+
+
+def test_exports_work_without_this_package(trained, capsys):
+    """`make test-transformers5` runs this with another Python."""
+    texts, expected = {"pretrained": "w1 [MASK] w3", "classifier": "w1 w2", "tagger": "w4 w1 w2 w6 w3"}, {}
+    for run, text in texts.items():
+        command("export", trained / run, run)
+        expected[run] = {"text": text, "prediction": predictions(capsys, trained / run, text)[0]}
+    expected["embed"] = {
+        "text": "w7 w8",
+        "prediction": predictions(capsys, "pretrained", "w7 w8", "--task", "embed")[0],
+    }
+    Path("expected.json").write_text(json.dumps(expected))
+    python, script = os.environ.get("OTHER_PYTHON", sys.executable), Path(__file__).with_name("use_export.py")
+    done = shell(python, script, ".", env={"HF_MODULES_CACHE": str(Path("modules").absolute()), "HF_HUB_OFFLINE": "1"})
+    assert "takes the exports" in done.stdout
+
+
+def test_a_published_folder_exports_with_the_originals_logits(capsys):
+    command("export", REFERENCE, "out")
+    assert "has no tokenizer" in capsys.readouterr().err
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == "mosaic_bert"
+    expected = load_file(REFERENCE / "expected.safetensors")
+    inputs = {name: expected[name] for name in ("input_ids", "attention_mask", "token_type_ids")}
+    logits = AutoModelForMaskedLM.from_pretrained("out", trust_remote_code=True)(**inputs).logits
+    torch.testing.assert_close(logits * inputs["attention_mask"][..., None], expected["logits"], atol=1e-5, rtol=1e-4)
+
+
+def test_the_joined_code_needs_only_torch_and_defines_each_name_once():
+    for name, text in export.model_code().items():
+        Path(name).write_text(text)
+        assert {*get_imports(name)} - sys.stdlib_module_names <= {"torch", "transformers"}
+        nodes = [node.targets[0] if isinstance(node, ast.Assign) else node for node in ast.parse(text).body]
+        names = [found for node in nodes if (found := getattr(node, "name", getattr(node, "id", None)))]
+        assert len(names) == len({*names})
+
+
+@pytest.mark.parametrize("run", ["pretrained", "classifier", "tagger"])
+def test_the_onnx_graph_takes_any_batch_length_and_padding(trained, run):
+    command("export", trained / run, "out", "--onnx")
+    ids = torch.randint(5, 100, (5, 131))
+    mask = torch.stack([torch.arange(131) >= start for start in (0, 1, 50, 129, 7)]).long()  # Padded on the left.
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
+    (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    torch.testing.assert_close(torch.tensor(logits), restore("out").model(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_the_card_has_the_runs_recipe_and_metrics(trained):
+    for run, loss in (
+        ("pretrained", metrics(trained / "pretrained", "eval_loss")[-1]["eval_loss"]),
+        ("classifier", results(trained / "classifier")["loss"]),
+    ):
+        command("export", trained / run, run)
+        card = Path(run, "README.md").read_text()
+        assert f"{loss:.4f}" in card
+        assert f"save_folder: {trained / run}" in card
+    command("export", "classifier", "again")
+    assert tree("again") == tree("classifier")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("F.gelu(gate), value", "F.relu(gate), value", "outputs differ"), ("self.layernorm", "self.norm", "missing keys")],
+)
+def test_an_export_that_fails_its_check_leaves_nothing(trained, capsys, monkeypatch, old, new, message):
+    broken = {name: text.replace(old, new) for name, text in export.model_code().items()}
+    monkeypatch.setattr(export, "model_code", lambda: broken)
+    assert message in refusal(capsys, command, "export", trained / "pretrained", "out")
+    assert not Path("out").exists()
+
+
+def test_only_an_earlier_export_is_replaced_and_only_when_asked(trained, capsys):
+    assert "no earlier export" in refusal(capsys, command, "export", REFERENCE, trained / "tagger", "--overwrite")
+    command("export", trained / "tagger", "out")
+    assert "--overwrite" in refusal(capsys, command, "export", REFERENCE, "out")
+    command("export", REFERENCE, "out", "--overwrite")
+    assert restore("out").tokenizer is None
+    config = Path("out/config.json")
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
+    assert "Upgrade" in refusal(capsys, command, "predict", "out", "w1")
+
+
+def test_sharded_weights_with_googles_names_export_as_a_stock_class(tokenizer_dir):
+    model = BertForMaskedLM(BertConfig(100, 16, 1, 2, 16)).eval()
+    weights = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): value for key, value in model.state_dict().items()}
+    model.save_pretrained("old", state_dict=weights, max_shard_size=9000, safe_serialization=False)
+    command("export", "old", "out", "--tokenizer", tokenizer_dir, "--onnx")
+    ids = torch.tensor([[2, 9, 4, 3]])
+    assert torch.equal(AutoModelForMaskedLM.from_pretrained("out")(ids).logits, model(ids).logits)
