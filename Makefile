@@ -18,6 +18,7 @@ $(BIN)/uv:
 # `install`, not `sync`, so that a flash-attn built into .venv survives.
 $(READY): pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --target .venv/embeddings -r tests/embeddings.lock
 	touch $@
 
 demo: $(READY)
@@ -40,6 +41,7 @@ test-transformers5: $(READY)
 	PYTHONPATH=src .venv/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
 	OTHER_PYTHON=$(CURDIR)/.venv/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
 
+COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.10 --no-header --no-annotate --quiet
 lock: | $(BIN)/uv
-	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.10 \
-		--no-header --no-annotate --quiet -o requirements.lock
+	$(COMPILE) --group dev -o requirements.lock
+	$(COMPILE) --group dev --group embeddings -c requirements.lock | grep -vxFf requirements.lock > tests/embeddings.lock

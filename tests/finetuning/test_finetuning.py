@@ -74,7 +74,14 @@ def test_pairs_with_a_number_or_several_labels(trained, capsys, kind):
     texts = {"low": "w1 w2", "high": "w11 w12"}
     rows = [(texts[a], texts[b], label(a, b)) for a in texts for b in texts] * 8
     write_csv("a.csv", rows, ("sentence1", "sentence2", "label"))
-    finetune(trained / "pretrained", "train_file=a.csv", "eval_file=a.csv", "max_duration=150ba", "eval_interval=0ba")
+    finetune(
+        trained / "pretrained",
+        "train_file=a.csv",
+        "eval_file=a.csv",
+        "max_duration=40ba",
+        "global_train_batch_size=32",
+        "eval_interval=0ba",
+    )
     assert results()["spearman" if kind == "regression" else "f1"] > 0.9
     (found,) = predictions(capsys, RUN, "w1 w2", "--pair", "w11 w12")
     assert found["score"] == pytest.approx(1.5, abs=0.3) if kind == "regression" else found[0]["label"] == "second"

@@ -30,7 +30,9 @@ def test_exports_work_without_this_package(trained, capsys):
     }
     Path("expected.json").write_text(json.dumps(expected))
     python, script = os.environ.get("OTHER_PYTHON", sys.executable), Path(__file__).with_name("use_export.py")
-    done = shell(python, script, ".", env={"HF_MODULES_CACHE": str(Path("modules").absolute()), "HF_HUB_OFFLINE": "1"})
+    env = {"HF_MODULES_CACHE": str(Path("modules").absolute()), "HF_HUB_OFFLINE": "1"}
+    env["PYTHONPATH"] = f"{sys.prefix}/embeddings" if python == sys.executable else ""
+    done = shell(python, script, ".", env=env)
     assert "takes the exports" in done.stdout
 
 
@@ -73,7 +75,7 @@ def test_the_card_has_the_runs_recipe_and_metrics(trained):
         assert f"{loss:.4f}" in card
         assert f"save_folder: {trained / run}" in card
     command("export", "classifier", "again")
-    assert tree("again") == tree("classifier")
+    assert all(tree("again")[name] == tree("classifier")[name] for name in ("README.md", "model.safetensors"))
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int) -> li
 
 
 def in_windows(tokenizer: Tokenizer, words: Sequence[NDArray[np.integer]], longest: int) -> list[Encoded]:
-    room, windows, used = tokenizer.room(longest), [], 0
+    room, used = tokenizer.room(longest), 0
+    windows: list[list[NDArray[np.integer]]] = []
     for word in words:
         if not windows or used + len(word) > room:
             windows.append([word[:room]])

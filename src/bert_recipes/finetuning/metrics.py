@@ -20,7 +20,7 @@ _Plain = Callable[[Tensor, Tensor], Tensor]
 def _span_score(which: str, names: Sequence[str], predicted: Tensor, targets: Tensor, begins: Tensor) -> Tensor:
     starts = set(begins.nonzero().flatten().tolist())
     ours, true = ({*spans([names[int(tag)] for tag in tags.tolist()], starts)} for tags in (predicted, targets))
-    union = [*ours | true] or [None]
+    union = [*ours | true, ("", 0, 0)]  # And one that neither has, so that there is something to score.
     flags = (torch.tensor([span in side for span in union]).int() for side in (ours, true))
     return {"f1": scores.f1_score, "precision": scores.precision, "recall": scores.recall}[which](*flags, task="binary")
 

@@ -77,7 +77,8 @@ def _slots(suite: Suite) -> list[str | None]:
     """The GPUs as CUDA_VISIBLE_DEVICES names them, or one slot for the CPU."""
     count = 0 if all(job.recipe.device == "cpu" for job in suite.jobs) else torch.cuda.device_count()
     names = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in os.environ else range(count)
-    return [*map(str, names)][: count if suite.parallel else min(count, 1)] or [None]
+    slots: list[str | None] = [*map(str, names)]
+    return slots[: count if suite.parallel else min(count, 1)] or [None]
 
 
 class Runner:

@@ -18,7 +18,7 @@ def _spread(values: Sequence[float]) -> dict[str, float | None]:
 
 def summarise(jobs: Sequence[Job], finished: Sequence[Job]) -> dict[str, Any]:
     """In points. A task's score is the mean of its metrics, and an undefined correlation counts as 0."""
-    tasks = {}
+    tasks: dict[str, Any] = {}
     for task in dict.fromkeys(job.task for job in jobs if job in finished):
         own = [job for job in jobs if job.task == task and job in finished]
         last = [results_of(job)["last"] for job in own]

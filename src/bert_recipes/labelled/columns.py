@@ -21,7 +21,17 @@ _PAIRS = (
     ("question", "passage"),
 )
 _TEXTS = ("text", "sentence", "content", "review", "document", "tweet", "comment", "commenttext", "message", "inputs")
-_LABELS = ("goldlabel", "label", "labels", "class", "target", "category", "sentiment", "isduplicate", "quality")
+_LABELS: tuple[str, ...] = (
+    "goldlabel",
+    "label",
+    "labels",
+    "class",
+    "target",
+    "category",
+    "sentiment",
+    "isduplicate",
+    "quality",
+)
 _LABELS += ("score", "similarity", "rating", "tags", "intent", "topic")
 _WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
 _TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos")
@@ -71,7 +81,7 @@ def _find(names: Sequence[str], wanted: Wanted) -> tuple[list[str | None], list[
     free = [name for name in names if name not in (*labels, *texts)]
     if not wanted.text:
         pairs = [] if wanted.tagging or wanted.pair else [[_usual(free, [name]) for name in pair] for pair in _PAIRS]
-        texts = next(filter(all, pairs), None) or [_usual(free, _WORDS if wanted.tagging else _TEXTS), *texts]
+        texts = next(filter(all, pairs), [_usual(free, _WORDS if wanted.tagging else _TEXTS), *texts])
     if not labels and not wanted.unlabelled:
         labels = [_usual([name for name in free if name not in texts], _TAGS if wanted.tagging else _LABELS)]
     return texts, labels

@@ -175,7 +175,7 @@ def _tags(recipe: Finetuning, sheet: Sheet, row: Row) -> list[Marked]:
 
 def number_labels(recipe: Finetuning, sheets: Sequence[Sheet], known: Sequence[str] = ()) -> Labels:
     """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
-    problem = "tagging" if recipe.task == "token_classification" else recipe.problem_type
+    problem: str = "tagging" if recipe.task == "token_classification" else recipe.problem_type
     problem = _guess_problem(recipe, sheets[0]) if problem == "auto" else problem
     if problem == "regression":
         return _numbers(recipe, sheets)
