@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -59,7 +60,8 @@ def interrupt(process: subprocess.Popen[str], rng: random.Random) -> tuple[str, 
 
 def outcome(folder: Path) -> tuple[dict[str, object], list[dict[str, float]]]:
     state = torch.load(folder / "latest-rank0.pt", weights_only=False)["state"]
-    lines = [{**json.loads(line), "seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    logged = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    lines = [{key: line[key] for key in line if not re.search("second|mfu|late_|restart", key)} for line in logged]
     return {"weights": state["model"], "moments": [o["state"] for o in state["optimizers"].values()]}, lines
 
 

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -99,12 +100,16 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(state(one)["model"], state(other)["model"], rtol=0, atol=0)
 
 
+def untimed(line):
+    return {key: value for key, value in line.items() if not re.search("second|mfu|late_|restart", key)}
+
+
 def assert_same_run(one, other, evaluations=slice(None)):
     """The same weights and moments bit for bit, and each step and evaluation logged once, with the same figures."""
     assert_same_weights(one, other)
     torch.testing.assert_close(moments(one), moments(other), rtol=0, atol=0)
     for key, which in (("loss", slice(None)), ("eval_loss", evaluations)):
-        ours, theirs = ([{**line, "seconds": 0} for line in metrics(folder, key)[which]] for folder in (one, other))
+        ours, theirs = ([untimed(line) for line in metrics(folder, key)[which]] for folder in (one, other))
         assert ours == theirs
 
 

@@ -31,13 +31,14 @@ class PeakTracker(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = 0
+        self.peak = self.operations = 0
         self._live: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool and is_fake(args[0]):
             return False  # Fake tensors have no values. transformers asks this way whether it may skip its mask.
         result = func(*args, **(kwargs or {}))
+        self.operations += not func.is_view and func.namespace == "aten"
         if not func.is_view and not func._schema.is_mutable:
             for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
                 if id(storage) not in self._live:
@@ -47,8 +48,8 @@ class PeakTracker(TorchDispatchMode):
         return result
 
 
-def estimate_peak(compute: Callable[[], object]) -> int:
-    """Runs `compute` on fake tensors, which take no memory and no arithmetic."""
+def on_fake_tensors(compute: Callable[[], object]) -> PeakTracker:
+    """They take no memory and no arithmetic."""
     with FakeTensorMode(allow_non_fake_inputs=True), PeakTracker() as tracker:
         compute()
-    return tracker.peak
+    return tracker

@@ -9,7 +9,7 @@ from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.data.masking import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
-from bert_recipes.tensor_memory import PeakTracker, estimate_peak
+from bert_recipes.tensor_memory import PeakTracker, on_fake_tensors
 from bert_recipes.training import memory, microbatch
 from bert_recipes.training.objective import MaskedLM, trial_step
 
@@ -51,7 +51,7 @@ def test_fake_tensors_count_what_real_ones_do(kind):
     )
     objective, batch = MaskedLM(model, 0), worst_case(6, 64, 0.3, 4)
     generator = torch.get_rng_state()
-    estimate = estimate_peak(lambda: trial_step(objective, "fp32", batch))
+    estimate = on_fake_tensors(lambda: trial_step(objective, "fp32", batch)).peak
     assert torch.equal(torch.get_rng_state(), generator)
     with PeakTracker() as real:
         trial_step(objective, "fp32", batch)

@@ -12,6 +12,7 @@ from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError
 
 _CPU_CASES = ("4x256,128,32", "4x256,512,8", "12x768,128,16", "12x768,512,4")
+_PLAN_CASES = ("2x128,128,32", "2x128,512,8", "4x256,128,32", "4x256,512,8")
 _GPU_CASES = ("12x768,128,128", "12x768,512,32")
 # Each benchmark, with its default rounds and the flags that are its own.
 _BENCHMARKS = {
@@ -19,6 +20,7 @@ _BENCHMARKS = {
     "trainer": (20, ("corpus",)),
     "loader": (5, ("corpus",)),
     "resume": (9, ("corpus",)),
+    "plan": (8, ("corpus", "cases")),
     "convert": (3, ("dataset", "tokenizer")),
 }
 
@@ -29,10 +31,15 @@ def _parser(prog: str | None) -> Parser:
     add("what", nargs="?", choices=list(_BENCHMARKS), default="step", help="the default is step")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--rounds", type=int, help="timed turns of each peer")
-    add("--cases", nargs="+", metavar="LAYERSxWIDTH,LENGTH,BATCH", help=f"step: default {' '.join(_CPU_CASES)}")
+    add(
+        "--cases",
+        nargs="+",
+        metavar="LAYERSxWIDTH,LENGTH,BATCH",
+        help=f"step and plan: for step, {' '.join(_CPU_CASES)}",
+    )
     add("--full_rows", action="store_true", help="step: rows with no padding, instead of C4's lengths")
     add("--device", choices=["cpu", "gpu"], help="step: the default is a GPU if there is one")
-    add("--corpus", help="trainer, loader and resume: a folder of shards")
+    add("--corpus", help="trainer, loader, resume and plan: a folder of shards")
     add("--dataset", nargs="+", help="convert: text files or folders")
     add("--tokenizer", help="convert: the default is bert-base-uncased")
     return parser
@@ -62,6 +69,11 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
 
         cases = [_sizes(case) for case in args.cases or (_GPU_CASES if device.type == "cuda" else _CPU_CASES)]
         return [row for sizes in cases for row in step.measure(step.Case(*sizes, args.full_rows), device, rounds)]
+
+    if args.what == "plan":
+        from bert_recipes.benchmarks.plan import measure_plan
+
+        return [measure_plan(args.corpus, *sizes, rounds) for sizes in [*map(_sizes, args.cases or _PLAN_CASES)]]
 
     from bert_recipes.benchmarks import pipeline
     from bert_recipes.config.load import load_recipe

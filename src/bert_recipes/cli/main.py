@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bert_recipes.cli import benchmark, convert, export, glue, predict, tokenizer, train
+from bert_recipes.cli import benchmark, convert, export, glue, plan, predict, report, tokenizer, train
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError, suggest
 
@@ -12,13 +12,15 @@ _COMMANDS = {
     "tokenizer": (tokenizer.main, "train a tokenizer on your text, or import a vocabulary"),
     "convert": (convert.main, "turn text into MDS shards"),
     "merge": (convert.merge, "join the parts of a conversion that several machines shared"),
+    "plan": (plan.main, "check a recipe, and estimate its memory, disk, time and cost"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
+    "report": (report.main, "draw what runs did, as one HTML page"),
     "glue": (glue.main, "fine-tune on the GLUE tasks, and print the table"),
     "export": (export.main, "write a checked Hugging Face folder, and ONNX"),
     "predict": (predict.main, "fill masks, classify, tag or embed"),
     "benchmark": (
         benchmark.main,
-        "measure this machine: the training step, the trainer, the loader, a resume, conversion",
+        "measure this machine: the training step, the trainer, the loader, a resume, conversion, plan",
     ),
 }
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import sys
 import time
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -39,3 +39,9 @@ class Parser(ArgumentParser):
             flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
             hint = suggest(message.split()[2].partition("=")[0], flags, "flags")
         raise UserError(f"{message}. {hint}")
+
+
+def count(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)

@@ -4,12 +4,12 @@ import contextlib
 import json
 import os
 import sys
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from bert_recipes.cli.export import SOURCES
-from bert_recipes.cli.messages import Parser, user_errors
+from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.console import notice, print_line
 from bert_recipes.errors import UserError
 from bert_recipes.readers.records import storable
@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     from bert_recipes.inference.predictor import Predictor
 
 _TEXTS_AT_ONCE = 2048
-
-
-def count(text: str) -> int:
-    if not text.isdigit() or not int(text):
-        raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
-    return int(text)
 
 
 def add_model_flags(parser: Parser) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import shutil
+import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -143,6 +144,12 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
                 )
                 if longest <= self.max_seq_len // 2:
                     notice(f"max_seq_len is {self.max_seq_len}, but its first samples have at most {longest} tokens.")
+
+    @property
+    def bytes_on_disk(self) -> int:
+        """Once all that it may fetch or unpack is there."""
+        files = (shard["raw_data"]["bytes"] for located in self._located for shard in located.shards)
+        return min(sum(files), self._cache.cache_limit or sys.maxsize)
 
     def worst_case(self, rows: int) -> Batch:
         return worst_case(rows, self.max_seq_len, self.mask_rate, self.tokenizer.mask_id)

@@ -1,6 +1,7 @@
 """One rank's batches, an epoch at a time."""
 
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -74,6 +75,7 @@ class BatchLoader:
             )
         self.cursor = Cursor()
         self.step = 0  # Batches taken so far in training.
+        self.waited = 0.0  # Seconds spent on getting batches, until someone resets it.
         options: dict[str, Any] = {
             "prefetch_factor": config.prefetch_factor,
             "persistent_workers": config.persistent_workers,
@@ -108,11 +110,14 @@ class BatchLoader:
         return self.batching.steps()
 
     def __iter__(self) -> Iterator[Batch]:
+        began = time.perf_counter()
         with signals_held():
             batches = iter(self._batches)
         for batch in batches:
+            self.waited += time.perf_counter() - began
             if isinstance(batch, UserError):
                 raise batch
             if self._training:
                 self.cursor, self.step = self.batching.advance(self.cursor, 1)[0], self.step + 1
             yield batch
+            began = time.perf_counter()

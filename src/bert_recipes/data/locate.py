@@ -53,6 +53,10 @@ def _default_cache(remote: str) -> Path:
     return Path(tempfile.gettempdir(), "bert-recipes-" + hashlib.sha256(remote.encode()).hexdigest()[:16])
 
 
+class DataAbsent(UserError):
+    """The corpus is not on this machine, which `plan` can do without."""
+
+
 class Corpus:
     """The root of a converted corpus, on this machine or elsewhere."""
 
@@ -65,7 +69,7 @@ class Corpus:
         if "://" in (source.local or ""):
             raise UserError(f"{source.local} is not a local folder. Pass it as data_remote, not data_local.")
         if "://" not in self.name and not Path(self.name).is_dir():
-            raise UserError(
+            raise DataAbsent(
                 f"The data folder {self.name} does not exist. Make it with convert_dataset.py, "
                 f"or set {'data_remote' if self.remote else 'data_local'} to where it is."
             )

@@ -1,6 +1,7 @@
 """Loader workers that outlive a signal to the whole process group, so that the run can finish its step and save."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ def signals_held() -> Iterator[None]:
 
 def obey_only(parent: int, worker_id: int) -> None:
     """In a new worker: it ends when its parent says so, or is gone."""
+    gc.enable()  # The trainer collects at steps, and a worker has none.
     signal.set_wakeup_fd(-1)
     if sys.platform == "darwin":  # It cannot tell who sent a signal. The run still saves, when its worker dies.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -19,7 +19,8 @@ from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Due, StepSetup, every
 from bert_recipes.training.disk import check_room, checkpoint_bytes
-from bert_recipes.training.guards import DivergenceGuard
+from bert_recipes.training.flops import Flops, count_flops, peak_flops
+from bert_recipes.training.guards import DivergenceGuard, GradientGuard
 from bert_recipes.training.health import Health
 from bert_recipes.training.kernels import compile_blocks
 from bert_recipes.training.microbatch import choose_microbatches
@@ -28,11 +29,12 @@ from bert_recipes.training.objective import Objective, data_spec
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.reporting import Reporter
 from bert_recipes.training.saving import Retention, Saver
+from bert_recipes.training.timing import GarbageCollector, StepTimer
 
 
 def build_trainer(plan: Plan) -> Trainer:
     recipe, start, timeline = plan.recipe, plan.start, plan.timeline
-    objective = _objective(plan)
+    objective, flops = build_objective(plan)
     optimizer = components.build_optimizer(recipe, objective)
     retention = _retention(plan) if dist.get_global_rank() == 0 else None
     if start.folder and retention:
@@ -46,16 +48,21 @@ def build_trainer(plan: Plan) -> Trainer:
     _prepare_folder(plan)
 
     record, health, saver = _record(plan, microbatch), _health(plan), None
+    stated_peak = recipe.callbacks.speed_monitor and recipe.callbacks.speed_monitor.gpu_flops_available
+    timer = StepTimer(plan.train_loader, objective, optimizer, flops, stated_peak or peak_flops(plan.hardware))
+    gradient = GradientGuard(recipe.algorithms.gradient_clipping)
     evaluation_due: Due = every(recipe.eval_interval, timeline) if plan.eval_loader else lambda state: False
     if start.folder and retention:
         replaces = [] if start.restarted else start.folder.checkpoints()
         due = every(recipe.save_interval, timeline)
-        saver = Saver(start.folder, record, timeline, due, evaluation_due, retention, health, replaces)
+        saver = Saver(
+            start.folder, record, timeline, due, evaluation_due, retention, health, replaces, timer.note_checkpoint
+        )
     console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
-    reporter = Reporter(start.folder, timeline, console)
-    callbacks = [StepSetup(timeline, recipe.seed), *components.build_monitors(recipe, plan.hardware)]
-    callbacks += [*plan.job.callbacks(plan, record), reporter]
-    callbacks += [DivergenceGuard(health, saver, timeline.last_step), *([saver] if saver else [])]
+    reporter = Reporter(plan, console, timer, gradient)
+    callbacks = [GarbageCollector(), StepSetup(timeline, recipe.seed), gradient]
+    callbacks += [*components.build_monitors(recipe, plan.hardware), *plan.job.callbacks(plan, record), timer, reporter]
+    callbacks += [DivergenceGuard(health, gradient, saver, timeline.last_step), *([saver] if saver else [])]
     trainer = Trainer(
         model=objective,
         optimizers=optimizer,
@@ -64,11 +71,13 @@ def build_trainer(plan: Plan) -> Trainer:
         max_duration=f"{timeline.last_step}ba",
         device_train_microbatch_size=microbatch,
         accumulate_train_batch_on_tokens=True,
+        # Either way, gradients are summed across ranks once a step, and not for each microbatch.
         # DistributedDataParallel regroups its buckets after a process's first step. With over two ranks that
         # changes the order of the sums, and so a restart would change the weights. This sums each tensor alone.
-        ddp_sync_strategy="forced_sync" if plan.hardware.device.type == "cpu" and record.ranks > 2 else None,
+        ddp_sync_strategy="forced_sync"
+        if plan.hardware.device.type == "cpu" and record.ranks > 2
+        else "single_auto_sync",
         spin_dataloaders=False,
-        algorithms=components.build_algorithms(recipe),
         callbacks=callbacks,
         loggers=[reporter.monitors, *components.build_loggers(recipe, start.folder, record.run_id)],
         progress_bar=recipe.progress_bar,
@@ -82,7 +91,7 @@ def build_trainer(plan: Plan) -> Trainer:
     return trainer
 
 
-def _objective(plan: Plan) -> Objective:
+def build_objective(plan: Plan) -> tuple[Objective, Flops]:
     recipe, config = plan.recipe, plan.config
     reproducibility.seed_all(recipe.seed)
     model = build_model(recipe, config, plan.job.head, plan.start, plan.hardware.precision)
@@ -91,7 +100,9 @@ def _objective(plan: Plan) -> Objective:
         plan.start.checkpoint.weights.clear()  # The plan lives as long as the run.
     parameters = sum(parameter.numel() for parameter in model.parameters())
     say(f"model: {recipe.model.name}, {config.num_hidden_layers} x {config.hidden_size}, {parameters:,} parameters")
-    return plan.job.objective(plan, model).to(plan.hardware.device)
+    objective = plan.job.objective(plan, model)
+    flops = count_flops(objective)
+    return objective.to(plan.hardware.device), flops
 
 
 def _evaluator(plan: Plan, due: Due, microbatch: int) -> Evaluator | None:

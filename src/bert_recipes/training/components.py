@@ -1,10 +1,10 @@
-"""The optimizer, and the Composer callbacks, loggers and algorithms, that a recipe names."""
+"""The optimizer, and the Composer callbacks and loggers, that a recipe names."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from composer import Algorithm, Callback, algorithms, callbacks, loggers
+from composer import Callback, callbacks, loggers
 from composer.utils import dist
 from torch.nn import Module
 
@@ -44,12 +44,6 @@ def build_monitors(recipe: Run, hardware: Hardware) -> list[Callback]:
     if hardware.device.type == "cpu" and named.pop("memory_monitor", None) is not None:
         notice("callbacks.memory_monitor has no effect: it reads GPU memory, and this run is on a CPU.")
     return [_MONITORS[name](**options) for name, options in named.items()]
-
-
-def build_algorithms(recipe: Run) -> list[Algorithm]:
-    """Those that change the model are applied when it is built."""
-    clipping = recipe.algorithms.gradient_clipping
-    return [algorithms.GradientClipping(**to_plain(clipping))] if clipping else []
 
 
 def check_loggers(recipe: Run) -> None:

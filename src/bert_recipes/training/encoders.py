@@ -1,7 +1,8 @@
 """Any masked-LM architecture of `transformers`: its config, and the model."""
 
+import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -86,40 +87,41 @@ def build_encoder(recipe: Run, config: PretrainedConfig, head: Head, pretrained:
     return model
 
 
+@contextlib.contextmanager
+def keeping_attention(model: Any) -> Iterator[None]:
+    """BigBird drops its sparse attention for good when it meets a short input."""
+    attention_type = getattr(model.base_model, "attention_type", None)
+    yield
+    if attention_type and hasattr(model.base_model, "set_attention_type"):
+        model.base_model.set_attention_type(attention_type)
+
+
 def freeze_unreached(model: Any, run: Callable[[], torch.Tensor]) -> torch.Tensor:
     """What the loss does not reach, DistributedDataParallel would wait for. Gives what `run` gave."""
-    attention_type = getattr(model.base_model, "attention_type", None)
     try:
-        output = run()
+        with keeping_attention(model):
+            output = run()
         output.sum().backward()
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         kind = model.config.model_type
         raise UserError(f"This {kind} model does not run: {first_line(error)}. Check model.model_config.") from None
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.grad is not None).grad = None
-    _restore_attention(model, attention_type)
     return output
-
-
-def _restore_attention(model: Any, attention_type: str | None) -> None:
-    if attention_type and hasattr(model.base_model, "set_attention_type"):  # BigBird drops it on a short input.
-        model.base_model.set_attention_type(attention_type)
 
 
 def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
     """Whether the head is to run on masked positions only, which it can if that gives the same logits."""
     ids, places = torch.tensor([token_ids, token_ids[::-1]]), torch.tensor([1, len(token_ids) + 2])
     inputs, kind = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, model.config.model_type
-    attention_type = getattr(model.base_model, "attention_type", None)
     whole = freeze_unreached(model, lambda: logits_at(model.eval(), inputs, places, sparse=False))
     if sparse:
         try:
-            with torch.no_grad():
+            with keeping_attention(model), torch.no_grad():
                 torch.testing.assert_close(logits_at(model, inputs, places, sparse=True), whole, rtol=1e-3, atol=1e-3)
         except Exception:  # Each architecture that cannot has its own way to fail.
             notice(f"The head of {kind} models cannot run on masked positions alone, so it runs on all.")
             sparse = False
-    _restore_attention(model, attention_type)
     model.train()
     return sparse
 

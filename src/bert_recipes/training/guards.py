@@ -2,9 +2,12 @@
 
 import torch
 from composer import Callback, Logger, State
+from composer.algorithms.gradient_clipping import apply_gradient_clipping
 from composer.core import Precision
 from composer.utils import dist
 
+from bert_recipes.config.parsing import to_plain
+from bert_recipes.config.schema import GradientClipping
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import Stopped
@@ -13,20 +16,29 @@ from bert_recipes.training.health import BAD_STEPS_ALLOWED, HIGH_STEPS_BEFORE_WA
 from bert_recipes.training.saving import Saver
 
 
+class GradientGuard(Callback):
+    """Measures the gradient, clips it, and drops one that is not finite."""
+
+    def __init__(self, clipping: GradientClipping | None) -> None:
+        self._clipping = clipping
+        self.norm, self.is_finite = torch.zeros(()), True
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
+        self.norm = torch.nn.utils.get_total_norm(gradients)
+        if self._clipping:  # Not as Composer's algorithm, which would act before the norm is taken.
+            apply_gradient_clipping(state.model, **to_plain(self._clipping), fsdp_enabled=False)
+        if state.precision != Precision.AMP_FP16:  # Loss scaling overflows on purpose, and skips those steps itself.
+            self.is_finite = bool(self.norm.isfinite())
+        if not self.is_finite:
+            state.model.zero_grad(set_to_none=True)  # The optimizer then leaves weights and moments as they are.
+
+
 class DivergenceGuard(Callback):
     """Comes before the saver. Gradients and losses are the same on all ranks, so they act alike without talking."""
 
-    def __init__(self, health: Health, saver: Saver | None, last_step: int) -> None:
-        self._health, self._saver, self._last_step = health, saver, last_step
-        self._finite_gradient = True
-
-    def after_train_batch(self, state: State, logger: Logger) -> None:
-        if state.precision == Precision.AMP_FP16:  # Loss scaling overflows on purpose, and skips those steps itself.
-            return
-        gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
-        self._finite_gradient = bool(torch.nn.utils.get_total_norm(gradients, foreach=True).isfinite())
-        if not self._finite_gradient:
-            state.model.zero_grad(set_to_none=True)  # The optimizer then leaves weights and moments as they are.
+    def __init__(self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int) -> None:
+        self._health, self._gradient, self._saver, self._last_step = health, gradient, saver, last_step
 
     def _way_back(self) -> str:
         return self._saver.way_back() if self._saver else "Lower optimizer.lr, or add algorithms.gradient_clipping."
@@ -36,7 +48,7 @@ class DivergenceGuard(Callback):
             return
         health, step, was_high = self._health, int(state.timestamp.batch), self._health.high_steps
         loss = state.total_loss_dict["loss/train/total"]
-        health.observe(step, loss, self._finite_gradient)
+        health.observe(step, loss, self._gradient.is_finite)
         if health.bad_steps > (1 if step == self._last_step else BAD_STEPS_ALLOWED):
             if self._saver:
                 self._saver.diverged = True

@@ -48,14 +48,20 @@ def choose_hardware(recipe: Run) -> Hardware:
     if ranks > gpus:
         raise UserError(f"{ranks} ranks were started on a machine with {gpus} GPU(s). Launch with -n {gpus}.")
     device = torch.device("cuda", dist.get_local_rank())
-    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return Hardware(device, *gpu_precision(recipe, torch.cuda.get_device_capability(device) >= (8, 0)))
+
+
+def gpu_precision(recipe: Run, has_bf16: bool) -> tuple[str, str]:
+    """And the reason."""
     if recipe.precision == "amp_bf16" and not has_bf16:
         raise UserError("precision amp_bf16 needs an Ampere or newer GPU. Pass precision=amp_fp16.")
     if recipe.precision != "auto":
-        return Hardware(device, recipe.precision, "as asked")
-    if has_bf16:
-        return Hardware(device, "amp_bf16", "this GPU has bf16")
-    return Hardware(device, "amp_fp16", "this GPU has no bf16, so fp16 with loss scaling")
+        return recipe.precision, "as asked"
+    return (
+        ("amp_bf16", "this GPU has bf16")
+        if has_bf16
+        else ("amp_fp16", "this GPU has no bf16, so fp16 with loss scaling")
+    )
 
 
 def prepare_process(recipe: Run, hardware: Hardware) -> None:

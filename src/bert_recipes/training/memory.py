@@ -37,3 +37,7 @@ def available_memory(ranks: int = 1, root: Path = Path("/")) -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             shares.append(limit - taken)
     return max(min(shares), 0)
+
+
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss

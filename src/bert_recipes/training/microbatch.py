@@ -12,15 +12,15 @@ from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
-from bert_recipes.tensor_memory import estimate_peak
+from bert_recipes.tensor_memory import on_fake_tensors
 from bert_recipes.training.hardware import Hardware
 from bert_recipes.training.memory import available_memory
 from bert_recipes.training.objective import Objective, trial_step
 from bert_recipes.training.plan import Plan
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
-_SPARE_GPU_MEMORY = 0.05
-_MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
+SPARE_GPU_MEMORY = 0.05
+MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
 
 
 def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
@@ -32,7 +32,7 @@ def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
 
 
 def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) -> bool:
-    spare = int(_SPARE_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory)
+    spare = int(SPARE_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory)
     ballast, fits = [], True
     try:
         ballast.append(torch.empty(reserved + spare, dtype=torch.uint8, device=device))
@@ -47,24 +47,27 @@ def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) 
     return fits
 
 
+def reserved_bytes(objective: Objective, ranks: int) -> int:
+    """Two moments and the gradient summed so far, and DistributedDataParallel's copy of that."""
+    return sum(p.nbytes for p in objective.parameters() if p.requires_grad) * (3 + (ranks > 1))
+
+
 def settle_microbatch(
     objective: Objective, hardware: Hardware, batch_size: int, batch_of: Callable[[int], Batch]
 ) -> tuple[int, str]:
     """The size, the same on all ranks, and the reason. To be called before the optimizer has any state."""
-    weights = sum(p.numel() * p.element_size() for p in objective.parameters() if p.requires_grad)
-    # Two moments and the gradient summed so far, and DistributedDataParallel's copy of that.
-    reserved = weights * (3 + (dist.get_world_size() > 1))
+    reserved = reserved_bytes(objective, dist.get_world_size())
     dist.barrier()  # All ranks have built their models, so they see the same free memory.
     available = available_memory(dist.get_local_world_size())
 
     def fits(rows: int) -> bool:
         batch = batch_of(rows)
-        if rows > 1 and len(batch.input_ids) > _MOST_TOKENS:
+        if rows > 1 and len(batch.input_ids) > MOST_TOKENS:
             return False
         step = partial(trial_step, objective, hardware.precision, batch)
         if hardware.device.type == "cuda":
             return _fits_on_gpu(step, reserved, hardware.device)
-        return reserved + estimate_peak(step) <= _USABLE_HOST_MEMORY * available
+        return reserved + on_fake_tensors(step).peak <= _USABLE_HOST_MEMORY * available
 
     size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))
     where = "the GPU's memory" if hardware.device.type == "cuda" else f"the {available / 2**30:.1f} GiB available"

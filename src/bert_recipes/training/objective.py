@@ -148,9 +148,9 @@ class MaskedLM(Objective):
         return {} if is_train else {name: PerMaskedToken(name) for name in ("loss", "accuracy")}
 
 
-def trial_step(objective: Objective, precision: str, batch: Batch) -> None:
-    """Leaves the model's own gradients alone."""
-    with get_precision_context(precision):
+def trial_step(objective: Objective, precision: str, batch: Batch, context: Any = None) -> None:
+    """Leaves the model's own gradients alone. `context` takes the place of Composer's for the precision."""
+    with (context or get_precision_context)(precision):
         loss = objective(batch)
     torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
 

@@ -11,14 +11,15 @@ from composer.loggers import LoggerDestination
 from composer.utils import dist
 
 from bert_recipes.checkpoints.files import disk_errors
-from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.console import say
 from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks import Due
-from bert_recipes.training.timeline import Timeline
+from bert_recipes.training.guards import GradientGuard
+from bert_recipes.training.plan import Plan
+from bert_recipes.training.timing import StepTimer
 
 _UNSHOWN = ("step", "samples", "distinct_predictions")
-_ALREADY_REPORTED = ("time/", "loss/train/", "metrics/", "trainer/")
+_ALREADY_REPORTED = ("time/", "loss/train/", "metrics/", "trainer/", "step/")
 
 
 class MonitorValues(LoggerDestination):
@@ -45,51 +46,59 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 
 class Reporter(Callback):
-    """Comes after the monitors among the callbacks, so that their values for a step are in."""
+    """Comes after the monitors and the timer among the callbacks, so that their values for a step are in."""
 
-    def __init__(self, folder: RunFolder | None, timeline: Timeline, console: Due | None) -> None:
+    def __init__(self, plan: Plan, console: Due | None, timer: StepTimer, gradient: GradientGuard) -> None:
         self.monitors = MonitorValues()
-        self._timeline, self._console = timeline, console
+        self._timeline, self._console, self._timer, self._gradient = plan.timeline, console, timer, gradient
+        folder, self._restarted = plan.start.folder, plan.start.restarted
         self._path = folder.local / METRICS if folder and dist.get_global_rank() == 0 else None
         self._since_console: list[dict[str, Any]] = []
-        self._began = self._step_began = time.monotonic()
+        self._first_step_ended = 0.0
 
     def _write(self, line: dict[str, Any]) -> None:
         if self._path:
             # JSON has no NaN.
-            finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
+            finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
             with disk_errors(self._path), self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(finite) + "\n")
 
-    def fit_start(self, state: State, logger: Logger) -> None:
-        self._began = time.monotonic()
-
-    def before_dataloader(self, state: State, logger: Logger) -> None:
-        self._step_began = time.monotonic()
+    def _seconds_left(self, step: int) -> float:
+        """At the pace since the first step, which is slow. Checkpoints and evaluations count."""
+        self._first_step_ended = self._first_step_ended or time.monotonic()
+        steps = step - self._timeline.start.step - 1
+        pace = (time.monotonic() - self._first_step_ended) / steps if steps else self._timer.values["seconds"]
+        return pace * (self._timeline.last_step - step)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
+        is_first = step == self._timeline.start.step + 1
+        diagnosis = {"grad_norm": float(self._gradient.norm), "seconds_left": self._seconds_left(step)}
+        diagnosis |= self._timer.values
+        logger.log_metrics({f"step/{name}": value for name, value in diagnosis.items() if name != "late_cause"})
         line = {
             "step": step,
             "loss": state.total_loss_dict["loss/train/total"],
             "lr": state.optimizers[0].param_groups[0]["lr"],
             "tokens": int(state.timestamp.token) - int(state.previous_timestamp.token),
-            "seconds": time.monotonic() - self._step_began,
+            **diagnosis,
+            **({"restart": True} if is_first and self._restarted else {}),
         }
         self._write({**line, **self.monitors.values})
         self.monitors.values.clear()
         if self._console:
             self._since_console.append(line)
-            if self._console(state) or step == self._timeline.start.step + 1:
+            if self._console(state) or is_first:
                 self._print_steps(step)
 
     def _print_steps(self, step: int) -> None:
-        lines, timeline = self._since_console, self._timeline
+        lines, last = self._since_console, self._since_console[-1]
         loss, tokens, seconds = (sum(line[key] for line in lines) for key in ("loss", "tokens", "seconds"))
-        left = (time.monotonic() - self._began) / (step - timeline.start.step) * (timeline.last_step - step)
+        mfu = sum(line["mfu"] * line["seconds"] for line in lines) / seconds
         say(
-            f"step {step:,}/{timeline.total_steps:,}  loss {loss / len(lines):.3f}  lr {lines[-1]['lr']:.2e}  "
-            f"{tokens / seconds:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+            f"step {step:,}/{self._timeline.total_steps:,}  loss {loss / len(lines):.3f}  lr {last['lr']:.2e}  "
+            f"grad {last['grad_norm']:.2f}  {tokens / seconds:,.0f} tokens/s  MFU {mfu:.0%}  "
+            f"{timedelta(seconds=round(last['seconds_left']))} left"
         )
         lines.clear()
 

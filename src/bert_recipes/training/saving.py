@@ -4,7 +4,7 @@ import dataclasses
 import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -59,6 +59,7 @@ class Saver(Callback):
     retention: Retention
     health: Health
     replaces: list[str]  # An overwritten run's checkpoints, which go once the first new one is safe.
+    note_seconds: Callable[[float], None]
 
     def __post_init__(self) -> None:
         self.slowest_save, self.diverged = 0.0, False
@@ -120,7 +121,8 @@ class Saver(Callback):
                 self.folder.remove(old)
         logger.upload_file(name, self.folder.local / name, overwrite=True)  # For wandb's log_artifacts.
         self.folder.free_scratch()
-        self.slowest_save = max(self.slowest_save, time.monotonic() - began)
+        self.slowest_save = max(self.slowest_save, seconds := time.monotonic() - began)
+        self.note_seconds(seconds)
         say(f"saved {self.folder.location}/{name}")
 
     def spare_last_good(self) -> None:

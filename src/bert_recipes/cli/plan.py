@@ -1,0 +1,93 @@
+"""`bert-recipes plan`."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from bert_recipes.cli.messages import Parser, count, user_errors
+from bert_recipes.config.load import load_recipe
+from bert_recipes.config.resolve import check_batches_divide
+from bert_recipes.console import amount
+from bert_recipes.errors import UserError, suggest
+from bert_recipes.gpus import GPUS, Gpu, gpu_key
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"'{text}' is not a number above 0")
+
+
+def add_gpu_flags(parser: Parser) -> None:
+    parser.add_argument("--gpu", help=f"one of {', '.join(GPUS)}")
+    parser.add_argument("--gpu_memory", type=_positive, metavar="GIB", help="for another GPU")
+    parser.add_argument("--gpu_tflops", type=_positive, help="for another GPU: its dense bf16 peak")
+    parser.add_argument("--gpus", type=count, help="how many, on all machines; the default is 1")
+
+
+def chosen_gpu(args: Namespace) -> Gpu | None:
+    if args.gpu is None:
+        if bool(args.gpu_memory) != bool(args.gpu_tflops):
+            raise UserError("Give both --gpu_memory and --gpu_tflops, or name a --gpu.")
+        return Gpu(args.gpu_memory, args.gpu_tflops, args.gpu_tflops / 2) if args.gpu_memory else None
+    if (gpu := GPUS.get(gpu_key(args.gpu))) is None:
+        raise UserError(
+            f"There is no GPU '{args.gpu}' in the table. {suggest(args.gpu, GPUS, 'names')} "
+            "For another, give --gpu_memory and --gpu_tflops."
+        )
+    return dataclasses.replace(gpu, gib=args.gpu_memory or gpu.gib, tflops=args.gpu_tflops or gpu.tflops)
+
+
+def _span(hours: dict[str, float]) -> str:
+    unit, factor = ("days", 1 / 24) if hours["low"] > 48 else ("hours", 1) if hours["high"] > 1 else ("minutes", 60)
+    return f"{hours['low'] * factor:,.1f} to {hours['high'] * factor:,.1f} {unit}"
+
+
+def as_text(found: dict[str, Any]) -> str:
+    disk, cost = ", ".join(f"{name} {amount(size)}" for name, size in found["disk"].items()), found["cost"]
+    rows = {
+        "parameters": f"{found['parameters']:,}",
+        "steps": f"{found['steps']:,}",
+        "real tokens": f"about {found['tokens']:,}",
+        "passes": "unknown without the data" if found["passes"] is None else f"{found['passes']:,.2f}",
+        "microbatch": f"{found['microbatch_size']} (the largest that fits is {found['largest_microbatch_size']})",
+        "accumulation": f"{found['accumulation_steps']} microbatch(es) a step, on each of {found['ranks']} rank(s)",
+        "peak memory": f"about {found['peak_memory_bytes'] / 2**30:.1f} GiB a rank, in {found['precision']}",
+        "checkpoint": f"about {amount(found['checkpoint_bytes'])}",
+        "disk to rent": f"about {amount(found['disk_bytes'])} ({disk})",
+        "time": _span(found["hours"]),
+        "cost": f"{cost['low']:,.2f} to {cost['high']:,.2f}" if cost else "give --price",
+    }
+    table = [f"  {name:<14}{value}" for name, value in rows.items()]
+    return "\n".join(["", "Estimates:", *table, "", "They assume:", *(f"  - {text}" for text in found["assumptions"])])
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    description = "Make a run's checks, and estimate what it takes. Without a GPU's name, for this machine."
+    parser = Parser(prog=prog, description=description)
+    parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    add_gpu_flags(parser)
+    parser.add_argument("--price", type=_positive, help="of one GPU for an hour")
+    parser.add_argument("--json", action="store_true", help="print JSON, and all else to stderr")
+    with user_errors():
+        args = parser.parse_intermixed_args(argv)
+        recipe, gpu = load_recipe(args.recipe, args.overrides), chosen_gpu(args)
+        check_batches_divide(recipe, args.gpus or 1)
+
+        import torch
+
+        from bert_recipes.planning.estimate import estimate
+
+        own = 0 if recipe.device == "cpu" else torch.cuda.device_count()
+        if args.gpus and not (gpu or own):
+            raise UserError("--gpus needs a --gpu, since this run would be on a CPU.")
+        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+            found = estimate(recipe, gpu, args.gpus or (1 if gpu else own or 1), args.price)
+        print(json.dumps(found, indent=2) if args.json else as_text(found))

@@ -1,0 +1,49 @@
+"""The GPUs that `plan` knows, and whose peak a run's FLOP utilisation is measured against."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    gib: float  # As the driver shows it.
+    tflops: float  # Dense 16-bit products that sum in fp32, by the maker's figures.
+    fp32_tflops: float  # With TF32 where there is that, as Composer switches it on.
+    has_bf16: bool = True
+
+    def peak(self, precision: str) -> float:
+        return 1e12 * (self.fp32_tflops if precision == "fp32" else self.tflops)
+
+
+GPUS = {
+    "t4": Gpu(15, 65, 8.1, has_bf16=False),
+    "v100-16gb": Gpu(16, 125, 15.7, has_bf16=False),
+    "v100-32gb": Gpu(32, 125, 15.7, has_bf16=False),
+    "a10g": Gpu(22, 70, 35),
+    "l4": Gpu(22, 121, 60),
+    "rtx-4090": Gpu(24, 165, 83),
+    "a100-40gb": Gpu(40, 312, 156),
+    "a100-80gb": Gpu(80, 312, 156),
+    "h100": Gpu(79, 989, 495),  # SXM
+    "h200": Gpu(140, 989, 495),
+}
+_OTHER_NAMES = {
+    "v100": "v100-16gb",
+    "a100": "a100-40gb",
+    "h100-80gb": "h100",
+    "rtx4090": "rtx-4090",
+    "4090": "rtx-4090",
+}
+
+
+def gpu_key(name: str) -> str:
+    """A card that comes in two sizes is taken to be the smaller."""
+    key = "-".join(name.lower().split())
+    return _OTHER_NAMES.get(key, key)
+
+
+def by_device_name(name: str) -> Gpu | None:
+    """For its peak. `name` is the driver's. The slower PCIe and NVL forms of the H100 and H200 are not in the table."""
+    words = name.lower().replace("-", " ").split()
+    if {"pcie", "nvl"} & {*words} and {"h100", "h200"} & {*words}:
+        return None
+    return next((GPUS[key] for key in map(gpu_key, words) if key in GPUS), None)

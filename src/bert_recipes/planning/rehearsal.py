@@ -1,0 +1,144 @@
+"""Everything that a run does before its first step, without writing, and if need be without its GPU or its data."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PretrainedConfig
+
+from bert_recipes.checkpoints.weights import load_moments
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, Finetuning, Recipe
+from bert_recipes.console import notice
+from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.data.dataset import Request
+from bert_recipes.data.locate import Corpus, DataAbsent
+from bert_recipes.data.masking import Batch, worst_case
+from bert_recipes.data.order import Mix, StreamOrder
+from bert_recipes.errors import UserError
+from bert_recipes.gpus import Gpu
+from bert_recipes.jobs import job_for
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.training.assembly import build_objective
+from bert_recipes.training.components import build_optimizer
+from bert_recipes.training.encoders import baseline_attention
+from bert_recipes.training.flops import Flops
+from bert_recipes.training.hardware import Hardware, gpu_precision
+from bert_recipes.training.memory import resident_memory
+from bert_recipes.training.models import stated_tokenizer
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Feed, Job, Plan, check_model, make_plan, with_data
+from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.start import Start
+from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
+
+_MOST_ROWS_READ = 1024
+
+
+class Assumed:
+    """Stands in for an absent corpus: full rows without end."""
+
+    predownload: int | None = 0
+
+    def __init__(self, length: int, mask_rate: float, token: int, fingerprint: str) -> None:
+        self.max_seq_len, self._mask_rate, self._token, self.fingerprint = length, mask_rate, token, fingerprint
+        self.mix = Mix([StreamOrder([0], [2**50], None)], [2**50])
+
+    def batch(self, request: Request) -> Batch:
+        tokens = len(request.sample_ids) * self.max_seq_len
+        is_masked = np.diff((np.arange(tokens + 1) * self._mask_rate).astype(int)) > 0
+        labels = np.where(is_masked, self._token, IGNORED_LABEL)
+        return Batch(np.full(tokens, self._token), labels, [self.max_seq_len] * len(request.sample_ids))
+
+    def worst_case(self, rows: int) -> Batch:
+        return worst_case(rows, self.max_seq_len, self._mask_rate, self._token)
+
+    def shards_at(self, epoch: int, offset: int) -> set[int]:
+        return {0}
+
+
+class _WithoutData(PreTraining):
+    def tokenizer(self, start: Start) -> Tokenizer:
+        return stated_tokenizer(self.recipe, start) or Tokenizer(DEFAULT_TOKENIZER)
+
+    def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, None]:
+        loader, record = self.recipe.train_loader, start.checkpoint.record if start.checkpoint else None
+        length, rate = loader.dataset.max_seq_len, loader.dataset.mlm_probability
+        assert length and rate
+        fingerprint = record.data_fingerprint if record and start.mode == "resume" else ""
+        return (Assumed(length, rate, tokenizer.mask_id, fingerprint), loader), None
+
+
+def _job(recipe: Recipe | Finetuning) -> Job:
+    job = job_for(recipe)
+    if isinstance(job, PreTraining):
+        try:
+            for source in job.sources:
+                Corpus(source)
+        except DataAbsent as error:
+            if "ep" in (recipe.max_duration.unit, recipe.scheduler.t_warmup.unit):
+                raise UserError(f"{error} A duration in ep cannot be planned without it.") from None
+            notice(f"The data is not here, so it is NOT CHECKED. {error}")
+            return _WithoutData(job.recipe)
+    return job
+
+
+def _plan_for(job: Job, gpu: Gpu) -> Plan:
+    recipe = job.recipe
+    if recipe.device not in (None, "gpu"):
+        raise UserError(f"The recipe has device={recipe.device}, so it would not use that GPU. Pass device=gpu.")
+    hardware = Hardware(torch.device("cpu"), *gpu_precision(recipe, gpu.has_bf16))
+    start, tokenizer, config = check_model(job)
+    backend = recipe.model.attention_backend
+    if recipe.model.name == "hf_bert":
+        baseline_attention(recipe, config)
+    elif backend in ("flash", "flex") and not gpu.has_bf16:
+        raise UserError(f"model.attention_backend={backend} needs an Ampere or newer GPU. Use auto.")
+    elif backend == "flash" and hardware.precision == "fp32":
+        raise UserError("model.attention_backend=flash needs fp16 or bf16. Use auto, or another precision.")
+    elif backend == "flex" and config.attention_probs_dropout_prob:
+        raise UserError("model.attention_backend=flex has no attention dropout. Use auto.")
+    return with_data(job, hardware, start, tokenizer, config, job.data(start, tokenizer, config))
+
+
+@dataclass
+class Rehearsal:
+    plan: Plan
+    objective: Objective
+    optimizer: Any
+    flops: Flops
+    request: Request  # Of `batch`.
+    batch: Batch
+    process_bytes: int  # What this process held before it had a model.
+
+    @property
+    def has_data(self) -> bool:
+        return not isinstance(self.plan.train_loader.dataset, Assumed)
+
+
+def _first_request(plan: Plan) -> Request:
+    loader = plan.train_loader
+    rows = min(loader.batching.batch_size, loader.batching.samples, _MOST_ROWS_READ)
+    if loader.dataset.shards_at(0, 0):  # A shuffled batch would fetch many shards.
+        return Request(list(range(rows)), 0, 1)
+    request = next(loader.requests())
+    return dataclasses.replace(request, sample_ids=request.sample_ids[:rows])
+
+
+def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None) -> Rehearsal:
+    job = _job(recipe)
+    plan = _plan_for(job, gpu) if gpu else make_plan(job)
+    start, timeline = plan.start, plan.timeline
+    check_steps_left(recipe, start, timeline)
+    if timeline.last_step > timeline.start.step:
+        describe_start(recipe, start, timeline, plan.train_loader.dataset.fingerprint)
+    else:
+        describe_end(start, timeline)
+    request = _first_request(plan)
+    batch, process_bytes = plan.train_loader.dataset.batch(request), resident_memory()
+    objective, flops = build_objective(plan)
+    optimizer = build_optimizer(recipe, objective)
+    if start.checkpoint and start.mode != "weights":
+        load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
+    return Rehearsal(plan, objective, optimizer, flops, request, batch, process_bytes)

@@ -1,0 +1,70 @@
+"""A model's FLOPs, counted by PyTorch on the model itself, and the FLOP/s that a device has."""
+
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from bert_recipes.data.masking import Batch
+from bert_recipes.gpus import by_device_name
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.training.encoders import keeping_attention
+from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.objective import Objective
+
+_PROBE_LENGTHS = (2, 3, 4)
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Of forward and backward together, with the backward pass at twice the forward one."""
+
+    per_token: float
+    per_pair: float  # Of tokens in one sequence.
+    per_target: float
+
+    def of(self, lengths: list[int], targets: int) -> float:
+        return self.per_token * sum(lengths) + self.per_pair * sum(n * n for n in lengths) + self.per_target * targets
+
+
+def _cpu_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return sdpa_flop_count(query, key, value)  # The counter knows only the GPU's kernels.
+
+
+def count_flops(objective: Objective) -> Flops:
+    """Three sequences of a few tokens settle the three terms. The model must still be on the CPU."""
+    config, counts = objective.model.config, []
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    chosen = {name: value for name, value in vars(config).items() if name == "attention_backend"}
+    try:
+        objective.eval()
+        config.update(dict.fromkeys(chosen, "sdpa"))
+        for length in _PROBE_LENGTHS:
+            batch = Batch(np.full(length, 1), np.array([0, *[IGNORED_LABEL] * (length - 1)]), [length])
+            counter = FlopCounterMode(display=False, custom_mapping={kernel: _cpu_attention})
+            with keeping_attention(objective.model), torch.no_grad(), counter:
+                objective(batch)
+            counts.append(3.0 * counter.get_total_flops())
+    finally:
+        objective.train()
+        config.update(chosen)
+    return Flops(*map(float, np.linalg.solve([[n, n * n, 1] for n in _PROBE_LENGTHS], counts)))
+
+
+@functools.cache
+def peak_flops(hardware: Hardware) -> float:
+    """Of one rank: a known GPU's rating, else the best of a few square products."""
+    device, on_gpu = hardware.device, hardware.device.type == "cuda"
+    if on_gpu and (gpu := by_device_name(torch.cuda.get_device_name(device))):
+        return gpu.peak(hardware.precision)
+    side = 4096 if on_gpu else 768
+    matrix, seconds = torch.ones(side, side, device=device, dtype=hardware.dtype), []
+    for _ in range(8):
+        began = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - began)
+    return 2 * side**3 / min(seconds)
