@@ -1,5 +1,6 @@
 """Real ranks in processes of their own, forked from one that has imported the stack, so that they start at once."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from bert_recipes.cli.train import run_rank
+from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.training.callbacks import StepSetup
 from bert_recipes.training.objective import MaskedLM
 
@@ -32,11 +35,14 @@ class Fault:
     step: int = 0
     evaluation: int = 0
     rank: int = 0
+    in_loader: bool = False  # While the step's batch is made.
 
     def strike(self):
         for action in self.actions.split():
             if action == "hang":
                 time.sleep(600)
+            elif action == "stall":
+                time.sleep(1.5)
             elif action == "raise":
                 raise KeyError("the root cause")
             elif action == "unpipe":  # As when `tee` has gone.
@@ -54,8 +60,13 @@ class Fault:
 
         def batch_start(setup, state, logger):
             begin(setup, state, logger)
-            if state.timestamp.batch + 1 == self.step:
+            if state.timestamp.batch + 1 == self.step and not self.in_loader:
                 self.strike()
+
+        def batch(dataset, request, make=MaskedDataset.batch):
+            if self.in_loader and request.step == self.step:
+                self.strike()
+            return make(dataset, request)
 
         def eval_forward(model, batch):
             calls.append(None)
@@ -63,8 +74,26 @@ class Fault:
                 self.strike()
             return evaluate(model, batch)
 
+        patch(MaskedDataset, "batch", batch)
         patch(StepSetup, "batch_start", batch_start)
         patch(MaskedLM, "eval_forward", eval_forward)
+
+
+class CountEvents(Fault):
+    """Writes a line for each sum of gradients, with whether Python then collects garbage by itself."""
+
+    def install(self):
+        wrap, log = torch.nn.parallel.DistributedDataParallel.__init__, Path("events").open("w", buffering=1)  # noqa: SIM115
+
+        def counted(group, bucket):
+            print("reduce", gc.isenabled(), file=log)
+            return allreduce_hook(group, bucket)
+
+        def init(self, *arguments, **options):
+            wrap(self, *arguments, **options)
+            self.register_comm_hook(None, counted)
+
+        torch.nn.parallel.DistributedDataParallel.__init__ = init
 
 
 def _rank(arguments, environment, folder, log, fault):

@@ -26,7 +26,7 @@ from ranks import finish_on_ranks
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel
 
-from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.checkpoints.sources import open_model, restore
 from bert_recipes.finetuning.results import Results
 
 RUN = Path("runs/classification")
@@ -52,7 +52,7 @@ def test_a_classifier_learns_and_its_results_are_its_best_checkpoints(trained, c
 
 def test_a_tagger_learns_entities(trained, capsys):
     assert results(trained / "tagger")["f1"] == 1
-    (found,) = predictions(capsys, trained / "tagger", "w4 w1  w2 w6 w3 w3", "--max_seq_len", 6)
+    (found,) = predictions(capsys, trained / "tagger", "w4 w1  w2 w6 w3 w3 [w5]", "--max_seq_len", 6)
     expected = [("PER", "w1  w2", 3), ("LOC", "w3", 13), ("LOC", "w3", 16)]
     assert [(entity["entity_group"], entity["word"], entity["start"]) for entity in found] == expected
 
@@ -65,14 +65,25 @@ def test_span_f1_counts_whole_entities_and_every_word_of_a_long_sentence(trained
     assert [found[name] for name in ("precision", "recall", "accuracy")] == pytest.approx([1 / 2, 1 / 3, 32 / 34])
 
 
+def check_against_transformers(run, rows, kind):
+    """With the tokenizer's own segments and padding, the model's own loss is the one in the results."""
+    trained = restore(str(run))
+    firsts, seconds, labels = map(list, zip(*rows, strict=True))
+    targets = labels if kind == "regression" else [[name in label for name in ("first", "second")] for label in labels]
+    inputs = trained.tokenizer.pretrained(firsts, seconds, padding=True, return_tensors="pt")
+    assert inputs["token_type_ids"].any()
+    loss = trained.model(**inputs, labels=torch.tensor(targets).float()).loss
+    assert float(loss) == pytest.approx(results(run)["loss"], abs=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["regression", "multi_label"])
 def test_pairs_with_a_number_or_several_labels(trained, capsys, kind):
     def label(first, second):
         flags = [name for name, side in (("first", first), ("second", second)) if side == "high"]
         return len(flags) + 0.5 if kind == "regression" else str(flags)
 
-    texts = {"low": "w1 w2", "high": "w11 w12"}
-    rows = [(texts[a], texts[b], label(a, b)) for a in texts for b in texts] * 8
+    firsts, seconds = {"low": "w1 w2", "high": "w11 w12"}, {"low": "w3 w4", "high": "w13 w14"}
+    rows = [(firsts[a], seconds[b], label(a, b)) for a in firsts for b in seconds] * 8
     write_csv("a.csv", rows, ("sentence1", "sentence2", "label"))
     finetune(
         trained / "pretrained",
@@ -83,7 +94,8 @@ def test_pairs_with_a_number_or_several_labels(trained, capsys, kind):
         "eval_interval=0ba",
     )
     assert results()["spearman" if kind == "regression" else "f1"] > 0.9
-    (found,) = predictions(capsys, RUN, "w1 w2", "--pair", "w11 w12")
+    (found,) = predictions(capsys, RUN, "w1 w2", "--pair", "w13 w14")
+    check_against_transformers(RUN, rows, kind)
     assert found["score"] == pytest.approx(1.5, abs=0.3) if kind == "regression" else found[0]["label"] == "second"
     assert "must be a pair" in refusal(capsys, command, "predict", RUN, "w1")
 

@@ -88,6 +88,12 @@ def test_columns_are_set_by_name_or_by_number():
         (["1", "0"], ["labels=[no way,sure]"], "single_label", ["no way", "sure"], [1, 0]),
         (["a", "A"], ["labels=[a,A]"], "single_label", ["a", "A"], [0, 1]),
         (["None", "NA"], [], "single_label", ["NA", "None"], [1, 0]),
+        (["1.0", "2.0", "3"], ["labels=[3,2,1]"], "single_label", ["3", "2", "1"], [2, 1, 0]),
+        (["TRUE", "0"], ["labels=['False','True']"], "single_label", ["False", "True"], [1, 0]),
+        (["[a, b]", "[b]"], [], "multi_label", ["a", "b"], [[1, 1], [0, 1]]),
+        (["('a', 'b')", "('b',)"], [], "multi_label", ["a", "b"], [[1, 1], [0, 1]]),
+        (["[1. 0.]", "[true, true]"], [], "multi_label", ["0", "1"], [[1, 0], [1, 1]]),
+        (["1,0", "1,1"], ["problem_type=multi_label"], "multi_label", ["0", "1"], [[1, 0], [1, 1]]),
         (["0.5", "2"], [], "regression", ["label"], [[0.5], [2]]),
         (["0,5", "2,25"], [], "regression", ["label"], [[0.5], [2.25]]),
         (["1", "3"], ["problem_type=regression"], "regression", ["label"], [[1], [3]]),
@@ -115,9 +121,12 @@ def test_a_column_for_each_label():
         (["a", "b"], ["b", "c"], "dev.csv, line 3, has the label 'c', which no training row has"),
         (["pos", "neg", "Pos"], ["pos"], "train.csv, line 4, has the label 'Pos', and train.csv, line 2, has 'pos'"),
         (["so so", "b"], ["so  so"], "dev.csv, line 2, has the label 'so  so', and train.csv, line 2,"),
+        (["a", "b", "#VALUE!"], ["a"], "line 4, has no label"),
+        (["pos", "neg", "pos."], ["pos"], "line 4, has the label 'pos.', and"),
+        (["[0.2, 0.8]", "[1, 0]"], ["[1, 0]"], "line 2, has the fraction 0.2"),
         (["a", "a"], ["a"], "only the label 'a'"),
         (["a", "b", "a,b"], ["a"], "line 4, has the label 'a,b', which may be several"),
-        (["1.5"] * 20 + ["n/a"], ["1"], "line 22, has the label 'n/a', where the others are numbers"),
+        (["1.5"] * 20 + ["two"], ["1"], "line 22, has the label 'two', where the others are numbers"),
         (["1.5", "2"], ["high"], "dev.csv, line 2, has the label 'high', which is no number"),
         ([*map(str, range(30))], ["1"], "30 different labels in 30 rows"),
     ],
@@ -152,6 +161,8 @@ TAGGED = {
     "a.tsv": 'token\ttag\r\n#\tO\r\n""""\tO\r\nAda\tB-PER\r\n\t\r\nin\tO\r\nOslo\tB-LOC\r\n',
     "a.csv": 'Sentence #,Word,Tag\nS 1,#,O\n,"""",O\n,Ada,B-PER\nS 2,in,O\n,Oslo,B-LOC\n',
     "b.csv": "tokens,ner_tags\n\"# \"\" Ada\",O O B-PER\n\"['in', 'Oslo']\",\"['O', 'B-LOC']\"\n",
+    "c.csv": 'sentence,word,tag\n1,#,O\n1,"""",O\n1,Ada,B-PER\n2,in,O\n2,Oslo,B-LOC\n',
+    "b.conll": '# id\t1\n#\tO\n"\tO\nAda\tB-PER\n\n# id\t2\nin\tO\nOslo\tB-LOC',
     "a.jsonl": "\n".join(json.dumps({"tokens": words, "ner_tags": tags}) for words, tags in SENTENCES),
     "a.conllu": "\n".join(
         "# text = x\n1-2"
@@ -190,8 +201,24 @@ def test_a_data_set_gives_its_class_names_and_its_validation_splits():
     _, labels = read(None, "dataset=set")
     assert (labels.names, labels.targets.tolist()) == (["yes", "no"], [0, 1, 1])
     assert read("set/train.parquet")[1].names == ["yes", "no"]
-    with pytest.raises(UserError, match=r"\(test\), row 1, has no label"):
+    with pytest.raises(UserError, match=r"\(test\) has no labels"):
         read(None, "dataset=set", "eval_split=test")
+
+
+def test_class_names_that_are_digits_are_not_taken_for_indices():
+    stars = datasets.Dataset.from_dict({"text": [*"abc"], "label": [1, 2, 3]}).class_encode_column("label")
+    stars.to_parquet("a.parquet")
+    assert table("a.parquet") == [("a", "1"), ("b", "2"), ("c", "3")]
+
+
+def test_label_ids_in_a_tsv_are_not_taken_for_decimals():
+    with pytest.raises(UserError, match="'8,20', which may be several"):
+        read(write("a.tsv", "text\tlabels\na\t27\nb\t8,20\nc\t1,4\n"))
+
+
+def test_a_column_that_could_have_been_meant_is_told_of(capsys):
+    read(write_csv("a.csv", [(*row, 1) for row in ROWS], ("text", "intent", "score")))
+    assert "without its column 'score'" in capsys.readouterr().err
 
 
 def test_held_out_rows_share_no_text_with_training():
@@ -203,7 +230,7 @@ def test_held_out_rows_share_no_text_with_training():
 
 @given(
     st.lists(st.tuples(st.sampled_from([None, "A", "B"]), st.integers(1, 3)), max_size=8),
-    st.sampled_from(["BIIB", "BIES", "BILU"]),
+    st.sampled_from(["BIIB", "BIES", "BILU", "bmes"]),
 )
 def test_spans_come_back_from_their_tags(parts, scheme):
     tags, expected = [], []

@@ -175,6 +175,8 @@ def _bare(key: str) -> str:
 def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
     """`name` is what messages call it, where `path` is only a downloaded copy."""
     name = name or str(path)
+    if path.suffix == ".safetensors":
+        raise UserError(f"{name} holds only weights. Give its folder, which must have the config.json.")
     try:
         return _read_model_folder(path, name) if path.is_dir() else _read_file(path, name)
     except pickle.UnpicklingError:
@@ -182,7 +184,16 @@ def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
             f"{name} is not a checkpoint, or holds Python objects that could run code when loaded. "
             "Give a Composer checkpoint that holds only tensors and plain values."
         ) from None
-    except (OSError, RuntimeError, EOFError, ValueError, LookupError, TypeError, SafetensorError) as error:
+    except (
+        OSError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        SafetensorError,
+    ) as error:
         reason = first_line(error).partition(". ")[0]
         if isinstance(error, SafetensorError) or "PytorchStreamReader" in reason:
             raise Damaged(name, reason) from None
@@ -249,7 +260,9 @@ def _read_file(path: Path, name: str) -> Checkpoint:
     if not isinstance(content, dict):
         raise ValueError("it holds no dictionary")
     state = content.get("state", {})
-    weights = {_bare(key): value for key, value in state.pop("model", content).items()}
+    weights = state.pop("model", content)
+    if all(_bare(key) != key for key in weights):  # ModernBERT's own prefix is `model.` too, but its head has none.
+        weights = {_bare(key): value for key, value in weights.items()}
     if not weights or not all(isinstance(value, Tensor) for value in weights.values()):
         raise ValueError("it holds no model weights")
     if (stored := content.get(RECORD_KEY)) is None:

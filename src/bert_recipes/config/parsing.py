@@ -28,6 +28,8 @@ class _WrongValue(UserError):
     def __init__(self, key: str, value: Any, expected: str) -> None:
         hint = suggest(value, expected.split(" or "), "values") if isinstance(value, str) else ""
         hint = f" {hint}" if hint.startswith("Did") else ""
+        if expected == _DESCRIPTIONS[str] and isinstance(value, bool | float):
+            hint = " YAML reads words such as yes and no as values, so put it in quotes."
         super().__init__(f"{key} is {value!r}, but must be {expected}.{hint}")
         self.key, self.expected = key, expected
 

@@ -18,6 +18,7 @@ class Encoded:
     second_from: int  # Where segment 1 begins. The length, if there is none.
     places: Sequence[int] = (0,)  # The positions to predict at.
     is_cut: bool = False
+    text_end: int = 0  # For words: where the last one ends.
 
     @property
     def segments(self) -> NDArray[np.int64]:
@@ -58,5 +59,5 @@ def in_windows(tokenizer: Tokenizer, words: Sequence[NDArray[np.integer]], longe
     for window in windows:
         ids = tokenizer.frame(np.concatenate(window)).astype(np.int32)
         places = [*itertools.accumulate(map(len, window[:-1]), initial=len(tokenizer.prefix))]
-        encoded.append(Encoded(ids, len(ids), places))
+        encoded.append(Encoded(ids, len(ids), places, text_end=len(ids) - len(tokenizer.suffix)))
     return encoded

@@ -39,12 +39,15 @@ class Examples:
     """A batch's `labels` are not the targets themselves but their indices in `Labels.targets`, from `first` on.
 
     One kind of batch then serves classes, numbers and tags, and an evaluation knows which rows it has seen.
+    Index `len(targets) + n` stands for a later token of a word with tag n.
     """
 
     predownload: int | None = 0
 
     def __init__(self, sequences: Sequence[Encoded], labels: Labels, first: int, shuffle_seed: int | None) -> None:
-        self._sequences, self._is_tagging = sequences, labels.problem == "tagging"
+        """With `shuffle_seed`, it is for training."""
+        self._sequences, self._targets = sequences, labels.targets
+        self._tags_every_token = labels.problem == "tagging" and shuffle_seed is not None
         self._firsts = [*itertools.accumulate((len(sequence.places) for sequence in sequences), initial=first)]
         self.max_seq_len = max(len(sequence.ids) for sequence in sequences)
         self.mix = Mix([StreamOrder([0], [len(sequences)], shuffle_seed)], [len(sequences)])
@@ -64,6 +67,10 @@ class Examples:
         labels = [np.full(len(row.ids), IGNORED_LABEL) for row in rows]
         for number, row, own in zip(numbers, rows, labels, strict=True):
             own[[*row.places]] = range(self._firsts[number], self._firsts[number + 1])
+            if self._tags_every_token:  # In a raw text, what was one word here may be several, as "U.S." is.
+                inner = np.setdiff1d(np.arange(row.places[0], row.text_end), row.places)
+                words = self._firsts[number] + np.searchsorted(row.places, inner) - 1
+                own[inner] = len(self._targets) + self._targets[words]
         parts = ([row.ids for row in rows], labels, [row.segments for row in rows])
         ids, indices, segments = (np.concatenate([np.empty(0, np.int64), *part]) for part in parts)
         return Batch(ids, indices, [len(row.ids) for row in rows], segments)

@@ -47,7 +47,7 @@ def _plain_scores(labels: Labels) -> dict[str, _Plain]:
 
 
 def _ignoring_sentences(score: _Plain, predicted: Tensor, targets: Tensor, begins: Tensor) -> Tensor:
-    return score(predicted.to(targets.dtype).squeeze(-1), targets.squeeze(-1))
+    return score(*(part.squeeze(1) if part.ndim == 2 else part for part in (predicted.to(targets.dtype), targets)))
 
 
 def scores_for(labels: Labels) -> dict[str, Score]:
@@ -85,8 +85,8 @@ class Collected(Metric):
 
     def compute(self) -> Tensor:
         seen = self.seen.cpu() > 0
-        if seen.sum() < 2:
-            return torch.tensor(torch.nan)
+        if seen.sum() < 1 + (self._truth[0].is_floating_point() and self._truth[0].shape[1] == 1):
+            return torch.tensor(torch.nan)  # A correlation needs two rows.
         with warnings.catch_warnings():  # Of constant predictions, which get a notice of their own.
             warnings.simplefilter("ignore")
             return self._score(self.predicted.cpu()[seen], *(part[seen] for part in self._truth))

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from bert_recipes.data.masking import Batch
 from bert_recipes.labelled.labels import Labels
+from bert_recipes.labelled.spans import continuations
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.training.objective import Objective, PerMaskedToken
 
@@ -33,7 +34,9 @@ def by_length(batch: Batch) -> list[Batch]:
 class Classifier(Objective):
     def __init__(self, model: Any, pad_id: int, labels: Labels, metrics: dict[str, Metric]) -> None:
         super().__init__(model, pad_id, pin_memory=True)
-        self._labels, self._metrics = labels, metrics
+        self._labels, self._metrics, self._targets = labels, metrics, labels.targets
+        if labels.problem == "tagging":
+            self._targets = np.concatenate([labels.targets, continuations(labels.names)])
 
     def _padded_logits(self, batch: Batch) -> Tensor:
         inputs, places = self._padded(batch)
@@ -52,7 +55,7 @@ class Classifier(Objective):
     def _mean_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         if not batch.masked:
             return logits.float().sum()
-        targets = self._to_device(self._labels.targets[batch.labels[batch.positions]])
+        targets = self._to_device(self._targets[batch.labels[batch.positions]])
         return sequence_loss(logits, targets, PROBLEM_TYPES.get(self._labels.problem, "single_label_classification"))
 
     def forward(self, batch: Batch) -> Tensor:

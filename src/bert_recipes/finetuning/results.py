@@ -65,7 +65,7 @@ class Results(Callback):
         if not best:  # Only the checkpoint of a finished run was copied here.
             return
         warnings = []
-        if best["distinct_predictions"] == 1:
+        if best["distinct_predictions"] == 1 < best["samples"]:
             what = "value" if labels.problem == "regression" else "class"
             warnings.append(
                 f"The model predicts a single {what} for all of the evaluation data, so it has learnt nothing useful. "

@@ -119,12 +119,12 @@ def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) ->
         values = data_keys(task, row.evaluations, own.data_local, values)
         after = next((job for job in jobs if job.task == row.after), None)
         if after:
-            after.keeps_checkpoints = True
             values.update(load_path=f"{after.recipe.save_folder}/latest-rank0.pt", random_init=False)
             values["model"] = {**values["model"], "pretrained_checkpoint": None}
         elif row.after:
             notice(f"{task} starts from the pre-trained model, since {row.after} is not among the tasks.")
-        keep = values["save_num_checkpoints_to_keep"]
+        is_a_start = any(other.get("after") == task for other in published.values())
+        keep = values["save_num_checkpoints_to_keep"] or int(is_a_start)
         for seed in row.seeds:
             named = {"seed": seed, "run_name": f"{own.base_run_name}-{task}-{seed}"}
             saving = {

@@ -95,10 +95,11 @@ class Predictor:
         """One label, or a list of them for `top_k` and for multi-label models."""
         problem = self._model.config.problem_type
         is_multi = problem == "multi_label_classification"
-        scores = logits.sigmoid() if is_multi else logits if len(logits) == 1 else logits.softmax(0)
+        is_number = problem == "regression" or len(logits) == 1
+        scores = logits.sigmoid() if is_multi else logits if is_number else logits.softmax(0)
         order = scores.argsort(descending=True, stable=True).tolist()
         ranked = [{"label": self._names[index], "score": float(scores[index])} for index in order]
-        if top_k:
+        if top_k or (is_number and len(ranked) > 1):
             return ranked[:top_k]
         return [entry for entry in ranked if entry["score"] > 0.5] if is_multi else ranked[0]
 

@@ -12,7 +12,7 @@ from bert_recipes.labelled.delimited import NUMBER
 from bert_recipes.readers.records import storable
 
 _QUOTED_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_MISSING = ("", "nan", "null", "#n/a", "<na>")
+_MISSING = ("", "nan", "null", "<na>")
 
 
 def text_of(value: Any, where: str) -> str:
@@ -27,32 +27,27 @@ def number_of(label: str, decimal_comma: bool = False) -> float | None:
     return number if math.isfinite(number := float(label.replace(",", "."))) else None
 
 
-def label_of(value: Any, where: str, names: list[str], decimal_comma: bool = False) -> str:
-    """Empty if the cell has none. `1`, `1.0` and ` 1` are one label. `names` are what whole numbers stand for."""
+def label_of(value: Any, where: str, decimal_comma: bool = False) -> str:
+    """Empty if the cell has none. `1`, `1.0` and ` 1` are one label, and so are `true` and a spreadsheet's `TRUE`."""
     if isinstance(value, list | dict):
         raise UserError(f"{where} has a {type(value).__name__} where one label should be. Check problem_type and task.")
     label = unicodedata.normalize("NFC", storable("" if value is None else str(value))).strip()
-    if isinstance(value, bool) or label.lower() in ("true", "false"):  # Spreadsheets write them in capitals.
-        label = label.lower()
-    if label in names:
-        return label
-    if re.fullmatch(r"[-+]?(0|[1-9]\d*)" + (r"([.,]0+)?" if decimal_comma else r"(\.0+)?"), label):
-        number = int(re.split("[.,]", label)[0])
-        if names and number < 0:  # The hub's mark for a row that has no label.
-            return ""
-        return names[number] if 0 <= number < len(names) else str(number)
-    return "" if label.lower() in _MISSING else label
+    if re.fullmatch(r"[-+]?(0|[1-9][0-9]*)" + (r"([.,]0*)?" if decimal_comma else r"(\.0*)?"), label):
+        return str(int(re.split("[.,]", label)[0]))
+    return label.lower() if label.lower() in ("true", "false") else "" if label.lower() in _MISSING else label
 
 
-def list_of(value: Any) -> list[Any] | None:
-    """A list, or a cell that spells one as JSON, Python or NumPy does."""
+def list_of(value: Any, of_labels: bool = False) -> list[Any] | None:
+    """A list, or a cell that spells one as JSON, Python or NumPy does. Labels need no quotes."""
     if isinstance(value, list):
         return value
-    if not isinstance(value, str) or not re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+    text = value.strip() if isinstance(value, str) else ""
+    if text[:1] + text[-1:] not in ("[]", "()", "{}"):
         return None
-    inside = value.strip()[1:-1]
+    inside = text[1:-1]
     if not _QUOTED_ITEM.sub("", inside).strip(", \n"):
         with contextlib.suppress(ValueError, SyntaxError):
             return [ast.literal_eval(item) for item in _QUOTED_ITEM.findall(inside)]
-    items = inside.replace(",", " ").split()
-    return items if all(map(NUMBER.fullmatch, items)) else None
+    if all(map(NUMBER.fullmatch, numbers := inside.replace(",", " ").split())):
+        return numbers
+    return inside.split(",") if of_labels and text[0] == "[" else None

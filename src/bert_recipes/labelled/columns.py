@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.readers.records import find_column
 
@@ -13,6 +14,8 @@ _PAIRS = (
     ("question1", "question2"),
     ("question", "sentence"),
     ("text", "textpair"),
+    ("text", "text2"),
+    ("text", "hypothesis"),
     ("text1", "text2"),
     ("texta", "textb"),
     ("sentencea", "sentenceb"),
@@ -32,7 +35,7 @@ _LABELS: tuple[str, ...] = (
     "isduplicate",
     "quality",
 )
-_LABELS += ("score", "similarity", "rating", "tags", "intent", "topic")
+_LABELS += ("intent", "topic", "score", "similarity", "rating", "tags")
 _WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
 _TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos")
 
@@ -107,4 +110,11 @@ def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
             raise UserError(f"{where} has two columns named '{name}'. Rename one.")
         if used.count(name) > 1:
             raise UserError(f"In {where}, column '{name}' is named for two purposes. Give each its own.")
+    if not wanted.tagging:
+        for keys, is_named, usual in (
+            ("label_column", wanted.labels or wanted.unlabelled, _LABELS),
+            ("text_column and text_pair_column", wanted.text, (*_TEXTS, *(name for _, name in _PAIRS))),
+        ):
+            if not is_named and (spare := _usual([name for name in names if name not in used], usual)):
+                notice(f"{where} is read with {chosen}, and without its column '{spare}'. To change that, set {keys}.")
     return chosen

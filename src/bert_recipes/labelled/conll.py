@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import Wanted, choose_columns
 from bert_recipes.labelled.delimited import cells_of, table_with_header
@@ -15,7 +16,8 @@ from bert_recipes.readers.tables import split_line
 Line = tuple[str, list[str]]  # Its place, and its cells. A sentence's end has none.
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _QUOTED_BY_SPREADSHEET = re.compile(r'"[^"\t]*(""[^"\t]*)+"\t')
-_SENTENCE_NUMBER = re.compile(r"sent(ence)?[\W_]*(id|idx|no|num|number|#)", re.IGNORECASE)
+_LONGEST_SENTENCE = 500
+_SENTENCE_NUMBER = re.compile(r"sent(ence)?[\W_]*(id|idx|no|num|number)?", re.IGNORECASE)
 
 
 def _split(line: str, mark: str) -> list[str]:
@@ -35,10 +37,12 @@ def _lines(path: Path, encoding: str) -> tuple[list[Line], int]:
     split = [(f"{path}, line {number},", _split(line, mark)) for number, line in enumerate(lines, 1)]
     widths = Counter(len(cells) for _, cells in split if cells and not cells[0].startswith("#"))
     width = max(widths, key=widths.__getitem__, default=0)
+    tags = {cells[-1] for _, cells in split if cells and not cells[0].startswith("#")}
     kept: list[Line] = []
     for (where, cells), line in zip(split, lines, strict=True):
         between_sentences = not (kept and kept[-1][1])
-        if not (line.startswith("#") and between_sentences and (len(cells) != width or " = " in line)):
+        is_odd = len(cells) != width or (re.match(r"#\s", line) and cells[-1] not in tags)
+        if not (line.startswith("#") and between_sentences and is_odd):
             kept.append((where, [] if line.startswith("-DOCSTART-") else cells))
     return kept, width
 
@@ -70,6 +74,7 @@ class Tag(str):
 
 
 def read_conll(path: Path, encoding: str, wanted: Wanted) -> Sheet:
+    named_tag = bool(wanted.labels)
     table = None if wanted.by_position else table_with_header(path, encoding, wanted)
     lines, width = ([*cells_of(table)], len(table.header)) if table else _lines(path, encoding)
     names = table.header if table else [str(number + 1) for number in range(width)]
@@ -81,6 +86,17 @@ def read_conll(path: Path, encoding: str, wanted: Wanted) -> Sheet:
         is_numbered = width > 2 and all(cells[0].isdigit() for _, cells in lines if cells)
         wanted = Wanted(wanted.text or names[is_numbered], labels=wanted.labels or (names[-1],))
     columns = choose_columns(str(path), names, wanted)
-    counter = next((index for index, name in enumerate(names) if _SENTENCE_NUMBER.fullmatch(name.strip())), None)
     word, tag = names.index(columns.texts[0]), names.index(columns.labels[0])
-    return Sheet(str(path), "a word a line", columns, list(_sentences(lines, word, tag, width, counter)))
+    counters = [index for index, name in enumerate(names) if _SENTENCE_NUMBER.fullmatch(name.strip()) and index != word]
+    rows = list(_sentences(lines, word, tag, width, next(iter(counters), None)))
+    words = [text for row in rows for text in row.texts[0]]
+    if sum(" " in text for text in words) > len(words) / 2:
+        raise UserError(
+            f"{path} has whole texts in column '{columns.texts[0]}', not a word a line. Give as many tags as words, "
+            "with spaces between them. For one label a text, use the recipe finetuning/classification."
+        )
+    if len(rows) == 1 and len(words) > _LONGEST_SENTENCE:
+        raise UserError(f"{path} has no sentence breaks. Add an empty line after each, or a column sentence_id.")
+    if not table and width > 2 + (word > 0) and not named_tag:
+        notice(f"{path} has {width} columns, and the tags are taken from '{names[tag]}'. See label_column.")
+    return Sheet(str(path), "a word a line", columns, rows)

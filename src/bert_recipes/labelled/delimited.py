@@ -83,9 +83,20 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
         raise ask
     label, texts = columns[by_size[0]], sorted(by_size[1:], key=int)
     is_text = [any(" " in cell or not cell.isascii() for cell in columns[name]) for name in texts]
-    if not (NUMBER.fullmatch(label[0]) or label[0] in label[1:]) or (len(texts) > 1 and not all(is_text)):
+    is_data = (
+        not label[0]
+        or label[0] in label[1:]
+        or (NUMBER.fullmatch(label[0]) and not all(map(NUMBER.fullmatch, rows[0])))
+    )
+    if not is_data or (len(texts) > 1 and not all(is_text)):
         raise ask
     return Columns(tuple(texts), (by_size[0],))
+
+
+def _recurs(path: Path, encoding: str, table: Table, names: list[str]) -> bool:
+    """A label may be a word such as "quality", which is also a column's usual name."""
+    rows = [split_line(line, table.delimiter) for line in _top(path, encoding)]
+    return any(sum(name in row for row in rows) > 1 for name in names if name)
 
 
 def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
@@ -94,10 +105,14 @@ def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
         for line in _top(path, encoding)[:LINES_ABOVE_HEADER]:
             names = split_line(line, table.delimiter)
             if len(names) == len(table.header) and any(names):
-                if wanted.named or count_found(names, wanted)[1]:
+                if wanted.named or (count_found(names, wanted)[1] and not _recurs(path, encoding, table, names)):
                     choose_columns(str(path), names, wanted)
                 break
     filled = [(where, row) for where, row in cells_of(table) if row]
+    if wanted.unlabelled and table.header_line and len(table.header) == 1:  # Answers must line up with the rows.
+        filled = [(where, row or [""]) for where, row in cells_of(table)]
+        while filled and not filled[-1][1][0]:
+            filled.pop()
     if wanted.by_position and filled and count_found(filled[0][1], Wanted(unlabelled=wanted.unlabelled))[0]:
         raise UserError(f"{filled[0][0]} is a header, so give its columns by name and not by number.")
     if not filled:
@@ -108,7 +123,7 @@ def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
         columns = _guess_columns(table, [row for _, row in filled], wanted)
     records = ((where, dict(zip(table.header, row, strict=False))) for where, row in filled)
     form = str(table).replace("its header on line 0", "no header")
-    return Sheet(str(path), form, columns, pick(records, columns), decimal_comma=table.delimiter in ";\t|")
+    return Sheet(str(path), form, columns, pick(records, columns), delimiter=table.delimiter)
 
 
 def _numbered(table: Table, wanted: Wanted) -> Columns:

@@ -1,6 +1,7 @@
 """The kind of problem that the labels pose, their names, and each row's target as numbers."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from bert_recipes.config.schema import Finetuning
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.labelled.cells import label_of, list_of, number_of
+from bert_recipes.labelled.delimited import NUMBER
 from bert_recipes.labelled.rows import Row, Sheet
-from bert_recipes.labelled.spans import ENTITY_TAG
+from bert_recipes.labelled.spans import OUTSIDE, parse_tag
 
 Marked = tuple[str, str]  # A label, and where it stands.
+_NO_VALUE = re.compile(r"#?n/a|#[a-z/0]+[!?]|[-?]|-?inf", re.IGNORECASE)  # With a spreadsheet's errors.
 _SEPARATORS = ",;|"
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 
@@ -32,15 +35,29 @@ def _rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
     return ((sheet, row) for sheet in sheets for row in sheet.rows)
 
 
+def _named(recipe: Finetuning, sheet: Sheet, label: str) -> str:
+    """Numbers stand for the source's class names, and for the recipe's unless those are numbers themselves."""
+    declared = {label_of(name, "labels"): name for name in recipe.labels or []}
+    names = sheet.label_names or ([] if any(map(NUMBER.fullmatch, declared)) else recipe.labels or [])
+    label = names[int(label)] if label.isdecimal() and int(label) < len(names) else label
+    return declared.get(label, label)
+
+
 def _one(recipe: Finetuning, sheet: Sheet, value: Any, where: str) -> Marked:
     where = getattr(value, "where", where)
-    if not (label := label_of(value, where, sheet.label_names or recipe.labels or [], sheet.decimal_comma)):
-        raise UserError(f"{where} has no label. Give it one, or remove the row.")
+    label = _named(recipe, sheet, label_of(value, where, sheet.decimal_comma))
+    if not label or (_NO_VALUE.fullmatch(label) and label not in (*(recipe.labels or ()), *sheet.label_names)):
+        unless = f" If '{label}' is a class, list all in labels=[...]." if label else ""
+        raise UserError(f"{where} has no label. Give it one, or remove the row.{unless}")
     return label, where
 
 
+def _is_list(row: Row) -> bool:
+    return list_of(row.labels[0], of_labels=True) is not None
+
+
 def _guess_problem(recipe: Finetuning, train: Sheet) -> str:
-    if len(train.columns.labels) > 1 or recipe.label_separator or list_of(train.rows[0].labels[0]) is not None:
+    if len(train.columns.labels) > 1 or recipe.label_separator or all(map(_is_list, train.rows[:20])):
         return "multi_label"
     marked = [_one(recipe, train, row.labels[0], row.where) for row in train.rows]
     if recipe.labels or train.label_names:
@@ -50,7 +67,9 @@ def _guess_problem(recipe: Finetuning, train: Sheet) -> str:
     words = [(label, where) for label, where in marked if numbers[label] is None]
     parts = {label: [part.strip() for part in re.split(f"[{_SEPARATORS}]", label)] for label in counts}
     uses = Counter(part for pieces in parts.values() for part in {*pieces})
-    is_decimal = not words and any(re.search(r",\d*0|,\d\d", label) for label in counts)  # Such as 4,0 or 3,75.
+    # Beside whole numbers, 8,20 may be two. A spreadsheet that writes semicolons and 3,8 does not write 3,80.
+    is_spreadsheet = train.delimiter == ";" and not any(re.search(r",\d*0$", label) for label in counts)
+    is_decimal = not words and (is_spreadsheet or all("," in str(row.labels[0]) for row in train.rows))
     for label, where in [] if is_decimal else marked:  # "a,b" beside "a" and "b,c".
         if len(parts[label]) > 1 and (not words or all(uses[part] > 1 for part in parts[label])):
             raise UserError(
@@ -73,12 +92,12 @@ def _guess_problem(recipe: Finetuning, train: Sheet) -> str:
 
 
 def _spelling(label: str) -> str:
-    return "".join(label.casefold().split())
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".,;")
 
 
 def _natural(label: str) -> tuple[Any, ...]:
-    entity, number = ENTITY_TAG.fullmatch(label), number_of(label)
-    return label != "O", number is None, number or 0, (entity and entity[2]) or label, label
+    entity, number = parse_tag(label), number_of(label)
+    return label not in OUTSIDE, number is None, number or 0, (entity and entity[1]) or label, label
 
 
 def _name_classes(declared: list[str], train: list[Marked], others: list[Marked], tagging: bool) -> list[str]:
@@ -95,8 +114,8 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
             )
     seen = {label for label, _ in train}
     if tagging:  # An entity type may happen to have no I- tag in training.
-        kinds = {entity[2] for entity in map(ENTITY_TAG.fullmatch, seen) if entity}
-        seen |= {label for label in first if (entity := ENTITY_TAG.fullmatch(label)) and entity[2] in kinds}
+        kinds = {entity[1] for entity in map(parse_tag, seen) if entity}
+        seen |= {label for label in first if (entity := parse_tag(label)) and entity[1] in kinds}
     for label in (label for label in first if label not in (declared or seen)):
         reason = "is not among labels" if declared else "no training row has"
         raise UserError(
@@ -105,6 +124,10 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
         )
     if unused := [label for label in declared if label not in seen]:
         notice(f"No training row has the label {', '.join(unused[:10])}, so it cannot be learnt.")
+    counts = Counter(label for label, _ in train)
+    if not tagging and len(train) > 30 * len(counts):
+        for label in [label for label, count in counts.items() if count == 1][:3]:
+            notice(f"{first[label]} is the only training row with the label '{label}'. Check that it is a class.")
     if len(seen) < 2:
         raise UserError(f"The training data has only the label '{next(iter(seen), '')}'. It needs two at least.")
     return declared or sorted(seen, key=_natural)
@@ -129,7 +152,7 @@ def _numbers(recipe: Finetuning, sheets: Sequence[Sheet]) -> Labels:
 
 
 def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
-    flags = [label_of(cell, where, []).lower() for cell in cells]
+    flags = [label_of(cell, where).lower() for cell in cells]
     for name, flag in zip(names, flags, strict=True):
         if flag not in (*_YES, *_NO):
             raise UserError(f"{where} has '{flag}' for the label '{name}'. Write 0 or 1.")
@@ -141,20 +164,24 @@ def _several(recipe: Finetuning, sheets: Sequence[Sheet]) -> tuple[list[list[Mar
     declared = recipe.labels or sheets[0].label_names
     if len(names := sheets[0].columns.labels) > 1:
         return [_flags(row.labels, row.where, names) for _, row in _rows(sheets)], [*names]
-    lists = [list_of(row.labels[0]) for _, row in _rows(sheets)]
-    width = len(lists[0] or [])
-    are_flags = (cells and len(cells) == width and {*map(str, cells)} <= {"0", "1", "0.0", "1.0"} for cells in lists)
-    if width > 1 and all(are_flags):
+    marks, rows = re.escape(recipe.label_separator) if recipe.label_separator else f"[{_SEPARATORS}]", [*_rows(sheets)]
+    lists = []
+    for _, row in rows:
+        cells = list_of(row.labels[0], of_labels=True)
+        cells = re.split(marks, label_of(row.labels[0], row.where)) if cells is None else cells
+        lists.append([label_of(cell, row.where) for cell in cells if str(cell).strip()])
+        if fractions := [cell for cell in lists[-1] if (number_of(cell) or 0) % 1]:
+            raise UserError(f"{row.where} has the fraction {fractions[0]} among its labels. Write names, or 0 and 1.")
+    width = len(lists[0])
+    if width > 1 and all(len(cells) == width and {*map(str.lower, cells)} <= {*_YES, *_NO} for cells in lists):
         declared = declared or [*map(str, range(width))]
         if len(declared) != width:
             raise UserError(f"{sheets[0].name} has {width} flags a row, and labels has {len(declared)} names.")
-        places = zip(_rows(sheets), lists, strict=True)
-        return [_flags(cells or [], row.where, declared) for (_, row), cells in places], declared
-    marks = re.escape(recipe.label_separator) if recipe.label_separator else f"[{_SEPARATORS}]"
-    marked = []
-    for (sheet, row), cells in zip(_rows(sheets), lists, strict=True):
-        cells = re.split(marks, label_of(row.labels[0], row.where, [])) if cells is None else cells
-        marked.append([_one(recipe, sheet, cell, row.where) for cell in cells if str(cell).strip()])
+        return [_flags(cells, row.where, declared) for (_, row), cells in zip(rows, lists, strict=True)], declared
+    marked = [
+        [_one(recipe, sheet, cell, row.where) for cell in cells]
+        for (sheet, row), cells in zip(rows, lists, strict=True)
+    ]
     if bare := [row.where for (_, row), labels in zip(_rows(sheets), marked, strict=True) if not labels]:
         notice(f"{len(bare):,} row(s) have none of the labels, and are learnt as such. {bare[0]} is the first.")
     return marked, declared
@@ -196,4 +223,6 @@ def number_labels(recipe: Finetuning, sheets: Sequence[Sheet], known: Sequence[s
     targets = np.zeros((len(rows), len(names)), np.float32)
     for index, row in enumerate(rows):
         targets[index, [number[label] for label, _ in row]] = 1
+    if (targets[:count] == targets[0]).all():
+        raise UserError(f"All rows of {sheets[0].name} have the same labels. Check label_column.")
     return Labels(problem, names, targets)

@@ -52,6 +52,8 @@ def load_sheets(recipe: Finetuning) -> list[Sheet]:
                 f"{train.name} has {train.columns}, but {sheet.name} has {sheet.columns}. Give both the same columns."
             )
         if empty := [row.where for row in sheet.rows if any(not str(text or "").strip() for text in row.texts)]:
+            if len(empty) == len(sheet.rows):
+                raise UserError(f"Every row of {sheet.name} has an empty text, with {sheet.columns}. Set text_column.")
             notice(f"{len(empty):,} row(s) have an empty text. {empty[0]} is the first.")
         if sheet is not train and (shared := sum(str(row.texts) in seen for row in sheet.rows)) > len(sheet.rows) / 100:
             notice(f"{shared:,} rows of {sheet.name} are also in the training data, which flatters its scores.")

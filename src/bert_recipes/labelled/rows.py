@@ -23,7 +23,11 @@ class Sheet:
     columns: Columns
     rows: list[Row]
     label_names: list[str] = field(default_factory=list)  # The source's own, which its numbers stand for.
-    decimal_comma: bool = False
+    delimiter: str = ","
+
+    @property
+    def decimal_comma(self) -> bool:
+        return self.delimiter != ","
 
 
 def pick(records: Iterable[tuple[str, Any]], columns: Columns) -> list[Row]:

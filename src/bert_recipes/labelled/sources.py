@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.config.finetuning import check_encoding
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.columns import Wanted, choose_columns
@@ -43,7 +44,9 @@ def read_texts(name: str, encoding: str, column: str | None, pair_column: str | 
     check_encoding(encoding)
     path, wanted = Path(name).expanduser(), Wanted(column, pair_column, unlabelled=True)
     if path.is_file() and file_kind(path) in ("text", None) and not wanted.named:
-        return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
+        table = table_with_header(path, encoding, wanted)
+        if not (table and table.delimiter == "\t"):
+            return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
     try:
         rows = read_file(name, encoding, wanted).rows
     except UserError as error:  # The readers advise in a recipe's terms.
@@ -72,6 +75,11 @@ def _from_arrow(name: str, form: str, table: Any, features: Any, wanted: Wanted)
     values = table.select([*columns.texts, *columns.labels]).to_pylist()
     rows = pick(((f"{name}, row {number},", row) for number, row in enumerate(values, 1)), columns)
     feature = features.get(columns.labels[0]) if len(columns.labels) == 1 else None
+    if hasattr(feature, "names") and (bare := sum(row.labels[0] == -1 for row in rows)):  # The hub's mark for none.
+        if bare == len(rows):
+            raise UserError(f"{name} has no labels, as is usual for a test split. Use another.")
+        notice(f"{bare:,} row(s) of {name} are marked as having no label, and are left out.")
+        rows = [row for row in rows if row.labels[0] != -1]
     return Sheet(name, form, columns, rows, getattr(getattr(feature, "feature", feature), "names", []))
 
 

@@ -1,21 +1,34 @@
-"""Entities from tags, as the CoNLL-2003 scorer reads them. It takes IO, IOB1, IOB2, IOBES and BILOU."""
+"""Entities from tags, as the CoNLL-2003 scorer reads them. It takes IO, IOB1, IOB2, IOBES, BILOU and BMES."""
 
 import re
 from collections.abc import Container, Iterator, Sequence
 
-ENTITY_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_MARKED = re.compile(r"(?P<role>[BIMESLU])(?:[-_](?P<kind>.+))?|(?P<kind_first>.+)[-_](?P<role_last>[BIMESLU])", re.I)
+OUTSIDE = ("O", "o")
+
+
+def parse_tag(tag: str) -> tuple[str, str] | None:
+    """The role and the entity type of `B-PER`, `b_per` or `PER-B`."""
+    found = _MARKED.fullmatch(tag)
+    return found and ((found["role"] or found["role_last"]).upper(), found["kind"] or found["kind_first"] or "")
 
 
 def has_entities(names: Sequence[str]) -> bool:
-    return "O" in names or all(map(ENTITY_TAG.fullmatch, names))
+    return any(name in OUTSIDE for name in names) or all(map(parse_tag, names))
+
+
+def continuations(names: Sequence[str]) -> list[int]:
+    """For each tag, the one for a word's later tokens: `I-PER` after `B-PER`, if there is such a tag."""
+    tags = [parse_tag(name) if has_entities(names) else None for name in names]
+    inner = {tag[1]: number for number, tag in enumerate(tags) if tag and tag[0] in "IM"}
+    return [inner.get(tag[1], number) if tag and tag[0] == "B" else number for number, tag in enumerate(tags)]
 
 
 def spans(tags: Sequence[str], sentence_starts: Container[int] = ()) -> Iterator[tuple[str, int, int]]:
     """Each entity's type, its first word, and the word after its last."""
     kind, start, closed = None, 0, False
     for index, tag in enumerate([*tags, "O"]):
-        entity = ENTITY_TAG.fullmatch(tag)
-        role, own = (entity[1], entity[2] or "") if entity else ("I", None if tag == "O" else tag)
+        role, own = parse_tag(tag) or ("I", None if tag in OUTSIDE else tag)
         if own != kind or role in "BSU" or closed or index in sentence_starts:
             if kind is not None:
                 yield kind, start, index

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -55,16 +56,27 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
     hardware, dataset, rows = plan.hardware, plan.train_loader.dataset, plan.recipe.global_train_batch_size // ranks
     weights, on_gpu = sum(p.nbytes for p in objective.parameters()), bool(gpu) or hardware.device.type == "cuda"
 
-    @functools.cache
+    trials: dict[int, PeakTracker] = {}
+
     def trial(size: int) -> PeakTracker:
-        batch = dataset.worst_case(size)
-        return on_fake_tensors(lambda: trial_step(objective, hardware.precision, batch, _as_on_a_gpu if gpu else None))
+        if size not in trials:
+            arguments = (objective, hardware.precision, dataset.worst_case(size), _as_on_a_gpu if gpu else None)
+            trials[size] = on_fake_tensors(functools.partial(trial_step, *arguments))
+        return trials[size]
+
+    def fits(size: int) -> bool:
+        """The peak is convex in the size, so a line through two trials often settles it without a third."""
+        for a, b in itertools.combinations(sorted(trials), 2):
+            on_line = trials[a].peak + (trials[b].peak - trials[a].peak) * (size - a) / (b - a)
+            if (on_line <= room) == (a <= size <= b):
+                return on_line <= room
+        return trial(size).peak <= room
 
     if gpu:
         room = (1 - microbatch.SPARE_GPU_MEMORY) * gpu.gib * 2**30 - _CUDA_CONTEXT
         room -= weights + microbatch.reserved_bytes(objective, ranks)
         most = max(microbatch.MOST_TOKENS // dataset.max_seq_len, 1)
-        largest = microbatch.largest_that_fits(rows, lambda size: size <= most and trial(size).peak <= room)
+        largest = microbatch.largest_that_fits(rows, lambda size: size <= most and fits(size))
     else:
         largest = microbatch.settle_microbatch(objective, hardware, rows, dataset.worst_case)[0]
     asked = plan.recipe.device_train_microbatch_size

@@ -12,7 +12,8 @@ from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
 from bert_recipes.training.timeline import Timeline
 
-_BYTES_BESIDE_TENSORS = 1024  # For each tensor: its entries in the archive and in the pickle.
+_BYTES_BESIDE_TENSORS = 440  # For each tensor: its entries in the archive and in the pickle.
+_BYTES_OF_RECORDS = 12_000  # The recipe, the config and the generators' states.
 
 
 def state_bytes(model: nn.Module, optimizer: Resumable) -> int:
@@ -24,7 +25,7 @@ def state_bytes(model: nn.Module, optimizer: Resumable) -> int:
 def checkpoint_bytes(model: nn.Module, optimizer: Resumable, tokenizer_files: dict[str, str]) -> int:
     entries = sum(1 + len(optimizer.moment_names(p)) * p.requires_grad for p in model.parameters())
     tokenizer = sum(len(text.encode()) for text in tokenizer_files.values())
-    return state_bytes(model, optimizer) + _BYTES_BESIDE_TENSORS * entries + tokenizer
+    return state_bytes(model, optimizer) + _BYTES_BESIDE_TENSORS * entries + tokenizer + _BYTES_OF_RECORDS
 
 
 def times_due(interval: Duration, timeline: Timeline) -> int | None:

@@ -76,9 +76,10 @@ def describe_start(recipe: Run, start: Start, timeline: Timeline, data_fingerpri
                 "The data is read from its start, in the order that the checkpoint saw. Another seed gives a new one."
             )
     first, last, total = timeline.start.step + 1, timeline.last_step, timeline.total_steps
+    passes = float(timeline.at(last).epochs - timeline.start.epochs)
     say(
         f"steps: {last - first + 1:,} steps will follow ({first:,} to {last:,} of {total:,}), "
-        f"{float(timeline.at(last).epochs - timeline.start.epochs):.3g} passes over the data; "
+        f"{f'{passes:.3g}' if data_fingerprint else 'an unknown number of'} passes over the data; "
         f"learning rate {timeline.learning_rate(first):.3g} now, {recipe.optimizer.lr:.3g} at its peak"
     )
     warmup = timeline.absolute(recipe.scheduler.t_warmup)
