@@ -6,7 +6,7 @@ UV_VERSION := 0.13.15
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-transformers5 lint lock
+.PHONY: install demo test test-transformers5 test-tpu lint lock
 
 install: $(READY)
 
@@ -29,6 +29,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	@if [ -x $(BIN)/hadolint ]; then set -x; $(BIN)/hadolint Dockerfile; else echo "Dockerfile: not linted on this system"; fi
 
 # Three processes for two cores: a third of the time goes to waiting for signals and outages.
 test: lint
@@ -40,6 +41,12 @@ test-transformers5: $(READY)
 	.venv/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers pytest
 	PYTHONPATH=src .venv/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
 	OTHER_PYTHON=$(CURDIR)/.venv/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
+
+# device=tpu on XLA's CPU runtime. torch-xla is installed apart, since Composer imports it whenever it is there.
+test-tpu: $(READY)
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target .venv/xla torch-xla==2.7.0
+	LD_LIBRARY_PATH=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
+		PYTHONPATH=$(CURDIR)/.venv/xla PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2 $(BIN)/pytest tests/tpu/test_tpu.py
 
 COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.10 --no-header --no-annotate --quiet
 lock: | $(BIN)/uv

@@ -1,10 +1,12 @@
 """What the tests share. Commands run in this process where they can, since importing the stack takes seconds."""
 
+import contextlib
 import csv
 import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -121,8 +123,29 @@ def snapshot(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
+def environment(changes):
+    """A `PATH` among the changes goes before this environment's own."""
+    path = os.pathsep.join(filter(None, (changes.get("PATH"), str(BIN), os.environ["PATH"])))
+    return {**os.environ, **changes, "PATH": path}
+
+
+@contextlib.contextmanager
+def started(*command, env=None, **options):
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment(env or {})}
+    with subprocess.Popen([*map(str, command)], start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_for(process, text):
+    assert any(text in line for line in process.stdout)
+
+
 def shell(*command, status=0, **options):
-    env = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **options.pop("env", {})}
+    env = environment(options.pop("env", {}))
     done = subprocess.run([str(c) for c in command], capture_output=True, text=True, timeout=280, env=env, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done

@@ -6,6 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+SYNCED = "BERT_RECIPES_SYNCED_FOLDER"  # Set where SageMaker uploads each file of the run's folder as it appears.
+
+
+def temporary_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{'sagemaker-ignore' if SYNCED in os.environ else 'tmp'}")
+
 
 def flush_to_disk(path: Path) -> None:
     """For a folder, this makes its renames outlast the machine."""
@@ -34,5 +40,5 @@ def replacing(path: Path, temporary: Path) -> Iterator[IO[bytes]]:
 
 
 def write_durably(path: Path, text: str) -> None:
-    with replacing(path, path.with_name(f".{path.name}.tmp")) as file:
+    with replacing(path, temporary_for(path)) as file:
         file.write(text.encode())

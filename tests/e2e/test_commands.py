@@ -90,7 +90,7 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path):
     shell(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT)
     (wheel,) = Path("dist").glob("*.whl")
     shell("uv", "pip", "install", "--python", sys.executable, "--offline", "--no-deps", "--target", "site", wheel)
-    env = {"PYTHONPATH": str(tmp_path / "site"), "PATH": f"{tmp_path}/site/bin{os.pathsep}{os.environ['PATH']}"}
+    env = {"PYTHONPATH": str(tmp_path / "site"), "PATH": f"{tmp_path}/site/bin"}
     where = "from bert_recipes.config.files import shipped_recipes; print(shipped_recipes()['test/main'])"
     assert shell(sys.executable, "-c", where, env=env).stdout.startswith(str(tmp_path / "site"))
     write_lines(Path("my-text/a.txt"), make_documents(30))

@@ -4,34 +4,29 @@ import contextlib
 import os
 import random
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import BIN, ROOT, assert_same_run, convert, make_documents, metrics, refusal, shell, train, write_lines
+from helpers import (
+    ROOT,
+    assert_same_run,
+    convert,
+    make_documents,
+    metrics,
+    refusal,
+    shell,
+    started,
+    train,
+    wait_for,
+    write_lines,
+)
 from ranks import Fault, finish_on_ranks, free_port, run_ranks
 
 RUN = Path("runs/test")
 COMPOSER = ["composer", "-n", 1, ROOT / "main.py", "test/main"]
 OURS = ["bert-recipes", "train", "test/main", "-n", 2]
-
-
-@contextlib.contextmanager
-def started(*command, **options):
-    program, *arguments = map(str, command)
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([BIN / program, *arguments], start_new_session=True, **pipes, **options) as process:
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def wait_for(process, text):
-    assert any(text in line for line in process.stdout)
 
 
 def test_a_run_killed_in_every_way_ends_with_the_same_weights(data, capsys):
@@ -91,7 +86,7 @@ def test_two_stock_launchers_resume_from_a_store_as_nodes_with_empty_disks(corpu
         for number, disk in enumerate(Path(f"empty{n}").absolute() for n in range(2)):
             disk.mkdir()
             command = ["composer", *cluster, "--node_rank", number, *COMPOSER[1:], *run]
-            nodes.append(stack.enter_context(started(*command, cwd=disk, env={**os.environ, "TMPDIR": str(disk)})))
+            nodes.append(stack.enter_context(started(*command, cwd=disk, env={"TMPDIR": str(disk)})))
         outputs = [node.communicate(timeout=280)[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert all("(step 3)" in output for output in outputs)

@@ -14,7 +14,8 @@ LAUNCH = """
 import sys
 from pathlib import Path
 from bert_recipes.supervision.launcher import Node, supervise
-sys.exit(supervise([sys.executable, "rank.py"], Node(2, 2), 2, lambda folder, text: Path(folder).write_text(text)))
+ending, _ = supervise([sys.executable, "rank.py"], Node(2, 2), 2, lambda folder, text: Path(folder).write_text(text))
+sys.exit(ending and ending.status)
 """
 RANK = """
 import os, signal, sys, time

@@ -98,7 +98,7 @@ def test_a_change_on_resume_takes_effect(data, capsys, change):
         ("model.model_config.num_attention_heads=4", "has 2"),
         ("model.name=hf_bert", "holds a mosaic_bert"),
         ("optimizer.name=muon", "Pass optimizer.name=decoupled_adamw"),
-        ("seed=3", "changed: train_loader.dataset.shuffle_seed, seed"),
+        ("seed=3", "changed: seed, train_loader.dataset.shuffle_seed"),
         ("train_loader.dataset.split=val", "is not what"),
         ("max_seq_len=512", "add load_path="),
         ("tokenizer_name=other", "does not match"),

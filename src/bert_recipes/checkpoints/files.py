@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from bert_recipes.durable import replacing
+from bert_recipes.durable import replacing, temporary_for
 from bert_recipes.errors import UserError, first_line
 
 
@@ -25,7 +25,7 @@ def disk_errors(path: Path) -> Iterator[None]:
 
 def point_at(link: Path, target: Path) -> None:
     """Makes `link` a link to its neighbour `target`, or a copy: mounted buckets and some drives have no links."""
-    temporary = link.with_name(f".{link.name}.tmp")
+    temporary = temporary_for(link)
     temporary.unlink(missing_ok=True)
     try:
         temporary.symlink_to(target.name)

@@ -17,7 +17,7 @@ import torch
 from bert_recipes.checkpoints.files import disk_errors, point_at
 from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Damaged, Record, read_checkpoint
 from bert_recipes.console import notice
-from bert_recipes.durable import flush_to_disk, replacing
+from bert_recipes.durable import flush_to_disk, replacing, temporary_for
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
 from bert_recipes.stores.lease import Lease
@@ -185,7 +185,7 @@ class RunFolder:
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:
         # One name for all checkpoints, so that what a kill leaves behind is overwritten.
-        temporary = self.local / f".{name if step_of(name) < 0 else 'checkpoint'}.tmp"
+        temporary = temporary_for(self.local / (name if step_of(name) < 0 else "checkpoint"))
         with disk_errors(self.local / name), replacing(self.local / name, temporary) as file:
             yield file
         self.secure(name)
@@ -226,9 +226,14 @@ class RunFolder:
         elif (self.local / LATEST).resolve() != (self.local / name).resolve():
             point_at(self.local / LATEST, self.local / name)
 
+    def is_being_synced(self, name: str) -> bool:
+        """By SageMaker's markers."""
+        begun, done = ((self.local / f"{name}.sagemaker-{state}").exists() for state in ("uploading", "uploaded"))
+        return begun and not done
+
     def free_scratch(self) -> None:
         """Frees the disk of checkpoints that are in the store, and of what a kill left of one."""
-        (self.local / ".checkpoint.tmp").unlink(missing_ok=True)
+        temporary_for(self.local / "checkpoint").unlink(missing_ok=True)
         for name in _by_step(self._local_names()) if self.store else []:
             (self.local / name).unlink()
 

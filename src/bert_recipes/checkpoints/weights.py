@@ -81,4 +81,5 @@ def load_moments(model: nn.Module, optimizer: Resumable, checkpoint: Checkpoint,
                 raise UserError(f"{checkpoint.path} has no optimizer state for {key}. Pass load_mode=weights.")
             value = torch.as_tensor(stored[name], dtype=torch.float32)
             value = value if name == "step" else _fitted(checkpoint, key, value, parameter, tokens)
-            optimizer.state[parameter][name] = value.to(parameter.device)
+            is_read_by_host = name == "step" and parameter.device.type == "xla"
+            optimizer.state[parameter][name] = value if is_read_by_host else value.to(parameter.device)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bert_recipes.cli import benchmark, convert, export, glue, plan, predict, report, tokenizer, train
+from bert_recipes.cli import benchmark, convert, export, glue, plan, predict, report, sagemaker, serve, tokenizer, train
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError, suggest
 
@@ -18,6 +18,8 @@ _COMMANDS = {
     "glue": (glue.main, "fine-tune on the GLUE tasks, and print the table"),
     "export": (export.main, "write a checked Hugging Face folder, and ONNX"),
     "predict": (predict.main, "fill masks, classify, tag or embed"),
+    "serve": (serve.main, "do the same over HTTP"),
+    "sagemaker": (sagemaker.main, "submit a spot job, or run inside one"),
     "benchmark": (
         benchmark.main,
         "measure this machine: the training step, the trainer, the loader, a resume, conversion, plan",

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.console import say
-from bert_recipes.durable import replacing
+from bert_recipes.durable import replacing, temporary_for
 from bert_recipes.errors import UserError
 
 
 def _write(path: Path, content: bytes) -> None:
     try:
-        with replacing(path, path.with_name(f".{path.name}.tmp")) as file:
+        with replacing(path, temporary_for(path)) as file:
             file.write(content)
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be written: {getattr(error, 'strerror', error)}. Name another file.") from None

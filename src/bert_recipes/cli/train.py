@@ -34,7 +34,7 @@ def _parser(prog: str | None) -> Parser:
     return parser
 
 
-def run_rank(argv: Sequence[str] | None = None) -> None:
+def run_rank(argv: Sequence[str] | None = None, copies_to_export: int = 0) -> None:
     with user_errors():
         # What argparse takes for a flag is left to `load_recipe`, which explains how overrides are written.
         args, flags = _parser(None).parse_known_args(argv)
@@ -48,7 +48,9 @@ def run_rank(argv: Sequence[str] | None = None) -> None:
 
         gc.enable()
         watch.take_signals()
-        train(job_for(recipe), watch)
+        job = job_for(recipe)
+        job.copies_of_weights += copies_to_export
+        train(job, watch)
 
 
 def launch(argv: Sequence[str], prog: str) -> None:
@@ -70,11 +72,11 @@ def launch(argv: Sequence[str], prog: str) -> None:
             parser.error("--nproc must be at least 1")
         with contextlib.redirect_stderr(io.StringIO()):  # The ranks print the notices.
             recipe = load_recipe(args.recipe, overrides)
-        node = _node(args, args.nproc or _gpus(recipe) or 1)
+        node = _node(args, args.nproc or gpus_for(recipe) or 1)
         check_batches_divide(recipe, node.world_size)
     command = [sys.executable, "-m", __name__, args.recipe, *overrides]
-    if status := supervise(command, node, float(recipe.grace_period.value), _write_failure):
-        raise SystemExit(status)
+    if ending := supervise(command, node, float(recipe.grace_period.value), write_failure)[0]:
+        raise SystemExit(ending.status)
 
 
 def _node(args: Namespace, ranks: int) -> Node:
@@ -88,15 +90,15 @@ def _node(args: Namespace, ranks: int) -> Node:
     return Node(ranks, nodes * ranks, args.node_rank or 0, args.master_addr or Node.master_addr, args.master_port)
 
 
-def _gpus(recipe: Run) -> int:
-    if recipe.device == "cpu":
+def gpus_for(recipe: Run) -> int:
+    if recipe.device in ("cpu", "tpu"):
         return 0
     import torch
 
     return torch.cuda.device_count()
 
 
-def _write_failure(location: str, text: str) -> None:
+def write_failure(location: str, text: str) -> None:
     from bert_recipes.checkpoints.folder import RunFolder
 
     RunFolder(location).write_text(FAILURE_FILE, text)

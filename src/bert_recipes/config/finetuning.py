@@ -16,6 +16,8 @@ def resolve_finetuning(recipe: Finetuning) -> None:
     resolve_tokenizer(recipe)
     _resolve_source(recipe)
     _check_data(recipe)
+    if recipe.device == "tpu":
+        raise UserError("Fine-tuning does not run on a TPU. Pass device=cpu or device=gpu.")
 
 
 def _resolve_source(recipe: Finetuning) -> None:

@@ -33,6 +33,20 @@ def resolve(recipe: Recipe) -> None:
     resolve_tokenizer(recipe)
     _resolve_loading(recipe)
     resolve_model(recipe)
+    if recipe.device == "tpu":
+        _check_tpu(recipe)
+
+
+def _check_tpu(recipe: Recipe) -> None:
+    for key, is_set in {
+        "algorithms.alibi": recipe.algorithms.alibi,
+        "model.attention_backend": recipe.model.attention_backend in ("flash", "flex"),
+        "model.compile": recipe.model.compile is True,
+        "model.gradient_checkpointing": recipe.model.gradient_checkpointing,
+        "precision": recipe.precision == "amp_fp16",
+    }.items():
+        if is_set:
+            raise UserError(f"This value of {key} is not available with device=tpu. Leave it at its default.")
 
 
 def resolve_run(recipe: Run) -> None:

@@ -238,7 +238,7 @@ class Run:
 
     run_name: str | None = None
     seed: Seed = 17
-    device: Literal["cpu", "gpu"] | None = None
+    device: Literal["cpu", "gpu", "tpu"] | None = None
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     stop_at: Annotated[Span, AboveZero] | None = None
     device_train_microbatch_size: Count | Literal["auto"] = "auto"

@@ -103,11 +103,17 @@ class Predictor:
             return ranked[:top_k]
         return [entry for entry in ranked if entry["score"] > 0.5] if is_multi else ranked[0]
 
+    def _with_own_masks(self, text: Text) -> str:
+        mask = self._tokenizer.pretrained.mask_token
+        return text[0].replace("[MASK]", mask).replace("<mask>", mask)
+
+    def masks_in(self, text: Text) -> int:
+        return self._with_own_masks(text).count(self._tokenizer.pretrained.mask_token)
+
     def _fill(self, texts: Sequence[Text], top_k: int, first: int) -> list[Any]:
         """For each text a list of candidates, or with several masks a list of such lists."""
         tokenizer = self._tokenizer
-        mask = tokenizer.pretrained.mask_token
-        written = [[text[0].replace("[MASK]", mask).replace("<mask>", mask)] for text in texts]
+        mask, written = tokenizer.pretrained.mask_token, [[self._with_own_masks(text)] for text in texts]
         sequences = list(encode_texts(tokenizer, written, self.longest))
         for number, (sequence, (text,)) in enumerate(zip(sequences, written, strict=True), first):
             sequence.places = np.flatnonzero(sequence.ids == tokenizer.mask_id).tolist()

@@ -20,7 +20,9 @@ class FusedDecoupledAdamW(torch.optim.AdamW):
         weight_decay: float,
         decay_vectors: bool = True,
     ) -> None:
-        super().__init__(decay_groups(params, weight_decay / lr, decay_vectors), lr, betas, eps, fused=True)
+        groups = decay_groups(params, weight_decay / lr, decay_vectors)
+        is_lazy = groups[0]["params"][0].device.type == "xla"  # It does its own fusing.
+        super().__init__(groups, lr, betas, eps, fused=not is_lazy)
 
     def moment_names(self, parameter: Tensor) -> tuple[str, ...]:
         """What a checkpoint must hold for `parameter`."""

@@ -127,6 +127,8 @@ def _first_request(plan: Plan) -> Request:
 
 
 def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None) -> Rehearsal:
+    if recipe.device == "tpu":
+        raise UserError("There are no estimates for a TPU. For the checks and the sizes, plan it with device=cpu.")
     job = _job(recipe)
     plan = _plan_for(job, gpu) if gpu else make_plan(job)
     start, timeline = plan.start, plan.timeline

@@ -110,8 +110,8 @@ def _cause(statuses: dict[int, int], reported: list[Ending]) -> Ending | None:
 
 def supervise(
     command: Sequence[str], node: Node, grace_period: float, write_failure: Callable[[str, str], None]
-) -> int:
-    """Gives the exit status. `write_failure` takes the run's folder and the text."""
+) -> tuple[Ending | None, str | None]:
+    """Gives why the run ended early, if it did, and its folder. `write_failure` takes the run's folder and the text."""
     signals: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
@@ -127,11 +127,11 @@ def supervise(
         overrun = f"The ranks were killed when grace_period={grace_period:g}s ran out, so the last steps may be lost."
         ending = endings.stopped(signals[0], late[0])
         ending = Ending(ending.status, ending.message, ending.rank, aftermath=overrun)
-    if ending is None:
-        return 0
     folder = next((line["folder"] for line in news if "folder" in line), None)
+    if ending is None:
+        return None, folder
     if folder and not ending.is_stop and ending not in reported:
         with contextlib.suppress(Exception):  # The disk or the store may be what failed. It is printed anyway.
             write_failure(folder, ending.text() + "\n")
     print_line(ending.text(name_rank=node.world_size > 1 or ending not in reported), sys.stderr)
-    return ending.status
+    return ending, folder

@@ -15,6 +15,7 @@ from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import parse, to_plain
 from bert_recipes.config.schema import ModelConfig, Recipe
 from bert_recipes.console import notice, say
+from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Due, StepSetup, every
@@ -25,11 +26,12 @@ from bert_recipes.training.health import Health
 from bert_recipes.training.kernels import compile_blocks
 from bert_recipes.training.microbatch import choose_microbatches
 from bert_recipes.training.models import build_model
-from bert_recipes.training.objective import Objective, data_spec
+from bert_recipes.training.objective import MaskedLM, Objective, data_spec
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.reporting import Reporter
 from bert_recipes.training.saving import Retention, Saver
 from bert_recipes.training.timing import GarbageCollector, StepTimer
+from bert_recipes.training.xla import Programs, StaticMaskedLM
 
 
 def build_trainer(plan: Plan) -> Trainer:
@@ -42,6 +44,9 @@ def build_trainer(plan: Plan) -> Trainer:
         beside = plan.job.copies_of_weights * sum(parameter.nbytes for parameter in objective.parameters())
         check_room(recipe, start.folder, timeline, size, len({*retention.names} - {*retention.spared}), beside)
     microbatch, eval_microbatch = choose_microbatches(plan, objective)
+    for loader, rows in ((plan.train_loader, microbatch), (plan.eval_loader, eval_microbatch)):
+        if isinstance(objective, StaticMaskedLM) and loader and isinstance(data := loader.dataset, MaskedDataset):
+            objective.fix_shape(loader is plan.train_loader, rows, data.max_seq_len, data.mask_rate)
     compile_blocks(recipe, plan.hardware, objective, plan.train_loader, microbatch)
     if start.checkpoint and start.mode != "weights":
         load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
@@ -61,13 +66,14 @@ def build_trainer(plan: Plan) -> Trainer:
     console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
     reporter = Reporter(plan, console, timer, gradient)
     callbacks = [GarbageCollector(), StepSetup(timeline, recipe.seed), gradient]
+    callbacks += [Programs(optimizer)] if plan.hardware.xla_cores else []
     callbacks += [*components.build_monitors(recipe, plan.hardware), *plan.job.callbacks(plan, record), timer, reporter]
     callbacks += [DivergenceGuard(health, gradient, saver, timeline.last_step), *([saver] if saver else [])]
     trainer = Trainer(
         model=objective,
         optimizers=optimizer,
-        train_dataloader=data_spec(plan.train_loader),
-        eval_dataloader=_evaluator(plan, evaluation_due, eval_microbatch),
+        train_dataloader=data_spec(plan.train_loader, objective),
+        eval_dataloader=_evaluator(plan, objective, evaluation_due, eval_microbatch),
         max_duration=f"{timeline.last_step}ba",
         device_train_microbatch_size=microbatch,
         accumulate_train_batch_on_tokens=True,
@@ -102,15 +108,17 @@ def build_objective(plan: Plan) -> tuple[Objective, Flops]:
     say(f"model: {recipe.model.name}, {config.num_hidden_layers} x {config.hidden_size}, {parameters:,} parameters")
     objective = plan.job.objective(plan, model)
     flops = count_flops(objective)
+    if plan.hardware.xla_cores and isinstance(objective, MaskedLM):
+        objective = StaticMaskedLM(objective, plan.hardware.xla_cores)
     return objective.to(plan.hardware.device), flops
 
 
-def _evaluator(plan: Plan, due: Due, microbatch: int) -> Evaluator | None:
+def _evaluator(plan: Plan, objective: Objective, due: Due, microbatch: int) -> Evaluator | None:
     if plan.eval_loader is None:
         return None
     return Evaluator(
         label="eval",
-        dataloader=data_spec(plan.eval_loader),
+        dataloader=data_spec(plan.eval_loader, objective),
         eval_interval=lambda state, event: event == Event.BATCH_END and due(state),
         device_eval_microbatch_size=microbatch,
     )

@@ -1,6 +1,7 @@
 """A model's FLOPs, counted by PyTorch on the model itself, and the FLOP/s that a device has."""
 
 import functools
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,8 @@ def count_flops(objective: Objective) -> Flops:
 @functools.cache
 def peak_flops(hardware: Hardware) -> float:
     """Of one rank: a known GPU's rating, else the best of a few square products."""
+    if hardware.xla_cores:  # Unknown.
+        return math.nan
     device, on_gpu = hardware.device, hardware.device.type == "cuda"
     if on_gpu and (gpu := by_device_name(torch.cuda.get_device_name(device))):
         return gpu.peak(hardware.precision)

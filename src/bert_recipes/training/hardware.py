@@ -7,9 +7,10 @@ import torch
 from composer.utils import dist
 
 from bert_recipes.config.schema import Loader, Run
-from bert_recipes.console import say
+from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.tensor_memory import keep_freed_memory
+from bert_recipes.training.xla import open_xla
 
 _DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 _MOST_WORKERS = 8
@@ -20,6 +21,8 @@ class Hardware:
     device: torch.device
     precision: str
     precision_reason: str
+    xla_runtime: str = ""
+    xla_cores: int = 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -27,7 +30,7 @@ class Hardware:
 
     @property
     def composer_device(self) -> str:
-        return "gpu" if self.device.type == "cuda" else "cpu"
+        return {"cuda": "gpu", "xla": "tpu"}.get(self.device.type, "cpu")
 
 
 def cores_per_rank() -> int:
@@ -35,7 +38,21 @@ def cores_per_rank() -> int:
     return max(cores // dist.get_local_world_size(), 1)
 
 
+def _tpu(recipe: Run) -> Hardware:
+    if dist.get_world_size() > 1:
+        raise UserError("With device=tpu, one process drives all cores. Start it with `python main.py`, or with -n 1.")
+    device, runtime, cores = open_xla()
+    if runtime != "TPU":
+        notice(f"device=tpu runs on XLA's {runtime} runtime here, and not on a TPU. See PJRT_DEVICE.")
+    automatic = ("amp_bf16", "a TPU has bf16") if runtime == "TPU" else ("fp32", f"XLA's {runtime} runtime")
+    return Hardware(
+        device, *(automatic if recipe.precision == "auto" else (recipe.precision, "as asked")), runtime, cores
+    )
+
+
 def choose_hardware(recipe: Run) -> Hardware:
+    if recipe.device == "tpu":
+        return _tpu(recipe)
     gpus, ranks = torch.cuda.device_count(), dist.get_local_world_size()
     if recipe.device == "gpu" and not gpus:
         raise UserError("device=gpu, but PyTorch sees no CUDA device. Check the driver, or pass device=cpu.")
@@ -85,11 +102,16 @@ def loader_workers(loader: Loader, hardware: Hardware) -> int:
     """On a CPU, workers would only take cores from the model."""
     if loader.num_workers != "auto":
         return loader.num_workers
-    return 0 if hardware.device.type == "cpu" else min(max(cores_per_rank() - 1, 1), _MOST_WORKERS)
+    return (
+        0
+        if "cpu" in (hardware.device.type, hardware.xla_runtime.lower())
+        else min(max(cores_per_rank() - 1, 1), _MOST_WORKERS)
+    )
 
 
 def describe_hardware(hardware: Hardware) -> None:
     device = hardware.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
-    say(f"device: {dist.get_world_size()} x {name}")
+    name = f"{hardware.xla_runtime} through XLA" if hardware.xla_cores else name
+    say(f"device: {hardware.xla_cores or dist.get_world_size()} x {name}")
     say(f"precision: {hardware.precision} ({hardware.precision_reason})")

@@ -24,6 +24,8 @@ def choose_attention(recipe: Run, hardware: Hardware, config: PretrainedConfig) 
     """Puts the choice into `config`."""
     if recipe.model.name == "hf_bert":
         backend, reason = baseline_attention(recipe, config)
+    elif hardware.xla_cores:
+        backend, reason = "sdpa", "on the padded grid, whose shape is fixed"
     else:
         heads, dropout = config.num_attention_heads, config.attention_probs_dropout_prob
         work = Workload(hardware.device, hardware.dtype, heads, config.hidden_size // heads, dropout)
@@ -54,7 +56,7 @@ def _gradients(objective: Objective, precision: str, batch: Batch) -> list[torch
 def compile_blocks(recipe: Run, hardware: Hardware, objective: Objective, loader: BatchLoader, microbatch: int) -> None:
     """Comes after the microbatch is settled, since each trial size would be compiled too."""
     wanted = recipe.model.compile
-    if wanted is False or recipe.model.name != "mosaic_bert" or (wanted == "auto" and hardware.device.type == "cpu"):
+    if wanted is False or recipe.model.name != "mosaic_bert" or (wanted == "auto" and hardware.device.type != "cuda"):
         return
     say("compile: compiling the blocks, which takes a minute or two")
     request = dataclasses.replace(next(loader.requests()), predownload=())  # No thread may be running at a fork.

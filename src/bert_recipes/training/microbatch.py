@@ -20,6 +20,7 @@ from bert_recipes.training.plan import Plan
 
 _USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
 SPARE_GPU_MEMORY = 0.05
+_TOKENS_A_TPU_CORE = 4096
 MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
 
 
@@ -87,6 +88,9 @@ def choose_microbatches(plan: Plan, objective: Objective) -> tuple[int, int]:
         rows = -(-loader.batching.batch_size // ranks)
         if isinstance(asked, int):
             return min(asked, rows), "as asked" if asked <= rows else f"{asked} was asked, but a rank has only {rows}"
+        if cores := plan.hardware.xla_cores:
+            most = cores * max(_TOKENS_A_TPU_CORE // loader.dataset.max_seq_len, 1)
+            return -(-rows // -(-rows // most)), f"auto: at most {_TOKENS_A_TPU_CORE} tokens a core, which is not tried"
         return settle_microbatch(objective, plan.hardware, min(most or rows, rows), loader.dataset.worst_case)
 
     # Dropout is drawn a microbatch at a time, so only the same size repeats an interrupted run exactly.

@@ -40,16 +40,22 @@ class PerMaskedToken(Metric):
         return self.total / self.count
 
 
-def logits_at(model: Any, inputs: dict[str, Tensor], places: Tensor, sparse: bool) -> Tensor:
+def _flat(states: Tensor, places: Tensor) -> Tensor:
+    return states.flatten(0, 1).index_select(0, places)
+
+
+def logits_at(model: Any, inputs: dict[str, Tensor], places: Tensor, sparse: bool, take: Any = _flat) -> Tensor:
     """A `transformers` model's logits at `places` of its flattened batch. With `sparse`, its head sees only those."""
     if not sparse:
-        return model(**inputs).logits.flatten(0, 1).index_select(0, places)
+        return take(model(**inputs).logits, places)
 
     def keep_places(module: Any, arguments: Any, output: Any) -> None:
-        output["last_hidden_state"] = output["last_hidden_state"].flatten(0, 1).index_select(0, places)[None]
+        states = take(output["last_hidden_state"], places)
+        output["last_hidden_state"] = states[None] if states.ndim == 2 else states
 
     with model.base_model.register_forward_hook(keep_places):
-        return model(**inputs, return_dict=True).logits[0]
+        logits = model(**inputs, return_dict=True).logits
+    return logits[0] if places.ndim == 1 else logits
 
 
 class Objective(ComposerModel):
@@ -66,6 +72,9 @@ class Objective(ComposerModel):
         tensor, device = torch.from_numpy(array), self.model.device
         pin = self._pin_memory and device.type == "cuda"
         return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
+
+    def split(self, batch: Batch, rows: int) -> list[Batch]:
+        return batch.split(rows)
 
     def _usable(self, batch: Batch) -> Batch:
         if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
@@ -155,10 +164,10 @@ def trial_step(objective: Objective, precision: str, batch: Batch, context: Any 
     torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
 
 
-def data_spec(loader: BatchLoader) -> DataSpec:
+def data_spec(loader: BatchLoader, objective: Objective) -> DataSpec:
     return DataSpec(
         loader,
-        split_batch=Batch.split,
+        split_batch=objective.split,
         get_num_samples_in_batch=lambda batch: batch.samples,
         # Composer weights each microbatch by its share of the global batch's masked tokens, and divides by their
         # number, which therefore must not be 0.

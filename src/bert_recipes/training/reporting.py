@@ -97,7 +97,8 @@ class Reporter(Callback):
         mfu = sum(line["mfu"] * line["seconds"] for line in lines) / seconds
         say(
             f"step {step:,}/{self._timeline.total_steps:,}  loss {loss / len(lines):.3f}  lr {last['lr']:.2e}  "
-            f"grad {last['grad_norm']:.2f}  {tokens / seconds:,.0f} tokens/s  MFU {mfu:.0%}  "
+            f"grad {last['grad_norm']:.2f}  {tokens / seconds:,.0f} tokens/s  "
+            f"{f'MFU {mfu:.0%}  ' if math.isfinite(mfu) else ''}"
             f"{timedelta(seconds=round(last['seconds_left']))} left"
         )
         lines.clear()

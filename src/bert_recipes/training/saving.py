@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from composer import Callback, Logger, State
+from torch.utils._pytree import tree_map_only
 
 from bert_recipes.checkpoints.folder import RunFolder, step_of
 from bert_recipes.checkpoints.reader import Record
@@ -22,6 +23,12 @@ from bert_recipes.training.health import Health
 from bert_recipes.training.timeline import Timeline
 
 _LONGEST_UPDATE_SECONDS = 10  # It is longer only when a rank has died in it.
+
+
+def _off_xla(state: State) -> Any:
+    """Tensors saved from XLA would need torch-xla to be read."""
+    content = state.state_dict()
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, content) if state.device.name == "tpu" else content
 
 
 class Retention:
@@ -37,7 +44,9 @@ class Retention:
     def prune(self, sound_step: int) -> None:
         """A checkpoint is proved good only by a sound step after it, so the last such one is kept as well."""
         if self._keep > 0:
-            kept = {*self.names[-self._keep :], *self.spared, self.last_before(sound_step)}
+            # A deletion reaches SageMaker's copy at once, so one that has arrived there stays.
+            synced = [name for name in self.names if not self._folder.is_being_synced(name)]
+            kept = {*self.names[-self._keep :], *self.spared, self.last_before(sound_step), *synced[-1:]}
             for name in [name for name in self.names if name not in kept]:
                 self._folder.remove(name)
                 self.names.remove(name)
@@ -114,7 +123,7 @@ class Saver(Callback):
         )
         # Only stock Composer reads `rng`. Here, randomness is a function of the step.
         rng = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-        self.folder.save(name, {"state": state.state_dict(), "rng": [rng]}, record)
+        self.folder.save(name, {"state": _off_xla(state), "rng": [rng]}, record)
         retention.names.append(name)
         while self.replaces:
             if (old := self.replaces.pop()) != name:

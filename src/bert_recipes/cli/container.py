@@ -1,0 +1,33 @@
+"""The image's entry point. SageMaker runs it with `train` or `serve`, and anything else is a command."""
+
+import os
+import sys
+
+from bert_recipes.cli.main import main
+from bert_recipes.cli.messages import user_errors
+from bert_recipes.errors import UserError
+from bert_recipes.sagemaker.contract import ml_root
+
+
+def enter(arguments: list[str]) -> None:
+    match arguments:
+        case ["train"]:
+            main(["sagemaker", "train"])
+        case ["serve"]:
+            port = os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
+            host = os.environ.get("BERT_RECIPES_HOST", "0.0.0.0")
+            main(["serve", str(ml_root() / "model"), "--host", host, "--port", port])
+        case [] | ["train" | "serve" | "--help", *_]:
+            main(arguments or ["--help"])
+        case _:
+            with user_errors():
+                try:
+                    os.execvp(arguments[0], arguments)
+                except OSError as error:
+                    raise UserError(
+                        f"'{arguments[0]}' cannot be run: {error.strerror}. Try `bert-recipes {arguments[0]}`."
+                    ) from None
+
+
+if __name__ == "__main__":
+    enter(sys.argv[1:])

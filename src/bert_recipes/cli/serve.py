@@ -1,0 +1,42 @@
+"""`bert-recipes serve`."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+
+from bert_recipes.cli.export import SOURCES
+from bert_recipes.cli.messages import Parser, count, user_errors
+from bert_recipes.cli.predict import add_model_flags, load_predictor
+from bert_recipes.console import say
+from bert_recipes.errors import UserError, first_line
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = Parser(prog=prog, description="Answer /ping and /invocations over HTTP. There is no authentication.")
+    add = parser.add_argument
+    add("checkpoint", metavar="model", help=SOURCES)
+    add("--host", default="127.0.0.1", help="the default is this machine alone")
+    add("--port", type=int, default=8080, help="0 takes a free one")
+    add("--max_body_bytes", type=count, default=1_000_000)
+    add("--max_batch", type=count, default=64, help="inputs in a request")
+    add("--max_waiting", type=count, default=64, help="requests")
+    add_model_flags(parser)
+    with user_errors():
+        args = parser.parse_args(argv)
+        predictor, is_v6 = load_predictor(args), ":" in args.host
+        try:
+            listener = socket.create_server((args.host, args.port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
+        except (OSError, OverflowError) as error:
+            raise UserError(
+                f"{args.host}:{args.port} cannot be served: {first_line(error)}. Try another --port."
+            ) from None
+
+    import uvicorn
+
+    from bert_recipes.inference.server import Limits, build_app
+
+    app = build_app(predictor, Limits(args.max_body_bytes, args.max_batch, args.max_waiting))
+    address = f"http://{f'[{args.host}]' if is_v6 else args.host}:{listener.getsockname()[1]}"
+    say(f"Serving {predictor.task} at {address}, for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes")
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -1,0 +1,21 @@
+"""The GPUs of SageMaker's usual instance types."""
+
+_FAMILIES = {
+    "g4dn": ("t4", {"12xlarge": 4}),
+    "p3": ("v100-16gb", {"8xlarge": 4, "16xlarge": 8}),
+    "p3dn": ("v100-32gb", {"24xlarge": 8}),
+    "g5": ("a10g", {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}),
+    "g6": ("l4", {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}),
+    "p4d": ("a100-40gb", {"24xlarge": 8}),
+    "p4de": ("a100-80gb", {"24xlarge": 8}),
+    "p5": ("h100", {"48xlarge": 8}),
+    "p5e": ("h200", {"48xlarge": 8}),
+    "p5en": ("h200", {"48xlarge": 8}),
+}
+
+
+def gpus_of(instance_type: str) -> tuple[str, int] | None:
+    """Their name in `GPUS`, and their number."""
+    family, _, size = instance_type.removeprefix("ml.").partition(".")
+    name, counts = _FAMILIES.get(family, ("", {}))
+    return (name, counts.get(size, 1)) if name else None
