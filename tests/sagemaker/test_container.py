@@ -20,12 +20,14 @@ from helpers import (
     saved_steps,
     shell,
     started,
+    state,
     train,
     wait_for,
 )
 from ranks import finish_on_ranks, free_port
 from safetensors.torch import load_file
 
+from bert_recipes.console import amount
 from bert_recipes.sagemaker.contract import recipe_and_overrides
 
 ENTRY = json.loads((ROOT / "Dockerfile").read_text().partition("ENTRYPOINT")[2])
@@ -85,10 +87,11 @@ def test_two_hosts_are_stopped_and_resume_to_a_checked_export(corpus):
     with job("b", run) as hosts:
         outputs = [host.communicate(timeout=200)[0] for host in hosts]
     assert [host.returncode for host in hosts] == [0, 0], outputs
-    assert " + 213.5 kB = " in outputs[0]  # The disk check counts the weights twice more.
+    weights = load_file("b0/model/model.safetensors")
+    assert f" + {amount(2 * sum(tensor.nbytes for tensor in weights.values()))} = " in outputs[0]  # In the disk check.
     finish_on_ranks(f"data_local={corpus}", *(f"{key}={value}" for key, value in run.items()))
     assert_same_run("b0/checkpoints", "runs/test")
-    assert "bert.embeddings.word_embeddings.weight" in load_file("b0/model/model.safetensors")
+    assert all(tensor.equal(state("runs/test")["model"][f"model.{key}"]) for key, tensor in weights.items())
     assert not [*Path("b0/model").glob("*.pt"), *Path("b0/model").glob(".*"), *Path("b1").glob("model")]
 
 
