@@ -47,6 +47,7 @@ def _finish(axes: Any, title: str, x: str, runs: Sequence[tuple[int, Run]]) -> N
             for line in lines:
                 axes.axvline(line[x], color=colour(index), linestyle=style, linewidth=1, alpha=0.7)
     axes.set(title=title, xlabel=_AXES[x])
+    axes.set_xlim(left=0)
     axes.grid(alpha=0.2)
     if x != "hours":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
