@@ -19,7 +19,8 @@ export MASTER_ADDR
 # USR1 comes before the time limit, and TERM on pre-emption. srun passes USR1 on, but would turn TERM into a kill.
 warned='' step=''
 trap 'warned=1; kill -USR1 $step' USR1 TERM
-srun bash -c 'NODE_RANK=$SLURM_NODEID exec bert-recipes train "$@"' - "$1" grace_period=2m "${@:2}" &
+# With --wait, a node that fails early does not leave the others idle.
+srun --wait=180 bash -c 'NODE_RANK=$SLURM_NODEID exec bert-recipes train "$@"' - "$1" grace_period=2m "${@:2}" &
 step=$!
 while wait $step; status=$?; kill -0 $step 2>/dev/null; do :; done
 

@@ -1,6 +1,7 @@
 """The memory behind tensors: how much a computation holds at its peak, and keeping it for the next step."""
 
 import ctypes
+import os
 import platform
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from bert_recipes.model.products import USE_ONEDNN
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_ONEDNN_KERNELS = 24 if USE_ONEDNN else 4  # Otherwise it serves only GELU.
 
 
 def keep_freed_memory() -> None:
@@ -19,6 +23,10 @@ def keep_freed_memory() -> None:
 
     Blocks above 128 MiB are still handed back, so that a run near the memory's limit does not also fragment it.
     """
+    # oneDNN keeps a kernel for each of 1,024 shapes, and each batch has a new one. They pin the freed blocks between
+    # them, so that the heap would grow by megabytes a step. One step's shapes are all that is worth keeping.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, str(_ONEDNN_KERNELS))
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

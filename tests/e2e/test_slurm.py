@@ -8,7 +8,8 @@ from helpers import ROOT, metrics, saved_steps, started, wait_for
 from ranks import finish_on_ranks, free_port
 
 STAND_INS = {
-    "srun": """for node in $(seq 0 $((SLURM_JOB_NUM_NODES - 1))); do SLURM_NODEID=$node "$@" & tasks="$tasks $!"; done
+    "srun": """while [[ $1 == --* ]]; do shift; done
+for node in $(seq 0 $((SLURM_JOB_NUM_NODES - 1))); do SLURM_NODEID=$node "$@" & tasks="$tasks $!"; done
 trap 'kill -USR1 $tasks' USR1
 for task in $tasks; do
     while wait $task; status=$?; kill -0 $task 2>/dev/null; do :; done

@@ -79,3 +79,16 @@ def test_it_says_what_a_load_path_keeps_and_plans_fine_tuning(trained, data, cap
 )
 def test_it_makes_the_checks_of_a_run(corpus, capsys, arguments, message):
     assert message in refusal(capsys, command, "plan", "test/main", f"data_local={corpus}", *arguments.split())
+
+
+def test_gradient_checkpointing_lowers_the_estimate(data, capsys):
+    run = ["test/main", data[0], "model.model_config.num_hidden_layers=4", "--gpu", "v100"]
+    plain, saving = (plan(capsys, *run, f"model.gradient_checkpointing={on}")[0] for on in (False, True))
+    assert saving["peak_memory_bytes"] < plain["peak_memory_bytes"]
+
+
+def test_a_remote_corpus_gives_the_same_count_of_tokens(corpus, capsys):
+    here, there = (
+        plan(capsys, "test/main", f"data_{place}={corpus}", "--gpu", "l4")[0] for place in ("local", "remote")
+    )
+    assert there["tokens"] == here["tokens"]

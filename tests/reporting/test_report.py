@@ -39,7 +39,7 @@ def test_phases_restarts_and_differences_are_on_one_page_as_text(data, trained):
     write_lines(Path(HOSTILE, "metrics.jsonl"), [*map(json.dumps, old), '{"step": 3, "lo'])
     write_lines(Path(HOSTILE, "recipe.yaml"), [json.dumps({"run_name": f"</td>{HOSTILE}"})])
     write_lines(Path(HOSTILE, "failure.txt"), ["error: <script>"])
-    command("report", "runs/test", HOSTILE, trained / "tagger", "--png")
+    command("report", "--png", "runs/test", HOSTILE, trained / "tagger")
     page = Page("report.html")
     assert {f"2: {HOSTILE}", f"</td>{HOSTILE}", "failed, error: <script>", "max_seq_len", "Validation f1"} <= {
         *page.texts
@@ -56,6 +56,6 @@ def test_a_run_with_no_step_yet_has_a_page():
     assert "no step yet" in Page("pages/new.html").texts
 
 
-@pytest.mark.parametrize(("arguments", "message"), [(["nowhere"], "no metrics.jsonl"), (["a", "--png", "b"], ".png")])
+@pytest.mark.parametrize(("arguments", "message"), [(["nowhere"], "no metrics.jsonl"), (["a", "--png=b"], ".png")])
 def test_a_mistake_is_named(capsys, arguments, message):
     assert message in refusal(capsys, command, "report", *arguments)

@@ -149,7 +149,7 @@ def test_another_ranks_failure_opens_the_failure_file(corpus, in_this_process, m
     [
         ({}, "There is no hyper-parameter `recipe`"),
         ({"recipe": "test/main", "optimizer.lrr": "1"}, "Unknown key 'optimizer.lrr'"),
-        ({"recipe": "test/main", "save_folder": "/opt/ml/model"}, "save_folder=/opt/ml/model would be lost"),
+        ({"recipe": "test/main", "save_folder": "/opt/ml/model"}, "That save_folder would be lost"),
         ({"recipe": "test/main", "autoresume": "False"}, "With autoresume=false"),
     ],
 )
@@ -173,16 +173,18 @@ def test_values_name_files_in_channels_and_a_spare_channel_is_told_of(trained, c
     found = {key: value.strip('"') for key, value in recipe_and_overrides(root, root)[1].items()}
     assert found["train_file"] == f"{root}/input/data/data/train.conll"
     assert (found["eval_file"], found["load_path"]) == ("null", f"{root}/input/data/start")
-    assert (found["save_folder"], found["save_num_checkpoints_to_keep"]) == (f"{root}/kept", "2")
+    assert (found["save_folder"], found["grace_period"]) == (f"{root}/kept", "100s")
     assert "Nothing reads the channel spare" in capsys.readouterr().err
 
 
-def test_the_last_checkpoint_that_has_reached_s3_is_not_pruned(data):
+@pytest.mark.parametrize(("markers", "kept"), [({}, [1, 5]), ({1: "uploaded", 2: "uploaded", 3: "uploading"}, [2, 5])])
+def test_the_last_checkpoint_that_has_reached_s3_is_not_pruned(data, monkeypatch, markers, kept):
+    monkeypatch.setenv("BERT_RECIPES_SYNCED_FOLDER", "1")
     Path("runs/test").mkdir(parents=True)
-    for step in (2, 3, 4):
-        Path(f"runs/test/ep0-ba{step}-rank0.pt.sagemaker-uploading").touch()
-    train(*data, "max_duration=4ba", "save_interval=1ba")
-    assert saved_steps("runs/test") == [1, 3, 4]
+    for step, marker in markers.items():
+        Path(f"runs/test/ep0-ba{step}-rank0.pt.sagemaker-{marker}").touch()
+    train(*data, "max_duration=5ba", "save_interval=1ba", "save_num_checkpoints_to_keep=1")
+    assert saved_steps("runs/test") == kept
 
 
 def test_anything_else_runs_as_a_command():

@@ -7,6 +7,7 @@ import boto3
 import pytest
 from botocore.validate import validate_parameters
 from helpers import command, finetune, refusal, train
+from moto.sagemaker.models import sagemaker_backends
 
 from bert_recipes.sagemaker.request import METRICS
 
@@ -52,23 +53,37 @@ def test_a_request_fits_the_service_model_and_its_volume_follows_the_plan(submit
     assert request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"].endswith("/corpus/")
 
 
-def test_a_recipe_of_ones_own_is_uploaded_and_submitted(submit, bucket):
+def test_a_recipe_of_ones_own_is_uploaded_and_submitted_once(submit, bucket, capsys):
     Path("mine.yaml").write_text("extends: classification\nrun_name: Türkçe run\nmax_duration: 7ep\n", "utf-8")
-    submit("mine.yaml", "seed=3", "--channel", "train=BUCKET/labelled/train.csv", "--channel", "model=BUCKET/run")
+    job_of_mine = [
+        "mine.yaml",
+        "seed=3",
+        "--channel",
+        "train=BUCKET/labelled/train.csv",
+        "--channel",
+        "model=BUCKET/run",
+    ]
+    submit(*job_of_mine)
     client = boto3.client("sagemaker")
     name = next(job["TrainingJobName"] for job in client.list_training_jobs()["TrainingJobSummaries"])
     job = client.describe_training_job(TrainingJobName=name)
     assert job["EnableManagedSpotTraining"]
     assert job["HyperParameters"] == {"recipe": "recipe/recipe.yaml", "seed": "3"}
     assert b"max_duration: 7ep" in bucket.Object(f"out/{name}/recipe/recipe.yaml").get()["Body"].read()
+    sagemaker_backends["123456789012"]["us-east-1"].training_jobs[name].training_job_status = "InProgress"
+    assert f"The job {name} is using" in refusal(capsys, submit, *job_of_mine)
 
 
-def test_a_mistake_is_found_before_submitting(submit, capsys):
+def test_a_mistake_is_found_before_submitting(submit, capsys, corpus, bucket):
+    bucket.Object("old/checkpoints/ep0-ba2-rank0.pt").copy({"Bucket": bucket.name, "Key": "run/ep0-ba2-rank0.pt"})
     for arguments, message in (
         (["--data", "BUCKET/nothing"], "The channel data is empty"),
         (["--data", "./corpus"], "must be an s3:// address"),
         (["global_train_batch_size=6", "--data", "BUCKET/corpus"], "does not divide among 4"),
         (["--instance_type", "ml.m5.large"], "not in the table"),
+        ([f"data_local={corpus}"], "is on this machine"),
+        (["data_local=absent"], "would have no corpus"),
+        (["max_seq_len=512", "--data", "BUCKET/corpus", "--output", "BUCKET/old"], "holds a run at max_seq_len 128"),
         ([], "no channel `data`"),
     ):
         assert message in refusal(capsys, submit, "test/main", *arguments)

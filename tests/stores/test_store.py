@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from google.api_core import exceptions as google
 from helpers import assert_same_run, convert, make_documents, refusal, snapshot, train, write_lines
 from ranks import Fault
 
@@ -12,6 +13,7 @@ from bert_recipes.corpus import convert as conversion
 from bert_recipes.corpus import writers
 from bert_recipes.errors import UserError
 from bert_recipes.stores import lease
+from bert_recipes.stores.outages import is_outage
 
 DATASET = "train_loader.dataset"
 
@@ -150,3 +152,8 @@ def test_a_live_writer_on_another_machine_keeps_a_run_out_and_a_dead_one_does_no
         with pytest.raises(UserError, match="taken"):
             displaced.check(displaced._store)
     assert "ep0-ba1-rank0.pt" in keys(bucket, "run/")
+
+
+def test_googles_server_errors_are_outages_and_its_refusals_are_not():
+    errors = [google.ServiceUnavailable(""), google.RetryError("", google.TooManyRequests("")), google.Forbidden("")]
+    assert [*map(is_outage, errors)] == [True, True, False]

@@ -60,7 +60,7 @@ USUAL = Split(0.0, 0.2, 0.01, 0.0, 1000)
         ([USUAL, USUAL, USUAL._replace(compute=1.0)], {"late_rank": 2, "late_cause": "compute"}),
         ([USUAL._replace(checkpoint=0.8), USUAL], {"late_rank": 0, "late_cause": "checkpoint"}),
         ([USUAL._replace(data=0.8)] * 2, {"late_cause": "data"}),
-        ([USUAL, USUAL], {"late_cause": "exchange"}),
+        ([USUAL, USUAL], {"late_cause": "other"}),
     ],
 )
 def test_ranks_compare_times_only_at_a_spike_and_name_its_cause(monkeypatch, splits, verdict):

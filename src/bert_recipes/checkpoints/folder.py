@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +18,7 @@ import torch
 from bert_recipes.checkpoints.files import disk_errors, point_at
 from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Damaged, Record, read_checkpoint
 from bert_recipes.console import notice
-from bert_recipes.durable import flush_to_disk, replacing, temporary_for
+from bert_recipes.durable import SYNCED, flush_to_disk, replacing, temporary_for
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
 from bert_recipes.stores.lease import Lease
@@ -26,6 +27,7 @@ from bert_recipes.stores.store import Store, reaching
 LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"
 _REMOTE_LATEST = f"{LATEST}.symlink"  # Composer's stand-in for a link.
+_SYNC_SECONDS = 300
 _CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
 
 
@@ -226,10 +228,13 @@ class RunFolder:
         elif (self.local / LATEST).resolve() != (self.local / name).resolve():
             point_at(self.local / LATEST, self.local / name)
 
-    def is_being_synced(self, name: str) -> bool:
-        """By SageMaker's markers."""
-        begun, done = ((self.local / f"{name}.sagemaker-{state}").exists() for state in ("uploading", "uploaded"))
-        return begun and not done
+    def may_be_unsynced(self, name: str) -> bool:
+        """Whether SageMaker may not have uploaded it yet: by its markers, or where there are none, by its age."""
+        path = self.local / name
+        if SYNCED not in os.environ or self.store or name in (self._seen or ()) or not path.exists():
+            return False
+        begun, done = (path.with_name(f"{name}.sagemaker-{state}").exists() for state in ("uploading", "uploaded"))
+        return not done and (begun or time.time() - path.stat().st_mtime < _SYNC_SECONDS)
 
     def free_scratch(self) -> None:
         """Frees the disk of checkpoints that are in the store, and of what a kill left of one."""
@@ -245,3 +250,10 @@ class RunFolder:
                 self.store.delete(name)
             except UserError as error:  # A store that only takes new objects is no reason to end a run.
                 notice(f"{name} stays, as it cannot be deleted. {error}")
+
+    def clear_text(self, name: str) -> None:
+        """In a store that cannot delete, the file is emptied."""
+        if self.read_text(name):
+            self.remove(name)
+            if self.store and not self.store.can_delete:
+                self.store.write_text(name, "")

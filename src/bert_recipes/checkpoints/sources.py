@@ -21,6 +21,7 @@ from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.configuration import VOCAB_MULTIPLE
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MOSAIC_LENGTH = 2048  # The model has no limit, but its attention needs ever more memory.
 _BERT_VOCABULARY = range(30522, 30529)
 _MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transform.", "decoder.", "generator_")
 
@@ -135,6 +136,11 @@ class Trained:
     @property
     def longest_input(self) -> int | None:
         return self.source.surgery.get("alibi", {}).get("max_sequence_length") or longest_input(self.model.config)
+
+    @property
+    def usual_limit(self) -> int:
+        """Where inputs are cut unless the user says otherwise."""
+        return self.longest_input or max(_MOSAIC_LENGTH, self.usage.get("max_seq_len", 0))
 
 
 def _tokenizer(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:

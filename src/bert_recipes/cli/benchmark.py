@@ -20,7 +20,7 @@ _BENCHMARKS = {
     "trainer": (20, ("corpus",)),
     "loader": (5, ("corpus",)),
     "resume": (9, ("corpus",)),
-    "plan": (8, ("corpus", "cases")),
+    "plan": (12, ("corpus", "cases")),
     "convert": (3, ("dataset", "tokenizer")),
 }
 

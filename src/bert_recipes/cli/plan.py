@@ -45,7 +45,8 @@ def chosen_gpu(args: Namespace) -> Gpu | None:
 
 
 def _span(hours: dict[str, float]) -> str:
-    unit, factor = ("days", 1 / 24) if hours["low"] > 48 else ("hours", 1) if hours["high"] > 1 else ("minutes", 60)
+    units = (("days", 1 / 24), ("hours", 1), ("minutes", 60), ("seconds", 3600))
+    unit, factor = next((unit for unit in units if hours["low"] * unit[1] >= 2), units[-1])
     return f"{hours['low'] * factor:,.1f} to {hours['high'] * factor:,.1f} {unit}"
 
 
@@ -55,8 +56,8 @@ def as_text(found: dict[str, Any]) -> str:
         "parameters": f"{found['parameters']:,}",
         "steps": f"{found['steps']:,}",
         "real tokens": f"about {found['tokens']:,}",
-        "passes": "unknown without the data" if found["passes"] is None else f"{found['passes']:,.2f}",
-        "microbatch": f"{found['microbatch_size']} (the largest that fits is {found['largest_microbatch_size']})",
+        "passes": "unknown without the data" if found["passes"] is None else f"{found['passes']:,.4g}",
+        "microbatch": f"{found['microbatch_size']} ({found['largest_microbatch_size']} of a rank's batch would fit)",
         "accumulation": f"{found['accumulation_steps']} microbatch(es) a step, on each of {found['ranks']} rank(s)",
         "peak memory": f"about {found['peak_memory_bytes'] / 2**30:.1f} GiB a rank, in {found['precision']}",
         "checkpoint": f"about {amount(found['checkpoint_bytes'])}",
@@ -81,13 +82,14 @@ def main(argv: Sequence[str], prog: str) -> None:
         recipe, gpu = load_recipe(args.recipe, args.overrides), chosen_gpu(args)
         check_batches_divide(recipe, args.gpus or 1)
 
-        import torch
-
         from bert_recipes.planning.estimate import estimate
+        from bert_recipes.planning.speed import own_gpus
 
-        own = 0 if recipe.device == "cpu" else torch.cuda.device_count()
-        if args.gpus and not (gpu or own):
+        ranks = args.gpus or 1
+        if gpu is None and recipe.device != "cpu" and (own := own_gpus()):
+            gpu, ranks = own[0], args.gpus or own[1]
+        if args.gpus and gpu is None:
             raise UserError("--gpus needs a --gpu, since this run would be on a CPU.")
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-            found = estimate(recipe, gpu, args.gpus or (1 if gpu else own or 1), args.price)
+            found = estimate(recipe, gpu, ranks, args.price)
         print(json.dumps(found, indent=2) if args.json else as_text(found))

@@ -24,7 +24,10 @@ def main(argv: Sequence[str], prog: str) -> None:
     parser.add_argument("-o", "--out", type=Path, default=Path("report.html"), help="the default is report.html")
     parser.add_argument("--png", nargs="?", const="", metavar="FILE", help="a picture too; by default beside the page")
     with user_errors():
-        args = parser.parse_intermixed_args(argv)
+        # A run's name that follows --png is no file name.
+        is_file = [*(word.lower().endswith(".png") for word in argv[1:]), False]
+        bare = [word + "=" * (word == "--png" and not is_file[place]) for place, word in enumerate(argv)]
+        args = parser.parse_intermixed_args(bare)
         page = args.out.expanduser() / "report.html" if args.out.is_dir() else args.out.expanduser()
         picture = Path(args.png).expanduser() if args.png else page.with_suffix(".png")
         if page.suffix.lower() not in (".html", ".htm") or picture.suffix.lower() != ".png":

@@ -99,10 +99,17 @@ def _send(request: dict[str, Any], uploads: dict[str, str]) -> str:
 
     from bert_recipes.stores.store import Store
 
-    for uri, text in uploads.items():
-        Store(uri.rpartition("/")[0]).write_text(uri.rpartition("/")[2], text)
     try:
-        return boto3.client("sagemaker").create_training_job(**request)["TrainingJobArn"]
+        client, folder = boto3.client("sagemaker"), request["CheckpointConfig"]["S3Uri"]
+        for status in ("InProgress", "Stopping"):
+            for page in client.get_paginator("list_training_jobs").paginate(StatusEquals=status):
+                for name in (job["TrainingJobName"] for job in page["TrainingJobSummaries"]):
+                    other = client.describe_training_job(TrainingJobName=name)
+                    if other.get("CheckpointConfig", {}).get("S3Uri") == folder:
+                        raise UserError(f"The job {name} is using {folder}. Wait, or name another --output.")
+        for uri, text in uploads.items():
+            Store(uri.rpartition("/")[0]).write_text(uri.rpartition("/")[2], text)
+        return client.create_training_job(**request)["TrainingJobArn"]
     except (BotoCoreError, ClientError) as error:
         raise UserError(f"The job is not submitted: {' '.join(str(error).split())}") from None
 

@@ -151,6 +151,18 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         files = (shard["raw_data"]["bytes"] for located in self._located for shard in located.shards)
         return min(sum(files), self._cache.cache_limit or sys.maxsize)
 
+    def ids_in_first_shards(self, count: int) -> list[int]:
+        """Spread over each stream's first shard, in the streams' shares, and mixed."""
+        ids = []
+        for located, share, first in zip(
+            self._located, self.mix.shares, self._cache.sample_offset_per_stream, strict=True
+        ):
+            size = located.shards[0]["samples"]
+            ids += np.linspace(
+                first, first + size - 1, min(-(-count * share // self.mix.size), size), dtype=int
+            ).tolist()
+        return np.random.RandomState(0).permutation(ids).tolist()
+
     def worst_case(self, rows: int) -> Batch:
         return worst_case(rows, self.max_seq_len, self.mask_rate, self.tokenizer.mask_id)
 

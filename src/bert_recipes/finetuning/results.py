@@ -44,8 +44,8 @@ class Results(Callback):
         return tuple(-math.inf if scores.get(name) is None else sign * scores[name] for name, sign in signs.items())
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if self._folder and self._folder.read_text(RESULTS):
-            self._folder.remove(RESULTS)
+        if self._folder:
+            self._folder.clear_text(RESULTS)
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)

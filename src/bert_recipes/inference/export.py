@@ -28,7 +28,6 @@ from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, 
 TOLERANCE = 1e-5
 _CONFIGURATION, _MODELING = "configuration_mosaic_bert", "modeling_mosaic_bert"
 _PARTS = ("products", "ops", "attention", "backends", "layouts", "modeling", "heads")  # Each needs only earlier ones.
-_MOSAIC_LENGTH = 2048  # What the tokenizer cuts to, if it is asked to cut. The model has no limit.
 _PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
 
 
@@ -66,7 +65,7 @@ def _write(trained: Trained, folder: Path) -> None:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
         tokenizer.save_pretrained(folder, legacy_format=False)
-        longest = trained.longest_input or max(_MOSAIC_LENGTH, trained.usage.get("max_seq_len", 0))
+        longest = trained.usual_limit
         # Stated outright, since the default inputs differ between the releases of transformers.
         _update_json(folder / "tokenizer_config.json", model_max_length=longest, model_input_names=input_names(trained))
     (folder / "README.md").write_text(model_card(trained), "utf-8")

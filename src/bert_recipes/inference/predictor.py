@@ -17,7 +17,6 @@ from bert_recipes.labelled.spans import has_entities, spans
 
 Text = tuple[str, ...]  # One text, or a pair.
 TASKS = ("fill-mask", "classify", "tag", "embed")
-_MOSAIC_LENGTH = 2048
 _TOKENS_A_ROW = 256  # Batches of longer rows have fewer of them.
 
 
@@ -40,7 +39,7 @@ class Predictor:
         limit, trained_at = trained.longest_input, trained.usage.get("max_seq_len") if own != "fill-mask" else None
         if longest and limit and longest > limit:
             raise UserError(f"--max_seq_len is {longest}, but the model's position table ends at {limit}. Lower it.")
-        self.longest: int = longest or trained_at or limit or max(_MOSAIC_LENGTH, trained.usage.get("max_seq_len", 0))
+        self.longest: int = longest or trained_at or trained.usual_limit
         trained.tokenizer.room(self.longest)
         self.pairs: bool | None = trained.usage.get("pairs") if self.task == "classify" else False
         self.rows_cut = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -59,13 +60,20 @@ def _parse(body: Any, task: str, most: int) -> tuple[list[Text], int | None]:
     if len(inputs) > most:
         raise HTTPException(413, f"There are {len(inputs):,} inputs, and the limit is {most:,}. Send fewer at a time.")
     parameters = {} if body.get("parameters") is None else body["parameters"]
+    # The `options` of the hub's own service are about its cache and its wait for a model, and there is neither here.
     allowed = {"top_k"} if task in ("fill-mask", "classify") else set()
-    if body.keys() - {"inputs", "parameters"} or not isinstance(parameters, dict) or parameters.keys() - allowed:
+    if (
+        body.keys() - {"inputs", "parameters", "options"}
+        or not isinstance(parameters, dict)
+        or parameters.keys() - allowed
+    ):
         takes = 'and "parameters": {"top_k": N}' if allowed else "and no parameters"
         raise HTTPException(
             400, f'The body has something that would have no effect. This model takes "inputs" {takes}.'
         )
     top_k, texts = parameters.get("top_k"), [_text(value, number) for number, value in enumerate(inputs, 1)]
+    if task == "classify" and parameters.get("top_k", 1) is None:  # As in a pipeline, that is all labels.
+        top_k = sys.maxsize
     if top_k is not None and (type(top_k) is not int or top_k < 1):
         raise HTTPException(400, "top_k must be a whole number above 0.")
     return texts, top_k

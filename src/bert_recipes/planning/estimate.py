@@ -11,7 +11,8 @@ from bert_recipes.gpus import Gpu
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
-from bert_recipes.training.disk import check_room, checkpoint_bytes, checkpoints_at_once, times_due
+from bert_recipes.training.assembly import check_disk
+from bert_recipes.training.disk import checkpoint_bytes, checkpoints_at_once, times_due
 from bert_recipes.training.plan import Plan
 
 FORMAT_VERSION = 1
@@ -27,65 +28,71 @@ def _times(interval: Duration, plan: Plan, seconds: float) -> int:
 
 
 def _hours(plan: Plan, speed: Speed, size: int) -> dict[str, float]:
-    recipe, steps = plan.recipe, plan.timeline.last_step - plan.timeline.start.step
-    # An evaluation is a forward pass, which is a third of a step's work.
-    evaluation = plan.eval_loader.batching.samples / recipe.global_train_batch_size / 3 if plan.eval_loader else 0
-    hours = {}
-    for end, step, rate in (
-        ("low", speed.fast, _SAVED_BYTES_A_SECOND[1]),
-        ("high", speed.slow, _SAVED_BYTES_A_SECOND[0]),
-    ):
-        evaluations, saves = (_times(due, plan, steps * step) for due in (recipe.eval_interval, recipe.save_interval))
-        hours[end] = ((steps + evaluations * evaluation) * step + saves * size / rate * bool(plan.start.folder)) / 3600
-    return hours
+    recipe, steps, evaluation = plan.recipe, plan.timeline.last_step - plan.timeline.start.step, 0.0
+    if loader := plan.eval_loader:  # In steps. A forward pass is a third of a step's work.
+        longer = loader.dataset.max_seq_len / plan.train_loader.dataset.max_seq_len
+        evaluation = longer * loader.batching.samples / recipe.global_train_batch_size / 3
+    typical = steps * math.sqrt(speed.slow * speed.fast)
+    evaluations, saves = (_times(due, plan, typical) for due in (recipe.eval_interval, recipe.save_interval))
+    saved = saves * size * bool(plan.start.folder)
+    work, (slow_disk, fast_disk) = steps + evaluations * evaluation, _SAVED_BYTES_A_SECOND
+    return {
+        "low": (work * speed.fast + saved / fast_disk) / 3600,
+        "high": (work * speed.slow + saved / slow_disk) / 3600,
+    }
 
 
 def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
-    plan, folder = rehearsal.plan, rehearsal.plan.start.folder
-    saves = _times(plan.recipe.save_interval, plan, seconds)
+    plan, folder, record = rehearsal.plan, rehearsal.plan.start.folder, rehearsal.plan.start.own_record
+    saves = _times(plan.recipe.save_interval, plan, seconds) + (len(record.checkpoints) if record else 0)
     count = checkpoints_at_once(plan.recipe, bool(folder.store), saves)[0] if folder else 0
+    count += bool(plan.recipe.load_path)
     weights = sum(parameter.nbytes for parameter in rehearsal.objective.parameters())
+    logs = _LOG_BYTES_A_STEP * plan.timeline.last_step
     datasets = [loader.dataset for loader in (plan.train_loader, plan.eval_loader) if loader]
+    data = sum(getattr(dataset, "bytes_on_disk", 0) for dataset in datasets)
+    if not rehearsal.has_data:  # As much as one pass reads.
+        data = plan.timeline.at(plan.timeline.last_step).slots * plan.tokenizer.dtype.itemsize
     return {
-        "checkpoints": count * size
-        + plan.job.copies_of_weights * weights
-        + _LOG_BYTES_A_STEP * plan.timeline.last_step,
-        "data": sum(getattr(dataset, "bytes_on_disk", 0) for dataset in datasets),
+        "checkpoints": count * size + plan.job.copies_of_weights * weights + logs,
+        "data": data,
         "export": weights,
         "software": _SOFTWARE_BYTES,
     }
 
 
 def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: float | None = None) -> dict[str, Any]:
-    """Without `gpu`, for this machine. `price` is for an hour of one rank."""
+    """Without `gpu`, for this machine's CPU. `price` is for an hour of one rank."""
     check_batches_divide(recipe, ranks)
-    rehearsal = rehearse(recipe, gpu)
-    plan, batch, objective = rehearsal.plan, rehearsal.batch, rehearsal.objective
+    rehearsal = rehearse(recipe, gpu, ranks)
+    plan, objective, read = rehearsal.plan, rehearsal.objective, len(rehearsal.sample_ids)
+    tokens_a_sample = sum(len(batch.input_ids) for batch in rehearsal.batches) / read
     first, last = plan.timeline.start, plan.timeline.at(plan.timeline.last_step)
     size = checkpoint_bytes(objective, rehearsal.optimizer, plan.tokenizer.to_files())
-    if plan.start.folder and gpu is None and not plan.start.restarted:
-        check_room(recipe, plan.start.folder, plan.timeline, size, 0, 0)
+    if gpu is None:
+        check_disk(plan, objective, rehearsal.optimizer)
     memory = estimate_memory(rehearsal, gpu, ranks)
     speed = estimate_speed(rehearsal, memory, gpu, ranks)
     hours = _hours(plan, speed, size)
     disk = _disk(rehearsal, size, hours["high"] * 3600)
-    passes = float(last.epochs - first.epochs) if rehearsal.has_data else None
+    loader = plan.train_loader
+    share_read = loader.batching.samples / loader.dataset.mix.size  # Below 1 under train_subset_num_batches.
+    passes = float(last.epochs - first.epochs) * share_read if rehearsal.has_data else None
     warnings = []
     if passes and passes > _MANY_PASSES and isinstance(recipe, Recipe):
         warnings.append(f"The run makes {passes:,.0f} passes over the corpus. Add text, or lower max_duration.")
         notice(warnings[-1])
     if rehearsal.has_data:
-        data = f"Rows are as full as the {batch.samples:,} that were read."
+        data = f"Rows are as full as the {read:,} that were read."
     else:
         warnings.append("The data is not here, so it is not checked.")
-        data = "Rows are full. The data's size and the evaluations are left out."
+        data = "Rows are full, the corpus is as large as the run's tokens, and evaluations are left out."
         data += "" if recipe.tokenizer_name or plan.start.checkpoint else f" The tokenizer is {plan.tokenizer.name}."
-    on_gpu = gpu or plan.hardware.device.type == "cuda"
     return {
         "format_version": FORMAT_VERSION,
         "parameters": sum(parameter.numel() for parameter in objective.parameters()),
         "steps": last.step - first.step,
-        "tokens": round((last.samples - first.samples) * len(batch.input_ids) / batch.samples),
+        "tokens": round((last.samples - first.samples) * tokens_a_sample),
         "passes": passes,
         "flops": speed.flops * (last.step - first.step),
         "ranks": ranks,
@@ -104,7 +111,7 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
         "assumptions": [
             data,
             speed.basis,
-            f"Memory is {'a GPU' if on_gpu else 'the whole process'}'s, on full rows, uncompiled.",
+            "Memory is a GPU's, on full rows, uncompiled." if gpu else "Memory is the process's, on the fullest batch.",
             "Time has steps, evaluations and checkpoints, but no start-up, queue or restart.",
         ],
     }

@@ -6,14 +6,18 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from bert_recipes.console import notice
+from bert_recipes.data.loader import BatchLoader
+from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
 from bert_recipes.gpus import Gpu
+from bert_recipes.model import attention
 from bert_recipes.planning.rehearsal import Rehearsal
 from bert_recipes.tensor_memory import PeakTracker, on_fake_tensors
 from bert_recipes.training import microbatch
@@ -21,73 +25,114 @@ from bert_recipes.training.disk import state_bytes
 from bert_recipes.training.objective import trial_step
 
 _CUDA_CONTEXT = 2**30  # With the kernels' scratch and NCCL's buffers.
-# A CPU's heap cannot reuse every freed block, as batches differ in size. `benchmark plan` checks this figure.
-_HEAP_OVER_TENSORS = 1.5
+# A CPU's heap cannot reuse every freed block, and the Trainer has needs of its own. `benchmark plan` checks both.
+_HEAP_OVER_TENSORS, _TRAINER_BYTES = 1.7, 60 * 2**20
 
 
 @dataclass(frozen=True)
 class Memory:
     microbatch: int
-    largest: int  # That fits.
+    largest: int  # That fits, up to a rank's share of the batch.
     peak: int
     operations: int  # In a microbatch's forward and backward pass.
 
 
-class _GpuKernels(TorchFunctionMode):
-    """On a GPU, dropout keeps a byte for each element, and attention with dropout does not keep its matrix."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.dropout and kwargs["p"] and kwargs["training"]:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        if func is F.scaled_dot_product_attention:
-            return func(*args[:4], **{**kwargs, "dropout_p": 0.0})
-        return func(*args, **kwargs)
-
-
 @contextlib.contextmanager
-def _as_on_a_gpu(precision: str) -> Iterator[None]:
-    with _GpuKernels(), torch.autocast("cpu", torch.bfloat16, enabled=precision != "fp32"):
+def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
+    """On a GPU, dropout keeps a byte for each element, and attention with dropout does not keep its matrix.
+
+    The functions themselves are replaced, since gradient checkpointing calls them again in the backward pass.
+    """
+    attend = F.scaled_dot_product_attention
+
+    def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(x, p, True)[0] if p and training else x
+
+    def without_dropout(*arguments: Any, **options: Any) -> Tensor:
+        return attend(*arguments[:4], **{**options, "dropout_p": 0.0})
+
+    # Cards older than Ampere have neither flash-attn nor FlexAttention, and take the padded form.
+    backends = {} if gpu.has_bf16 else {"sdpa": attention.sdpa_padded}
+    replaced = {"dropout": dropout, "scaled_dot_product_attention": without_dropout}
+    with mock.patch.multiple(F, **replaced), mock.patch.dict(attention.BACKENDS, backends):
         yield
+
+
+def _in_16_bits(precision: str) -> Any:
+    return torch.autocast("cpu", torch.bfloat16, enabled=precision != "fp32")
+
+
+def _trial(rehearsal: Rehearsal, gpu: Gpu | None, batch: Batch) -> PeakTracker:
+    step = functools.partial(trial_step, rehearsal.objective, rehearsal.plan.hardware.precision, batch, _in_16_bits)
+    with _gpu_kernels(gpu) if gpu else contextlib.nullcontext():
+        return on_fake_tensors(step)
+
+
+class _OnGpu:
+    """Which microbatches of a loader fit."""
+
+    def __init__(self, rehearsal: Rehearsal, gpu: Gpu, ranks: int, loader: BatchLoader) -> None:
+        self._rehearsal, self._gpu, self._dataset = rehearsal, gpu, loader.dataset
+        self._trials: dict[int, PeakTracker] = {}
+        weights = sum(parameter.nbytes for parameter in rehearsal.objective.parameters())
+        self._room = (1 - microbatch.SPARE_GPU_MEMORY) * gpu.gib * 2**30 - _CUDA_CONTEXT
+        self._room -= weights + microbatch.reserved_bytes(rehearsal.objective, ranks)
+
+    def trial(self, size: int) -> PeakTracker:
+        if size not in self._trials:
+            self._trials[size] = _trial(self._rehearsal, self._gpu, self._dataset.worst_case(size))
+        return self._trials[size]
+
+    def fits(self, size: int) -> bool:
+        """The peak is convex in the size, so a line through two trials often settles it without a third."""
+        peaks = {size: tracker.peak for size, tracker in self._trials.items()}
+        for a, b in itertools.combinations(sorted(peaks), 2):
+            on_line = peaks[a] + (peaks[b] - peaks[a]) * (size - a) / (b - a)
+            if (on_line <= self._room) == (a <= size <= b):
+                return on_line <= self._room
+        return self.trial(size).peak <= self._room
+
+    def largest(self, rows: int) -> int:
+        most = max(microbatch.MOST_TOKENS // self._dataset.max_seq_len, 1)
+        return microbatch.largest_that_fits(rows, lambda size: size <= most and self.fits(size))
+
+
+def _check_evaluation(rehearsal: Rehearsal, gpu: Gpu, ranks: int) -> None:
+    """A training step stands in for it, as in a run. That takes more, so only the hopeless is refused."""
+    plan, loader = rehearsal.plan, rehearsal.plan.eval_loader
+    asked = plan.recipe.device_eval_batch_size
+    if loader is None or (asked == "auto" and loader.dataset.max_seq_len <= plan.train_loader.dataset.max_seq_len):
+        return
+    size = 1 if isinstance(asked, str) else min(asked, -(-loader.batching.batch_size // ranks))
+    if not _OnGpu(rehearsal, gpu, ranks, loader).fits(size):
+        if size == 1:
+            raise UserError(f"An evaluation sequence is estimated not to fit in {gpu.gib:g} GiB. Use shorter ones.")
+        notice(f"device_eval_batch_size={asked} would not fit as a training step, and may not fit. auto is safe.")
 
 
 def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory:
     plan, objective = rehearsal.plan, rehearsal.objective
-    hardware, dataset, rows = plan.hardware, plan.train_loader.dataset, plan.recipe.global_train_batch_size // ranks
-    weights, on_gpu = sum(p.nbytes for p in objective.parameters()), bool(gpu) or hardware.device.type == "cuda"
-
-    trials: dict[int, PeakTracker] = {}
-
-    def trial(size: int) -> PeakTracker:
-        if size not in trials:
-            arguments = (objective, hardware.precision, dataset.worst_case(size), _as_on_a_gpu if gpu else None)
-            trials[size] = on_fake_tensors(functools.partial(trial_step, *arguments))
-        return trials[size]
-
-    def fits(size: int) -> bool:
-        """The peak is convex in the size, so a line through two trials often settles it without a third."""
-        for a, b in itertools.combinations(sorted(trials), 2):
-            on_line = trials[a].peak + (trials[b].peak - trials[a].peak) * (size - a) / (b - a)
-            if (on_line <= room) == (a <= size <= b):
-                return on_line <= room
-        return trial(size).peak <= room
-
+    rows, asked = plan.recipe.global_train_batch_size // ranks, plan.recipe.device_train_microbatch_size
     if gpu:
-        room = (1 - microbatch.SPARE_GPU_MEMORY) * gpu.gib * 2**30 - _CUDA_CONTEXT
-        room -= weights + microbatch.reserved_bytes(objective, ranks)
-        most = max(microbatch.MOST_TOKENS // dataset.max_seq_len, 1)
-        largest = microbatch.largest_that_fits(rows, lambda size: size <= most and fits(size))
+        sizes = _OnGpu(rehearsal, gpu, ranks, plan.train_loader)
+        largest = sizes.largest(rows)
+        size = min(asked, rows) if isinstance(asked, int) else largest
+        if not size or not sizes.fits(size):
+            fix = f"device_train_microbatch_size={largest} or auto" if largest else "model.gradient_checkpointing=true"
+            raise UserError(f"A microbatch of {size or 1} is estimated not to fit in {gpu.gib:g} GiB. Pass {fix}.")
+        _check_evaluation(rehearsal, gpu, ranks)
+        tracker = sizes.trial(size)
+        passing: float = _CUDA_CONTEXT + tracker.peak
     else:
-        largest = microbatch.settle_microbatch(objective, hardware, rows, dataset.worst_case)[0]
-    asked = plan.recipe.device_train_microbatch_size
-    size = min(asked, rows) if isinstance(asked, int) else largest
-    if gpu and (not size or trial(size).peak > room):
-        fix = f"device_train_microbatch_size={largest} or auto" if largest else "model.gradient_checkpointing=true"
-        raise UserError(f"A microbatch of {size or 1} is estimated not to fit in {gpu.gib:g} GiB. Pass {fix}.")
-    if not gpu and size > largest:
-        notice(f"device_train_microbatch_size={asked} may not fit in this machine's memory. {largest} would.")
-    tracker = trial(size)
+        largest = microbatch.settle_microbatch(objective, plan.hardware, rows, plan.train_loader.dataset.worst_case)[0]
+        size = min(asked, rows) if isinstance(asked, int) else largest
+        if size > largest:
+            notice(f"device_train_microbatch_size={asked} may not fit in this machine's memory. {largest} would.")
+        # The heap grows to what the heaviest batch needs, and full rows may never come.
+        heaviest = max((batch.split(size)[0] for batch in rehearsal.batches), key=lambda part: len(part.input_ids))
+        tracker = _trial(rehearsal, None, heaviest)
+        passing = rehearsal.process_bytes + _TRAINER_BYTES + _HEAP_OVER_TENSORS * tracker.peak
     # Beside the step's own gradient: that of earlier microbatches, and DistributedDataParallel's copy.
+    weights = sum(parameter.nbytes for parameter in objective.parameters())
     held = state_bytes(objective, rehearsal.optimizer) + weights * ((size < rows) + (ranks > 1))
-    passing = _CUDA_CONTEXT + tracker.peak if on_gpu else rehearsal.process_bytes + _HEAP_OVER_TENSORS * tracker.peak
     return Memory(size, largest, int(held + passing), tracker.operations)

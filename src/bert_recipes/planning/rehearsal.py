@@ -1,6 +1,5 @@
 """Everything that a run does before its first step, without writing, and if need be without its GPU or its data."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,8 @@ from bert_recipes.checkpoints.weights import load_moments
 from bert_recipes.config.schema import DEFAULT_TOKENIZER, Finetuning, Recipe
 from bert_recipes.console import notice
 from bert_recipes.corpus.tokenizer import Tokenizer
-from bert_recipes.data.dataset import Request
+from bert_recipes.data.dataset import MaskedDataset, Request
+from bert_recipes.data.loader import Samples
 from bert_recipes.data.locate import Corpus, DataAbsent
 from bert_recipes.data.masking import Batch, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
@@ -28,12 +28,12 @@ from bert_recipes.training.hardware import Hardware, gpu_precision
 from bert_recipes.training.memory import resident_memory
 from bert_recipes.training.models import stated_tokenizer
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed, Job, Plan, check_model, make_plan, with_data
+from bert_recipes.training.plan import Feed, Job, Plan, check_machine, check_model, make_plan, with_data
 from bert_recipes.training.pretraining import PreTraining
 from bert_recipes.training.start import Start
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
 
-_MOST_ROWS_READ = 1024
+_ROWS_READ = 1024
 
 
 class Assumed:
@@ -55,7 +55,7 @@ class Assumed:
         return worst_case(rows, self.max_seq_len, self._mask_rate, self._token)
 
     def shards_at(self, epoch: int, offset: int) -> set[int]:
-        return {0}
+        return set()
 
 
 class _WithoutData(PreTraining):
@@ -73,13 +73,16 @@ class _WithoutData(PreTraining):
 def _job(recipe: Recipe | Finetuning) -> Job:
     job = job_for(recipe)
     if isinstance(job, PreTraining):
-        try:
-            for source in job.sources:
+        absent = []
+        for source in job.sources:
+            try:
                 Corpus(source)
-        except DataAbsent as error:
+            except DataAbsent as error:
+                absent.append(error)
+        if len(absent) == len(job.sources):  # Where only some are missing, that is more likely a slip.
             if "ep" in (recipe.max_duration.unit, recipe.scheduler.t_warmup.unit):
-                raise UserError(f"{error} A duration in ep cannot be planned without it.") from None
-            notice(f"The data is not here, so it is NOT CHECKED. {error}")
+                raise UserError(f"{absent[0]} A duration in ep cannot be planned without it.")
+            notice(f"The data is not here, so it is NOT CHECKED. {absent[0]}")
             return _WithoutData(job.recipe)
     return job
 
@@ -90,6 +93,10 @@ def _plan_for(job: Job, gpu: Gpu) -> Plan:
         raise UserError(f"The recipe has device={recipe.device}, so it would not use that GPU. Pass device=gpu.")
     hardware = Hardware(torch.device("cpu"), *gpu_precision(recipe, gpu.has_bf16))
     start, tokenizer, config = check_model(job)
+    try:
+        check_machine(recipe, start)
+    except UserError as error:
+        notice(f"On this machine the run would be refused, so see to this where it runs: {error}")
     backend = recipe.model.attention_backend
     if recipe.model.name == "hf_bert":
         baseline_attention(recipe, config)
@@ -105,11 +112,11 @@ def _plan_for(job: Job, gpu: Gpu) -> Plan:
 @dataclass
 class Rehearsal:
     plan: Plan
-    objective: Objective
+    objective: Objective  # On the CPU.
     optimizer: Any
     flops: Flops
-    request: Request  # Of `batch`.
-    batch: Batch
+    sample_ids: list[int]
+    batches: list[Batch]  # Of those samples, each a rank's share of a step or less.
     process_bytes: int  # What this process held before it had a model.
 
     @property
@@ -117,30 +124,32 @@ class Rehearsal:
         return not isinstance(self.plan.train_loader.dataset, Assumed)
 
 
-def _first_request(plan: Plan) -> Request:
-    loader = plan.train_loader
-    rows = min(loader.batching.batch_size, loader.batching.samples, _MOST_ROWS_READ)
-    if loader.dataset.shards_at(0, 0):  # A shuffled batch would fetch many shards.
-        return Request(list(range(rows)), 0, 1)
-    request = next(loader.requests())
-    return dataclasses.replace(request, sample_ids=request.sample_ids[:rows])
+def _typical_ids(dataset: Samples) -> list[int]:
+    if isinstance(dataset, MaskedDataset) and dataset.shards_at(0, 0):  # A shuffled batch would fetch many shards.
+        return dataset.ids_in_first_shards(_ROWS_READ)
+    return dataset.mix.take(0, 0, min(_ROWS_READ, dataset.mix.size)).tolist()
 
 
-def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None) -> Rehearsal:
+def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int) -> Rehearsal:
     if recipe.device == "tpu":
         raise UserError("There are no estimates for a TPU. For the checks and the sizes, plan it with device=cpu.")
     job = _job(recipe)
     plan = _plan_for(job, gpu) if gpu else make_plan(job)
-    start, timeline = plan.start, plan.timeline
+    if recipe.model.name == "mosaic_bert":
+        plan.config.attention_backend = "sdpa"  # The others do not run on fake tensors.
+    start, timeline, dataset = plan.start, plan.timeline, plan.train_loader.dataset
     check_steps_left(recipe, start, timeline)
     if timeline.last_step > timeline.start.step:
-        describe_start(recipe, start, timeline, plan.train_loader.dataset.fingerprint)
+        describe_start(recipe, start, timeline, "" if isinstance(dataset, Assumed) else dataset.fingerprint)
     else:
         describe_end(start, timeline)
-    request = _first_request(plan)
-    batch, process_bytes = plan.train_loader.dataset.batch(request), resident_memory()
+    ids, rows = _typical_ids(dataset), recipe.global_train_batch_size // ranks
+    batches = [dataset.batch(Request(ids[first : first + rows], 0, 1)) for first in range(0, len(ids), rows)]
+    process_bytes = resident_memory()
     objective, flops = build_objective(plan)
     optimizer = build_optimizer(recipe, objective)
-    if start.checkpoint and start.mode != "weights":
+    if start.checkpoint and start.mode != "weights":  # Only to check them.
         load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
-    return Rehearsal(plan, objective, optimizer, flops, request, batch, process_bytes)
+        optimizer.state.clear()
+        start.checkpoint.state.pop("optimizers")
+    return Rehearsal(plan, objective, optimizer, flops, ids, batches, process_bytes)

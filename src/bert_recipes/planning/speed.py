@@ -1,19 +1,20 @@
 """How long a step takes: from a GPU's rating, or from timing the model on this machine."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from composer.core import get_precision_context
 
+from bert_recipes.console import notice
+from bert_recipes.data.dataset import Request
 from bert_recipes.data.masking import Batch
 from bert_recipes.gpus import Gpu
 from bert_recipes.planning.memory import Memory
 from bert_recipes.planning.rehearsal import Rehearsal
 from bert_recipes.training.flops import peak_flops
+from bert_recipes.training.hardware import Hardware
 
 # The original implementation's run comes to about 30%. Each pair is the slow end, then the fast end.
 _GPU_UTILISATION = (0.22, 0.55)
@@ -21,6 +22,7 @@ _SECONDS_AN_OPERATION = (12.5e-6, 5e-6)  # For the host to launch. This bounds a
 _EXCHANGED_BYTES_A_SECOND = (10e9, 25e9)
 _CPU_UTILISATION = (0.45, 0.85)
 _AROUND_A_TIMING = (1.25, 0.8)
+_TRAINER_SECONDS = 0.015  # A step, for its loader, events and log.
 _SECONDS_A_TRIAL, _TRIALS, _FEWEST_TOKENS = 2.5, 4, 256
 
 
@@ -32,6 +34,16 @@ class Speed:
     basis: str
 
 
+def own_gpus() -> tuple[Gpu, int] | None:
+    """This machine's first GPU, by its memory and its peak, and how many it has."""
+    if not torch.cuda.is_available():
+        return None
+    device, card = torch.device("cuda", 0), torch.cuda.get_device_properties(0)
+    half, full = (peak_flops(Hardware(device, precision, "")) / 1e12 for precision in ("amp_fp16", "fp32"))
+    notice(f"This plans for the GPU here: {card.name}, {card.total_memory / 2**30:.0f} GiB, {half:.0f} TFLOP/s")
+    return Gpu(card.total_memory / 2**30, half, full, card.major >= 8), torch.cuda.device_count()
+
+
 def _work(rehearsal: Rehearsal, batch: Batch, microbatch: int) -> float:
     """The FLOPs that are really done, with a padded model's padding and any recomputation."""
     recipe, total = rehearsal.plan.recipe, 0.0
@@ -41,36 +53,39 @@ def _work(rehearsal: Rehearsal, batch: Batch, microbatch: int) -> float:
     return total * (4 / 3 if recipe.model.gradient_checkpointing else 1)
 
 
-def _timed(work: Callable[[], object], device: torch.device) -> float:
-    """The first time only warms up."""
+def _timed(work: Callable[[int], object]) -> float:
+    """Each trial is told its number. The first only warms up."""
     seconds = []
-    for _ in range(_TRIALS):
+    for trial in range(_TRIALS):
         began = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+        work(trial)
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[1:])
+    return statistics.mean(seconds[1:])
 
 
-def _time_a_step(rehearsal: Rehearsal, batch: Batch, microbatch: int, scale: float) -> float:
-    """`scale` such batches make a rank's step."""
-    objective, hardware = rehearsal.objective, rehearsal.plan.hardware
+def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float) -> float:
+    """On batches of `count` samples whose work is the most typical. `work` is a rank's in a step."""
+    ids, dataset = rehearsal.sample_ids, rehearsal.plan.train_loader.dataset
+    batches = [
+        dataset.batch(Request(ids[first : first + count], 0, 1)) for first in range(0, len(ids) - count + 1, count)[:32]
+    ]
+    works = [_work(rehearsal, batch, microbatch) for batch in batches]
+    order = sorted(range(len(batches)), key=lambda index: abs(works[index] - statistics.mean(works)))
+    chosen = [order[trial % len(order)] for trial in range(_TRIALS)]
 
-    def passes() -> None:
-        objective.zero_grad()
-        for part in batch.split(microbatch):
-            with get_precision_context(hardware.precision):
-                loss = objective(part)
-            loss.backward()
+    def passes(trial: int) -> None:
+        rehearsal.objective.zero_grad()
+        for part in batches[chosen[trial]].split(microbatch):
+            rehearsal.objective(part).backward()
 
-    return scale * _timed(passes, hardware.device) + _timed(rehearsal.optimizer.step, hardware.device)
+    scale = work / statistics.mean(works[index] for index in chosen[1:])
+    return scale * _timed(passes) + _timed(lambda _: rehearsal.optimizer.step()) + _TRAINER_SECONDS
 
 
 def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks: int) -> Speed:
-    plan, batch = rehearsal.plan, rehearsal.batch
+    plan, samples = rehearsal.plan, len(rehearsal.sample_ids)
     rows = plan.recipe.global_train_batch_size / ranks
-    per_sample = _work(rehearsal, batch, memory.microbatch) / batch.samples
+    per_sample = sum(_work(rehearsal, batch, memory.microbatch) for batch in rehearsal.batches) / samples
     work = rows * per_sample
     if gpu:
         peak, launches = gpu.peak(plan.hardware.precision), memory.operations * -(-rows // memory.microbatch)
@@ -83,14 +98,13 @@ def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks:
         )
         return Speed(slow, fast, work * ranks, basis)
     peak = peak_flops(plan.hardware)
-    count = int(min(_SECONDS_A_TRIAL * peak * _CPU_UTILISATION[1] / per_sample, rows, batch.samples))
-    if count < min(rows, batch.samples) and count * len(batch.input_ids) / batch.samples < _FEWEST_TOKENS:
+    tokens = sum(len(batch.input_ids) for batch in rehearsal.batches) / samples
+    count = int(min(_SECONDS_A_TRIAL * peak * _CPU_UTILISATION[1] / per_sample, rows, samples))
+    if count < min(rows, samples) and count * tokens < _FEWEST_TOKENS:
         slow, fast = (work / peak / share for share in _CPU_UTILISATION)
         shares = f"{_CPU_UTILISATION[0]:.0%} to {_CPU_UTILISATION[1]:.0%}"
         basis = f"The model is too large to time here. It reaches {shares} of this machine's {peak / 1e9:.0f} GFLOP/s."
         return Speed(slow, fast, work * ranks, basis)
-    request = dataclasses.replace(rehearsal.request, sample_ids=rehearsal.request.sample_ids[:count])
-    few = plan.train_loader.dataset.batch(request)
-    seconds = _time_a_step(rehearsal, few, memory.microbatch, work / _work(rehearsal, few, memory.microbatch))
-    basis = f"The model was timed here on {count} sequences, uncompiled, and the machine keeps about that speed."
+    seconds = _time_a_step(rehearsal, count, memory.microbatch, work)
+    basis = f"The model was timed here on {count} sequences at a time, and the machine keeps about that speed."
     return Speed(seconds * _AROUND_A_TIMING[0], seconds * _AROUND_A_TIMING[1], work * ranks, basis)

@@ -49,7 +49,9 @@ def _summary(run: Run) -> dict[str, str]:
         if "late_cause" in line
     )
     left = number(last, "seconds_left")
-    state = "no step yet" if not last else "at its last step" if left == 0 else "running or stopped" if left > 0 else "-"
+    state = (
+        "no step yet" if not last else "at its last step" if left == 0 else "running or stopped" if left > 0 else "-"
+    )
     cause = next((line for line in reversed(run.failure.splitlines()) if line.startswith("error: ")), run.failure)
     return {
         "State": f"failed, {cause}" if run.failure else state + (f", {left / 3600:.2f} hours left" if left > 0 else ""),

@@ -17,7 +17,7 @@ from bert_recipes.errors import UserError, first_line
 GRACE_PERIOD = "100s"  # Of SageMaker's 120. The rest is for its upload of the checkpoint.
 RECIPE_FILE = "recipe.yaml"
 _WAIT_FOR_HOSTS_SECONDS = 600
-_PATH_KEYS = ("train_file", "eval_file", "load_path", "tokenizer_name", "dataset", "data_local", "data_remote", "local")
+PATH_KEYS = ("train_file", "eval_file", "load_path", "tokenizer_name", "dataset", "data_local", "data_remote", "local")
 _EVALUATION = ("eval", "validation", "valid", "val", "dev")
 
 
@@ -71,6 +71,10 @@ def _labelled_file(channels: dict[str, Path], names: tuple[str, ...]) -> tuple[s
     return None
 
 
+def _under(root: Path, path: Path) -> Path:
+    return root / path.relative_to("/opt/ml") if path.is_relative_to("/opt/ml") else path
+
+
 def _quoted(path: Path | str) -> str:
     return json.dumps(str(path), ensure_ascii=False)
 
@@ -94,10 +98,15 @@ def recipe_and_overrides(root: Path, scratch: Path) -> tuple[str, dict[str, str]
         raise UserError("There is no hyper-parameter `recipe`. Set it to a shipped recipe, such as mosaic-bert-base.")
     recipe = str(in_channel(recipe) or recipe) if recipe.endswith((".yaml", ".yml")) else recipe
     for key, value in settings.items():
-        if key.rpartition(".")[2] in _PATH_KEYS and (path := in_channel(value)):
+        if key.rpartition(".")[2] in PATH_KEYS and (path := in_channel(value)):
             settings[key] = _quoted(path)
+        elif value.startswith("/opt/ml/"):
+            settings[key] = _quoted(_under(root, Path(value)))
+            used.update(name for name in channels if f"/data/{name}" in value)
     values = read_values(recipe)[0]
     found: dict[str, tuple[str, Path] | None] = {}
+    if "tasks" in values:
+        raise UserError("A GLUE suite is many runs and no one model. Run it with `bert-recipes glue` in the image.")
     if "task" in {*values, *settings}:
         for key, names in (("train_file", ("train",)), ("eval_file", _EVALUATION)):
             found[key] = None if {key, "dataset"} & {*settings} else _labelled_file(channels, names)
@@ -112,20 +121,19 @@ def recipe_and_overrides(root: Path, scratch: Path) -> tuple[str, dict[str, str]
         used.add(name)
     if unused := [name for name in channels if name not in used and f"/{name}" not in str(values)]:
         notice(f"Nothing reads the channel {', '.join(unused)}. See docs/cloud.md for the names that have a meaning.")
-    return recipe, _with_saving(root, settings, values)
+    return recipe, _with_saving(root, settings)
 
 
-def _with_saving(root: Path, settings: dict[str, str], values: dict[str, Any]) -> dict[str, str]:
+def _with_saving(root: Path, settings: dict[str, str]) -> dict[str, str]:
     synced = Path(_config(root, "checkpointconfig").get("LocalPath") or root / "checkpoints")
-    if synced.is_relative_to("/opt/ml"):
-        synced = root / synced.relative_to("/opt/ml")
+    synced = _under(root, synced)
     folder = settings.setdefault("save_folder", _quoted(synced)).strip('"')
     if not re.match(r"\w+://", folder) and not Path(folder).is_relative_to(synced):
-        raise UserError(f"save_folder={folder} would be lost with the machine. Leave it out, or use one in {synced}.")
+        raise UserError(
+            "That save_folder would be lost with the machine. Leave it out, or use one in /opt/ml/checkpoints."
+        )
     if settings.get("autoresume", "true").lower() != "true":
         raise UserError("With autoresume=false, a restarted job could not go on. Leave it out.")
-    if values.get("save_num_checkpoints_to_keep") == 1:  # It would be deleted in S3 before the next is there.
-        settings.setdefault("save_num_checkpoints_to_keep", "2")
     return {"grace_period": GRACE_PERIOD, "autoresume": "true", **settings}
 
 

@@ -16,10 +16,12 @@ import yaml
 from bert_recipes.checkpoints.folder import step_of
 from bert_recipes.config.files import find_recipe, shipped_recipes
 from bert_recipes.config.load import load_recipe, read_values
+from bert_recipes.config.parsing import flatten, to_plain
+from bert_recipes.config.schema import Run
 from bert_recipes.errors import UserError
 from bert_recipes.gpus import Gpu
 from bert_recipes.planning.estimate import estimate
-from bert_recipes.sagemaker.contract import RECIPE_FILE, recipe_and_overrides
+from bert_recipes.sagemaker.contract import PATH_KEYS, RECIPE_FILE, recipe_and_overrides
 from bert_recipes.stores.store import Store, reaching
 
 _NUMBER = r"([-+0-9.e]+)"
@@ -33,6 +35,7 @@ METRICS = {
     "validation:f1": rf"validation .*  f1 {_NUMBER}",
 }
 _LEAST_VOLUME_GB, _HEADROOM = 30, 1.25
+_OVER_A_NETWORK = 2  # The image has no EFA, so hosts exchange gradients over TCP.
 _LONGEST_RUN, _LONGEST_WAIT = 28 * 86400, 30 * 86400  # SageMaker's limits.
 
 
@@ -49,6 +52,10 @@ class Order:
     gpu: Gpu
     gpus: int  # On all instances.
     max_hours: float | None = None
+
+    @property
+    def checkpoints(self) -> str:
+        return f"{self.output.rstrip('/')}/checkpoints/"
 
 
 def _stage(name: str, uri: str, folder: Path, is_corpus: bool) -> str | None:
@@ -69,6 +76,35 @@ def _stage(name: str, uri: str, folder: Path, is_corpus: bool) -> str | None:
     return None
 
 
+def _objects(uri: str) -> list[Any]:
+    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    with reaching(uri):
+        resource = boto3.resource("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
+        return list(resource.Bucket(bucket).objects.filter(Prefix=prefix))
+
+
+def _stage_checkpoints(uri: str, folder: Path) -> None:
+    """The newest of each run that the job will find restored, so that `plan` sees what it will go on from."""
+    store, newest = Store(uri), {}
+    for name in sorted(store.names(), key=lambda name: step_of(name.rpartition("/")[2])):
+        if step_of(name.rpartition("/")[2]) >= 0 and ".." not in name:
+            newest[name.rpartition("/")[0]] = name
+    for name in newest.values():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        store.download(name, folder / name)
+
+
+def _check_paths(recipe: Run, root: Path) -> None:
+    for key, value in flatten(to_plain(recipe)).items():
+        for path in map(str, value if isinstance(value, list) else [value]):
+            is_read = value and key.rpartition(".")[2] in (*PATH_KEYS, "remote", "pretrained_model_name")
+            if is_read and Path(path).expanduser().exists() and not Path(path).absolute().is_relative_to(root):
+                raise UserError(
+                    f"{key}={path} is on this machine, and the job has no such path. "
+                    "Upload it, and name it with --data or --channel."
+                )
+
+
 def _plan(order: Order, hyperparameters: dict[str, str], own_recipe: str | None) -> dict[str, Any]:
     """In a stand-in for the container's folders, so that the job's own reading of them is tried too."""
     is_pretraining = "task" not in read_values(order.recipe, order.overrides)[0]
@@ -79,18 +115,16 @@ def _plan(order: Order, hyperparameters: dict[str, str], own_recipe: str | None)
         if own_recipe:
             (inputs / "recipe").mkdir(parents=True)
             (inputs / "recipe" / RECIPE_FILE).write_text(own_recipe, "utf-8")
+        _stage_checkpoints(order.checkpoints, root / "checkpoints")
         channels = order.channels.items()
         remote = [_stage(name, uri, inputs / name, is_pretraining and name == "data") for name, uri in channels]
-        recipe, settings = recipe_and_overrides(root, root)
-        overrides = [*(f"{key}={value}" for key, value in settings.items()), *filter(None, remote)]
-        return estimate(load_recipe(recipe, overrides), order.gpu, order.gpus)
-
-
-def _bytes_under(uri: str) -> int:
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
-    with reaching(uri):
-        objects = boto3.resource("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL")).Bucket(bucket).objects
-        return sum(entry.size for entry in objects.filter(Prefix=prefix))
+        name, settings = recipe_and_overrides(root, root)
+        recipe = load_recipe(name, [*(f"{key}={value}" for key, value in settings.items()), *filter(None, remote)])
+        _check_paths(recipe, root)
+        plan = estimate(recipe, order.gpu, order.gpus)
+    if not plan["data_checked"]:
+        raise UserError("The job would have no corpus. Upload it, and name it with --data.")
+    return plan
 
 
 def _channel(name: str, uri: str) -> dict[str, Any]:
@@ -111,11 +145,18 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
     uploads = {f"{output}/{name}/recipe/{RECIPE_FILE}": own_recipe} if own_recipe else {}
     # Without the slash, a folder's prefix would also match its neighbours whose names begin like it.
     channels = {key: uri.rstrip("/") + "/" * bool(Store(uri).names()) for key, uri in order.channels.items()}
+    copied = [entry for uri in (*channels.values(), order.checkpoints) for entry in _objects(uri)]
     channels |= {"recipe": f"{output}/{name}/recipe/"} if own_recipe else {}
-    # The image has a disk of its own. Channels are copied whole, and the export is there twice, with its archive.
-    disk, copied = plan["disk"], sum(map(_bytes_under, order.channels.values()))
-    needed = disk["checkpoints"] + max(copied, disk["data"]) + 2 * disk["export"]
-    hours = order.max_hours or _HEADROOM * plan["hours"]["high"] + 1
+    # The image has a disk of its own. Compressed shards are unpacked beside themselves, and the export has an archive.
+    disk, is_unpacked = plan["disk"], "data" in channels and not any(".mds." in entry.key for entry in copied)
+    needed = (
+        sum(entry.size for entry in copied)
+        + disk["data"] * (not is_unpacked)
+        + disk["checkpoints"]
+        + 2 * disk["export"]
+    )
+    slowness = _HEADROOM * (_OVER_A_NETWORK if order.instances > 1 else 1)
+    hours = order.max_hours or slowness * plan["hours"]["high"] + 1
     if hours * 3600 > _LONGEST_RUN:
         raise UserError(
             f"The job may take {hours / 24:.0f} days, and SageMaker allows 28. Use more GPUs, "
@@ -132,7 +173,7 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
         "HyperParameters": hyperparameters,
         **({"InputDataConfig": [_channel(*entry) for entry in channels.items()]} if channels else {}),
         "OutputDataConfig": {"S3OutputPath": output},
-        "CheckpointConfig": {"S3Uri": f"{output}/checkpoints/", "LocalPath": "/opt/ml/checkpoints"},
+        "CheckpointConfig": {"S3Uri": order.checkpoints, "LocalPath": "/opt/ml/checkpoints"},
         "ResourceConfig": {
             "InstanceType": order.instance_type,
             "InstanceCount": order.instances,

@@ -31,7 +31,11 @@ def is_outage(error: BaseException | None) -> bool:
     if isinstance(error, botocore.exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return status >= 500 or status in (408, 429) or error.response["Error"].get("Code") == "RequestTimeout"
-    wrapped = getattr(error, "last_exception", None) or error.__cause__ or error.__context__
+    if type(error).__module__.startswith("google.") and isinstance(status := getattr(error, "code", None), int):
+        return status >= 500 or status in (408, 429)
+    wrapped = (
+        getattr(error, "last_exception", None) or getattr(error, "cause", None) or error.__cause__ or error.__context__
+    )
     return isinstance(error, _NO_ANSWER) or is_outage(wrapped)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import uuid
 from typing import Any
 
@@ -16,6 +17,8 @@ from bert_recipes.config.parsing import parse, to_plain
 from bert_recipes.config.schema import ModelConfig, Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.dataset import MaskedDataset
+from bert_recipes.durable import SYNCED
+from bert_recipes.optim.groups import Resumable
 from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training import components
 from bert_recipes.training.callbacks import Due, StepSetup, every
@@ -39,10 +42,8 @@ def build_trainer(plan: Plan) -> Trainer:
     objective, flops = build_objective(plan)
     optimizer = components.build_optimizer(recipe, objective)
     retention = _retention(plan) if dist.get_global_rank() == 0 else None
-    if start.folder and retention:
-        size = checkpoint_bytes(objective, optimizer, plan.tokenizer.to_files())
-        beside = plan.job.copies_of_weights * sum(parameter.nbytes for parameter in objective.parameters())
-        check_room(recipe, start.folder, timeline, size, len({*retention.names} - {*retention.spared}), beside)
+    if retention:
+        check_disk(plan, objective, optimizer)
     microbatch, eval_microbatch = choose_microbatches(plan, objective)
     for loader, rows in ((plan.train_loader, microbatch), (plan.eval_loader, eval_microbatch)):
         if isinstance(objective, StaticMaskedLM) and loader and isinstance(data := loader.dataset, MaskedDataset):
@@ -113,6 +114,14 @@ def build_objective(plan: Plan) -> tuple[Objective, Flops]:
     return objective.to(plan.hardware.device), flops
 
 
+def check_disk(plan: Plan, objective: Objective, optimizer: Resumable) -> None:
+    if plan.start.folder and (retention := _retention(plan)):
+        size = checkpoint_bytes(objective, optimizer, plan.tokenizer.to_files())
+        present = len({*retention.names} - {*retention.spared})
+        beside = plan.job.copies_of_weights * sum(parameter.nbytes for parameter in objective.parameters())
+        check_room(plan.recipe, plan.start.folder, plan.timeline, size, present, beside)
+
+
 def _evaluator(plan: Plan, objective: Objective, due: Due, microbatch: int) -> Evaluator | None:
     if plan.eval_loader is None:
         return None
@@ -176,7 +185,8 @@ def _prepare_folder(plan: Plan) -> None:
         effective.model.model_config = parse(ModelConfig, {name: getattr(plan.config, name) for name in stated})
         folder.write_text(RECIPE, to_yaml(effective))
     dist.barrier()
-    if folder and not folder.store and not all(dist.all_gather_object((folder.local / RECIPE).exists())):
+    is_shared = not folder or folder.store or SYNCED in os.environ  # SageMaker copies it to each host at a restart.
+    if folder and not is_shared and not all(dist.all_gather_object((folder.local / RECIPE).exists())):
         notice(
             f"Some nodes do not see {folder.location}. To resume, they will need a copy of its newest checkpoint. "
             "A save_folder on a shared disk or on s3:// needs no copying."

@@ -77,18 +77,22 @@ def make_plan(job: Job, once_ranks_meet: Callable[[], None] = lambda: None) -> P
     prepare_process(recipe, hardware)
     once_ranks_meet()
     start, tokenizer, config = check_model(job)
+    check_machine(recipe, start)
     describe_hardware(hardware)
     choose_attention(recipe, hardware, config)
     return with_data(job, hardware, start, tokenizer, config, job.data(start, tokenizer, config))
 
 
+def check_machine(recipe: Run, start: Start) -> None:
+    components.check_loggers(recipe)
+    if start.folder:
+        start.folder.check_writable()
+
+
 def check_model(job: Job) -> tuple[Start, Tokenizer, PretrainedConfig]:
-    components.check_loggers(job.recipe)
     start = job.start()
     if len(set(dist.all_gather_object(start.checkpoint and start.checkpoint.identity))) > 1:
         raise UserError("The ranks find different checkpoints. Put save_folder and load_path where all nodes see them.")
-    if start.folder:
-        start.folder.check_writable()
     tokenizer = job.tokenizer(start)
     config = model_config(job.recipe, start, tokenizer)
     check_optimizer(job.recipe, start)

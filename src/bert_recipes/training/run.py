@@ -67,8 +67,7 @@ def _take_folder(plan: Plan, folder: RunFolder, watch: Watch) -> None:
         folder.free_scratch()
         if plan.start.restarted and plan.start.checkpoint:
             folder.tidy(plan.start.checkpoint)
-        if folder.read_text(FAILURE_FILE):
-            folder.remove(FAILURE_FILE)
+        folder.clear_text(FAILURE_FILE)
     dist.barrier()
     folder.wait_out_outages(float(plan.recipe.store_timeout.value))
 

@@ -44,9 +44,14 @@ class Retention:
     def prune(self, sound_step: int) -> None:
         """A checkpoint is proved good only by a sound step after it, so the last such one is kept as well."""
         if self._keep > 0:
-            # A deletion reaches SageMaker's copy at once, so one that has arrived there stays.
-            synced = [name for name in self.names if not self._folder.is_being_synced(name)]
-            kept = {*self.names[-self._keep :], *self.spared, self.last_before(sound_step), *synced[-1:]}
+            # A deletion reaches SageMaker's copy at once, so the newest that has arrived there stays.
+            synced = [name for name in self.names if not self._folder.may_be_unsynced(name)]
+            kept = {
+                *self.names[-self._keep :],
+                *self.spared,
+                self.last_before(sound_step),
+                *(synced[-1:] or self.names[:1]),
+            }
             for name in [name for name in self.names if name not in kept]:
                 self._folder.remove(name)
                 self.names.remove(name)
@@ -94,9 +99,12 @@ class Saver(Callback):
             self.record.evaluation_due = self.evaluation_due(state)
             self._owed = self._owed or self.due(state)
             is_last = int(state.timestamp.batch) == self.timeline.last_step
+            began, before = time.monotonic(), [*self.retention.names]
             self.retention.prune(self.health.sound_step)
             if self._owed and (is_last or not self.health.bad_steps):
                 self._save(state, logger)
+            if self.retention.names != before:
+                self.note_seconds(time.monotonic() - began)
             if is_last:
                 self._prune_for_the_last_time()
 
@@ -130,8 +138,7 @@ class Saver(Callback):
                 self.folder.remove(old)
         logger.upload_file(name, self.folder.local / name, overwrite=True)  # For wandb's log_artifacts.
         self.folder.free_scratch()
-        self.slowest_save = max(self.slowest_save, seconds := time.monotonic() - began)
-        self.note_seconds(seconds)
+        self.slowest_save = max(self.slowest_save, time.monotonic() - began)
         say(f"saved {self.folder.location}/{name}")
 
     def spare_last_good(self) -> None:

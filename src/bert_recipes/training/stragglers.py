@@ -37,7 +37,7 @@ def _cause(late: Split, usual: Split) -> tuple[str, float, str]:
         "data": "it waited for its data loader. Check its disk or network, and train_loader.num_workers",
         "compute": f"it computed more slowly ({tokens}). Check for throttling or another process on its device",
         "optimizer": "its optimizer step was slow. Check for throttling or another process on its device",
-        "checkpoint": "it wrote a checkpoint",
+        "checkpoint": "it wrote or removed a checkpoint",
     }
     return part, delay, words[part]
 
@@ -82,11 +82,13 @@ class Stragglers:
         if delay <= least:
             if not usual:
                 return {}
-            cause, words = "exchange", "no rank's own work explains it. Check the network, and the machine's load"
-        self._found += cause != "checkpoint"
-        if cause != "checkpoint" and (self._found <= 4 or self._found.bit_count() == 1):
-            who = f"Rank {rank} was {delay:.2f} s late" if is_one_rank and cause != "exchange" else "On every rank"
+            cause, words, is_one_rank = "other", "the time went outside the loader, the model and the optimizer", False
+            words += ". Check the loggers and the machine's load" + ", and the network between the ranks" * bool(others)
+        is_normal = cause == "checkpoint" or (cause == "longer_batch" and not others)
+        self._found += not is_normal
+        if not is_normal and (self._found <= 4 or self._found.bit_count() == 1):
+            who = f"Rank {rank} was {delay:.2f} s late" if is_one_rank else "No one rank was late"
             against = f", against a usual {usual:.2f} s" if usual else ""
             count = f" That makes {self._found:,} slow steps; metrics.jsonl has all." if self._found > 4 else ""
             notice(f"Step {step:,} took {seconds:.2f} s{against}. {who}: {words}.{count}")
-        return {"late_cause": cause, **({"late_rank": rank} if is_one_rank and cause != "exchange" else {})}
+        return {"late_cause": cause, **({"late_rank": rank} if is_one_rank else {})}
