@@ -53,8 +53,8 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
 
     # Cards older than Ampere have neither flash-attn nor FlexAttention, and take the padded form.
     backends = {} if gpu.has_bf16 else {"sdpa": attention.sdpa_padded}
-    replaced = {"dropout": dropout, "scaled_dot_product_attention": without_dropout}
-    with mock.patch.multiple(F, **replaced), mock.patch.dict(attention.BACKENDS, backends):
+    kernels = mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=without_dropout)
+    with kernels, mock.patch.dict(attention.BACKENDS, backends):
         yield
 
 

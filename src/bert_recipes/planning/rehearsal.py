@@ -125,6 +125,8 @@ class Rehearsal:
 
 
 def _typical_ids(dataset: Samples) -> list[int]:
+    if isinstance(dataset, Assumed):  # Its rows are all alike.
+        return [*range(_ROWS_READ)]
     if isinstance(dataset, MaskedDataset) and dataset.shards_at(0, 0):  # A shuffled batch would fetch many shards.
         return dataset.ids_in_first_shards(_ROWS_READ)
     return dataset.mix.take(0, 0, min(_ROWS_READ, dataset.mix.size)).tolist()
