@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.labels import items_of, number_labels
+from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets
+from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.spans import spans
 
 ROWS = [

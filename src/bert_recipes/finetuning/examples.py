@@ -13,7 +13,8 @@ from bert_recipes.data.inputs import Encoded, encode_texts, encode_words
 from bert_recipes.data.masking import Batch
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.labels import Labels, items_of
+from bert_recipes.labelled.labels import Labels
+from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.model.modeling import IGNORED_LABEL
 

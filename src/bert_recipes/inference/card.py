@@ -45,7 +45,8 @@ def _training(source: Checkpoint) -> str:
         return f"It was exported from `{Path(source.path).name}`{steps}, which holds no recipe or metrics."
     done = "fine-tuned" if record.is_finetuning else "pre-trained"
     text = f"It was {done} for {source.step:,} of {record.total_steps:,} steps, at up to {record.length} tokens."
-    text += "".join(f" It began from `{_stated(origin.path)}`." for origin in record.origins[:1])
+    if record.origins and not record.recipe.get("random_init"):
+        text += f" It began from `{_stated(record.origins[0].path)}`."
     if scores := {name: value for name, value in _scores(source, record).items() if name != "distinct_predictions"}:
         text += f"\n\nOn its evaluation data:\n\n{tabulate([scores], 'keys', 'github', floatfmt='.4f')}"
     else:

@@ -99,6 +99,14 @@ def _recurs(path: Path, encoding: str, table: Table, names: list[str]) -> bool:
     return any(sum(name in row for row in rows) > 1 for name in names if name)
 
 
+def _rows_of(table: Table, keep_empty: bool) -> list[tuple[str, list[str]]]:
+    """In a file of texts alone, an empty row is an empty text, and predictions must line up with the rows."""
+    rows = [(where, row or [""]) for where, row in cells_of(table) if row or keep_empty]
+    while rows and rows[-1][1] == [""]:
+        rows.pop()
+    return rows
+
+
 def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
     table = (not wanted.by_position and table_with_header(path, encoding, wanted)) or _bare_table(path, encoding)
     if not table.header_line and not wanted.by_position:  # A header that lacks a column is no data.
@@ -108,11 +116,7 @@ def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
                 if wanted.named or (count_found(names, wanted)[1] and not _recurs(path, encoding, table, names)):
                     choose_columns(str(path), names, wanted)
                 break
-    filled = [(where, row) for where, row in cells_of(table) if row]
-    if wanted.unlabelled and table.header_line and len(table.header) == 1:  # Answers must line up with the rows.
-        filled = [(where, row or [""]) for where, row in cells_of(table)]
-        while filled and not filled[-1][1][0]:
-            filled.pop()
+    filled = _rows_of(table, keep_empty=wanted.unlabelled and len(table.header) == 1)
     if wanted.by_position and filled and count_found(filled[0][1], Wanted(unlabelled=wanted.unlabelled))[0]:
         raise UserError(f"{filled[0][0]} is a header, so give its columns by name and not by number.")
     if not filled:

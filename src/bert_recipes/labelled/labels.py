@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,10 @@ from numpy.typing import NDArray
 from bert_recipes.config.schema import Finetuning
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.labelled.cells import label_of, list_of, number_of
-from bert_recipes.labelled.delimited import NUMBER
+from bert_recipes.labelled.cells import list_of, number_of
+from bert_recipes.labelled.marked import SEPARATORS, Marked, all_rows, one_label, several_labels, word_tags
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import OUTSIDE, parse_tag
-
-Marked = tuple[str, str]  # A label, and where it stands.
-_NO_VALUE = re.compile(r"#?n/a|#[a-z/0]+[!?]|[-?]|-?inf", re.IGNORECASE)  # With a spreadsheet's errors.
-_SEPARATORS = ",;|"
-_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 
 
 @dataclass(frozen=True)
@@ -31,27 +26,6 @@ class Labels:
     targets: NDArray[Any]  # For all sheets end to end: an entry for each row, or in tagging for each word.
 
 
-def _rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
-    return ((sheet, row) for sheet in sheets for row in sheet.rows)
-
-
-def _named(recipe: Finetuning, sheet: Sheet, label: str) -> str:
-    """Numbers stand for the source's class names, and for the recipe's unless those are numbers themselves."""
-    declared = {label_of(name, "labels"): name for name in recipe.labels or []}
-    names = sheet.label_names or ([] if any(map(NUMBER.fullmatch, declared)) else recipe.labels or [])
-    label = names[int(label)] if label.isdecimal() and int(label) < len(names) else label
-    return declared.get(label, label)
-
-
-def _one(recipe: Finetuning, sheet: Sheet, value: Any, where: str) -> Marked:
-    where = getattr(value, "where", where)
-    label = _named(recipe, sheet, label_of(value, where, sheet.decimal_comma))
-    if not label or (_NO_VALUE.fullmatch(label) and label not in (*(recipe.labels or ()), *sheet.label_names)):
-        unless = f" If '{label}' is a class, list all in labels=[...]." if label else ""
-        raise UserError(f"{where} has no label. Give it one, or remove the row.{unless}")
-    return label, where
-
-
 def _is_list(row: Row) -> bool:
     return list_of(row.labels[0], of_labels=True) is not None
 
@@ -59,13 +33,13 @@ def _is_list(row: Row) -> bool:
 def _guess_problem(recipe: Finetuning, train: Sheet) -> str:
     if len(train.columns.labels) > 1 or recipe.label_separator or all(map(_is_list, train.rows[:20])):
         return "multi_label"
-    marked = [_one(recipe, train, row.labels[0], row.where) for row in train.rows]
+    marked = [one_label(recipe, train, row.labels[0], row.where) for row in train.rows]
     if recipe.labels or train.label_names:
         return "single_label"
     counts = Counter(label for label, _ in marked)
     numbers = {label: number_of(label, train.decimal_comma) for label in counts}
     words = [(label, where) for label, where in marked if numbers[label] is None]
-    parts = {label: [part.strip() for part in re.split(f"[{_SEPARATORS}]", label)] for label in counts}
+    parts = {label: [part.strip() for part in re.split(f"[{SEPARATORS}]", label)] for label in counts}
     uses = Counter(part for pieces in parts.values() for part in {*pieces})
     # Beside whole numbers, 8,20 may be two. A spreadsheet that writes semicolons and 3,8 does not write 3,80.
     is_spreadsheet = train.delimiter == ";" and not any(re.search(r",\d*0$", label) for label in counts)
@@ -135,8 +109,8 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
 
 def _numbers(recipe: Finetuning, sheets: Sequence[Sheet]) -> Labels:
     values = []
-    for sheet, row in _rows(sheets):
-        label, where = _one(recipe, sheet, row.labels[0], row.where)
+    for sheet, row in all_rows(sheets):
+        label, where = one_label(recipe, sheet, row.labels[0], row.where)
         if (number := number_of(label, sheet.decimal_comma or recipe.problem_type == "regression")) is None:
             raise UserError(f"{where} has the label '{label}', which is no number. Mend it, or check problem_type.")
         if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) and not sheet.decimal_comma:
@@ -151,55 +125,6 @@ def _numbers(recipe: Finetuning, sheets: Sequence[Sheet]) -> Labels:
     return Labels("regression", ["score" if name.isdigit() else name], np.array(values, np.float32)[:, None])
 
 
-def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
-    flags = [label_of(cell, where).lower() for cell in cells]
-    for name, flag in zip(names, flags, strict=True):
-        if flag not in (*_YES, *_NO):
-            raise UserError(f"{where} has '{flag}' for the label '{name}'. Write 0 or 1.")
-    return [(name, where) for name, flag in zip(names, flags, strict=True) if flag in _YES]
-
-
-def _several(recipe: Finetuning, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
-    """Each row's labels, and their names if the source gives them."""
-    declared = recipe.labels or sheets[0].label_names
-    if len(names := sheets[0].columns.labels) > 1:
-        return [_flags(row.labels, row.where, names) for _, row in _rows(sheets)], [*names]
-    marks, rows = re.escape(recipe.label_separator) if recipe.label_separator else f"[{_SEPARATORS}]", [*_rows(sheets)]
-    lists = []
-    for _, row in rows:
-        cells = list_of(row.labels[0], of_labels=True)
-        cells = re.split(marks, label_of(row.labels[0], row.where)) if cells is None else cells
-        lists.append([label_of(cell, row.where) for cell in cells if str(cell).strip()])
-        if fractions := [cell for cell in lists[-1] if (number_of(cell) or 0) % 1]:
-            raise UserError(f"{row.where} has the fraction {fractions[0]} among its labels. Write names, or 0 and 1.")
-    width = len(lists[0])
-    if width > 1 and all(len(cells) == width and {*map(str.lower, cells)} <= {*_YES, *_NO} for cells in lists):
-        declared = declared or [*map(str, range(width))]
-        if len(declared) != width:
-            raise UserError(f"{sheets[0].name} has {width} flags a row, and labels has {len(declared)} names.")
-        return [_flags(cells, row.where, declared) for (_, row), cells in zip(rows, lists, strict=True)], declared
-    marked = [
-        [_one(recipe, sheet, cell, row.where) for cell in cells]
-        for (sheet, row), cells in zip(rows, lists, strict=True)
-    ]
-    if bare := [row.where for (_, row), labels in zip(_rows(sheets), marked, strict=True) if not labels]:
-        notice(f"{len(bare):,} row(s) have none of the labels, and are learnt as such. {bare[0]} is the first.")
-    return marked, declared
-
-
-def items_of(value: Any) -> list[Any]:
-    """A sentence's words or tags."""
-    listed = list_of(value)
-    return str("" if value is None else value).split() if listed is None else listed
-
-
-def _tags(recipe: Finetuning, sheet: Sheet, row: Row) -> list[Marked]:
-    words, tags = len(items_of(row.texts[0])), items_of(row.labels[0])
-    if words != len(tags):
-        raise UserError(f"{row.where} has {words} words and {len(tags)} tags. Give each word one tag.")
-    return [_one(recipe, sheet, tag, row.where) for tag in tags]
-
-
 def number_labels(recipe: Finetuning, sheets: Sequence[Sheet], known: Sequence[str] = ()) -> Labels:
     """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
     problem: str = "tagging" if recipe.task == "token_classification" else recipe.problem_type
@@ -208,11 +133,11 @@ def number_labels(recipe: Finetuning, sheets: Sequence[Sheet], known: Sequence[s
         return _numbers(recipe, sheets)
     declared = recipe.labels or sheets[0].label_names
     if problem == "multi_label":
-        rows, declared = _several(recipe, sheets)
+        rows, declared = several_labels(recipe, sheets)
     elif problem == "tagging":
-        rows = [_tags(recipe, sheet, row) for sheet, row in _rows(sheets)]
+        rows = [word_tags(recipe, sheet, row) for sheet, row in all_rows(sheets)]
     else:
-        rows = [[_one(recipe, sheet, row.labels[0], row.where)] for sheet, row in _rows(sheets)]
+        rows = [[one_label(recipe, sheet, row.labels[0], row.where)] for sheet, row in all_rows(sheets)]
     count = len(sheets[0].rows)
     train, others = ([label for row in part for label in row] for part in (rows[:count], rows[count:]))
     names = _name_classes(declared, train, others, problem == "tagging")

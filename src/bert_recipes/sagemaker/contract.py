@@ -125,8 +125,7 @@ def recipe_and_overrides(root: Path, scratch: Path) -> tuple[str, dict[str, str]
 
 
 def _with_saving(root: Path, settings: dict[str, str]) -> dict[str, str]:
-    synced = Path(_config(root, "checkpointconfig").get("LocalPath") or root / "checkpoints")
-    synced = _under(root, synced)
+    synced = _under(root, Path(_config(root, "checkpointconfig").get("LocalPath") or "/opt/ml/checkpoints"))
     folder = settings.setdefault("save_folder", _quoted(synced)).strip('"')
     if not re.match(r"\w+://", folder) and not Path(folder).is_relative_to(synced):
         raise UserError(

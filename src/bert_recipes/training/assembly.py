@@ -78,12 +78,7 @@ def build_trainer(plan: Plan) -> Trainer:
         max_duration=f"{timeline.last_step}ba",
         device_train_microbatch_size=microbatch,
         accumulate_train_batch_on_tokens=True,
-        # Either way, gradients are summed across ranks once a step, and not for each microbatch.
-        # DistributedDataParallel regroups its buckets after a process's first step. With over two ranks that
-        # changes the order of the sums, and so a restart would change the weights. This sums each tensor alone.
-        ddp_sync_strategy="forced_sync"
-        if plan.hardware.device.type == "cpu" and record.ranks > 2
-        else "single_auto_sync",
+        ddp_sync_strategy=_sync_strategy(plan),
         spin_dataloaders=False,
         callbacks=callbacks,
         loggers=[reporter.monitors, *components.build_loggers(recipe, start.folder, record.run_id)],
@@ -96,6 +91,15 @@ def build_trainer(plan: Plan) -> Trainer:
     )
     _restore_clock(plan, trainer.state)
     return trainer
+
+
+def _sync_strategy(plan: Plan) -> str:
+    """Either way, gradients are summed across ranks once a step, and not for each microbatch.
+
+    DistributedDataParallel regroups its buckets after a process's first step. With over two ranks that changes the
+    order of the sums, and so a restart would change the weights. `forced_sync` sums each tensor alone.
+    """
+    return "forced_sync" if plan.hardware.device.type == "cpu" and dist.get_world_size() > 2 else "single_auto_sync"
 
 
 def build_objective(plan: Plan) -> tuple[Objective, Flops]:
@@ -185,8 +189,8 @@ def _prepare_folder(plan: Plan) -> None:
         effective.model.model_config = parse(ModelConfig, {name: getattr(plan.config, name) for name in stated})
         folder.write_text(RECIPE, to_yaml(effective))
     dist.barrier()
-    is_shared = not folder or folder.store or SYNCED in os.environ  # SageMaker copies it to each host at a restart.
-    if folder and not is_shared and not all(dist.all_gather_object((folder.local / RECIPE).exists())):
+    is_copied = SYNCED in os.environ  # By SageMaker, to each host at a restart.
+    if folder and not (folder.store or is_copied) and not all(dist.all_gather_object((folder.local / RECIPE).exists())):
         notice(
             f"Some nodes do not see {folder.location}. To resume, they will need a copy of its newest checkpoint. "
             "A save_folder on a shared disk or on s3:// needs no copying."

@@ -57,6 +57,8 @@ def describe_start(recipe: Run, start: Start, timeline: Timeline, data_fingerpri
     checkpoint = start.checkpoint
     if checkpoint is None:
         say(f"start: from {recipe.model.pretrained_model_name if recipe.model.use_pretrained else 'random weights'}")
+    elif getattr(recipe, "random_init", False) and not start.restarted:
+        say(f"start: from random weights, with the architecture of {checkpoint.path}")
     else:
         keeps = {
             "weights": True,

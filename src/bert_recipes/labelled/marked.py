@@ -1,0 +1,88 @@
+"""A row's label, labels or tags, each with its place in the file."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bert_recipes.config.schema import Finetuning
+from bert_recipes.console import notice
+from bert_recipes.errors import UserError
+from bert_recipes.labelled.cells import label_of, list_of, number_of
+from bert_recipes.labelled.delimited import NUMBER
+from bert_recipes.labelled.rows import Row, Sheet
+
+Marked = tuple[str, str]  # A label, and where it stands.
+_NO_VALUE = re.compile(r"#?n/a|#[a-z/0]+[!?]|[-?]|-?inf", re.IGNORECASE)  # With a spreadsheet's errors.
+SEPARATORS = ",;|"
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
+
+
+def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
+    return ((sheet, row) for sheet in sheets for row in sheet.rows)
+
+
+def _named(recipe: Finetuning, sheet: Sheet, label: str) -> str:
+    """Numbers stand for the source's class names, and for the recipe's unless those are numbers themselves."""
+    declared = {label_of(name, "labels"): name for name in recipe.labels or []}
+    names = sheet.label_names or ([] if any(map(NUMBER.fullmatch, declared)) else recipe.labels or [])
+    label = names[int(label)] if label.isdecimal() and int(label) < len(names) else label
+    return declared.get(label, label)
+
+
+def one_label(recipe: Finetuning, sheet: Sheet, value: Any, where: str) -> Marked:
+    where = getattr(value, "where", where)
+    label = _named(recipe, sheet, label_of(value, where, sheet.decimal_comma))
+    if not label or (_NO_VALUE.fullmatch(label) and label not in (*(recipe.labels or ()), *sheet.label_names)):
+        unless = f" If '{label}' is a class, list all in labels=[...]." if label else ""
+        raise UserError(f"{where} has no label. Give it one, or remove the row.{unless}")
+    return label, where
+
+
+def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
+    flags = [label_of(cell, where).lower() for cell in cells]
+    for name, flag in zip(names, flags, strict=True):
+        if flag not in (*_YES, *_NO):
+            raise UserError(f"{where} has '{flag}' for the label '{name}'. Write 0 or 1.")
+    return [(name, where) for name, flag in zip(names, flags, strict=True) if flag in _YES]
+
+
+def several_labels(recipe: Finetuning, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
+    """Each row's labels, and their names if the source gives them."""
+    declared = recipe.labels or sheets[0].label_names
+    if len(names := sheets[0].columns.labels) > 1:
+        return [_flags(row.labels, row.where, names) for _, row in all_rows(sheets)], [*names]
+    marks = re.escape(recipe.label_separator) if recipe.label_separator else f"[{SEPARATORS}]"
+    rows = [*all_rows(sheets)]
+    lists = []
+    for _, row in rows:
+        cells = list_of(row.labels[0], of_labels=True)
+        cells = re.split(marks, label_of(row.labels[0], row.where)) if cells is None else cells
+        lists.append([label_of(cell, row.where) for cell in cells if str(cell).strip()])
+        if fractions := [cell for cell in lists[-1] if (number_of(cell) or 0) % 1]:
+            raise UserError(f"{row.where} has the fraction {fractions[0]} among its labels. Write names, or 0 and 1.")
+    width = len(lists[0])
+    if width > 1 and all(len(cells) == width and {*map(str.lower, cells)} <= {*_YES, *_NO} for cells in lists):
+        declared = declared or [*map(str, range(width))]
+        if len(declared) != width:
+            raise UserError(f"{sheets[0].name} has {width} flags a row, and labels has {len(declared)} names.")
+        return [_flags(cells, row.where, declared) for (_, row), cells in zip(rows, lists, strict=True)], declared
+    marked = [
+        [one_label(recipe, sheet, cell, row.where) for cell in cells]
+        for (sheet, row), cells in zip(rows, lists, strict=True)
+    ]
+    if bare := [row.where for (_, row), labels in zip(rows, marked, strict=True) if not labels]:
+        notice(f"{len(bare):,} row(s) have none of the labels, and are learnt as such. {bare[0]} is the first.")
+    return marked, declared
+
+
+def items_of(value: Any) -> list[Any]:
+    """A sentence's words or tags."""
+    listed = list_of(value)
+    return str("" if value is None else value).split() if listed is None else listed
+
+
+def word_tags(recipe: Finetuning, sheet: Sheet, row: Row) -> list[Marked]:
+    words, tags = len(items_of(row.texts[0])), items_of(row.labels[0])
+    if words != len(tags):
+        raise UserError(f"{row.where} has {words} words and {len(tags)} tags. Give each word one tag.")
+    return [one_label(recipe, sheet, tag, row.where) for tag in tags]
