@@ -92,10 +92,7 @@ def main() -> None:
     )
     run("Export", "bert-recipes export demo/run/phase2-512 demo/model")
     run("Filling a mask", "bert-recipes predict demo/model 'Return the [MASK] of the file.'")
-    run(
-        "A report of both phases and the fine-tuning",
-        "bert-recipes report demo/run demo/classifier -o demo/report.html",
-    )
+    run("A report of both phases", "bert-recipes report demo/run -o demo/report.html")
     first, second = validation_losses("run"), validation_losses("run/phase2-512")
     print(f"\nValidation loss at 128 tokens: {' -> '.join(f'{loss:.2f}' for loss in first)}")
     print(f"Validation loss at 512 tokens: {' -> '.join(f'{loss:.2f}' for loss in second)}")

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from bert_recipes.model.products import USE_ONEDNN
 
+HEAP_OVER_TENSORS = 1.7  # A CPU's heap cannot reuse every freed block. `benchmark plan` checks this.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _ONEDNN_KERNELS = 24 if USE_ONEDNN else 4  # Otherwise it serves only GELU.
 

@@ -44,7 +44,7 @@ def test_lengths_are_like_c4s():
 @pytest.mark.parametrize(
     ("what", "column"),
     [
-        ("trainer", "share_of_bare"),
+        ("trainer", "diagnosis_percent"),
         ("loader", "sequences_per_second"),
         ("resume", "seconds_to_next_batch"),
         ("convert", "mb_per_second"),

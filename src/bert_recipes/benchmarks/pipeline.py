@@ -4,10 +4,11 @@ import copy
 import itertools
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from composer import Callback, Logger, State
+from composer import Callback, Event, Logger, State
 
 from bert_recipes.benchmarks.report import Row, ratios, spread
 from bert_recipes.config.schema import Recipe
@@ -18,8 +19,10 @@ from bert_recipes.readers.files import ReadOptions
 from bert_recipes.readers.sources import open_source
 from bert_recipes.training.assembly import build_trainer
 from bert_recipes.training.components import build_optimizer
+from bert_recipes.training.guards import GradientGuard
 from bert_recipes.training.plan import make_plan
 from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.timing import StepTimer
 
 _WARM_UP_STEPS = 2
 _SEQUENCES_PER_ROUND = 20_000
@@ -34,6 +37,7 @@ class _BareTwin(Callback):
         self._objective = copy.deepcopy(state.model)
         self._optimizer = build_optimizer(recipe, self._objective)
         self.speeds: dict[str, list[float]] = {"trainer": [], "bare": []}
+        self.bare_seconds: dict[int, float] = {}
         self._handed_back = time.perf_counter()
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
@@ -46,7 +50,20 @@ class _BareTwin(Callback):
         if state.timestamp.batch > _WARM_UP_STEPS:
             self.speeds["trainer"].append(tokens / (start - self._handed_back))
             self.speeds["bare"].append(tokens / (end - start))
+            self.bare_seconds[int(state.timestamp.batch)] = end - start
         self._handed_back = end
+
+
+def _clock(callback: Callback, seconds: defaultdict[int, float]) -> None:
+    """Adds the time that the callback takes to its step's."""
+    run_event = callback.run_event
+
+    def timed(event: Event, state: State, logger: Logger) -> None:
+        start = time.perf_counter()
+        run_event(event, state, logger)
+        seconds[int(state.timestamp.batch) + (event != Event.BATCH_END)] += time.perf_counter() - start
+
+    callback.run_event = timed
 
 
 def trainer_overrides(rounds: int, folder: str) -> list[str]:
@@ -57,14 +74,20 @@ def trainer_overrides(rounds: int, folder: str) -> list[str]:
 def measure_trainer(recipe: Recipe) -> list[Row]:
     trainer = build_trainer(make_plan(PreTraining(recipe)))
     twin = _BareTwin(recipe, trainer.state)
+    diagnosis: defaultdict[int, float] = defaultdict(float)
+    for callback in trainer.state.callbacks:
+        if isinstance(callback, StepTimer | GradientGuard):
+            _clock(callback, diagnosis)
     trainer.state.callbacks.append(twin)
     trainer.fit()
     trainer.close()
     speeds = {name: values[:-1] for name, values in twin.speeds.items()}
-    return [
+    rows: list[Row] = [
         {"step": name, "tokens_per_second": spread(values), "share_of_bare": ratios(values, speeds["bare"])}
         for name, values in speeds.items()
     ]
+    rows[0]["diagnosis_percent"] = spread([100 * diagnosis[step] / bare for step, bare in twin.bare_seconds.items()])
+    return rows
 
 
 def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:

@@ -55,4 +55,5 @@ def print_report(rows: Sequence[Row], device: torch.device, as_json: bool) -> No
     widths = [max(len(line[index]) for line in table) for index in range(len(columns))]
     for line in table:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-    print("Figures are medians over the rounds, with the lowest and the highest.")
+    if any(isinstance(value, dict) for row in rows for value in row.values()):
+        print("Figures are medians over the rounds, with the lowest and the highest.")

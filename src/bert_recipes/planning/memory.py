@@ -19,14 +19,13 @@ from bert_recipes.errors import UserError
 from bert_recipes.gpus import Gpu
 from bert_recipes.model import attention
 from bert_recipes.planning.rehearsal import Rehearsal
-from bert_recipes.tensor_memory import PeakTracker, on_fake_tensors
+from bert_recipes.tensor_memory import HEAP_OVER_TENSORS, PeakTracker, on_fake_tensors
 from bert_recipes.training import microbatch
 from bert_recipes.training.disk import state_bytes
 from bert_recipes.training.objective import trial_step
 
 _CUDA_CONTEXT = 2**30  # With the kernels' scratch and NCCL's buffers.
-# A CPU's heap cannot reuse every freed block, and the Trainer has needs of its own. `benchmark plan` checks both.
-_HEAP_OVER_TENSORS, _TRAINER_BYTES = 1.7, 60 * 2**20
+_TRAINER_BYTES = 60 * 2**20
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
         # The heap grows to what the heaviest batch needs, and full rows may never come.
         heaviest = max((batch.split(size)[0] for batch in rehearsal.batches), key=lambda part: len(part.input_ids))
         tracker = _trial(rehearsal, None, heaviest)
-        passing = rehearsal.process_bytes + _TRAINER_BYTES + _HEAP_OVER_TENSORS * tracker.peak
+        passing = rehearsal.process_bytes + _TRAINER_BYTES + HEAP_OVER_TENSORS * tracker.peak
     # Beside the step's own gradient: that of earlier microbatches, and DistributedDataParallel's copy.
     weights = sum(parameter.nbytes for parameter in objective.parameters())
     held = state_bytes(objective, rehearsal.optimizer) + weights * ((size < rows) + (ranks > 1))

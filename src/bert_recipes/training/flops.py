@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from bert_recipes.data.masking import Batch
 from bert_recipes.gpus import by_device_name
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.model.products import product
 from bert_recipes.training.encoders import keeping_attention
 from bert_recipes.training.hardware import Hardware
 from bert_recipes.training.objective import Objective
@@ -66,8 +67,8 @@ def peak_flops(hardware: Hardware) -> float:
         return gpu.peak(hardware.precision)
     side = 4096 if on_gpu else 768
     matrix, seconds = torch.ones(side, side, device=device, dtype=hardware.dtype), []
-    for _ in range(8):
+    for _ in range(16):
         began = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float((matrix @ matrix if on_gpu else product(matrix, matrix))[0, 0])  # By the library that the model uses.
         seconds.append(time.perf_counter() - began)
     return 2 * side**3 / min(seconds)

@@ -12,13 +12,13 @@ from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
-from bert_recipes.tensor_memory import on_fake_tensors
+from bert_recipes.tensor_memory import HEAP_OVER_TENSORS, on_fake_tensors
 from bert_recipes.training.hardware import Hardware
 from bert_recipes.training.memory import available_memory
 from bert_recipes.training.objective import Objective, trial_step
 from bert_recipes.training.plan import Plan
 
-_USABLE_HOST_MEMORY = 0.7  # The rest is for what the allocator cannot reuse, the kernels' scratch, and the loader.
+_USABLE_HOST_MEMORY = 0.9  # The rest is for the Trainer and the loader.
 SPARE_GPU_MEMORY = 0.05
 _TOKENS_A_TPU_CORE = 4096
 MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index with 32 bits.
@@ -68,7 +68,7 @@ def settle_microbatch(
         step = partial(trial_step, objective, hardware.precision, batch)
         if hardware.device.type == "cuda":
             return _fits_on_gpu(step, reserved, hardware.device)
-        return reserved + on_fake_tensors(step).peak <= _USABLE_HOST_MEMORY * available
+        return reserved + HEAP_OVER_TENSORS * on_fake_tensors(step).peak <= _USABLE_HOST_MEMORY * available
 
     size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))
     where = "the GPU's memory" if hardware.device.type == "cuda" else f"the {available / 2**30:.1f} GiB available"
