@@ -1,4 +1,5 @@
 import io
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,15 @@ def test_each_mask_gets_its_candidates_in_a_table(trained, capsys):
     assert rows == [[str(n), entry["token_str"], f"{entry['score']:.4f}"] for n in (1, 2) for entry in masks[n - 1]]
 
 
+def test_a_later_phase_is_not_passed_over_in_silence(trained, capsys):
+    for folder in ("run", "run/phase2-512"):
+        shutil.copytree(trained / "pretrained", folder)
+    command("predict", "run", "[MASK]")
+    assert "For a later one, name run/phase2-512." in capsys.readouterr().err
+    command("predict", "run/phase2-512", "[MASK]")
+    assert capsys.readouterr().err == ""
+
+
 def test_a_cut_input_is_told_of(trained, capsys):
     command("predict", trained / "classifier", "w1 " * 300)
     assert "1 input(s) were cut to 256 tokens" in capsys.readouterr().err
@@ -41,7 +51,7 @@ def test_a_cut_input_is_told_of(trained, capsys):
         ("pretrained", ["[MASK]", "w1"], "Input 2 has no [MASK]"),
         ("pretrained", ["w1 " * 9 + "[MASK]", "--max_seq_len", 8], "beyond 8 tokens"),
         ("pretrained", ["w1", "--task", "classify"], "It can fill-mask or embed"),
-        ("classifier", ["w1", "--pair", "w2"], "one text, not a pair"),
+        ("classifier", ["w1", "--pair", "w2"], "one text, not a pair, since the model was trained"),
         ("classifier", [], "either texts"),
         ("classifier", ["--file", "none.csv"], "none.csv is no file"),
         ("tagger", ["w1", "--top_k", 2], "no effect"),

@@ -67,6 +67,8 @@ def open_model(location: str) -> Checkpoint:
             f"{location} does not exist or holds no checkpoint. "
             "Give a checkpoint, a run's folder, a model folder or a hub id."
         )
+    if later := sorted({str(path.parent) for path in Path(location).glob("phase*/**/ep*-rank0.pt")}):
+        notice(f"{location} stands for its own phase only. For a later one, name {' or '.join(later)}.")
     _complete_config(checkpoint)
     return checkpoint
 

@@ -31,7 +31,13 @@ def summarise(jobs: Sequence[Job], finished: Sequence[Job]) -> dict[str, Any]:
         }
     unfinished = [job.name for job in jobs if job not in finished]
     average = None if unfinished else statistics.mean(task["mean"] for task in tasks.values())
-    return {"format_version": FORMAT_VERSION, "tasks": tasks, "average": average, "unfinished": unfinished}
+    return {
+        "format_version": FORMAT_VERSION,
+        "tasks": tasks,
+        "average": average,
+        "unfinished": unfinished,
+        "warnings": [f"{job.name}: {warning}" for job in finished for warning in results_of(job)["warnings"]],
+    }
 
 
 def as_table(summary: dict[str, Any]) -> str:
@@ -40,4 +46,5 @@ def as_table(summary: dict[str, Any]) -> str:
         metrics = ", ".join(f"{metric} {value['mean']:.1f}" for metric, value in task["metrics"].items())
         rows.append([name, len(task["seeds"]), task["mean"], task["std"], metrics])
     rows.append([f"average of {len(rows)}", None, summary["average"]])
-    return tabulate(rows, ("task", "seeds", "mean", "std", "metrics"), floatfmt=".1f", missingval="-")
+    table = tabulate(rows, ("task", "seeds", "mean", "std", "metrics"), floatfmt=".1f", missingval="-")
+    return "\n".join([table, *summary["warnings"]])

@@ -51,8 +51,9 @@ class Predictor:
         """`first` is the number that messages give the first text."""
         for number, text in enumerate(texts, first):
             if self.pairs not in (None, len(text) == 2):
-                wanted = "a pair of texts, as the model was trained on pairs" if self.pairs else "one text, not a pair"
-                raise UserError(f"Input {number} must be {wanted}.")
+                wanted = "a pair of texts" if self.pairs else "one text, not a pair"
+                reason = "the model was trained that way" if self.task == "classify" else f"the task is {self.task}"
+                raise UserError(f"Input {number} must be {wanted}, since {reason}.")
         if self.task == "fill-mask":
             return self._fill(texts, top_k or 5, first)
         if self.task == "tag":
