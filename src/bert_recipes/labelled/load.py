@@ -1,17 +1,20 @@
 """A fine-tuning recipe's data: the training sheet first, then those for evaluation."""
 
 import dataclasses
+import math
 import random
 
 from bert_recipes.config.finetuning import as_list
 from bert_recipes.config.schema import Finetuning
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
+from bert_recipes.labelled.cells import number_of
 from bert_recipes.labelled.columns import Wanted
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.sources import read_file, read_hub
 
 _HELD_OUT = 0.1
+_FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
 def _read(recipe: Finetuning) -> list[Sheet]:
@@ -29,6 +32,16 @@ def _read(recipe: Finetuning) -> list[Sheet]:
         raise UserError(str(error).replace("--encoding ", "encoding=")) from None
 
 
+def _refuse_total(sheet: Sheet) -> None:
+    """A spreadsheet's sum would be learnt as one more class, or as a score that outweighs all the others."""
+    if len(sheet.rows) < _FEWEST_ROWS_SUMMED:
+        return
+    numbers = [number_of(str(row.labels[0]).strip(), decimal_comma=True) for row in sheet.rows]
+    *others, last = [math.nan if number is None else number for number in numbers]
+    if last > max(others) and math.isclose(last, sum(others), rel_tol=1e-3):
+        raise UserError(f"{sheet.rows[-1].where} has the sum of the labels above it, so it is a total. Remove it.")
+
+
 def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
     """The same rows for any seed, so that runs compare. Copies of a text stay on one side."""
     texts = sorted({str(row.texts) for row in sheet.rows})
@@ -42,6 +55,8 @@ def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
 
 def load_sheets(recipe: Finetuning) -> list[Sheet]:
     sheets = _read(recipe)
+    for sheet in sheets:
+        _refuse_total(sheet)
     sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT)
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:
