@@ -140,14 +140,14 @@ def test_layer_norm_runs_in_low_precision_under_autocast(batch):
     torch.testing.assert_close(low, full, rtol=0.02, atol=0)
 
 
-def test_saving_and_loading_keeps_the_model(batch):
+def test_saving_and_loading_keeps_the_model(batch, tmp_path):
     model = tiny()
-    model.save_pretrained("saved")
-    loaded = MosaicBertForMaskedLM.from_pretrained("saved")
+    model.save_pretrained(tmp_path)
+    loaded = MosaicBertForMaskedLM.from_pretrained(tmp_path)
     assert loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
     torch.testing.assert_close(loaded(**batch).logits, model(**batch).logits)
     ids = batch["input_ids"]
-    torch.testing.assert_close(MosaicBertModel.from_pretrained("saved")(ids)[0], model.bert(ids)[0])
+    torch.testing.assert_close(MosaicBertModel.from_pretrained(tmp_path)(ids)[0], model.bert(ids)[0])
 
 
 def test_the_manuals_example_runs():

@@ -45,7 +45,7 @@ def _stream(source: schema.Source, located: Located) -> Stream:
     if source.validate_hash and source.validate_hash not in (hashes := located.shards[0]["hashes"]):
         raise UserError(f"validate_hash is {source.validate_hash}, but {located.name} has {hashes}. Use one of those.")
     return Stream(
-        local=located.local,
+        local=str(Path(located.local).absolute()),  # A background fetch may outlast a change of folder.
         remote=located.remote,
         split=located.path,
         download_retry=source.download_retry or DOWNLOAD_ATTEMPTS,
