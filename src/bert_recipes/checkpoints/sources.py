@@ -19,8 +19,8 @@ from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.configuration import VOCAB_MULTIPLE
+from bert_recipes.readers.sources import HUB_ID
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOSAIC_LENGTH = 2048  # The model has no limit, but its attention needs ever more memory.
 _BERT_VOCABULARY = range(30522, 30529)
 _MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transform.", "decoder.", "generator_")
@@ -49,7 +49,7 @@ def _from_hub(name: str) -> Checkpoint:
 
 def is_hub_id(location: str) -> bool:
     path = Path(location)
-    return bool(_HUB_ID.fullmatch(location)) and path.suffix != ".pt" and not Path(path.parts[0]).exists()
+    return bool(HUB_ID.fullmatch(location)) and path.suffix != ".pt" and not Path(path.parts[0]).exists()
 
 
 def open_model(location: str) -> Checkpoint:

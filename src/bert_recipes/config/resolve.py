@@ -146,7 +146,7 @@ def _resolve_loader(recipe: Recipe, key: str, loader: Loader) -> None:
         if dataset.remote and (way := _below(stream.local, dataset.local)):
             _fill(stream, remote=f"{dataset.remote.rstrip('/')}/{way}")
         _fill(stream, **{field.name: getattr(dataset, field.name) for field in dataclasses.fields(Source)})
-    for source in dataset.streams.values() or [dataset]:
+    for source in dataset.sources:
         if not (source.local or source.remote):
             raise UserError(f"{key} has no data. Set data_local=DIR, or data_remote=URL.")
     _check_weights(f"{key}.dataset", dataset)

@@ -106,6 +106,11 @@ class Dataset(Source):
     predownload: Natural | None = None
     cache_limit: Count | str | None = None
 
+    @property
+    def sources(self) -> list[Source]:
+        """Its streams, or itself if it has none."""
+        return [*self.streams.values()] or [self]
+
 
 @dataclass
 class Loader:

@@ -81,7 +81,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
         self.mask_rate, self.predownload = config.mlm_probability, config.predownload
         self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking))
-        sources: list[schema.Source] = [*config.streams.values()] or [config]
+        sources = config.sources
         self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
         columns = {name for located in self._located for name in located.shards[0]["column_names"]}
         self.has_segments = "token_type_ids" in columns

@@ -12,7 +12,7 @@ from bert_recipes.checkpoints.reader import Record
 from bert_recipes.console import notice, say
 from bert_recipes.finetuning.metrics import LOWER_IS_BETTER
 from bert_recipes.labelled.labels import Labels
-from bert_recipes.runlog import METRICS, RESULTS, lines_up_to
+from bert_recipes.runlog import METRICS, RESULTS, last_evaluation
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.reporting import describe_scores, evaluation_scores
 
@@ -34,9 +34,7 @@ class Results(Callback):
         if self._folder and (own := plan.start.own_record):
             best = self._folder.best()
             self._best = best.record.scores if best and best.record and best.record.run_id == own.run_id else {}
-            for line in lines_up_to(self._folder.read_text(METRICS), plan.timeline.start.step):
-                if "eval_loss" in line:
-                    self._last = {name.removeprefix("eval_"): value for name, value in line.items()}
+            self._last = last_evaluation(self._folder.read_text(METRICS), plan.timeline.start.step)
 
     def _merit(self, scores: Scores) -> tuple[float, ...]:
         """A tie goes to the lower loss."""

@@ -12,7 +12,7 @@ from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, Record
 from bert_recipes.checkpoints.sources import Trained
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.runlog import METRICS, RECIPE, parse_log
+from bert_recipes.runlog import METRICS, RECIPE, last_evaluation
 
 _PRIVATE = ("loggers",)  # They name accounts, and may hold keys.
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?\S*=\S*")
@@ -32,11 +32,9 @@ def _scores(source: Checkpoint, record: Record) -> dict[str, Any]:
     folder = RunFolder(source.path.rpartition("/")[0] or ".")
     try:
         is_its_own = yaml.safe_load(folder.read_text(RECIPE) or "{}").get("run_name") == record.recipe["run_name"]
-        lines = parse_log(folder.read_text(METRICS)) if is_its_own else []
+        return last_evaluation(folder.read_text(METRICS), source.step) if is_its_own else {}
     except UserError:
         return {}
-    found = [line for line in lines if "eval_loss" in line and line["step"] <= source.step]
-    return {name.removeprefix("eval_"): value for name, value in found[-1].items()} if found else {}
 
 
 def _training(source: Checkpoint) -> str:
@@ -63,7 +61,7 @@ def model_card(trained: Trained) -> str:
         return earlier.read_text("utf-8")
     is_mosaic = source.model_name == "mosaic_bert"
     front = {"library_name": "transformers", "pipeline_tag": trained.head.pipeline, "tags": ["bert-recipes"]}
-    parameters = sum(parameter.numel() for parameter in trained.model.parameters())
+    parameters = trained.model.num_parameters()
     has_labels = trained.head.task in ("classify", "tag")
     labels = f" Its outputs are: {', '.join(map(str, config.id2label.values()))}." if has_labels else ""
     return f"""---

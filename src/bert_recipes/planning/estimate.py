@@ -47,7 +47,7 @@ def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
     saves = _times(plan.recipe.save_interval, plan, seconds) + (len(record.checkpoints) if record else 0)
     count = checkpoints_at_once(plan.recipe, bool(folder.store), saves)[0] if folder else 0
     count += bool(plan.recipe.load_path)
-    weights = sum(parameter.nbytes for parameter in rehearsal.objective.parameters())
+    weights = rehearsal.objective.weight_bytes
     logs = _LOG_BYTES_A_STEP * plan.timeline.last_step
     datasets = [loader.dataset for loader in (plan.train_loader, plan.eval_loader) if loader]
     data = sum(getattr(dataset, "bytes_on_disk", 0) for dataset in datasets)
@@ -66,7 +66,6 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
     check_batches_divide(recipe, ranks)
     rehearsal = rehearse(recipe, gpu, ranks)
     plan, objective, read = rehearsal.plan, rehearsal.objective, len(rehearsal.sample_ids)
-    tokens_a_sample = sum(len(batch.input_ids) for batch in rehearsal.batches) / read
     first, last = plan.timeline.start, plan.timeline.at(plan.timeline.last_step)
     size = checkpoint_bytes(objective, rehearsal.optimizer, plan.tokenizer.to_files())
     if gpu is None:
@@ -90,9 +89,9 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
         data += "" if recipe.tokenizer_name or plan.start.checkpoint else f" The tokenizer is {plan.tokenizer.name}."
     return {
         "format_version": FORMAT_VERSION,
-        "parameters": sum(parameter.numel() for parameter in objective.parameters()),
+        "parameters": objective.model.num_parameters(),
         "steps": last.step - first.step,
-        "tokens": round((last.samples - first.samples) * tokens_a_sample),
+        "tokens": round((last.samples - first.samples) * rehearsal.tokens_a_sample),
         "passes": passes,
         "flops": speed.flops * (last.step - first.step),
         "ranks": ranks,

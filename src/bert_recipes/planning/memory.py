@@ -73,9 +73,8 @@ class _OnGpu:
     def __init__(self, rehearsal: Rehearsal, gpu: Gpu, ranks: int, loader: BatchLoader) -> None:
         self._rehearsal, self._gpu, self._dataset = rehearsal, gpu, loader.dataset
         self._trials: dict[int, PeakTracker] = {}
-        weights = sum(parameter.nbytes for parameter in rehearsal.objective.parameters())
         self._room = (1 - microbatch.SPARE_GPU_MEMORY) * gpu.gib * 2**30 - _CUDA_CONTEXT
-        self._room -= weights + microbatch.reserved_bytes(rehearsal.objective, ranks)
+        self._room -= rehearsal.objective.weight_bytes + microbatch.reserved_bytes(rehearsal.objective, ranks)
 
     def trial(self, size: int) -> PeakTracker:
         if size not in self._trials:
@@ -132,6 +131,5 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
         tracker = _trial(rehearsal, None, heaviest)
         passing = rehearsal.process_bytes + _TRAINER_BYTES + HEAP_OVER_TENSORS * tracker.peak
     # Beside the step's own gradient: that of earlier microbatches, and DistributedDataParallel's copy.
-    weights = sum(parameter.nbytes for parameter in objective.parameters())
-    held = state_bytes(objective, rehearsal.optimizer) + weights * ((size < rows) + (ranks > 1))
+    held = state_bytes(objective, rehearsal.optimizer) + objective.weight_bytes * ((size < rows) + (ranks > 1))
     return Memory(size, largest, int(held + passing), tracker.operations)

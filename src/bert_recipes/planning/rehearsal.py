@@ -73,13 +73,13 @@ class _WithoutData(PreTraining):
 def _job(recipe: Recipe | Finetuning) -> Job:
     job = job_for(recipe)
     if isinstance(job, PreTraining):
-        absent = []
-        for source in job.sources:
+        sources, absent = job.recipe.train_loader.dataset.sources, []
+        for source in sources:
             try:
                 Corpus(source)
             except DataAbsent as error:
                 absent.append(error)
-        if len(absent) == len(job.sources):  # Where only some are missing, that is more likely a slip.
+        if len(absent) == len(sources):  # Where only some are missing, that is more likely a slip.
             if "ep" in (recipe.max_duration.unit, recipe.scheduler.t_warmup.unit):
                 raise UserError(f"{absent[0]} A duration in ep cannot be planned without it.")
             notice(f"The data is not here, so it is NOT CHECKED. {absent[0]}")
@@ -122,6 +122,10 @@ class Rehearsal:
     @property
     def has_data(self) -> bool:
         return not isinstance(self.plan.train_loader.dataset, Assumed)
+
+    @property
+    def tokens_a_sample(self) -> float:
+        return sum(len(batch.input_ids) for batch in self.batches) / len(self.sample_ids)
 
 
 def _typical_ids(dataset: Samples) -> list[int]:

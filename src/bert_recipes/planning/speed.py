@@ -89,7 +89,7 @@ def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks:
     work = rows * per_sample
     if gpu:
         peak, launches = gpu.peak(plan.hardware.precision), memory.operations * -(-rows // memory.microbatch)
-        exchanged = 2 * sum(parameter.nbytes for parameter in rehearsal.objective.parameters()) * (ranks > 1)
+        exchanged = 2 * rehearsal.objective.weight_bytes * (ranks > 1)
         ends = zip(_GPU_UTILISATION, _SECONDS_AN_OPERATION, _EXCHANGED_BYTES_A_SECOND, strict=True)
         slow, fast = (max(work / peak / share, launches * each, exchanged / rate) for share, each, rate in ends)
         basis = (
@@ -98,9 +98,8 @@ def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks:
         )
         return Speed(slow, fast, work * ranks, basis)
     peak = peak_flops(plan.hardware)
-    tokens = sum(len(batch.input_ids) for batch in rehearsal.batches) / samples
     count = int(min(_SECONDS_A_TRIAL * peak * _CPU_UTILISATION[1] / per_sample, rows, samples))
-    if count < min(rows, samples) and count * tokens < _FEWEST_TOKENS:
+    if count < min(rows, samples) and count * rehearsal.tokens_a_sample < _FEWEST_TOKENS:
         slow, fast = (work / peak / share for share in _CPU_UTILISATION)
         shares = f"{_CPU_UTILISATION[0]:.0%} to {_CPU_UTILISATION[1]:.0%}"
         basis = f"The model is too large to time here. It reaches {shares} of this machine's {peak / 1e9:.0f} GFLOP/s."

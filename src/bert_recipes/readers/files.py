@@ -26,14 +26,14 @@ class ReadOptions:
     encoding: str = "utf-8"
 
 
-def unpacked_name(path: Path) -> Path:
+def _unpacked_name(path: Path) -> Path:
     name = Path(path.name.lower())
     return name.with_suffix("") if name.suffix in PACKED_ENDINGS else name
 
 
 def file_kind(path: Path, named: bool = False) -> str | None:
     """None for a file that is not read. One with no ending is text if the user has `named` it."""
-    name = unpacked_name(path)
+    name = _unpacked_name(path)
     if re.fullmatch(r"wiki_\d+", name.name) or (named and not name.suffix):
         return "text"
     return _PACKABLE.get(name.suffix) or _BINARY.get(path.suffix.lower())
@@ -41,7 +41,7 @@ def file_kind(path: Path, named: bool = False) -> str | None:
 
 def content_kind(path: Path, options: ReadOptions) -> str:
     """WikiExtractor names its files alike whether they hold text or JSON."""
-    if not unpacked_name(path).suffix and records.first_characters(path, options.encoding) == '{"':
+    if not _unpacked_name(path).suffix and records.first_characters(path, options.encoding) == '{"':
         return "json"
     return str(file_kind(path, named=True))
 

@@ -16,7 +16,7 @@ from bert_recipes.readers.files import READABLE, Document, ReadOptions, describe
 from bert_recipes.readers.hdf5 import sequence_length
 from bert_recipes.readers.records import text_of
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOVED = {"c4": "allenai/c4"}
 VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 
@@ -83,7 +83,7 @@ def open_source(names: Sequence[str], subset: str | None, options: ReadOptions, 
 def _looks_like_hub_id(name: str) -> bool:
     path = Path(name)
     in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
-    return bool(_HUB_ID.fullmatch(name)) and not file_kind(path) and not in_local_folder
+    return bool(HUB_ID.fullmatch(name)) and not file_kind(path) and not in_local_folder
 
 
 def _saved_data_set(folder: Path) -> list[Path] | None:

@@ -109,7 +109,7 @@ def build_objective(plan: Plan) -> tuple[Objective, Flops]:
     plan.job.load(plan, model)
     if plan.start.checkpoint:
         plan.start.checkpoint.weights.clear()  # The plan lives as long as the run.
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters = model.num_parameters()
     say(f"model: {recipe.model.name}, {config.num_hidden_layers} x {config.hidden_size}, {parameters:,} parameters")
     objective = plan.job.objective(plan, model)
     flops = count_flops(objective)
@@ -122,7 +122,7 @@ def check_disk(plan: Plan, objective: Objective, optimizer: Resumable) -> None:
     if plan.start.folder and (retention := _retention(plan)):
         size = checkpoint_bytes(objective, optimizer, plan.tokenizer.to_files())
         present = len({*retention.names} - {*retention.spared})
-        beside = plan.job.copies_of_weights * sum(parameter.nbytes for parameter in objective.parameters())
+        beside = plan.job.copies_of_weights * objective.weight_bytes
         check_room(plan.recipe, plan.start.folder, plan.timeline, size, present, beside)
 
 

@@ -68,6 +68,10 @@ class Objective(ComposerModel):
         self.model, self._pad_id, self._pin_memory = model, pad_id, pin_memory
         self._is_flat = isinstance(model, MosaicBertPreTrainedModel)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters())
+
     def _to_device(self, array: NDArray[Any]) -> Tensor:
         tensor, device = torch.from_numpy(array), self.model.device
         pin = self._pin_memory and device.type == "cuda"

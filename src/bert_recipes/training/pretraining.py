@@ -7,7 +7,7 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.architectures import HEADS
 from bert_recipes.checkpoints.weights import load_weights
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, Recipe, Source
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset
@@ -29,16 +29,11 @@ class PreTraining(Job):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
-    @property
-    def sources(self) -> list[Source]:
-        dataset = self.recipe.train_loader.dataset
-        return [*dataset.streams.values()] or [dataset]
-
     def start(self) -> Start:
         return choose_start(self.recipe)
 
     def tokenizer(self, start: Start) -> Tokenizer:
-        stored = filter(None, (Corpus(source).tokenizer() for source in self.sources))
+        stored = filter(None, (Corpus(source).tokenizer() for source in self.recipe.train_loader.dataset.sources))
         return stated_tokenizer(self.recipe, start) or next(stored, None) or Tokenizer(DEFAULT_TOKENIZER)
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:

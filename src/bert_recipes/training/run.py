@@ -5,7 +5,7 @@ from composer.utils import dist
 
 from bert_recipes.checkpoints.folder import LATEST, RunFolder
 from bert_recipes.console import say
-from bert_recipes.runlog import METRICS, parse_log
+from bert_recipes.runlog import METRICS, last_evaluation
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.watch import Watch
 from bert_recipes.training.assembly import build_trainer
@@ -55,8 +55,8 @@ def _evaluates_first(plan: Plan) -> bool:
         return plan.job.scores_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
     owed = [False]
     if dist.get_global_rank() == 0 and start.own_record and start.own_record.evaluation_due:
-        evaluated = [line["step"] for line in parse_log(start.folder.read_text(METRICS)) if "eval_loss" in line]
-        owed = [plan.timeline.start.step not in evaluated]
+        step = plan.timeline.start.step
+        owed = [last_evaluation(start.folder.read_text(METRICS), step).get("step") != step]
     dist.broadcast_object_list(owed)
     return owed[0]
 
