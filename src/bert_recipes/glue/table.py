@@ -18,10 +18,11 @@ def _spread(values: Sequence[float]) -> dict[str, float | None]:
 
 def summarise(jobs: Sequence[Job], finished: Sequence[Job]) -> dict[str, Any]:
     """In points. A task's score is the mean of its metrics, and an undefined correlation counts as 0."""
+    results = {job.name: results_of(job) for job in finished}
     tasks: dict[str, Any] = {}
     for task in dict.fromkeys(job.task for job in jobs if job in finished):
         own = [job for job in jobs if job.task == task and job in finished]
-        last = [results_of(job)["last"] for job in own]
+        last = [results[job.name]["last"] for job in own]
         metrics = {name: [100 * (scores.get(name) or 0) for scores in last] for name in own[0].metrics}
         scores = [statistics.mean(values) for values in zip(*metrics.values(), strict=True)]
         tasks[task] = {
@@ -36,7 +37,7 @@ def summarise(jobs: Sequence[Job], finished: Sequence[Job]) -> dict[str, Any]:
         "tasks": tasks,
         "average": average,
         "unfinished": unfinished,
-        "warnings": [f"{job.name}: {warning}" for job in finished for warning in results_of(job)["warnings"]],
+        "warnings": [f"{name}: {warning}" for name, own in results.items() for warning in own["warnings"]],
     }
 
 

@@ -33,9 +33,9 @@ def _is_list(row: Row) -> bool:
 def _guess_problem(recipe: Finetuning, train: Sheet) -> str:
     if len(train.columns.labels) > 1 or recipe.label_separator or all(map(_is_list, train.rows[:20])):
         return "multi_label"
-    marked = [one_label(recipe, train, row.labels[0], row.where) for row in train.rows]
     if recipe.labels or train.label_names:
         return "single_label"
+    marked = [one_label(recipe, train, row.labels[0], row.where) for row in train.rows]
     counts = Counter(label for label, _ in marked)
     numbers = {label: number_of(label, train.decimal_comma) for label in counts}
     words = [(label, where) for label, where in marked if numbers[label] is None]

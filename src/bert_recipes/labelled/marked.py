@@ -1,5 +1,6 @@
 """A row's label, labels or tags, each with its place in the file."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,10 +22,17 @@ def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
     return ((sheet, row) for sheet in sheets for row in sheet.rows)
 
 
+@functools.cache
+def _declared(names: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The recipe's labels by how a cell would be read, and by their numbers unless they are numbers themselves."""
+    by_reading = {label_of(name, "labels"): name for name in names}
+    return by_reading, () if any(map(NUMBER.fullmatch, by_reading)) else names
+
+
 def _named(recipe: Finetuning, sheet: Sheet, label: str) -> str:
-    """Numbers stand for the source's class names, and for the recipe's unless those are numbers themselves."""
-    declared = {label_of(name, "labels"): name for name in recipe.labels or []}
-    names = sheet.label_names or ([] if any(map(NUMBER.fullmatch, declared)) else recipe.labels or [])
+    """Numbers stand for the source's class names, or else for the recipe's."""
+    declared, by_number = _declared(tuple(recipe.labels or ()))
+    names = sheet.label_names or by_number
     label = names[int(label)] if label.isdecimal() and int(label) < len(names) else label
     return declared.get(label, label)
 

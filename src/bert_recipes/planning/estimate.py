@@ -11,7 +11,7 @@ from bert_recipes.gpus import Gpu
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
-from bert_recipes.training.assembly import check_disk
+from bert_recipes.training.assembly import check_disk, retention_of
 from bert_recipes.training.disk import checkpoint_bytes, checkpoints_at_once, times_due
 from bert_recipes.training.plan import Plan
 
@@ -69,7 +69,7 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
     first, last = plan.timeline.start, plan.timeline.at(plan.timeline.last_step)
     size = checkpoint_bytes(objective, rehearsal.optimizer, plan.tokenizer.to_files())
     if gpu is None:
-        check_disk(plan, objective, rehearsal.optimizer)
+        check_disk(plan, objective, rehearsal.optimizer, retention_of(plan))
     memory = estimate_memory(rehearsal, gpu, ranks)
     speed = estimate_speed(rehearsal, memory, gpu, ranks)
     hours = _hours(plan, speed, size)

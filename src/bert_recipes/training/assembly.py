@@ -41,9 +41,8 @@ def build_trainer(plan: Plan) -> Trainer:
     recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     objective, flops = build_objective(plan)
     optimizer = components.build_optimizer(recipe, objective)
-    retention = _retention(plan) if dist.get_global_rank() == 0 else None
-    if retention:
-        check_disk(plan, objective, optimizer)
+    retention = retention_of(plan) if dist.get_global_rank() == 0 else None
+    check_disk(plan, objective, optimizer, retention)
     microbatch, eval_microbatch = choose_microbatches(plan, objective)
     for loader, rows in ((plan.train_loader, microbatch), (plan.eval_loader, eval_microbatch)):
         if isinstance(objective, StaticMaskedLM) and loader and isinstance(data := loader.dataset, MaskedDataset):
@@ -118,8 +117,8 @@ def build_objective(plan: Plan) -> tuple[Objective, Flops]:
     return objective.to(plan.hardware.device), flops
 
 
-def check_disk(plan: Plan, objective: Objective, optimizer: Resumable) -> None:
-    if plan.start.folder and (retention := _retention(plan)):
+def check_disk(plan: Plan, objective: Objective, optimizer: Resumable, retention: Retention | None) -> None:
+    if plan.start.folder and retention:
         size = checkpoint_bytes(objective, optimizer, plan.tokenizer.to_files())
         present = len({*retention.names} - {*retention.spared})
         beside = plan.job.copies_of_weights * objective.weight_bytes
@@ -159,7 +158,7 @@ def _record(plan: Plan, microbatch: int) -> Record:
     )
 
 
-def _retention(plan: Plan) -> Retention | None:
+def retention_of(plan: Plan) -> Retention | None:
     folder, earlier, keep = plan.start.folder, plan.start.own_record, plan.recipe.save_num_checkpoints_to_keep
     if folder is None or earlier is None:
         return Retention(folder, keep) if folder else None
