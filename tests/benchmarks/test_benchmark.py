@@ -42,22 +42,22 @@ def test_lengths_are_like_c4s():
 
 
 @pytest.mark.parametrize(
-    ("what", "column"),
+    ("what", "columns"),
     [
-        ("trainer", "diagnosis_percent"),
+        ("trainer", "share_of_bare diagnosis_percent"),
         ("loader", "sequences_per_second"),
         ("resume", "seconds_to_next_batch"),
         ("convert", "mb_per_second"),
     ],
 )
-def test_the_other_benchmarks_print_a_table(corpus, tokenizer_dir, capsys, monkeypatch, what, column):
+def test_the_other_benchmarks_print_a_table(corpus, tokenizer_dir, capsys, monkeypatch, what, columns):
     monkeypatch.setattr(pipeline, "_SEQUENCES_PER_ROUND", 64)
     text = write_lines(Path("a.txt"), make_documents(20))
     flags = ["--dataset", text, "--tokenizer", tokenizer_dir] if what == "convert" else ["--corpus", corpus]
     main(["benchmark", what, "--rounds", "1", *map(str, flags)])
     hardware, header, first, *_ = capsys.readouterr().out.splitlines()
     assert "cores:" in hardware
-    assert column in header.split()
+    assert {*columns.split()} <= {*header.split()}
     assert " to " in first
 
 

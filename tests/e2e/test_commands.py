@@ -64,10 +64,9 @@ def test_two_ranks_compute_what_one_does_through_both_phases(data, monkeypatch):
     run = [*data, *NO_DROPOUT, "global_train_batch_size=8", "train_loader.dataset.epoch_size=49"]
     run += ["train_loader.drop_last=false", "max_duration=9ba", "optimizer.lr=1e-7", "global_eval_batch_size=4"]
     second = ["max_seq_len=512", "load_path=two/latest-rank0.pt"]
+    shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=two", "device_train_microbatch_size=3")
     monkeypatch.delenv("OMP_NUM_THREADS")
-    done = shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=two", "device_train_microbatch_size=3")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    finish_on_ranks(*run, *second, "save_folder=two")
+    done = shell("bert-recipes", "train", "test/main", "-n", 2, *run, *second, "save_folder=two")
     assert int(re.findall(r"device: 2 x CPU, (\d+) thread", done.stdout)[0]) <= max(os.cpu_count() // 2, 1)
     train(*run, "save_folder=one")
     train(*run, *second, "save_folder=one-512")
@@ -99,14 +98,9 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path):
         r"^bert-recipes (?:tokenizer|convert|train) .*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE
     )
     assert len(commands) == 4
-    shorter = ["max_duration=2ba", "global_train_batch_size=4", "device=cpu"]
-    for name, *arguments in (line.split()[1:] for line in commands):
-        if name == "train" and not Path("runs").exists():  # One process shows that the wheel is whole.
-            shell("bert-recipes", name, *arguments, *shorter, env=env)
-        elif name == "train":
-            train(*arguments[1:], *shorter, recipe=arguments[0])
-        else:
-            command(name, *arguments)
+    for line in commands:
+        shorter = " max_duration=2ba global_train_batch_size=4 device=cpu" if " train " in line else ""
+        shell(*(line + shorter).split(), env=env)
     assert len(metrics("runs/mosaic-bert-small/phase2-512")) == 2
 
 

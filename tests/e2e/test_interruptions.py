@@ -49,7 +49,9 @@ def test_a_run_killed_in_every_way_ends_with_the_same_weights(data, capsys):
         next(p for p in psutil.Process(process.pid).children() if p.environ()["RANK"] == "1").kill()
         os.killpg(process.pid, signal.SIGCONT)
 
-    assert run_ranks(*run, fault=Fault("group:SIGUSR1", step=9))[0] == [128 + signal.SIGUSR1] * 2
+    lines = interrupt(lambda process: os.killpg(process.pid, signal.SIGUSR1), 128 + signal.SIGUSR1)
+    assert lines[-1].startswith(f"Stopped by SIGUSR1. Step {len(metrics(RUN))} is saved in")
+    assert "Traceback" not in "".join(lines)
     lines = interrupt(kill_rank_1, 1)
     assert lines[-2].startswith("error: rank 1: It was killed by SIGKILL")
     assert (RUN / "failure.txt").read_text().splitlines() == lines[-2:]
