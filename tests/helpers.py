@@ -151,6 +151,18 @@ def shell(*command, status=0, **options):
     return done
 
 
+@contextlib.contextmanager
+def read_only(folder):
+    """Gives the words to put before a command, so that not even root can write there."""
+    if os.getuid() == 0 and not Path("/usr/bin/setpriv").exists():
+        pytest.skip("root can write anywhere")
+    shell("chmod", "-R", "a-w", folder)
+    try:
+        yield ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.getuid() == 0 else []
+    finally:
+        shell("chmod", "-R", "u+w", folder)
+
+
 def tree(folder):
     """Each file of a corpus with its bytes."""
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")

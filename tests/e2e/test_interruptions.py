@@ -15,6 +15,7 @@ from helpers import (
     convert,
     make_documents,
     metrics,
+    read_only,
     refusal,
     shell,
     started,
@@ -107,15 +108,10 @@ def test_after_kill_9_nothing_is_left_behind_and_the_cache_serves_again(corpus):
     assert_same_run(RUN, "whole")
 
 
-@pytest.mark.skipif(os.getuid() == 0 and not Path("/usr/bin/setpriv").exists(), reason="root can write anywhere")
 def test_a_read_only_folder_of_compressed_shards_is_left_as_it_is(tokenizer_dir):
     convert(write_lines(Path("a.txt"), make_documents(30)), "a", "--tokenizer", tokenizer_dir, "--compression", "zstd")
-    shell("chmod", "-R", "a-w", "a")
     before = sorted(Path("a").rglob("*"))
-    as_user = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.getuid() == 0 else []
-    try:
+    with read_only("a") as as_user:
         done = shell(*as_user, *OURS[:3], "data_local=a", "device=cpu", env={"TMPDIR": str(Path.cwd())})
-    finally:
-        shell("chmod", "-R", "u+w", "a")
     assert "compressed and read-only" in done.stderr
     assert sorted(Path("a").rglob("*")) == before

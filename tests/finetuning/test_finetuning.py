@@ -6,6 +6,7 @@ import torch
 from helpers import (
     FAST,
     NO_DROPOUT,
+    ROOT,
     assert_same_run,
     command,
     finetune,
@@ -147,6 +148,12 @@ def test_a_head_is_kept_only_for_the_same_labels(trained, job, overrides, same):
     before, after = state(trained / "classifier")["model"], state(RUN)["model"]
     keys = {"classifier": "model.classifier.weight", "bert.pooler": "model.bert.pooler.dense.weight"}
     assert [name for name, key in keys.items() if torch.equal(before[key], after[key])] == same
+
+
+def test_a_published_folder_is_tuned_from_its_own_weights(job, tokenizer_dir):
+    published, key = ROOT / "tests/model/reference", "bert.encoder.layer.1.mlp.wo.weight"
+    finetune(published, *job[1:], f"tokenizer_name={tokenizer_dir}", "max_duration=1ba")  # The rate is 0.
+    assert torch.equal(state(RUN)["model"][f"model.{key}"], load_file(published / "model.safetensors")[key])
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "distilbert"])

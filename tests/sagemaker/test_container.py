@@ -15,6 +15,7 @@ from helpers import (
     command,
     metrics,
     predictions,
+    read_only,
     refusal,
     results,
     saved_steps,
@@ -93,6 +94,25 @@ def test_two_hosts_are_stopped_and_resume_to_a_checked_export(corpus):
     assert_same_run("b0/checkpoints", "runs/test")
     assert all(tensor.equal(state("runs/test")["model"][f"model.{key}"]) for key, tensor in weights.items())
     assert not [*Path("b0/model").glob("*.pt"), *Path("b0/model").glob(".*"), *Path("b1").glob("model")]
+
+
+@pytest.mark.parametrize(("kind", "stops"), [("albert", [2, 4]), ("roberta", [4])])
+def test_one_host_trains_a_baseline_from_a_read_only_channel_and_resumes(corpus, kind, stops):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    run = {f"model.model_config.{name}": str(value) for name, value in sizes.items()}
+    run |= {"device": "cpu", "max_duration": "4ba", "global_train_batch_size": "4", "device_train_microbatch_size": "4"}
+    run["eval_interval"] = "2ba"  # A run evaluates where it stops.
+    root = None
+    for stop in stops:
+        if root:
+            as_after_a_restart(root / "checkpoints", Path(f"until{stop}/checkpoints"))
+        root = mock_root(f"until{stop}", {"recipe": f"{kind}-base", "stop_at": f"{stop}ba", **run}, data=corpus)
+        with read_only(root / "input") as as_user:
+            done = shell(*as_user, *ENTRY, "train", env={"BERT_RECIPES_ML_ROOT": str(root), "TMPDIR": str(Path.cwd())})
+    assert ("(step 2)" in done.stdout) == (len(stops) > 1)
+    train(f"data_local={corpus}", *(f"{key}={value}" for key, value in run.items()), recipe=f"{kind}-base")
+    assert_same_run(root / "checkpoints", f"runs/{kind}-base")
+    assert json.loads((root / "model/config.json").read_text())["model_type"] == kind
 
 
 @pytest.fixture
