@@ -1,0 +1,91 @@
+"""What a release offered and stored goes on working. record.py made each release's folder with that release's code."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import convert, stored
+from release import record
+from torch.utils._pytree import tree_flatten
+from transformers import AutoModelForMaskedLM
+
+from bert_recipes.model import MosaicBertForMaskedLM
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/record.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def recorded(release):
+    return json.loads((release / "record.json").read_text())
+
+
+@pytest.fixture
+def files(release):
+    shutil.copytree(release / "files", ".", symlinks=True, dirs_exist_ok=True)
+
+
+def assert_alike(actual, expected):
+    """Numbers may differ by the rounding of another processor, and nothing else may differ."""
+    (ours, our_layout), (theirs, their_layout) = tree_flatten(actual), tree_flatten(expected)
+    assert our_layout == their_layout
+    assert ours == [pytest.approx(leaf, rel=2e-4, abs=1e-6) if type(leaf) is float else leaf for leaf in theirs]
+
+
+def test_stored_models_predict_as_they_did(files, recorded):
+    assert_alike(record.predictions(), recorded["predictions"])
+
+
+@pytest.mark.parametrize("name", record.RUNS)
+def test_a_stopped_run_goes_on_as_it_did(files, recorded, name, capsys):
+    assert_alike(record.resumed(name), recorded["resumed"][name])
+    assert "data position\n  reset: nothing" in capsys.readouterr().out
+
+
+def test_the_stored_tokenizer_gives_the_stored_corpus_again(files):
+    manifest = convert("text", "again", "--tokenizer", "tokenizer", "--max_seq_len", 32, 64, "--pack")
+    earlier = json.loads(Path("corpus/manifest.json").read_text())
+    assert manifest["tokenizer_fingerprint"] == earlier["tokenizer_fingerprint"]
+    for view in (view for split in earlier["splits"].values() for view in split["views"]):
+        for column in json.loads(Path("corpus", view["path"], "index.json").read_text())["shards"][0]["column_names"]:
+            ours, theirs = (
+                [row.tolist() for row in stored(Path(c, view["path"]), column)] for c in ("again", "corpus")
+            )
+            assert ours == theirs
+
+
+def test_the_exports_own_code_agrees_with_todays(files):
+    ids = torch.tensor([[2, 9, 4, 11, 3]])
+    then = AutoModelForMaskedLM.from_pretrained("export", trust_remote_code=True)
+    assert not isinstance(then, MosaicBertForMaskedLM)
+    torch.testing.assert_close(MosaicBertForMaskedLM.from_pretrained("export")(ids).logits, then(ids).logits)
+
+
+def lost(then, now):
+    return [(group, name) for group, names in then.items() for name in names if name not in now[group]]
+
+
+def test_no_flag_or_choice_is_lost(recorded):
+    flags = record.flags()
+    assert lost(recorded["flags"], flags) == []
+    for command, choices in recorded["flags"].items():
+        assert lost(choices, flags[command]) == []
+
+
+def test_no_recipe_or_key_is_lost(recorded):
+    assert lost(recorded["recipe_keys"], record.recipe_keys()) == []
+
+
+def test_no_json_key_is_lost(recorded):
+    assert lost(recorded["json_keys"], record.json_keys()) == []
+
+
+def test_python_arguments_keep_their_names_and_places(recorded):
+    now = record.python_arguments()
+    assert {name: now[name][: len(then)] for name, then in recorded["python"].items()} == recorded["python"]
