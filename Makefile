@@ -1,24 +1,43 @@
 # `make demo` and `make test` set up .venv by themselves. `make PYTHON=python3.12 ...` picks the interpreter.
-SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+VENV ?= .venv
+BIN := $(VENV)/bin
+UV_VERSION := 0.13.15
+
+# There are two stacks, `locked` and `latest`. An environment keeps the one that it has until another is named.
+INSTALLED := $(shell cat $(VENV)/.stack 2>/dev/null || echo locked)
+STACK ?= $(INSTALLED)
+LOCK_locked := requirements.lock
+LOCK_latest := requirements-latest.lock
+LOCK := $(or $(LOCK_$(STACK)),$(error STACK is '$(STACK)', but must be locked or latest))
+READY := $(VENV)/.installed-$(STACK)
+
+OLDEST_PYTHON := $(if $(filter latest,$(STACK)),11,10)
+SUPPORTED := import sys; sys.exit(not (3, $(OLDEST_PYTHON)) <= sys.version_info[:2] <= (3, 12))
 PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
-UV_VERSION := 0.13.15
-BIN := .venv/bin
-READY := .venv/.installed
 
-.PHONY: install demo test test-transformers5 test-tpu lint lock
+.PHONY: install install-latest demo test test-cuda test-latest test-transformers5 test-tpu lint lock
 
 install: $(READY)
 
+# The newest torch and transformers, over the caps of Composer and Streaming. RTX 50-series and B200 cards need them.
+install-latest:
+	$(MAKE) install STACK=latest
+
 $(BIN)/uv:
-	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: make PYTHON=/path/to/python" >&2; exit 2; }
-	$(PYTHON) -m venv .venv
+	@test -n "$(PYTHON)" || { echo "Python 3.$(OLDEST_PYTHON) to 3.12 is needed: make PYTHON=/path/to/python" >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 
-# `install`, not `sync`, so that a flash-attn built into .venv survives.
-$(READY): pyproject.toml requirements.lock | $(BIN)/uv
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --target .venv/embeddings -r tests/embeddings.lock
+# A flash-attn that was built into the environment survives an update.
+# A change of stack removes all that its lock lacks, since two releases of CUDA share files and flash-attn fits one torch.
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps
+$(READY): pyproject.toml $(LOCK) | $(BIN)/uv
+	@$(BIN)/python -c '$(SUPPORTED)' || { echo "The $(STACK) stack needs Python 3.$(OLDEST_PYTHON) to 3.12. Delete $(VENV), and run this again." >&2; exit 2; }
+	rm -f $(VENV)/.installed*
+	$(INSTALL) $(if $(filter-out $(INSTALLED),$(STACK)),--exact) -r $(LOCK) -e .
+	$(INSTALL) --target $(VENV)/embeddings -r tests/embeddings.lock
+	echo $(STACK) > $(VENV)/.stack
 	touch $@
 
 demo: $(READY)
@@ -35,20 +54,30 @@ lint: $(READY)
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
 
-# The model and its exports on a stack that Composer does not allow, in an environment without this package.
+# The compiled GPU path, on a mock CUDA driver. It needs gcc and no GPU.
+test-cuda: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal tests/cuda -m "compiled or not compiled"
+
+# The whole suite on the latest stack, in an environment of its own.
+test-latest:
+	$(MAKE) install VENV=$(VENV)/latest STACK=latest
+	$(VENV)/latest/bin/pytest -n 3 --dist worksteal
+
+# The model and its exports under transformers 5, in an environment without this package.
 test-transformers5: $(READY)
-	$(PYTHON) -m venv .venv/transformers5
-	.venv/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers pytest
-	PYTHONPATH=src .venv/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
-	OTHER_PYTHON=$(CURDIR)/.venv/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
+	$(PYTHON) -m venv $(VENV)/transformers5
+	$(VENV)/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers pytest
+	PYTHONPATH=src $(VENV)/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
+	OTHER_PYTHON=$(abspath $(VENV))/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
 
 # device=tpu on XLA's CPU runtime. torch-xla is installed apart, since Composer imports it whenever it is there.
 test-tpu: $(READY)
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target .venv/xla torch-xla==2.7.0
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $(VENV)/xla torch-xla==2.7.0
 	LD_LIBRARY_PATH=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
-		PYTHONPATH=$(CURDIR)/.venv/xla PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2 $(BIN)/pytest tests/tpu/test_tpu.py
+		PYTHONPATH=$(abspath $(VENV))/xla PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2 $(BIN)/pytest tests/tpu/test_tpu.py
 
-COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.10 --no-header --no-annotate --quiet
+COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --no-header --no-annotate --quiet --group dev
 lock: | $(BIN)/uv
-	$(COMPILE) --group dev -o requirements.lock
-	$(COMPILE) --group dev --group embeddings -c requirements.lock | grep -vxFf requirements.lock > tests/embeddings.lock
+	$(COMPILE) --python-version 3.10 -o requirements.lock
+	$(COMPILE) --python-version 3.10 --group embeddings -c requirements.lock | grep -vxFf requirements.lock > tests/embeddings.lock
+	$(COMPILE) --python-version 3.11 --override requirements-latest.in -o requirements-latest.lock
