@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import CONFIG_MAPPING, PretrainedConfig
-from transformers.modeling_utils import no_init_weights
 
 from bert_recipes.checkpoints.architectures import HEADS, Head, longest_input, operate
 from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, read_checkpoint
+from bert_recipes.checkpoints.versions import IN_FP32, no_init_weights
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.schema import DEFAULT_TOKENIZER
 from bert_recipes.console import notice
@@ -177,7 +176,7 @@ def restore(location: str, tokenizer_name: str | None = None) -> Trained:
                 model = head.mosaic(config)
             else:
                 attention = "eager" if checkpoint.surgery else None
-                model = head.auto.from_config(config, attn_implementation=attention, torch_dtype=torch.float32)
+                model = head.auto.from_config(config, attn_implementation=attention, **IN_FP32)
     except (ValueError, TypeError) as error:
         raise UserError(f"The model in {checkpoint.path} cannot be built: {first_line(error)}.") from None
     model.tie_weights()

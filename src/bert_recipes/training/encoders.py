@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, Pretrained
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from bert_recipes.checkpoints.architectures import Head, first_position, longest_input, operate
+from bert_recipes.checkpoints.versions import IN_FP32
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Run
 from bert_recipes.console import notice
@@ -138,7 +139,7 @@ def baseline_attention(recipe: Run, config: PretrainedConfig) -> tuple[str, str]
 
 def _load_or_initialise(recipe: Run, config: PretrainedConfig, head: Head, pretrained: bool) -> Any:
     attention = baseline_attention(recipe, config)[0]
-    options = {"attn_implementation": attention, "torch_dtype": torch.float32, "trust_remote_code": False}
+    options = {"attn_implementation": attention, "trust_remote_code": False, **IN_FP32}
     if not pretrained:
         try:
             return head.auto.from_config(config, **options)
