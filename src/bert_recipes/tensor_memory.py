@@ -12,11 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bert_recipes.model.products import USE_ONEDNN
+from bert_recipes.model.products import NATIVE_BF16, USE_ONEDNN
 
 HEAP_OVER_TENSORS = 1.7  # A CPU's heap cannot reuse every freed block. `benchmark plan` checks this.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_ONEDNN_KERNELS = 24 if USE_ONEDNN else 4  # Otherwise it serves only GELU.
+# A step's shapes. In bf16 oneDNN has all products, in fp32 on AMD's CPUs most of them, and otherwise only GELU.
+_ONEDNN_KERNELS = 64 if NATIVE_BF16 else 24 if USE_ONEDNN else 4
 
 
 def keep_freed_memory() -> None:

@@ -6,6 +6,7 @@ from host integers, so nothing waits for the device. Each block then calls `atte
 `-slope * distance`.
 """
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -20,6 +21,7 @@ Attend = Callable[[Tensor, float], Tensor]
 Backend = Callable[[Sequence[int], Tensor], Attend]
 
 FLEX_BLOCK = 128
+_HIDDEN = -3e4  # The bias of a padding key. It is finite in fp16.
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -37,6 +39,10 @@ def _bias(length: int, slopes: Tensor) -> Tensor:
     """(1, heads, length, length). A shorter sequence uses its top left corner."""
     position = torch.arange(length, device=slopes.device)
     return -slopes.view(1, -1, 1, 1) * (position[:, None] - position).abs()
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if x.is_cpu or x.is_cuda else contextlib.nullcontext()
 
 
 def _heads_first(qkv: Tensor) -> list[Tensor]:
@@ -67,40 +73,41 @@ def flash(lengths: Sequence[int], slopes: Tensor) -> Attend:
 
 
 def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """One call for each run of equally long sequences, with no padding at all."""
+    """One call for each run of equally long sequences, with no padding at all.
+
+    A CPU takes bf16 inputs in fp32, since its kernel's backward pass is slower in bf16.
+    """
     runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
     bias = _bias(max(lengths), slopes)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        contexts = []
-        for (length, count), run in zip(runs, qkv.split([length * count for length, count in runs]), strict=True):
+        contexts, exact = [], qkv.float() if qkv.is_cpu and qkv.dtype == torch.bfloat16 else qkv
+        for (length, count), run in zip(runs, exact.split([length * count for length, count in runs]), strict=True):
             q, k, v = _heads_first(run.unflatten(0, (count, length)))
-            context = F.scaled_dot_product_attention(q, k, v, bias[:, :, :length, :length].to(q.dtype), dropout)
+            with _without_autocast(qkv):
+                context = F.scaled_dot_product_attention(q, k, v, bias[:, :, :length, :length].to(q.dtype), dropout)
             contexts.append(context.transpose(1, 2).flatten(0, 1))
-        return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
+        return (contexts[0] if len(contexts) == 1 else torch.cat(contexts)).to(qkv.dtype)
 
     return attend
 
 
 def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """One call on a padded grid.
-
-    Masking the padding through the bias would need a bias per sequence. Instead q and k get extra channels whose
-    product is 0 for a real key and hugely negative for padding, so all sequences share one bias.
-    """
+    """One call on a padded grid. Each row has its own bias, which also hides the row's padding."""
     rows, longest = len(lengths), -(-max(lengths) // 8) * 8  # Fused kernels want multiples of 8.
+    real = torch.arange(longest) < torch.tensor(lengths)[:, None]
     slots = to_device(torch.cat([torch.arange(n) + row * longest for row, n in enumerate(lengths)]), slopes.device)
-    bias = _bias(longest, slopes)
+
+    @functools.cache
+    def bias(dtype: torch.dtype) -> Tensor:
+        """(rows, heads, longest, longest), which all blocks share."""
+        return torch.where(to_device(real, slopes.device)[:, None, None], _bias(longest, slopes).to(dtype), _HIDDEN)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        _, _, heads, size = qkv.shape
-        grid = qkv.new_zeros(rows * longest, 3, heads, size + 8)
-        grid[:, 1, :, size] = -1024
-        tokens = F.pad(qkv, (0, 8))
-        tokens[:, 0, :, size] = 64
-        q, k, v = _heads_first(grid.index_copy(0, slots, tokens).unflatten(0, (rows, longest)))
-        context = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout, scale=float(size) ** -0.5)
-        return context[..., :size].transpose(1, 2).flatten(0, 1).index_select(0, slots)
+        grid = qkv.new_zeros(rows * longest, *qkv.shape[1:]).index_copy_(0, slots, qkv)
+        q, k, v = _heads_first(grid.unflatten(0, (rows, longest)))
+        context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
+        return context.transpose(1, 2).flatten(0, 1).index_select(0, slots)
 
     return attend
 
@@ -114,7 +121,7 @@ def on_grid(real: Tensor, slopes: Tensor) -> Attend:
     """For tokens that still have their padding, where `real` is (rows, length). No shape depends on a value."""
     position = real.to(slopes.dtype).cumsum(1)
     distance = (position[:, :, None] - position[:, None]).abs()
-    bias = (-slopes[:, None, None] * distance[:, None]).masked_fill(~real[:, None, None], -3e4)
+    bias = (-slopes[:, None, None] * distance[:, None]).masked_fill(~real[:, None, None], _HIDDEN)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         q, k, v = _heads_first(qkv.reshape(real.shape[0], real.shape[1], 3, qkv.shape[2], qkv.shape[3]))
@@ -147,26 +154,43 @@ def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:
     )
 
 
-@functools.cache
-def _compiled_flex() -> Any:
+def with_any_rows(x: Tensor) -> Tensor:
+    """The same tensor, marked so that one compiled graph serves any number of rows, and no other size varies.
+
+    It is no view any more, since a view would tie the graph to the shape of the tensor that it is a view of.
+    """
+    x = torch.ops.aten._unsafe_view(x.contiguous(), x.shape)
+    torch._dynamo.mark_dynamic(x, 0)
+    torch._dynamo.mark_static(x, [*range(1, x.ndim)])
+    return x
+
+
+def _flex_kernel(qkv: Tensor, slopes: Tensor, mask: Any) -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention
-
-    return torch.compile(flex_attention, dynamic=True)
-
-
-def flex(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """All tokens as one long sequence, with a mask at the boundaries. On a CPU it is slow, and serves for tests."""
-    from torch.nn.attention.flex_attention import flex_attention
-
-    mask = flex_block_mask(lengths, slopes.device)
 
     def alibi(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score - slopes[head] * (query - key).abs()
 
+    q, k, v = _heads_first(qkv[None])
+    context: Any = flex_attention(q, k, v, score_mod=alibi, block_mask=mask)
+    return context[0].transpose(0, 1)
+
+
+@functools.cache
+def _compiled_flex_kernel() -> Any:
+    return torch.compile(_flex_kernel, dynamic=True, fullgraph=True)
+
+
+def flex(lengths: Sequence[int], slopes: Tensor) -> Attend:
+    """All tokens as one long sequence, with a mask at the boundaries. On a CPU it is slow, and serves for tests."""
+    mask = flex_block_mask(lengths, slopes.device)
+
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        kernel = _compiled_flex() if qkv.is_cuda and not torch.compiler.is_compiling() else flex_attention
-        q, k, v = _heads_first(qkv[None])
-        return kernel(q, k, v, score_mod=alibi, block_mask=mask)[0].transpose(0, 1)
+        with _without_autocast(qkv):  # So that the check and the run share their graphs.
+            if not qkv.is_cuda or torch.compiler.is_compiling():
+                return _flex_kernel(qkv, slopes, mask)
+            torch._dynamo.mark_static(slopes)
+            return _compiled_flex_kernel()(with_any_rows(qkv), slopes, mask)
 
     return attend
 

@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from .attention import BACKENDS, alibi_slopes, textbook
+from .attention import BACKENDS, Backend, alibi_slopes, textbook
 
 # Of the largest value in the reference. A wrong bias or boundary is off by ten times as much.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32 may be TF32 on a GPU.
@@ -61,23 +63,37 @@ def usable_backend(wanted: str, work: Workload) -> str:
     return wanted
 
 
+def relative_error(actual: Tensor, expected: Tensor, order: float = math.inf) -> float:
+    """The norm of the difference over the norm of `expected`. It is worked out on the host, whatever the device."""
+    actual, expected = (tensor.detach().cpu().float().flatten() for tensor in (actual, expected))
+    return float((actual - expected).norm(order) / expected.norm(order))
+
+
+def _attended(backend: Backend, lengths: list[int], qkv: Tensor, upstream: Tensor) -> dict[str, Tensor]:
+    """Calls a back end in both of the ways that a run does, so that compiled ones need no other graph later."""
+    attend, qkv = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device)), qkv.clone().requires_grad_()
+    outputs = attend(qkv, 0.0)
+    with torch.no_grad():
+        evaluated = attend(qkv.detach(), 0.0)
+    (gradients,) = torch.autograd.grad(outputs, qkv, upstream)
+    return {"outputs": outputs, "gradients": gradients, "outputs in evaluation": evaluated}
+
+
 def malfunction(name: str, work: Workload) -> str | None:
     """What goes wrong when a back end's outputs and gradients are compared with the textbook's, if anything."""
-    slopes, generator = alibi_slopes(work.heads, work.device), torch.Generator().manual_seed(0)
-    for lengths in ([150, 70, 33, 3], [130, 130, 90, 1]):  # Two shapes, as compiled kernels must follow a change.
-        shape = (sum(lengths), 4, work.heads, work.head_size)
-        values = torch.randn(shape, generator=generator).to(work.device, work.dtype).float()
-        qkv, upstream = values[:, :3].clone().requires_grad_(), values[:, 3]
-        expected = textbook(lengths, slopes)(qkv, 0.0)
+    generator = torch.Generator().manual_seed(0)
+    for lengths in ([150, 70, 33, 3], [130, 130, 123, 1]):  # Two shapes, as compiled kernels must follow a change.
+        values = torch.randn(sum(lengths), 4, work.heads, work.head_size, generator=generator).to(work.dtype)
+        inputs = values[:, :3].contiguous(), values[:, 3].contiguous()
+        expected = _attended(textbook, lengths, *(tensor.float() for tensor in inputs))
         try:
-            actual = BACKENDS[name](lengths, slopes)(qkv.to(work.dtype), 0.0).float()
-            gradients = [torch.autograd.grad(output, qkv, upstream)[0] for output in (actual, expected)]
+            actual = _attended(BACKENDS[name], lengths, *(tensor.to(work.device) for tensor in inputs))
+            errors = {what: relative_error(actual[what], expected[what]) for what in expected}
         except Exception as error:  # Compilers and kernels fail in ways of their own.
             return f"{name} crashed on a test input ({type(error).__name__}: {str(error).strip()[:200]!r})"
-        for what, (ours, theirs) in {"outputs": (actual, expected), "gradients": gradients}.items():
-            error_size = float(((ours - theirs).abs().max() / theirs.abs().max()).detach())
-            if not error_size <= _TOLERANCE[work.dtype]:
-                return f"{name} gives wrong {what} on a test input (off by {error_size:.1%})"
+        for what, size in errors.items():
+            if not size <= _TOLERANCE[work.dtype]:
+                return f"{name} gives wrong {what} on a test input (off by {size:.1%})"
     return None
 
 

@@ -4,7 +4,7 @@
 - The feed-forward layer is a gated linear unit.
 - Padding is removed before the embeddings, and tokens stay flat, (tokens, hidden), to the end.
 - In training, the last block's tail and the head run on the masked positions only.
-- Under autocast, LayerNorm runs in the low precision too.
+- Under autocast on a GPU, LayerNorm runs in the low precision too.
 
 Modules are named so that parameters have the keys of the published checkpoints.
 """
@@ -19,33 +19,36 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling, MaskedLMOutput
 
-from .attention import BACKENDS, Attend, alibi_slopes, on_grid, sdpa_padded
+from .attention import BACKENDS, Attend, alibi_slopes, on_grid, with_any_rows
 from .backends import Workload, usable_backend
 from .configuration import MosaicBertConfig
 from .layouts import Layout, Rows, layout_of
-from .ops import decoder_logits, decoder_loss, dropout, gated_unit
-from .products import project, project_halves
+from .ops import Rate, decoder_logits, decoder_loss, dropout, gated_unit
+from .products import product_dtype, project, project_halves
 
 IGNORED_LABEL = -100
-_BUCKET = 128  # For compiled blocks, token counts are rounded up to a multiple of this.
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+_BUCKET = 128  # For compiled code, token counts are rounded up to a multiple of this.
+_FEWEST_TOKENS = 2 * _BUCKET  # FlexAttention would compile another graph for a single tile.
 
 
 class LowPrecisionLayerNorm(nn.LayerNorm):
-    """Autocast would run LayerNorm in fp32, which doubles its memory traffic."""
+    """Autocast would run LayerNorm in fp32, which doubles its memory traffic.
+
+    On a CPU it does run in fp32. The bf16 kernel there sums its gradients in bf16, and is off by a third on 8,192 rows.
+    """
 
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__(config.hidden_size, eps=config.layer_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        if (low := _autocast_dtype(x)) is None:
-            return super().forward(x)
+        dtype = product_dtype(x)
+        if x.is_cpu and dtype == torch.bfloat16:
+            dtype = self.weight.dtype
+        if dtype == self.weight.dtype:
+            return super().forward(x.to(dtype))
         with torch.autocast(x.device.type, enabled=False):
-            return F.layer_norm(x.to(low), self.normalized_shape, self.weight.to(low), self.bias.to(low), self.eps)
+            weight, bias = self.weight.to(dtype), self.bias.to(dtype)
+            return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
 
 
 class Embeddings(nn.Module):
@@ -70,16 +73,14 @@ class Attention(nn.Module):
         self.self = nn.ModuleDict({"Wqkv": nn.Linear(width, 3 * width)})
         self.output = nn.ModuleDict({"dense": nn.Linear(width, width), "LayerNorm": LowPrecisionLayerNorm(config)})
 
-    def forward(self, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
-        config = self.config
-        heads = config.num_attention_heads
+    def context(self, x: Tensor, attend: Attend) -> Tensor:
+        """What each token gathers from its sequence: (tokens, hidden)."""
+        config, heads = self.config, self.config.num_attention_heads
         qkv = project(self.self["Wqkv"], x).reshape(-1, 3, heads, config.hidden_size // heads)
-        dropped = config.attention_probs_dropout_prob if self.training else 0.0
-        context = attend(qkv, dropped).flatten(1)  # (tokens, hidden)
-        if positions is not None:
-            x, context = x.index_select(0, positions), context.index_select(0, positions)
-        update = dropout(project(self.output["dense"], context), config.hidden_dropout_prob if self.training else 0.0)
-        return self.output["LayerNorm"](x + update)
+        return attend(qkv, config.attention_probs_dropout_prob if self.training else 0.0).flatten(1)
+
+    def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+        return self.output["LayerNorm"](x + dropout(project(self.output["dense"], context), rate))
 
 
 class GatedMlp(nn.Module):
@@ -88,11 +89,23 @@ class GatedMlp(nn.Module):
         self.gated_layers = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
         self.wo = nn.Linear(config.intermediate_size, config.hidden_size)
         self.layernorm = LowPrecisionLayerNorm(config)
-        self.dropout = config.hidden_dropout_prob
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rate: Rate) -> Tensor:
         gate, value = project_halves(self.gated_layers, x)
-        return self.layernorm(x + project(self.wo, gated_unit(gate, value, self.dropout if self.training else 0.0)))
+        return self.layernorm(x + project(self.wo, gated_unit(gate, value, rate)))
+
+
+Tail = Callable[[Any, Tensor, Tensor, Rate], Tensor]
+
+
+def _tail(block: Any, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+    """All that a block does after attention. It treats each token alone, so one compiled graph serves any batch."""
+    return block.mlp(block.attention(x, context, rate), rate)
+
+
+def _compile_tail() -> Tail:
+    compiled = torch.compile(_tail, fullgraph=True)
+    return lambda block, x, context, rate: compiled(block, with_any_rows(x), with_any_rows(context), rate)
 
 
 class Block(nn.Module):
@@ -101,13 +114,12 @@ class Block(nn.Module):
         self.attention = Attention(config)
         self.mlp = GatedMlp(config)
 
-    def forward(self, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend, positions: Tensor | None, tail: Tail, rate: Rate) -> Tensor:
         """With `positions`, all tokens are attended to, but only those rows are computed further."""
-        return self.mlp(self.attention(x, attend, positions))
-
-
-def _run_block(block: nn.Module, x: Tensor, attend: Attend, positions: Tensor | None) -> Tensor:
-    return block(x, attend, positions)
+        context = self.attention.context(x, attend)
+        if positions is not None:
+            x, context = x.index_select(0, positions), context.index_select(0, positions)
+        return tail(self, x, context, rate)
 
 
 class Encoder(nn.Module):
@@ -118,36 +130,44 @@ class Encoder(nn.Module):
         self.config = config
         self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.gradient_checkpointing = False
-        self.compiled_block: Callable[..., Tensor] | None = None  # One compiled function serves all blocks.
+        self.compiled_tail: Tail | None = None  # One compiled function serves all blocks.
 
-    def _attend(self, x: Tensor, lengths: Rows) -> Attend:
+    def _backend(self, x: Tensor) -> str:
         config, heads = self.config, self.config.num_attention_heads
-        if isinstance(lengths, Tensor):
-            return on_grid(lengths, alibi_slopes(heads, x.device))
         dropped = config.attention_probs_dropout_prob if self.training else 0.0
-        work = Workload(x.device, _autocast_dtype(x) or x.dtype, heads, config.hidden_size // heads, dropped)
-        name = usable_backend(config.attention_backend, work)
-        # A call for each length would be another graph for each batch.
-        backend = sdpa_padded if name == "sdpa" and self.compiled_block else BACKENDS[name]
-        return backend(lengths, alibi_slopes(heads, x.device))
+        work = Workload(x.device, product_dtype(x), heads, config.hidden_size // heads, dropped)
+        return usable_backend(config.attention_backend, work)
+
+    def _dropout_rate(self, x: Tensor) -> Rate:
+        """Gradients in evaluation mode come from the graph that trains, with a rate of 0, so it can be checked."""
+        rate = self.config.hidden_dropout_prob if self.training else 0.0
+        if self.compiled_tail and self.config.hidden_dropout_prob and (self.training or torch.is_grad_enabled()):
+            return torch.full((), rate, dtype=torch.float32, device=x.device)
+        return rate
 
     def forward(
         self, x: Tensor, lengths: Rows, positions: Tensor | None = None, keep_all: bool = False
     ) -> list[Tensor]:
         """The last block's output at `positions`, after the input and every other block's output if `keep_all`."""
         tokens, outputs = x.shape[0], (x if positions is None else positions).shape[0]
-        if self.compiled_block and not isinstance(lengths, Tensor):
-            x, lengths, positions = _bucketed(x, lengths, positions)
-        attend, run, earlier = self._attend(x, lengths), self.compiled_block or _run_block, []
+        slopes, has_filler = alibi_slopes(self.config.num_attention_heads, x.device), False
+        if isinstance(lengths, Tensor):
+            attend = on_grid(lengths, slopes)
+        else:
+            backend = self._backend(x)
+            if has_filler := bool(self.compiled_tail) or (backend == "flex" and x.is_cuda):
+                x, lengths, positions = _bucketed(x, lengths, positions)
+            attend = BACKENDS[backend](lengths, slopes)
+        tail, rate, earlier = self.compiled_tail or _tail, self._dropout_rate(x), []
         for index, block in enumerate(self.layer, 1):
             if keep_all:
-                earlier.append(x[:tokens])
-            arguments = (block, x, attend, positions if index == len(self.layer) else None)
+                earlier.append(x[:tokens] if has_filler else x)
+            arguments = (x, attend, positions if index == len(self.layer) else None, tail, rate)
             if self.gradient_checkpointing and self.training:
-                x = self._gradient_checkpointing_func(run, *arguments)
+                x = self._gradient_checkpointing_func(block.__call__, *arguments)
             else:
-                x = run(*arguments)
-        return [*earlier, x[:outputs] if self.compiled_block else x]
+                x = block(*arguments)
+        return [*earlier, x[:outputs] if has_filler else x]
 
 
 def _bucketed(x: Tensor, lengths: Sequence[int], positions: Tensor | None) -> tuple[Tensor, list[int], Tensor | None]:
@@ -155,7 +175,7 @@ def _bucketed(x: Tensor, lengths: Sequence[int], positions: Tensor | None) -> tu
 
     Shapes are then few, suit the kernels' tiles, and are never 0 or 1, for which the compiler makes special graphs.
     """
-    filler, longest = -len(x) % _BUCKET, max(lengths)
+    filler, longest = max(-len(x) % _BUCKET, _FEWEST_TOKENS - len(x)), max(lengths)
     whole, rest = divmod(filler, longest)
     if positions is not None:
         positions = F.pad(positions, (0, -len(positions) % _BUCKET if len(positions) else _BUCKET))
@@ -178,8 +198,7 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
 
     def _compile_blocks(self, enabled: bool) -> None:
         """Parameters and their names stay as they are."""
-        compiled = torch.compile(_run_block, dynamic=True, fullgraph=True) if enabled else None
-        self.base_model.encoder.compiled_block = compiled
+        self.base_model.encoder.compiled_tail = _compile_tail() if enabled else None
 
     def _states_at(self, input_ids: Tensor, rows: Rows, positions: Tensor, types: Tensor | None = None) -> Tensor:
         """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
@@ -263,8 +282,12 @@ class MaskedLMHead(nn.Module):
         self.activation = ACT2FN[config.hidden_act]
         self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
 
+    def _dense(self, states: Tensor) -> Tensor:
+        layer = self.transform["dense"]
+        return project(layer, states) if product_dtype(states) == torch.bfloat16 else layer(states)
+
     def _decoder_inputs(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        states = self.transform["LayerNorm"](self.activation(self.transform["dense"](states)))
+        states = self.transform["LayerNorm"](self.activation(self._dense(states)))
         return states, self.decoder.weight, self.decoder.bias
 
     @property

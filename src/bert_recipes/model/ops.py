@@ -1,4 +1,4 @@
-"""Dropout, the gated unit and the decoder's loss, each with a plain form and a faster one for fp32 on a CPU."""
+"""Dropout, the gated unit and the decoder's loss, each with a plain form and a faster one."""
 
 from typing import Any
 
@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .products import LayerGradient, on_cpu_in_fp32, product
+from .products import LayerGradient, has_cpu_form, is_traced, linear, product, product_dtype
 
-ROWS_PER_CHUNK = 384
+Rate = float | Tensor  # Of dropout. One compiled graph serves every rate that it is given as a tensor.
+
+ROWS_PER_CHUNK = 384  # Of logits, on a CPU in fp32. In bf16 twice as many take the same bytes.
+LOGITS_PER_GPU_CHUNK = 1 << 27
+_FEWEST_GPU_ROWS = 2048  # Each chunk adds to the whole table's gradient, which fewer rows would not repay.
 
 
-def _keep_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
-    """A mask of zeros and ones, and the scale that keeps the mean. `p` is rounded to a multiple of 2^-16.
+def _dropout_mask(like: Tensor, p: float) -> Tensor:
+    """Zeros, and the scale that keeps the mean. `p` is rounded to a multiple of 2^-16.
 
     PyTorch's CPU dropout draws a random double per element on one thread. Cutting each 64-bit draw into four
     16-bit words is several times faster.
@@ -20,16 +24,16 @@ def _keep_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
     dropped = min(round(p * 65536), 65535)
     draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     words = draws.view(torch.int16)[: like.numel()].view(like.shape)
-    return torch.ge(words, dropped - 32768, out=torch.empty_like(words)), 65536 / (65536 - dropped)
+    keep = torch.ge(words, dropped - 32768, out=torch.empty_like(words))
+    return keep.to(like.dtype).mul_(65536 / (65536 - dropped))
 
 
-def dropout(x: Tensor, p: float) -> Tensor:
+def dropout(x: Tensor, p: Rate) -> Tensor:
+    if isinstance(p, Tensor):
+        return (x.float() * (torch.rand_like(x, dtype=torch.float32) >= p) / (1 - p)).to(x.dtype)
     if p == 0:
         return x
-    if not on_cpu_in_fp32(x):
-        return F.dropout(x, p)
-    keep, scale = _keep_mask(x, p)
-    return x * keep.float().mul_(scale)
+    return x * _dropout_mask(x, p) if has_cpu_form(x) else F.dropout(x, p)
 
 
 class _GatedUnit(torch.autograd.Function):
@@ -39,8 +43,7 @@ class _GatedUnit(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, value: Tensor, p: float) -> Tensor:
         active, masked_value = F.gelu(gate), value
         if p > 0:
-            keep, scale = _keep_mask(gate, p)
-            mask = keep.float().mul_(scale)
+            mask = _dropout_mask(gate, p)
             active.mul_(mask)
             masked_value = mask.mul_(value)
         ctx.save_for_backward(gate, active, masked_value)
@@ -55,9 +58,26 @@ class _GatedUnit(torch.autograd.Function):
         return grad_gate, torch.mul(grad, active, out=grad_active), None
 
 
-def gated_unit(gate: Tensor, value: Tensor, p: float) -> Tensor:
+def gated_unit(gate: Tensor, value: Tensor, p: Rate) -> Tensor:
     """Dropout of GELU(gate) times value."""
-    return _GatedUnit.apply(gate, value, p) if on_cpu_in_fp32(gate) else dropout(F.gelu(gate) * value, p)
+    return _GatedUnit.apply(gate, value, p) if has_cpu_form(gate) else dropout(F.gelu(gate) * value, p)
+
+
+def rows_per_chunk(states: Tensor, vocab: int) -> int:
+    if has_cpu_form(states):
+        return ROWS_PER_CHUNK * 4 // states.element_size()
+    return max(LOGITS_PER_GPU_CHUNK // vocab, _FEWEST_GPU_ROWS)
+
+
+def _loss_and_probabilities(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the summed cross-entropy, and the softmax. On a CPU the softmax overwrites the logits."""
+    out = logits if logits.is_cpu else torch.empty_like(logits)
+    if logits.dtype == torch.float32:
+        loss = -torch.log_softmax(logits, 1, out=out).gather(1, targets).sum()
+        return loss, out.exp_()
+    # The kernel works in fp32 and rounds once. In 16 bits, a probability keeps more digits than its logarithm would.
+    least = 2**-24 if logits.dtype == torch.float16 else 2**-126
+    return -torch.softmax(logits, 1, out=out).gather(1, targets).float().clamp(min=least).log().sum(), out
 
 
 class _DecoderLoss(torch.autograd.Function):
@@ -65,22 +85,24 @@ class _DecoderLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-        loss, grad_states, table = states.new_zeros(()), [], LayerGradient()
-        chunks = max(-(-len(states) // ROWS_PER_CHUNK), 1)
+        weight, bias = weight.to(states.dtype), bias.to(states.dtype)
+        loss, grad_states, table = states.new_zeros((), dtype=torch.float32), [], LayerGradient()
+        chunks = max(-(-len(states) // rows_per_chunk(states, len(weight))), 1)
         for chunk, target in zip(states.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
-            logits = product(chunk, weight, bias)
-            loss -= torch.log_softmax(logits, 1, out=logits).gather(1, target).sum()
-            grad = logits.exp_().scatter_add_(1, target, logits.new_full(target.shape, -1))
+            chunk_loss, grad = _loss_and_probabilities(product(chunk, weight, bias), target)
+            loss += chunk_loss
+            grad.scatter_(1, target, grad.gather(1, target) - 1)
             grad_states.append(product(grad, weight.T))
             table.add(chunk, grad)
-            del logits, grad  # Before the next chunk's are made.
+            del grad  # Before the next chunk's is made.
         ctx.save_for_backward(torch.cat(grad_states), *table.of_weight_and_bias())
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved * grad for saved in ctx.saved_tensors), None
+        # In fp32, since `grad` carries fp16's loss scale, which may itself be too large for fp16.
+        return *(saved.float() * grad for saved in ctx.saved_tensors), None
 
 
 def _without_padding_ids(bias: Tensor, vocab: int) -> Tensor:
@@ -92,10 +114,13 @@ def _without_padding_ids(bias: Tensor, vocab: int) -> Tensor:
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """The summed cross-entropy of `states @ weight.T + bias` over the first `vocab` ids."""
-    if on_cpu_in_fp32(states) and torch.is_grad_enabled():
-        return _DecoderLoss.apply(states, weight, _without_padding_ids(bias, vocab), targets)
-    return F.cross_entropy(decoder_logits(states, weight, bias, vocab).float(), targets, reduction="sum")
+    dtype = product_dtype(states)
+    has_fast_form = states.device.type in ("cpu", "cuda") and dtype != torch.float64 and not is_traced()
+    if not (has_fast_form and torch.is_grad_enabled()):
+        return F.cross_entropy(decoder_logits(states, weight, bias, vocab).float(), targets, reduction="sum")
+    with torch.autocast(states.device.type, enabled=False):  # It would make fp32 copies of the logits.
+        return _DecoderLoss.apply(states.to(dtype), weight, _without_padding_ids(bias, vocab), targets)
 
 
 def decoder_logits(states: Tensor, weight: Tensor, bias: Tensor, vocab: int) -> Tensor:
-    return F.linear(states, weight, _without_padding_ids(bias, vocab))
+    return linear(states, weight, _without_padding_ids(bias, vocab))

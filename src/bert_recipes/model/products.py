@@ -1,7 +1,10 @@
-"""Matrix products for training in fp32 on a CPU.
+"""Matrix products for training on a CPU.
 
-PyTorch gives them to MKL, which on AMD's CPUs is a quarter slower than the oneDNN that PyTorch also ships. The choice
-goes by the vendor and not by a timing, so that a machine always rounds the same way.
+PyTorch gives fp32 products to MKL, which on AMD's CPUs is a quarter slower than the oneDNN that PyTorch also ships.
+The choice goes by the vendor and not by a timing, so that a machine always rounds the same way.
+
+Without bf16 instructions, PyTorch's bf16 products are 3 to 50 times slower than its fp32 ones. There they are
+emulated: the same bf16 operands are multiplied in fp32, and the result is rounded to bf16.
 """
 
 from pathlib import Path
@@ -21,15 +24,31 @@ def _is_amd() -> bool:
         return False
 
 
+def _has_native_bf16() -> bool:
+    """oneDNN's own answer is not enough, since it also says yes where it would emulate bf16 with AVX-512."""
+    in_processor = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return in_processor and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 USE_ONEDNN = HAS_ONEDNN and _is_amd()
+NATIVE_BF16 = HAS_ONEDNN and hasattr(torch.cpu, "_is_avx512_bf16_supported") and _has_native_bf16()
 
 
-def on_cpu_in_fp32(x: Tensor) -> bool:
-    """And not being compiled or traced: those want plain operators, and do their own fusing."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def is_traced() -> bool:
+    """Compilers and tracers want plain operators, and do their own fusing."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """Returns the dtype in which a linear layer would multiply `x`: autocast's, or else its own."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def has_cpu_form(x: Tensor) -> bool:
+    """Whether `x` takes the operators that are tuned for a CPU, which exist for fp32 and for bf16."""
+    return not is_traced() and x.device.type == "cpu" and product_dtype(x) in (torch.float32, torch.bfloat16)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,37 +57,57 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 def _suits_onednn(x: Tensor) -> bool:
     watched = _get_current_dispatch_mode() is not None  # PyTorch's FLOP counter would not know oneDNN's operator.
-    return USE_ONEDNN and x.numel() > 0 and not watched
+    return USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not watched
+
+
+def is_emulated(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.bfloat16 and not NATIVE_BF16
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd. `weight` may be a transposed view at no cost, but `x` is then copied."""
+    if is_emulated(x):
+        with torch.autocast("cpu", enabled=False):
+            return product(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
     return (onednn_linear if _suits_onednn(x) else F.linear)(x, weight, bias)
 
 
+def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
+    """`grad.T @ x`. It is not given to oneDNN in fp32, where copying `grad` would cost oneDNN its lead."""
+    if is_emulated(x):
+        with torch.autocast("cpu", enabled=False):
+            return (grad.float().T @ x.float()).bfloat16()
+    return grad.T @ x
+
+
 class LayerGradient:
-    """The gradient of a linear layer with many more outputs than inputs, summed over chunks of rows."""
+    """The gradient of a linear layer with many more outputs than inputs, summed in fp32 over chunks of rows."""
 
     def __init__(self) -> None:
         self._sums: list[Tensor] = []
 
     def add(self, x: Tensor, grad: Tensor) -> None:
-        if _suits_onednn(x):  # Transposed, so that it is the small matrix which oneDNN copies.
-            part = onednn_linear(x.T, grad.T).T
-            weight = self._sums[0].add_(part) if self._sums else part
+        if self._sums and x.dtype == torch.float32 and not _suits_onednn(x):
+            weight = self._sums[0].addmm_(grad.T, x)
         else:
-            weight = self._sums[0].addmm_(grad.T, x) if self._sums else grad.T @ x
-        self._sums = [weight, self._sums[1].add_(grad.sum(0)) if self._sums else grad.sum(0)]
+            # For oneDNN it is transposed, so that it is the small matrix which is copied.
+            part = onednn_linear(x.T, grad.T).T if _suits_onednn(x) else _weight_gradient(x, grad)
+            weight = self._sums[0].add_(part) if self._sums else part.float()
+        bias = grad.sum(0).float()
+        self._sums = [weight, self._sums[1].add_(bias) if self._sums else bias]
 
     def of_weight_and_bias(self) -> list[Tensor]:
         return [part.contiguous() for part in self._sums]
 
 
 class _Linear(torch.autograd.Function):
+    """Multiplies in the dtype of `x`. Autograd casts each gradient back to the dtype of its parameter."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        weight = weight.to(x.dtype)
         ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+        return product(x, weight, None if bias is None else bias.to(x.dtype))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -77,26 +116,39 @@ class _Linear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
             product(grad, weight.T) if for_x else None,
-            grad.T @ x if for_weight else None,  # Here the copy would cost oneDNN its lead.
+            _weight_gradient(x, grad) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, with bf16 emulated on a CPU that lacks it."""
+    if NATIVE_BF16 or not has_cpu_form(x) or product_dtype(x) != torch.bfloat16:
+        return F.linear(x, weight, bias)
+    flat = _Linear.apply(x.bfloat16().reshape(-1, x.shape[-1]), weight, bias)
+    return flat.view(*x.shape[:-1], len(weight))
+
+
 def _may_bypass(layer: nn.Module, x: Tensor) -> bool:
     """Adapters, quantizers and hooks need the layer itself to be called."""
-    if not on_cpu_in_fp32(x) or not layer.training or type(layer) is not nn.Linear:
+    if not has_cpu_form(x) or type(layer) is not nn.Linear:
         return False
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return not any(hooks) and "forward" not in vars(layer)
+    return (layer.training or product_dtype(x) == torch.bfloat16) and not any(hooks) and "forward" not in vars(layer)
 
 
 def project(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)` for flat tokens."""
-    return _Linear.apply(x, layer.weight, layer.bias) if USE_ONEDNN and _may_bypass(layer, x) else layer(x)
+    if not _may_bypass(layer, x):
+        return layer(x)
+    if USE_ONEDNN and product_dtype(x) == torch.float32:
+        return _Linear.apply(x, layer.weight, layer.bias)
+    return linear(x, layer.weight, layer.bias)
 
 
 def project_halves(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
     """`layer(x).chunk(2, dim=1)` for a layer without bias. On a CPU each half is contiguous, which GELU needs."""
     if not _may_bypass(layer, x):
         return layer(x).chunk(2, dim=1)
-    return tuple(_Linear.apply(x, half, None) for half in layer.weight.chunk(2))
+    x = x.to(product_dtype(x))
+    return tuple(_Linear.apply(x, half, None) for half in layer.weight.to(x.dtype).chunk(2))

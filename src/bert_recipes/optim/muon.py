@@ -4,7 +4,7 @@ Every rank computes the same update from the same averaged gradient, so nothing 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,14 +18,18 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ADAMW_RMS = 0.2  # About the size of an AdamW update. Scaled to it, Muon shares AdamW's learning rate.
 # These weights are several matrices stacked, and each is orthogonalised by itself.
 _STACKED = {"Wqkv.weight": 3, "gated_layers.weight": 2, "mlp.Wi.weight": 2}
+# Matrices of one shape are orthogonalised together, up to this many elements. A GPU wants few calls.
+# A CPU wants what fits in its cache.
+_ELEMENTS_PER_STACK = {"cuda": 1 << 27}
+_ELEMENTS_PER_STACK_ELSEWHERE = 1 << 20
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, in_bf16: bool = False) -> Tensor:
     """(count, rows, columns), with every singular value moved close to 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-12)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+    if in_bf16 or (x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)):
         x = x.bfloat16()
     a, b, c = _QUINTIC
     for _ in range(_NEWTON_SCHULZ_STEPS):
@@ -34,8 +38,17 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype)
 
 
+def _wide(tensor: Tensor, count: int) -> Tensor:
+    """A view of a weight as (count, rows, columns), with no more rows than columns."""
+    matrices = tensor.unflatten(0, (count, -1))
+    return matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
+
+
 class Muon(torch.optim.Optimizer):
-    """`weight_decay` means what it does for `FusedDecoupledAdamW`. `betas` and `eps` are for the AdamW part."""
+    """`weight_decay` means what it does for `FusedDecoupledAdamW`. `betas` and `eps` are for the AdamW part.
+
+    A GPU that has bf16 orthogonalises in it. With `in_bf16`, any device does.
+    """
 
     def __init__(
         self,
@@ -45,8 +58,10 @@ class Muon(torch.optim.Optimizer):
         eps: float,
         weight_decay: float,
         decay_vectors: bool = True,
+        in_bf16: bool = False,
     ) -> None:
-        self._stacked = {
+        self._in_bf16 = in_bf16
+        self._stacked: dict[Tensor, int] = {
             parameter: next((count for end, count in _STACKED.items() if name.endswith(end)), 1)
             for name, parameter in model.named_parameters()
             if parameter.ndim == 2 and re.search(r"\.\d+\.", name) and "embedding" not in name
@@ -68,18 +83,35 @@ class Muon(torch.optim.Optimizer):
         norms = {"moment": self.state[param]["momentum"].norm(), "param": param.detach().norm()}
         return metrics | {f"l2_norm/{kind}/{name}": norm for kind, norm in norms.items()}
 
+    def _stacks(self) -> Iterator[list[Tensor]]:
+        """The weights that have a gradient, in groups whose matrices have one shape."""
+        by_shape: dict[torch.Size, list[Tensor]] = {}
+        for weight, count in self._stacked.items():
+            if weight.grad is not None:
+                by_shape.setdefault(_wide(weight, count).shape[1:], []).append(weight)
+        for weights in by_shape.values():
+            most = _ELEMENTS_PER_STACK.get(weights[0].device.type, _ELEMENTS_PER_STACK_ELSEWHERE)
+            size = max(most // max(weight.numel() for weight in weights), 1)
+            yield from (weights[first : first + size] for first in range(0, len(weights), size))
+
+    @torch.no_grad()
+    def _update(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        grads: list[Any] = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        counts = [self._stacked[weight] for weight in weights]
+        torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+        nesterov = [*map(_wide, torch._foreach_lerp(grads, momenta, MOMENTUM), counts)]
+        updates = orthogonalise(torch.cat(nesterov) if len(weights) > 1 else nesterov[0], self._in_bf16)
+        scale = _ADAMW_RMS * updates.shape[2] ** 0.5
+        torch._foreach_mul_(weights, 1 - lr * weight_decay)
+        for weight, count, update in zip(weights, counts, updates.split(counts), strict=True):
+            _wide(weight, count).add_(update, alpha=-lr * scale)
+
     def step(self, closure: Callable[[], float] | None = None) -> Any:
-        loss = self._adamw.step(closure)
-        group = self.param_groups[-1]
-        with torch.no_grad():
-            for parameter, count in self._stacked.items():
-                if (grad := parameter.grad) is None:
-                    continue
-                state = self.state[parameter]
-                if not state:
-                    state["momentum"] = torch.zeros_like(parameter)
-                nesterov = grad.lerp(state["momentum"].lerp_(grad, 1 - MOMENTUM), MOMENTUM).unflatten(0, (count, -1))
-                scale = _ADAMW_RMS * max(nesterov.shape[1:]) ** 0.5
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.add_(orthogonalise(nesterov).flatten(0, 1), alpha=-group["lr"] * scale)
+        loss, group = self._adamw.step(closure), self.param_groups[-1]
+        for weights in self._stacks():
+            self._update(weights, group["lr"], group["weight_decay"])
         return loss
