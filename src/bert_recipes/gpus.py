@@ -9,6 +9,7 @@ class Gpu:
     tflops: float  # Dense 16-bit products that sum in fp32, by the maker's figures.
     fp32_tflops: float  # With TF32 where there is that, as Composer switches it on.
     has_bf16: bool = True
+    needs_latest_stack: bool = False  # The locked torch has no kernels for it.
 
     def peak(self, precision: str) -> float:
         return 1e12 * (self.fp32_tflops if precision == "fp32" else self.tflops)
@@ -25,6 +26,8 @@ GPUS = {
     "a100-80gb": Gpu(80, 312, 156),
     "h100": Gpu(79, 989, 495),  # SXM
     "h200": Gpu(140, 989, 495),
+    "rtx-5090": Gpu(31, 209.5, 104.8, needs_latest_stack=True),
+    "b200": Gpu(178, 2250, 1125, needs_latest_stack=True),  # HGX
 }
 _OTHER_NAMES = {
     "v100": "v100-16gb",
@@ -32,6 +35,8 @@ _OTHER_NAMES = {
     "h100-80gb": "h100",
     "rtx4090": "rtx-4090",
     "4090": "rtx-4090",
+    "rtx5090": "rtx-5090",
+    "5090": "rtx-5090",
 }
 
 

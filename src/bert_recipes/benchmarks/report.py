@@ -50,6 +50,10 @@ def print_report(rows: Sequence[Row], device: torch.device, as_json: bool) -> No
         print(json.dumps({"hardware": machine(device), "results": rows}, indent=2))
         return
     print(", ".join(f"{name}: {value}" for name, value in machine(device).items()))
+    print_table(rows)
+
+
+def print_table(rows: Sequence[Row]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     table = [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(len(line[index]) for line in table) for index in range(len(columns))]

@@ -3,7 +3,6 @@
 It needs only torch and transformers: `PYTHONPATH=src python -m bert_recipes.cli.benchmark step`.
 """
 
-import contextlib
 import sys
 import time
 from collections.abc import Callable
@@ -21,8 +20,10 @@ from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.model.attention import to_device
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.model.products import HAS_ONEDNN, onednn_linear
+from bert_recipes.model.products import HAS_ONEDNN, is_emulated, onednn_linear, product
 from bert_recipes.tensor_memory import PeakTracker, keep_freed_memory
+from bert_recipes.training.cards import prepare_gpu
+from bert_recipes.training.precision import DTYPES, adapt_to_cpu_bf16, autocast, automatic_precision
 
 VOCAB = 30522
 MASK_RATE = 0.3
@@ -86,9 +87,7 @@ class Peer:
         return self.model._head.loss(self.model._states_at(ids, real.sum(1).tolist(), positions), targets)
 
     def _backward(self, batch: dict[str, Tensor]) -> None:
-        with (
-            torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else contextlib.nullcontext()
-        ):
+        with autocast(self._device, self._dtype):
             loss = self._loss(batch)
         self._scaler.scale(loss).backward()
 
@@ -118,17 +117,24 @@ class Peer:
 
 
 def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Each with the dropout of its own recipe."""
+    """Each with the dropout of its own recipe. On a GPU, the blocks of each are compiled."""
     work = Workload(device, dtype, case.width // HEAD_SIZE, HEAD_SIZE, 0.0)
     backend, reason = verified_backend("auto", work, notice)
     print(f"{case}: {dtype}, attention {backend} ({reason})", file=sys.stderr)
     ours = MosaicBertForMaskedLM(MosaicBertConfig.for_vocabulary(VOCAB, **case.sizes, attention_backend=backend))
-    ours._compile_blocks(device.type == "cuda")
     bert = transformers.BertConfig(**case.sizes, max_position_embeddings=max(case.length, 512))
     special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
     modern = transformers.ModernBertConfig(**case.sizes, **special, vocab_size=VOCAB, sparse_prediction=True)
     build = transformers.AutoModelForMaskedLM.from_config
-    return {"mosaic_bert": ours, "stock_bert": build(bert, attn_implementation="sdpa"), "modernbert": build(modern)}
+    stock_bert, modernbert = build(bert, attn_implementation="sdpa"), build(modern)
+    if device.type == "cuda":
+        ours._compile_blocks(True)
+        for block in (*stock_bert.bert.encoder.layer, *modernbert.model.layers):
+            block.compile(dynamic=True)
+    elif dtype == torch.bfloat16:
+        adapt_to_cpu_bf16(stock_bert)
+        adapt_to_cpu_bf16(modernbert)
+    return {"mosaic_bert": ours, "stock_bert": stock_bert, "modernbert": modernbert}
 
 
 def _seconds(device: torch.device, work: Callable[..., object], *arguments: Any) -> float:
@@ -151,18 +157,25 @@ def matrix_peaks(device: torch.device, dtype: torch.dtype) -> tuple[float, float
     def speed(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> float:
         return 2 * side**3 * repeats / _seconds(device, lambda: [multiply(x, y).shape for _ in range(repeats)])
 
+    if is_emulated(a):  # PyTorch's own would take minutes, and no peer uses it.
+        return speed(product, a, b), speed(product, a, b)
     plain = max(speed(partial(torch.mm, out=out), *pair) for pair in ((a, b), (a.T, b), (a, b.T)))
     return plain, max(plain, speed(onednn_linear, a, b) if device.type == "cpu" and HAS_ONEDNN else 0)
 
 
-def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
-    dtype, steps = torch.float32, 1
-    if device.type == "cuda":
-        dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-        steps = _GPU_STEPS_PER_ROUND
-    # The trainer's two settings for its process. Here they help the peers as well.
+def prepare_process(device: torch.device) -> None:
+    """The trainer's settings. Here they help the peers as well."""
     torch.set_flush_denormal(True)
     keep_freed_memory()
+    torch._dynamo.config.recompile_limit = 64  # Beyond the limit, a peer's block would run uncompiled.
+    if device.type == "cuda":
+        prepare_gpu(device)
+
+
+def measure(case: Case, device: torch.device, rounds: int, precision: str = "auto") -> list[Row]:
+    precision = automatic_precision(device)[0] if precision == "auto" else precision
+    dtype, steps = DTYPES[precision], _GPU_STEPS_PER_ROUND if device.type == "cuda" else 1
+    prepare_process(device)
     torch.manual_seed(0)
     peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
     warm_up, *timed = ([make_batch(case, n * steps + i) for i in range(steps)] for n in range(rounds + 1))
@@ -181,6 +194,8 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
             "case": f"{case.layers}x{case.width},{case.length},{case.batch}",
             "rows": "full" if case.full_rows else "c4",
             "model": name,
+            "precision": precision,
+            "compiled": device.type == "cuda",
             "tokens_per_second": spread(speeds[name]),
             "over_stock": ratios(speeds[name], speeds["stock_bert"]),
             "peak_mib": memory[name] / 2**20,

@@ -20,7 +20,7 @@ from torch import Tensor
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line
 
-FORMAT_VERSION = 2  # Version 1 had no fine-tuning, and no `scores`.
+FORMAT_VERSION = 3  # Version 2 had no `precision`. Version 1 also had no fine-tuning, and no `scores`.
 EXPORT_VERSION = 1  # Under `RECORD_KEY` in an export's config.json.
 RECORD_KEY = "bert_recipes"  # Beside Composer's `state` and `rng`.
 _OLD_TORCH_FORMAT = b"\x80\x02\x8a\x0a"  # How files began before torch 1.6. They have no checksums.
@@ -99,6 +99,7 @@ class Record:
     checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
     spared: list[str] = field(default_factory=list)  # Those among them that came before a rise in the loss.
     scores: dict[str, Any] = field(default_factory=dict)  # In a fine-tuning run's best checkpoint: its evaluation.
+    precision: str | None = None  # What the recipe's came to.
 
     @property
     def is_finetuning(self) -> bool:
@@ -144,6 +145,23 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         name = self.record.tokenizer_name if self.record else f"the one in {self.path}"
         return Tokenizer.from_files(name, self.tokenizer_files) if self.tokenizer_files else None
+
+    @property
+    def precision(self) -> str | None:
+        """The precision that the run trained in, if that is known."""
+        if self.record is None:
+            return None
+        if self.record.precision:
+            return self.record.precision
+        # Before format 3, `auto` meant fp32 on a CPU. On a GPU, the class of Composer's loss scaler tells.
+        recipe, scalers = self.record.recipe, self.state.get("scaler", {})
+        if recipe["precision"] != "auto":
+            return recipe["precision"]
+        if recipe["device"] == "tpu":
+            return None
+        if recipe["device"] == "cpu" or not any(scalers.values()):
+            return "fp32"
+        return "amp_fp16" if "GradScaler" in scalers else "amp_bf16"
 
     @property
     def step(self) -> int:

@@ -16,7 +16,7 @@ _PLAN_CASES = ("2x128,128,32", "2x128,512,8", "4x256,128,32", "4x256,512,8")
 _GPU_CASES = ("12x768,128,128", "12x768,512,32")
 # Each benchmark, with its default rounds and the flags that are its own.
 _BENCHMARKS = {
-    "step": (5, ("cases", "full_rows", "device")),
+    "step": (5, ("cases", "full_rows", "device", "precision")),
     "trainer": (20, ("corpus",)),
     "loader": (5, ("corpus",)),
     "resume": (9, ("corpus",)),
@@ -39,6 +39,9 @@ def _parser(prog: str | None) -> Parser:
     )
     add("--full_rows", action="store_true", help="step: rows with no padding, instead of C4's lengths")
     add("--device", choices=["cpu", "gpu"], help="step: the default is a GPU if there is one")
+    add(
+        "--precision", choices=["auto", "fp32", "amp_bf16", "amp_fp16"], help="step: for all peers; the default is auto"
+    )
     add("--corpus", help="trainer, loader, resume and plan: a folder of shards")
     add("--dataset", nargs="+", help="convert: text files or folders")
     add("--tokenizer", help="convert: the default is bert-base-uncased")
@@ -68,7 +71,8 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         from bert_recipes.benchmarks import step
 
         cases = [_sizes(case) for case in args.cases or (_GPU_CASES if device.type == "cuda" else _CPU_CASES)]
-        return [row for sizes in cases for row in step.measure(step.Case(*sizes, args.full_rows), device, rounds)]
+        settings = (device, rounds, args.precision or "auto")
+        return [row for sizes in cases for row in step.measure(step.Case(*sizes, args.full_rows), *settings)]
 
     if args.what == "plan":
         from bert_recipes.benchmarks.plan import measure_plan
@@ -96,14 +100,13 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
         args = _parser(prog).parse_args(argv)
         _check(args)
 
-        import torch
-
         from bert_recipes.benchmarks.report import print_report
+        from bert_recipes.training.cards import usable_device
+        from bert_recipes.training.precision import precisions_of
 
-        if args.device == "gpu" and not torch.cuda.is_available():
-            raise UserError("--device gpu, but PyTorch sees no CUDA device. Check the driver, or leave it out.")
-        on_gpu = args.what == "step" and args.device != "cpu" and torch.cuda.is_available()
-        device = torch.device("cuda" if on_gpu else "cpu")
+        device = usable_device(args.device if args.what == "step" else "cpu")
+        if args.precision not in (None, "auto", *precisions_of(device)):
+            raise UserError(f"This device has no {args.precision}. Pass --precision auto.")
         with contextlib.redirect_stdout(sys.stderr):  # Only the report goes to stdout.
             rows = _measure(args, device, args.rounds or _BENCHMARKS[args.what][0])
         print_report(rows, device, args.json)

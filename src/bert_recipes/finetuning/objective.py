@@ -58,13 +58,13 @@ class Classifier(Objective):
         targets = self._to_device(self._targets[batch.labels[batch.positions]])
         return sequence_loss(logits, targets, PROBLEM_TYPES.get(self._labels.problem, "single_label_classification"))
 
-    def forward(self, batch: Batch) -> Tensor:
+    def _loss(self, batch: Batch) -> Tensor:
         return self._mean_loss(self.logits(batch), batch)
 
-    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
+    def _scores(self, batch: Batch) -> dict[str, Tensor]:
         logits, problem = self.logits(batch).float(), self._labels.problem
         predicted = logits if problem == "regression" else logits > 0 if problem == "multi_label" else logits.argmax(1)
-        indices = self._to_device(np.asarray(batch.labels[batch.positions]))
+        indices = torch.from_numpy(np.asarray(batch.labels[batch.positions]))  # The metrics select on the host.
         return {"loss": self._mean_loss(logits, batch) * batch.masked, "indices": indices, "predicted": predicted}
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:

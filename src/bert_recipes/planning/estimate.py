@@ -81,6 +81,9 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
     if passes and passes > _MANY_PASSES and isinstance(recipe, Recipe):
         warnings.append(f"The run makes {passes:,.0f} passes over the corpus. Add text, or lower max_duration.")
         notice(warnings[-1])
+    if gpu and gpu.needs_latest_stack:
+        warnings.append("The locked torch has no kernels for this card. Where it runs, use `make install-latest`.")
+        notice(warnings[-1])
     if rehearsal.has_data:
         data = f"Rows are as full as the {read:,} that were read."
     else:

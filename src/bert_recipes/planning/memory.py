@@ -57,12 +57,8 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
         yield
 
 
-def _in_16_bits(precision: str) -> Any:
-    return torch.autocast("cpu", torch.bfloat16, enabled=precision != "fp32")
-
-
 def _trial(rehearsal: Rehearsal, gpu: Gpu | None, batch: Batch) -> PeakTracker:
-    step = functools.partial(trial_step, rehearsal.objective, rehearsal.plan.hardware.precision, batch, _in_16_bits)
+    step = functools.partial(trial_step, rehearsal.objective, rehearsal.plan.hardware.precision, batch)
     with _gpu_kernels(gpu) if gpu else contextlib.nullcontext():
         return on_fake_tensors(step)
 

@@ -24,7 +24,7 @@ from bert_recipes.training.assembly import build_objective
 from bert_recipes.training.components import build_optimizer
 from bert_recipes.training.encoders import baseline_attention
 from bert_recipes.training.flops import Flops
-from bert_recipes.training.hardware import Hardware, gpu_precision
+from bert_recipes.training.hardware import gpu_hardware, settle_precision
 from bert_recipes.training.memory import resident_memory
 from bert_recipes.training.models import stated_tokenizer
 from bert_recipes.training.objective import Objective
@@ -91,8 +91,9 @@ def _plan_for(job: Job, gpu: Gpu) -> Plan:
     recipe = job.recipe
     if recipe.device not in (None, "gpu"):
         raise UserError(f"The recipe has device={recipe.device}, so it would not use that GPU. Pass device=gpu.")
-    hardware = Hardware(torch.device("cpu"), *gpu_precision(recipe, gpu.has_bf16))
+    hardware = gpu_hardware(recipe, torch.device("cpu"), gpu.has_bf16)
     start, tokenizer, config = check_model(job)
+    hardware = settle_precision(recipe, hardware, start.resumed)
     try:
         check_machine(recipe, start)
     except UserError as error:
@@ -153,7 +154,11 @@ def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int) -> Rehear
     batches = [dataset.batch(Request(ids[first : first + rows], 0, 1)) for first in range(0, len(ids), rows)]
     process_bytes = resident_memory()
     objective, flops = build_objective(plan)
-    optimizer = build_optimizer(recipe, objective)
+    if gpu and plan.hardware.precision != "fp32":
+        objective.compute_on_cpu_in(torch.float16)  # A CPU has no tuned forms for fp16, so it takes a GPU's.
+    elif plan.hardware.is_cpu_bf16:
+        objective.compute_on_cpu_in(torch.bfloat16)
+    optimizer = build_optimizer(recipe, objective, plan.hardware)
     if start.checkpoint and start.mode != "weights":  # Only to check them.
         load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
         optimizer.state.clear()

@@ -40,7 +40,9 @@ from bert_recipes.training.xla import Programs, StaticMaskedLM
 def build_trainer(plan: Plan) -> Trainer:
     recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     objective, flops = build_objective(plan)
-    optimizer = components.build_optimizer(recipe, objective)
+    if plan.hardware.is_cpu_bf16:
+        objective.compute_on_cpu_in(torch.bfloat16)
+    optimizer = components.build_optimizer(recipe, objective, plan.hardware)
     retention = retention_of(plan) if dist.get_global_rank() == 0 else None
     check_disk(plan, objective, optimizer, retention)
     microbatch, eval_microbatch = choose_microbatches(plan, objective)
@@ -86,7 +88,7 @@ def build_trainer(plan: Plan) -> Trainer:
         run_name=recipe.run_name,
         seed=recipe.seed,
         device=plan.hardware.composer_device,
-        precision=plan.hardware.precision,
+        precision=plan.hardware.composer_precision,
     )
     _restore_clock(plan, trainer.state)
     return trainer
@@ -104,7 +106,7 @@ def _sync_strategy(plan: Plan) -> str:
 def build_objective(plan: Plan) -> tuple[Objective, Flops]:
     recipe, config = plan.recipe, plan.config
     reproducibility.seed_all(recipe.seed)
-    model = build_model(recipe, config, plan.job.head, plan.start, plan.hardware.precision)
+    model = build_model(recipe, config, plan.job.head, plan.start, plan.hardware.composer_precision)
     plan.job.load(plan, model)
     if plan.start.checkpoint:
         plan.start.checkpoint.weights.clear()  # The plan lives as long as the run.
@@ -155,6 +157,7 @@ def _record(plan: Plan, microbatch: int) -> Record:
         total_steps=plan.timeline.total_steps,
         run_id=earlier.run_id if earlier else uuid.uuid4().hex[:16],
         threads=threads,
+        precision=plan.hardware.precision,
     )
 
 

@@ -13,6 +13,7 @@ from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Run
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.model import products
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
 from bert_recipes.optim.groups import decay_groups
 from bert_recipes.optim.muon import Muon
@@ -27,7 +28,7 @@ _MONITORS = {
 }
 
 
-def build_optimizer(recipe: Run, model: Module) -> Any:
+def build_optimizer(recipe: Run, model: Module, hardware: Hardware | None = None) -> Any:
     settings, decay_vectors = recipe.optimizer, bool(recipe.optimizer.decay_biases_and_norms)
     options = (settings.lr, settings.betas, settings.eps)
     if settings.name == "lamb":
@@ -35,7 +36,8 @@ def build_optimizer(recipe: Run, model: Module) -> Any:
 
         return Lamb(decay_groups(model.parameters(), settings.weight_decay, decay_vectors), *options)
     if settings.name == "muon":
-        return Muon(model, *options, settings.weight_decay, decay_vectors)
+        in_bf16 = hardware is not None and hardware.is_cpu_bf16 and products.NATIVE_BF16
+        return Muon(model, *options, settings.weight_decay, decay_vectors, in_bf16)
     return FusedDecoupledAdamW(model.parameters(), *options, settings.weight_decay, decay_vectors)
 
 

@@ -83,7 +83,9 @@ def build_encoder(recipe: Run, config: PretrainedConfig, head: Head, pretrained:
     model = _load_or_initialise(recipe, config, head, pretrained)
     # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
     operate(model, to_plain(recipe.algorithms))
-    if recipe.algorithms.low_precision_layernorm:
+    if recipe.algorithms.low_precision_layernorm and precision == "fp32":
+        notice("algorithms.low_precision_layernorm has no effect: LayerNorm runs in fp32 on a CPU, and under fp32.")
+    elif recipe.algorithms.low_precision_layernorm:
         surgery.apply_low_precision_layernorm(model, Precision(precision))
     return model
 

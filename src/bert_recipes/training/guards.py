@@ -1,5 +1,7 @@
 """Callbacks that end a run early, or warn of it: on divergence, and when a stop has been asked for."""
 
+import math
+
 import torch
 from composer import Callback, Logger, State
 from composer.algorithms.gradient_clipping import apply_gradient_clipping
@@ -17,19 +19,40 @@ from bert_recipes.training.saving import Saver
 
 
 class GradientGuard(Callback):
-    """Measures the gradient, clips it, and drops one that is not finite."""
+    """Measures the gradient, clips it, and drops one that is not finite.
+
+    It comes before the saver. Reading the norm waits for the other ranks' gradients, so if one of them is gone, the
+    step stops here, where the weights can still be rescued.
+    """
 
     def __init__(self, clipping: GradientClipping | None) -> None:
         self._clipping = clipping
-        self.norm, self.is_finite = torch.zeros(()), True
+        self.norm = 0.0
+        self.loss_scale: float | None = None  # Under fp16 only.
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.norm)
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Loss scaling finds the largest scale by overflowing now and then. At a scale of 1, it is not the cause."""
+        return not self.is_finite and self.loss_scale is not None and self.loss_scale > 1
+
+    @property
+    def values(self) -> dict[str, float]:
+        scaling = {} if self.loss_scale is None else {"loss_scale": self.loss_scale, "skipped": not self.is_finite}
+        return {"grad_norm": self.norm, **scaling}
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         gradients = [parameter.grad for parameter in state.model.parameters() if parameter.grad is not None]
-        self.norm = torch.nn.utils.get_total_norm(gradients)
+        norm = torch.nn.utils.get_total_norm(gradients)
         if self._clipping:  # Not as Composer's algorithm, which would act before the norm is taken.
             apply_gradient_clipping(state.model, **to_plain(self._clipping), fsdp_enabled=False)
-        if state.precision != Precision.AMP_FP16:  # Loss scaling overflows on purpose, and skips those steps itself.
-            self.is_finite = bool(self.norm.isfinite())
+        if state.precision == Precision.AMP_FP16:  # Both in one read, since each read waits for the device.
+            self.norm, self.loss_scale = torch.stack([norm, state.scaler.scale(torch.ones_like(norm))]).tolist()
+        else:
+            self.norm = float(norm)
         if not self.is_finite:
             state.model.zero_grad(set_to_none=True)  # The optimizer then leaves weights and moments as they are.
 
@@ -39,16 +62,33 @@ class DivergenceGuard(Callback):
 
     def __init__(self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int) -> None:
         self._health, self._gradient, self._saver, self._last_step = health, gradient, saver, last_step
+        self._overflows = 0  # In a row.
 
     def _way_back(self) -> str:
         return self._saver.way_back() if self._saver else "Lower optimizer.lr, or add algorithms.gradient_clipping."
+
+    def _report_overflow(self, step: int) -> None:
+        if step == self._last_step == self._overflows:
+            if self._saver:
+                self._saver.diverged = True
+            raise UserError(
+                "The gradient overflowed fp16 at every step, so no weight was trained. "
+                "Raise max_duration, so that the loss scale has time to settle, or pass precision=fp32."
+            )
+        notice(
+            f"The gradient overflowed fp16 at step {step:,}, so that update is skipped, and the loss scale of "
+            f"{self._gradient.loss_scale:,.0f} is halved. That is usual in the first steps, and once in 2,000 later."
+        )
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if dist.get_global_rank():
             return
         health, step, was_high = self._health, int(state.timestamp.batch), self._health.high_steps
         loss = state.total_loss_dict["loss/train/total"]
-        health.observe(step, loss, self._gradient.is_finite)
+        health.observe(step, loss, self._gradient.is_finite or self._gradient.has_overflowed)
+        self._overflows = self._overflows + 1 if self._gradient.has_overflowed else 0
+        if self._overflows and not health.bad_steps:
+            self._report_overflow(step)
         if health.bad_steps > (1 if step == self._last_step else BAD_STEPS_ALLOWED):
             if self._saver:
                 self._saver.diverged = True

@@ -1,18 +1,27 @@
 """The device, the precision and the cores that a run uses."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from composer.utils import dist
 
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.schema import Loader, Run
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
+from bert_recipes.model import products
 from bert_recipes.tensor_memory import keep_freed_memory
+from bert_recipes.training.cards import check_kernels, count_gpus, prepare_gpu
+from bert_recipes.training.precision import (
+    DTYPES,
+    automatic_gpu_precision,
+    automatic_precision,
+    gpu_precisions,
+    precisions_of,
+)
 from bert_recipes.training.xla import open_xla
 
-_DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 _MOST_WORKERS = 8
 
 
@@ -23,14 +32,24 @@ class Hardware:
     precision_reason: str
     xla_runtime: str = ""
     xla_cores: int = 0
+    precisions: tuple[str, ...] = ("fp32", "amp_bf16")  # All that the device can train in.
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
 
     @property
     def composer_device(self) -> str:
         return {"cuda": "gpu", "xla": "tpu"}.get(self.device.type, "cpu")
+
+    @property
+    def is_cpu_bf16(self) -> bool:
+        return self.device.type == "cpu" and self.precision == "amp_bf16"
+
+    @property
+    def composer_precision(self) -> str:
+        """Composer refuses bf16 on a CPU, so there the objective sets the precision itself."""
+        return "fp32" if self.is_cpu_bf16 else self.precision
 
 
 def cores_per_rank() -> int:
@@ -45,40 +64,52 @@ def _tpu(recipe: Run) -> Hardware:
     if runtime != "TPU":
         notice(f"device=tpu runs on XLA's {runtime} runtime here, and not on a TPU. See PJRT_DEVICE.")
     automatic = ("amp_bf16", "a TPU has bf16") if runtime == "TPU" else ("fp32", f"XLA's {runtime} runtime")
-    return Hardware(
-        device, *(automatic if recipe.precision == "auto" else (recipe.precision, "as asked")), runtime, cores
-    )
+    return Hardware(device, *_asked_or(recipe, automatic), runtime, cores)
 
 
 def choose_hardware(recipe: Run) -> Hardware:
     if recipe.device == "tpu":
         return _tpu(recipe)
-    gpus, ranks = torch.cuda.device_count(), dist.get_local_world_size()
+    gpus, ranks = 0 if recipe.device == "cpu" else count_gpus("device=cpu"), dist.get_local_world_size()
     if recipe.device == "gpu" and not gpus:
         raise UserError("device=gpu, but PyTorch sees no CUDA device. Check the driver, or pass device=cpu.")
-    if recipe.device == "cpu" or not gpus:
-        if recipe.precision not in ("auto", "fp32"):
-            raise UserError(f"precision {recipe.precision} needs a GPU, and this run is on a CPU. Pass precision=fp32.")
-        return Hardware(torch.device("cpu"), "fp32", "the only one that Composer has on a CPU")
-    if not torch.cuda.is_available():
-        raise UserError("There is a GPU, but CUDA does not start on it. Update the NVIDIA driver, or pass device=cpu.")
+    if not gpus:
+        if recipe.precision == "amp_fp16":
+            raise UserError("precision amp_fp16 needs a GPU, and this run is on a CPU. Pass precision=auto.")
+        cpu = torch.device("cpu")
+        return Hardware(cpu, *_asked_or(recipe, automatic_precision(cpu)))
     if ranks > gpus:
         raise UserError(f"{ranks} ranks were started on a machine with {gpus} GPU(s). Launch with -n {gpus}.")
     device = torch.device("cuda", dist.get_local_rank())
-    return Hardware(device, *gpu_precision(recipe, torch.cuda.get_device_capability(device) >= (8, 0)))
+    check_kernels(device)
+    return gpu_hardware(recipe, device, "amp_bf16" in precisions_of(device))
 
 
-def gpu_precision(recipe: Run, has_bf16: bool) -> tuple[str, str]:
-    """And the reason."""
+def _asked_or(recipe: Run, automatic: tuple[str, str]) -> tuple[str, str]:
+    return automatic if recipe.precision == "auto" else (recipe.precision, "as asked")
+
+
+def gpu_hardware(recipe: Run, device: torch.device, has_bf16: bool) -> Hardware:
     if recipe.precision == "amp_bf16" and not has_bf16:
         raise UserError("precision amp_bf16 needs an Ampere or newer GPU. Pass precision=amp_fp16.")
-    if recipe.precision != "auto":
-        return recipe.precision, "as asked"
-    return (
-        ("amp_bf16", "this GPU has bf16")
-        if has_bf16
-        else ("amp_fp16", "this GPU has no bf16, so fp16 with loss scaling")
-    )
+    return Hardware(device, *_asked_or(recipe, automatic_gpu_precision(has_bf16)), precisions=gpu_precisions(has_bf16))
+
+
+def settle_precision(recipe: Run, hardware: Hardware, resumed: Checkpoint | None) -> Hardware:
+    """Under `auto`, all ranks take one precision, and a resumed run keeps the one that it had."""
+    ranks = dist.all_gather_object((hardware.precision, hardware.precisions))
+    if without_bf16 := {precision for precision, _ in ranks} - {hardware.precision, "amp_bf16"}:
+        hardware = replace(hardware, precision=without_bf16.pop(), precision_reason="another rank has no bf16")
+    earlier = resumed.precision if resumed else None
+    if earlier in (None, hardware.precision):
+        return hardware
+    if recipe.precision == "auto" and all(earlier in precisions for _, precisions in ranks):
+        assert earlier
+        reason = f"the run began in it; pass precision={hardware.precision} for what a new run would take here"
+        return replace(hardware, precision=earlier, precision_reason=reason)
+    why = "which this device lacks" if recipe.precision == "auto" else "but the recipe asks for another precision"
+    notice(f"The run was in {earlier}, {why}. It goes on in {hardware.precision}, so the resume is not exact.")
+    return hardware
 
 
 def prepare_process(recipe: Run, hardware: Hardware) -> None:
@@ -87,13 +118,12 @@ def prepare_process(recipe: Run, hardware: Hardware) -> None:
     if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:
         torch.set_num_threads(max(min(torch.get_num_threads() // dist.get_local_world_size(), cores_per_rank()), 1))
     if hardware.device.type == "cuda":
-        torch.cuda.set_device(hardware.device)
+        prepare_gpu(hardware.device)
     else:
         keep_freed_memory()
     # Blocks are compiled one at a time, so gradients already overlap with their exchange.
     torch._dynamo.config.optimize_ddp = False
-    # There is a graph for training and evaluation, each with and without the last block's selection.
-    torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.recompile_limit = 64  # One process may train several models, each with its own graphs.
     if dist.get_world_size() > 1:
         dist.initialize_dist(hardware.composer_device, timeout=1800 + float(recipe.store_timeout.value))
 
@@ -115,3 +145,5 @@ def describe_hardware(hardware: Hardware) -> None:
     name = f"{hardware.xla_runtime} through XLA" if hardware.xla_cores else name
     say(f"device: {hardware.xla_cores or dist.get_world_size()} x {name}")
     say(f"precision: {hardware.precision} ({hardware.precision_reason})")
+    if hardware.is_cpu_bf16 and not products.NATIVE_BF16:
+        notice("This CPU has no bf16 instructions, so bf16 is emulated. precision=fp32 is faster here.")

@@ -1,5 +1,6 @@
 """Either kind of model as Composer wants it, and the masked-LM objective."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,8 +17,10 @@ from torchmetrics import Metric
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.model.modeling import IGNORED_LABEL, MosaicBertPreTrainedModel
+from bert_recipes.training.precision import adapt_to_cpu_bf16, autocast
 
 _ROWS_OF_LOGITS = 256
+_CPU = torch.device("cpu")
 
 
 class PerMaskedToken(Metric):
@@ -67,6 +70,29 @@ class Objective(ComposerModel):
         super().__init__()
         self.model, self._pad_id, self._pin_memory = model, pad_id, pin_memory
         self._is_flat = isinstance(model, MosaicBertPreTrainedModel)
+        self._dtype_on_cpu = torch.float32
+
+    def compute_on_cpu_in(self, dtype: torch.dtype) -> None:
+        """On other devices Composer sets the precision."""
+        self._dtype_on_cpu = dtype
+        if dtype == torch.bfloat16 and not self._is_flat:
+            adapt_to_cpu_bf16(self.model)
+
+    def forward(self, batch: Batch) -> Tensor:
+        with autocast(_CPU, self._dtype_on_cpu):
+            return self._loss(batch)
+
+    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
+        with autocast(_CPU, self._dtype_on_cpu):
+            return self._scores(batch)
+
+    @abstractmethod
+    def _loss(self, batch: Batch) -> Tensor:
+        """The mean over the batch's labels."""
+
+    @abstractmethod
+    def _scores(self, batch: Batch) -> dict[str, Tensor]:
+        """What the metrics are updated with."""
 
     @property
     def weight_bytes(self) -> int:
@@ -138,7 +164,7 @@ class MaskedLM(Objective):
         inputs, places = self._padded(batch, self._training_length if self.training else None)
         return logits_at(self.model, inputs, self._to_device(places), self._sparse), targets
 
-    def forward(self, batch: Batch) -> Tensor:
+    def _loss(self, batch: Batch) -> Tensor:
         """The mean loss of the masked tokens, or 0 if there are none."""
         predicted, targets = self._predict(batch)
         if self._is_flat:
@@ -150,7 +176,7 @@ class MaskedLM(Objective):
         for chunk, target in zip(predicted.split(_ROWS_OF_LOGITS), targets.split(_ROWS_OF_LOGITS), strict=True):
             yield self.model._head(chunk) if self._is_flat else chunk, target
 
-    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
+    def _scores(self, batch: Batch) -> dict[str, Tensor]:
         sums = {name: torch.zeros((), dtype=torch.float64, device=self.model.device) for name in ("loss", "accuracy")}
         for logits, targets in self._logits_in_chunks(batch):
             sums["loss"] += F.cross_entropy(logits.float(), targets, reduction="sum")
@@ -161,9 +187,9 @@ class MaskedLM(Objective):
         return {} if is_train else {name: PerMaskedToken(name) for name in ("loss", "accuracy")}
 
 
-def trial_step(objective: Objective, precision: str, batch: Batch, context: Any = None) -> None:
-    """Leaves the model's own gradients alone. `context` takes the place of Composer's for the precision."""
-    with (context or get_precision_context)(precision):
+def trial_step(objective: Objective, precision: str, batch: Batch) -> None:
+    """Leaves the model's own gradients alone."""
+    with get_precision_context(precision):
         loss = objective(batch)
     torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
 

@@ -17,7 +17,14 @@ from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.loader import BatchLoader, Samples
 from bert_recipes.errors import UserError
 from bert_recipes.training import components
-from bert_recipes.training.hardware import Hardware, choose_hardware, describe_hardware, loader_workers, prepare_process
+from bert_recipes.training.hardware import (
+    Hardware,
+    choose_hardware,
+    describe_hardware,
+    loader_workers,
+    prepare_process,
+    settle_precision,
+)
 from bert_recipes.training.kernels import choose_attention
 from bert_recipes.training.models import model_config
 from bert_recipes.training.objective import Objective
@@ -78,6 +85,7 @@ def make_plan(job: Job, once_ranks_meet: Callable[[], None] = lambda: None) -> P
     once_ranks_meet()
     start, tokenizer, config = check_model(job)
     check_machine(recipe, start)
+    hardware = settle_precision(recipe, hardware, start.resumed)
     describe_hardware(hardware)
     choose_attention(recipe, hardware, config)
     return with_data(job, hardware, start, tokenizer, config, job.data(start, tokenizer, config))

@@ -73,7 +73,7 @@ class Reporter(Callback):
     def batch_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
         is_first = step == self._timeline.start.step + 1
-        diagnosis = {"grad_norm": float(self._gradient.norm), "seconds_left": self._seconds_left(step)}
+        diagnosis = {**self._gradient.values, "seconds_left": self._seconds_left(step)}
         diagnosis |= self._timer.values
         logger.log_metrics({f"step/{name}": value for name, value in diagnosis.items() if name != "late_cause"})
         line = {

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from composer import Callback, Logger, State
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from bert_recipes.checkpoints.folder import RunFolder, step_of
@@ -25,10 +26,22 @@ from bert_recipes.training.timeline import Timeline
 _LONGEST_UPDATE_SECONDS = 10  # It is longer only when a rank has died in it.
 
 
-def _off_xla(state: State) -> Any:
-    """Tensors saved from XLA would need torch-xla to be read."""
-    content = state.state_dict()
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, content) if state.device.name == "tpu" else content
+def _on_host(content: Any) -> Any:
+    """Copies a state to the host, with tied weights still tied.
+
+    A copy launches no kernel. A kernel's first launch loads its code, which waits for any collective that is stuck.
+    Also, tensors that were saved from XLA would need torch-xla to be read.
+    """
+    copies: dict[Any, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda:
+            return tensor.cpu()
+        if (key := (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())) not in copies:
+            copies[key] = tensor.cpu()
+        return copies[key]
+
+    return tree_map_only(Tensor, copy, content)
 
 
 class Retention:
@@ -78,9 +91,14 @@ class Saver(Callback):
     def __post_init__(self) -> None:
         self.slowest_save, self.diverged = 0.0, False
         self._updated: Any = None  # On a GPU: the event at which the last update is complete.
+        self._side_stream: Any = None
         self._turn, self._updating = threading.Condition(), False
         self._tried_step, self._owed = self.timeline.start.step, False
         self._composer: tuple[State, Logger] | None = None
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if state.device.name == "gpu":  # Not in the rescue, when a call to the driver may have to wait.
+            self._side_stream = torch.cuda.Stream()
 
     def before_forward(self, state: State, logger: Logger) -> None:
         with self._turn:  # A rescue in another thread ends the training here, and has the cores to itself.
@@ -119,7 +137,8 @@ class Saver(Callback):
     def _save(self, state: State, logger: Logger) -> None:
         began, step = time.monotonic(), int(state.timestamp.batch)
         self._tried_step, self._owed = step, False
-        if not all(parameter.isfinite().all() for parameter in state.model.parameters()):
+        content = _on_host(state.state_dict())
+        if not all(weight.isfinite().all() for weight in content["model"].values()):
             raise UserError(f"The weights are not finite after step {step:,}, so they are not saved. {self.way_back()}")
         name, retention = f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt", self.retention
         record = dataclasses.replace(
@@ -131,7 +150,7 @@ class Saver(Callback):
         )
         # Only stock Composer reads `rng`. Here, randomness is a function of the step.
         rng = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-        self.folder.save(name, {"state": _off_xla(state), "rng": [rng]}, record)
+        self.folder.save(name, {"state": content, "rng": [rng]}, record)
         retention.names.append(name)
         while self.replaces:
             if (old := self.replaces.pop()) != name:
@@ -172,6 +191,5 @@ class Saver(Callback):
         """On a GPU, the step's own stream may be waiting for a rank that is gone."""
         if self._updated is None:
             return nullcontext()
-        stream = torch.cuda.Stream(self._updated.device)
-        stream.wait_event(self._updated)
-        return torch.cuda.stream(stream)
+        self._side_stream.wait_event(self._updated)
+        return torch.cuda.stream(self._side_stream)

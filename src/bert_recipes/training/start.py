@@ -27,6 +27,11 @@ class Start:
     origins: tuple[Origin, ...] = ()
 
     @property
+    def resumed(self) -> Checkpoint | None:
+        """The checkpoint whose run goes on, in its own folder or from `load_path`."""
+        return self.checkpoint if self.mode == "resume" else None
+
+    @property
     def own_record(self) -> Record | None:
         """What this same run stored before it was interrupted."""
         return self.checkpoint.record if self.restarted and self.checkpoint else None

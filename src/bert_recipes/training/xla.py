@@ -93,11 +93,11 @@ class StaticMaskedLM(MaskedLM):
             logits = logits_at(self.model, spread, self._spread(places), self._sparse, _at)
         return logits.flatten(0, 1).float(), targets.flatten()
 
-    def forward(self, batch: Batch) -> Tensor:
+    def _loss(self, batch: Batch) -> Tensor:
         logits, targets = self._logits(batch)
         return F.cross_entropy(logits, targets, reduction="sum") / (targets != IGNORED_LABEL).sum().clamp(min=1)
 
-    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
+    def _scores(self, batch: Batch) -> dict[str, Tensor]:
         logits, targets = self._logits(batch)
         return {
             "loss": F.cross_entropy(logits, targets, reduction="sum"),

@@ -1,0 +1,86 @@
+"""Whether the installed torch can drive this machine's GPUs. Each refusal names the stack that can."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+import torch
+
+from bert_recipes.errors import UserError
+
+_LATEST = "Run `make install-latest`, or build the image with `--build-arg STACK=latest`"
+_LOCKED = "Run `make install STACK=locked`"
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # For each major release of CUDA.
+
+
+def _capabilities(architectures: Sequence[str], kind: str) -> list[tuple[int, int]]:
+    """`sm_86` is machine code for compute capability 8.6, and `compute_86` is PTX for it."""
+    matches = (re.fullmatch(rf"{kind}_(\d+)(\d)[a-z]?", name) for name in architectures)
+    return [(int(match[1]), int(match[2])) for match in matches if match]
+
+
+def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bool:
+    """Machine code also runs on later cards of its own generation. The driver compiles PTX for any later card."""
+    machine_code = (built for built in _capabilities(architectures, "sm") if built[0] == capability[0])
+    return any(built <= capability for built in (*machine_code, *_capabilities(architectures, "compute")))
+
+
+def ask_driver(field: str) -> str | None:
+    """The `name` or the `driver_version` of the first card that the driver has, whether or not torch sees it."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return None if answer.returncode else answer.stdout.partition("\n")[0].strip() or None
+
+
+def count_gpus(way_to_cpu: str) -> int:
+    """Refuses where there is a GPU that torch cannot use, since the work would go to the CPU unnoticed."""
+    if torch.cuda.is_available():
+        return torch.cuda.device_count()
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or not (card := ask_driver("name") or (torch.cuda.device_count() and "a GPU")):
+        return 0
+    if torch.version.cuda is None:
+        raise UserError(
+            f"This machine has {card}, but torch {torch.__version__} was built without CUDA, as the locked one is "
+            f"on ARM. {_LATEST}. To use the CPU, pass {way_to_cpu}."
+        )
+    major = torch.version.cuda.partition(".")[0]
+    older = f" If it cannot be updated: {_LOCKED}, which has CUDA 12." if major != "12" else ""
+    raise UserError(
+        f"This machine has {card}, but CUDA {torch.version.cuda} does not start on it. Update the NVIDIA driver to "
+        f"{_OLDEST_DRIVERS.get(major, 'the newest')} or later, and check CUDA_VISIBLE_DEVICES.{older} "
+        f"To use the CPU, pass {way_to_cpu}."
+    )
+
+
+def check_kernels(device: torch.device) -> None:
+    """Without this, the first kernel would fail with "no kernel image is available"."""
+    capability, architectures = torch.cuda.get_device_capability(device), torch.cuda.get_arch_list()
+    built = _capabilities(architectures, "sm")
+    if torch.version.hip or not built or has_kernels(capability, architectures):
+        return
+    raise UserError(
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, which is "
+        f"sm_{capability[0]}{capability[1]}. It has {', '.join(architectures)}. "
+        f"{_LOCKED if capability < min(built) else _LATEST}."
+    )
+
+
+def usable_device(wanted: str | None) -> torch.device:
+    """For a command's `--device`, which is `cpu`, `gpu`, or `None` for a GPU if there is one."""
+    gpus = 0 if wanted == "cpu" else count_gpus("--device cpu")
+    if wanted == "gpu" and not gpus:
+        raise UserError("--device gpu, but PyTorch sees no CUDA device. Check the driver, or leave it out.")
+    for index in range(gpus):
+        check_kernels(torch.device("cuda", index))
+    return torch.device("cuda", 0) if gpus else torch.device("cpu")
+
+
+def prepare_gpu(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    # Composer switches TF32 on when the Trainer is built. Code that was compiled before that would be thrown away.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
