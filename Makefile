@@ -56,7 +56,7 @@ test: lint
 
 # The compiled GPU path, on a mock CUDA driver. It needs gcc and no GPU.
 test-cuda: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal tests/cuda -m "compiled or not compiled"
+	$(BIN)/pytest -n 2 --dist worksteal tests/mock_gpu -m "compiled or not compiled"
 
 # The whole suite on the latest stack, in an environment of its own.
 test-latest:

@@ -4,7 +4,20 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bert_recipes.cli import benchmark, convert, export, glue, plan, predict, report, sagemaker, serve, tokenizer, train
+from bert_recipes.cli import (
+    benchmark,
+    convert,
+    doctor,
+    export,
+    glue,
+    plan,
+    predict,
+    report,
+    sagemaker,
+    serve,
+    tokenizer,
+    train,
+)
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError, suggest
 
@@ -12,6 +25,7 @@ _COMMANDS = {
     "tokenizer": (tokenizer.main, "train a tokenizer on your text, or import a vocabulary"),
     "convert": (convert.main, "turn text into MDS shards"),
     "merge": (convert.merge, "join the parts of a conversion that several machines shared"),
+    "doctor": (doctor.main, "check this machine's card, driver and kernels, and time a step"),
     "plan": (plan.main, "check a recipe, and estimate its memory, disk, time and cost"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
     "report": (report.main, "draw what runs did, as one HTML page"),

@@ -1,0 +1,1 @@
+"""Checks that a machine computes the model rightly, and how fast. It needs only torch and transformers."""

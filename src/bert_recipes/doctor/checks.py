@@ -1,0 +1,169 @@
+"""Each check computes something on the device, and compares it with the plain formula in fp64 on the host."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, backends, ops
+from bert_recipes.model.attention import BACKENDS
+from bert_recipes.model.backends import Workload
+from bert_recipes.model.products import NATIVE_BF16
+from bert_recipes.optim.muon import Muon, orthogonalise
+from bert_recipes.training.compiling import compile_and_check
+from bert_recipes.training.precision import autocast
+
+Outcome = tuple[Literal["ok", "failed", "skipped"], str]
+
+_VOCAB = 1024
+_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.02, torch.bfloat16: 0.06}  # Of a norm. fp32 may be TF32.
+_MUON_TOLERANCE = 0.1  # The iteration magnifies bf16's rounding.
+_LOSS_SCALE = 256  # Keeps fp16 gradients from underflowing.
+_STEPS, _ROWS, _LENGTH, _PATTERNS = 40, 16, 16, 4
+_LEARNED_LOSS = 0.9  # Knowing only which tokens occur would give ln 4, or 1.39.
+
+
+def _judged(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> Outcome:
+    errors = {name: backends.relative_error(actual[name], expected[name], order=2) for name in expected}
+    for name, error in errors.items():
+        if not error <= tolerance:
+            return "failed", f"{name} is off by {error:.1%}, and rounding explains {tolerance:.0%}"
+    return "ok", f"within {max(errors.values()):.2%} of the plain formula"
+
+
+def _labelled_batch(generator: torch.Generator) -> dict[str, Tensor]:
+    """Rows that each repeat one token, with a third of them masked. Only attention can tell what is under a mask."""
+    tokens = torch.randint(2, 2 + _PATTERNS, (_ROWS, 1), generator=generator).expand(-1, _LENGTH)
+    real = torch.arange(_LENGTH) < torch.randint(8, _LENGTH + 1, (_ROWS, 1), generator=generator)
+    masked = (torch.rand(real.shape, generator=generator) < 1 / 3) & real
+    ids, labels = torch.where(masked, 1, tokens)[real], tokens[real]
+    positions = masked[real].nonzero().squeeze(1)
+    return {"ids": ids, "lengths": real.sum(1), "positions": positions, "targets": labels[positions]}
+
+
+def _loss_of(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    ids, positions, targets = (batch[name].to(model.device) for name in ("ids", "positions", "targets"))
+    return model._head.loss(model._states_at(ids, batch["lengths"].tolist(), positions), targets)
+
+
+@dataclass
+class Checks:
+    """`work` has the heads of the model that is benchmarked afterwards, which can then reuse what was compiled."""
+
+    work: Workload
+    backend: str | None = None  # The fastest that has passed.
+
+    def in_order(self) -> dict[str, Callable[[], Outcome]]:
+        return {
+            "matrix products": self.products,
+            **{f"attention: {name}": partial(self.attention, name) for name in BACKENDS},
+            "chunked loss": self.loss,
+            "whole model": self.model,
+            "Muon": self.muon,
+            "compiled blocks": self.compiled,
+            "training": self.training,
+        }
+
+    def _model(self) -> Any:
+        torch.manual_seed(0)
+        width = self.work.heads * self.work.head_size
+        config = MosaicBertConfig(
+            _VOCAB,
+            hidden_size=width,
+            num_hidden_layers=2,
+            num_attention_heads=self.work.heads,
+            intermediate_size=4 * width,
+            attention_backend=self.backend or "sdpa",
+        )
+        return MosaicBertForMaskedLM(config).to(self.work.device)
+
+    def products(self) -> Outcome:
+        """This one runs on every GPU. The others run on the first."""
+        a, b = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(self.work.dtype)
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        devices = gpus if self.work.device.type == "cuda" else [self.work.device]
+        actual = {f"the product on {device}": a.to(device) @ b.to(device) for device in devices}
+        return _judged(actual, dict.fromkeys(actual, a.double() @ b.double()), _TOLERANCE[self.work.dtype])
+
+    def attention(self, name: str) -> Outcome:
+        if name == "flex" and self.work.device.type == "cpu":
+            return "skipped", "a run takes FlexAttention only on a GPU"
+        if reason := backends.obstacle(name, self.work):
+            return "skipped", reason
+        if reason := backends.malfunction(name, self.work):
+            return "failed", reason
+        self.backend = self.backend or name
+        return "ok", "outputs and gradients agree with the plain formula"
+
+    def loss(self) -> Outcome:
+        """With enough rows for two chunks."""
+        device, generator, vocab = self.work.device, torch.Generator().manual_seed(0), 30528
+        rows = ops.rows_per_chunk(torch.empty(0, device=device, dtype=self.work.dtype), vocab) + 1
+        inputs = [torch.randn(shape, generator=generator) / 2 for shape in ((rows, 64), (vocab, 64), (vocab,))]
+        targets = torch.randint(vocab, (rows,), generator=generator)
+
+        def with_gradients(loss: Tensor, leaves: list[Tensor]) -> dict[str, Tensor]:
+            names = ("the loss", "the states' gradient", "the table's gradient", "the bias's gradient")
+            return dict(zip(names, (loss, *torch.autograd.grad(loss, leaves)), strict=True))
+
+        plain = [tensor.clone().requires_grad_() for tensor in inputs]  # In fp32: fp64 would take 3 GB.
+        expected = with_gradients(F.cross_entropy(F.linear(*plain), targets, reduction="sum"), plain)
+        states, table, bias = ours = [tensor.to(device).requires_grad_() for tensor in inputs]
+        with autocast(device, self.work.dtype):
+            loss = ops.decoder_loss(states, table, bias, targets.to(device), vocab)
+        return _judged(with_gradients(loss, ours), expected, _TOLERANCE[self.work.dtype])
+
+    def model(self) -> Outcome:
+        """The loss and every parameter's gradient. fp64 takes none of the fast operators."""
+        ours, batch = self._model().eval(), _labelled_batch(torch.Generator().manual_seed(0))
+        plain = copy.deepcopy(ours).to("cpu", torch.float64)
+        plain.config.attention_backend = "sdpa"
+
+        def results(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+            with autocast(model.device, dtype):
+                loss = _loss_of(model, batch)
+            (loss * _LOSS_SCALE).backward()
+            return {"the loss": loss, **{f"the gradient of {name}": p.grad for name, p in model.named_parameters()}}
+
+        return _judged(results(ours, self.work.dtype), results(plain, torch.float32), _TOLERANCE[self.work.dtype])
+
+    @property
+    def _muon_in_bf16(self) -> bool:
+        return self.work.device.type == "cpu" and self.work.dtype == torch.bfloat16 and NATIVE_BF16
+
+    def muon(self) -> Outcome:
+        matrices = torch.randn(4, 128, 512, generator=torch.Generator().manual_seed(0))
+        actual = orthogonalise(matrices.to(self.work.device), self._muon_in_bf16)
+        return _judged({"the update": actual}, {"the update": orthogonalise(matrices.double())}, _MUON_TOLERANCE)
+
+    def compiled(self) -> Outcome:
+        if self.work.device.type == "cpu":
+            return "skipped", "a run compiles only on a GPU, unless it is told to"
+        if problem := compile_and_check(self._model(), self.work.dtype, [128] * 128):
+            return "failed", problem
+        return "ok", "outputs and gradients agree with the plain blocks'"
+
+    def training(self) -> Outcome:
+        """Real steps, as a run takes them: with dropout, Muon and AdamW, loss scaling, and compiled on a GPU."""
+        device, dtype, generator = self.work.device, self.work.dtype, torch.Generator().manual_seed(0)
+        model, losses = self._model(), []
+        model._compile_blocks(device.type == "cuda")
+        optimizer = Muon(model, 1e-3, (0.9, 0.98), 1e-6, 0.0, in_bf16=self._muon_in_bf16)
+        scaler = torch.GradScaler(device.type, _LOSS_SCALE, enabled=dtype == torch.float16)
+        for _ in range(_STEPS):
+            with autocast(device, dtype):
+                loss = _loss_of(model, _labelled_batch(generator))
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            losses.append(float(loss.detach()))
+        course = f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f} in {_STEPS} steps"
+        if not 0 <= losses[-1] < _LEARNED_LOSS or not losses[0] > _LEARNED_LOSS:
+            return "failed", f"{course}, and should fall below {_LEARNED_LOSS}"
+        return "ok", course
