@@ -17,11 +17,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .ops import dropout as drop
+from .products import is_emulated
+
 Attend = Callable[[Tensor, float], Tensor]
 Backend = Callable[[Sequence[int], Tensor], Attend]
 
 FLEX_BLOCK = 128
 _HIDDEN = -3e4  # The bias of a padding key. It is finite in fp16.
+_LONGEST_BY_PRODUCTS = 512
+_FEWEST_SCORES_BY_PRODUCTS = 1 << 15  # For each head.
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -72,22 +77,35 @@ def flash(lengths: Sequence[int], slopes: Tensor) -> Attend:
     return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, alibi_slopes=slopes)
 
 
+def _by_products(run: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    """The formula as it is written. `run` is (rows, length, 3, heads, size)."""
+    q, k, v = run.permute(2, 0, 3, 1, 4).contiguous().unbind()
+    scores = (q * q.shape[-1] ** -0.5 @ k.mT).add_(bias)
+    return drop(scores.softmax(-1), dropout) @ v
+
+
 def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
     """One call for each run of equally long sequences, with no padding at all.
 
-    A CPU takes bf16 inputs in fp32, since its kernel's backward pass is slower in bf16.
+    A CPU's fused kernel is slow in bf16. Plain bf16 products are three times as fast, but keep the attention matrix,
+    and each new shape costs a compilation. Long sequences and small runs therefore take the fused kernel in fp32.
     """
     runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
-    bias = _bias(max(lengths), slopes)
+    bias = functools.cache(_bias(max(lengths), slopes).to)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        contexts, exact = [], qkv.float() if qkv.is_cpu and qkv.dtype == torch.bfloat16 else qkv
-        for (length, count), run in zip(runs, exact.split([length * count for length, count in runs]), strict=True):
-            q, k, v = _heads_first(run.unflatten(0, (count, length)))
+        contexts, is_cpu_bf16 = [], qkv.is_cpu and qkv.dtype == torch.bfloat16
+        has_products = is_cpu_bf16 and not is_emulated(qkv)
+        for (length, count), flat in zip(runs, qkv.split([length * count for length, count in runs]), strict=True):
+            run = flat.unflatten(0, (count, length))
             with _without_autocast(qkv):
-                context = F.scaled_dot_product_attention(q, k, v, bias[:, :, :length, :length].to(q.dtype), dropout)
-            contexts.append(context.transpose(1, 2).flatten(0, 1))
-        return (contexts[0] if len(contexts) == 1 else torch.cat(contexts)).to(qkv.dtype)
+                if has_products and length <= _LONGEST_BY_PRODUCTS and count * length**2 >= _FEWEST_SCORES_BY_PRODUCTS:
+                    context = _by_products(run, bias(run.dtype)[:, :, :length, :length], dropout)
+                else:
+                    q, k, v = _heads_first(run.float() if is_cpu_bf16 else run)
+                    context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype)[:, :, :length, :length], dropout)
+            contexts.append(context.transpose(1, 2).flatten(0, 1).to(qkv.dtype))
+        return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 
     return attend
 

@@ -69,15 +69,15 @@ def rows_per_chunk(states: Tensor, vocab: int) -> int:
     return max(LOGITS_PER_GPU_CHUNK // vocab, _FEWEST_GPU_ROWS)
 
 
-def _loss_and_probabilities(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _loss_and_probabilities(logits: Tensor, targets: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Returns the summed cross-entropy, and the softmax. On a CPU the softmax overwrites the logits."""
     out = logits if logits.is_cpu else torch.empty_like(logits)
     if logits.dtype == torch.float32:
-        loss = -torch.log_softmax(logits, 1, out=out).gather(1, targets).sum()
+        loss = -torch.log_softmax(logits, 1, out=out)[targets].sum()
         return loss, out.exp_()
     # The kernel works in fp32 and rounds once. In 16 bits, a probability keeps more digits than its logarithm would.
     least = 2**-24 if logits.dtype == torch.float16 else 2**-126
-    return -torch.softmax(logits, 1, out=out).gather(1, targets).float().clamp(min=least).log().sum(), out
+    return -torch.softmax(logits, 1, out=out)[targets].float().clamp(min=least).log().sum(), out
 
 
 class _DecoderLoss(torch.autograd.Function):
@@ -88,10 +88,11 @@ class _DecoderLoss(torch.autograd.Function):
         weight, bias = weight.to(states.dtype), bias.to(states.dtype)
         loss, grad_states, table = states.new_zeros((), dtype=torch.float32), [], LayerGradient()
         chunks = max(-(-len(states) // rows_per_chunk(states, len(weight))), 1)
-        for chunk, target in zip(states.tensor_split(chunks), targets[:, None].tensor_split(chunks), strict=True):
+        for chunk, ids in zip(states.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
+            target = (torch.arange(len(ids), device=ids.device), ids)  # A CPU's `scatter_` would copy bf16 to fp32.
             chunk_loss, grad = _loss_and_probabilities(product(chunk, weight, bias), target)
             loss += chunk_loss
-            grad.scatter_(1, target, grad.gather(1, target) - 1)
+            grad[target] -= 1
             grad_states.append(product(grad, weight.T))
             table.add(chunk, grad)
             del grad  # Before the next chunk's is made.

@@ -57,7 +57,8 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 def _suits_onednn(x: Tensor) -> bool:
     watched = _get_current_dispatch_mode() is not None  # PyTorch's FLOP counter would not know oneDNN's operator.
-    return USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not watched
+    is_faster = {torch.float32: USE_ONEDNN, torch.bfloat16: NATIVE_BF16}.get(x.dtype, False)
+    return is_faster and x.is_cpu and x.numel() > 0 and not watched
 
 
 def is_emulated(x: Tensor) -> bool:
@@ -77,6 +78,8 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     if is_emulated(x):
         with torch.autocast("cpu", enabled=False):
             return (grad.float().T @ x.float()).bfloat16()
+    if x.dtype == torch.bfloat16 and _suits_onednn(x) and x.shape[1] < grad.shape[1]:
+        return onednn_linear(x.T, grad.T).T  # Transposed, so that it is the smaller matrix which is copied.
     return grad.T @ x
 
 
@@ -141,9 +144,9 @@ def project(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)` for flat tokens."""
     if not _may_bypass(layer, x):
         return layer(x)
-    if USE_ONEDNN and product_dtype(x) == torch.float32:
-        return _Linear.apply(x, layer.weight, layer.bias)
-    return linear(x, layer.weight, layer.bias)
+    if USE_ONEDNN or product_dtype(x) == torch.bfloat16:
+        return _Linear.apply(x.to(product_dtype(x)), layer.weight, layer.bias)
+    return F.linear(x, layer.weight, layer.bias)
 
 
 def project_halves(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
