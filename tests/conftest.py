@@ -4,6 +4,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # The suite runs several processes.
     TOKENIZERS_PARALLELISM="false",
     WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",
     WANDB_ERROR_REPORTING="false",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
@@ -34,6 +35,8 @@ from helpers import (
 )
 from hypothesis import settings
 from moto.server import ThreadedMotoServer
+
+from bert_recipes.model import products
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -71,6 +74,13 @@ def corpus(tmp_path_factory, tokenizer_dir):
 def data(corpus):
     """The overrides that train on `corpus`, on a CPU whatever the machine has."""
     return [f"data_local={corpus}", "device=cpu"]
+
+
+@pytest.fixture(params=["emulated", "native"])
+def either_bf16(request, monkeypatch):
+    if request.param == "native" and not products.NATIVE_BF16:
+        pytest.skip("this CPU has no bf16 instructions")
+    monkeypatch.setattr(products, "NATIVE_BF16", request.param == "native")
 
 
 class S3:

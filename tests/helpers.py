@@ -144,9 +144,11 @@ def wait_for(process, text):
     assert any(text in line for line in process.stdout)
 
 
-def shell(*command, status=0, **options):
+def shell(*command, status=0, timeout=280, **options):
     env = environment(options.pop("env", {}))
-    done = subprocess.run([str(c) for c in command], capture_output=True, text=True, timeout=280, env=env, **options)
+    done = subprocess.run(
+        [str(c) for c in command], capture_output=True, text=True, timeout=timeout, env=env, **options
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -198,7 +200,8 @@ def write_conll(path, sentences):
     return write_lines(Path(path), [line for words in sentences for line in (*map("\t".join, words), "")])
 
 
-FAST = ["device=cpu", "optimizer.lr=5e-3", "global_train_batch_size=8", "log_to_console=false"]
+# In fp32, as `predict` is, so that their figures can be compared.
+FAST = ["device=cpu", "precision=fp32", "optimizer.lr=5e-3", "global_train_batch_size=8", "log_to_console=false"]
 
 
 def finetune(source, *overrides, recipe="classification"):

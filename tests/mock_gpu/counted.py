@@ -16,6 +16,7 @@ from torch._dynamo.utils import counters
 
 from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
+from bert_recipes.doctor import checks
 from bert_recipes.model import backends
 from bert_recipes.training.callbacks import StepSetup
 
@@ -62,6 +63,7 @@ def count_steps():
 def waive_values():
     """No kernel computes anything, so a check of values would fail, and Composer would miss an epoch's end."""
     backends.relative_error = lambda *arguments, **options: 0.0
+    checks._has_learned = lambda losses: len(losses) >= 3
     add = torch.Tensor.__iadd__
 
     def add_to_flag(tensor, other):

@@ -127,16 +127,17 @@ def test_gradient_checkpointing_recomputes_with_the_same_dropout(batch):
     torch.testing.assert_close(*gradients)
 
 
-def test_layer_norm_runs_in_low_precision_under_autocast(batch):
+@pytest.mark.parametrize(("dtype", "normed"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float32)])
+def test_layer_norm_runs_in_low_precision_under_autocast_except_in_a_cpus_bf16(batch, dtype, normed):
     model, dtypes = tiny(hidden_dropout_prob=0.0).train(), set()
     full = model(**batch).loss
     for module in model.modules():
         if isinstance(module, torch.nn.LayerNorm):
             module.register_forward_hook(lambda _module, _input, output: dtypes.add(output.dtype))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", dtype):
         low = model(**batch).loss
     low.backward()
-    assert dtypes == {torch.bfloat16}
+    assert dtypes == {normed}
     torch.testing.assert_close(low, full, rtol=0.02, atol=0)
 
 

@@ -63,3 +63,26 @@ def test_a_layer_that_was_hooked_or_replaced_is_really_called():
     for layer in (hooked, torch.nn.Sequential(hooked)):
         assert torch.equal(products.project(layer, x), hooked(x))
         assert torch.equal(torch.cat(products.project_halves(layer, x), 1), hooked(x))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 23])
+def test_the_gpus_form_of_the_loss_equals_cross_entropy_under_a_loss_scale(rows, monkeypatch):
+    """A CPU takes that form in fp16. The scale is itself too large for fp16."""
+    monkeypatch.setattr(ops, "LOGITS_PER_GPU_CHUNK", 1)
+    monkeypatch.setattr(ops, "_FEWEST_GPU_ROWS", 5)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).div(2).requires_grad_() for shape in ((rows, 8), (64, 8), (64,))]
+    targets = torch.randint(50, (rows,))
+    plain = F.cross_entropy(F.linear(*inputs)[:, :50], targets, reduction="sum")
+    with torch.autocast("cpu", torch.float16):
+        fast = ops.decoder_loss(*inputs, targets, 50)
+    scaled = ([loss, *torch.autograd.grad(loss * 2**16 / 1000, inputs[1:])] for loss in (fast, plain))
+    torch.testing.assert_close(*scaled, rtol=0.01, atol=0.3)
+
+
+def test_a_rate_that_is_a_tensor_drops_as_much():
+    torch.manual_seed(0)
+    assert ops.dropout(torch.ones(1000), torch.tensor(0.0)).eq(1).all()
+    dropped = ops.dropout(torch.ones(500, 500), torch.tensor(0.25))
+    assert dropped.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert dropped.mean() == pytest.approx(1, abs=0.005)

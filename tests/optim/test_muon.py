@@ -47,3 +47,24 @@ def test_matrices_take_muons_step_and_the_rest_adamws():
     torch.testing.assert_close(model.get_parameter(name).detach(), expected)
     differing = [key for key, value in model.named_parameters() if not torch.equal(value, twin.get_parameter(key))]
     assert [key.split(".")[-2] for key in differing] == ["Wqkv", "dense", "gated_layers", "wo"]
+
+
+@pytest.mark.parametrize("most", [1, 200, 1 << 20])
+def test_how_many_matrices_share_a_call_does_not_change_the_step(monkeypatch, most):
+    monkeypatch.setattr("bert_recipes.optim.muon._ELEMENTS_PER_STACK_ELSEWHERE", most)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 16}
+    model, expected = MosaicBertForMaskedLM(MosaicBertConfig(vocab_size=64, **sizes)), {}
+    for name, weight in model.bert.encoder.named_parameters():
+        weight.grad = torch.randn_like(weight)
+        if weight.ndim == 2:
+            parts = weight.grad.chunk({"Wqkv": 3, "gated_layers": 2}.get(name.split(".")[-2], 1))
+            expected[name] = weight.detach() - 0.002 * max(parts[0].shape) ** 0.5 * torch.cat([*map(by_svd, parts)])
+    Muon(model, 0.01, (0.9, 0.98), 1e-6, 0).step()
+    torch.testing.assert_close({name: model.bert.encoder.get_parameter(name).detach() for name in expected}, expected)
+
+
+def test_bf16_gives_nearly_the_same_update():
+    matrix = torch.randn(16, 48, generator=torch.Generator().manual_seed(0))
+    (rounded,) = orthogonalise(matrix[None], in_bf16=True)
+    assert 1e-4 < (rounded - by_svd(matrix)).norm() / rounded.norm() < 0.08

@@ -40,16 +40,23 @@ def test_a_plan_agrees_with_the_run(data, capsys, overrides):
 
 
 def test_a_smaller_gpu_takes_more_microbatches_and_refuses_one_too_large(capsys):
-    run = ["test/main", "global_train_batch_size=64"]
+    run = ["test/main", "global_train_batch_size=512"]
     roomy, _ = plan(capsys, *run, "--gpu", "t4")
     tight, _ = plan(capsys, *run, "--gpu_memory", 1.3, "--gpu_tflops", 10)
-    assert (roomy["microbatch_size"], roomy["precision"]) == (64, "amp_fp16")
-    assert tight["accumulation_steps"] == -(-64 // tight["microbatch_size"]) > 1
+    assert (roomy["microbatch_size"], roomy["precision"]) == (512, "amp_fp16")
+    assert tight["accumulation_steps"] == -(-512 // tight["microbatch_size"]) > 1
     assert tight["peak_memory_bytes"] < 1.3 * 2**30 < roomy["peak_memory_bytes"]
-    too_large = [*run, "device_train_microbatch_size=64", "--gpu", "t4", "--gpu_memory", 1.3]
+    too_large = [*run, "device_train_microbatch_size=512", "--gpu", "t4", "--gpu_memory", 1.3]
     assert f"device_train_microbatch_size={tight['microbatch_size']} or auto" in refusal(
         capsys, command, "plan", *too_large
     )
+
+
+@pytest.mark.parametrize("card", ["B200", "RTX 5090"])
+def test_the_newest_cards_are_planned_with_the_stack_that_they_need(capsys, card):
+    found, _ = plan(capsys, "test/main", "--gpu", card)
+    assert found["precision"] == "amp_bf16"
+    assert any("make install-latest" in warning for warning in found["warnings"])
 
 
 def test_it_says_what_a_load_path_keeps_and_plans_fine_tuning(trained, data, capsys):

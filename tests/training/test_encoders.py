@@ -107,6 +107,7 @@ def test_domain_adaptation_starts_at_the_models_own_loss(data, tokenizer_dir):
     model.save_pretrained("published")
     transformers.AutoTokenizer.from_pretrained(tokenizer_dir).save_pretrained("published")
     run = [*data, "model.pretrained_model_name=published", "global_train_batch_size=16", "max_duration=1ba"]
+    run += ["precision=fp32"]
     (batch,) = make_plan(PreTraining(load_recipe("domain-adaptation", run))).eval_loader
     rows = [row for row in batch.split(1) if row.masked]
     losses = [model(torch.tensor(row.input_ids)[None], labels=torch.tensor(row.labels)[None]).loss for row in rows]
@@ -124,7 +125,7 @@ def test_packed_documents_train_as_they_would_alone(tokenizer_dir, model):
     samples = [split["views"][0]["sequences"] for split in manifest["splits"].values()]
     assert samples[0] < 8
     run = ["data_local=packed", "device=cpu", f"model.name={model}", *NO_DROPOUT, "max_duration=1ba"]
-    run += [f"global_train_batch_size={samples[0]}", "whole_word_masking=true"]
+    run += [f"global_train_batch_size={samples[0]}", "whole_word_masking=true", "precision=fp32"]
     (batch,) = make_plan(PreTraining(load_recipe("test/main", run))).train_loader
     assert (len(batch.lengths), batch.samples) == (40, samples[0])
     assert all(len(part.lengths) * max(part.lengths) <= 256 for part in batch.split(2))

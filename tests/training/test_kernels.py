@@ -43,7 +43,7 @@ def random_batch(seed):
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "flex"])
-def test_compiled_blocks_have_no_graph_break_stop_recompiling_and_give_the_same_gradients(graphs, backend):
+def test_compiled_blocks_have_no_graph_break_are_compiled_once_and_give_the_same_gradients(graphs, backend):
     plain, compiled, counts = tiny("sdpa"), tiny(backend), []
     compiled.model._compile_blocks(True)  # With `fullgraph`, a graph break is an error.
     for seed in range(16):
@@ -52,8 +52,7 @@ def test_compiled_blocks_have_no_graph_break_stop_recompiling_and_give_the_same_
         ]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
         counts.append(graphs.frame_count)
-    assert counts[0] == 2  # One for the last block, and one for all others.
-    assert counts[-1] == counts[7] <= 8
+    assert counts[0] == counts[-1] == 1
 
 
 @pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded])
@@ -67,7 +66,7 @@ def test_forward_and_backward_never_read_a_value_back_from_the_device(monkeypatc
 
 
 def test_compiled_and_eager_checkpoints_interchange(data, graphs):
-    same = [*data, *NO_DROPOUT, "optimizer.lr=1e-4", "eval_loader=null"]
+    same = [*data, *NO_DROPOUT, "precision=fp32", "optimizer.lr=1e-4", "eval_loader=null"]
     train(*same, "save_folder=eager")
     for stop, compiled in ((3, "false"), (7, "true"), (10, "false")):
         train(*same, f"stop_at={stop}ba", f"model.compile={compiled}")
@@ -76,20 +75,28 @@ def test_compiled_and_eager_checkpoints_interchange(data, graphs):
 
 
 def test_flex_trains_as_sdpa_does(data, capsys):
-    short = [*data, "max_duration=2ba", "eval_loader=null"]
+    short = [*data, "precision=fp32", "max_duration=2ba", "eval_loader=null"]
     assert "serves only for tests" in refusal(capsys, train, *short, "model.attention_backend=flex", microbatch="auto")
     for backend in ("sdpa", "flex"):
         train(*short, f"model.attention_backend={backend}", f"save_folder={backend}", "device_train_microbatch_size=8")
     assert [line["loss"] for line in metrics("flex")] == pytest.approx([line["loss"] for line in metrics("sdpa")])
 
 
-def without_boundaries(block, x, attend, positions):
-    return modeling._run_block(block, x, attention.sdpa([len(x)], attention.alibi_slopes(2, x.device)), positions)
+def without_attention(block, x, context, rate):
+    return modeling._tail(block, x, 0 * context, rate)
+
+
+def wrong_in_evaluation(block, x, context, rate):
+    return modeling._tail(block, x, context, rate) * (1 if torch.is_grad_enabled() else 2)
 
 
 @pytest.mark.parametrize(
     ("compiled", "symptom"),
-    [(lambda *_: 1 / 0, "cannot be compiled"), (without_boundaries, "other gradients")],
+    [
+        (lambda *_: 1 / 0, "cannot be compiled"),
+        (without_attention, "other gradients"),
+        (wrong_in_evaluation, "other outputs"),
+    ],
 )
 def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, capsys, monkeypatch, compiled, symptom):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)

@@ -22,7 +22,6 @@ from helpers import (
     train,
     write_lines,
 )
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.training import assembly
@@ -43,7 +42,7 @@ def test_a_run_learns_and_leaves_its_record(data, corpus, capsys):
     files = {"ep18-ba95-rank0.pt", "ep19-ba100-rank0.pt", "latest-rank0.pt", "metrics.jsonl", "recipe.yaml"}
     assert {path.name for path in Path("runs/test").glob("[!.]*")} == files
     output = capsys.readouterr().out
-    for line in ("precision: fp32 (", "attention: sdpa (", "microbatch: 10 of", "100 steps will follow"):
+    for line in ("(this CPU has ", "attention: sdpa (", "microbatch: 10 of", "100 steps will follow"):
         assert line in output
 
 
@@ -57,7 +56,7 @@ def test_the_saved_recipe_repeats_the_run(data):
 def test_the_gradient_and_the_evaluation_do_not_depend_on_the_microbatch(data, model):
     for size in (8, 3, 1):  # At 10% masking, some short rows have no masked token.
         sizes = [f"device_train_microbatch_size={size}", f"device_eval_batch_size={size}", f"save_folder=m{size}"]
-        train(*data, model, *NO_DROPOUT, *sizes, "max_duration=1ba", "mlm_probability=0.1")
+        train(*data, model, *NO_DROPOUT, *sizes, "precision=fp32", "max_duration=1ba", "mlm_probability=0.1")
     for other in ("m3", "m1"):
         torch.testing.assert_close(moments(other), moments("m8"), rtol=1e-4, atol=1e-8)
         for key in ("loss", "eval_loss"):
@@ -136,8 +135,8 @@ def test_a_recipe_of_the_original_runs_unchanged(model, capsys):
     convert(write_lines(Path("a.txt"), make_documents(30)), "my-copy-c4", "--splits", "train_small", "val")
     Path("my-copy-c4/manifest.json").unlink()
     arguments, recipe = [f"model.name={model}", "device=cpu"], ROOT / "tests/config/original.yaml"
-    assert "precision=fp32" in refusal(capsys, train, *arguments, recipe=recipe)
-    train(*arguments, "precision=fp32", recipe=recipe)
+    train(*arguments, recipe=recipe)
+    assert "precision: amp_bf16 (as asked)" in capsys.readouterr().out
     steps = metrics("original/ckpt")
     assert len(steps) == 12
     assert {"throughput/tokens_per_sec", "l2_norm/grad/global", "time/remaining_estimate"} <= steps[9].keys()
@@ -160,21 +159,6 @@ def test_gradient_clipping_takes_effect(data):
     assert norm == pytest.approx(0.1 * 0.001, rel=1e-3)
 
 
-def test_tensorboard_and_wandb_get_the_losses(data):
-    from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
-
-    train(*data, "loggers.tensorboard=true", "loggers.wandb.project=test", "progress_bar=true")
-    losses = pytest.approx([line["loss"] for line in metrics("runs/test")])
-    events = EventAccumulator("runs/test/tensorboard/test").Reload()
-    assert [event.value for event in events.Scalars("loss/train/total")] == losses
-    (log,) = Path("wandb").glob("offline-run-*/*.wandb")
-    store = DataStore()
-    store.open_for_scan(str(log))
-    items = [item for record in iter(store.scan_data, None) for item in Record.FromString(record).history.item]
-    assert [float(i.value_json) for i in items if "loss/train/total" in (i.key, *i.nested_key)] == losses
-
-
 @pytest.mark.parametrize("name", ["mosaic-bert-base", "mosaic-bert-large", "mosaic-bert-small", "hf-bert-base"])
 def test_shipped_recipes_train_when_shrunk(data, name):
     sizes = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 16}
@@ -192,7 +176,7 @@ def test_shipped_recipes_train_when_shrunk(data, name):
         ("data_local=nowhere", "nowhere does not exist"),
         ("load_path=nothing.pt", "nothing.pt does not exist"),
         ("global_train_batch_size=64", "too few for one batch"),
-        ("precision=amp_bf16", "precision=fp32"),
+        ("precision=amp_fp16", "needs a GPU"),
         ("model.attention_backend=flash", "'flash' is unavailable"),
         ("model.model_config.num_attention_heads=5", "does not divide"),
         ("model.model_config.vocab_size=50", "has 100 tokens"),

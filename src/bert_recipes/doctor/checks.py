@@ -24,8 +24,8 @@ _VOCAB = 1024
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.02, torch.bfloat16: 0.06}  # Of a norm. fp32 may be TF32.
 _MUON_TOLERANCE = 0.1  # The iteration magnifies bf16's rounding.
 _LOSS_SCALE = 256  # Keeps fp16 gradients from underflowing.
-_STEPS, _ROWS, _LENGTH, _PATTERNS = 40, 16, 16, 4
-_LEARNED_LOSS = 0.9  # Knowing only which tokens occur would give ln 4, or 1.39.
+_MOST_STEPS, _ROWS, _LENGTH, _PATTERNS = 200, 16, 16, 4
+_LEARNED_LOSS = 0.5  # Knowing only which tokens occur would give ln 4, or 1.39.
 
 
 def _judged(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> Outcome:
@@ -49,6 +49,10 @@ def _labelled_batch(generator: torch.Generator) -> dict[str, Tensor]:
 def _loss_of(model: Any, batch: dict[str, Tensor]) -> Tensor:
     ids, positions, targets = (batch[name].to(model.device) for name in ("ids", "positions", "targets"))
     return model._head.loss(model._states_at(ids, batch["lengths"].tolist(), positions), targets)
+
+
+def _has_learned(losses: list[float]) -> bool:
+    return 0 <= losses[-1] < _LEARNED_LOSS < losses[0]
 
 
 @dataclass
@@ -155,7 +159,7 @@ class Checks:
         model._compile_blocks(device.type == "cuda")
         optimizer = Muon(model, 1e-3, (0.9, 0.98), 1e-6, 0.0, in_bf16=self._muon_in_bf16)
         scaler = torch.GradScaler(device.type, _LOSS_SCALE, enabled=dtype == torch.float16)
-        for _ in range(_STEPS):
+        while len(losses) < _MOST_STEPS and not (losses and _has_learned(losses)):
             with autocast(device, dtype):
                 loss = _loss_of(model, _labelled_batch(generator))
             scaler.scale(loss).backward()
@@ -163,7 +167,7 @@ class Checks:
             scaler.update()
             optimizer.zero_grad()
             losses.append(float(loss.detach()))
-        course = f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f} in {_STEPS} steps"
-        if not 0 <= losses[-1] < _LEARNED_LOSS or not losses[0] > _LEARNED_LOSS:
+        course = f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps"
+        if not _has_learned(losses):
             return "failed", f"{course}, and should fall below {_LEARNED_LOSS}"
         return "ok", course

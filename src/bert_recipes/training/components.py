@@ -55,13 +55,17 @@ def check_loggers(recipe: Run) -> None:
     import wandb
 
     mode = recipe.loggers.wandb.init_kwargs.get("mode", os.environ.get("WANDB_MODE", "online"))
-    if mode not in ("offline", "disabled", "dryrun") and not wandb.api.api_key:
+    if mode not in ("offline", "disabled", "dryrun") and not wandb.login(prompt=False, verify=False):
         raise UserError("loggers.wandb has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline.")
 
 
 def build_loggers(recipe: Run, folder: RunFolder | None, run_id: str) -> list[Any]:
     built = []
     if recipe.loggers.wandb:
+        import wandb
+
+        # Composer's logger asks for the run's address by a method that wandb no longer has.
+        wandb.Run.get_url = wandb.Run.url.fget  # type: ignore[attr-defined]
         options = to_plain(recipe.loggers.wandb)
         rank = dist.get_global_rank()
         same_run = {"id": os.environ.get("WANDB_RUN_ID", run_id) + (f"-{rank}" if rank else ""), "resume": "allow"}

@@ -1,0 +1,53 @@
+"""The doctor on this machine's CPU. tests/mock_gpu runs its GPU part."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import command, shell, write_lines
+
+from bert_recipes.benchmarks import step
+from bert_recipes.doctor import checks, examine
+from bert_recipes.model import attention, ops
+from bert_recipes.model.backends import Workload
+from bert_recipes.optim import muon
+
+SMALL = "from bert_recipes.doctor import examine; examine._CPU_CASE = examine.step.Case(1, 128, 16, 2)"
+
+
+def test_a_sound_machine_passes_without_the_training_stack():
+    for name in ("composer", "streaming", "omegaconf", "datasets", "torchmetrics"):
+        write_lines(Path(f"blocked/{name}.py"), ["raise ImportError('not installed')"])
+    program = f"{SMALL}; from bert_recipes.cli.doctor import main; main(['--json', '--device', 'cpu'])"
+    report = json.loads(shell(sys.executable, "-c", program, env={"PYTHONPATH": "blocked"}).stdout)
+    skipped = [check["name"] for check in report["checks"] if check["status"] != "ok"]
+    assert (report["ok"], skipped) == (True, ["attention: flash", "attention: flex", "compiled blocks"])
+    assert [row["model"] for row in report["results"]] == ["mosaic_bert", "stock_bert", "modernbert"]
+    assert {row["precision"] for row in report["results"]} == {report["precision"]}
+
+
+def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
+    monkeypatch.setattr(examine, "_CPU_CASE", step.Case(1, 128, 16, 2))
+    monkeypatch.setitem(attention.BACKENDS, "sdpa", lambda lengths, slopes: attention.sdpa(lengths, 0 * slopes))
+    with pytest.raises(SystemExit, match="1"):
+        command("doctor", "--device", "cpu")
+    said = capsys.readouterr().out
+    assert "failed   attention: sdpa: sdpa gives wrong outputs" in said
+    assert "skipped  speed" in said
+
+
+@pytest.mark.parametrize(
+    ("check", "owner", "name", "faulty"),
+    [
+        ("loss", ops, "product", lambda x, weight, bias=None: x @ weight.T),
+        ("model", ops._GatedUnit, "backward", staticmethod(lambda ctx, grad: (grad, grad, None))),
+        ("muon", checks, "orthogonalise", lambda x, *_: x if x.dtype == torch.float32 else muon.orthogonalise(x)),
+        ("training", muon.Muon, "step", lambda self: None),
+    ],
+)
+def test_each_check_fails_on_a_fault_in_its_part(monkeypatch, check, owner, name, faulty):
+    monkeypatch.setattr(owner, name, faulty)
+    status, _ = getattr(checks.Checks(Workload(torch.device("cpu"), torch.float32, 1, 64, 0.0)), check)()
+    assert status == "failed"

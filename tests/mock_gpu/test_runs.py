@@ -1,0 +1,115 @@
+"""Whole runs on mock cards. They show what is asked of the device, and no value and no speed."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import command, convert, make_documents, make_tokenizer, metrics, saved_steps, shell, state, write_lines
+from mock_gpu import driver
+
+# Heads of 64 channels, as all shipped models have.
+SMALL = ["model.model_config.hidden_size=128", "optimizer.name=muon", "device_train_microbatch_size=auto"]
+UNCOMPILED = ["model.compile=false", "model.attention_backend=sdpa"]
+PRECISIONS = {"h100": "amp_bf16", "t4": "amp_fp16"}
+
+
+def whole_job(corpus, trained, *overrides):
+    """Pre-training, its resume, phase 2 and fine-tuning. The first three steps of each neither save nor evaluate."""
+    run = ["train", "test/main", f"data_local={corpus}", *SMALL, *overrides]
+    files = [f"train_file={trained}/train.csv", f"eval_file={trained}/dev.csv", "global_train_batch_size=8"]
+    return {
+        "pre-training": [*run, "stop_at=5ba"],
+        "resume": run,
+        "phase 2": [*run, "load_path=runs/test", "max_seq_len=512", "max_duration=5ba"],
+        "fine-tuning": ["train", "classification", "load_path=runs/test", *files, "max_duration=1ep", *overrides],
+    }
+
+
+def assert_job_ran(counts, said, card):
+    assert [step["step"] for step in counts["resume"]["steps"]] == [6, 7, 8, 9, 10]
+    assert saved_steps("runs/test") == [5, 10]
+    assert len(metrics("runs/test/phase2-512")) == 5
+    assert Path("runs/classification/results.json").exists()
+    assert said.count(f"precision: {PRECISIONS[card]} (") == 4
+    assert {tensor.device.type for tensor in state("runs/test")["model"].values()} == {"cpu"}
+    for name, run in counts.items():
+        assert run["steps"][2]["syncs"] == 8, name
+        assert sum(step["graphs"] for step in run["steps"]) == 0, name  # Nor does an evaluation compile.
+
+
+@pytest.mark.parametrize("card", PRECISIONS)
+def test_the_whole_job_runs_uncompiled(on_card, corpus, trained, card):
+    counts, said = on_card(card, whole_job(corpus, trained, *UNCOMPILED))
+    assert_job_ran(counts, said, card)
+    step = counts["pre-training"]["steps"][2]
+    assert step["optimizer_matrix_calls"] == 30  # Two shapes, five iterations, three products.
+    assert step["matrix_calls"] == 30 + 3 * (2 * 4 + 2)  # Four layers a block and two in the head, with both gradients.
+    if card == "t4":
+        assert metrics("runs/test")[0].keys() >= {"loss_scale", "skipped"}
+        assert counts["pre-training"]["launched"] == ["fmha_cutlassB_f16_aligned_64x64_k64"]
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(("card", "backend", "graphs"), [("h100", "flex", 4), ("t4", "sdpa", 2)])
+def test_the_whole_job_compiles_only_before_its_first_step(on_card, corpus, trained, card, backend, graphs):
+    counts, said = on_card(card, whole_job(corpus, trained, "model.compile=auto"))
+    assert_job_ran(counts, said, card)
+    assert f"attention: {backend} (" in said
+    assert "uncompiled" not in said
+    # The blocks and FlexAttention each have a graph for training and one for evaluation.
+    assert [counts[name]["start"]["graphs"] for name in ("pre-training", "resume", "phase 2")] == [graphs] * 3
+
+
+@pytest.mark.compiled
+def test_a_base_step_on_an_h100_has_few_calls_and_the_memory_that_was_planned(on_card, capsys):
+    tokenizer = make_tokenizer("tokenizer", [f"w{number}" for number in range(30517)])
+    for split, count in (("train", 2100), ("val", 8)):
+        write_lines(Path(f"text/{split}.txt"), [" ".join([text] * 70) for text in make_documents(count, 3)])
+    convert("text", "corpus", "--tokenizer", tokenizer, "--max_seq_len", 128)
+    run = ["mosaic-bert-base", "data_local=corpus", "optimizer.name=muon", "global_train_batch_size=512"]
+    run += ["max_duration=4ba", "save_folder=null"]
+    counts, said = on_card("h100", {"base": ["train", *run]})
+    step = counts["base"]["steps"][2]
+    assert "microbatch: 512" in said
+    assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (4, 0, 8)
+    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 192)
+    assert "SoftMaxBackward" not in counts["base"]["launched"]  # The loss keeps no logits for a backward pass.
+    capsys.readouterr()
+    command("plan", *run, "--gpu", "h100", "--json")
+    assert 1 < json.loads(capsys.readouterr().out)["peak_memory_bytes"] / step["peak_bytes"] < 1.5
+
+
+@pytest.mark.parametrize("card", ["t4", pytest.param("h100", marks=pytest.mark.compiled)])
+def test_the_last_step_is_saved_while_the_device_waits_for_a_lost_rank(on_card, corpus, card):
+    """The mock hangs on a wait for the step's stream, and on a kernel in any other."""
+    run = ["train", "test/main", f"data_local={corpus}", *SMALL, *UNCOMPILED, "grace_period=4s"]
+    _, said = on_card(card, {"run": run}, status=143, STUCK_AT="3")
+    assert "Step 2 is saved" in said
+    assert saved_steps("runs/test") == [2]
+
+
+def test_a_card_without_kernels_is_refused_at_once_with_the_stack_that_has_them(on_card, corpus):
+    is_latest = torch.version.cuda.startswith("13")
+    card, fix = ("v100", "make install STACK=locked") if is_latest else ("rtx-5090", "make install-latest")
+    _, said = on_card(card, {"run": ["train", "test/main", f"data_local={corpus}"]}, status=2)
+    assert "has no kernels for the" in said
+    assert fix in said
+    assert not Path("runs").exists()
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("card", PRECISIONS)
+def test_the_doctor_gets_through_its_checks_and_its_benchmark(on_card, card):
+    _, said = on_card(card, {"doctor": ["doctor"]})
+    assert "ok       compiled blocks" in said
+    assert all(name in said for name in ("mosaic_bert", "stock_bert", "modernbert"))
+
+
+@pytest.mark.compiled
+def test_the_doctor_finds_that_the_mock_computes_nothing(built_driver):
+    doctor = [sys.executable, "-m", "bert_recipes.cli.doctor", "--json"]
+    report = json.loads(shell(*doctor, env=driver.variables(built_driver, "t4"), status=1, timeout=1200).stdout)
+    passed = [check["name"] for check in report["checks"] if check["status"] == "ok"]
+    assert (passed, report["results"]) == (["card, driver and torch"], [])
