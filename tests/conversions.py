@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
-from helpers import convert
+from helpers import command
+from ranks import CONTEXT
 
 from bert_recipes.corpus import convert as conversion
 from bert_recipes.corpus import tokenizing
@@ -15,7 +17,8 @@ def shrink(patch=setattr):
     patch(tokenizing, "_CHARACTERS_PER_BATCH", 300)
 
 
-def convert_until_killed(folder, flags, renames):
+def run_until_killed(folder, arguments, renames):
+    """Runs `bert-recipes convert`, and dies just before its rename of that number."""
     os.chdir(folder)
     shrink()
     events = []
@@ -27,4 +30,13 @@ def convert_until_killed(folder, flags, renames):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count)
-    convert("in", f"out{renames}", *flags)
+    command("convert", *arguments)
+
+
+def is_killed(arguments, renames):
+    """Returns False if the command finishes with fewer renames."""
+    process = CONTEXT.Process(target=run_until_killed, args=(Path.cwd(), arguments, renames))
+    process.start()
+    process.join(120)
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return bool(process.exitcode)

@@ -5,9 +5,8 @@ import time
 from pathlib import Path
 
 import pytest
-from conversions import convert_until_killed, shrink
+from conversions import is_killed, shrink
 from helpers import command, convert, make_documents, refusal, stored, train, tree, write_lines
-from ranks import CONTEXT
 
 DOCUMENTS = make_documents(120)
 
@@ -32,12 +31,8 @@ def test_a_conversion_killed_before_any_of_its_renames_goes_on_to_the_same_bytes
     flags = [*flags, "--deduplicate"]
     convert("in", "whole", *flags)
     for renames in range(1, 99):
-        process = CONTEXT.Process(target=convert_until_killed, args=(Path.cwd(), flags, renames))
-        process.start()
-        process.join(120)
-        if process.exitcode == 0:
+        if not is_killed(["--dataset", "in", "--out_root", f"out{renames}", *flags], renames):
             break
-        assert process.exitcode == -9
         assert not Path(f"out{renames}/manifest.json").exists()
         if renames == 3:
             assert "has not finished" in refusal(

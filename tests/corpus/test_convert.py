@@ -108,21 +108,6 @@ def test_a_folder_laid_out_as_c4_gives_the_originals_splits(c4, how, monkeypatch
     assert stored("out/val", "text") == [f"validation 0 {i}" for i in range(8)]
 
 
-def test_c4_is_streamed_from_its_new_name_on_the_hub(c4, monkeypatch):
-    import datasets
-
-    calls, load = [], datasets.load_dataset
-    local = c4.rename("elsewhere").resolve()
-
-    def load_locally(path, **arguments):
-        calls.append((path, arguments))
-        return load(str(local), data_dir="en", streaming=True)
-
-    monkeypatch.setattr(datasets, "load_dataset", load_locally)
-    assert set(convert("c4", "out", "--data_subset", "en")["splits"]) == {"train", "train_small", "val"}
-    assert calls == [("allenai/c4", {"name": "en", "streaming": True})]
-
-
 def concatenated(text, tokenizer_dir, *flags):
     convert(text, "out", *TRAIN_ONLY, "--tokenizer", tokenizer_dir, "--concat_tokens", 16, *flags)
     return [np.frombuffer(tokens, np.int64).tolist() for tokens in stored("out/train", "tokens")]
@@ -235,7 +220,7 @@ def test_the_wrong_tokenizer_stops_a_conversion_or_is_pointed_out(tokenizer_dir,
 def test_packing_keeps_every_sequence_whole(tokenizer_dir, sizes, length, open_packs):
     flags = [*TRAIN_ONLY, "--tokenizer", tokenizer_dir, "--max_seq_len", length]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bert_recipes.corpus.writers._OPEN_PACKS", open_packs)
+        patch.setattr("bert_recipes.corpus.packing._OPEN_PACKS", open_packs)
         source = write_lines(Path(folder, "in.txt"), [" ".join(WORDS[n : n + size]) for n, size in enumerate(sizes)])
         convert(source, f"{folder}/plain", *flags)
         convert(source, f"{folder}/packed", *flags, "--pack")

@@ -1,17 +1,22 @@
 """`convert_dataset.py`, which is `bert-recipes convert`, and `bert-recipes merge`."""
 
+import hashlib
+import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.cli.reading import add_reading_flags, open_dataset
 from bert_recipes.console import say
+from bert_recipes.corpus import revisions
 from bert_recipes.corpus.manifest import Manifest
 from bert_recipes.corpus.routing import DEFAULT_VAL_FRACTION, SMALL_SPLITS, Selection
+from bert_recipes.corpus.staging import DOWNLOADS, STAGING
 from bert_recipes.errors import UserError
-from bert_recipes.readers.sources import Source
+from bert_recipes.readers.inputs import HubOptions, Source
 
 if TYPE_CHECKING:
     from bert_recipes.corpus.writers import ShardFormat
@@ -19,12 +24,13 @@ if TYPE_CHECKING:
 _DEFAULT_LENGTHS = (128, 512)
 _EXAMPLES = """examples:
   %(prog)s --dataset my-text/ --out_root my-corpus --tokenizer bert-base-uncased --max_seq_len 128 512
-  %(prog)s --dataset c4 --data_subset en --out_root my-copy-c4 --splits train_small val"""
+  %(prog)s --dataset c4 --data_subset en --out_root my-copy-c4 --tokenizer bert-base-uncased --splits train_small val
+  %(prog)s --out_root my-corpus --add_length 1024"""
 
 
 def _parser(prog: str | None) -> Parser:
     parser = Parser(prog=prog, description="Convert text into MDS shards for pre-training.", epilog=_EXAMPLES)
-    add_reading_flags(parser, required=True)
+    add_reading_flags(parser, required=False)
     add = parser.add_argument
     add("--out_root", required=True, help="the folder to write to, local or s3://")
     add("--splits", nargs="+", help="train, train_small, val, val_small (default: train val; hub: train_small too)")
@@ -43,12 +49,17 @@ def _parser(prog: str | None) -> Parser:
     add("--bos_text", help="with --concat_tokens: put before each document")
     add("--eos_text", help="with --concat_tokens: put after each document (default: the tokenizer's separator)")
     add("--no_wrap", action="store_true", help="with --concat_tokens: discard the part of a document that overflows")
+    add("--skip_disk_check", action="store_true", help="go on though the shards are not expected to fit on the disk")
+    add("--add_length", nargs="+", type=int, metavar="N", help="give the finished corpus in --out_root more lengths")
+    add("--allow_joined", action="store_true", help="with --add_length: go on though some documents' ends are unknown")
     return parser
 
 
 def _check(args: Namespace) -> None:
+    if not args.dataset:
+        raise UserError("Pass --dataset to convert text, or --add_length to give a finished corpus another length.")
     needs = dict.fromkeys(("max_seq_len", "concat_tokens", "pack", "allow_unknown"), "tokenizer")
-    needs |= {"part": "num_parts", "num_parts": "part"}
+    needs |= {"part": "num_parts", "num_parts": "part", "allow_joined": "add_length"}
     needs |= dict.fromkeys(("bos_text", "eos_text", "no_wrap"), "concat_tokens")
     for flag, needed in needs.items():
         value = getattr(args, flag)
@@ -102,6 +113,18 @@ def _shard_format(args: Namespace) -> "ShardFormat":
     return ShardFormat(tokenizer, (), how, args.compression)
 
 
+def _hub_options(out_root: str) -> HubOptions:
+    if "://" not in out_root:
+        root = Path(out_root).expanduser()
+        return HubOptions(earlier_revisions=partial(revisions.read, root), downloads=root / STAGING / DOWNLOADS)
+    from bert_recipes.corpus.upload import revisions_in_store
+
+    # The name is the same on a rerun, which then finds the file that was being converted.
+    name = "bert-recipes-downloads-" + hashlib.sha256(out_root.rstrip("/").encode()).hexdigest()[:16]
+    downloads = Path(tempfile.gettempdir(), name)
+    return HubOptions(earlier_revisions=partial(revisions_in_store, out_root), downloads=downloads)
+
+
 def _print_totals(manifest: Manifest, splits: Sequence[str], where: str) -> None:
     for name, split in ((name, manifest.splits[name]) for name in splits if name in manifest.splits):
         views = "".join(f", {v.sequences:,} sequences at {v.max_seq_len}" for v in split.views if v.max_seq_len)
@@ -114,22 +137,50 @@ def _print_totals(manifest: Manifest, splits: Sequence[str], where: str) -> None
         say(f"Wrote {where}. Next: bert-recipes train mosaic-bert-small {key}={where}")
 
 
+def _split_names(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys("val" if name == "validation" else name for name in names))
+
+
+def _add_lengths(args: Namespace, parser: Parser) -> None:
+    used = ("out_root", "add_length", "splits", "allow_joined", "skip_disk_check")
+    for flag, value in vars(args).items():
+        if flag not in used and value != parser.get_default(flag):
+            raise UserError(f"--{flag} has no effect with --add_length, which reads only the corpus. Leave it out.")
+    if "://" in args.out_root:
+        raise UserError(
+            "--add_length works on a disk. Download the corpus and add the length there. "
+            "Then upload the new folders, and manifest.json last."
+        )
+
+    from bert_recipes.corpus.lengthen import add_lengths
+
+    root = Path(args.out_root).expanduser()
+    splits = _split_names(args.splits or ())
+    manifest = add_lengths(root, sorted({*args.add_length}), splits, args.allow_joined, not args.skip_disk_check)
+    _print_totals(manifest, splits or list(manifest.splits), str(root))
+
+
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     with user_errors():
-        args = _parser(prog).parse_args(argv)
+        parser = _parser(prog)
+        args = parser.parse_args(argv)
+        if args.add_length:
+            _add_lengths(args, parser)
+            return
         _check(args)
         root = Path(args.out_root).expanduser()
-        source = open_dataset(args, root)
+        source = open_dataset(args, root, _hub_options(args.out_root))
         if source.lengths:
             _check_for_hdf5(args, source)
         part = (args.part, args.num_parts) if args.num_parts else None
         default_splits = ["train", "train_small", "val"] if source.is_hub and not part else ["train", "val"]
-        splits = list(dict.fromkeys("val" if s == "validation" else s for s in args.splits or default_splits))
+        splits = _split_names(args.splits or default_splits)
 
         from bert_recipes.corpus.convert import Job, convert
 
         selection = Selection(args.val_fraction, args.min_length or 0, args.deduplicate, part)
-        job = Job(source, splits, _shard_format(args), selection, args.workers, args.allow_unknown)
+        shards = _shard_format(args)
+        job = Job(source, splits, shards, selection, args.workers, args.allow_unknown, not args.skip_disk_check)
         if "://" in args.out_root:
             from bert_recipes.corpus.upload import convert_into_store
 

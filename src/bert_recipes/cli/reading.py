@@ -2,28 +2,31 @@
 
 import io
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from bert_recipes.errors import UserError
 from bert_recipes.readers.files import READABLE, ReadOptions
-from bert_recipes.readers.sources import Source, open_source
+from bert_recipes.readers.inputs import HubOptions, Source
+from bert_recipes.readers.sources import open_source
 
 
 def add_reading_flags(parser: ArgumentParser, required: bool) -> None:
     add = parser.add_argument
     add("--dataset", nargs="+", required=required, help=f"files, folders and patterns of {READABLE}; or one hub id")
     add("--data_subset", help="the subset of a hub data set, such as en")
+    add("--data_revision", help="the branch, tag or commit of a hub data set (default: the newest, then the same)")
     add("--documents", choices=["auto", "line", "block", "file"], default="auto", help="what a document is in a .txt")
     add("--text_column", default=ReadOptions.text_column, help="the JSON key or column that holds the text")
     add("--encoding", default=ReadOptions.encoding, help="of files with no byte-order mark (default: utf-8)")
 
 
-def open_dataset(args: Namespace, out: Path) -> Source:
+def open_dataset(args: Namespace, out: Path, hub: HubOptions | None = None) -> Source:
     """`out` is not read, should it be inside an input folder."""
     try:
         io.TextIOWrapper(io.BytesIO(), args.encoding)
     except LookupError:
         raise UserError(f"--encoding {args.encoding} is unknown. Use a name such as utf-8 or cp1252.") from None
-    return open_source(
-        args.dataset, args.data_subset, ReadOptions(args.documents, args.text_column, args.encoding), out
-    )
+    options = ReadOptions(args.documents, args.text_column, args.encoding)
+    hub = replace(hub or HubOptions(), revision=args.data_revision)
+    return open_source(args.dataset, args.data_subset, options, out, hub)

@@ -37,7 +37,7 @@ def _check(args: Namespace, out: Path) -> None:
     if not args.dataset and not args.import_file:
         raise UserError("Pass --dataset to train a tokenizer, or --import_file to import one.")
     idle = ["type", "vocab_size"] if args.import_file else []
-    idle += [] if args.dataset else ["sample_mb", "seed", "data_subset"]
+    idle += [] if args.dataset else ["sample_mb", "seed", "data_subset", "data_revision"]
     for flag in (flag for flag in idle if getattr(args, flag) is not None):
         raise UserError(f"--{flag} has no effect on an import. Leave it out.")
     if args.vocab_size is not None and not 0 < args.vocab_size <= 2_000_000:

@@ -1,10 +1,16 @@
 """A conversion from start to end.
 
-It is written in segments whose bounds depend on the documents alone. After a kill, the documents are read again and
-compared with the finished segments, which are neither tokenized nor written again.
+It is written in segments whose bounds depend on the input alone. After a kill, local files are read again and compared
+with the finished segments, which are neither tokenized nor written again.
+
+A hub data set cannot change within a commit, and reading it again would mean fetching it again. Each of its segments
+therefore has a bookmark, and a rerun goes on from the last one.
 """
 
+import base64
+import dataclasses
 import hashlib
+import shutil
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +19,18 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice, say
-from bert_recipes.corpus import plan, report
+from bert_recipes.corpus import estimate, plan, report, revisions
 from bert_recipes.corpus.manifest import Manifest, Part, Split
-from bert_recipes.corpus.routing import Item, Reading, Selection, route
+from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Position, Reading, Router, Selection
 from bert_recipes.corpus.staging import RECORDS, Remote, Segment, Staging, writing_to
 from bert_recipes.corpus.tokenizing import all_cores, runs_of, tokenized
 from bert_recipes.corpus.writers import ShardFormat, SplitWriter
 from bert_recipes.errors import UserError
-from bert_recipes.readers.sources import Source
+from bert_recipes.readers.inputs import Source
 
 CHARACTERS_PER_SEGMENT = 1 << 27  # About a shard for each view.
+# A segment's downloads are kept until it is finished. Where most documents are passed over, this limit ends it first.
+_DOWNLOADED_BYTES_PER_SEGMENT = 2_000_000_000
 _SECONDS_BETWEEN_REPORTS = 30
 
 
@@ -34,6 +42,7 @@ class Job:
     selection: Selection = Selection()  # noqa: RUF009 - It is frozen.
     workers: int | None = None
     allow_unknown: bool = False
+    check_disk: bool = True
 
 
 class _Outdated(Exception):
@@ -54,6 +63,7 @@ def convert(job: Job, root: Path, remote: Remote | None = None) -> Manifest:
         manifest.val_fraction = plan.val_fraction(source, splits, manifest, job.selection.val_fraction)
         plan.check_splits(source, splits, manifest)
         readings = plan.readings(source, splits, job.selection, manifest.val_fraction)
+        _pin_revisions(source, staging)
         try:
             try:
                 _Conversion(job, staging).run(readings)
@@ -61,7 +71,8 @@ def convert(job: Job, root: Path, remote: Remote | None = None) -> Manifest:
                 notice("The text or the settings have changed since an earlier try, so the rest is converted again.")
                 _Conversion(job, staging := Staging(root, remote)).run(readings)
         except BaseException:
-            if not (staging.folder / RECORDS / "0.json").exists():
+            has_downloads = source.downloads and source.downloads.exists()
+            if not (staging.folder / RECORDS / "0.json").exists() and not has_downloads:
                 staging.discard()
             raise
         if job.selection.part:
@@ -70,7 +81,23 @@ def convert(job: Job, root: Path, remote: Remote | None = None) -> Manifest:
         else:
             check_filled(staging.totals(), splits)
         staging.publish(manifest, tokenizer.to_files() if tokenizer else {})
+        if source.downloads:
+            shutil.rmtree(source.downloads, ignore_errors=True)
     return manifest
+
+
+def _pin_revisions(source: Source, staging: Staging) -> None:
+    if not source.revisions:
+        return
+    earlier = revisions.read(staging.root)
+    for name, commit in source.revisions.items():
+        if earlier.get(name, commit) != commit:
+            notice(f"This corpus began with revision {earlier[name]} of {name}. Its finished splits stay as they are.")
+            if source.downloads:
+                shutil.rmtree(source.downloads / earlier[name], ignore_errors=True)
+    written = revisions.write(staging.root, earlier | source.revisions)
+    if staging.remote:
+        staging.remote.upload(written, staging.root)
 
 
 def check_filled(totals: dict[str, Split], splits: Iterable[str]) -> None:
@@ -84,46 +111,116 @@ class _Conversion:
         self._job, self._staging, self._tokenizer = job, staging, job.shards.tokenizer
         self._total = Counter[str]()
         self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        self._has_written = False
 
     def run(self, readings: Sequence[Reading]) -> None:
-        staging, counted = self._staging, set[str]()
-        staging.folder.mkdir(exist_ok=True)
-        for reading in readings:
-            items = route(reading, self._job.selection, staging.folder / ".seen")
-            items = report.with_first_looks(items, self._tokenizer) if self._tokenizer else items
-            for run in runs_of(items, CHARACTERS_PER_SEGMENT):
-                # The views of HDF5 shards hold the same text, which the shortest one counts.
-                segment = self._segment(reading, run, counts=reading.origin not in counted)
+        self._staging.folder.mkdir(exist_ok=True)
+        for number, reading in enumerate(readings):
+            first = len(self._staging.done)
+            # The views of HDF5 shards hold the same text, which the shortest one counts.
+            counts = all(earlier.origin != reading.origin for earlier in readings[:number])
+            self._convert(reading, counts, later=readings[number + 1 :])
+            for segment in self._staging.done[first:]:
                 for name, tally in segment.tallies.items():
                     reading.tallies[name].update(tally)
-            counted.add(reading.origin)
             for entry in (entry for entry in reading.inputs if entry.name in reading.tallies):
                 report.report_input(entry, reading.tallies[entry.name], bool(self._tokenizer), self._job.allow_unknown)
         if self._tokenizer:
             report.check_unknown(self._tokenizer, self._total, self._job.allow_unknown, is_final=True)
 
-    def _segment(self, reading: Reading, run: Iterator[Item], counts: bool) -> Segment:
+    def _convert(self, reading: Reading, counts: bool, later: Sequence[Reading]) -> None:
         staging = self._staging
-        digest = hashlib.blake2b(repr([self._job.shards.identity, reading.splits, counts]).encode())
-        run = _digested(run, digest)
-        if segment := staging.left_by_an_earlier_try():
-            deque(run, 0)
-            if segment.digest != digest.hexdigest():
+        router = Router(reading, self._job.selection, staging.folder / ".seen")
+        key = self._bookmark_key(reading)
+        # De-duplication reads the validation files again.
+        is_read_again = self._job.selection.deduplicate and any(r.validation for r in later if reading.origin == "val")
+        unreleased = deque(enumerate(reading.inputs[0].files if key and not is_read_again else ()))
+
+        def release_finished_files() -> None:
+            while unreleased and unreleased[0][0] < router.position().file:
+                unreleased.popleft()[1].release()
+
+        def has_passed_enough() -> bool:
+            return router.bytes_passed > byte_limit
+
+        if key:
+            self._go_to_last_bookmark(router, key)
+            release_finished_files()
+        items = report.with_first_looks(router.items(), self._tokenizer) if self._tokenizer else router.items()
+        for run in runs_of(items, CHARACTERS_PER_SEGMENT, has_passed_enough):
+            digest = hashlib.blake2b(repr([self._job.shards.identity, reading.splits, counts]).encode())
+            earlier = staging.left_by_an_earlier_try()
+            # A segment without a bookmark was made without this limit, and must be compared within the same bounds.
+            is_limited = key and (not earlier or staging.bookmark(len(staging.done)))
+            byte_limit = router.bytes_passed + _DOWNLOADED_BYTES_PER_SEGMENT if is_limited else float("inf")
+            if earlier:
+                deque(_digested(run, digest), 0)
+                if earlier.digest != digest.hexdigest():
+                    staging.forget_the_rest()
+                    raise _Outdated
+                if bookmark := _bookmark(router, key):
+                    staging.set_bookmark(earlier, bookmark)
+                self._keep(earlier)
+                self._say_what_is_kept()
+            else:
                 staging.forget_the_rest()
-                raise _Outdated
-            staging.keep(segment)
-            for tally in segment.tallies.values():
-                self._total.update(tally)
-            say(f"kept from an earlier try: {self._total['written']:,} documents")
-            return segment
-        staging.forget_the_rest()
+                if not self._has_written:
+                    self._prepare_to_write(estimate.Rest(reading, *router.unfinished()), later)
+                splits, tallies = self._write_splits(reading, _digested(run, digest), counts)
+                staging.add(Segment(digest.hexdigest(), splits, tallies), staging.work, bookmark=_bookmark(router, key))
+            release_finished_files()
+        if reading.cuts_val_short and router.is_full:
+            report.note_short_val(router.position().taken)
+
+    def _bookmark_key(self, reading: Reading) -> str | None:
+        """Returns a digest of all that decides the reading's segments, or None if its input could have changed."""
+        job = self._job
+        entry = reading.inputs[0]
+        if not job.source.revisions or entry.files[0].size is None:
+            return None
+        what = [job.source.revisions, entry.identity, reading.splits, reading.held_out, SMALL_SPLITS, job.selection]
+        return hashlib.sha256(repr([*what, job.shards.identity, len(self._staging.done)]).encode()).hexdigest()
+
+    def _go_to_last_bookmark(self, router: Router, key: str) -> None:
+        staging = self._staging
+        first = len(staging.done)
+
+        def bookmark(number: int) -> dict[str, Any]:
+            return staging.bookmark(number) or {}
+
+        while (segment := staging.left_by_an_earlier_try()) and bookmark(len(staging.done)).get("key") == key:
+            self._keep(segment)
+        if kept := range(first, len(staging.done)):
+            hashes = (base64.b64decode(bookmark(number)["hashes"]) for number in kept)
+            router.go_to(Position(**bookmark(kept[-1])["position"]), hashes)
+            self._say_what_is_kept()
+
+    def _keep(self, segment: Segment) -> None:
+        self._staging.keep(segment)
+        for tally in segment.tallies.values():
+            self._total.update(tally)
+
+    def _say_what_is_kept(self) -> None:
+        say(f"kept from an earlier try: {self._total['written']:,} documents")
+
+    def _prepare_to_write(self, current: estimate.Rest, later: Sequence[Reading]) -> None:
+        """Runs before the first new segment, since only then is it known how much an earlier try has left to do."""
+        job, staging = self._job, self._staging
+        self._has_written = True
+        staging.delete_stray_shards()
+        if job.check_disk:
+            rests = [estimate.Rest(r, [file for entry in r.inputs for file in entry.files]) for r in later]
+            uploaded_after = CHARACTERS_PER_SEGMENT if staging.remote else None
+            estimate.check_disk([current, *rests], job.shards, job.selection, staging.root, uploaded_after)
+
+    def _write_splits(
+        self, reading: Reading, run: Iterator[Item], counts: bool
+    ) -> tuple[dict[str, Split], dict[str, dict[str, int]]]:
         length = reading.inputs[0].length
-        writers = {split: SplitWriter(staging.work, split, self._job.shards, length) for split in reading.splits}
+        writers = {name: SplitWriter(self._staging.work, name, self._job.shards, length) for name in reading.splits}
         tallies = self._write(run, writers)
         splits = {name: writer.finish() for name, writer in writers.items()}
-        splits = splits if counts else {name: Split(0, 0, split.views) for name, split in splits.items()}
-        staging.add(segment := Segment(digest.hexdigest(), splits, tallies), staging.work)
-        return segment
+        return splits if counts else {name: Split(0, 0, split.views) for name, split in splits.items()}, tallies
 
     def _write(self, run: Iterator[Item], writers: dict[str, SplitWriter]) -> dict[str, dict[str, int]]:
         tokenizer, total = self._tokenizer, self._total
@@ -146,6 +243,14 @@ class _Conversion:
                 say(f"{total['written']:,} documents so far, now from {item.input}")
                 self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         return {name: dict(tally) for name, tally in tallies.items()}
+
+
+def _bookmark(router: Router, key: str | None) -> dict[str, Any] | None:
+    hashes = router.take_new_hashes()  # They are taken even with no key, so that they do not fill the memory.
+    if key is None:
+        return None
+    position = dataclasses.asdict(router.position())
+    return {"key": key, "position": position, "hashes": base64.b64encode(hashes).decode()}
 
 
 def _digested(items: Iterable[Item], digest: Any) -> Iterator[Item]:

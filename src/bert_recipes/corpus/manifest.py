@@ -14,6 +14,18 @@ TOKENIZER_FOLDER = "tokenizer"
 FORMAT_VERSION = 1
 
 
+def boundaries_path(split: str) -> str:
+    """Returns the folder that says where the documents of a tokenized split end. The loader never reads it."""
+    return f"{split}/documents"
+
+
+def check_version(version: int, newest: int, where: str) -> None:
+    if version > newest:
+        raise UserError(
+            f"{where} has format_version {version}, and this release reads up to {newest}. Upgrade bert-recipes."
+        )
+
+
 @dataclass
 class View:
     """One folder of MDS shards."""
@@ -57,11 +69,7 @@ class Manifest:
     def parse(cls, data: bytes, where: str) -> "Manifest":
         try:
             values = json.loads(data)
-            if (version := values.pop("format_version")) > FORMAT_VERSION:
-                raise UserError(
-                    f"{where} has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
-                    "Upgrade bert-recipes."
-                )
+            check_version(values.pop("format_version"), FORMAT_VERSION, where)
             splits = {name: Split.parse(split) for name, split in values.pop("splits").items()}
             part = values.pop("part", None)
             return cls(**values, splits=splits, part=part and Part(**part))

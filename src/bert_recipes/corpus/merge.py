@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bert_recipes.console import notice
+from bert_recipes.corpus import revisions
 from bert_recipes.corpus.convert import check_filled
+from bert_recipes.corpus.estimate import check_room
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Part
 from bert_recipes.corpus.staging import Segment, Staging, writing_to
 from bert_recipes.errors import UserError, first_line
@@ -37,6 +39,25 @@ def _in_order(folders: Sequence[Path]) -> list[tuple[Path, Part, Manifest]]:
     return found
 
 
+def _common_revisions(folders: Sequence[Path]) -> dict[str, str]:
+    common: dict[str, str] = {}
+    for folder in folders:
+        for name, commit in revisions.read(folder).items():
+            if common.setdefault(name, commit) != commit:
+                raise UserError(
+                    f"{folder} holds revision {commit} of {name}, and the parts before it hold another. "
+                    f"Convert it again with --data_revision {common[name]}."
+                )
+    return common
+
+
+def _check_room_for_copies(folders: Sequence[Path], root: Path) -> None:
+    elsewhere = [folder for folder in folders if folder.stat().st_dev != root.stat().st_dev]
+    needed = sum(shard.stat().st_size for folder in elsewhere for shard in folder.rglob("shard.*"))
+    fix = "Make room, or give an --out_root on the parts' disk, where links take none."
+    check_room(needed, root, "Copying the parts", fix)
+
+
 def merge(folders: Sequence[Path], root: Path) -> Manifest:
     parts, copied = _in_order(folders), list[Path]()
 
@@ -50,6 +71,7 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
             copied.append(new)
 
     first_folder, first, described = parts[0]
+    commits = _common_revisions([folder for folder, _, _ in parts])
     with writing_to(root):
         staging = Staging(root)
         if manifest := staging.finish_publishing():
@@ -57,6 +79,7 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
         if taken := [name for name in (FILE_NAME, *first.splits) if (root / name).exists()]:
             raise UserError(f"{root / taken[0]} already exists. Use another --out_root.")
         staging.discard()
+        _check_room_for_copies(folders, root)
         try:
             for folder, _, part in parts:
                 try:
@@ -71,5 +94,7 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
             staging.discard()
             raise
         manifest = dataclasses.replace(described, splits={}, part=None)
+        if commits:
+            revisions.write(root, commits)
         staging.publish(manifest, files)
     return manifest

@@ -11,12 +11,15 @@ from bert_recipes.corpus.routing import DEFAULT_VAL_FRACTION, SMALL_SPLITS, Read
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.corpus.writers import ShardFormat
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.readers.sources import Input, Source
+from bert_recipes.readers.inputs import Input, Source
 
 
 def manifest_to_extend(root: Path, splits: Sequence[str], tokenizer: Tokenizer | None) -> Manifest:
     if taken := [split for split in splits if (root / split).exists()]:
-        raise UserError(f"{root / taken[0]} already exists. Use another --out_root, or delete that folder first.")
+        add_length = " To give it another length, pass only --out_root and --add_length." if tokenizer else ""
+        raise UserError(
+            f"{root / taken[0]} already exists. Use another --out_root, or delete that folder first.{add_length}"
+        )
     fingerprint = tokenizer.fingerprint if tokenizer else None
     path = root / FILE_NAME
     manifest = Manifest.parse(path.read_bytes(), str(path)) if path.exists() else Manifest()

@@ -8,9 +8,8 @@ from bert_recipes.console import notice, say
 from bert_recipes.corpus.routing import Item
 from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError
-from bert_recipes.readers.hdf5 import Framed
+from bert_recipes.readers.inputs import Input
 from bert_recipes.readers.plain import LONGEST_DOCUMENT
-from bert_recipes.readers.sources import Input
 
 MOST_UNKNOWN = 0.05
 TOKENS_BEFORE_JUDGING = 200_000
@@ -48,6 +47,13 @@ def report_input(entry: Input, tally: Counter[str], has_tokens: bool, allow_unkn
         )
 
 
+def note_short_val(taken: dict[str, int]) -> None:
+    notice(
+        f"The source has no validation split, so val holds the {taken['val']:,} documents that were held out while "
+        "train_small was filled, and the rest is not read. A later --splits train leaves these documents out."
+    )
+
+
 def check_unknown(tokenizer: Tokenizer, total: Counter[str], allowed: bool, is_final: bool) -> None:
     tokens = total["written tokens"]
     if not tokens or (tokens < TOKENS_BEFORE_JUDGING and not is_final):
@@ -73,14 +79,26 @@ def _strips_accents(tokenizer: Tokenizer, sample: str) -> bool:
 
 
 def with_first_looks(items: Iterator[Item], tokenizer: Tokenizer) -> Iterator[Item]:
-    """Looks in each input's first documents for a mismatch that gives no unknown token."""
+    """Looks in each input's first documents for a mismatch that gives no unknown token.
+
+    It never reads ahead, so that the router's position is that of the last item yielded.
+    """
+
+    def has_warned(name: str, first: list[str]) -> bool:
+        strips = _strips_accents(tokenizer, " ".join(first))
+        if strips:
+            notice(f"The tokenizer {tokenizer.name} takes the accents off letters in {name}. {_OWN_TOKENIZER}.")
+        return strips
+
     said = False
     for name, own in itertools.groupby(items, lambda item: item.input):
-        first = [] if said else list(itertools.islice(own, _DOCUMENTS_LOOKED_AT))
-        if first and isinstance(sequence := first[0].document, Framed):
-            say(f"Check that this reads as text: {tokenizer.pretrained.decode(sequence.ids[:40])}")
-            said = True
-        elif first and _strips_accents(tokenizer, " ".join(str(item.document)[:2000] for item in first)):
-            notice(f"The tokenizer {tokenizer.name} takes the accents off letters in {name}. {_OWN_TOKENIZER}.")
-            said = True
-        yield from itertools.chain(first, own)  # noqa: B031 - This is the rest of it.
+        first = []
+        for item in itertools.islice(own, _DOCUMENTS_LOOKED_AT):
+            if isinstance(item.document, str):
+                first.append(item.document[:2000])
+            elif not said:
+                say(f"Check that this reads as text: {tokenizer.pretrained.decode(item.document.ids[:40])}")
+                said = True
+            yield item
+        said = said or has_warned(name, first)
+        yield from own

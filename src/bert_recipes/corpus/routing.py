@@ -2,20 +2,22 @@
 
 import contextlib
 import hashlib
+import itertools
 import sqlite3
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from bert_recipes.errors import UserError
 from bert_recipes.readers.files import Document
+from bert_recipes.readers.inputs import File, Input
 from bert_recipes.readers.plain import LONGEST_DOCUMENT, Continuation, parts
-from bert_recipes.readers.sources import Input
 
 # Splits that are the first documents of another.
 SMALL_SPLITS = {"train_small": ("train", 100_000), "val_small": ("val", 10_000)}
 DEFAULT_VAL_FRACTION = 0.01
+HASH_BYTES = 16  # De-duplication remembers a document by a hash of this size.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,28 @@ class Reading:
     validation: Sequence[Input] = ()  # Whose documents must not be in it, under de-duplication.
     share: tuple[int, int] | None = None  # Set where all parts read these inputs, and each takes its share.
     tallies: dict[str, Counter[str]] = field(default_factory=dict)  # By the input's name.
+
+    @property
+    def cuts_val_short(self) -> bool:
+        """In a trial, `val` takes only what is held out on the way, since all of it would need the whole source."""
+        return bool(self.held_out) and {"train_small", "val"} <= {*self.splits} and "train" not in self.splits
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether it stops once its small splits are full."""
+        return self.cuts_val_short or SMALL_SPLITS.keys() >= {*self.splits}
+
+
+@dataclass
+class Position:
+    """How far a reading of one hub input has come. It is all that is needed to go on from there."""
+
+    file: int = 0  # The number of files that have been read to their end.
+    documents: int = 0  # The number read from the next file.
+    taken: dict[str, int] = field(default_factory=dict)  # The documents that each split has got.
+    sides: list[str] = field(default_factory=list)  # Which of `train` and `val` the hold-out has given a document.
+    waiting: list[tuple[str, str]] = field(default_factory=list)  # The texts that it holds back, with their sides.
+    tallies: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -60,25 +84,33 @@ def side_of(document: Document, val_fraction: float) -> str:
     return "val" if int.from_bytes(_hash(document, 8), "big") / 2**64 < val_fraction else "train"
 
 
-def documents_of(entry: Input, tally: Counter[str]) -> Iterator[Document]:
-    """Without empty ones, and none longer than `LONGEST_DOCUMENT`."""
-    found = False
-    for whole in entry.documents():
+def _in_bounds(wholes: Iterable[Document], tally: Counter[str]) -> Iterator[Document]:
+    """Yields no empty document, and none longer than `LONGEST_DOCUMENT`."""
+    for whole in wholes:
         if not len(whole) or (isinstance(whole, str) and whole.isspace()):
             tally["empty"] += 1
             continue
-        found, is_long = True, len(whole) > LONGEST_DOCUMENT
+        is_long = len(whole) > LONGEST_DOCUMENT
         for document in parts(whole, LONGEST_DOCUMENT) if is_long and isinstance(whole, str) else [whole]:
             tally["cuts"] += isinstance(document, Continuation)
             tally["read"] += 1
             yield document
-    if not found:
+
+
+def _check_holds_text(entry: Input, tally: Counter[str]) -> None:
+    if not tally["read"]:
         raise UserError(f"{entry.name} holds no text. Replace it, or leave it out.")
 
 
+def documents_of(entry: Input, tally: Counter[str]) -> Iterator[Document]:
+    """Without empty ones, and none longer than `LONGEST_DOCUMENT`."""
+    yield from _in_bounds(entry.documents(), tally)
+    _check_holds_text(entry, tally)
+
+
 @contextlib.contextmanager
-def _memory_of_documents(path: Path) -> Iterator[Callable[[Document], bool]]:
-    """Gives a function that tells whether a document is new. The hashes are on the disk, so memory stays flat."""
+def _memory_of_hashes(path: Path) -> Iterator[Callable[[bytes], bool]]:
+    """Gives a function that tells whether a hash is new. The hashes are on the disk, so memory stays flat."""
     path.unlink(missing_ok=True)
     try:
         with contextlib.closing(sqlite3.connect(path)) as seen:
@@ -86,67 +118,178 @@ def _memory_of_documents(path: Path) -> Iterator[Callable[[Document], bool]]:
                 "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-64000;"
                 "CREATE TABLE seen (hash BLOB PRIMARY KEY) WITHOUT ROWID"
             )
-            yield lambda new: seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [_hash(new, 16)]).rowcount > 0
+            yield lambda new: seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [new]).rowcount > 0
     except sqlite3.OperationalError as error:
         raise OSError(str(error)) from None
     finally:
         path.unlink(missing_ok=True)
 
 
-def _filtered(reading: Reading, selection: Selection, scratch: Path) -> Iterator[Item]:
-    with _memory_of_documents(scratch) if selection.deduplicate else contextlib.nullcontext() as is_new:
-        for entry in reading.validation if is_new else ():
-            deque(map(is_new, documents_of(entry, Counter())), 0)  # type: ignore[arg-type]
-        for entry in reading.inputs:
-            tally = reading.tallies[entry.name] = Counter()
-            for document in documents_of(entry, tally):
-                if reading.share and int.from_bytes(_hash(document, 4), "big") % reading.share[1] != reading.share[0]:
-                    tally["elsewhere"] += 1
-                elif len(document) < selection.min_length and not isinstance(document, Continuation):
-                    yield Item(entry.name, document, fate="short")
-                elif is_new and not is_new(document):
-                    yield Item(entry.name, document, fate="duplicate")
-                else:
-                    yield Item(entry.name, document, [reading.origin])
+class Router:
+    """Gives each document of a reading its splits. Between two of them, it can tell its position."""
 
+    def __init__(self, reading: Reading, selection: Selection, scratch: Path) -> None:
+        self._reading = reading
+        self._selection = selection
+        self._scratch = scratch
+        self._input = 0
+        self._file = 0
+        self._documents = 0
+        self.bytes_passed = 0  # The stored size of the files that have been read to their end.
+        self._taken = Counter[str]()
+        self._sides: set[str] = set()
+        self._waiting: deque[Item] = deque()
+        self._earlier_hashes: Iterable[bytes] | None = None
+        self._new_hashes = bytearray()
+        reading.tallies.clear()
 
-def _hold_out(items: Iterable[Item], val_fraction: float, fill: bool) -> Iterator[Item]:
-    """With `fill`, one of the last two documents goes to a side that would be empty."""
-    waiting: deque[Item] = deque()
-    sides: set[str] = set()
-    for item in items:
-        if not item.splits:
-            yield item
-            continue
-        item.splits = [side_of(item.document, val_fraction)]
-        waiting.append(item)
-        if len(waiting) > 2:
-            sides.update(waiting[0].splits)
-            yield waiting.popleft()
-    if fill and len(waiting) == 1:
-        raise UserError(
-            "The input is a single document, so none can be held out for validation. "
-            "Split it with --documents line or --documents block, add files, or pass --splits train."
+    def position(self) -> Position:
+        return Position(
+            file=len(self._reading.inputs[0].files) if self.is_full else self._file,
+            documents=self._documents,
+            taken=dict(self._taken),
+            sides=sorted(self._sides),
+            waiting=[(str(item.document), item.splits[0]) for item in self._waiting],
+            tallies={name: dict(tally) for name, tally in self._reading.tallies.items()},
         )
-    sides.update(item.splits[0] for item in waiting)
-    for side, item in zip(("train", "val"), waiting, strict=False):
-        if fill and side not in sides:
-            item.splits = [side]
-    yield from waiting
 
+    def unfinished(self) -> tuple[list[File], int]:
+        """Returns the files that are not read to their end, and how many documents the first of them has given."""
+        files = [file for entry in self._reading.inputs[self._input :] for file in entry.files]
+        return files[self._file :], self._documents
 
-def route(reading: Reading, selection: Selection, scratch: Path) -> Iterator[Item]:
-    """Until the documents run out, or until every split is a small one that is full."""
-    room = {split: SMALL_SPLITS[split][1] if split in SMALL_SPLITS else -1 for split in reading.splits}
-    with contextlib.closing(_filtered(reading, selection, scratch)) as filtered:  # type: ignore[type-var]
-        for item in _hold_out(filtered, reading.held_out, not selection.part) if reading.held_out else filtered:
-            if item.splits:
-                item.splits = [split for split in room if parent_of(split) == item.splits[0] and room[split]]
-                if not item.splits:
-                    reading.tallies[item.input]["elsewhere"] += 1
-                    continue
-                for split in item.splits:
-                    room[split] -= 1
-            yield item
-            if not any(room.values()):
-                return
+    def take_new_hashes(self) -> bytes:
+        """Returns what de-duplication has added to its memory since the last call."""
+        hashes = bytes(self._new_hashes)
+        self._new_hashes.clear()
+        return hashes
+
+    def go_to(self, position: Position, hashes: Iterable[bytes]) -> None:
+        """`hashes` is all that `take_new_hashes` returned up to that position."""
+        (entry,) = self._reading.inputs
+        self._file = position.file
+        self._documents = position.documents
+        self._taken = Counter(position.taken)
+        self._sides = set(position.sides)
+        self._waiting = deque(Item(entry.name, text, [side]) for text, side in position.waiting)
+        self._reading.tallies.update({name: Counter(tally) for name, tally in position.tallies.items()})
+        self._earlier_hashes = hashes
+
+    def _read(self, entry: Input) -> Iterator[Document]:
+        tally = self._reading.tallies.setdefault(entry.name, Counter())
+        for file in entry.files[self._file :]:
+            documents = _in_bounds(file.documents(), tally)
+            # The documents before the position are in the tally already.
+            counted = tally.copy()
+            deque(itertools.islice(documents, self._documents), 0)
+            tally.clear()
+            tally.update(counted)
+            for document in documents:
+                self._documents += 1
+                yield document
+            self._file += 1
+            self.bytes_passed += file.size or 0
+            self._documents = 0
+        _check_holds_text(entry, tally)
+
+    @contextlib.contextmanager
+    def _memory_of_documents(self) -> Iterator[Callable[[Document], bool]]:
+        """Gives a function that tells whether a document is new."""
+        if not self._selection.deduplicate:
+            yield lambda _: True
+            return
+        with _memory_of_hashes(self._scratch) as is_new_hash:
+
+            def is_new(document: Document) -> bool:
+                digest = _hash(document, HASH_BYTES)
+                if not is_new_hash(digest):
+                    return False
+                self._new_hashes += digest
+                return True
+
+            if self._earlier_hashes is None:
+                for entry in self._reading.validation:
+                    deque(map(is_new, documents_of(entry, Counter())), 0)
+            for hashes in self._earlier_hashes or ():
+                for start in range(0, len(hashes), HASH_BYTES):
+                    is_new_hash(hashes[start : start + HASH_BYTES])
+            yield is_new
+
+    def _filtered(self) -> Generator[Item, None, None]:
+        reading = self._reading
+        share = reading.share
+        if self._file == len(reading.inputs[0].files):  # An earlier try has read it all.
+            return
+        with self._memory_of_documents() as is_new:
+            for number, entry in enumerate(reading.inputs):
+                if number:
+                    self._input = number
+                    self._file = 0
+                for document in self._read(entry):
+                    if share and int.from_bytes(_hash(document, 4), "big") % share[1] != share[0]:
+                        reading.tallies[entry.name]["elsewhere"] += 1
+                    elif len(document) < self._selection.min_length and not isinstance(document, Continuation):
+                        yield Item(entry.name, document, fate="short")
+                    elif not is_new(document):
+                        yield Item(entry.name, document, fate="duplicate")
+                    else:
+                        yield Item(entry.name, document, [reading.origin])
+
+    def _hold_out(self, items: Iterable[Item], val_fraction: float) -> Iterator[Item]:
+        """Holds the last two documents back, so that one of them can go to a side that would be empty."""
+        waiting = self._waiting
+        for item in items:
+            if not item.splits:
+                yield item
+                continue
+            item.splits = [side_of(item.document, val_fraction)]
+            waiting.append(item)
+            if len(waiting) > 2:
+                self._sides.update(waiting[0].splits)
+                yield waiting.popleft()
+        if not self._selection.part:  # A part may have an empty side, which the other parts fill.
+            self._fill_empty_side()
+        while waiting:
+            yield waiting.popleft()
+
+    def _fill_empty_side(self) -> None:
+        if len(self._waiting) == 1 and not self._sides:
+            raise UserError(
+                "The input is a single document, so none can be held out for validation. "
+                "Split it with --documents line or --documents block, add files, or pass --splits train."
+            )
+        self._sides.update(item.splits[0] for item in self._waiting)
+        for side, item in zip(("train", "val"), self._waiting, strict=False):
+            if side not in self._sides:
+                item.splits = [side]
+                self._sides.add(side)
+
+    def _has_room(self, split: str) -> bool:
+        return split not in SMALL_SPLITS or self._taken[split] < SMALL_SPLITS[split][1]
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a trial has all that it needs: its small splits are full, and its `val` is not empty."""
+        return self._reading.is_trial and all(
+            not self._has_room(split) if split in SMALL_SPLITS else self._taken[split] for split in self._reading.splits
+        )
+
+    def items(self) -> Iterator[Item]:
+        """Yields until the documents run out, or until a trial is full."""
+        reading = self._reading
+        if self.is_full:
+            return
+        is_trial = reading.is_trial
+        with contextlib.closing(self._filtered()) as filtered:
+            for item in self._hold_out(filtered, reading.held_out) if reading.held_out else filtered:
+                if item.splits:
+                    side = item.splits[0]
+                    item.splits = [name for name in reading.splits if parent_of(name) == side and self._has_room(name)]
+                    if not item.splits:
+                        reading.tallies[item.input]["elsewhere"] += 1
+                        continue
+                    for split in item.splits:
+                        self._taken[split] += 1
+                yield item
+                if is_trial and self.is_full:
+                    return

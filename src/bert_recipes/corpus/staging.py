@@ -14,12 +14,22 @@ from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Split, View
+from bert_recipes.corpus.manifest import (
+    FILE_NAME,
+    TOKENIZER_FOLDER,
+    Manifest,
+    Split,
+    View,
+    boundaries_path,
+    check_version,
+)
 from bert_recipes.durable import flush_to_disk, write_durably
 from bert_recipes.errors import UserError, first_line
 
 STAGING = ".incomplete"
 RECORDS = ".segments"
+DOWNLOADS = ".downloads"
+_RECORD_VERSION = 2  # A record of version 1 has neither a `format_version` nor a bookmark.
 
 Shard = dict[str, Any]  # An entry of `index.json`.
 
@@ -29,6 +39,7 @@ class Remote(Protocol):
 
     def holds(self, name: str) -> bool: ...
     def take(self, staging: Path) -> None: ...
+    def upload(self, file: Path, base: Path) -> None: ...
 
 
 @dataclass
@@ -36,7 +47,7 @@ class Segment:
     digest: str  # Of the settings and of the documents that went into it.
     splits: dict[str, Split]
     tallies: dict[str, dict[str, int]] = field(default_factory=dict)
-    shards: dict[str, list[Shard]] = field(default_factory=dict)  # By the view's path.
+    shards: dict[str, list[Shard]] = field(default_factory=dict)  # By their folder's path.
 
     def files(self) -> Iterator[tuple[str, int]]:
         for path, shards in self.shards.items():
@@ -61,8 +72,10 @@ def writing_to(root: Path) -> Iterator[None]:
 
 
 class Staging:
-    def __init__(self, root: Path, remote: Remote | None = None) -> None:
-        self._root, self._remote, self.folder = root, remote, root / STAGING
+    def __init__(self, root: Path, remote: Remote | None = None, name: str = STAGING) -> None:
+        self.root = root
+        self.remote = remote
+        self.folder = root / name
         self.work = self.folder / ".work"  # For the segment that is being written.
         self.done: list[Segment] = []
         self._shard_counts = Counter[str]()
@@ -72,16 +85,38 @@ class Staging:
 
     def _is_there(self, name: str, size: int) -> bool:
         path = self.folder / name
-        return self._remote.holds(name) if self._remote else path.is_file() and path.stat().st_size == size
+        return self.remote.holds(name) if self.remote else path.is_file() and path.stat().st_size == size
+
+    def _read_record(self, number: int) -> dict[str, Any]:
+        values = json.loads(self._record(number).read_bytes())
+        check_version(values.pop("format_version", 1), _RECORD_VERSION, str(self._record(number)))
+        return values
+
+    def _write_record(self, segment: Segment, bookmark: dict[str, Any] | None) -> Path:
+        path = self._record(len(self.done))
+        values = {"format_version": _RECORD_VERSION, **dataclasses.asdict(segment), "bookmark": bookmark}
+        write_durably(path, json.dumps(values))
+        return path
+
+    def bookmark(self, number: int) -> dict[str, Any] | None:
+        """Returns where in the input a segment ends, if that is known. It can be large, so it is not kept in memory."""
+        return self._read_record(number).get("bookmark")
 
     def left_by_an_earlier_try(self) -> Segment | None:
         """The next segment, if it is whole."""
         try:
-            values = json.loads(self._record(len(self.done)).read_bytes())
+            values = self._read_record(len(self.done))
+            values.pop("bookmark", None)
             segment = Segment(**{**values, "splits": {n: Split.parse(v) for n, v in values["splits"].items()}})
             return segment if all(itertools.starmap(self._is_there, segment.files())) else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
+
+    def set_bookmark(self, segment: Segment, bookmark: dict[str, Any]) -> None:
+        """`segment` is the one that an earlier try left, and that is about to be kept."""
+        record = self._write_record(segment, bookmark)
+        if self.remote:
+            self.remote.upload(record, self.root)
 
     def keep(self, segment: Segment) -> None:
         self.done.append(segment)
@@ -93,24 +128,39 @@ class Staging:
                 record.unlink()
         shutil.rmtree(self.work, ignore_errors=True)
 
-    def add(self, segment: Segment, origin: Path, place: Callable[[Path, Path], object] = os.replace) -> None:
-        """Takes the shards of `segment`'s views from under `origin`, and numbers them on from the earlier ones."""
-        for view in (view for split in segment.splits.values() for view in split.views):
-            shards = segment.shards[view.path] = json.loads((origin / view.path / "index.json").read_bytes())["shards"]
-            folder = self.folder / view.path
+    def delete_stray_shards(self) -> None:
+        """Deletes what a try with other settings left."""
+        wanted = {name for segment in self.done for name, _ in segment.files()}
+        for path in [*self.folder.glob("[!.]*/**/*.*")]:
+            if path.is_file() and path.relative_to(self.folder).as_posix() not in wanted:
+                path.unlink()
+
+    def add(
+        self,
+        segment: Segment,
+        origin: Path,
+        place: Callable[[Path, Path], object] = os.replace,
+        bookmark: dict[str, Any] | None = None,
+    ) -> None:
+        """Takes the shards of `segment`'s splits from under `origin`, and numbers them on from the earlier ones."""
+        paths = [view.path for split in segment.splits.values() for view in split.views]
+        paths += [path for path in map(boundaries_path, segment.splits) if (origin / path).exists()]
+        for path in paths:
+            shards = segment.shards[path] = json.loads((origin / path / "index.json").read_bytes())["shards"]
+            folder = self.folder / path
             folder.mkdir(parents=True, exist_ok=True)
-            for number, shard in enumerate(shards, self._shard_counts[view.path]):
-                old = origin / view.path / stored_file(shard)["basename"]
+            for number, shard in enumerate(shards, self._shard_counts[path]):
+                old = origin / path / stored_file(shard)["basename"]
                 for file in filter(None, (shard["raw_data"], shard["zip_data"])):
                     file["basename"] = f"shard.{number:05}.{file['basename'].split('.', 2)[2]}"
                 new = folder / stored_file(shard)["basename"]
                 new.unlink(missing_ok=True)
                 place(old, new)
                 flush_to_disk(new)
-        write_durably(self._record(len(self.done)), json.dumps(dataclasses.asdict(segment)))
+        self._write_record(segment, bookmark)
         self.keep(segment)
-        if self._remote:
-            self._remote.take(self.folder)
+        if self.remote:
+            self.remote.take(self.folder)
 
     def totals(self) -> dict[str, Split]:
         splits: dict[str, Split] = {}
@@ -124,26 +174,26 @@ class Staging:
                 next(known for known in split.views if known.path == view.path).sequences += view.sequences
         return splits
 
+    def write_indexes(self) -> None:
+        self.delete_stray_shards()
+        for path in self._shard_counts:
+            shards = [shard for segment in self.done for shard in segment.shards.get(path, [])]
+            index = json.dumps({"version": 2, "shards": shards}, sort_keys=True)
+            write_durably(self.folder / path / "index.json", index)
+
     def publish(self, manifest: Manifest, tokenizer_files: dict[str, str]) -> None:
         """Adds the staged splits to `manifest` and to the corpus."""
-        splits, wanted = self.totals(), {name for segment in self.done for name, _ in segment.files()}
-        for path in [*self.folder.glob("[!.]*/**/*.*")]:  # What a try with other settings left.
-            if path.is_file() and path.relative_to(self.folder).as_posix() not in wanted:
-                path.unlink()
-        for view in (view for split in splits.values() for view in split.views):
-            shards = [shard for segment in self.done for shard in segment.shards.get(view.path, [])]
-            index = json.dumps({"version": 2, "shards": shards}, sort_keys=True)
-            write_durably(self.folder / view.path / "index.json", index)
+        self.write_indexes()
         for path in sorted(self.folder.glob("[!.]*/**/"), reverse=True):
             if not any(path.iterdir()):
                 path.rmdir()
         if tokenizer_files:
-            folder = self._root / TOKENIZER_FOLDER
+            folder = self.root / TOKENIZER_FOLDER
             if not (folder / "tokenizer.json").exists():
                 for name in sorted(tokenizer_files, key=lambda name: name == "tokenizer.json"):
                     write_durably(folder / name, tokenizer_files[name])
             manifest.tokenizer_files = [name for name in sorted(tokenizer_files) if (folder / name).exists()]
-        manifest.splits |= splits
+        manifest.splits |= self.totals()
         manifest.write(self.folder)
         self.finish_publishing()
 
@@ -155,8 +205,8 @@ class Staging:
         manifest = Manifest.parse(staged.read_bytes(), str(staged))
         for split in manifest.splits:
             if (self.folder / split).exists():
-                (self.folder / split).rename(self._root / split)
-        staged.replace(self._root / FILE_NAME)
+                (self.folder / split).rename(self.root / split)
+        staged.replace(self.root / FILE_NAME)
         self.discard()
         return manifest
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -23,7 +23,9 @@ def all_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def runs_of(items: Iterable[Item], characters: int) -> Iterator[Iterator[Item]]:
+def runs_of(
+    items: Iterable[Item], characters: int, must_end: Callable[[], bool] = lambda: False
+) -> Iterator[Iterator[Item]]:
     """Consecutive runs of about that size. Each must be read to its end before the next."""
     rest = iter(items)
 
@@ -32,7 +34,7 @@ def runs_of(items: Iterable[Item], characters: int) -> Iterator[Iterator[Item]]:
         while item:
             yield item
             size += len(item.document)
-            item = next(rest, None) if size < characters else None
+            item = next(rest, None) if size < characters and not must_end() else None
 
     return map(run, rest)
 

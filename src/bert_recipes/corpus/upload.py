@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from bert_recipes.corpus import revisions
 from bert_recipes.corpus.convert import Job, convert
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
 from bert_recipes.corpus.staging import RECORDS, STAGING
@@ -45,6 +46,11 @@ class _Uploader:
             self.upload(staging / RECORDS / f"{newest}.json", self._root)
 
 
+def revisions_in_store(location: str) -> dict[str, str]:
+    text = Store(location).read_text(revisions.FILE_NAME)
+    return revisions.parse(text, f"{location}/{revisions.FILE_NAME}") if text else {}
+
+
 def convert_into_store(job: Job, location: str) -> Manifest:
     store = Store(location)
     taken = f"Another conversion is writing to {location}. Wait for it, or use another --out_root."
@@ -54,7 +60,7 @@ def convert_into_store(job: Job, location: str) -> Manifest:
         # With a copy of all but the shards, the conversion checks what is there as it would on a disk.
         for name in uploader.names:
             is_index = name.endswith("/index.json") and not uploader.holds(_RECORDS + "0.json")
-            if is_index or name == FILE_NAME or name.startswith((f"{TOKENIZER_FOLDER}/", _RECORDS)):
+            if is_index or name.startswith((FILE_NAME, revisions.FILE_NAME, f"{TOKENIZER_FOLDER}/", _RECORDS)):
                 store.download(name, root / name.lstrip("/"))
         if (root / FILE_NAME).exists():  # Beside records, an index that it does not list is a killed upload's.
             for split in Manifest.parse((root / FILE_NAME).read_bytes(), f"{location}/{FILE_NAME}").splits:

@@ -1,10 +1,8 @@
 """Documents to MDS samples: as text, as a view per length, packed or not, or concatenated."""
 
-import bisect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,11 +11,11 @@ from streaming import MDSWriter
 from streaming.base.hashing import get_hash
 
 from bert_recipes.console import notice
+from bert_recipes.corpus.boundaries import BoundaryWriter
 from bert_recipes.corpus.manifest import Split, View
+from bert_recipes.corpus.packing import BestFit
 from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.readers.hdf5 import Framed
-
-_OPEN_PACKS = 256
 
 
 @dataclass(frozen=True)
@@ -125,22 +123,16 @@ class _Packed(_Windows):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._open: list[tuple[int, list[Ids]]] = []  # Each with the room that it has left, the fullest first.
+        self._packs = BestFit(self._length, self._write_pack)
 
-    def _close_fullest(self) -> None:
-        sequences = self._open.pop(0)[1]
+    def _write_pack(self, sequences: list[Ids]) -> None:
         self._shards.write(input_ids=np.concatenate(sequences), lengths=np.array([*map(len, sequences)], np.uint32))
 
     def _write(self, sequence: Ids) -> None:
-        best = bisect.bisect_left(self._open, len(sequence), key=itemgetter(0))
-        room, sequences = self._open.pop(best) if best < len(self._open) else (self._length, [])
-        bisect.insort(self._open, (room - len(sequence), [*sequences, sequence]), key=itemgetter(0))
-        if len(self._open) > _OPEN_PACKS:
-            self._close_fullest()
+        self._packs.add(sequence, len(sequence))
 
     def finish(self) -> View:
-        while self._open:
-            self._close_fullest()
+        self._packs.finish()
         return super().finish()
 
 
@@ -183,6 +175,10 @@ class _Concatenated:
         return self._shards.finish()
 
 
+def view_writer(root: Path, split: str, tokenizer: Tokenizer, length: int, shards: ShardFormat) -> _Windows:
+    return (_Packed if shards.pack else _Windows)(root, split, tokenizer, length, shards.compression)
+
+
 class SplitWriter:
     """Writes every view of one split. With `imported_length` there is one, of sequences that come framed."""
 
@@ -190,6 +186,7 @@ class SplitWriter:
         tokenizer, compression = shards.tokenizer, shards.compression
         self._documents, self._tokens, self._has_tokens = 0, 0, bool(tokenizer)
         self._views: list[Any]
+        self._boundaries: BoundaryWriter | None = None
         if tokenizer is None:
             self._views = [_Text(root, split, compression)]
         elif imported_length:
@@ -197,14 +194,18 @@ class SplitWriter:
         elif shards.concatenation:
             self._views = [_Concatenated(root, split, tokenizer, shards.concatenation, compression)]
         else:
-            kind = _Packed if shards.pack else _Windows
-            self._views = [kind(root, split, tokenizer, length, compression) for length in shards.lengths]
+            self._views = [view_writer(root, split, tokenizer, length, shards) for length in shards.lengths]
+            self._boundaries = BoundaryWriter(root, split)
 
     def add(self, document: str | Ids | Framed, tokens: int) -> None:
         self._documents += 1
         self._tokens += tokens
         for view in self._views:
             view.add(document)
+        if self._boundaries:
+            self._boundaries.add(tokens)
 
     def finish(self) -> Split:
+        if self._boundaries:
+            self._boundaries.finish()
         return Split(self._documents, self._tokens if self._has_tokens else None, [v.finish() for v in self._views])

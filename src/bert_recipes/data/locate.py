@@ -143,7 +143,8 @@ class Corpus:
             lengths = " ".join(str(view.max_seq_len) for view in views)
             raise UserError(
                 f"max_seq_len is {max_seq_len}, but {self.name} only has shorter sequences ({lengths}). "
-                f"Convert the text again with --max_seq_len {lengths} {max_seq_len}."
+                f"Add that length with `bert-recipes convert --out_root {self.name} --add_length {max_seq_len}`, "
+                f"or convert the text again with --max_seq_len {lengths} {max_seq_len}."
             )
         return min(long_enough, key=lambda view: view.max_seq_len or 0)
 

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import functools
 import gzip
 import io
@@ -10,7 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
@@ -28,21 +29,28 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
 _OTHER_FORMATS = {b"PK\3\4": "a zip archive or a spreadsheet", b"%PDF-": "a PDF", b"PAR1\x15": "a Parquet file"}
 
 
-def _unpacked(path: Path) -> Any:
+def _unpacker(file: IO[bytes]) -> Any:
     """Told by the first bytes, since browsers unpack downloads and keep their names."""
-    with path.open("rb") as file:
-        start = file.read(10)
+    start = file.read(10)
+    file.seek(0)
     if start.startswith(b"\x1f\x8b"):
-        return gzip.open(path)
+        return gzip.open(file)
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", start):
-        return bz2.open(path)
+        return bz2.open(file)
     if start.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(path)
+        return lzma.open(file)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
         import pyarrow
 
-        return io.BufferedReader(pyarrow.input_stream(str(path), "zstd"))
-    return path.open("rb")
+        return io.BufferedReader(pyarrow.input_stream(file, "zstd"))
+    return file
+
+
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[Any]:
+    """The file is opened through `path`, which lets the disk estimate see how much of it has been read."""
+    with path.open("rb") as file, _unpacker(file) as raw:
+        yield raw
 
 
 @functools.lru_cache(16)

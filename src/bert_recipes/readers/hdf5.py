@@ -60,6 +60,11 @@ def sequence_length(path: Path) -> int:
     return min((length for length in _USUAL_LENGTHS if length >= longest), default=longest)
 
 
+def row_count(path: Path) -> int:
+    with _opened(path) as file:
+        return len(file["input_ids"])
+
+
 def read_hdf5(path: Path) -> Iterator[Framed]:
     with _opened(path) as file:
         names = (*_NEEDED, "input_mask") if "input_mask" in file else _NEEDED

@@ -4,45 +4,35 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bert_recipes.console import notice
-from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.errors import UserError
+from bert_recipes.readers.decoding import PACKED_ENDINGS
 from bert_recipes.readers.files import READABLE, Document, ReadOptions, describe, file_kind, read_documents
 from bert_recipes.readers.hdf5 import sequence_length
-from bert_recipes.readers.records import text_of
+from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Source
+from bert_recipes.readers.sampling import Sample, sample_file
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOVED = {"c4": "allenai/c4"}
-VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 
 
-@dataclass(frozen=True)
-class Input:
-    """A file, or a split of a hub data set."""
+class _LocalFile(File):
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._path = path
+        self._options = options
+        self.size = path.stat().st_size
+        packing = path.suffix.lower() if path.suffix.lower() in PACKED_ENDINGS else ""
+        self.kind = f"{file_kind(path, named=True)}{packing}"
 
-    name: str
-    form: Callable[[], str]
-    documents: Callable[[], Iterator[Document]]
-    identity: str  # The same on any machine that has a copy.
-    length: int | None = None  # Of its sequences, if it holds tokens and not text.
-    divide: "Callable[[int, int], Input | None] | None" = None  # Gives share i of n, if it has that many files.
-    may_be_short: bool = False  # One of many files, which --min_length may skip whole.
+    def documents(self) -> Iterator[Document]:
+        return read_documents(self._path, self._options)
 
-
-@dataclass(frozen=True)
-class Source:
-    splits: dict[str, list[Input]]  # The source's own splits, with its validation split called `val`.
-    is_hub: bool
-
-    @property
-    def lengths(self) -> list[int]:
-        """Empty for text."""
-        return sorted({entry.length for inputs in self.splits.values() for entry in inputs if entry.length})
+    def fill(self, sample: Sample) -> None:
+        sample_file(self._path, self._options, sample)
 
 
 def _expand(name: str) -> list[Path]:
@@ -66,15 +56,22 @@ def _is_data(name: str) -> bool:
     return name != "dataset_dict.json" and not name.startswith((".", "~$"))
 
 
-def open_source(names: Sequence[str], subset: str | None, options: ReadOptions, out_root: Path) -> Source:
+def open_source(
+    names: Sequence[str], subset: str | None, options: ReadOptions, out_root: Path, hub: HubOptions | None = None
+) -> Source:
+    hub = hub or HubOptions()
     paths = [path for name in names for path in _expand(name)]
     missing = [path for path in paths if not path.exists()]
+    if hub.revision and not missing:
+        raise UserError("--data_revision is for a data set on the hub, not for local files. Leave it out.")
     if not missing and not subset:
         return Source(_local_splits(paths, options, out_root), is_hub=False)
     if len(names) == 1 and (paths[0].is_dir() or _looks_like_hub_id(names[0])):
         if options.documents != "auto" or options.encoding != ReadOptions.encoding:
             raise UserError("--documents and --encoding are for local files, not for a hub data set. Leave them out.")
-        return Source(_hub_splits(_MOVED.get(names[0], names[0]) if missing else str(paths[0]), subset, options), True)
+        from bert_recipes.readers.hub import open_hub  # It imports `datasets`, which takes seconds.
+
+        return open_hub(_MOVED.get(names[0], names[0]) if missing else str(paths[0]), subset, options, hub)
     if missing:
         raise UserError(f"--dataset: {missing[0]} does not exist. Give files, folders or the id of one hub data set.")
     raise UserError("--data_subset is for one hub data set, or one folder laid out like it. Leave it out for files.")
@@ -144,12 +141,12 @@ def _named_split(path: Path) -> str | None:
 
 def _local_input(file: Path, options: ReadOptions, may_be_short: bool) -> Input:
     try:
-        identity = f"{file.name} {file.stat().st_size} {options}"
+        stored = _LocalFile(file, options)
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}. Replace the file, or leave it out.") from None
     length = sequence_length(file) if file_kind(file) == "HDF5" else None
-    form, documents = partial(describe, file, options), partial(read_documents, file, options)
-    return Input(str(file), form, documents, identity, length, may_be_short=may_be_short)
+    identity = f"{file.name} {stored.size} {options}"
+    return Input(str(file), partial(describe, file, options), [stored], identity, length, may_be_short=may_be_short)
 
 
 def _check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
@@ -180,47 +177,3 @@ def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -
         listed = (f"{len(inputs)} in {name} (such as {inputs[0].name})" for name, inputs in splits.items())
         notice("Files are split by their names: " + ", ".join(listed) + ".")
     return splits
-
-
-def _hub_splits(name: str, subset: str | None, options: ReadOptions) -> dict[str, list[Input]]:
-    import datasets
-
-    try:
-        arguments = {"name": subset}
-        if Path(name).is_dir() and subset not in (configs := datasets.get_dataset_config_names(name)):
-            if not Path(name, str(subset)).is_dir():
-                raise UserError(f"{name} has no subset '{subset}'. {suggest(str(subset), configs, 'subsets')}")
-            arguments = {"data_dir": subset}  # A partial copy of a hub data set, without its card.
-        loaded = datasets.load_dataset(name, streaming=True, **arguments)
-    except UserError:
-        raise
-    except Exception as error:  # `datasets` passes on whatever its many back ends raise.
-        raise UserError(
-            f"'{name}' cannot be opened as a data set: {first_line(error)}. "
-            "Check --dataset and --data_subset, and that the hub can be reached."
-        ) from None
-    validation = next((split for split in VALIDATION_NAMES if split in loaded), None)
-    return {
-        "val" if split == validation else str(split): [
-            _hub_input(rows, f"{name} ({split})", f"{Path(name).name} {subset} {split} {options}", options)
-        ]
-        for split, rows in loaded.items()
-    }
-
-
-def _hub_input(rows: Any, name: str, identity: str, options: ReadOptions) -> Input:
-    def divide(index: int, count: int) -> Input | None:
-        return _hub_input(rows.shard(count, index), name, identity, options) if rows.num_shards >= count else None
-
-    return Input(name, lambda: "streamed", partial(_rows, rows, name, options), identity, divide=divide)
-
-
-def _rows(rows: Any, name: str, options: ReadOptions) -> Iterator[str]:
-    number = 0
-    try:
-        for number, row in enumerate(rows, 1):
-            yield text_of(row, options.text_column, f"{name}, row {number},")
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{name} broke off after row {number}: {first_line(error)}. Run the command again.") from None

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.decoding import LONGEST_RECORD, record_lines, too_long
 from bert_recipes.readers.records import find_column, no_column
@@ -131,6 +133,29 @@ def read_table(path: Path, encoding: str, column: str) -> Iterator[str]:
             yield row[index].strip()
 
 
+def share_of_first_rows(path: Path, rows: int, is_parquet: bool) -> float:
+    """Returns the part of a Parquet or Arrow file that its first rows take, going by the sizes of its row groups."""
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    try:
+        with pyarrow.memory_map(str(path)) as file:
+            if is_parquet:
+                metadata = parquet.read_metadata(file)
+                groups = map(metadata.row_group, range(metadata.num_row_groups))
+                sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+            else:
+                sizes = [(batch.num_rows, batch.nbytes) for batch in ipc.open_stream(file)]
+    except (pyarrow.ArrowException, OSError) as error:
+        raise _unreadable(path, error) from None
+    row_ends, byte_ends = np.cumsum([(0, 0), *sizes], axis=0).T
+    return float(np.interp(rows, row_ends, byte_ends) / byte_ends[-1])
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} cannot be read: {first_line(error)}. Replace the file, or leave it out.")
+
+
 def read_columnar(path: Path, column: str, is_parquet: bool) -> Iterator[str]:
     import pyarrow
     from pyarrow import ipc, parquet
@@ -147,4 +172,4 @@ def read_columnar(path: Path, column: str, is_parquet: bool) -> Iterator[str]:
                         raise UserError(f"{path} has {type(value).__name__} in '{name}', not text. See --text_column.")
                     yield value or ""
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}. Replace the file, or leave it out.") from None
+        raise _unreadable(path, error) from None

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from bert_recipes.console import notice, say
 from bert_recipes.corpus.routing import documents_of
 from bert_recipes.errors import UserError
+from bert_recipes.readers.inputs import Source
 from bert_recipes.readers.plain import parts
-from bert_recipes.readers.sources import Source
 
 _PASSAGE = 2000  # Characters, so that one long document cannot be the whole sample.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 2000

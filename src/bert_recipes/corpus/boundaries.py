@@ -1,0 +1,73 @@
+"""Where the documents of a tokenized split end, which is what it takes to add a length later.
+
+A view does not always show it: a document that fills its last sequence looks as if it went on in the next one. Each
+segment therefore stores the token count of each of its documents, as one MDS sample in the split's `documents` folder.
+"""
+
+import array
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from streaming import MDSWriter
+
+from bert_recipes.corpus.manifest import boundaries_path, check_version
+from bert_recipes.corpus.stored import StoredShards, StoredView
+from bert_recipes.corpus.tokenizer import Ids
+
+_FORMAT_VERSION = 1
+_COLUMNS = {"format_version": "int", "document_tokens": "ndarray:uint32"}
+_INFERRED_TOKENS_PER_SEGMENT = 1 << 25  # About a shard.
+
+
+class BoundaryWriter:
+    def __init__(self, root: Path, split: str) -> None:
+        self._folder = root / boundaries_path(split)
+        self._sizes = array.array("I")
+
+    def add(self, tokens: int) -> None:
+        self._sizes.append(tokens)
+
+    def finish(self) -> None:
+        with MDSWriter(out=str(self._folder), columns=_COLUMNS, hashes=["xxh64"], size_limit=None) as writer:
+            if self._sizes:
+                writer.write({"format_version": _FORMAT_VERSION, "document_tokens": np.array(self._sizes, np.uint32)})
+
+
+def recorded(root: Path, split: str) -> Iterator[Ids]:
+    """Yields the token counts of each segment's documents. Segments from before they were stored are missing."""
+    folder = root / boundaries_path(split)
+    if not (folder / "index.json").exists():
+        return
+    for decode, data in StoredShards(folder).samples():
+        sample = decode(data)
+        check_version(sample["format_version"], _FORMAT_VERSION, str(folder))
+        yield sample["document_tokens"]
+
+
+def _visible_ends(view: StoredView) -> Iterator[int]:
+    """Yields the number of tokens before each end of a document that leaves its last sequence short."""
+    offset = 0
+    for (sequence,) in view.samples():
+        offset += len(sequence)
+        if len(sequence) < view.room:
+            yield offset
+    yield offset
+
+
+def inferred(views: Sequence[StoredView]) -> Iterator[Ids]:
+    """Yields the token counts that unpacked views show. A document whose end no view shows is joined to the next."""
+    sizes = []
+    segment_start = 0
+    previous = 0
+    for end, _ in itertools.groupby(heapq.merge(*map(_visible_ends, views))):
+        sizes.append(end - previous)
+        previous = end
+        if end - segment_start >= _INFERRED_TOKENS_PER_SEGMENT:
+            yield np.array(sizes)
+            sizes = []
+            segment_start = end
+    if sizes:
+        yield np.array(sizes)
