@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conversions import is_killed, shrink
 from helpers import ROOT, WORDS, command, convert, make_documents, refusal, stored, train, tree, write_lines
@@ -59,6 +60,7 @@ def test_training_names_the_command_and_then_reads_the_new_view(made, capsys):
 
 
 def test_a_kill_before_any_rename_leaves_a_whole_corpus_and_the_rerun_finishes(made, capsys):
+    write_lines(Path("in.txt"), DOCUMENTS[:45])
     made("whole", "--max_seq_len", 16, 64)
     made("short", "--max_seq_len", 16)
     for renames in range(1, 99):
@@ -96,7 +98,7 @@ def test_merged_parts_take_a_length(made):
 
 
 def test_an_earlier_releases_corpus_takes_a_length_where_its_views_show_every_end(made, monkeypatch):
-    monkeypatch.setattr(boundaries, "_INFERRED_TOKENS_PER_SEGMENT", 500)
+    monkeypatch.setattr(boundaries, "INFERRED_TOKENS_PER_SEGMENT", 500)
     expected = made("whole", "--max_seq_len", 16, 25, 64)
     made("out", "--max_seq_len", 16, 25)
     without_boundaries("out")
@@ -111,14 +113,42 @@ def test_ends_that_no_view_shows_are_counted_and_joined_only_when_allowed(tokeni
     before = without_boundaries("out")
     assert "1 of 4 documents" in refusal(capsys, add, "out", 64)
     assert tree("out") == before
-    add("out", 64, "--allow_joined")
+    add("out", 64, "--allow_inexact")
     assert "1 of 4 documents" in capsys.readouterr().err
     assert [len(row) - 2 for row in stored("out/train/64", "input_ids")] == [5, 17, 28]
 
 
-def test_the_releases_packed_corpus_is_refused_with_the_reason(capsys):
-    shutil.copytree(ROOT / "tests/release/ab7c6ac/files/corpus", "out")
-    assert "--pack has changed the order" in refusal(capsys, add, "out", 128, "--allow_joined")
+def unpacked(view):
+    """Returns the sequences of a packed view without their special tokens, sorted."""
+    samples = zip(stored(view, "input_ids"), stored(view, "lengths"), strict=True)
+    return sorted(row[1:-1].tolist() for ids, lengths in samples for row in np.split(ids, np.cumsum(lengths)[:-1]))
+
+
+def cut(sequences, room):
+    return sorted(row[start : start + room] for row in sequences for start in range(0, len(row), room))
+
+
+def test_the_releases_packed_corpus_takes_lengths_and_keeps_its_files(monkeypatch):
+    """None of its documents is longer than its longest view, so they can all be read back."""
+    monkeypatch.setattr(boundaries, "INFERRED_TOKENS_PER_SEGMENT", 1000)
+    before = tree(shutil.copytree(ROOT / "tests/release/ab7c6ac/files/corpus", "out"))
+    add("out", 16, 128)
+    documents = unpacked("out/train/64")
+    assert len(documents) == 120
+    assert unpacked("out/train/128") == documents
+    assert unpacked("out/train/16") == cut(documents, 14)
+    assert before.items() - tree("out").items() == {("manifest.json", before["manifest.json"])}
+
+
+def test_the_cuts_in_an_earlier_releases_packed_corpus_are_counted_and_kept_only_when_allowed(tokenizer_dir, capsys):
+    text = write_lines(Path("in.txt"), [" ".join(WORDS[:size]) for size in (5, 14, 3, 30)])
+    convert(text, "out", "--tokenizer", tokenizer_dir, "--max_seq_len", 16, "--splits", "train", "--pack")
+    before = without_boundaries("out")
+    assert "4 documents were cut in 2 places" in refusal(capsys, add, "out", 64)
+    assert tree("out") == before
+    add("out", 64, "--allow_inexact")
+    assert "longer than 16 tokens" in capsys.readouterr().err
+    assert unpacked("out/train/64") == unpacked("out/train/16")
 
 
 def test_what_cannot_be_done_is_named_and_changes_nothing(made, capsys):

@@ -51,7 +51,11 @@ def _parser(prog: str | None) -> Parser:
     add("--no_wrap", action="store_true", help="with --concat_tokens: discard the part of a document that overflows")
     add("--skip_disk_check", action="store_true", help="go on though the shards are not expected to fit on the disk")
     add("--add_length", nargs="+", type=int, metavar="N", help="give the finished corpus in --out_root more lengths")
-    add("--allow_joined", action="store_true", help="with --add_length: go on though some documents' ends are unknown")
+    add(
+        "--allow_inexact",
+        action="store_true",
+        help="with --add_length: go on though documents cannot be read back whole",
+    )
     return parser
 
 
@@ -59,7 +63,7 @@ def _check(args: Namespace) -> None:
     if not args.dataset:
         raise UserError("Pass --dataset to convert text, or --add_length to give a finished corpus another length.")
     needs = dict.fromkeys(("max_seq_len", "concat_tokens", "pack", "allow_unknown"), "tokenizer")
-    needs |= {"part": "num_parts", "num_parts": "part", "allow_joined": "add_length"}
+    needs |= {"part": "num_parts", "num_parts": "part", "allow_inexact": "add_length"}
     needs |= dict.fromkeys(("bos_text", "eos_text", "no_wrap"), "concat_tokens")
     for flag, needed in needs.items():
         value = getattr(args, flag)
@@ -142,7 +146,7 @@ def _split_names(names: Sequence[str]) -> list[str]:
 
 
 def _add_lengths(args: Namespace, parser: Parser) -> None:
-    used = ("out_root", "add_length", "splits", "allow_joined", "skip_disk_check")
+    used = ("out_root", "add_length", "splits", "allow_inexact", "skip_disk_check")
     for flag, value in vars(args).items():
         if flag not in used and value != parser.get_default(flag):
             raise UserError(f"--{flag} has no effect with --add_length, which reads only the corpus. Leave it out.")
@@ -156,7 +160,7 @@ def _add_lengths(args: Namespace, parser: Parser) -> None:
 
     root = Path(args.out_root).expanduser()
     splits = _split_names(args.splits or ())
-    manifest = add_lengths(root, sorted({*args.add_length}), splits, args.allow_joined, not args.skip_disk_check)
+    manifest = add_lengths(root, sorted({*args.add_length}), splits, args.allow_inexact, not args.skip_disk_check)
     _print_totals(manifest, splits or list(manifest.splits), str(root))
 
 

@@ -19,7 +19,7 @@ from bert_recipes.corpus.tokenizer import Ids
 
 _FORMAT_VERSION = 1
 _COLUMNS = {"format_version": "int", "document_tokens": "ndarray:uint32"}
-_INFERRED_TOKENS_PER_SEGMENT = 1 << 25  # About a shard.
+INFERRED_TOKENS_PER_SEGMENT = 1 << 25  # About a shard.
 
 
 class BoundaryWriter:
@@ -65,7 +65,7 @@ def inferred(views: Sequence[StoredView]) -> Iterator[Ids]:
     for end, _ in itertools.groupby(heapq.merge(*map(_visible_ends, views))):
         sizes.append(end - previous)
         previous = end
-        if end - segment_start >= _INFERRED_TOKENS_PER_SEGMENT:
+        if end - segment_start >= INFERRED_TOKENS_PER_SEGMENT:
             yield np.array(sizes)
             sizes = []
             segment_start = end

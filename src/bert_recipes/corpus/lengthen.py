@@ -5,18 +5,16 @@ left alone. The manifest names a view only once it is in place, so the corpus ca
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 from bert_recipes.console import notice, say
-from bert_recipes.corpus import boundaries
 from bert_recipes.corpus.estimate import IF_WRONG, check_room
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Split
+from bert_recipes.corpus.origins import Origin, find_origin
 from bert_recipes.corpus.staging import RECORDS, STAGING, Segment, Staging, stored_file, writing_to
 from bert_recipes.corpus.stored import StoredView
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
+from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.corpus.writers import ShardFormat, view_writer
 from bert_recipes.durable import flush_to_disk
 from bert_recipes.errors import UserError, suggest
@@ -24,16 +22,8 @@ from bert_recipes.errors import UserError, suggest
 _BYTES_AROUND_A_SAMPLE = 12  # Its offset, its size, and the shape of its array.
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """What the new views of a split are made from."""
-
-    view: StoredView
-    segments: Callable[[], Iterator[Ids]]  # Yields the token counts of each segment's documents.
-
-
 def add_lengths(
-    root: Path, lengths: Sequence[int], splits: Sequence[str], allow_joined: bool, check_disk: bool
+    root: Path, lengths: Sequence[int], splits: Sequence[str], allow_inexact: bool, check_disk: bool
 ) -> Manifest:
     """With no `splits`, all of the corpus's get the lengths."""
     if not (root / FILE_NAME).exists() and not (root / STAGING / FILE_NAME).exists():
@@ -44,7 +34,7 @@ def add_lengths(
         missing = _missing_views(root, manifest, lengths, splits)
         for length in lengths:
             tokenizer.room(length)
-        origins = {name: _origin(root, name, manifest.splits[name], tokenizer, allow_joined) for name in missing}
+        origins = {name: find_origin(root, name, manifest.splits[name], tokenizer, allow_inexact) for name in missing}
         views = [(name, length, _staging(root, name, length)) for name in missing for length in missing[name]]
         for name, length, staging in views:
             _take_back_unlisted_view(staging, f"{name}/{length}")
@@ -100,33 +90,6 @@ def _missing_views(
     return missing
 
 
-def _origin(root: Path, name: str, split: Split, tokenizer: Tokenizer, allow_joined: bool) -> _Origin:
-    again = "Convert the text again, with all the lengths in --max_seq_len"
-    views = [StoredView(root, view, tokenizer) for view in split.views]
-    longest = max(views, key=lambda view: view.length)  # It has the fewest samples to read.
-    if "tokens" in longest.files.columns:
-        raise UserError(f"Split {name} was made with --concat_tokens, which fixes its length. Convert the text again.")
-    if "token_type_ids" in longest.files.columns:
-        raise UserError(f"Split {name} comes from HDF5 shards, which fix its lengths. Convert shards of that length.")
-    recorded = partial(boundaries.recorded, root, name)
-    if sum(map(len, recorded())) == split.documents:
-        return _Origin(longest, recorded)
-    unknown = f"Split {name} has no record of where its documents end, as it is from an earlier release"
-    if longest.is_packed:
-        raise UserError(f"{unknown}, and --pack has changed the order of its sequences. {again}.")
-    say(f"{unknown}. Its views are read to find the ends.")
-    inferred = partial(boundaries.inferred, views)
-    if joined := split.documents - sum(map(len, inferred())):
-        finding = (
-            f"In split {name}, {joined:,} of {split.documents:,} documents fill their last sequence exactly, so their "
-            "ends cannot be found. In the new view each would run on into the next document"
-        )
-        if not allow_joined:
-            raise UserError(f"{finding}. To accept that, add --allow_joined. {again}, to avoid it.")
-        notice(f"{finding}, which --allow_joined accepts.")
-    return _Origin(longest, inferred)
-
-
 def _take_back_unlisted_view(staging: Staging, path: str) -> None:
     """A kill may have come between moving the view into place and writing the manifest."""
     placed = staging.root / path
@@ -147,17 +110,15 @@ def _bytes_left(origin: StoredView, split: Split, tokenizer: Tokenizer, length: 
     return max(raw * compression - sum(path.stat().st_size for path in staging.folder.rglob("shard.*")), 0)
 
 
-def _write_view(origin: _Origin, split: str, length: int, tokenizer: Tokenizer, staging: Staging) -> None:
+def _write_view(origin: Origin, split: str, length: int, tokenizer: Tokenizer, staging: Staging) -> None:
     """The new view is packed and compressed as its origin is."""
     view = origin.view
     shards = ShardFormat(tokenizer, compression=view.files.shards[0]["compression"], pack=view.is_packed)
     digest = hashlib.blake2b(view.files.index)
-    start = 0
     documents = 0
-    for sizes in origin.segments():
-        digest.update(sizes.tobytes())
-        layout = view.layout(sizes)
-        documents += len(sizes)
+    for segment in origin.segments():
+        digest.update(segment.sizes.tobytes())
+        documents += len(segment.sizes)
         earlier = staging.left_by_an_earlier_try()
         if earlier and earlier.digest == digest.hexdigest():
             staging.keep(earlier)
@@ -165,11 +126,10 @@ def _write_view(origin: _Origin, split: str, length: int, tokenizer: Tokenizer, 
         else:
             staging.forget_the_rest()
             writer = view_writer(staging.work, split, tokenizer, length, shards)
-            for document in view.documents(sizes, layout, start):
+            for document in segment.read():
                 writer.add(document)
             staging.add(Segment(digest.hexdigest(), {split: Split(0, 0, [writer.finish()])}), staging.work)
             say(f"{split}/{length}: {documents:,} documents so far")
-        start += len(layout)
 
 
 def _publish_view(staging: Staging, manifest: Manifest, split: str) -> None:
