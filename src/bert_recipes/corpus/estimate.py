@@ -140,9 +140,13 @@ def _needs(rest: Rest, shards: ShardFormat, selection: Selection, most_character
 
 
 def _ways_to_need_less(shards: ShardFormat) -> str:
-    ways = ["add --tokenizer, which halves the size for each --max_seq_len"] if not shards.tokenizer else []
-    ways += ["give one --max_seq_len, since each takes the same room"] if len(shards.lengths) > 1 else []
-    ways += ["add --compression zstd"] if not shards.compression else []
+    ways = []
+    if not shards.tokenizer:
+        ways.append("add --tokenizer with a single --max_seq_len (about half the size)")
+    if len(shards.lengths) > 1:
+        ways.append("give a single --max_seq_len (--add_length adds others later)")
+    if not shards.compression:
+        ways.append("add --compression zstd (training unpacks the shards that it reads)")
     return f" To need less in a new conversion, {', or '.join(ways)}." if ways else ""
 
 
