@@ -13,7 +13,7 @@ import pytest
 from conversions import shrink
 from corpus.mock_hub import RATE_LIMIT, Hub, card, packed
 from helpers import command, convert, make_documents, refusal, stored, tree
-from pyarrow import parquet, table
+from pyarrow import compress, parquet, table
 
 from bert_recipes.corpus import convert as conversion
 from bert_recipes.corpus.routing import SMALL_SPLITS
@@ -257,16 +257,30 @@ def test_parts_fetch_their_own_files_and_must_have_one_revision(hub, capsys):
     assert first in Path("out/revisions.json").read_text()
 
 
-def test_parquet_and_zip_files_are_read_with_no_card(hub):
+def test_parquet_zip_and_zstd_files_are_read_with_no_card(hub):
+    lines = "\n".join(json.dumps({"text": text}) for text in DOCUMENTS).encode()
     rows, archive = io.BytesIO(), io.BytesIO()
     parquet.write_table(table({"text": DOCUMENTS}), rows)
     with zipfile.ZipFile(archive, "w") as files:
-        files.writestr("a.jsonl", "\n".join(json.dumps({"text": text}) for text in DOCUMENTS))
-    for name, data in (("train-00000-of-00001.parquet", rows), ("train.zip", archive)):
-        hub.commit({f"data/{name}": data.getvalue()})
+        files.writestr("a.jsonl", lines)
+    forms = {
+        "train-00000-of-00001.parquet": rows.getvalue(),
+        "train.zip": archive.getvalue(),
+        "train.jsonl.zst": compress(lines, "zstd", asbytes=True),
+    }
+    for name, data in forms.items():
+        hub.commit({f"data/{name}": data})
         convert("allenai/c4", f"out-{name}", "--splits", "train")
         assert stored(f"out-{name}/train", "text") == DOCUMENTS
-    assert {*hub.served} == {"data/train-00000-of-00001.parquet", "data/train.zip"}
+    assert {*hub.served} == {f"data/{name}" for name in forms}
+
+
+def test_a_data_set_with_several_subsets_is_not_read_until_one_is_named(hub, capsys):
+    subsets = [{"config_name": name, "data_files": file} for name, file in (("en", FIRST), ("tr", SECOND))]
+    hub.commit(C4 | {"README.md": f"---\nconfigs: {json.dumps(subsets)}\n---\n".encode()})
+    assert "Name one with --data_subset: en, tr" in refusal(capsys, convert, "c4", "out", "--splits", "train")
+    convert("c4", "out", "--data_subset", "tr", "--splits", "train")
+    assert stored("out/train", "text") == DOCUMENTS[30:60]
 
 
 def test_the_tokenizer_command_fetches_only_its_sample_and_conversion_uses_that_copy(hub):

@@ -6,6 +6,7 @@ requests for a file, and loses bytes when one of them fails.
 
 import copy
 import posixpath
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,7 +19,7 @@ import huggingface_hub
 
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.readers.files import ReadOptions, file_kind
+from bert_recipes.readers.files import Document, ReadOptions, file_kind, read_documents
 from bert_recipes.readers.hub_downloads import Download
 from bert_recipes.readers.hub_requests import LOG_IN, PATIENCE_SECONDS, ask_hub
 from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Source
@@ -69,11 +70,15 @@ class _DataFile(File):
     def _path(self) -> Path:
         return self._place.path() if isinstance(self._place, Download) else self._place
 
-    def documents(self) -> Iterator[str]:
+    def documents(self) -> Iterator[Document]:
+        path = self._path()
+        if self._builder.name == "json" and path.suffix in (".zst", ".zstd"):
+            # `datasets` unpacks these only with a package that is not among its dependencies.
+            return read_documents(path, ReadOptions(text_column=self._column))
         fix = "Mend or replace the file, and run the same command."
         if isinstance(self._place, Download):
             fix = "The file is like that on the hub. Try another --data_revision, or convert a mended local copy."
-        return _texts(partial(self._rows, self._path()), str(self._place), self._column, fix)
+        return _texts(partial(self._rows, path), str(self._place), self._column, fix)
 
     def fill(self, sample: Sample) -> None:
         # Our own readers can tell how far they have come. `datasets` cannot, so with it the whole file is read.
@@ -226,6 +231,9 @@ def open_hub(name: str, subset: str | None, options: ReadOptions, hub: HubOption
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on whatever its many back ends raise.
+        if listed := re.match(r"Config name is missing.*?\[(.*?)\]", str(error), re.DOTALL):
+            subsets = listed[1].replace("'", "")
+            raise UserError(f"'{name}' has several subsets. Name one with --data_subset: {subsets}.") from None
         raise UserError(
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
             "Check --dataset and --data_subset, and that the hub can be reached."
