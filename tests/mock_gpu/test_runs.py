@@ -35,7 +35,8 @@ def assert_job_ran(counts, said, card):
     assert said.count(f"precision: {PRECISIONS[card]} (") == 4
     assert {tensor.device.type for tensor in state("runs/test")["model"].values()} == {"cpu"}
     for name, run in counts.items():
-        assert run["steps"][2]["syncs"] == 8, name
+        # Under fp16, Composer reads the loss once less. The loss scaler takes that read, unless AdamW is fused.
+        assert run["steps"][2]["syncs"] == (7 if (card, name) == ("t4", "fine-tuning") else 8), name
         assert sum(step["graphs"] for step in run["steps"]) == 0, name  # Nor does an evaluation compile.
 
 

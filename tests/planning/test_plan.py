@@ -47,7 +47,8 @@ def test_a_smaller_gpu_takes_more_microbatches_and_refuses_one_too_large(capsys)
     assert tight["accumulation_steps"] == -(-512 // tight["microbatch_size"]) > 1
     assert tight["peak_memory_bytes"] < 1.3 * 2**30 < roomy["peak_memory_bytes"]
     too_large = [*run, "device_train_microbatch_size=512", "--gpu", "t4", "--gpu_memory", 1.3]
-    assert f"device_train_microbatch_size={tight['microbatch_size']} or auto" in refusal(
+    fitting, _ = plan(capsys, *run, "--gpu", "t4", "--gpu_memory", 1.3)
+    assert f"device_train_microbatch_size={fitting['microbatch_size']} or auto" in refusal(
         capsys, command, "plan", *too_large
     )
 
