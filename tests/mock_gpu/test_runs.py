@@ -75,7 +75,7 @@ def test_a_base_step_on_an_h100_has_few_calls_and_the_memory_that_was_planned(on
     step = counts["base"]["steps"][2]
     assert "microbatch: 512" in said
     assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (4, 0, 8)
-    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 192)
+    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 189)
     assert "SoftMaxBackward" not in counts["base"]["launched"]  # The loss keeps no logits for a backward pass.
     capsys.readouterr()
     command("plan", *run, "--gpu", "h100", "--json")

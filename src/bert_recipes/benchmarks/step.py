@@ -130,7 +130,7 @@ def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, A
     if device.type == "cuda":
         ours._compile_blocks(True)
         for block in (*stock_bert.bert.encoder.layer, *modernbert.model.layers):
-            block.compile(dynamic=True)
+            block.compile()
     elif dtype == torch.bfloat16:
         adapt_to_cpu_bf16(stock_bert)
         adapt_to_cpu_bf16(modernbert)
