@@ -76,9 +76,14 @@ class StreamOrder:
         return blocks, np.cumsum([0, *(self._sizes[block].sum() for block in blocks)])
 
     def _shuffle(self, lap: int, block: int) -> NDArray[np.int64]:
-        shards = self._blocks(lap)[0][block]
-        ids = np.concatenate([self._starts[shard] + np.arange(self._sizes[shard]) for shard in shards])
-        return ids[self._permutation(len(ids), lap, block + 1)]
+        """The block's places in the order of reading. Places count on from one shard of the block to the next."""
+        return self._permutation(self._sizes[self._blocks(lap)[0][block]].sum(), lap, block + 1)
+
+    def _ids(self, shards: NDArray[np.int64], places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Turns places in a block of `shards` into sample ids. Doing so for a whole block would triple its memory."""
+        firsts = np.cumsum(self._sizes[shards]) - self._sizes[shards]
+        which = np.searchsorted(firsts, places, side="right") - 1
+        return self._starts[shards[which]] + places - firsts[which]
 
     def _find(self, position: int) -> tuple[int, int, int]:
         lap, offset = divmod(position, self.size)
@@ -90,7 +95,8 @@ class StreamOrder:
         parts = [np.empty(0, np.int64)]
         while start < stop:
             lap, block, offset = self._find(start)
-            parts.append(self._block(lap, block)[offset : offset + stop - start])
+            places = self._block(lap, block)[offset : offset + stop - start]
+            parts.append(self._ids(self._blocks(lap)[0][block], places))
             start += len(parts[-1])
         return np.concatenate(parts)
 

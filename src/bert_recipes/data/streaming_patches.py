@@ -1,17 +1,19 @@
 """StreamingDataset for random access, with its defects mended. All use of its private parts is in this file."""
 
 import atexit
+import bisect
 import contextlib
 import glob
+import itertools
 import os
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+import streaming.base.dataset
 import torch.distributed as dist
 from filelock import FileLock
 from streaming import Stream, StreamingDataset
@@ -26,12 +28,36 @@ _FETCHES = 7
 _PARTIAL = re.compile(r"\.(tmp|[0-9a-fA-F]{8})")  # Streaming's ending, and boto3's.
 
 
+@contextlib.contextmanager
+def _replacing(name: str, replacement: object) -> Iterator[None]:
+    """StreamingDataset's constructor takes these parts from its module, and has no argument for them."""
+    original = getattr(streaming.base.dataset, name)
+    setattr(streaming.base.dataset, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(streaming.base.dataset, name, original)
+
+
 def _private_prefix(*_: Any) -> tuple[int, None]:
     """Streaming takes the first free number, which races with other jobs and trips over what dead ones left."""
     prefix = [10**9 + secrets.randbelow(9 * 10**9)]  # Ten digits: macOS limits the names to 31 characters.
     if dist.is_initialized():
         dist.broadcast_object_list(prefix)
     return prefix[0], None
+
+
+class _Spanner:
+    """Finds a sample's shard, and its place there. Streaming's own lists every sample first: 12 GB for C4."""
+
+    def __init__(self, shard_sizes: Iterable[int]) -> None:
+        self._starts = [0, *itertools.accumulate(map(int, shard_sizes))]
+
+    def __getitem__(self, sample_id: int) -> tuple[int, int]:
+        if not 0 <= sample_id < self._starts[-1]:
+            raise IndexError(f"There is no sample {sample_id:,} among {self._starts[-1]:,}.")
+        shard_id = bisect.bisect_right(self._starts, sample_id) - 1
+        return shard_id, sample_id - self._starts[shard_id]
 
 
 def _folder(stream: Stream) -> Path:
@@ -52,7 +78,7 @@ class ShardCache(StreamingDataset):
     ) -> None:
         self._patience, self._checked = patience, set[int]()
         self._client_owner: dict[int, int] = {}
-        with mock.patch("streaming.base.dataset.get_shm_prefix", _private_prefix):
+        with _replacing("get_shm_prefix", _private_prefix), _replacing("Spanner", _Spanner):
             super().__init__(streams=streams, epoch_size=epoch_size, cache_limit=cache_limit)
         # Every rank has mapped the shared memory by now, and forked workers inherit it. Without a name it goes away
         # with the last process, however that ends.
