@@ -20,6 +20,7 @@ _BENCHMARKS = {
     "trainer": (20, ("corpus",)),
     "loader": (5, ("corpus",)),
     "resume": (9, ("corpus",)),
+    "open": (5, ("tokenizer",)),
     "plan": (12, ("corpus", "cases")),
     "convert": (3, ("dataset", "tokenizer")),
 }
@@ -41,7 +42,7 @@ def _parser(prog: str | None) -> Parser:
     add("--device", choices=["cpu", "gpu"], help="step: the default is a GPU if there is one")
     add("--corpus", help="trainer, loader, resume and plan: a folder of shards")
     add("--dataset", nargs="+", help="convert: text files or folders")
-    add("--tokenizer", help="convert: the default is bert-base-uncased")
+    add("--tokenizer", help="open and convert: for convert, the default is bert-base-uncased")
     return parser
 
 
@@ -74,6 +75,11 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         from bert_recipes.benchmarks.plan import measure_plan
 
         return [measure_plan(args.corpus, *sizes, rounds) for sizes in [*map(_sizes, args.cases or _PLAN_CASES)]]
+
+    if args.what == "open":
+        from bert_recipes.benchmarks.opening import measure_opening
+
+        return measure_opening(args.tokenizer, rounds)
 
     from bert_recipes.benchmarks import pipeline
     from bert_recipes.config.load import load_recipe
