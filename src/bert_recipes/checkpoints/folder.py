@@ -40,16 +40,29 @@ def _by_step(names: list[str]) -> list[str]:
     return sorted(filter(_CHECKPOINT.fullmatch, names), key=step_of)
 
 
+def _download(location: str, copy: Path) -> bool:
+    """Returns False if nothing is there. Like Composer, it follows a `.symlink` object, which holds a key."""
+    if location.lower().startswith(("http://", "https://")):
+        from composer.utils import get_file
+
+        with reaching(location), contextlib.suppress(FileNotFoundError):
+            get_file(location, str(copy), progress_bar=False)
+        return copy.exists()
+    parent, _, name = location.rpartition("/")
+    store = Store(parent)
+    if not name.endswith(".symlink") and store.download(name, copy):
+        return True
+    key = store.read_text(name.removesuffix(".symlink") + ".symlink")
+    bucket = f"{store.location}/".removesuffix(store.prefix)
+    return bool(key) and Store(bucket).download(key, copy)
+
+
 def _open_file(location: str) -> Checkpoint | None:
     if "://" not in location:
         return read_checkpoint(Path(location)) if Path(location).exists() else None
-    from composer.utils import get_file
-
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "checkpoint.pt")
-        with reaching(location), contextlib.suppress(FileNotFoundError):
-            get_file(location, str(copy), progress_bar=False)
-        return read_checkpoint(copy, location) if copy.exists() else None
+        return read_checkpoint(copy, location) if _download(location, copy) else None
 
 
 def open_checkpoint(location: str) -> Checkpoint | None:
@@ -137,11 +150,14 @@ class RunFolder:
 
     def _open(self, name: str) -> Checkpoint | None:
         try:
-            return _open_file(f"{self.location}/{name}")
+            found = _open_file(f"{self.location}/{name}")
         except Damaged as error:
             notice(f"{self.location}/{name} is corrupt ({error.reason}), so it is passed over.")
             self._damaged.append(name)
             return None
+        if found is None:
+            notice(f"{self.location}/{name} is listed but is not there, so it is passed over.")
+        return found
 
     def _latest_stands_alone(self, found: Checkpoint | None) -> bool:
         """Whether `LATEST` may hold a checkpoint that no other file here does, as after copying only that."""

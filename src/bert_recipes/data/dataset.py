@@ -18,6 +18,7 @@ from streaming import Stream
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
 from bert_recipes.corpus.tokenizer import Ids, Tokenizer
+from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Batch, Masker, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
@@ -190,7 +191,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         except (OSError, ValueError, IndexError, RuntimeError) as error:
             raise UserError(
                 f"The shard {self._cache.name_of(self._cache.spanner[sample_id][0])} cannot be read: "
-                f"{first_line(error)}. Restore it, then run the same command."
+                f"{first_line(error)}. {remedy(error)}"
             ) from None
 
     def batch(self, request: Request) -> Batch:

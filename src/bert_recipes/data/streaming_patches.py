@@ -21,8 +21,9 @@ from streaming.base.dataset import _ShardState
 from streaming.base.hashing import get_hash
 
 from bert_recipes.console import notice
+from bert_recipes.data.downloads import Downloader, remedy
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.stores.outages import is_outage, patiently
+from bert_recipes.stores.outages import patiently
 
 _FETCHES = 7
 _PARTIAL = re.compile(r"\.(tmp|[0-9a-fA-F]{8})")  # Streaming's ending, and boto3's.
@@ -78,6 +79,9 @@ class ShardCache(StreamingDataset):
     ) -> None:
         self._patience, self._checked = patience, set[int]()
         self._client_owner: dict[int, int] = {}
+        for stream in streams:
+            if stream.remote:
+                stream._downloader = Downloader(stream.remote)
         with _replacing("get_shm_prefix", _private_prefix), _replacing("Spanner", _Spanner):
             super().__init__(streams=streams, epoch_size=epoch_size, cache_limit=cache_limit)
         # Every rank has mapped the shared memory by now, and forked workers inherit it. Without a name it goes away
@@ -130,10 +134,8 @@ class ShardCache(StreamingDataset):
                 self._recount()
             # Whoever set another state has failed or died, and Streaming would wait for it for ever.
             self._shard_states[shard_id] = _ShardState.REMOTE
-            # Workers that are forked later must not share connections. An S3 client is slow to make, and safe to drop.
-            if not str(stream.remote).startswith("s3://"):
-                stack.callback(stream._downloader.clean_up)
-            elif self._client_owner.get(id(stream)) != os.getpid():
+            # A forked worker must not share its parent's connections, so each process makes its own client.
+            if self._client_owner.get(id(stream)) != os.getpid():
                 stream._downloader.clean_up()
                 self._client_owner[id(stream)] = os.getpid()
             try:
@@ -161,10 +163,8 @@ class ShardCache(StreamingDataset):
         try:
             patiently(lambda: self._fetch(shard_id), str(stream.remote), self._patience * blocking)
         except Exception as error:  # Each storage back end has its own kinds.
-            fix = "Once the store is back," if is_outage(error) else "Restore it, then"
             raise UserError(
-                f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. "
-                f"{fix} run the same command."
+                f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. {remedy(error)}"
             ) from None
 
     def _is_whole(self, shard_id: int) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import tempfile
 import time
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import boto3
 import yaml
 
 from bert_recipes.checkpoints.folder import step_of
@@ -22,6 +20,8 @@ from bert_recipes.errors import UserError
 from bert_recipes.gpus import Gpu
 from bert_recipes.planning.estimate import estimate
 from bert_recipes.sagemaker.contract import PATH_KEYS, RECIPE_FILE, recipe_and_overrides
+from bert_recipes.stores.buckets import open_bucket
+from bert_recipes.stores.s3 import S3Bucket
 from bert_recipes.stores.store import Store, reaching
 
 _NUMBER = r"([-+0-9.e]+)"
@@ -69,18 +69,18 @@ def _stage(name: str, uri: str, folder: Path, is_corpus: bool) -> str | None:
     if name == "model" and any(step_of(entry) >= 0 for entry in names):
         return f"load_path={uri}"
     for entry in (entry for entry in names if not entry.endswith("/") and ".." not in entry):
-        (folder / entry).parent.mkdir(parents=True, exist_ok=True)
         store.download(entry, folder / entry)
     if not names and (is_corpus or parent == "s3:/" or not Store(parent).download(leaf, folder / leaf)):
         raise UserError(f"The channel {name} is empty: there is nothing under {uri}. Upload it, or check the address.")
     return None
 
 
-def _objects(uri: str) -> list[Any]:
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+def _sizes(uri: str) -> dict[str, int]:
+    """Returns the bytes of each object that SageMaker would copy: all those whose address begins with `uri`."""
     with reaching(uri):
-        resource = boto3.resource("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
-        return list(resource.Bucket(bucket).objects.filter(Prefix=prefix))
+        bucket, prefix = open_bucket(uri)
+        assert isinstance(bucket, S3Bucket)
+        return bucket.sizes(prefix)
 
 
 def _stage_checkpoints(uri: str, folder: Path) -> None:
@@ -90,7 +90,6 @@ def _stage_checkpoints(uri: str, folder: Path) -> None:
         if step_of(name.rpartition("/")[2]) >= 0 and ".." not in name:
             newest[name.rpartition("/")[0]] = name
     for name in newest.values():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         store.download(name, folder / name)
 
 
@@ -145,15 +144,12 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
     uploads = {f"{output}/{name}/recipe/{RECIPE_FILE}": own_recipe} if own_recipe else {}
     # Without the slash, a folder's prefix would also match its neighbours whose names begin like it.
     channels = {key: uri.rstrip("/") + "/" * bool(Store(uri).names()) for key, uri in order.channels.items()}
-    copied = [entry for uri in (*channels.values(), order.checkpoints) for entry in _objects(uri)]
+    copied = [entry for uri in (*channels.values(), order.checkpoints) for entry in _sizes(uri).items()]
     channels |= {"recipe": f"{output}/{name}/recipe/"} if own_recipe else {}
     # The image has a disk of its own. Compressed shards are unpacked beside themselves, and the export has an archive.
-    disk, is_unpacked = plan["disk"], "data" in channels and not any(".mds." in entry.key for entry in copied)
+    disk, is_unpacked = plan["disk"], "data" in channels and not any(".mds." in key for key, _ in copied)
     needed = (
-        sum(entry.size for entry in copied)
-        + disk["data"] * (not is_unpacked)
-        + disk["checkpoints"]
-        + 2 * disk["export"]
+        sum(size for _, size in copied) + disk["data"] * (not is_unpacked) + disk["checkpoints"] + 2 * disk["export"]
     )
     slowness = _HEADROOM * (_OVER_A_NETWORK if order.instances > 1 else 1)
     hours = order.max_hours or slowness * plan["hours"]["high"] + 1

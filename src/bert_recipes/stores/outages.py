@@ -1,10 +1,12 @@
 """Telling a store that is away from one that says no, and waiting for the first kind."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import azure.core.exceptions
 import botocore.exceptions
+import google.auth.exceptions
 import requests
 
 from bert_recipes.console import notice
@@ -21,25 +23,72 @@ _NO_ANSWER = (
     botocore.exceptions.IncompleteReadError,
     requests.ConnectionError,
     requests.Timeout,
+    azure.core.exceptions.ServiceRequestError,
+    azure.core.exceptions.ServiceResponseError,
+    azure.core.exceptions.IncompleteReadError,
 )
+_NO_CREDENTIALS = (
+    botocore.exceptions.NoCredentialsError,
+    botocore.exceptions.PartialCredentialsError,
+    botocore.exceptions.CredentialRetrievalError,
+    botocore.exceptions.TokenRetrievalError,
+    botocore.exceptions.SSOError,
+    google.auth.exceptions.DefaultCredentialsError,
+    google.auth.exceptions.RefreshError,
+    azure.core.exceptions.ClientAuthenticationError,
+)
+_BAD_TOKEN_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # S3 sends these with status 400.
 
 
-def is_outage(error: BaseException | None) -> bool:
+class MissingOrDenied(PermissionError):
+    """A store denies access to an object, and does not say whether it exists."""
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error, and then each one that it wraps."""
+    while error is not None:
+        yield error
+        wrapped = getattr(error, "last_exception", None) or getattr(error, "cause", None) or error.__cause__
+        error = wrapped or (None if error.__suppress_context__ else error.__context__)
+
+
+def status_of(error: BaseException) -> int | None:
+    """Returns the HTTP status of the store's answer, if there was one. Each client keeps it in another place."""
+    for cause in _causes(error):
+        if isinstance(cause, botocore.exceptions.ClientError):
+            return cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        google_status = getattr(cause, "code", None) if type(cause).__module__.startswith("google.") else None
+        status = google_status or getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(status, int) and status >= 300:  # A connection can also break after a good status.
+            return status
+    return None
+
+
+def _s3_code(error: BaseException) -> str | None:
+    answers = (cause.response for cause in _causes(error) if isinstance(cause, botocore.exceptions.ClientError))
+    return next((answer.get("Error", {}).get("Code") for answer in answers), None)
+
+
+def is_outage(error: BaseException) -> bool:
     """False for a missing object or a refusal, which waiting would not mend."""
-    if error is None:
-        return False
-    if isinstance(error, botocore.exceptions.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        return status >= 500 or status in (408, 429) or error.response["Error"].get("Code") == "RequestTimeout"
-    if type(error).__module__.startswith("google.") and isinstance(status := getattr(error, "code", None), int):
-        return status >= 500 or status in (408, 429)
-    wrapped = (
-        getattr(error, "last_exception", None) or getattr(error, "cause", None) or error.__cause__ or error.__context__
-    )
-    return isinstance(error, _NO_ANSWER) or is_outage(wrapped)
+    if (status := status_of(error)) is not None:
+        return status >= 500 or status in (408, 429) or _s3_code(error) == "RequestTimeout"
+    return any(isinstance(cause, _NO_ANSWER) for cause in _causes(error))
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the credentials are absent, have expired, or lack a permission."""
+    if status_of(error) in (401, 403) or _s3_code(error) in _BAD_TOKEN_CODES:
+        return True
+    return not is_outage(error) and any(isinstance(cause, _NO_CREDENTIALS) for cause in _causes(error))
 
 
 def unreachable(location: str, error: Exception) -> UserError:
+    if is_refusal(error):
+        return UserError(
+            f"{location} refuses access: {first_line(error)}. "
+            "Renew the credentials or give them access, then run the same command."
+        )
     return UserError(
         f"{location} cannot be reached: {first_line(error)}. "
         "Check the address and the credentials, then run the same command."

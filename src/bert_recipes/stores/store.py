@@ -5,9 +5,10 @@ import errno
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from bert_recipes.errors import UserError
+from bert_recipes.stores.buckets import Editable, open_bucket
 from bert_recipes.stores.outages import patiently, unreachable
 
 T = TypeVar("T")
@@ -17,6 +18,8 @@ T = TypeVar("T")
 def reaching(location: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # Each storage back end has its own kinds.
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise UserError(f"The disk is too full for a copy of {location}. Point TMPDIR at a larger one.") from None
@@ -28,12 +31,9 @@ class Store:
 
     def __init__(self, location: str) -> None:
         self.location, self.patience = location.rstrip("/"), 0.0
-        # Composer takes seconds to import, which a command on local files does without.
-        from composer.utils import S3ObjectStore, maybe_create_object_store_from_uri, parse_uri
-
-        self.prefix = parse_uri(self.location + "/")[2]
-        self._objects = self._ask(lambda: maybe_create_object_store_from_uri(location))
-        self.can_delete = isinstance(self._objects, S3ObjectStore)  # Composer's interface has no way to.
+        self._bucket, self.prefix = self._ask(lambda: open_bucket(self.location + "/"))
+        # Google Cloud Storage keeps all objects, whichever kind of credentials reaches it.
+        self.can_delete = isinstance(self._bucket, Editable) and not location.startswith("gs://")
 
     def _ask(self, action: Callable[[], T]) -> T:
         with reaching(self.location):
@@ -41,14 +41,15 @@ class Store:
 
     def names(self) -> list[str]:
         """Of the objects at any depth."""
-        return [key.removeprefix(self.prefix) for key in self._ask(lambda: self._objects.list_objects(self.prefix))]
+        return [key.removeprefix(self.prefix) for key in self._ask(lambda: self._bucket.keys(self.prefix))]
 
     def download(self, name: str, target: Path) -> bool:
-        """False if there is no such object."""
+        """False if there is no such object. One that may not be read is an error."""
 
         def attempt() -> bool:
+            target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._objects.download_object(self.prefix + name, target, overwrite=True)
+                self._bucket.download(self.prefix + name, target)
             except FileNotFoundError:
                 return False
             return True
@@ -56,7 +57,7 @@ class Store:
         return self._ask(attempt)
 
     def upload(self, name: str, source: Path) -> None:
-        self._ask(lambda: self._objects.upload_object(self.prefix + name, source))
+        self._ask(lambda: self._bucket.upload(self.prefix + name, source))
 
     def read_text(self, name: str) -> str:
         """Empty if there is no such object."""
@@ -71,9 +72,9 @@ class Store:
             self.upload(name, Path(file.name))
 
     def delete(self, name: str) -> None:
-        self._ask(lambda: self._objects.client.delete_object(Bucket=self._objects.bucket, Key=self.prefix + name))
+        """Only for a store that `can_delete`, as is `rename`."""
+        self._ask(lambda: cast(Editable, self._bucket).delete(self.prefix + name))
 
     def rename(self, name: str, new_name: str) -> None:
-        source = {"Bucket": self._objects.bucket, "Key": self.prefix + name}
-        self._ask(lambda: self._objects.client.copy(source, self._objects.bucket, self.prefix + new_name))
+        self._ask(lambda: cast(Editable, self._bucket).copy(self.prefix + name, self.prefix + new_name))
         self.delete(name)

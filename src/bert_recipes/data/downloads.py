@@ -1,0 +1,67 @@
+"""Fetching one file of a corpus, and saying what to do when that fails."""
+
+import errno
+from pathlib import Path
+
+from streaming.base.storage.download import CloudDownloader
+
+from bert_recipes.errors import first_line
+from bert_recipes.stores.buckets import Bucket, has_own_client, open_bucket
+from bert_recipes.stores.outages import MissingOrDenied, is_outage, is_refusal, status_of
+
+
+class Downloader:
+    """Stands in for Streaming's downloader of the folder `root`. A file gets its name only once it is whole.
+
+    Streaming writes a file from Google Cloud Storage in place, where another worker would take it for corrupt.
+    """
+
+    def __init__(self, root: str) -> None:
+        self._root = root.rstrip("/") + "/"
+        self._opened: tuple[Bucket, str] | None = None
+
+    def download(self, remote: str, local: str, timeout: float) -> None:
+        partial = Path(f"{local}.tmp")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # Streaming would take what a kill has left for a finished download.
+        try:
+            if has_own_client(self._root):
+                # With threads, a run that ends would wait for the shards that are being fetched ahead.
+                self._opened = self._opened or open_bucket(self._root, timeout, use_threads=False)
+                bucket, prefix = self._opened
+                bucket.download(prefix + remote.removeprefix(self._root).lstrip("/"), partial)
+            else:
+                _through_streaming(remote, partial, timeout)
+            partial.replace(local)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def clean_up(self) -> None:
+        """Drops the client, so that the next download opens its own connections and reads the credentials again."""
+        self._opened = None
+
+
+def _through_streaming(remote: str, target: Path, timeout: float) -> None:
+    try:
+        CloudDownloader.direct_download(remote, str(target), timeout)
+    except Exception as error:  # Each storage back end has its own kinds.
+        if status_of(error) == 403:  # These clients cannot list, to find out whether the file exists.
+            raise MissingOrDenied(first_line(error)) from None
+        raise
+
+
+def download_file(remote: str, local: str, timeout: float) -> None:
+    Downloader(remote.rpartition("/")[0]).download(remote, local, timeout)
+
+
+def remedy(error: Exception) -> str:
+    """Returns the sentence that tells the user what to do about a shard that cannot be had."""
+    if is_outage(error):
+        return "Once the store is back, run the same command."
+    if is_refusal(error):
+        return "Renew the credentials or give them access, then run the same command."
+    if isinstance(error, PermissionError):
+        return "Check that it exists and that this account has access, then run the same command."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Make room in data_local or set the dataset's cache_limit, then run the same command."
+    return "Restore it, then run the same command."

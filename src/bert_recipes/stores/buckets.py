@@ -1,0 +1,78 @@
+"""From an address to the client for its bucket. Each client is imported only when an address needs it."""
+
+import os
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+from urllib.parse import urlparse
+
+_TIMEOUT_SECONDS = 60.0
+
+
+class Bucket(Protocol):
+    def keys(self, prefix: str) -> list[str]: ...
+
+    def download(self, key: str, target: Path) -> None:
+        """Raises `FileNotFoundError` only for an object that is known to be missing."""
+
+    def upload(self, key: str, source: Path) -> None: ...
+
+
+@runtime_checkable
+class Editable(Protocol):
+    """A bucket whose objects can also be renamed and deleted."""
+
+    def copy(self, key: str, new_key: str) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+
+class _ComposerBucket:
+    """Any other store that Composer knows. Its interface has no way to delete."""
+
+    def __init__(self, location: str) -> None:
+        from composer.utils import maybe_create_object_store_from_uri
+
+        self._objects = maybe_create_object_store_from_uri(location)
+
+    def keys(self, prefix: str) -> list[str]:
+        return self._objects.list_objects(prefix)
+
+    def download(self, key: str, target: Path) -> None:
+        self._objects.download_object(key, target, overwrite=True)
+
+    def upload(self, key: str, source: Path) -> None:
+        self._objects.upload_object(key, source)
+
+
+def _split(location: str) -> tuple[str, str, str]:
+    parts = urlparse(location.replace("AZURE_BLOBS://", "azure://"))  # Composer takes this spelling too.
+    return parts.scheme, parts.netloc, parts.path.lstrip("/")
+
+
+def has_own_client(location: str) -> bool:
+    """Whether this package reaches the store by itself, and not through Composer or Streaming."""
+    scheme = _split(location)[0]
+    return scheme in ("s3", "azure") or (scheme == "gs" and {"GCS_KEY", "GCS_SECRET"} <= os.environ.keys())
+
+
+def open_bucket(location: str, timeout: float = _TIMEOUT_SECONDS, use_threads: bool = True) -> tuple[Bucket, str]:
+    """Returns the bucket of `location`, and the path inside it."""
+    scheme, host, path = _split(location)
+    if not has_own_client(location):
+        return _ComposerBucket(location), path
+    if scheme == "azure":
+        from bert_recipes.stores.azure_blobs import open_container
+
+        return open_container(host, path, timeout)
+
+    from bert_recipes.stores.s3 import S3Bucket
+
+    connection = {"endpoint_url": os.environ.get("S3_ENDPOINT_URL")}
+    if scheme == "gs":  # With an HMAC key, Google Cloud Storage speaks S3's protocol.
+        connection = {
+            "endpoint_url": os.environ.get("STORAGE_EMULATOR_HOST", "https://storage.googleapis.com"),
+            "region_name": "auto",
+            "aws_access_key_id": os.environ["GCS_KEY"],
+            "aws_secret_access_key": os.environ["GCS_SECRET"],
+        }
+    return S3Bucket(host, timeout, use_threads, **connection), path
