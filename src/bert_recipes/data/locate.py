@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from streaming.base.storage.download import CloudDownloader
 from streaming.base.util import retry
 
 from bert_recipes.config import schema
@@ -17,8 +16,9 @@ from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
 from bert_recipes.corpus.staging import STAGING, stored_file
 from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.data.downloads import download_file
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.stores.outages import is_outage, unreachable
+from bert_recipes.stores.outages import is_outage, is_refusal, unreachable
 
 COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.
 DOWNLOAD_ATTEMPTS = 2
@@ -88,13 +88,13 @@ class Corpus:
         with tempfile.TemporaryDirectory() as folder:
             target = Path(folder, "file")
             download = retry(num_attempts=self._source.download_retry or DOWNLOAD_ATTEMPTS, initial_backoff=0.1)(
-                CloudDownloader.direct_download
+                download_file
             )
             try:
                 timeout = self._source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS
                 download(f"{self.name.rstrip('/')}/{path}", str(target), timeout)
             except Exception as error:  # Each storage back end has its own kinds.
-                if is_outage(error):
+                if is_outage(error) or is_refusal(error):
                     raise unreachable(self.name, error) from None
                 raise OSError(first_line(error)) from error
             return target.read_bytes()
