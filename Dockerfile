@@ -1,25 +1,41 @@
-# docker build -t bert-recipes .    See docs/cloud.md.
-# The devel image has the compilers that flash-attn and torch.compile need. CUDA 12.6 is that of the locked torch.
-FROM nvidia/cuda:12.6.3-devel-ubuntu24.04
+# docker build --platform linux/amd64 -t bert-recipes .    See docs/cloud.md.
+# STACK is `locked`, or `latest` for RTX 50-series and B200 cards.
+ARG STACK=locked
 
+# The platform is fixed, since an ARM host would build an ARM image, in which the locked torch has no CUDA.
+# The devel image has the compiler that flash-attn needs. CUDA 12.6 is that of the locked torch.
+# hadolint ignore=DL3029
+FROM --platform=linux/amd64 nvidia/cuda:12.6.3-devel-ubuntu24.04 AS stack-locked
+
+# The latest torch brings its own CUDA 13 libraries. An image of a later CUDA would ask for a newer driver than 580.
+# hadolint ignore=DL3029
+FROM --platform=linux/amd64 nvidia/cuda:13.0.2-base-ubuntu24.04 AS stack-latest
+
+# hadolint ignore=DL3006
+FROM stack-${STACK}
+ARG STACK
+
+# torch.compile needs g++ and Python's headers.
 # Ubuntu drops a package's older versions, so pinning them would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3 python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends g++ python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 WORKDIR /opt/bert-recipes
 RUN python3 -m venv "$VIRTUAL_ENV" && pip install --no-cache-dir uv==0.13.15
 
-# As constraints, the lock file gives its versions without the tools for development.
-COPY pyproject.toml requirements.lock ./
-RUN uv pip install --requirement pyproject.toml --constraint requirements.lock
+# As constraints, the locked stack's file gives its versions without the tools for development.
+# The latest stack is over the caps of Composer and Streaming, so it is installed as it is listed.
+COPY pyproject.toml requirements.lock requirements-latest.lock ./
+RUN if [ "$STACK" = latest ]; then uv pip install --no-deps --requirement requirements-latest.lock; \
+    else uv pip install --requirement pyproject.toml --constraint requirements.lock; fi
 
-# It fetches a built wheel for this torch if there is one, and else compiles, which takes hours.
+# flash-attn fetches a built wheel if there is one, and else compiles for hours, so only the locked stack gets it.
 ARG MAX_JOBS=4
-RUN uv pip install --constraint requirements.lock ninja==1.13.0 wheel==0.45.1 setuptools \
-    && uv pip install --no-build-isolation --no-deps flash-attn==2.8.3
+RUN [ "$STACK" = latest ] || uv pip install --constraint requirements.lock ninja==1.13.0 wheel==0.45.1 setuptools
+RUN [ "$STACK" = latest ] || uv pip install --no-build-isolation --no-deps flash-attn==2.8.3
 
 COPY README.md main.py convert_dataset.py ./
 COPY yamls yamls

@@ -1,8 +1,10 @@
 """Runs the Dockerfile's steps in a clean folder, without Docker: `python scripts/replay_dockerfile.py FOLDER`.
 
 The base image, apt-get and flash-attn are left out. Use the image's Python, 3.12.
+`--stack latest` stands for `--build-arg STACK=latest`.
 """
 
+import argparse
 import json
 import os
 import shutil
@@ -13,11 +15,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, stack: str) -> None:
     work, venv = folder / "work", folder / "venv"
     work.mkdir(parents=True)
     path = os.pathsep.join([str(venv / "bin"), str(Path(sys.executable).parent), os.defpath])
-    env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": path}
+    env = {**os.environ, "VIRTUAL_ENV": str(venv), "PATH": path, "STACK": stack}
     for line in (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines():
         instruction, _, rest = line.partition(" ")
         if instruction == "COPY":
@@ -26,9 +28,8 @@ def main(folder: Path) -> None:
                 if f"!{source}" not in (ROOT / ".dockerignore").read_text().split():
                     sys.exit(f".dockerignore leaves out {source}.")
                 (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, work / target)
-        elif instruction == "RUN" and "apt-get" not in rest:
-            steps = [step for step in rest.split("&&") if "flash-attn" not in step]
-            subprocess.run(["sh", "-ex", "-c", "&&".join(steps)], cwd=work, env=env, check=True)
+        elif instruction == "RUN" and "apt-get" not in rest and "flash-attn" not in rest:
+            subprocess.run(["sh", "-ex", "-c", rest], cwd=work, env=env, check=True)
         elif instruction == "ENTRYPOINT":
             (work / "text.txt").write_text("".join(f"Line {number} of a small text.\n" for number in range(200)))
             for command in (
@@ -41,4 +42,8 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--stack", choices=["locked", "latest"], default="locked")
+    args = parser.parse_args()
+    main(args.folder.absolute(), args.stack)

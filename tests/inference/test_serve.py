@@ -2,24 +2,34 @@
 
 import contextlib
 import json
+import os
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
+import torch
 import uvicorn
 from helpers import command, predictions, refusal, started
 
 from bert_recipes.checkpoints.sources import restore
+from bert_recipes.cli.container import enter
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.inference.server import Limits, build_app
 
+LINES = {"content-type": "application/jsonlines"}
+
+
+def serving(predictor, waiting=8):
+    return client_of(build_app(predictor, Limits(2000, 3, waiting)))
+
 
 @contextlib.contextmanager
-def serving(predictor, waiting=8):
-    server = uvicorn.Server(uvicorn.Config(build_app(predictor, Limits(2000, 3, waiting)), log_config=None))
+def client_of(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -83,6 +93,82 @@ def test_bad_input_gets_a_4xx_with_the_reason(trained):
             "/invocations", content=json.dumps({"inputs": "[MASK] \ud800" + " w1" * 20, "parameters": {"top_k": 2}})
         )
         assert (len(response.json()), response.headers["X-Inputs-Cut"]) == (2, "1")
+
+
+def test_each_json_line_is_answered_as_it_would_be_alone(trained):
+    bodies = [{"inputs": "w1 [MASK]"}, {"inputs": ["[MASK] w7"]}, {"inputs": "[MASK]", "parameters": {"top_k": 2}}]
+    lines = [json.dumps(body) for body in bodies]
+    with serving(Predictor(restore(str(trained / "pretrained")), batch_size=1)) as client:
+        alone = [client.post("/invocations", json=body).text for body in bodies]
+        response = client.post("/invocations", content="\r\n".join(lines) + "\n", headers=LINES)
+        assert response.text == "".join(f"{answer}\n" for answer in alone)
+        assert response.headers["content-type"] == "application/jsonlines"
+        for content, headers, status, reason in (
+            ([lines[0], "", lines[1]], LINES, 400, "Line 2: The body is not JSON"),
+            ([lines[0], lines[2], '{"inputs": "w1"}'], LINES, 400, "Input 3 has no [MASK]"),
+            (lines * 2, LINES, 413, "There are 6 inputs"),
+            (lines, {}, 400, "as application/jsonlines"),
+        ):
+            response = client.post("/invocations", content="\n".join(content), headers=headers)
+            assert (response.status_code, reason in response.json()["error"]) == (status, True), response.text
+
+
+@pytest.fixture
+def hosted(trained, monkeypatch):
+    """Runs the image's `serve` in this process, and returns the app that it would have served."""
+    Path("ml").mkdir()
+    Path("ml/model").symlink_to(trained / "classifier")
+    for name, value in (
+        ("BERT_RECIPES_ML_ROOT", "ml"),
+        ("BERT_RECIPES_HOST", "127.0.0.1"),
+        ("SAGEMAKER_BIND_TO_PORT", "0"),
+    ):
+        monkeypatch.setenv(name, value)
+
+    def start(arguments=("serve",)):
+        apps = []
+        with monkeypatch.context() as patch:
+            patch.setattr(uvicorn.Server, "run", lambda server, sockets: apps.append(server.config.app))
+            enter([*map(str, arguments)])
+        return apps[0]
+
+    return start
+
+
+def test_batch_transform_gets_a_line_for_each_line_of_its_6_mb(hosted, trained, monkeypatch, capsys):
+    texts = [f"w{number % 90} w{number // 90}" for number in range(1500)]
+    body = "".join(json.dumps({"inputs": text}).ljust(4193) + "\n" for text in texts)
+    assert 6e6 < len(body) <= 6 * 2**20
+    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
+    monkeypatch.setenv("BERT_RECIPES_SERVE_FLAGS", "--task embed --device 'cpu'")
+    with client_of(hosted()) as client:
+        lines = client.post("/invocations", content=body, headers=LINES).text.splitlines()
+    expected = predictions(capsys, trained / "classifier", *texts, "--task", "embed")
+    torch.testing.assert_close([*map(json.loads, lines)], expected, atol=1e-5, rtol=0)
+    monkeypatch.setenv("SAGEMAKER_MAX_PAYLOAD_IN_MB", "20")
+    with client_of(hosted()) as client:
+        assert client.get("/ping").json()["max_body_bytes"] == 20 * 2**20
+    for flags, message in (("--tsak embed", "Did you mean '--task'"), ("--task 'embed", "cannot be read")):
+        monkeypatch.setenv("BERT_RECIPES_SERVE_FLAGS", flags)
+        assert message in refusal(capsys, hosted)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch can use this machine's GPU")
+def test_a_gpu_with_too_old_a_driver_is_not_passed_over_in_silence(hosted, monkeypatch, capsys):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10G, 470.256.02'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    error = refusal(capsys, hosted)
+    assert "NVIDIA A10G has driver 470.256.02" in error
+    assert "InferenceAmiVersion" in error
+    hosted(["serve", "ml/model", "--port", 0])
+    assert "notice: This machine's NVIDIA A10G" in capsys.readouterr().err
+    monkeypatch.setenv("BERT_RECIPES_SERVE_FLAGS", "--device cpu")
+    hosted()
+    printed = capsys.readouterr()
+    assert printed.out.endswith("on cpu\n")
+    assert "A10G" not in printed.err
 
 
 def test_it_binds_to_loopback_and_names_a_port_that_is_taken(trained, capsys):

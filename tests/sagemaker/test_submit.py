@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import time
 from pathlib import Path
 
 import boto3
@@ -8,8 +9,14 @@ import pytest
 from botocore.validate import validate_parameters
 from helpers import command, finetune, refusal, train
 from moto.sagemaker.models import sagemaker_backends
+from stores.servers import serving
+from werkzeug import Response
 
+from bert_recipes.errors import UserError
+from bert_recipes.gpus import GPUS
+from bert_recipes.sagemaker.instances import gpus_of
 from bert_recipes.sagemaker.request import METRICS
+from bert_recipes.sagemaker.submission import send
 
 ROLE = "arn:aws:iam::123456789012:role/training"
 
@@ -74,6 +81,82 @@ def test_a_recipe_of_ones_own_is_uploaded_and_submitted_once(submit, bucket, cap
     assert f"The job {name} is using" in refusal(capsys, submit, *job_of_mine)
 
 
+def test_a_job_gets_only_the_named_variables_and_no_value_is_printed(submit, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "first secret")
+    monkeypatch.setenv("WANDB_API_KEY", "not named")
+    job = ["test/main", "run_name=variables", "--data", "BUCKET/corpus", "--env", "HF_TOKEN", "--env", "A=a=secret"]
+    job += ["--output", "BUCKET/variables"]
+    submit(*job, "loggers.wandb.project=mine", "--instance_type", "ml.p6-b200.48xlarge", "--dry_run")
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["Environment"] == {"HF_TOKEN": "(hidden)", "A": "(hidden)"}
+    assert "secret" not in printed.out + printed.err
+    assert "pass --env WANDB_API_KEY" in printed.err
+    assert "STACK=latest" in printed.err
+    with serving(service := History(0)) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", address)
+        submit(*job)
+    assert service.created["Environment"] == {"HF_TOKEN": "first secret", "A": "a=secret"}
+    assert "secret" not in "".join(capsys.readouterr())
+
+
+class History:
+    """SageMaker with two jobs for each past day. Like the real one, it filters a page after reading it."""
+
+    def __init__(self, jobs, active=None, throttled=0):
+        self.jobs, self.active, self.throttled, self.pages, self.created = jobs, active or {}, throttled, 0, None
+
+    def __call__(self, request):
+        action, body = request.headers["X-Amz-Target"].partition(".")[2], json.loads(request.get_data())
+        if self.throttled:
+            self.throttled -= 1
+            return Response(json.dumps({"__type": "ThrottlingException", "message": "Rate exceeded"}), 400)
+        return Response(json.dumps(getattr(self, action)(body)))
+
+    def ListTrainingJobs(self, body):
+        self.pages += 1
+        first = int(body.get("NextToken", 0))
+        stop = min(first + body.get("MaxResults", 10), self.jobs)
+        jobs = [
+            {
+                "TrainingJobName": f"job-{number}",
+                "CreationTime": time.time() - number * 43200,
+                "TrainingJobStatus": self.active.get(number, "Completed"),
+            }
+            for number in range(first, stop)
+        ]
+        jobs = [job for job in jobs if body.get("StatusEquals") in (None, job["TrainingJobStatus"])]
+        return {"TrainingJobSummaries": jobs, **({"NextToken": str(stop)} if stop < self.jobs else {})}
+
+    def DescribeTrainingJob(self, body):
+        return {"CheckpointConfig": {"S3Uri": f"s3://bucket/{body['TrainingJobName']}"}}
+
+    def CreateTrainingJob(self, body):
+        self.created = body
+        return {"TrainingJobArn": "the ARN"}
+
+
+def test_a_long_history_is_read_once_as_far_as_a_job_can_live_and_through_throttling(monkeypatch):
+    def send_for(folder):
+        required = {"TrainingJobName": "new", "RoleArn": ROLE, "OutputDataConfig": {"S3OutputPath": "s3://bucket"}}
+        return send({**required, "CheckpointConfig": {"S3Uri": f"s3://bucket/{folder}/"}}, {})
+
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    with serving(service := History(5000, {3: "Stopping", 110: "InProgress"}, throttled=6)) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", address)
+        assert (send_for("job-4"), service.pages) == ("the ARN", 2)
+        for name in ("job-3", "job-110"):
+            with pytest.raises(UserError, match=f"The job {name} is using"):
+                send_for(name)
+
+
+def test_the_instance_table_has_eight_b200s_under_sagemakers_name_for_them():
+    shape = boto3.client("sagemaker").meta.service_model.shape_for("TrainingInstanceType")
+    known = {name: gpus for name in shape.enum if (gpus := gpus_of(name))}
+    assert known["ml.p6-b200.48xlarge"] == ("b200", 8)
+    assert {gpu for gpu, _ in known.values()} <= GPUS.keys()
+
+
 def test_a_mistake_is_found_before_submitting(submit, capsys, corpus, bucket):
     bucket.Object("old/checkpoints/ep0-ba2-rank0.pt").copy({"Bucket": bucket.name, "Key": "run/ep0-ba2-rank0.pt"})
     for arguments, message in (
@@ -85,6 +168,9 @@ def test_a_mistake_is_found_before_submitting(submit, capsys, corpus, bucket):
         (["data_local=absent"], "would have no corpus"),
         (["max_seq_len=512", "--data", "BUCKET/corpus", "--output", "BUCKET/old"], "holds a run at max_seq_len 128"),
         ([], "no channel `data`"),
+        (["--env", "NEVER_SET"], "--env NEVER_SET has no value in this shell"),
+        (["--env", "A=1", "--env", "not-a-name=1"], "--env number 2 does not begin with a variable's name"),
+        (["--env", "A=" + "x" * 513], "limit of 512 characters"),
     ):
         assert message in refusal(capsys, submit, "test/main", *arguments)
 

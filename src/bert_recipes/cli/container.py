@@ -3,10 +3,11 @@
 import os
 import sys
 
+from bert_recipes.cli import serve
 from bert_recipes.cli.main import main
 from bert_recipes.cli.messages import user_errors
 from bert_recipes.errors import UserError
-from bert_recipes.sagemaker.contract import ml_root
+from bert_recipes.sagemaker.hosting import serve_arguments
 
 
 def enter(arguments: list[str]) -> None:
@@ -14,9 +15,8 @@ def enter(arguments: list[str]) -> None:
         case ["train"]:
             main(["sagemaker", "train"])
         case ["serve"]:
-            port = os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
-            host = os.environ.get("BERT_RECIPES_HOST", "0.0.0.0")
-            main(["serve", str(ml_root() / "model"), "--host", host, "--port", port])
+            with user_errors():
+                serve.main(serve_arguments(), "bert-recipes serve", is_hosted=True)
         case [] | ["train" | "serve" | "--help", *_]:
             main(arguments or ["--help"])
         case _:

@@ -12,16 +12,17 @@ import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from bert_recipes.cli import plan, train
 from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.resolve import check_batches_divide
+from bert_recipes.console import notice
 from bert_recipes.durable import SYNCED
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.sagemaker.contract import join_hosts, ml_root, recipe_and_overrides
-from bert_recipes.sagemaker.instances import gpus_of
+from bert_recipes.sagemaker.environment import named_variables, without_values
+from bert_recipes.sagemaker.instances import gpus_of, needs_latest_stack
 from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
 from bert_recipes.supervision.launcher import Node, supervise
 
@@ -93,42 +94,25 @@ def _channels(args: Namespace) -> dict[str, str]:
     return channels
 
 
-def _send(request: dict[str, Any], uploads: dict[str, str]) -> str:
-    import boto3
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    from bert_recipes.stores.store import Store
-
-    try:
-        client, folder = boto3.client("sagemaker"), request["CheckpointConfig"]["S3Uri"]
-        for status in ("InProgress", "Stopping"):
-            for page in client.get_paginator("list_training_jobs").paginate(StatusEquals=status):
-                for name in (job["TrainingJobName"] for job in page["TrainingJobSummaries"]):
-                    other = client.describe_training_job(TrainingJobName=name)
-                    if other.get("CheckpointConfig", {}).get("S3Uri") == folder:
-                        raise UserError(f"The job {name} is using {folder}. Wait, or name another --output.")
-        for uri, text in uploads.items():
-            Store(uri.rpartition("/")[0]).write_text(uri.rpartition("/")[2], text)
-        return client.create_training_job(**request)["TrainingJobArn"]
-    except (BotoCoreError, ClientError) as error:
-        raise UserError(f"The job is not submitted: {' '.join(str(error).split())}") from None
-
-
 def _submit(args: Namespace) -> None:
     known = gpus_of(args.instance_type)
     args.gpu = args.gpu or (known[0] if known and not args.gpu_memory else None)
     gpu, gpus = plan.chosen_gpu(args), args.gpus or (known and known[1] * args.instance_count)
     if not gpu or not gpus:
         raise UserError(f"The GPUs of {args.instance_type} are not in the table. Describe them with --gpu and --gpus.")
-    channels = _channels(args)
+    channels, variables = _channels(args), named_variables(args.env)
+    if needs_latest_stack(args.instance_type):
+        notice(f"The GPUs of {args.instance_type} need an --image that was built with --build-arg STACK=latest.")
 
     from bert_recipes.sagemaker.request import Order, build_request
+    from bert_recipes.sagemaker.submission import send
 
     places = (channels, args.output, args.image, args.role, args.instance_type, args.instance_count)
+    order = Order(args.recipe, args.overrides, *places, gpu, gpus, args.max_hours, variables)
     with contextlib.redirect_stdout(sys.stderr):
-        request, found, uploads = build_request(Order(args.recipe, args.overrides, *places, gpu, gpus, args.max_hours))
+        request, found, uploads = build_request(order)
         print(plan.as_text(found))
-    print(json.dumps(request, indent=2) if args.dry_run else f"Submitted {_send(request, uploads)}")
+    print(json.dumps(without_values(request), indent=2) if args.dry_run else f"Submitted {send(request, uploads)}")
 
 
 def _submit_parser(prog: str) -> Parser:
@@ -144,6 +128,7 @@ def _submit_parser(prog: str) -> Parser:
     add("--instance_type", required=True, help="such as ml.p4d.24xlarge")
     add("--instance_count", type=count, default=1)
     add("--max_hours", type=count, help="the default is a quarter over the slow end of the plan")
+    add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for the job; repeat it for more")
     add("--dry_run", action="store_true", help="print the request, and submit nothing")
     plan.add_gpu_flags(parser)
     return parser

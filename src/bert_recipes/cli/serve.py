@@ -7,11 +7,25 @@ from collections.abc import Sequence
 from bert_recipes.cli.export import SOURCES
 from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.cli.predict import add_model_flags, load_predictor
-from bert_recipes.console import say
+from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.sagemaker.hosting import OWN_FLAGS
 
 
-def main(argv: Sequence[str], prog: str) -> None:
+def _check_gpu(is_hosted: bool) -> None:
+    """A hosted server refuses to start, since nobody reads the notices of an endpoint that answers."""
+    from bert_recipes.inference.driver import unusable_gpu
+
+    if (problem := unusable_gpu()) and is_hosted:
+        raise UserError(
+            f"{problem} On SageMaker, choose a newer driver with the endpoint's InferenceAmiVersion or the transform "
+            f"job's TransformAmiVersion: see docs/cloud.md. To serve on the CPU, set {OWN_FLAGS}='--device cpu'."
+        )
+    if problem:
+        notice(f"{problem} Update the driver, or pass --device cpu to accept the CPU.")
+
+
+def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
     parser = Parser(prog=prog, description="Answer /ping and /invocations over HTTP. There is no authentication.")
     add = parser.add_argument
     add("checkpoint", metavar="model", help=SOURCES)
@@ -23,6 +37,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     add_model_flags(parser)
     with user_errors():
         args = parser.parse_args(argv)
+        if args.device != "cpu":
+            _check_gpu(is_hosted)
         predictor, is_v6 = load_predictor(args), ":" in args.host
         try:
             listener = socket.create_server((args.host, args.port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
@@ -37,6 +53,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     app = build_app(predictor, Limits(args.max_body_bytes, args.max_batch, args.max_waiting))
     address = f"http://{f'[{args.host}]' if is_v6 else args.host}:{listener.getsockname()[1]}"
-    say(f"Serving {predictor.task} at {address}, for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes")
+    limits = f"for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes"
+    say(f"Serving {predictor.task} at {address}, {limits}, on {predictor.device}")
     with listener, contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

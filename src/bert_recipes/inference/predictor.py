@@ -42,7 +42,7 @@ class Predictor:
         self.longest: int = longest or trained_at or trained.usual_limit
         trained.tokenizer.room(self.longest)
         self.pairs: bool | None = trained.usage.get("pairs") if self.task == "classify" else False
-        self.rows_cut = 0
+        self.rows_cut, self.device = 0, device
         self._tokenizer, self._model, self._batch_size = trained.tokenizer, trained.model.to(device), batch_size
         self._inputs, self._names = input_names(trained), trained.model.config.id2label
         trained.source.weights.clear()

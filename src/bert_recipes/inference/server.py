@@ -1,8 +1,10 @@
 """`/ping` and `/invocations`, as SageMaker calls them, with the requests of Hugging Face's inference containers."""
 
 import asyncio
+import itertools
 import json
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,8 @@ from bert_recipes.readers.records import storable
 
 _SHAPE = 'Send {"inputs": TEXT}, where TEXT may also be {"text": ..., "text_pair": ...} or a list of either.'
 _MOST_CANDIDATES = 100  # For one text: its masks times top_k.
+_TEXTS_AT_ONCE = 1024  # The scores of a whole vocabulary are held for each of their masks.
+_JSON_LINES = ("application/jsonlines", "application/x-jsonlines", "application/jsonl", "application/x-ndjson")
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,34 @@ class Limits:
     waiting: int  # Requests, with the one being answered.
 
 
-async def _body(request: Request, limit: int) -> Any:
-    kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
-    if kind != "application/json":
-        raise HTTPException(415, f"The content type is {kind}, but must be application/json.")
+@dataclass(frozen=True)
+class _Query:
+    """A JSON body, or one line of a JSON Lines body."""
+
+    texts: list[Text]
+    top_k: int | None
+    is_list: bool  # Whether its `inputs` was a list.
+
+
+async def _body(request: Request, limit: int) -> bytes:
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > limit:
                 raise HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less at a time.")
-        return json.loads(body)
-    except (ValueError, RecursionError, ClientDisconnect) as error:
-        raise HTTPException(400, f"The body is not JSON ({str(error)[:100]}). {_SHAPE}") from None
+    except ClientDisconnect:
+        raise HTTPException(400, "The body was broken off. Send it again.") from None
+    return bytes(body)
+
+
+def _json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        has_more = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data"
+        fix = f"Send several requests one a line, as {_JSON_LINES[0]}." if has_more else _SHAPE
+        raise HTTPException(400, f"The body is not JSON ({str(error)[:100]}). {fix}") from None
 
 
 def _text(value: Any, number: int) -> Text:
@@ -53,12 +72,16 @@ def _text(value: Any, number: int) -> Text:
     return tuple(map(storable, parts))
 
 
-def _parse(body: Any, task: str, most: int) -> tuple[list[Text], int | None]:
+def _check_count(inputs: int, most: int) -> None:
+    if inputs > most:
+        raise HTTPException(413, f"There are {inputs:,} inputs, and the limit is {most:,}. Send fewer at a time.")
+
+
+def _parse(body: Any, task: str, most: int) -> _Query:
     if not isinstance(body, dict) or "inputs" not in body or body["inputs"] == []:
         raise HTTPException(400, f"The body has no inputs. {_SHAPE}")
     inputs = body["inputs"] if isinstance(body["inputs"], list) else [body["inputs"]]
-    if len(inputs) > most:
-        raise HTTPException(413, f"There are {len(inputs):,} inputs, and the limit is {most:,}. Send fewer at a time.")
+    _check_count(len(inputs), most)
     parameters = {} if body.get("parameters") is None else body["parameters"]
     # The `options` of the hub's own service are about its cache and its wait for a model, and there is neither here.
     allowed = {"top_k"} if task in ("fill-mask", "classify") else set()
@@ -76,36 +99,72 @@ def _parse(body: Any, task: str, most: int) -> tuple[list[Text], int | None]:
         top_k = sys.maxsize
     if top_k is not None and (type(top_k) is not int or top_k < 1):
         raise HTTPException(400, "top_k must be a whole number above 0.")
-    return texts, top_k
+    return _Query(texts, top_k, isinstance(body["inputs"], list))
+
+
+def _parse_lines(body: bytes, task: str, most: int) -> list[_Query]:
+    """A blank line among the others is refused, since Batch Transform pairs answers with lines by their places."""
+    queries = []
+    for number, line in enumerate(body.rstrip().split(b"\n"), 1):
+        try:
+            queries.append(_parse(_json(line), task, most))
+        except HTTPException as error:
+            raise HTTPException(error.status_code, f"Line {number}: {error.detail}") from None
+    _check_count(sum(len(query.texts) for query in queries), most)
+    return queries
+
+
+def _results(predictor: Predictor, queries: list[_Query]) -> Iterator[Any]:
+    """Yields a result for each text. Neighbouring queries with the same `top_k` share the model's batches."""
+    first = 1
+    for top_k, group in itertools.groupby(queries, lambda query: query.top_k):
+        texts = [text for query in group for text in query.texts]
+        if predictor.task == "fill-mask" and max(map(predictor.masks_in, texts)) * (top_k or 5) > _MOST_CANDIDATES:
+            raise HTTPException(413, f"An input's masks times top_k is over the limit of {_MOST_CANDIDATES}.")
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            try:
+                yield from predictor(texts[start : start + _TEXTS_AT_ONCE], top_k, first + start)
+            except UserError as error:
+                raise HTTPException(400, str(error)) from None
+        first += len(texts)
+
+
+def _answers(predictor: Predictor, queries: list[_Query]) -> Iterator[bytes]:
+    """Yields the JSON that answers each query."""
+    results = _results(predictor, queries)
+    for query in queries:
+        own = list(itertools.islice(results, len(query.texts)))
+        # As from a pipeline, one text gives a list too: of its candidates, of its entities, or of its one label.
+        is_bare = not query.is_list and isinstance(own[0], list)
+        yield bytes(JSONResponse(own[0] if is_bare else own).body)
 
 
 def build_app(predictor: Predictor, limits: Limits) -> Starlette:
     """One thread runs the model, so the event loop is always free for `/ping`."""
     worker, waiting = ThreadPoolExecutor(1), 0
 
-    def answer(texts: list[Text], top_k: int | None) -> tuple[list[Any], int]:
-        if predictor.task == "fill-mask" and max(map(predictor.masks_in, texts)) * (top_k or 5) > _MOST_CANDIDATES:
-            raise HTTPException(413, f"An input's masks times top_k is over the limit of {_MOST_CANDIDATES}.")
+    def answer(queries: list[_Query], ending: bytes) -> tuple[bytes, int]:
         predictor.rows_cut = 0
-        try:
-            return predictor(texts, top_k), predictor.rows_cut
-        except UserError as error:
-            raise HTTPException(400, str(error)) from None
+        return b"".join(line + ending for line in _answers(predictor, queries)), predictor.rows_cut
 
     async def invocations(request: Request) -> Response:
         nonlocal waiting
+        kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+        if kind not in ("application/json", *_JSON_LINES):
+            raise HTTPException(415, f"The content type is {kind}, but must be application/json or {_JSON_LINES[0]}.")
         body = await _body(request, limits.body_bytes)
-        texts, top_k = _parse(body, predictor.task, limits.batch)
+        if kind in _JSON_LINES:  # Parsing megabytes of lines would hold up /ping.
+            queries, ending = await asyncio.to_thread(_parse_lines, body, predictor.task, limits.batch), b"\n"
+        else:
+            queries, ending = [_parse(_json(body), predictor.task, limits.batch)], b""
         if waiting >= limits.waiting:
             raise HTTPException(429, f"{waiting} requests are waiting already. Try again.", {"Retry-After": "1"})
         waiting += 1
         try:
-            results, cut = await asyncio.wrap_future(worker.submit(answer, texts, top_k))
+            content, cut = await asyncio.wrap_future(worker.submit(answer, queries, ending))
         finally:
             waiting -= 1
-        # As from a pipeline, one text gives a list too: of its candidates, of its entities, or of its one label.
-        is_bare = not isinstance(body["inputs"], list) and isinstance(results[0], list)
-        return JSONResponse(results[0] if is_bare else results, headers={"X-Inputs-Cut": str(cut)})
+        return Response(content, headers={"X-Inputs-Cut": str(cut)}, media_type=kind)
 
     async def ping(request: Request) -> Response:
         return JSONResponse({"task": predictor.task, "max_body_bytes": limits.body_bytes, "max_batch": limits.batch})

@@ -11,7 +11,14 @@ _FAMILIES = {
     "p5": ("h100", {"48xlarge": 8}),
     "p5e": ("h200", {"48xlarge": 8}),
     "p5en": ("h200", {"48xlarge": 8}),
+    "p6-b200": ("b200", {"48xlarge": 8}),
 }
+_BLACKWELL = ("ml.p6", "ml.g7")
+
+
+def needs_latest_stack(instance_type: str) -> bool:
+    """The locked torch has no kernels for Blackwell GPUs."""
+    return instance_type.startswith(_BLACKWELL)
 
 
 def gpus_of(instance_type: str) -> tuple[str, int] | None:

@@ -5,7 +5,7 @@ import math
 import re
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from bert_recipes.config.files import find_recipe, shipped_recipes
 from bert_recipes.config.load import load_recipe, read_values
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import Run
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.gpus import Gpu
 from bert_recipes.planning.estimate import estimate
@@ -52,6 +53,7 @@ class Order:
     gpu: Gpu
     gpus: int  # On all instances.
     max_hours: float | None = None
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def checkpoints(self) -> str:
@@ -120,6 +122,8 @@ def _plan(order: Order, hyperparameters: dict[str, str], own_recipe: str | None)
         name, settings = recipe_and_overrides(root, root)
         recipe = load_recipe(name, [*(f"{key}={value}" for key, value in settings.items()), *filter(None, remote)])
         _check_paths(recipe, root)
+        if recipe.loggers.wandb and not {"WANDB_API_KEY", "WANDB_MODE"} & {*order.environment}:
+            notice("The recipe logs to wandb. Unless the image has a key, pass --env WANDB_API_KEY.")
         plan = estimate(recipe, order.gpu, order.gpus)
     if not plan["data_checked"]:
         raise UserError("The job would have no corpus. Upload it, and name it with --data.")
@@ -168,6 +172,7 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
         },
         "HyperParameters": hyperparameters,
         **({"InputDataConfig": [_channel(*entry) for entry in channels.items()]} if channels else {}),
+        **({"Environment": order.environment} if order.environment else {}),
         "OutputDataConfig": {"S3OutputPath": output},
         "CheckpointConfig": {"S3Uri": order.checkpoints, "LocalPath": "/opt/ml/checkpoints"},
         "ResourceConfig": {
