@@ -154,21 +154,22 @@ def test_batch_transform_gets_a_line_for_each_line_of_its_6_mb(hosted, trained, 
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch can use this machine's GPU")
-def test_a_gpu_with_too_old_a_driver_is_not_passed_over_in_silence(hosted, monkeypatch, capsys):
-    Path("nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10G, 470.256.02'\n")
+def test_a_gpu_that_torch_cannot_drive_is_refused_unless_the_cpu_is_asked_for(hosted, monkeypatch, capsys):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10G'\n")
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    error = refusal(capsys, hosted)
-    assert "NVIDIA A10G has driver 470.256.02" in error
-    assert "InferenceAmiVersion" in error
-    hosted(["serve", "ml/model", "--port", 0])
-    assert "notice: This machine's NVIDIA A10G" in capsys.readouterr().err
+    for error, is_hosted in (
+        (refusal(capsys, hosted), True),
+        (refusal(capsys, hosted, ["serve", "ml/model", "--port", 0]), False),
+        (refusal(capsys, command, "predict", "ml/model", "w1"), False),
+    ):
+        assert "This machine has NVIDIA A10G" in error
+        assert "--device cpu" in error
+        assert ("InferenceAmiVersion" in error) == is_hosted
     monkeypatch.setenv("BERT_RECIPES_SERVE_FLAGS", "--device cpu")
     hosted()
-    printed = capsys.readouterr()
-    assert printed.out.endswith("on cpu\n")
-    assert "A10G" not in printed.err
+    assert capsys.readouterr().out.endswith("on cpu\n")
 
 
 def test_it_binds_to_loopback_and_names_a_port_that_is_taken(trained, capsys):

@@ -162,9 +162,11 @@ def test_a_server_that_rejects_checksums_gets_none_unless_the_user_asks(root, s3
     for text in ("small", "in several parts " * 600_000):
         store.write_text("file", text)
         assert store.read_text("file") == text
-    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
-    with pytest.raises(UserError, match="InvalidArgument"):
-        Store(root).write_text("file", "small")
+    Path("config").write_text("[default]\nrequest_checksum_calculation = when_supported\n")
+    for setting in (("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported"), ("AWS_CONFIG_FILE", "config")):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="InvalidArgument"):
+            patch.setenv(*setting)
+            Store(root).write_text("file", "small")
 
 
 def test_aws_itself_keeps_its_checksums(monkeypatch):

@@ -34,11 +34,10 @@ def load_predictor(args: Namespace) -> "Predictor":
 
     from bert_recipes.checkpoints.sources import restore
     from bert_recipes.inference.predictor import Predictor
+    from bert_recipes.training.cards import usable_device
 
-    if args.device == "gpu" and not torch.cuda.is_available():
-        raise UserError("--device gpu, but PyTorch sees no CUDA device. Check the driver, or leave it out.")
+    device = str(usable_device(args.device))
     torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
-    device = "cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu"
     with contextlib.redirect_stdout(sys.stderr):
         return Predictor(restore(args.checkpoint, args.tokenizer), args.task, device, args.batch_size, args.max_seq_len)
 

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from bert_recipes.cli.export import SOURCES
 from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.cli.predict import add_model_flags, load_predictor
-from bert_recipes.console import notice, say
+from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.sagemaker.hosting import OWN_FLAGS
 
 
-def _check_gpu(is_hosted: bool) -> None:
-    """A hosted server refuses to start, since nobody reads the notices of an endpoint that answers."""
-    from bert_recipes.inference.driver import unusable_gpu
+def _check_hosted_gpu(wanted: str | None) -> None:
+    """On SageMaker nobody can install a driver or pass a flag, so the refusal also says what to do there."""
+    from bert_recipes.training.cards import usable_device
 
-    if (problem := unusable_gpu()) and is_hosted:
+    try:
+        usable_device(wanted)
+    except UserError as error:
         raise UserError(
-            f"{problem} On SageMaker, choose a newer driver with the endpoint's InferenceAmiVersion or the transform "
-            f"job's TransformAmiVersion: see docs/cloud.md. To serve on the CPU, set {OWN_FLAGS}='--device cpu'."
-        )
-    if problem:
-        notice(f"{problem} Update the driver, or pass --device cpu to accept the CPU.")
+            f"{error} On SageMaker, the endpoint's InferenceAmiVersion or the transform job's TransformAmiVersion "
+            f"chooses the driver, and flags go in the variable {OWN_FLAGS}. See docs/cloud.md."
+        ) from None
 
 
 def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
@@ -37,8 +37,8 @@ def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
     add_model_flags(parser)
     with user_errors():
         args = parser.parse_args(argv)
-        if args.device != "cpu":
-            _check_gpu(is_hosted)
+        if is_hosted:
+            _check_hosted_gpu(args.device)
         predictor, is_v6 = load_predictor(args), ":" in args.host
         try:
             listener = socket.create_server((args.host, args.port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import boto3
+import botocore.session
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import ClientError
@@ -25,7 +26,10 @@ def _client(timeout: float, connection: dict[str, Any]) -> Any:
     if client.meta.endpoint_url.rstrip("/").endswith(_AWS_HOSTS):
         return client
     # Other servers reject the checksums that boto3 adds by default, or store them as a part of the object.
-    checksums = {name: os.environ.get(f"AWS_{name.upper()}", "when_required") for name in _CHECKSUM_SETTINGS}
+    profile = botocore.session.get_session().get_scoped_config()  # The user's own choice stands.
+    checksums = {
+        name: os.environ.get(f"AWS_{name.upper()}", profile.get(name, "when_required")) for name in _CHECKSUM_SETTINGS
+    }
     return session.client("s3", config=config.merge(Config(**checksums)), **connection)
 
 
