@@ -27,14 +27,15 @@ WORKDIR /opt/bert-recipes
 RUN python3 -m venv "$VIRTUAL_ENV" && pip install --no-cache-dir uv==0.13.15
 
 # As constraints, the locked stack's file gives its versions without the tools for development.
+# The three packages named after it build flash-attn.
 # The latest stack is over the caps of Composer and Streaming, so it is installed as it is listed.
 COPY pyproject.toml requirements.lock requirements-latest.lock ./
 RUN if [ "$STACK" = latest ]; then uv pip install --no-deps --requirement requirements-latest.lock; \
-    else uv pip install --requirement pyproject.toml --constraint requirements.lock; fi
+    else uv pip install --requirement pyproject.toml --constraint requirements.lock \
+    ninja==1.13.0 wheel==0.45.1 setuptools; fi
 
 # flash-attn fetches a built wheel if there is one, and else compiles for hours, so only the locked stack gets it.
 ARG MAX_JOBS=4
-RUN [ "$STACK" = latest ] || uv pip install --constraint requirements.lock ninja==1.13.0 wheel==0.45.1 setuptools
 RUN [ "$STACK" = latest ] || uv pip install --no-build-isolation --no-deps flash-attn==2.8.3
 
 COPY README.md main.py convert_dataset.py ./

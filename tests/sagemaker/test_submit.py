@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import boto3
+import botocore.session
 import pytest
 from botocore.validate import validate_parameters
 from helpers import command, finetune, refusal, train
@@ -151,7 +152,7 @@ def test_a_long_history_is_read_once_as_far_as_a_job_can_live_and_through_thrott
 
 
 def test_the_instance_table_has_eight_b200s_under_sagemakers_name_for_them():
-    shape = boto3.client("sagemaker").meta.service_model.shape_for("TrainingInstanceType")
+    shape = botocore.session.get_session().get_service_model("sagemaker").shape_for("TrainingInstanceType")
     known = {name: gpus for name in shape.enum if (gpus := gpus_of(name))}
     assert known["ml.p6-b200.48xlarge"] == ("b200", 8)
     assert {gpu for gpu, _ in known.values()} <= GPUS.keys()

@@ -21,7 +21,6 @@ from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset, Request
 from bert_recipes.data.downloads import remedy
 from bert_recipes.errors import UserError
-from bert_recipes.stores.buckets import open_bucket
 from bert_recipes.stores.outages import is_outage
 from bert_recipes.stores.store import Store
 
@@ -169,11 +168,11 @@ def test_a_server_that_rejects_checksums_gets_none_unless_the_user_asks(root, s3
             Store(root).write_text("file", "small")
 
 
-def test_aws_itself_keeps_its_checksums(monkeypatch):
-    """Making a client sends nothing."""
-    for name in ("S3_ENDPOINT_URL", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.delenv(name, raising=False)
-    assert open_bucket("s3://bucket/run")[0]._client.meta.config.request_checksum_calculation == "when_supported"
+def test_a_server_that_counts_as_aws_keeps_its_checksums(bucket, s3, monkeypatch):
+    monkeypatch.setattr("bert_recipes.stores.s3._AWS_HOSTS", (f":{s3.port}",))
+    intercept(s3, rejecting_checksums)
+    with pytest.raises(UserError, match="InvalidArgument"):
+        Store(f"s3://{bucket.name}").write_text("file", "small")
 
 
 def test_a_shard_from_google_has_its_name_only_once_it_is_whole(corpus, first_sample, monkeypatch):
