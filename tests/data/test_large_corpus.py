@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import CLS, SEP
+from helpers import CLS, SEP, command
 from hypothesis import given
 from hypothesis import strategies as st
 from streaming import MDSWriter
 from streaming.base.spanner import Spanner
 
+from bert_recipes.benchmarks import opening
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.streaming_patches import _Spanner
 from bert_recipes.training.plan import make_plan
@@ -60,3 +61,12 @@ def test_five_billion_samples_are_opened_and_entered_near_their_end_under_a_memo
     assert max(ids) > 2**32
     words = np.where(batch.labels == -100, batch.input_ids, batch.labels)[1::3]
     assert words.tolist() == [5 + sample % per_shard % 90 for sample in ids]
+
+
+def test_the_opening_benchmark_runs_through_to_a_batch(tokenizer_dir, monkeypatch, capsys):
+    for name, value in (("_SHARDS", 3), ("_SAMPLES_PER_SHARD", 3000), ("_STEPS", (1,))):
+        monkeypatch.setattr(opening, name, value)
+    command("benchmark", "open", "--tokenizer", tokenizer_dir, "--rounds", 1, "--json")
+    (row,) = json.loads(capsys.readouterr().out)["results"]
+    assert (row["samples"], row["after_step"]) == (9000, 1)
+    assert 0 < row["seconds_to_open"]["median"] < row["seconds_to_batch"]["median"]
