@@ -9,9 +9,23 @@ from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.cli.predict import add_model_flags, load_predictor
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.sagemaker.hosting import OWN_FLAGS
 
 
-def main(argv: Sequence[str], prog: str) -> None:
+def _check_hosted_gpu(wanted: str | None) -> None:
+    """On SageMaker nobody can install a driver or pass a flag, so the refusal also says what to do there."""
+    from bert_recipes.training.cards import usable_device
+
+    try:
+        usable_device(wanted)
+    except UserError as error:
+        raise UserError(
+            f"{error} On SageMaker, the endpoint's InferenceAmiVersion or the transform job's TransformAmiVersion "
+            f"chooses the driver, and flags go in the variable {OWN_FLAGS}. See docs/cloud.md."
+        ) from None
+
+
+def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
     parser = Parser(prog=prog, description="Answer /ping and /invocations over HTTP. There is no authentication.")
     add = parser.add_argument
     add("checkpoint", metavar="model", help=SOURCES)
@@ -23,6 +37,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     add_model_flags(parser)
     with user_errors():
         args = parser.parse_args(argv)
+        if is_hosted:
+            _check_hosted_gpu(args.device)
         predictor, is_v6 = load_predictor(args), ":" in args.host
         try:
             listener = socket.create_server((args.host, args.port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
@@ -37,6 +53,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     app = build_app(predictor, Limits(args.max_body_bytes, args.max_batch, args.max_waiting))
     address = f"http://{f'[{args.host}]' if is_v6 else args.host}:{listener.getsockname()[1]}"
-    say(f"Serving {predictor.task} at {address}, for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes")
+    limits = f"for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes"
+    say(f"Serving {predictor.task} at {address}, {limits}, on {predictor.device}")
     with listener, contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -1,17 +1,19 @@
 """StreamingDataset for random access, with its defects mended. All use of its private parts is in this file."""
 
 import atexit
+import bisect
 import contextlib
 import glob
+import itertools
 import os
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+import streaming.base.dataset
 import torch.distributed as dist
 from filelock import FileLock
 from streaming import Stream, StreamingDataset
@@ -19,11 +21,23 @@ from streaming.base.dataset import _ShardState
 from streaming.base.hashing import get_hash
 
 from bert_recipes.console import notice
+from bert_recipes.data.downloads import Downloader, remedy
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.stores.outages import is_outage, patiently
+from bert_recipes.stores.outages import patiently
 
 _FETCHES = 7
 _PARTIAL = re.compile(r"\.(tmp|[0-9a-fA-F]{8})")  # Streaming's ending, and boto3's.
+
+
+@contextlib.contextmanager
+def _replacing(name: str, replacement: object) -> Iterator[None]:
+    """StreamingDataset's constructor takes these parts from its module, and has no argument for them."""
+    original = getattr(streaming.base.dataset, name)
+    setattr(streaming.base.dataset, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(streaming.base.dataset, name, original)
 
 
 def _private_prefix(*_: Any) -> tuple[int, None]:
@@ -32,6 +46,19 @@ def _private_prefix(*_: Any) -> tuple[int, None]:
     if dist.is_initialized():
         dist.broadcast_object_list(prefix)
     return prefix[0], None
+
+
+class _Spanner:
+    """Finds a sample's shard, and its place there. Streaming's own lists every sample first: 12 GB for C4."""
+
+    def __init__(self, shard_sizes: Iterable[int]) -> None:
+        self._starts = [0, *itertools.accumulate(map(int, shard_sizes))]
+
+    def __getitem__(self, sample_id: int) -> tuple[int, int]:
+        if not 0 <= sample_id < self._starts[-1]:
+            raise IndexError(f"There is no sample {sample_id:,} among {self._starts[-1]:,}.")
+        shard_id = bisect.bisect_right(self._starts, sample_id) - 1
+        return shard_id, sample_id - self._starts[shard_id]
 
 
 def _folder(stream: Stream) -> Path:
@@ -52,7 +79,10 @@ class ShardCache(StreamingDataset):
     ) -> None:
         self._patience, self._checked = patience, set[int]()
         self._client_owner: dict[int, int] = {}
-        with mock.patch("streaming.base.dataset.get_shm_prefix", _private_prefix):
+        for stream in streams:
+            if stream.remote:
+                stream._downloader = Downloader(stream.remote)
+        with _replacing("get_shm_prefix", _private_prefix), _replacing("Spanner", _Spanner):
             super().__init__(streams=streams, epoch_size=epoch_size, cache_limit=cache_limit)
         # Every rank has mapped the shared memory by now, and forked workers inherit it. Without a name it goes away
         # with the last process, however that ends.
@@ -104,10 +134,8 @@ class ShardCache(StreamingDataset):
                 self._recount()
             # Whoever set another state has failed or died, and Streaming would wait for it for ever.
             self._shard_states[shard_id] = _ShardState.REMOTE
-            # Workers that are forked later must not share connections. An S3 client is slow to make, and safe to drop.
-            if not str(stream.remote).startswith("s3://"):
-                stack.callback(stream._downloader.clean_up)
-            elif self._client_owner.get(id(stream)) != os.getpid():
+            # A forked worker must not share its parent's connections, so each process makes its own client.
+            if self._client_owner.get(id(stream)) != os.getpid():
                 stream._downloader.clean_up()
                 self._client_owner[id(stream)] = os.getpid()
             try:
@@ -135,10 +163,8 @@ class ShardCache(StreamingDataset):
         try:
             patiently(lambda: self._fetch(shard_id), str(stream.remote), self._patience * blocking)
         except Exception as error:  # Each storage back end has its own kinds.
-            fix = "Once the store is back," if is_outage(error) else "Restore it, then"
             raise UserError(
-                f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. "
-                f"{fix} run the same command."
+                f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. {remedy(error)}"
             ) from None
 
     def _is_whole(self, shard_id: int) -> bool:

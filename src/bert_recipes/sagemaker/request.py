@@ -2,15 +2,13 @@
 
 import json
 import math
-import os
 import re
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import boto3
 import yaml
 
 from bert_recipes.checkpoints.folder import step_of
@@ -18,10 +16,13 @@ from bert_recipes.config.files import find_recipe, shipped_recipes
 from bert_recipes.config.load import load_recipe, read_values
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import Run
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.gpus import Gpu
 from bert_recipes.planning.estimate import estimate
 from bert_recipes.sagemaker.contract import PATH_KEYS, RECIPE_FILE, recipe_and_overrides
+from bert_recipes.stores.buckets import open_bucket
+from bert_recipes.stores.s3 import S3Bucket
 from bert_recipes.stores.store import Store, reaching
 
 _NUMBER = r"([-+0-9.e]+)"
@@ -52,6 +53,7 @@ class Order:
     gpu: Gpu
     gpus: int  # On all instances.
     max_hours: float | None = None
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def checkpoints(self) -> str:
@@ -69,18 +71,18 @@ def _stage(name: str, uri: str, folder: Path, is_corpus: bool) -> str | None:
     if name == "model" and any(step_of(entry) >= 0 for entry in names):
         return f"load_path={uri}"
     for entry in (entry for entry in names if not entry.endswith("/") and ".." not in entry):
-        (folder / entry).parent.mkdir(parents=True, exist_ok=True)
         store.download(entry, folder / entry)
     if not names and (is_corpus or parent == "s3:/" or not Store(parent).download(leaf, folder / leaf)):
         raise UserError(f"The channel {name} is empty: there is nothing under {uri}. Upload it, or check the address.")
     return None
 
 
-def _objects(uri: str) -> list[Any]:
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+def _sizes(uri: str) -> dict[str, int]:
+    """Returns the bytes of each object that SageMaker would copy: all those whose address begins with `uri`."""
     with reaching(uri):
-        resource = boto3.resource("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
-        return list(resource.Bucket(bucket).objects.filter(Prefix=prefix))
+        bucket, prefix = open_bucket(uri)
+        assert isinstance(bucket, S3Bucket)
+        return bucket.sizes(prefix)
 
 
 def _stage_checkpoints(uri: str, folder: Path) -> None:
@@ -90,7 +92,6 @@ def _stage_checkpoints(uri: str, folder: Path) -> None:
         if step_of(name.rpartition("/")[2]) >= 0 and ".." not in name:
             newest[name.rpartition("/")[0]] = name
     for name in newest.values():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         store.download(name, folder / name)
 
 
@@ -121,6 +122,8 @@ def _plan(order: Order, hyperparameters: dict[str, str], own_recipe: str | None)
         name, settings = recipe_and_overrides(root, root)
         recipe = load_recipe(name, [*(f"{key}={value}" for key, value in settings.items()), *filter(None, remote)])
         _check_paths(recipe, root)
+        if recipe.loggers.wandb and not {"WANDB_API_KEY", "WANDB_MODE"} & {*order.environment}:
+            notice("The recipe logs to wandb. Unless the image has a key, pass --env WANDB_API_KEY.")
         plan = estimate(recipe, order.gpu, order.gpus)
     if not plan["data_checked"]:
         raise UserError("The job would have no corpus. Upload it, and name it with --data.")
@@ -145,15 +148,12 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
     uploads = {f"{output}/{name}/recipe/{RECIPE_FILE}": own_recipe} if own_recipe else {}
     # Without the slash, a folder's prefix would also match its neighbours whose names begin like it.
     channels = {key: uri.rstrip("/") + "/" * bool(Store(uri).names()) for key, uri in order.channels.items()}
-    copied = [entry for uri in (*channels.values(), order.checkpoints) for entry in _objects(uri)]
+    copied = [entry for uri in (*channels.values(), order.checkpoints) for entry in _sizes(uri).items()]
     channels |= {"recipe": f"{output}/{name}/recipe/"} if own_recipe else {}
     # The image has a disk of its own. Compressed shards are unpacked beside themselves, and the export has an archive.
-    disk, is_unpacked = plan["disk"], "data" in channels and not any(".mds." in entry.key for entry in copied)
+    disk, is_unpacked = plan["disk"], "data" in channels and not any(".mds." in key for key, _ in copied)
     needed = (
-        sum(entry.size for entry in copied)
-        + disk["data"] * (not is_unpacked)
-        + disk["checkpoints"]
-        + 2 * disk["export"]
+        sum(size for _, size in copied) + disk["data"] * (not is_unpacked) + disk["checkpoints"] + 2 * disk["export"]
     )
     slowness = _HEADROOM * (_OVER_A_NETWORK if order.instances > 1 else 1)
     hours = order.max_hours or slowness * plan["hours"]["high"] + 1
@@ -172,6 +172,7 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
         },
         "HyperParameters": hyperparameters,
         **({"InputDataConfig": [_channel(*entry) for entry in channels.items()]} if channels else {}),
+        **({"Environment": order.environment} if order.environment else {}),
         "OutputDataConfig": {"S3OutputPath": output},
         "CheckpointConfig": {"S3Uri": order.checkpoints, "LocalPath": "/opt/ml/checkpoints"},
         "ResourceConfig": {
