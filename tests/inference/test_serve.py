@@ -154,19 +154,16 @@ def test_batch_transform_gets_a_line_for_each_line_of_its_6_mb(hosted, trained, 
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch can use this machine's GPU")
-def test_a_gpu_that_torch_cannot_drive_is_refused_unless_the_cpu_is_asked_for(hosted, monkeypatch, capsys):
+def test_a_gpu_that_torch_cannot_drive_stops_an_endpoint_and_is_a_notice_elsewhere(hosted, monkeypatch, capsys):
     Path("nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A10G'\n")
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for error, is_hosted in (
-        (refusal(capsys, hosted), True),
-        (refusal(capsys, hosted, ["serve", "ml/model", "--port", 0]), False),
-        (refusal(capsys, command, "predict", "ml/model", "w1"), False),
-    ):
-        assert "This machine has NVIDIA A10G" in error
-        assert "--device cpu" in error
-        assert ("InferenceAmiVersion" in error) == is_hosted
+    error = refusal(capsys, hosted)
+    assert all(words in error for words in ("This machine has NVIDIA A10G", "--device cpu", "InferenceAmiVersion"))
+    assert "NVIDIA A10G" in refusal(capsys, command, "predict", "ml/model", "w1", "--device", "gpu")
+    command("predict", "ml/model", "w1")
+    assert "The model runs on the CPU. This machine has NVIDIA A10G" in capsys.readouterr().err
     monkeypatch.setenv("BERT_RECIPES_SERVE_FLAGS", "--device cpu")
     hosted()
     assert capsys.readouterr().out.endswith("on cpu\n")

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 from torch._dynamo.utils import counters
 
 from bert_recipes.cli.main import main
@@ -64,6 +65,11 @@ def waive_values():
     """No kernel computes anything, so a check of values would fail, and Composer would miss an epoch's end."""
     backends.relative_error = lambda *arguments, **options: 0.0
     checks._has_learned = lambda losses: len(losses) >= 3
+    # ModernBERT's sparse head would read the number of masked tokens back from the device.
+    build = transformers.ModernBertForMaskedLM.__init__
+    transformers.ModernBertForMaskedLM.__init__ = lambda model, config: (
+        config.update({"sparse_prediction": False}) or build(model, config)
+    )
     add = torch.Tensor.__iadd__
 
     def add_to_flag(tensor, other):

@@ -67,19 +67,22 @@ def test_the_whole_job_compiles_only_before_its_first_step(on_card, corpus, trai
 def test_a_base_step_on_an_h100_has_few_calls_and_the_memory_that_was_planned(on_card, capsys):
     tokenizer = make_tokenizer("tokenizer", [f"w{number}" for number in range(30517)])
     for split, count in (("train", 2100), ("val", 8)):
-        write_lines(Path(f"text/{split}.txt"), [" ".join([text] * 70) for text in make_documents(count, 3)])
+        write_lines(
+            Path(f"text/{split}.txt"), [" ".join([text] * 63) for text in make_documents(count, 2)]
+        )  # Full rows.
     convert("text", "corpus", "--tokenizer", tokenizer, "--max_seq_len", 128)
     run = ["mosaic-bert-base", "data_local=corpus", "optimizer.name=muon", "global_train_batch_size=512"]
     run += ["max_duration=4ba", "save_folder=null"]
-    counts, said = on_card("h100", {"base": ["train", *run]})
+    counts, said = on_card("h100", {"base": ["train", *run], "uncompiled": ["train", *run, "model.compile=false"]})
     step = counts["base"]["steps"][2]
     assert "microbatch: 512" in said
     assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (4, 0, 8)
-    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 189)
+    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 195)
     assert "SoftMaxBackward" not in counts["base"]["launched"]  # The loss keeps no logits for a backward pass.
     capsys.readouterr()
     command("plan", *run, "--gpu", "h100", "--json")
-    assert 1 < json.loads(capsys.readouterr().out)["peak_memory_bytes"] / step["peak_bytes"] < 1.5
+    planned, uncompiled = json.loads(capsys.readouterr().out)["peak_memory_bytes"], counts["uncompiled"]["steps"][2]
+    assert step["peak_bytes"] < uncompiled["peak_bytes"] < planned < 1.15 * uncompiled["peak_bytes"]
 
 
 @pytest.mark.parametrize("card", ["t4", pytest.param("h100", marks=pytest.mark.compiled)])

@@ -36,7 +36,7 @@ _COMMANDS = {
     "sagemaker": (sagemaker.main, "submit a spot job, or run inside one"),
     "benchmark": (
         benchmark.main,
-        "measure this machine: the training step, the trainer, the loader, a resume, conversion, plan",
+        "measure this machine: the step, the trainer, the loader, opening a corpus, a resume, conversion, plan",
     ),
 }
 

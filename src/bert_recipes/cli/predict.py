@@ -36,7 +36,13 @@ def load_predictor(args: Namespace) -> "Predictor":
     from bert_recipes.inference.predictor import Predictor
     from bert_recipes.training.cards import usable_device
 
-    device = str(usable_device(args.device))
+    try:
+        device = str(usable_device(args.device))
+    except UserError as error:
+        if args.device:
+            raise
+        device = "cpu"
+        notice(f"The model runs on the CPU. {error}")
     torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
     with contextlib.redirect_stdout(sys.stderr):
         return Predictor(restore(args.checkpoint, args.tokenizer), args.task, device, args.batch_size, args.max_seq_len)

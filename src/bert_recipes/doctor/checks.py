@@ -155,7 +155,8 @@ class Checks:
     def training(self) -> Outcome:
         """Real steps, as a run takes them: with dropout, Muon and AdamW, loss scaling, and compiled on a GPU."""
         device, dtype, generator = self.work.device, self.work.dtype, torch.Generator().manual_seed(0)
-        model, losses = self._model(), []
+        model = self._model()
+        losses: list[float] = []
         model._compile_blocks(device.type == "cuda")
         optimizer = Muon(model, 1e-3, (0.9, 0.98), 1e-6, 0.0, in_bf16=self._muon_in_bf16)
         scaler = torch.GradScaler(device.type, _LOSS_SCALE, enabled=dtype == torch.float16)

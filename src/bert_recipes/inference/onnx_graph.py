@@ -45,6 +45,7 @@ def write_onnx(trained: Trained, path: Path) -> float:
                 output_names=outputs,
                 dynamic_axes=axes,
                 opset_version=_OPSET,
+                dynamo=False,  # The tracer, which newer releases of torch no longer take by default.
             )
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         for lengths in ((4,), (70, 33, 3)):
