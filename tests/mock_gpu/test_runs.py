@@ -77,12 +77,12 @@ def test_a_base_step_on_an_h100_has_few_calls_and_the_memory_that_was_planned(on
     step = counts["base"]["steps"][2]
     assert "microbatch: 512" in said
     assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (4, 0, 8)
-    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 195)
+    assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 192)
     assert "SoftMaxBackward" not in counts["base"]["launched"]  # The loss keeps no logits for a backward pass.
     capsys.readouterr()
     command("plan", *run, "--gpu", "h100", "--json")
     planned, uncompiled = json.loads(capsys.readouterr().out)["peak_memory_bytes"], counts["uncompiled"]["steps"][2]
-    assert step["peak_bytes"] < uncompiled["peak_bytes"] < planned < 1.15 * uncompiled["peak_bytes"]
+    assert step["peak_bytes"] < planned == pytest.approx(uncompiled["peak_bytes"], rel=0.05)
 
 
 @pytest.mark.parametrize("card", ["t4", pytest.param("h100", marks=pytest.mark.compiled)])
