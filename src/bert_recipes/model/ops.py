@@ -24,7 +24,7 @@ def _dropout_mask(like: Tensor, p: float) -> Tensor:
     dropped = min(round(p * 65536), 65535)
     draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     words = draws.view(torch.int16)[: like.numel()].view(like.shape)
-    keep = torch.ge(words, dropped - 32768, out=torch.empty_like(words))
+    keep = torch.ge(words, dropped - 32768, out=words)
     return keep.to(like.dtype).mul_(65536 / (65536 - dropped))
 
 

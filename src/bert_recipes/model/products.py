@@ -74,12 +74,10 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """`grad.T @ x`. It is not given to oneDNN in fp32, where copying `grad` would cost oneDNN its lead."""
+    """`grad.T @ x`. It is not given to oneDNN's own operator, where copying `grad` would cost that its lead."""
     if is_emulated(x):
         with torch.autocast("cpu", enabled=False):
             return (grad.float().T @ x.float()).bfloat16()
-    if x.dtype == torch.bfloat16 and _suits_onednn(x) and x.shape[1] < grad.shape[1]:
-        return onednn_linear(x.T, grad.T).T  # Transposed, so that it is the smaller matrix which is copied.
     return grad.T @ x
 
 
@@ -90,11 +88,12 @@ class LayerGradient:
         self._sums: list[Tensor] = []
 
     def add(self, x: Tensor, grad: Tensor) -> None:
-        if self._sums and x.dtype == torch.float32 and not _suits_onednn(x):
+        is_fp32 = x.dtype == torch.float32
+        if self._sums and is_fp32 and not _suits_onednn(x):
             weight = self._sums[0].addmm_(grad.T, x)
         else:
             # For oneDNN it is transposed, so that it is the small matrix which is copied.
-            part = onednn_linear(x.T, grad.T).T if _suits_onednn(x) else _weight_gradient(x, grad)
+            part = onednn_linear(x.T, grad.T).T if is_fp32 and _suits_onednn(x) else _weight_gradient(x, grad)
             weight = self._sums[0].add_(part) if self._sums else part.float()
         bias = grad.sum(0).float()
         self._sums = [weight, self._sums[1].add_(bias) if self._sums else bias]
