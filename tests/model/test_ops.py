@@ -16,16 +16,17 @@ def with_gradients(output, *inputs):
     return output, *torch.autograd.grad(output, inputs, torch.linspace(1, 2, output.numel()).view(output.shape))
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5])
-def test_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p, dtype):
     torch.manual_seed(0)
-    dropped = ops.dropout(torch.ones(1001, 499), p)
+    dropped = ops.dropout(torch.ones(4001, 499, dtype=dtype), p).float()
     zero = (dropped == 0).float()
-    assert zero.mean() == pytest.approx(p, abs=0.003)
+    assert zero.mean() == pytest.approx(p, abs=0.003 * p**0.5)
     assert dropped.mean() == pytest.approx(1, abs=0.005)
     assert (zero[:, 1:] * zero[:, :-1]).mean() == pytest.approx(p * p, abs=0.003)
-    for word in range(4):  # Each quarter of a 64-bit draw.
-        assert zero.flatten()[word::4].mean() == pytest.approx(p, abs=0.006)
+    for part in range(8):  # Each part of a 64-bit draw.
+        assert zero.flatten()[part::8].mean() == pytest.approx(p, abs=0.006)
 
 
 @pytest.mark.parametrize("p", [0.0, 0.3])

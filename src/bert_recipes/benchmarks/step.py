@@ -3,6 +3,7 @@
 It needs only torch and transformers: `PYTHONPATH=src python -m bert_recipes.cli.benchmark step`.
 """
 
+import copy
 import sys
 import time
 from collections.abc import Callable
@@ -178,6 +179,9 @@ def measure(case: Case, device: torch.device, rounds: int, precision: str = "aut
     prepare_process(device)
     torch.manual_seed(0)
     peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
+    names = [*peers]
+    if device.type == "cpu" and dtype == torch.bfloat16:  # To show what the precision is worth on this processor.
+        peers["in_fp32"] = Peer(copy.deepcopy(peers["mosaic_bert"].model), device, torch.float32)
     warm_up, *timed = ([make_batch(case, n * steps + i) for i in range(steps)] for n in range(rounds + 1))
     warm_up[0] = make_batch(replace(case, full_rows=True), 0)  # The worst case, for the peak and for the allocator.
     memory = {name: peer.warm_up(warm_up) for name, peer in peers.items()}
@@ -200,8 +204,10 @@ def measure(case: Case, device: torch.device, rounds: int, precision: str = "aut
             "over_stock": ratios(speeds[name], speeds["stock_bert"]),
             "peak_mib": memory[name] / 2**20,
         }
-        for name in peers
+        for name in names
     ]
+    if "in_fp32" in speeds:
+        rows[0]["over_fp32"] = ratios(speeds["mosaic_bert"], speeds["in_fp32"])
     for name, values in zip(("torch_mm", "matrix_peak"), zip(*peaks, strict=True), strict=True):
         rows[0] |= {f"share_of_{name}": ratios(achieved, values), f"{name}_gflops": spread(values)["median"] / 1e9}
     return rows

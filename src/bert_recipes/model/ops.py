@@ -15,17 +15,27 @@ LOGITS_PER_GPU_CHUNK = 1 << 27
 _FEWEST_GPU_ROWS = 2048  # Each chunk adds to the whole table's gradient, which fewer rows would not repay.
 
 
+def _random(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Integers over all of a small dtype's range.
+
+    PyTorch's CPU dropout draws a random double per element on one thread. Cutting up 64-bit draws is many times faster.
+    """
+    draws = torch.empty(-(-like.numel() * dtype.itemsize // 8), dtype=torch.int64).random_(-(2**63), None)
+    return draws.view(dtype)[: like.numel()].view(like.shape)
+
+
 def _dropout_mask(like: Tensor, p: float) -> Tensor:
     """Zeros, and the scale that keeps the mean. `p` is rounded to a multiple of 2^-16.
 
-    PyTorch's CPU dropout draws a random double per element on one thread. Cutting each 64-bit draw into four
-    16-bit words is several times faster.
+    A bf16 step is so short that it pays to draw only the high byte for each element, and the low byte for each row.
     """
     dropped = min(round(p * 65536), 65535)
-    draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    words = draws.view(torch.int16)[: like.numel()].view(like.shape)
-    keep = torch.ge(words, dropped - 32768, out=words)
-    return keep.to(like.dtype).mul_(65536 / (65536 - dropped))
+    if like.dtype == torch.bfloat16 and dropped <= 65536 - 256:
+        words = _random(like, torch.int8)
+        least: Any = ((dropped + torch.randint(256, (*like.shape[:-1], 1))) // 256 - 128).to(torch.int8)
+    else:
+        words, least = _random(like, torch.int16), dropped - 32768
+    return torch.ge(words, least, out=words).to(like.dtype).mul_(65536 / (65536 - dropped))
 
 
 def dropout(x: Tensor, p: Rate) -> Tensor:
