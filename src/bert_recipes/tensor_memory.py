@@ -15,15 +15,15 @@ from torch.utils._pytree import tree_leaves
 from bert_recipes.model.products import NATIVE_BF16, USE_ONEDNN
 
 HEAP_OVER_TENSORS = 1.7  # A CPU's heap cannot reuse every freed block. `benchmark plan` checks this.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # A step's shapes. In bf16 oneDNN has all products, in fp32 on AMD's CPUs most of them, and otherwise only GELU.
 _ONEDNN_KERNELS = 64 if NATIVE_BF16 else 24 if USE_ONEDNN else 4
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(large_blocks_too: bool = False) -> None:
     """glibc hands a step's activations back to the system, and faulting them in again is a tenth of a CPU step.
 
-    Blocks above 128 MiB are still handed back, so that a run near the memory's limit does not also fragment it.
+    Blocks above 128 MiB are usually handed back, so that a run near the memory's limit does not also fragment it.
     """
     # oneDNN keeps a kernel for each of 1,024 shapes, and each batch has a new one. They pin the freed blocks between
     # them, so that the heap would grow by megabytes a step. One step's shapes are all that is worth keeping.
@@ -31,8 +31,10 @@ def keep_freed_memory() -> None:
         os.environ.setdefault(cache, str(_ONEDNN_KERNELS))
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        if not mallopt(_M_MMAP_THRESHOLD, 128 << 20):
+        mallopt(_M_TRIM_THRESHOLD, -1 if large_blocks_too else 2**31 - 1)
+        if large_blocks_too:
+            mallopt(_M_MMAP_MAX, 0)
+        elif not mallopt(_M_MMAP_THRESHOLD, 128 << 20):
             mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that older releases take.
 
 

@@ -167,7 +167,7 @@ def matrix_peaks(device: torch.device, dtype: torch.dtype) -> tuple[float, float
 def prepare_process(device: torch.device) -> None:
     """The trainer's settings. Here they help the peers as well."""
     torch.set_flush_denormal(True)
-    keep_freed_memory()
+    keep_freed_memory(large_blocks_too=True)  # Else stock BERT would spend most of a step faulting its logits in.
     torch._dynamo.config.recompile_limit = 64  # Beyond the limit, a peer's block would run uncompiled.
     if device.type == "cuda":
         prepare_gpu(device)
