@@ -61,7 +61,7 @@ def test_a_mistake_under_the_launcher_is_said_once(data):
 
 def test_two_ranks_compute_what_one_does_through_both_phases(data, monkeypatch):
     # 49 samples in batches of 8 leave a last batch that one rank has no part of. `val` has 13.
-    run = [*data, *NO_DROPOUT, "global_train_batch_size=8", "train_loader.dataset.epoch_size=49"]
+    run = [*data, *NO_DROPOUT, "precision=fp32", "global_train_batch_size=8", "train_loader.dataset.epoch_size=49"]
     run += ["train_loader.drop_last=false", "max_duration=9ba", "optimizer.lr=1e-7", "global_eval_batch_size=4"]
     second = ["max_seq_len=512", "load_path=two/latest-rank0.pt"]
     shell("composer", "-n", 2, MAIN, TEST_RECIPE, *run, "save_folder=two", "device_train_microbatch_size=3")
