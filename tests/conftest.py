@@ -76,6 +76,12 @@ def data(corpus):
     return [f"data_local={corpus}", "device=cpu"]
 
 
+@pytest.fixture
+def flex_on_cpu(monkeypatch):
+    """The latest torch refuses FlexAttention's backward pass on a CPU, though its uncompiled form still has one."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
+
+
 @pytest.fixture(params=["emulated", "native"])
 def either_bf16(request, monkeypatch):
     if request.param == "native" and not products.NATIVE_BF16:

@@ -17,10 +17,12 @@ from streaming import LocalDataset
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from bert_recipes.checkpoints.versions import IS_VERSION_5
 from bert_recipes.cli import convert as convert_command
 from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
 
+locked_only = pytest.mark.skipif(IS_VERSION_5, reason="transformers 5 lacks it, and test_stacks.py tests the refusal")
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -36,7 +38,8 @@ def make_tokenizer(folder, words=WORDS, lowercase=True):
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.post_processor = processors.BertProcessing(("[SEP]", SEP), ("[CLS]", CLS))
     roles = dict(zip(["pad_token", "unk_token", "cls_token", "sep_token", "mask_token"], SPECIAL, strict=True))
-    PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **roles).save_pretrained(folder)
     return folder
 
 

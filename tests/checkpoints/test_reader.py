@@ -77,7 +77,9 @@ def test_no_code_runs_from_a_checkpoint(data, capsys):
         copy.parent.mkdir(parents=True)
         copy.write_bytes(Path("bad.pt").read_bytes())
     assert "could run code" in refusal(capsys, train, *data)
-    BertConfig(100, 32, 2, 2, 64).save_pretrained("hub")
+    BertConfig(
+        vocab_size=100, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64
+    ).save_pretrained("hub")
     make_tokenizer("hub")
     baseline = [*data, "model.name=hf_bert", "save_folder=other"]
     assert "could run code" in refusal(capsys, train, *baseline, "load_path=hub")

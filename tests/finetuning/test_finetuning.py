@@ -11,6 +11,7 @@ from helpers import (
     command,
     finetune,
     labelled_rows,
+    locked_only,
     make_tokenizer,
     metrics,
     moments,
@@ -221,6 +222,7 @@ def test_pretraining_refuses_a_finetuned_model(trained, data, capsys):
     assert "is from fine-tuning" in refusal(capsys, train, *data, f"load_path={trained}/classifier")
 
 
+@locked_only
 def test_a_bert_with_composers_surgery_is_tuned_but_not_exported(data, job, capsys):
     surgery = ["algorithms.alibi.max_sequence_length=256", "algorithms.gated_linear_units=true"]
     train(*data, "model.name=hf_bert", *surgery, "max_duration=1ba")

@@ -101,7 +101,8 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(trained, capsys)
 
 
 def test_sharded_weights_with_googles_names_export_as_a_stock_class(tokenizer_dir):
-    model = BertForMaskedLM(BertConfig(100, 16, 1, 2, 16)).eval()
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = BertForMaskedLM(BertConfig(vocab_size=100, **sizes)).eval()
     weights = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): value for key, value in model.state_dict().items()}
     model.save_pretrained("old", state_dict=weights, max_shard_size=9000, safe_serialization=False)
     command("export", "old", "out", "--tokenizer", tokenizer_dir, "--onnx")

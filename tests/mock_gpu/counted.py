@@ -95,6 +95,7 @@ def run(arguments):
 
 
 if __name__ == "__main__":
+    torch.backends.cuda.enable_cudnn_sdp(False)  # The latest torch prefers it on an H100, and the mock has no cuDNN.
     count_steps()
     waive_values()
     report = {name: run(arguments) for name, arguments in json.loads(sys.argv[1]).items()}

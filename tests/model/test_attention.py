@@ -32,6 +32,7 @@ def test_slopes_are_the_published_ones():
 
 @pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
+@pytest.mark.usefixtures("flex_on_cpu")
 def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tolerance):
     assert_matches_textbook(backend, dtype=dtype, tolerance=tolerance)
 

@@ -109,7 +109,8 @@ def test_training_spends_no_arithmetic_on_padding_or_unmasked_outputs(batch):
         tiny().train()(**batch)
     tokens, masked = int(batch["attention_mask"].sum()), int((batch["labels"] != -100).sum())
     qkv, tail = 3 * 32 * 32, 32 * 32 + 3 * 32 * 48
-    counts = {name: sum(ops.values()) for name, ops in counter.get_flop_counts().items()}
+    linear = (torch.ops.aten.mm, torch.ops.aten.addmm)  # Only newer releases of torch count a CPU's attention.
+    counts = {name: sum(ops[op] for op in linear if op in ops) for name, ops in counter.get_flop_counts().items()}
     assert counts["MosaicBertForMaskedLM.bert.encoder.layer.0"] == 2 * tokens * (qkv + tail)
     assert counts["MosaicBertForMaskedLM.bert.encoder.layer.1"] == 2 * (tokens * qkv + masked * tail)
 

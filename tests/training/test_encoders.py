@@ -12,6 +12,7 @@ from helpers import (
     SEP,
     assert_same_run,
     convert,
+    locked_only,
     make_documents,
     metrics,
     moments,
@@ -78,6 +79,7 @@ def test_any_architecture_trains_alike_with_its_head_on_masked_positions(data, k
     torch.testing.assert_close(moments(RUN), moments("whole"), rtol=1e-3, atol=1e-7)
 
 
+@locked_only
 def test_an_architecture_with_unused_weights_trains_on_two_ranks(data):
     run = [*data, "model.name=hf_bert", "model.model_type=roberta", "max_duration=3ba", "eval_loader=null"]
     finish_on_ranks(*run, "model.model_config.position_embedding_type=relative_key")

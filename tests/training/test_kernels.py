@@ -43,6 +43,7 @@ def random_batch(seed):
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "flex"])
+@pytest.mark.usefixtures("flex_on_cpu")
 def test_compiled_blocks_have_no_graph_break_are_compiled_once_and_give_the_same_gradients(graphs, backend):
     plain, compiled, counts = tiny("sdpa"), tiny(backend), []
     compiled.model._compile_blocks(True)  # With `fullgraph`, a graph break is an error.
@@ -74,7 +75,7 @@ def test_compiled_and_eager_checkpoints_interchange(data, graphs):
     torch.testing.assert_close(state("runs/test")["model"], state("eager")["model"], rtol=0, atol=2e-5)
 
 
-def test_flex_trains_as_sdpa_does(data, capsys):
+def test_flex_trains_as_sdpa_does(data, capsys, flex_on_cpu):
     short = [*data, "precision=fp32", "max_duration=2ba", "eval_loader=null"]
     assert "serves only for tests" in refusal(capsys, train, *short, "model.attention_backend=flex", microbatch="auto")
     for backend in ("sdpa", "flex"):

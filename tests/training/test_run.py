@@ -12,6 +12,7 @@ from helpers import (
     ROOT,
     assert_same_weights,
     convert,
+    locked_only,
     make_documents,
     make_tokenizer,
     metrics,
@@ -142,6 +143,7 @@ def test_a_recipe_of_the_original_runs_unchanged(model, capsys):
     assert {"throughput/tokens_per_sec", "l2_norm/grad/global", "time/remaining_estimate"} <= steps[9].keys()
 
 
+@locked_only
 def test_composers_surgery_on_the_baseline_trains_and_resumes(data):
     surgery = ["model.name=hf_bert", "algorithms.alibi.max_sequence_length=600", "algorithms.gated_linear_units={}"]
     train(*data, *surgery, "save_folder=whole")

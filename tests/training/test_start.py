@@ -9,6 +9,7 @@ from helpers import (
     WORDS,
     assert_same_weights,
     convert,
+    locked_only,
     make_documents,
     make_tokenizer,
     metrics,
@@ -222,6 +223,7 @@ def test_a_phase_2_continued_by_another_command_is_still_known_to_its_own(data):
     assert column("p2", "step") == list(range(1, 11))
 
 
+@locked_only
 def test_a_baseline_with_relative_positions_resumes(data):
     relative = [*data, "model.name=hf_bert", "model.model_config.position_embedding_type=relative_key"]
     train(*relative, "stop_at=2ba")

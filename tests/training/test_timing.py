@@ -77,7 +77,7 @@ def test_counted_flops_are_those_of_the_formula_and_of_a_real_step():
     flops = count_flops(MaskedLM(MosaicBertForMaskedLM(MosaicBertConfig(30522, **case.sizes)), 0))
     grid = {"attention_mask": torch.ones(3, 32, dtype=torch.long), "labels": torch.from_numpy(batch.labels)}
     assert flops.of(batch.lengths, batch.masked) == pytest.approx(useful_flops(case, grid))
-    stock = MaskedLM(BertForMaskedLM(BertConfig(500, **case.sizes)), 0)
+    stock = MaskedLM(BertForMaskedLM(BertConfig(vocab_size=500, **case.sizes)), 0)
     with FlopCounterMode(display=False) as counter:
         stock(batch).backward()
     assert count_flops(stock).of(batch.lengths, batch.masked) == pytest.approx(counter.get_total_flops())

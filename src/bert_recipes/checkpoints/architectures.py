@@ -7,6 +7,8 @@ import transformers
 from transformers import PretrainedConfig
 
 from bert_recipes import model as mosaic
+from bert_recipes.checkpoints.versions import IS_VERSION_5
+from bert_recipes.errors import UserError
 
 # These number positions from the padding id plus one.
 _OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "ibert", "xmod", "luke")
@@ -49,9 +51,21 @@ def longest_input(config: PretrainedConfig) -> int | None:
     return rows and rows - first_position(config.model_type, config.pad_token_id)
 
 
+def _check_positions(model: Any, has_alibi: bool) -> None:
+    """Refuses the two kinds of position that transformers 5 no longer serves. It would pass over the second."""
+    fix = "Use model.name=mosaic_bert, which has ALiBi built in, or run `make install STACK=locked`."
+    if has_alibi:
+        raise UserError(f"Composer's algorithms.alibi does not work under transformers 5. {fix}")
+    kind = str(getattr(model.config, "position_embedding_type", None))
+    if kind.startswith("relative_key") and not any("distance_embedding" in name for name in model.state_dict()):
+        raise UserError(f"This model has position_embedding_type={kind}, which transformers 5 has dropped. {fix}")
+
+
 def operate(model: Any, algorithms: dict[str, Any]) -> None:
     """Applies those of Composer's algorithms that change a BERT's architecture."""
     alibi, gated = algorithms.get("alibi"), algorithms.get("gated_linear_units")
+    if IS_VERSION_5:
+        _check_positions(model, bool(alibi))
     if alibi or gated:
         from composer import functional  # It takes seconds, which prediction otherwise does without.
 

@@ -52,10 +52,12 @@ def _check(args: Namespace, out: Path) -> None:
 
 def _save(made: Any, out: Path) -> None:
     """The folder gets its name only when it is whole."""
+    from bert_recipes.corpus.tokenizer_files import save_tokenizer
+
     out = out.resolve()
     temporary = out.with_name(f".{out.name}.incomplete")
     try:
-        made.save_pretrained(temporary)
+        save_tokenizer(made, temporary)
         temporary.replace(out)
     except OSError as error:
         raise UserError(f"{out} cannot be written: {first_line(error)}. Use another --out.") from None

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer as Backend
 from tokenizers import processors
-from transformers import AutoTokenizer
 
+from bert_recipes.corpus.tokenizer_files import load_tokenizer, save_tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.plain import parts
 
@@ -51,7 +51,7 @@ class Tokenizer:
     def __init__(self, name: str) -> None:
         self.name = name
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+            self.pretrained = load_tokenizer(str(Path(name).expanduser()))
         except Exception as error:  # The hub, the file system and two parsers each raise their own kinds.
             raise UserError(
                 f"The tokenizer '{name}' cannot be loaded: {first_line(error)}. "
@@ -137,7 +137,7 @@ class Tokenizer:
     def to_files(self) -> dict[str, str]:
         """The text of each file that is needed to load it again."""
         with tempfile.TemporaryDirectory() as folder:
-            self.pretrained.save_pretrained(folder, legacy_format=False)
+            save_tokenizer(self.pretrained, Path(folder))
             return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.json"))}
 
     @classmethod

@@ -21,6 +21,7 @@ from bert_recipes.checkpoints.architectures import HEADS
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, RECORD_KEY
 from bert_recipes.checkpoints.sources import Trained, restore
 from bert_recipes.console import notice, say
+from bert_recipes.corpus.tokenizer_files import class_name, save_tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.card import model_card
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
@@ -58,16 +59,13 @@ def _write(trained: Trained, folder: Path) -> None:
         for name, text in model_code().items():
             (folder / name).write_text(text, "utf-8")
     if is_mosaic and trained.tokenizer:  # Without it, `pipeline` loads no tokenizer for a type that it does not know.
-        settings["tokenizer_class"] = type(trained.tokenizer.pretrained).__name__
+        settings["tokenizer_class"] = class_name(trained.tokenizer.pretrained)
     _update_json(folder / "config.json", **settings)
     if trained.tokenizer:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-        tokenizer.save_pretrained(folder, legacy_format=False)
-        longest = trained.usual_limit
-        # Stated outright, since the default inputs differ between the releases of transformers.
-        _update_json(folder / "tokenizer_config.json", model_max_length=longest, model_input_names=input_names(trained))
+        save_tokenizer(tokenizer, folder, model_max_length=trained.usual_limit, model_input_names=input_names(trained))
     (folder / "README.md").write_text(model_card(trained), "utf-8")
 
 
