@@ -12,6 +12,7 @@ from mock_gpu import driver
 # Heads of 64 channels, as all shipped models have.
 SMALL = ["model.model_config.hidden_size=128", "optimizer.name=muon", "device_train_microbatch_size=auto"]
 UNCOMPILED = ["model.compile=false", "model.attention_backend=sdpa"]
+IS_LATEST = str(torch.version.cuda).startswith("13")
 PRECISIONS = {"h100": "amp_bf16", "t4": "amp_fp16"}
 
 
@@ -76,7 +77,8 @@ def test_a_base_step_on_an_h100_has_few_calls_and_the_memory_that_was_planned(on
     counts, said = on_card("h100", {"base": ["train", *run], "uncompiled": ["train", *run, "model.compile=false"]})
     step = counts["base"]["steps"][2]
     assert "microbatch: 512" in said
-    assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (4, 0, 8)
+    graphs = 5 if IS_LATEST else 4  # The latest torch has a training graph for large batches, and one for small ones.
+    assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (graphs, 0, 8)
     assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 192)
     assert "SoftMaxBackward" not in counts["base"]["launched"]  # The loss keeps no logits for a backward pass.
     capsys.readouterr()
@@ -95,8 +97,7 @@ def test_the_last_step_is_saved_while_the_device_waits_for_a_lost_rank(on_card, 
 
 
 def test_a_card_without_kernels_is_refused_at_once_with_the_stack_that_has_them(on_card, corpus):
-    is_latest = torch.version.cuda.startswith("13")
-    card, fix = ("v100", "make install STACK=locked") if is_latest else ("rtx-5090", "make install-latest")
+    card, fix = ("v100", "make install STACK=locked") if IS_LATEST else ("rtx-5090", "make install-latest")
     _, said = on_card(card, {"run": ["train", "test/main", f"data_local={corpus}"]}, status=2)
     assert "has no kernels for the" in said
     assert fix in said

@@ -107,3 +107,12 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, c
     kernels.compile_blocks(recipe, as_if_gpu, objective, make_plan(PreTraining(recipe)).train_loader, 4)
     assert symptom in capsys.readouterr().err
     assert objective(random_batch(0)).isfinite()
+
+
+@pytest.mark.parametrize("is_wrong", [lambda rows: rows > 256, lambda rows: rows <= 256])
+def test_a_graph_that_is_wrong_only_at_one_size_is_found(monkeypatch, is_wrong):
+    def compiled(block, x, context, rate):
+        return (without_attention if is_wrong(len(x)) else modeling._tail)(block, x, context, rate)
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    assert "other gradients" in kernels.compile_and_check(tiny("sdpa").model, torch.float32, [100] * 9)

@@ -1,6 +1,7 @@
 """Compiles MosaicBERT's blocks, and checks the very graphs that training and evaluation will run."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,45 +12,64 @@ from bert_recipes.model import backends
 from bert_recipes.training.precision import autocast
 
 _TOLERANCE = 0.15  # Of a tensor's norm. Rounding in bf16 stays below it, and a wrong formula does not.
-_CHECKED_LENGTHS = (150, 70, 33, 3)
+_SMALL_BATCH = (150, 70, 33, 3)
 _UPSTREAM_SIZE = 1 / 16  # Gradients of this size neither overflow nor underflow in fp16.
+_PLAIN_PARTS = 2  # The plain blocks need more memory, so they take a batch in halves.
 
 
-def _states(model: Any, dtype: torch.dtype, lengths: Sequence[int]) -> Tensor:
-    """The final states of every third token of random sequences."""
-    ids = torch.randint(model.config.vocab_size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
+@dataclass(frozen=True)
+class _Sequence:
+    """Random tokens, and a random gradient for the final state of every third one."""
+
+    ids: Tensor
+    upstream: Tensor
+
+
+def _random_batch(model: Any, lengths: Sequence[int]) -> list[_Sequence]:
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    ids = [torch.randint(config.vocab_size, (length,), generator=generator) for length in lengths]
+    return [_Sequence(row, torch.randn(len(row[::3]), config.hidden_size, generator=generator)) for row in ids]
+
+
+def _states(model: Any, dtype: torch.dtype, batch: list[_Sequence]) -> Tensor:
+    ids, lengths = torch.cat([row.ids for row in batch]), [len(row.ids) for row in batch]
+    positions = torch.cat([places[::3] for places in torch.arange(len(ids)).split(lengths)])
     with autocast(model.device, dtype):
-        return model._states_at(ids.to(model.device), lengths, torch.arange(0, len(ids), 3, device=model.device))
+        return model._states_at(ids.to(model.device), lengths, positions.to(model.device))
 
 
-def _trained(model: Any, dtype: torch.dtype, lengths: Sequence[int]) -> Sequence[Tensor]:
-    """The gradients of the blocks' parameters. The model's own gradients are left alone."""
-    states = _states(model, dtype, lengths)
-    upstream = _UPSTREAM_SIZE * torch.randn(states.shape, generator=torch.Generator().manual_seed(1))
+def _gradients(model: Any, dtype: torch.dtype, batch: list[_Sequence]) -> list[Tensor]:
+    """Those of the blocks' parameters, on the host. The model's own gradients are left alone."""
+    states, upstream = _states(model, dtype, batch), _UPSTREAM_SIZE * torch.cat([row.upstream for row in batch])
     parameters = [parameter for parameter in model.base_model.encoder.parameters() if parameter.requires_grad]
-    return torch.autograd.grad(states, parameters, upstream.to(states))
+    return [gradient.cpu() for gradient in torch.autograd.grad(states, parameters, upstream.to(states))]
 
 
-@torch.no_grad()
-def _evaluated(model: Any, dtype: torch.dtype, lengths: Sequence[int]) -> Sequence[Tensor]:
-    return [_states(model, dtype, lengths)]
+def _results(model: Any, dtype: torch.dtype, batch: list[_Sequence], parts: int) -> dict[str, list[Tensor]]:
+    size = -(-len(batch) // parts)
+    pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
+    gradients = zip(*(_gradients(model, dtype, piece) for piece in pieces), strict=True)
+    with torch.no_grad():
+        outputs = torch.cat([_states(model, dtype, piece).cpu() for piece in pieces])
+    return {"gradients": [torch.stack(terms).sum(0) for terms in gradients], "outputs": [outputs]}
 
 
 def compile_and_check(model: Any, dtype: torch.dtype, lengths: Sequence[int]) -> str | None:
     """Returns what went wrong, if anything. The model is then left uncompiled.
 
-    `lengths` are those of a typical microbatch. The compiler tunes its kernels to the first shape that it sees.
+    `lengths` are those of a typical microbatch. It comes first, since the compiler tunes its kernels to the first
+    shape that it sees. A small batch follows, for which the latest torch compiles another graph.
     """
-    checks, problem = {"gradients": _trained, "outputs": _evaluated}, None
+    batches, problem = [_random_batch(model, sizes) for sizes in (lengths, _SMALL_BATCH)], None
     model.eval()  # No dropout. The compiled graph is the same one, since it is given the rate as a tensor.
-    expected = {what: compute(model, dtype, _CHECKED_LENGTHS) for what, compute in checks.items()}
+    references = [_results(model, dtype, batch, _PLAIN_PARTS) for batch in batches]
     try:
         model._compile_blocks(True)
-        for what, compute in checks.items():
-            compute(model, dtype, lengths)
-            pairs = zip(compute(model, dtype, _CHECKED_LENGTHS), expected[what], strict=True)
-            if not all(backends.relative_error(ours, plain, order=2) <= _TOLERANCE for ours, plain in pairs):
-                problem = problem or f"The compiled blocks give other {what} than the plain ones"
+        for batch, expected in zip(batches, references, strict=True):
+            for what, actual in _results(model, dtype, batch, 1).items():
+                pairs = zip(actual, expected[what], strict=True)
+                if not all(backends.relative_error(ours, plain, order=2) <= _TOLERANCE for ours, plain in pairs):
+                    problem = problem or f"The compiled blocks give other {what} than the plain ones"
     except Exception as error:  # The compiler and its tool chain fail in ways of their own.
         problem = f"The blocks cannot be compiled ({first_line(error)})"
     if problem:
