@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from bert_recipes.cli.train import run_rank
 from bert_recipes.data.dataset import MaskedDataset
-from bert_recipes.training.callbacks import StepSetup
+from bert_recipes.training.callbacks.step_setup import StepSetup
 from bert_recipes.training.objective import MaskedLM
 
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -1,10 +1,10 @@
 """The kind of job that a recipe describes."""
 
-from bert_recipes.config.schema import Finetuning, Recipe
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.finetuning.job import FineTuning
-from bert_recipes.training.plan import Job
 from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.setup import Job
 
 
-def job_for(recipe: Recipe | Finetuning) -> Job:
-    return PreTraining(recipe) if isinstance(recipe, Recipe) else FineTuning(recipe)
+def job_for(recipe: PretrainingRecipe | LabelledRecipe) -> Job:
+    return PreTraining(recipe) if isinstance(recipe, PretrainingRecipe) else FineTuning(recipe)

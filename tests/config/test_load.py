@@ -7,7 +7,7 @@ from bert_recipes.config.durations import Duration
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.config.parsing import all_keys
-from bert_recipes.config.schema import Finetuning, Recipe
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.errors import UserError
 
 MINIMAL = "max_duration: 5ba\nglobal_train_batch_size: 4\ndata_local: here\n"
@@ -38,7 +38,9 @@ def test_the_base_recipe_is_the_published_one():
     assert rates == [0.3, 0.15]
 
 
-@pytest.mark.parametrize(("kind", "pages"), [(Recipe, ["recipes"]), (Finetuning, ["recipes", "finetuning"])])
+@pytest.mark.parametrize(
+    ("kind", "pages"), [(PretrainingRecipe, ["recipes"]), (LabelledRecipe, ["recipes", "finetuning"])]
+)
 def test_every_key_is_documented(kind, pages):
     manual = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
     assert [key for key in all_keys(kind) if key.rpartition(".")[2] + "`" not in manual] == []

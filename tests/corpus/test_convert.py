@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from bert_recipes.corpus import routing as splits
-from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 DOCUMENTS = make_documents(40)
 TRAIN_ONLY = ("--splits", "train")
@@ -232,7 +232,7 @@ def test_packing_keeps_every_sequence_whole(tokenizer_dir, sizes, length, open_p
 
 def test_one_long_line_becomes_documents_with_all_its_tokens(tokenizer_dir, monkeypatch, capsys):
     monkeypatch.setattr("bert_recipes.readers.plain.LONGEST_DOCUMENT", 1000)
-    monkeypatch.setattr("bert_recipes.corpus.tokenizer._CHARACTERS_AT_ONCE", 100)
+    monkeypatch.setattr("bert_recipes.tokenization.tokenizer._CHARACTERS_AT_ONCE", 100)
     line = " ".join(DOCUMENTS)
     convert(write_lines(Path("in.txt"), [line]), "out", *TRAIN_ONLY, "--tokenizer", tokenizer_dir)
     assert [token for row in stored("out/train/128", "input_ids") for token in row[1:-1]] == ids_of(line)

@@ -13,11 +13,11 @@ from helpers import CLS, MASK, PAD, SEP, WORDS, convert, ids_of, make_documents,
 from streaming import MDSWriter
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Masker
 from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 DATASET = "train_loader.dataset"
 

@@ -19,7 +19,7 @@ from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
 from bert_recipes.doctor import checks
 from bert_recipes.model import backends
-from bert_recipes.training.callbacks import StepSetup
+from bert_recipes.training.callbacks.step_setup import StepSetup
 
 DRIVER = ctypes.CDLL(None)
 NOTABLE_KERNELS = ("fmha_cutlassB_f16_aligned_64x64_k64", "fmha_cutlassB_f16_aligned_128x64_k128", "SoftMaxBackward")

@@ -25,7 +25,7 @@ from bert_recipes import model
 from bert_recipes.checkpoints.sources import restore
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.parsing import all_keys
-from bert_recipes.config.schema import Finetuning, Recipe
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.inference.server import Limits, build_app
 
@@ -151,7 +151,11 @@ def flags():
 
 
 def recipe_keys():
-    return {"pre-training": [*all_keys(Recipe)], "fine-tuning": [*all_keys(Finetuning)], "names": [*shipped_recipes()]}
+    return {
+        "pre-training": [*all_keys(PretrainingRecipe)],
+        "fine-tuning": [*all_keys(LabelledRecipe)],
+        "names": [*shipped_recipes()],
+    }
 
 
 def python_arguments():

@@ -14,10 +14,10 @@ from stores.servers import serving
 from werkzeug import Response
 
 from bert_recipes.errors import UserError
-from bert_recipes.gpus import GPUS
 from bert_recipes.sagemaker.instances import gpus_of
 from bert_recipes.sagemaker.request import METRICS
 from bert_recipes.sagemaker.submission import send
+from bert_recipes.training.hardware.gpus import GPUS
 
 ROLE = "arn:aws:iam::123456789012:role/training"
 

@@ -17,12 +17,12 @@ from werkzeug import Response
 
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.config.load import load_recipe
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset, Request
 from bert_recipes.data.downloads import remedy
 from bert_recipes.errors import UserError
 from bert_recipes.stores.outages import is_outage
 from bert_recipes.stores.store import Store
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 STOPPED = Path(__file__).parents[1] / "release/ab7c6ac/files/stopped/ep0-ba3-rank0.pt"
 SHARD = "train/128/shard.00000.mds"

@@ -7,7 +7,7 @@ import torch
 from helpers import NO_DROPOUT, assert_same_weights, convert, make_documents, metrics, state, train, write_lines
 from torch_xla import _XLAC
 
-from bert_recipes.training.xla import StaticMaskedLM, open_xla
+from bert_recipes.training.hardware.xla import StaticMaskedLM, open_xla
 
 open_xla()  # Before any backward pass, as in a real run: autograd counts the devices only once.
 ALBERT = ["model.name=hf_bert", "model.model_type=albert", "model.model_config.embedding_size=16"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import metrics, refusal, train
 
-from bert_recipes.training.cards import has_kernels
+from bert_recipes.training.hardware.cards import has_kernels
 
 LOCKED = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 LATEST = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]

@@ -8,8 +8,8 @@ import pytest
 from helpers import metrics, refusal, saved_steps, state, train
 from ranks import Fault
 
-from bert_recipes.training.callbacks import StepSetup
-from bert_recipes.training.health import Health
+from bert_recipes.training.callbacks.health import Health
+from bert_recipes.training.callbacks.step_setup import StepSetup
 from bert_recipes.training.objective import MaskedLM
 
 RUN = Path("runs/test")

@@ -12,11 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.masking import Batch
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, modeling
-from bert_recipes.training import kernels
-from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.hardware import kernels
+from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.objective import MaskedLM
-from bert_recipes.training.plan import make_plan
 from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.setup import make_setup
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, c
     assert symptom in refusal(capsys, train, *data, "model.compile=true")
     recipe = load_recipe("test/main", [*data, "model.compile=auto"])
     objective, as_if_gpu = tiny("sdpa"), Hardware(torch.device("cuda"), "fp32", "")
-    kernels.compile_blocks(recipe, as_if_gpu, objective, make_plan(PreTraining(recipe)).train_loader, 4)
+    kernels.compile_blocks(recipe, as_if_gpu, objective, make_setup(PreTraining(recipe)).train_loader, 4)
     assert symptom in capsys.readouterr().err
     assert objective(random_batch(0)).isfinite()
 

@@ -9,8 +9,8 @@ from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.data.masking import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
-from bert_recipes.tensor_memory import PeakTracker, on_fake_tensors
-from bert_recipes.training import memory, microbatch
+from bert_recipes.training.hardware import memory, microbatch
+from bert_recipes.training.hardware.tensor_memory import PeakTracker, on_fake_tensors
 from bert_recipes.training.objective import MaskedLM, trial_step
 
 MIB = 2**20

@@ -11,8 +11,8 @@ from ranks import run_ranks
 
 from bert_recipes.errors import UserError
 from bert_recipes.model import products
-from bert_recipes.training.guards import DivergenceGuard, GradientGuard
-from bert_recipes.training.health import Health
+from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard
+from bert_recipes.training.callbacks.health import Health
 
 BF16 = "precision=amp_bf16"
 
@@ -52,7 +52,7 @@ def test_fine_tuning_learns_and_resumes_exactly_in_bf16(trained, either_bf16):
 @pytest.fixture
 def cpu_with_bf16(monkeypatch):
     """Only the choice sees the other processor. The products stay those that this one can compute."""
-    module = "bert_recipes.training.precision.products"
+    module = "bert_recipes.training.hardware.precision.products"
     return lambda has: monkeypatch.setattr(module, SimpleNamespace(**{**vars(products), "NATIVE_BF16": has}))
 
 

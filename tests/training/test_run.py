@@ -25,7 +25,7 @@ from helpers import (
 )
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.training import assembly
+from bert_recipes.training import trainer
 from bert_recipes.training.objective import MaskedLM
 
 BOTH_MODELS = pytest.mark.parametrize("model", ["model.name=mosaic_bert", "model.name=hf_bert"])
@@ -191,7 +191,7 @@ def test_shipped_recipes_train_when_shrunk(data, name):
 )
 def test_a_mistake_stops_the_run_before_a_model_is_built(data, capsys, monkeypatch, overrides, message):
     make_tokenizer("other", ["a", "b"])
-    monkeypatch.setattr(assembly, "build_model", lambda *_: pytest.fail("a model was built"))
+    monkeypatch.setattr(trainer, "build_model", lambda *_: pytest.fail("a model was built"))
     assert message in refusal(capsys, train, *data, *overrides.split())
     assert not Path("runs").exists()
 

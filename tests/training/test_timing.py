@@ -10,12 +10,12 @@ from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.benchmarks.step import Case, useful_flops
 from bert_recipes.data.masking import worst_case
-from bert_recipes.gpus import by_device_name
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
-from bert_recipes.training import stragglers
-from bert_recipes.training.flops import count_flops
+from bert_recipes.training.callbacks import stragglers
+from bert_recipes.training.callbacks.stragglers import Split, Stragglers
+from bert_recipes.training.hardware.flops import count_flops
+from bert_recipes.training.hardware.gpus import by_device_name
 from bert_recipes.training.objective import MaskedLM
-from bert_recipes.training.stragglers import Split, Stragglers
 
 RUN = Path("runs/test")
 
@@ -76,11 +76,11 @@ def test_counted_flops_are_those_of_the_formula_and_of_a_real_step():
     case, batch = Case(2, 64, 32, 3), worst_case(3, 32, 0.3, 4)
     flops = count_flops(MaskedLM(MosaicBertForMaskedLM(MosaicBertConfig(30522, **case.sizes)), 0))
     grid = {"attention_mask": torch.ones(3, 32, dtype=torch.long), "labels": torch.from_numpy(batch.labels)}
-    assert flops.of(batch.lengths, batch.masked) == pytest.approx(useful_flops(case, grid))
+    assert flops.of(batch.lengths, batch.target_count) == pytest.approx(useful_flops(case, grid))
     stock = MaskedLM(BertForMaskedLM(BertConfig(vocab_size=500, **case.sizes)), 0)
     with FlopCounterMode(display=False) as counter:
         stock(batch).backward()
-    assert count_flops(stock).of(batch.lengths, batch.masked) == pytest.approx(counter.get_total_flops())
+    assert count_flops(stock).of(batch.lengths, batch.target_count) == pytest.approx(counter.get_total_flops())
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from streaming import MDSWriter
 
 from bert_recipes.benchmarks.report import Row, spread
 from bert_recipes.config.load import load_recipe
-from bert_recipes.config.schema import Recipe
-from bert_recipes.corpus.tokenizer import Tokenizer
-from bert_recipes.training.plan import make_plan
+from bert_recipes.config.schema import PretrainingRecipe
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.setup import make_setup
 
 # C4 at 128 tokens has 1.56 billion samples, in shards of 64 MiB.
 _SHARDS, _SAMPLES_PER_SHARD, _LENGTH = 6_240, 250_000, 128
@@ -45,16 +45,16 @@ def _peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def _open(recipe: Recipe, step: int) -> dict[str, float]:
+def _open(recipe: PretrainingRecipe, step: int) -> dict[str, float]:
     start, before = time.perf_counter(), _peak_mb()
-    plan = make_plan(PreTraining(recipe))
+    setup = make_setup(PreTraining(recipe))
     opened = {"seconds_to_open": time.perf_counter() - start, "mb_to_open": _peak_mb() - before}
-    plan.train_loader.step, plan.train_loader.cursor = step, plan.timeline.at(step).cursor
-    next(iter(plan.train_loader))
+    setup.train_loader.step, setup.train_loader.cursor = step, setup.timeline.at(step).cursor
+    next(iter(setup.train_loader))
     return {**opened, "seconds_to_batch": time.perf_counter() - start, "mb_to_batch": _peak_mb() - before}
 
 
-def _in_a_new_process(recipe: Recipe, step: int) -> dict[str, float]:
+def _in_a_new_process(recipe: PretrainingRecipe, step: int) -> dict[str, float]:
     """A process's peak memory never falls, so each round needs a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_open, recipe, step).result()
@@ -67,7 +67,7 @@ def measure_opening(tokenizer_name: str, rounds: int) -> list[Row]:
         places = [f"data_local={folder}", f"save_folder={folder}/run", f"tokenizer_name={tokenizer_name}"]
         alone = ["device=cpu", "eval_loader=null", "train_loader.num_workers=0"]
         recipe = load_recipe("mosaic-bert-base", [*places, *alone, f"max_duration={_STEPS[-1] + 1}ba"])
-        assert isinstance(recipe, Recipe)
+        assert isinstance(recipe, PretrainingRecipe)
         rows: list[Row] = []
         for step in _STEPS:
             found = [_in_a_new_process(recipe, step) for _ in range(rounds)]

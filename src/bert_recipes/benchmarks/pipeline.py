@@ -11,18 +11,18 @@ from pathlib import Path
 from composer import Callback, Event, Logger, State
 
 from bert_recipes.benchmarks.report import Row, ratios, spread
-from bert_recipes.config.schema import Recipe
-from bert_recipes.corpus.convert import Job, convert
-from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.config.schema import PretrainingRecipe
+from bert_recipes.corpus.convert import Conversion, convert
 from bert_recipes.corpus.writers import ShardFormat
 from bert_recipes.readers.files import ReadOptions
 from bert_recipes.readers.sources import open_source
-from bert_recipes.training.assembly import build_trainer
+from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.training.callbacks.guards import GradientGuard
+from bert_recipes.training.callbacks.timing import StepTimer
 from bert_recipes.training.components import build_optimizer
-from bert_recipes.training.guards import GradientGuard
-from bert_recipes.training.plan import make_plan
 from bert_recipes.training.pretraining import PreTraining
-from bert_recipes.training.timing import StepTimer
+from bert_recipes.training.setup import make_setup
+from bert_recipes.training.trainer import build_trainer
 
 _WARM_UP_STEPS = 2
 _SEQUENCES_PER_ROUND = 20_000
@@ -33,7 +33,7 @@ _RESUMED_STEPS = (1, 700, 70_000, 7_000_000)
 class _BareTwin(Callback):
     """After each of the Trainer's steps, takes the same step bare on a copy. All the time between is the Trainer's."""
 
-    def __init__(self, recipe: Recipe, state: State) -> None:
+    def __init__(self, recipe: PretrainingRecipe, state: State) -> None:
         self._objective = copy.deepcopy(state.model)
         self._optimizer = build_optimizer(recipe, self._objective)
         self.speeds: dict[str, list[float]] = {"trainer": [], "bare": []}
@@ -71,8 +71,8 @@ def trainer_overrides(rounds: int, folder: str) -> list[str]:
     return [f"max_duration={_WARM_UP_STEPS + rounds + 1}ba", "eval_loader=null", f"save_folder={folder}", "device=cpu"]
 
 
-def measure_trainer(recipe: Recipe) -> list[Row]:
-    trainer = build_trainer(make_plan(PreTraining(recipe)))
+def measure_trainer(recipe: PretrainingRecipe) -> list[Row]:
+    trainer = build_trainer(make_setup(PreTraining(recipe)))
     twin = _BareTwin(recipe, trainer.state)
     diagnosis: defaultdict[int, float] = defaultdict(float)
     for callback in trainer.state.callbacks:
@@ -90,9 +90,9 @@ def measure_trainer(recipe: Recipe) -> list[Row]:
     return rows
 
 
-def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:
-    plan = make_plan(PreTraining(recipe))
-    batches = itertools.chain.from_iterable(itertools.repeat(plan.train_loader))
+def measure_loader(recipe: PretrainingRecipe, rounds: int) -> list[Row]:
+    setup = make_setup(PreTraining(recipe))
+    batches = itertools.chain.from_iterable(itertools.repeat(setup.train_loader))
     next(batches)
     speeds = []
     for _ in range(rounds):
@@ -103,14 +103,14 @@ def measure_loader(recipe: Recipe, rounds: int) -> list[Row]:
     return [{"workers": recipe.train_loader.num_workers, "sequences_per_second": spread(speeds)}]
 
 
-def measure_resume(recipe: Recipe, rounds: int) -> list[Row]:
+def measure_resume(recipe: PretrainingRecipe, rounds: int) -> list[Row]:
     """From opening the data to holding the next batch, which is all of a restart that knows the step."""
     seconds: dict[int, list[float]] = {step: [] for step in _RESUMED_STEPS}
     for _, step in itertools.product(range(rounds), seconds):
         start = time.perf_counter()
-        plan = make_plan(PreTraining(recipe))
-        plan.train_loader.step, plan.train_loader.cursor = step, plan.timeline.at(step).cursor
-        next(iter(plan.train_loader))
+        setup = make_setup(PreTraining(recipe))
+        setup.train_loader.step, setup.train_loader.cursor = step, setup.timeline.at(step).cursor
+        next(iter(setup.train_loader))
         seconds[step].append(time.perf_counter() - start)
     return [{"after_step": step, "seconds_to_next_batch": spread(values)} for step, values in seconds.items()]
 
@@ -124,7 +124,7 @@ def measure_conversion(inputs: Sequence[str], tokenizer_name: str, rounds: int) 
 
     def whole() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            convert(Job(source, ["train"], ShardFormat(tokenizer, (128, 512))), Path(folder))
+            convert(Conversion(source, ["train"], ShardFormat(tokenizer, (128, 512))), Path(folder))
 
     def bare() -> None:
         for start in range(0, len(documents), _DOCUMENTS_PER_BARE_BATCH):

@@ -61,7 +61,7 @@ def _check_positions(model: Any, has_alibi: bool) -> None:
         raise UserError(f"This model has position_embedding_type={kind}, which transformers 5 has dropped. {fix}")
 
 
-def operate(model: Any, algorithms: dict[str, Any]) -> None:
+def apply_surgery(model: Any, algorithms: dict[str, Any]) -> None:
     """Applies those of Composer's algorithms that change a BERT's architecture."""
     alibi, gated = algorithms.get("alibi"), algorithms.get("gated_linear_units")
     if IS_VERSION_5:

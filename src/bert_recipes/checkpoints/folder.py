@@ -206,13 +206,13 @@ class RunFolder:
         temporary = temporary_for(self.local / (name if step_of(name) < 0 else "checkpoint"))
         with disk_errors(self.local / name), replacing(self.local / name, temporary) as file:
             yield file
-        self.secure(name)
+        self.persist(name)
 
     def write_text(self, name: str, text: str) -> None:
         with self._writing(name) as file:
             file.write(text.encode(errors="backslashreplace"))
 
-    def secure(self, name: str) -> None:
+    def persist(self, name: str) -> None:
         """Makes a file of `local` outlast this machine."""
         if self.store is None:
             with disk_errors(self.local / name):
@@ -222,7 +222,7 @@ class RunFolder:
         self.store.upload(name, self.local / name)
 
     def save(self, name: str, content: dict[str, Any], record: Record) -> None:
-        self.secure(METRICS)  # First, so that no checkpoint is ahead of its log.
+        self.persist(METRICS)  # First, so that no checkpoint is ahead of its log.
         with self._writing(name) as file:
             torch.save({**content, RECORD_KEY: {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}}, file)
         if name != BEST:

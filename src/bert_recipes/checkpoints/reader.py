@@ -17,8 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 FORMAT_VERSION = 3  # Version 2 had no `precision`. Version 1 also had no fine-tuning, and no `scores`.
 EXPORT_VERSION = 1  # Under `RECORD_KEY` in an export's config.json.

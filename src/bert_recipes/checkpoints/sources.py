@@ -7,18 +7,18 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PretrainedConfig
 
-from bert_recipes.checkpoints.architectures import HEADS, Head, longest_input, operate
+from bert_recipes.checkpoints.architectures import HEADS, Head, apply_surgery, longest_input
 from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, read_checkpoint
 from bert_recipes.checkpoints.versions import IN_FP32, no_init_weights
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.schema import DEFAULT_TOKENIZER
 from bert_recipes.console import notice
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.configuration import VOCAB_MULTIPLE
 from bert_recipes.readers.sources import HUB_ID
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _MOSAIC_LENGTH = 2048  # The model has no limit, but its attention needs ever more memory.
 _BERT_VOCABULARY = range(30522, 30529)
@@ -180,7 +180,7 @@ def restore(location: str, tokenizer_name: str | None = None) -> Trained:
     except (ValueError, TypeError) as error:
         raise UserError(f"The model in {checkpoint.path} cannot be built: {first_line(error)}.") from None
     model.tie_weights()
-    operate(model, checkpoint.surgery)
+    apply_surgery(model, checkpoint.surgery)
     if not any("pooler." in key for key in checkpoint.weights) and head.task == "embed" and hasattr(model, "pooler"):
         model.pooler = None
     load_weights(model, checkpoint, tokenizer.size if tokenizer else config.vocab_size)

@@ -76,7 +76,7 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         return [row for sizes in cases for row in step.measure(step.Case(*sizes, args.full_rows), *settings)]
 
     if args.what == "plan":
-        from bert_recipes.benchmarks.plan import measure_plan
+        from bert_recipes.benchmarks.estimates import measure_plan
 
         return [measure_plan(args.corpus, *sizes, rounds) for sizes in [*map(_sizes, args.cases or _PLAN_CASES)]]
 
@@ -87,7 +87,7 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
 
     from bert_recipes.benchmarks import pipeline
     from bert_recipes.config.load import load_recipe
-    from bert_recipes.config.schema import DEFAULT_TOKENIZER, Recipe
+    from bert_recipes.config.schema import DEFAULT_TOKENIZER, PretrainingRecipe
 
     if args.what == "convert":
         return pipeline.measure_conversion(args.dataset, args.tokenizer or DEFAULT_TOKENIZER, rounds)
@@ -95,7 +95,7 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         overrides = [f"data_local={args.corpus}", *pipeline.trainer_overrides(rounds, folder)]
         workers = ["train_loader.num_workers=1"] if args.what == "loader" else []
         recipe = load_recipe("mosaic-bert-small", [*overrides, *workers])
-        assert isinstance(recipe, Recipe)
+        assert isinstance(recipe, PretrainingRecipe)
         if args.what == "trainer":
             return pipeline.measure_trainer(recipe)
         return (pipeline.measure_loader if args.what == "loader" else pipeline.measure_resume)(recipe, rounds)
@@ -107,8 +107,8 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
         _check(args)
 
         from bert_recipes.benchmarks.report import print_report
-        from bert_recipes.training.cards import usable_device
-        from bert_recipes.training.precision import precisions_of
+        from bert_recipes.training.hardware.cards import usable_device
+        from bert_recipes.training.hardware.precision import precisions_of
 
         device = usable_device(args.device if args.what == "step" else "cpu")
         if args.precision not in (None, "auto", *precisions_of(device)):

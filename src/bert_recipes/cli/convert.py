@@ -101,8 +101,8 @@ def _check_for_hdf5(args: Namespace, source: Source) -> None:
 def _shard_format(args: Namespace) -> "ShardFormat":
     from streaming.base.compression import is_compression
 
-    from bert_recipes.corpus.tokenizer import Tokenizer
     from bert_recipes.corpus.writers import Concatenation, ShardFormat
+    from bert_recipes.tokenization.tokenizer import Tokenizer
 
     if args.compression and not is_compression(args.compression):
         raise UserError(f"--compression {args.compression} is unknown. Use zstd, gz, bz2, br or snappy.")
@@ -180,17 +180,19 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
         default_splits = ["train", "train_small", "val"] if source.is_hub and not part else ["train", "val"]
         splits = _split_names(args.splits or default_splits)
 
-        from bert_recipes.corpus.convert import Job, convert
+        from bert_recipes.corpus.convert import Conversion, convert
 
         selection = Selection(args.val_fraction, args.min_length or 0, args.deduplicate, part)
         shards = _shard_format(args)
-        job = Job(source, splits, shards, selection, args.workers, args.allow_unknown, not args.skip_disk_check)
+        conversion = Conversion(
+            source, splits, shards, selection, args.workers, args.allow_unknown, not args.skip_disk_check
+        )
         if "://" in args.out_root:
             from bert_recipes.corpus.upload import convert_into_store
 
-            _print_totals(convert_into_store(job, args.out_root), splits, args.out_root)
+            _print_totals(convert_into_store(conversion, args.out_root), splits, args.out_root)
         else:
-            _print_totals(convert(job, root), splits, str(root))
+            _print_totals(convert(conversion, root), splits, str(root))
 
 
 def merge(argv: Sequence[str], prog: str) -> None:

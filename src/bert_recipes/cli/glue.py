@@ -7,8 +7,8 @@ from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.cli.train import run_rank
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.glue.suite import load_suite
 from bert_recipes.runlog import RESULTS
+from bert_recipes.suites.glue import load_suite
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -21,8 +21,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         suite = load_suite(args.recipe, args.overrides, args.tasks.replace(",", " ").split())
 
         from bert_recipes.checkpoints.folder import RunFolder
-        from bert_recipes.glue.runner import Runner
-        from bert_recipes.glue.table import as_table, summarise
+        from bert_recipes.suites.runner import Runner
+        from bert_recipes.suites.table import as_table, summarise
 
         runner = Runner(suite, run_rank)
         runner.run()

@@ -14,7 +14,7 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.config.resolve import check_batches_divide
 from bert_recipes.console import amount
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.gpus import GPUS, Gpu, gpu_key
+from bert_recipes.training.hardware.gpus import GPUS, Gpu, gpu_key
 
 
 def _positive(text: str) -> float:

@@ -34,7 +34,7 @@ def load_predictor(args: Namespace) -> "Predictor":
 
     from bert_recipes.checkpoints.sources import restore
     from bert_recipes.inference.predictor import Predictor
-    from bert_recipes.training.cards import usable_device
+    from bert_recipes.training.hardware.cards import usable_device
 
     try:
         device = str(usable_device(args.device))

@@ -14,7 +14,7 @@ from bert_recipes.sagemaker.hosting import OWN_FLAGS
 
 def _check_hosted_gpu(wanted: str | None) -> None:
     """On SageMaker nobody can install a driver or pass a flag, so the refusal also says what to do there."""
-    from bert_recipes.training.cards import usable_device
+    from bert_recipes.training.hardware.cards import usable_device
 
     try:
         usable_device(wanted)

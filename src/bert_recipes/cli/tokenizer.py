@@ -52,7 +52,7 @@ def _check(args: Namespace, out: Path) -> None:
 
 def _save(made: Any, out: Path) -> None:
     """The folder gets its name only when it is whole."""
-    from bert_recipes.corpus.tokenizer_files import save_tokenizer
+    from bert_recipes.tokenization.files import save_tokenizer
 
     out = out.resolve()
     temporary = out.with_name(f".{out.name}.incomplete")
@@ -66,7 +66,7 @@ def _save(made: Any, out: Path) -> None:
 
 
 def _report(out: Path, held_out: Sequence[str]) -> None:
-    from bert_recipes.corpus.tokenizer import Tokenizer
+    from bert_recipes.tokenization.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(str(out))
     encoded = tokenizer.encode(held_out)
@@ -87,10 +87,11 @@ def main(argv: Sequence[str], prog: str) -> None:
         _check(args, out)
         source = open_dataset(args, out) if args.dataset else None
 
-        from bert_recipes.vocabulary import imported, kinds, sample, train
+        from bert_recipes.corpus import tokenizer_sample
+        from bert_recipes.tokenization import imported, kinds, train
 
         size = int((args.sample_mb or _DEFAULT_SAMPLE_MB) * 1e6)
-        texts, held_out = sample.draw(source, size, args.seed or 0) if source else ([], [])
+        texts, held_out = tokenizer_sample.draw(source, size, args.seed or 0) if source else ([], [])
         folding = kinds.Folding(args.lowercase, args.strip_accents)
         if args.import_file:
             made = imported.import_tokenizer(Path(args.import_file).expanduser(), folding, args.encoding, held_out)

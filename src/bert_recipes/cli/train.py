@@ -14,7 +14,7 @@ from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.resolve import check_batches_divide
-from bert_recipes.config.schema import Finetuning, Recipe, Run
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.launcher import Node, supervise
@@ -22,7 +22,9 @@ from bert_recipes.supervision.watch import Watch
 
 
 def _parser(prog: str | None) -> Parser:
-    shared, *own = ([key for key in all_keys(kind) if "." not in key] for kind in (Run, Recipe, Finetuning))
+    shared, *own = (
+        [key for key in all_keys(kind) if "." not in key] for kind in (Recipe, PretrainingRecipe, LabelledRecipe)
+    )
     lists = {"shipped recipes": ", ".join(shipped_recipes()), "top-level keys": ", ".join(shared)}
     for title, keys in zip(("for pre-training", "for fine-tuning"), own, strict=True):
         lists[title] = ", ".join(key for key in keys if key not in shared)
@@ -90,7 +92,7 @@ def _node(args: Namespace, ranks: int) -> Node:
     return Node(ranks, nodes * ranks, args.node_rank or 0, args.master_addr or Node.master_addr, args.master_port)
 
 
-def gpus_for(recipe: Run) -> int:
+def gpus_for(recipe: Recipe) -> int:
     if recipe.device in ("cpu", "tpu"):
         return 0
     import torch

@@ -2,7 +2,7 @@
 
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.resolve import expand, resolve_run, resolve_tokenizer
-from bert_recipes.config.schema import Finetuning
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.errors import UserError
 
 
@@ -10,7 +10,7 @@ def as_list(value: list[str] | str | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
 
 
-def resolve_finetuning(recipe: Finetuning) -> None:
+def resolve_finetuning(recipe: LabelledRecipe) -> None:
     """The model's keys are resolved later, once the source has told its architecture."""
     resolve_run(recipe)
     resolve_tokenizer(recipe)
@@ -20,7 +20,7 @@ def resolve_finetuning(recipe: Finetuning) -> None:
         raise UserError("Fine-tuning does not run on a TPU. Pass device=cpu or device=gpu.")
 
 
-def _resolve_source(recipe: Finetuning) -> None:
+def _resolve_source(recipe: LabelledRecipe) -> None:
     """Leaves `load_path` as the only key that names weights."""
     model = recipe.model
     if model.use_pretrained and not model.pretrained_model_name:
@@ -38,12 +38,12 @@ def _resolve_source(recipe: Finetuning) -> None:
         )
 
 
-def _refuse(recipe: Finetuning, reason: str, *keys: str) -> None:
+def _refuse(recipe: LabelledRecipe, reason: str, *keys: str) -> None:
     for key in (key for key in keys if getattr(recipe, key) not in (None, "auto")):
         raise UserError(f"{key} has no effect {reason}. Leave it out.")
 
 
-def _check_data(recipe: Finetuning) -> None:
+def _check_data(recipe: LabelledRecipe) -> None:
     if bool(recipe.train_file) == bool(recipe.dataset):
         raise UserError("Name the labelled data once: train_file=FILE eval_file=FILE, or dataset=HUB_ID.")
     if recipe.dataset:

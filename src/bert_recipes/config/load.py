@@ -14,26 +14,26 @@ from bert_recipes.config.finetuning import resolve_finetuning
 from bert_recipes.config.legacy import modernise
 from bert_recipes.config.parsing import all_keys, flatten, parse, to_plain
 from bert_recipes.config.resolve import resolve
-from bert_recipes.config.schema import Finetuning, Recipe, Run
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
 from bert_recipes.errors import UserError, first_line
 
 _COMPONENT_SECTIONS = ("algorithms", "callbacks", "loggers")
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe | Finetuning:
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> PretrainingRecipe | LabelledRecipe:
     values, overridden = read_values(name, overrides)
     if "tasks" in values:
         raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
     return to_recipe(values, overridden)
 
 
-def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> Recipe | Finetuning:
-    kind = Finetuning if "task" in values else Recipe
+def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> PretrainingRecipe | LabelledRecipe:
+    kind = LabelledRecipe if "task" in values else PretrainingRecipe
     values = interpolate(values, {*all_keys(kind)})
     modernise(values)
-    recipe: Recipe | Finetuning = parse(kind, values)
+    recipe: PretrainingRecipe | LabelledRecipe = parse(kind, values)
     recipe.overridden = overridden
-    if isinstance(recipe, Recipe):
+    if isinstance(recipe, PretrainingRecipe):
         resolve(recipe)
     else:
         resolve_finetuning(recipe)
@@ -71,7 +71,7 @@ def _components(values: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]
     return [(f"{key}.{name}", section, name) for key, section in sections.items() for name in section]
 
 
-def to_yaml(recipe: Run) -> str:
+def to_yaml(recipe: Recipe) -> str:
     """A file that loads as the same recipe."""
     values = to_plain(recipe)
     for _, section, name in _components(values):

@@ -8,7 +8,7 @@ from typing import Any
 
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.parsing import all_keys, unknown_key
-from bert_recipes.config.schema import Dataset, Loader, ModelConfig, Recipe, Run, Source
+from bert_recipes.config.schema import Dataset, Loader, ModelConfig, PretrainingRecipe, Recipe, Source
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 
@@ -23,7 +23,7 @@ _SHARED = {
 }
 
 
-def resolve(recipe: Recipe) -> None:
+def resolve(recipe: PretrainingRecipe) -> None:
     """Fills in place what is inherited, and refuses what contradicts."""
     resolve_run(recipe)
     _check_overrides_arrive(recipe)
@@ -37,7 +37,7 @@ def resolve(recipe: Recipe) -> None:
         _check_tpu(recipe)
 
 
-def _check_tpu(recipe: Recipe) -> None:
+def _check_tpu(recipe: PretrainingRecipe) -> None:
     for key, is_set in {
         "algorithms.alibi": recipe.algorithms.alibi,
         "model.attention_backend": recipe.model.attention_backend in ("flash", "flex"),
@@ -49,7 +49,7 @@ def _check_tpu(recipe: Recipe) -> None:
             raise UserError(f"This value of {key} is not available with device=tpu. Leave it at its default.")
 
 
-def resolve_run(recipe: Run) -> None:
+def resolve_run(recipe: Recipe) -> None:
     recipe.run_name = recipe.run_name or os.environ.get("COMPOSER_RUN_NAME", "bert")
     recipe.global_eval_batch_size = recipe.global_eval_batch_size or recipe.global_train_batch_size
     recipe.save_folder = expand(recipe, "save_folder", recipe.save_folder)
@@ -66,7 +66,7 @@ def resolve_run(recipe: Run) -> None:
         notice("A duration in tok counts max_seq_len tokens for each sample, padding included, as the original did.")
 
 
-def _resolve_optimizer(recipe: Run) -> None:
+def _resolve_optimizer(recipe: Recipe) -> None:
     optimizer = recipe.optimizer
     _fill(optimizer, decay_biases_and_norms=optimizer.name != "lamb")
     if optimizer.name != "lamb":
@@ -78,7 +78,7 @@ def _resolve_optimizer(recipe: Run) -> None:
         notice("With no weight decay, NVIDIA's LAMB applies no trust ratio, and is Adam.")
 
 
-def _resolve_scheduler(recipe: Run) -> None:
+def _resolve_scheduler(recipe: Recipe) -> None:
     scheduler = recipe.scheduler
     if scheduler.name == "constant_with_warmup" and scheduler.alpha_f:
         notice("scheduler.alpha_f has no effect: constant_with_warmup does not decay.")
@@ -97,7 +97,7 @@ def _resolve_scheduler(recipe: Run) -> None:
         raise UserError(f"scheduler.t_decay must be in dur, or in {recipe.max_duration.unit} as max_duration is.")
 
 
-def check_batches_divide(recipe: Run, ranks: int) -> None:
+def check_batches_divide(recipe: Recipe, ranks: int) -> None:
     size = recipe.global_train_batch_size
     if size % ranks:
         raise UserError(
@@ -106,7 +106,7 @@ def check_batches_divide(recipe: Run, ranks: int) -> None:
         )
 
 
-def _check_overrides_arrive(recipe: Recipe) -> None:
+def _check_overrides_arrive(recipe: PretrainingRecipe) -> None:
     for key, name in _SHARED.items():
         inner, pinned = f"train_loader.dataset.{name}", getattr(recipe.train_loader.dataset, name)
         if key in recipe.overridden and inner not in recipe.overridden and pinned not in (None, getattr(recipe, key)):
@@ -132,7 +132,7 @@ def _fill(section: Any, **defaults: Any) -> None:
             setattr(section, name, value)
 
 
-def _resolve_loader(recipe: Recipe, key: str, loader: Loader) -> None:
+def _resolve_loader(recipe: PretrainingRecipe, key: str, loader: Loader) -> None:
     training = key == "train_loader"
     dataset = loader.dataset
     _fill(loader, drop_last=training)
@@ -167,7 +167,7 @@ def _check_weights(key: str, dataset: Dataset) -> None:
         raise UserError(f"In {key}.streams, every weight is 0. Raise at least one.")
 
 
-def resolve_tokenizer(recipe: Run) -> None:
+def resolve_tokenizer(recipe: Recipe) -> None:
     holders: dict[str, Any] = {"": recipe, "model.": recipe.model}
     for key in ("train_loader", "eval_loader"):
         if loader := getattr(recipe, key, None):
@@ -181,7 +181,7 @@ def resolve_tokenizer(recipe: Run) -> None:
     recipe.tokenizer_name = next(iter(named.values()), None)
 
 
-def expand(recipe: Run, key: str, path: str | None) -> str | None:
+def expand(recipe: Recipe, key: str, path: str | None) -> str | None:
     if path is None:
         return None
     try:
@@ -192,7 +192,7 @@ def expand(recipe: Run, key: str, path: str | None) -> str | None:
     return path if "://" in path or is_marked_local else str(Path(path).expanduser())
 
 
-def _resolve_loading(recipe: Recipe) -> None:
+def _resolve_loading(recipe: PretrainingRecipe) -> None:
     """Leaves `load_path` and `load_mode` as the only keys that say what to load."""
     model = recipe.model
     if model.pretrained_checkpoint and recipe.load_path:
@@ -210,13 +210,13 @@ def _resolve_loading(recipe: Recipe) -> None:
     recipe.load_path = expand(recipe, "load_path", recipe.load_path)
 
 
-def _require_weights_mode(recipe: Recipe, cause: str) -> None:
+def _require_weights_mode(recipe: PretrainingRecipe, cause: str) -> None:
     if recipe.load_mode not in ("auto", "weights"):
         raise UserError(f"{cause} conflicts with load_mode={recipe.load_mode}. Drop it, or pass load_mode=weights.")
     recipe.load_mode = "weights"
 
 
-def resolve_model(recipe: Run) -> None:
+def resolve_model(recipe: Recipe) -> None:
     model, algorithms = recipe.model, recipe.algorithms
     # Other architectures' keys are checked later, against transformers. A slip in a common key need not wait for that.
     is_open = model.name == "hf_bert" and (model.model_type or model.pretrained_model_name or recipe.load_path)

@@ -228,7 +228,7 @@ class Loggers:
 
 
 @dataclass
-class Run:
+class Recipe:
     """The keys that pre-training and fine-tuning share."""
 
     max_duration: Annotated[Span, AboveZero, Rule("in ba, sp, ep or tok", lambda d: d.unit != "dur")]
@@ -280,7 +280,7 @@ class Run:
 
 
 @dataclass
-class Recipe(Run):
+class PretrainingRecipe(Recipe):
     """Pre-training."""
 
     data_local: str | None = None
@@ -298,7 +298,7 @@ class Recipe(Run):
 
 
 @dataclass
-class Finetuning(Run):
+class LabelledRecipe(Recipe):
     """A recipe is one of these if it has a `task`."""
 
     task: Literal["classification", "token_classification"] = "classification"

@@ -15,7 +15,7 @@ from streaming import MDSWriter
 
 from bert_recipes.corpus.manifest import boundaries_path, check_version
 from bert_recipes.corpus.stored import StoredShards, StoredView
-from bert_recipes.corpus.tokenizer import Ids
+from bert_recipes.tokenization.tokenizer import Ids
 
 _FORMAT_VERSION = 1
 _COLUMNS = {"format_version": "int", "document_tokens": "ndarray:uint32"}

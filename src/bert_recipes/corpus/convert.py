@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice, say
-from bert_recipes.corpus import estimate, plan, report, revisions
+from bert_recipes.corpus import checks, estimate, report, revisions
 from bert_recipes.corpus.manifest import Manifest, Part, Split
 from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Position, Reading, Router, Selection
 from bert_recipes.corpus.staging import RECORDS, Remote, Segment, Staging, writing_to
@@ -35,7 +35,7 @@ _SECONDS_BETWEEN_REPORTS = 30
 
 
 @dataclass(frozen=True)
-class Job:
+class Conversion:
     source: Source
     splits: Sequence[str]
     shards: ShardFormat
@@ -49,35 +49,35 @@ class _Outdated(Exception):
     """An earlier try's segment was made of other documents, and finding that out has used up this one's."""
 
 
-def convert(job: Job, root: Path, remote: Remote | None = None) -> Manifest:
-    """Adds the job's splits to the corpus at `root`, which may be new."""
-    source, splits, tokenizer = job.source, job.splits, job.shards.tokenizer
+def convert(conversion: Conversion, root: Path, remote: Remote | None = None) -> Manifest:
+    """Adds the conversion's splits to the corpus at `root`, which may be new."""
+    source, splits, tokenizer = conversion.source, conversion.splits, conversion.shards.tokenizer
     with writing_to(root):
         staging = Staging(root, remote)
         if (published := staging.finish_publishing()) and published.splits.keys() >= {*splits}:
             notice("An earlier conversion was killed as it moved its shards into place. That has now been finished.")
             return published
-        manifest = plan.manifest_to_extend(root, splits, tokenizer)
-        if job.selection.part and manifest.splits:
+        manifest = checks.manifest_to_extend(root, splits, tokenizer)
+        if conversion.selection.part and manifest.splits:
             raise UserError(f"{root} holds a corpus. Give each part an --out_root of its own.")
-        manifest.val_fraction = plan.val_fraction(source, splits, manifest, job.selection.val_fraction)
-        plan.check_splits(source, splits, manifest)
-        readings = plan.readings(source, splits, job.selection, manifest.val_fraction)
+        manifest.val_fraction = checks.val_fraction(source, splits, manifest, conversion.selection.val_fraction)
+        checks.check_splits(source, splits, manifest)
+        readings = checks.readings(source, splits, conversion.selection, manifest.val_fraction)
         _pin_revisions(source, staging)
         try:
             try:
-                _Conversion(job, staging).run(readings)
+                _Conversion(conversion, staging).run(readings)
             except _Outdated:
                 notice("The text or the settings have changed since an earlier try, so the rest is converted again.")
-                _Conversion(job, staging := Staging(root, remote)).run(readings)
+                _Conversion(conversion, staging := Staging(root, remote)).run(readings)
         except BaseException:
             has_downloads = source.downloads and source.downloads.exists()
             if not (staging.folder / RECORDS / "0.json").exists() and not has_downloads:
                 staging.discard()
             raise
-        if job.selection.part:
-            settings = plan.settings_digest(source, splits, job.shards, job.selection)
-            manifest.part = Part(*job.selection.part, settings, list(splits))
+        if conversion.selection.part:
+            settings = checks.settings_digest(source, splits, conversion.shards, conversion.selection)
+            manifest.part = Part(*conversion.selection.part, settings, list(splits))
         else:
             check_filled(staging.totals(), splits)
         staging.publish(manifest, tokenizer.to_files() if tokenizer else {})
@@ -107,8 +107,8 @@ def check_filled(totals: dict[str, Split], splits: Iterable[str]) -> None:
 
 
 class _Conversion:
-    def __init__(self, job: Job, staging: Staging) -> None:
-        self._job, self._staging, self._tokenizer = job, staging, job.shards.tokenizer
+    def __init__(self, conversion: Conversion, staging: Staging) -> None:
+        self._job, self._staging, self._tokenizer = conversion, staging, conversion.shards.tokenizer
         self._total = Counter[str]()
         self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         self._has_written = False
@@ -174,12 +174,19 @@ class _Conversion:
 
     def _bookmark_key(self, reading: Reading) -> str | None:
         """Returns a digest of all that decides the reading's segments, or None if its input could have changed."""
-        job = self._job
+        conversion = self._job
         entry = reading.inputs[0]
-        if not job.source.revisions or entry.files[0].size is None:
+        if not conversion.source.revisions or entry.files[0].size is None:
             return None
-        what = [job.source.revisions, entry.identity, reading.splits, reading.held_out, SMALL_SPLITS, job.selection]
-        return hashlib.sha256(repr([*what, job.shards.identity, len(self._staging.done)]).encode()).hexdigest()
+        what = [
+            conversion.source.revisions,
+            entry.identity,
+            reading.splits,
+            reading.held_out,
+            SMALL_SPLITS,
+            conversion.selection,
+        ]
+        return hashlib.sha256(repr([*what, conversion.shards.identity, len(self._staging.done)]).encode()).hexdigest()
 
     def _go_to_last_bookmark(self, router: Router, key: str) -> None:
         staging = self._staging
@@ -205,13 +212,15 @@ class _Conversion:
 
     def _prepare_to_write(self, current: estimate.Rest, later: Sequence[Reading]) -> None:
         """Runs before the first new segment, since only then is it known how much an earlier try has left to do."""
-        job, staging = self._job, self._staging
+        conversion, staging = self._job, self._staging
         self._has_written = True
         staging.delete_stray_shards()
-        if job.check_disk:
+        if conversion.check_disk:
             rests = [estimate.Rest(r, [file for entry in r.inputs for file in entry.files]) for r in later]
             uploaded_after = CHARACTERS_PER_SEGMENT if staging.remote else None
-            estimate.check_disk([current, *rests], job.shards, job.selection, staging.root, uploaded_after)
+            estimate.check_disk(
+                [current, *rests], conversion.shards, conversion.selection, staging.root, uploaded_after
+            )
 
     def _write_splits(
         self, reading: Reading, run: Iterator[Item], counts: bool

@@ -14,10 +14,10 @@ from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, 
 from bert_recipes.corpus.origins import Origin, find_origin
 from bert_recipes.corpus.staging import RECORDS, STAGING, Segment, Staging, stored_file, writing_to
 from bert_recipes.corpus.stored import StoredView
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.corpus.writers import ShardFormat, view_writer
 from bert_recipes.durable import flush_to_disk
 from bert_recipes.errors import UserError, suggest
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _BYTES_AROUND_A_SAMPLE = 12  # Its offset, its size, and the shape of its array.
 

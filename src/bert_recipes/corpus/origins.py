@@ -15,8 +15,8 @@ from bert_recipes.console import notice, say
 from bert_recipes.corpus import boundaries
 from bert_recipes.corpus.manifest import Split
 from bert_recipes.corpus.stored import StoredView
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 
 @dataclass(frozen=True)

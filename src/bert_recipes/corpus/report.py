@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from bert_recipes.console import notice, say
 from bert_recipes.corpus.routing import Item
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError
 from bert_recipes.readers.inputs import Input
 from bert_recipes.readers.plain import LONGEST_DOCUMENT
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 MOST_UNKNOWN = 0.05
 TOKENS_BEFORE_JUDGING = 200_000

@@ -17,8 +17,8 @@ from streaming.base.hashing import get_hash
 from bert_recipes.corpus.manifest import View
 from bert_recipes.corpus.packing import BestFit
 from bert_recipes.corpus.staging import Shard, stored_file
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _RESTORE = "Restore it, or convert the text again."
 

@@ -10,9 +10,9 @@ from unittest import mock
 import numpy as np
 
 from bert_recipes.corpus.routing import Item
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.errors import UserError
 from bert_recipes.readers.hdf5 import Framed
+from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _CHARACTERS_PER_BATCH = 1 << 18
 

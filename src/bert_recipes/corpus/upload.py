@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from bert_recipes.corpus import revisions
-from bert_recipes.corpus.convert import Job, convert
+from bert_recipes.corpus.convert import Conversion, convert
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
 from bert_recipes.corpus.staging import RECORDS, STAGING
 from bert_recipes.errors import UserError
@@ -51,7 +51,7 @@ def revisions_in_store(location: str) -> dict[str, str]:
     return revisions.parse(text, f"{location}/{revisions.FILE_NAME}") if text else {}
 
 
-def convert_into_store(job: Job, location: str) -> Manifest:
+def convert_into_store(conversion: Conversion, location: str) -> Manifest:
     store = Store(location)
     taken = f"Another conversion is writing to {location}. Wait for it, or use another --out_root."
     with Lease(location, taken) as lease, tempfile.TemporaryDirectory() as folder:
@@ -69,7 +69,7 @@ def convert_into_store(job: Job, location: str) -> Manifest:
         present = set(root.rglob("*"))
         store.patience = _PATIENCE_SECONDS
         try:
-            manifest = convert(job, root, uploader)
+            manifest = convert(conversion, root, uploader)
         except UserError as error:
             raise UserError(str(error).replace(str(root), store.location)) from None
         rest = {path for path in root.rglob("[!.]*") if path.is_file()} - present - {root / FILE_NAME}

@@ -14,8 +14,8 @@ from bert_recipes.console import notice
 from bert_recipes.corpus.boundaries import BoundaryWriter
 from bert_recipes.corpus.manifest import Split, View
 from bert_recipes.corpus.packing import BestFit
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.readers.hdf5 import Framed
+from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 
 @dataclass(frozen=True)

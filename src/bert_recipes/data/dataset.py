@@ -17,7 +17,6 @@ from streaming import Stream
 
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Batch, Masker, worst_case
@@ -25,6 +24,7 @@ from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.data.samples import Row, to_rows
 from bert_recipes.data.streaming_patches import ShardCache
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _SAMPLES_CHECKED = 64
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 4096
 

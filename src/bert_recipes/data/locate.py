@@ -15,10 +15,10 @@ from bert_recipes.config import schema
 from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
 from bert_recipes.corpus.staging import STAGING, stored_file
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.downloads import download_file
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.stores.outages import is_outage, is_refusal, unreachable
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.
 DOWNLOAD_ATTEMPTS = 2

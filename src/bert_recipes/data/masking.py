@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.words import Words
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 
 def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
@@ -41,7 +41,7 @@ class Batch:
         return np.flatnonzero(self.labels != IGNORED_LABEL)
 
     @property
-    def masked(self) -> int:
+    def target_count(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED_LABEL))
 
     def split(self, rows: int) -> list["Batch"]:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_recipes.corpus.tokenizer import Ids, Tokenizer
 from bert_recipes.data.masking import scramble
 from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 
 def _stored_ids(sample: dict[str, Any], tokenizer: Tokenizer) -> Ids:

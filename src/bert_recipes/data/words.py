@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")

@@ -15,8 +15,8 @@ from bert_recipes.model.attention import BACKENDS
 from bert_recipes.model.backends import Workload
 from bert_recipes.model.products import NATIVE_BF16
 from bert_recipes.optim.muon import Muon, orthogonalise
-from bert_recipes.training.compiling import compile_and_check
-from bert_recipes.training.precision import autocast
+from bert_recipes.training.hardware.compiling import compile_and_check
+from bert_recipes.training.hardware.precision import autocast
 
 Outcome = tuple[Literal["ok", "failed", "skipped"], str]
 
@@ -99,7 +99,7 @@ class Checks:
             return "skipped", "a run takes FlexAttention only on a GPU"
         if reason := backends.obstacle(name, self.work):
             return "skipped", reason
-        if reason := backends.malfunction(name, self.work):
+        if reason := backends.self_test(name, self.work):
             return "failed", reason
         self.backend = self.backend or name
         return "ok", "outputs and gradients agree with the plain formula"

@@ -11,8 +11,8 @@ from bert_recipes.benchmarks.report import Row, machine
 from bert_recipes.doctor.checks import Checks, Outcome
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.backends import Workload
-from bert_recipes.training.cards import ask_driver, usable_device
-from bert_recipes.training.precision import DTYPES, automatic_precision
+from bert_recipes.training.hardware.cards import ask_driver, usable_device
+from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
 
 FORMAT_VERSION = 1
 _ROUNDS = 3

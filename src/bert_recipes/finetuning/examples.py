@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from bert_recipes.console import notice
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import Request
 from bert_recipes.data.inputs import Encoded, encode_texts, encode_words
 from bert_recipes.data.masking import Batch
@@ -17,6 +16,7 @@ from bert_recipes.labelled.labels import Labels
 from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _MANY_UNKNOWN = 0.05
 

@@ -13,9 +13,8 @@ from bert_recipes.checkpoints.architectures import HEADS
 from bert_recipes.checkpoints.reader import RECORD_KEY, Record
 from bert_recipes.checkpoints.sources import assumed_tokenizer, head_of
 from bert_recipes.checkpoints.weights import load_weights
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Finetuning, Loader
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, LabelledRecipe, Loader
 from bert_recipes.console import notice, say
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.finetuning.examples import Examples, encode_sheet
 from bert_recipes.finetuning.metrics import Collected, distinct_predictions, scores_for
@@ -24,18 +23,19 @@ from bert_recipes.finetuning.results import Results
 from bert_recipes.finetuning.start import choose_start
 from bert_recipes.labelled.labels import Labels, number_labels
 from bert_recipes.labelled.load import load_sheets
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.encoders import freeze_unreached
-from bert_recipes.training.models import stated_tokenizer
-from bert_recipes.training.plan import Feed, Job, Plan
+from bert_recipes.training.model_config import stated_tokenizer
+from bert_recipes.training.setup import Feed, Job, Setup
 from bert_recipes.training.start import NEW_RUN, Start
 
 
 class FineTuning(Job):
-    recipe: Finetuning
+    recipe: LabelledRecipe
     copies_of_weights = 2  # The best checkpoint, and the next one while it is written.
     _labels: Labels
 
-    def __init__(self, recipe: Finetuning) -> None:
+    def __init__(self, recipe: LabelledRecipe) -> None:
         self.recipe, self.head = recipe, HEADS["classify" if recipe.task == "classification" else "tag"]
         self._metrics: dict[str, Metric] = {}
         self._results: Results | None = None
@@ -90,41 +90,41 @@ class FineTuning(Job):
             hint = suggest(str(wanted), ["loss", *self._metrics], "ones")
             raise UserError(f"There is no best_metric '{wanted}' for these labels. {hint}")
 
-    def load(self, plan: Plan, model: Any) -> None:
-        source, labels = plan.start.checkpoint, self._labels
-        if source and plan.start.restarted:
-            load_weights(model, source, plan.tokenizer.size)
+    def load(self, setup: Setup, model: Any) -> None:
+        source, labels = setup.start.checkpoint, self._labels
+        if source and setup.start.restarted:
+            load_weights(model, source, setup.tokenizer.size)
             return
         new = [name for name, _ in model.named_parameters()]
         if source and not self.recipe.random_init:
-            if self._source_labels(plan.start) != labels.names:  # Even of the right shape, it would mean other things.
+            if self._source_labels(setup.start) != labels.names:  # Even of the right shape, it would mean other things.
                 for key in [key for key in source.weights if key.startswith("classifier.")]:
                     del source.weights[key]
-            new = load_weights(model, source, plan.tokenizer.size, new_head=True)
+            new = load_weights(model, source, setup.tokenizer.size, new_head=True)
             say(f"new weights: {', '.join(new) or 'none, as the labels are those of its head'}")
         else:
             say("new weights: all")
         if labels.problem == "regression" and (biases := [name for name in new if name.startswith("classifier.")]):
             with torch.no_grad():  # At a fine-tuning rate, the bias would take thousands of steps to get there.
                 model.get_parameter(biases[-1]).fill_(
-                    float(labels.targets[: plan.train_loader.dataset.mix.size].mean())
+                    float(labels.targets[: setup.train_loader.dataset.mix.size].mean())
                 )
 
-    def objective(self, plan: Plan, model: Any) -> Classifier:
-        objective = Classifier(model, plan.tokenizer.pad_id, self._labels, self._metrics)
+    def objective(self, setup: Setup, model: Any) -> Classifier:
+        objective = Classifier(model, setup.tokenizer.pad_id, self._labels, self._metrics)
         if self.recipe.model.name == "hf_bert":
-            freeze_unreached(model, lambda: objective.logits(plan.train_loader.dataset.worst_case(1)))
+            freeze_unreached(model, lambda: objective.logits(setup.train_loader.dataset.worst_case(1)))
         return objective
 
-    def _results_of(self, plan: Plan) -> Results:
-        self._results = self._results or Results(plan, self.recipe.best_metric or next(iter(self._metrics)))
+    def _results_of(self, setup: Setup) -> Results:
+        self._results = self._results or Results(setup, self.recipe.best_metric or next(iter(self._metrics)))
         return self._results
 
-    def callbacks(self, plan: Plan, record: Record) -> list[Callback]:
+    def callbacks(self, setup: Setup, record: Record) -> list[Callback]:
         if dist.get_global_rank():
             return []
-        self._results_of(plan).record = record
-        return [self._results_of(plan)]
+        self._results_of(setup).record = record
+        return [self._results_of(setup)]
 
-    def conclude(self, plan: Plan) -> None:
-        self._results_of(plan).write(self._labels)
+    def conclude(self, setup: Setup) -> None:
+        self._results_of(setup).write(self._labels)

@@ -53,7 +53,7 @@ class Classifier(Objective):
         return torch.cat([self._padded_logits(part) for part in parts])
 
     def _mean_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        if not batch.masked:
+        if not batch.target_count:
             return logits.float().sum()
         targets = self._to_device(self._targets[batch.labels[batch.positions]])
         return sequence_loss(logits, targets, PROBLEM_TYPES.get(self._labels.problem, "single_label_classification"))
@@ -65,7 +65,7 @@ class Classifier(Objective):
         logits, problem = self.logits(batch).float(), self._labels.problem
         predicted = logits if problem == "regression" else logits > 0 if problem == "multi_label" else logits.argmax(1)
         indices = torch.from_numpy(np.asarray(batch.labels[batch.positions]))  # The metrics select on the host.
-        return {"loss": self._mean_loss(logits, batch) * batch.masked, "indices": indices, "predicted": predicted}
+        return {"loss": self._mean_loss(logits, batch) * batch.target_count, "indices": indices, "predicted": predicted}
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
         return {} if is_train else {"loss": PerMaskedToken("loss"), **self._metrics}

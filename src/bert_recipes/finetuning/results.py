@@ -13,8 +13,8 @@ from bert_recipes.console import notice, say
 from bert_recipes.finetuning.metrics import LOWER_IS_BETTER
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.runlog import METRICS, RESULTS, last_evaluation
-from bert_recipes.training.plan import Plan
-from bert_recipes.training.reporting import describe_scores, evaluation_scores
+from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
+from bert_recipes.training.setup import Setup
 
 FORMAT_VERSION = 1
 Scores = dict[str, Any]
@@ -26,15 +26,15 @@ class Results(Callback):
     It comes before the reporter, whose line marks an evaluation as done.
     """
 
-    def __init__(self, plan: Plan, metric: str) -> None:
-        self._plan, self._folder, self._metric = plan, plan.start.folder, metric
+    def __init__(self, setup: Setup, metric: str) -> None:
+        self._setup, self._folder, self._metric = setup, setup.start.folder, metric
         self.record: Record | None = None
         self._best: Scores = {}
         self._last: Scores = {}
-        if self._folder and (own := plan.start.own_record):
+        if self._folder and (own := setup.start.own_record):
             best = self._folder.best()
             self._best = best.record.scores if best and best.record and best.record.run_id == own.run_id else {}
-            self._last = last_evaluation(self._folder.read_text(METRICS), plan.timeline.start.step)
+            self._last = last_evaluation(self._folder.read_text(METRICS), setup.timeline.start.step)
 
     def _merit(self, scores: Scores) -> tuple[float, ...]:
         """A tie goes to the lower loss."""
@@ -53,13 +53,13 @@ class Results(Callback):
             return
         self._best = self._last
         if self._folder and self.record:
-            progress = self._plan.timeline.at(step).to_plain()
+            progress = self._setup.timeline.at(step).to_plain()
             record = dataclasses.replace(self.record, progress=progress, scores=self._best)
             weights = {"model": state.model.state_dict(), "timestamp": {"Timestamp": state.timestamp.state_dict()}}
             self._folder.save(BEST, {"state": weights}, record)
 
     def write(self, labels: Labels) -> None:
-        plan, best = self._plan, self._best or self._last
+        setup, best = self._setup, self._best or self._last
         if not best:  # Only the checkpoint of a finished run was copied here.
             return
         warnings = []
@@ -75,8 +75,8 @@ class Results(Callback):
             "last": self._last,
             "labels": labels.names,
             "problem_type": labels.problem,
-            "finished": plan.timeline.last_step == plan.timeline.total_steps,
-            "started_from": [dataclasses.asdict(origin) for origin in plan.start.origins],
+            "finished": setup.timeline.last_step == setup.timeline.total_steps,
+            "started_from": [dataclasses.asdict(origin) for origin in setup.start.origins],
             "warnings": warnings,
             "format_version": FORMAT_VERSION,
         }

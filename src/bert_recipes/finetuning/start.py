@@ -5,7 +5,7 @@ from bert_recipes.checkpoints.reader import Checkpoint, Origin
 from bert_recipes.checkpoints.sources import NoSuchModel, is_hub_id, open_model
 from bert_recipes.config.parsing import parse
 from bert_recipes.config.resolve import resolve_model
-from bert_recipes.config.schema import Alibi, Finetuning, GatedLinearUnits
+from bert_recipes.config.schema import Alibi, GatedLinearUnits, LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.training.start import NEW_RUN, Start, absolute, check_overwrite, restart
@@ -15,7 +15,7 @@ def _path(location: str) -> str:
     return location if is_hub_id(location) else absolute(location)
 
 
-def _check_same_run(recipe: Finetuning, newest: Checkpoint) -> None:
+def _check_same_run(recipe: LabelledRecipe, newest: Checkpoint) -> None:
     record = newest.record
     if not (record and record.is_finetuning):
         raise UserError(f"save_folder holds a pre-training run, with {newest.path}. {NEW_RUN}")
@@ -36,7 +36,7 @@ def _check_same_run(recipe: Finetuning, newest: Checkpoint) -> None:
         raise UserError(f"The run that wrote {newest.path} began from {source}, not from this load_path. {NEW_RUN}")
 
 
-def _choose(recipe: Finetuning) -> Start:
+def _choose(recipe: LabelledRecipe) -> Start:
     folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
     if folder and folder.traces():
         newest = folder.newest()
@@ -54,7 +54,7 @@ def _choose(recipe: Finetuning) -> Start:
     return Start(folder, "weights", source, origins=(Origin(_path(recipe.load_path), source.identity, "weights"),))
 
 
-def choose_start(recipe: Finetuning) -> Start:
+def choose_start(recipe: LabelledRecipe) -> Start:
     """Also gives the recipe the checkpoint's kind of model."""
     start = _choose(recipe)
     if checkpoint := start.checkpoint:

@@ -21,10 +21,10 @@ from bert_recipes.checkpoints.architectures import HEADS
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, RECORD_KEY
 from bert_recipes.checkpoints.sources import Trained, restore
 from bert_recipes.console import notice, say
-from bert_recipes.corpus.tokenizer_files import class_name, save_tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.card import model_card
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
+from bert_recipes.tokenization.files import class_name, save_tokenizer
 
 TOLERANCE = 1e-5
 _CONFIGURATION, _MODELING = "configuration_mosaic_bert", "modeling_mosaic_bert"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bert_recipes.config.schema import Finetuning
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.labelled.cells import list_of, number_of
@@ -30,7 +30,7 @@ def _is_list(row: Row) -> bool:
     return list_of(row.labels[0], of_labels=True) is not None
 
 
-def _guess_problem(recipe: Finetuning, train: Sheet) -> str:
+def _guess_problem(recipe: LabelledRecipe, train: Sheet) -> str:
     if len(train.columns.labels) > 1 or recipe.label_separator or all(map(_is_list, train.rows[:20])):
         return "multi_label"
     if recipe.labels or train.label_names:
@@ -107,7 +107,7 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
     return declared or sorted(seen, key=_natural)
 
 
-def _numbers(recipe: Finetuning, sheets: Sequence[Sheet]) -> Labels:
+def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
     values = []
     for sheet, row in all_rows(sheets):
         label, where = one_label(recipe, sheet, row.labels[0], row.where)
@@ -125,7 +125,7 @@ def _numbers(recipe: Finetuning, sheets: Sequence[Sheet]) -> Labels:
     return Labels("regression", ["score" if name.isdigit() else name], np.array(values, np.float32)[:, None])
 
 
-def number_labels(recipe: Finetuning, sheets: Sequence[Sheet], known: Sequence[str] = ()) -> Labels:
+def number_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet], known: Sequence[str] = ()) -> Labels:
     """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
     problem: str = "tagging" if recipe.task == "token_classification" else recipe.problem_type
     problem = _guess_problem(recipe, sheets[0]) if problem == "auto" else problem

@@ -5,7 +5,7 @@ import math
 import random
 
 from bert_recipes.config.finetuning import as_list
-from bert_recipes.config.schema import Finetuning
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import number_of
@@ -17,7 +17,7 @@ _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
-def _read(recipe: Finetuning) -> list[Sheet]:
+def _read(recipe: LabelledRecipe) -> list[Sheet]:
     labels = tuple(as_list(recipe.label_column))
     wanted = Wanted(recipe.text_column, recipe.text_pair_column, labels, recipe.task == "token_classification")
     if recipe.dataset:
@@ -53,7 +53,7 @@ def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
     return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation)]
 
 
-def load_sheets(recipe: Finetuning) -> list[Sheet]:
+def load_sheets(recipe: LabelledRecipe) -> list[Sheet]:
     sheets = _read(recipe)
     for sheet in sheets:
         _refuse_total(sheet)

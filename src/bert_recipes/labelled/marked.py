@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bert_recipes.config.schema import Finetuning
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import label_of, list_of, number_of
@@ -29,7 +29,7 @@ def _declared(names: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
     return by_reading, () if any(map(NUMBER.fullmatch, by_reading)) else names
 
 
-def _named(recipe: Finetuning, sheet: Sheet, label: str) -> str:
+def _named(recipe: LabelledRecipe, sheet: Sheet, label: str) -> str:
     """Numbers stand for the source's class names, or else for the recipe's."""
     declared, by_number = _declared(tuple(recipe.labels or ()))
     names = sheet.label_names or by_number
@@ -37,7 +37,7 @@ def _named(recipe: Finetuning, sheet: Sheet, label: str) -> str:
     return declared.get(label, label)
 
 
-def one_label(recipe: Finetuning, sheet: Sheet, value: Any, where: str) -> Marked:
+def one_label(recipe: LabelledRecipe, sheet: Sheet, value: Any, where: str) -> Marked:
     where = getattr(value, "where", where)
     label = _named(recipe, sheet, label_of(value, where, sheet.decimal_comma))
     if not label or (_NO_VALUE.fullmatch(label) and label not in (*(recipe.labels or ()), *sheet.label_names)):
@@ -54,7 +54,7 @@ def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
     return [(name, where) for name, flag in zip(names, flags, strict=True) if flag in _YES]
 
 
-def several_labels(recipe: Finetuning, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
+def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
     """Each row's labels, and their names if the source gives them."""
     declared = recipe.labels or sheets[0].label_names
     if len(names := sheets[0].columns.labels) > 1:
@@ -89,7 +89,7 @@ def items_of(value: Any) -> list[Any]:
     return str("" if value is None else value).split() if listed is None else listed
 
 
-def word_tags(recipe: Finetuning, sheet: Sheet, row: Row) -> list[Marked]:
+def word_tags(recipe: LabelledRecipe, sheet: Sheet, row: Row) -> list[Marked]:
     words, tags = len(items_of(row.texts[0])), items_of(row.labels[0])
     if words != len(tags):
         raise UserError(f"{row.where} has {words} words and {len(tags)} tags. Give each word one tag.")

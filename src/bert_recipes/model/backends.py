@@ -79,7 +79,7 @@ def _attended(backend: Backend, lengths: list[int], qkv: Tensor, upstream: Tenso
     return {"outputs": outputs, "gradients": gradients, "outputs in evaluation": evaluated}
 
 
-def malfunction(name: str, work: Workload) -> str | None:
+def self_test(name: str, work: Workload) -> str | None:
     """What goes wrong when a back end's outputs and gradients are compared with the textbook's, if anything."""
     generator = torch.Generator().manual_seed(0)
     for lengths in ([150, 70, 33, 3], [130, 130, 123, 1]):  # Two shapes, as compiled kernels must follow a change.
@@ -104,7 +104,7 @@ def verified_backend(wanted: str, work: Workload, warn: Callable[[str], None]) -
     for name in candidates if wanted == "auto" else [wanted]:
         if reason := obstacle(name, work):
             reasons.append(reason)
-        elif reason := malfunction(name, work):
+        elif reason := self_test(name, work):
             reasons.append(reason)
             if wanted == "auto":
                 warn(f"{reason}, so it is not used.")

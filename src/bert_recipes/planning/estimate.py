@@ -5,15 +5,15 @@ from typing import Any
 
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.resolve import check_batches_divide
-from bert_recipes.config.schema import Finetuning, Recipe
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.console import notice
-from bert_recipes.gpus import Gpu
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
-from bert_recipes.training.assembly import check_disk, retention_of
-from bert_recipes.training.disk import checkpoint_bytes, checkpoints_at_once, times_due
-from bert_recipes.training.plan import Plan
+from bert_recipes.training.hardware.disk import checkpoint_bytes, checkpoints_at_once, times_due
+from bert_recipes.training.hardware.gpus import Gpu
+from bert_recipes.training.setup import Setup
+from bert_recipes.training.trainer import check_disk, retention_of
 
 FORMAT_VERSION = 1
 _MANY_PASSES = 10
@@ -22,19 +22,19 @@ _SOFTWARE_BYTES = 8 * 10**9
 _LOG_BYTES_A_STEP = 500
 
 
-def _times(interval: Duration, plan: Plan, seconds: float) -> int:
-    due = times_due(interval, plan.timeline)
+def _times(interval: Duration, setup: Setup, seconds: float) -> int:
+    due = times_due(interval, setup.timeline)
     return math.ceil(seconds / interval.value) if due is None else due
 
 
-def _hours(plan: Plan, speed: Speed, size: int) -> dict[str, float]:
-    recipe, steps, evaluation = plan.recipe, plan.timeline.last_step - plan.timeline.start.step, 0.0
-    if loader := plan.eval_loader:  # In steps. A forward pass is a third of a step's work.
-        longer = loader.dataset.max_seq_len / plan.train_loader.dataset.max_seq_len
+def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
+    recipe, steps, evaluation = setup.recipe, setup.timeline.last_step - setup.timeline.start.step, 0.0
+    if loader := setup.eval_loader:  # In steps. A forward pass is a third of a step's work.
+        longer = loader.dataset.max_seq_len / setup.train_loader.dataset.max_seq_len
         evaluation = longer * loader.batching.samples / recipe.global_train_batch_size / 3
     typical = steps * math.sqrt(speed.slow * speed.fast)
-    evaluations, saves = (_times(due, plan, typical) for due in (recipe.eval_interval, recipe.save_interval))
-    saved = saves * size * bool(plan.start.folder)
+    evaluations, saves = (_times(due, setup, typical) for due in (recipe.eval_interval, recipe.save_interval))
+    saved = saves * size * bool(setup.start.folder)
     work, (slow_disk, fast_disk) = steps + evaluations * evaluation, _SAVED_BYTES_A_SECOND
     return {
         "low": (work * speed.fast + saved / fast_disk) / 3600,
@@ -43,42 +43,44 @@ def _hours(plan: Plan, speed: Speed, size: int) -> dict[str, float]:
 
 
 def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
-    plan, folder, record = rehearsal.plan, rehearsal.plan.start.folder, rehearsal.plan.start.own_record
-    saves = _times(plan.recipe.save_interval, plan, seconds) + (len(record.checkpoints) if record else 0)
-    count = checkpoints_at_once(plan.recipe, bool(folder.store), saves)[0] if folder else 0
-    count += bool(plan.recipe.load_path)
+    setup, folder, record = rehearsal.setup, rehearsal.setup.start.folder, rehearsal.setup.start.own_record
+    saves = _times(setup.recipe.save_interval, setup, seconds) + (len(record.checkpoints) if record else 0)
+    count = checkpoints_at_once(setup.recipe, bool(folder.store), saves)[0] if folder else 0
+    count += bool(setup.recipe.load_path)
     weights = rehearsal.objective.weight_bytes
-    logs = _LOG_BYTES_A_STEP * plan.timeline.last_step
-    datasets = [loader.dataset for loader in (plan.train_loader, plan.eval_loader) if loader]
+    logs = _LOG_BYTES_A_STEP * setup.timeline.last_step
+    datasets = [loader.dataset for loader in (setup.train_loader, setup.eval_loader) if loader]
     data = sum(getattr(dataset, "bytes_on_disk", 0) for dataset in datasets)
     if not rehearsal.has_data:  # As much as one pass reads.
-        data = plan.timeline.at(plan.timeline.last_step).slots * plan.tokenizer.dtype.itemsize
+        data = setup.timeline.at(setup.timeline.last_step).slots * setup.tokenizer.dtype.itemsize
     return {
-        "checkpoints": count * size + plan.job.copies_of_weights * weights + logs,
+        "checkpoints": count * size + setup.job.copies_of_weights * weights + logs,
         "data": data,
         "export": weights,
         "software": _SOFTWARE_BYTES,
     }
 
 
-def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: float | None = None) -> dict[str, Any]:
+def estimate(
+    recipe: PretrainingRecipe | LabelledRecipe, gpu: Gpu | None, ranks: int, price: float | None = None
+) -> dict[str, Any]:
     """Without `gpu`, for this machine's CPU. `price` is for an hour of one rank."""
     check_batches_divide(recipe, ranks)
     rehearsal = rehearse(recipe, gpu, ranks)
-    plan, objective, read = rehearsal.plan, rehearsal.objective, len(rehearsal.sample_ids)
-    first, last = plan.timeline.start, plan.timeline.at(plan.timeline.last_step)
-    size = checkpoint_bytes(objective, rehearsal.optimizer, plan.tokenizer.to_files())
+    setup, objective, read = rehearsal.setup, rehearsal.objective, len(rehearsal.sample_ids)
+    first, last = setup.timeline.start, setup.timeline.at(setup.timeline.last_step)
+    size = checkpoint_bytes(objective, rehearsal.optimizer, setup.tokenizer.to_files())
     if gpu is None:
-        check_disk(plan, objective, rehearsal.optimizer, retention_of(plan))
+        check_disk(setup, objective, rehearsal.optimizer, retention_of(setup))
     memory = estimate_memory(rehearsal, gpu, ranks)
     speed = estimate_speed(rehearsal, memory, gpu, ranks)
-    hours = _hours(plan, speed, size)
+    hours = _hours(setup, speed, size)
     disk = _disk(rehearsal, size, hours["high"] * 3600)
-    loader = plan.train_loader
+    loader = setup.train_loader
     share_read = loader.batching.samples / loader.dataset.mix.size  # Below 1 under train_subset_num_batches.
     passes = float(last.epochs - first.epochs) * share_read if rehearsal.has_data else None
     warnings = []
-    if passes and passes > _MANY_PASSES and isinstance(recipe, Recipe):
+    if passes and passes > _MANY_PASSES and isinstance(recipe, PretrainingRecipe):
         warnings.append(f"The run makes {passes:,.0f} passes over the corpus. Add text, or lower max_duration.")
         notice(warnings[-1])
     if gpu and gpu.needs_latest_stack:
@@ -89,7 +91,7 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
     else:
         warnings.append("The data is not here, so it is not checked.")
         data = "Rows are full, the corpus is as large as the run's tokens, and evaluations are left out."
-        data += "" if recipe.tokenizer_name or plan.start.checkpoint else f" The tokenizer is {plan.tokenizer.name}."
+        data += "" if recipe.tokenizer_name or setup.start.checkpoint else f" The tokenizer is {setup.tokenizer.name}."
     return {
         "format_version": FORMAT_VERSION,
         "parameters": objective.model.num_parameters(),
@@ -98,7 +100,7 @@ def estimate(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int, price: fl
         "passes": passes,
         "flops": speed.flops * (last.step - first.step),
         "ranks": ranks,
-        "precision": plan.hardware.precision,
+        "precision": setup.hardware.precision,
         "microbatch_size": memory.microbatch,
         "largest_microbatch_size": memory.largest,
         "accumulation_steps": math.ceil(recipe.global_train_batch_size / ranks / memory.microbatch),

@@ -16,12 +16,12 @@ from bert_recipes.console import notice
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
-from bert_recipes.gpus import Gpu
 from bert_recipes.model import attention
 from bert_recipes.planning.rehearsal import Rehearsal
-from bert_recipes.tensor_memory import HEAP_OVER_TENSORS, PeakTracker, on_fake_tensors
-from bert_recipes.training import microbatch
-from bert_recipes.training.disk import state_bytes
+from bert_recipes.training.hardware import microbatch
+from bert_recipes.training.hardware.disk import state_bytes
+from bert_recipes.training.hardware.gpus import Gpu
+from bert_recipes.training.hardware.tensor_memory import HEAP_OVER_TENSORS, PeakTracker, on_fake_tensors
 from bert_recipes.training.objective import trial_step
 
 _CUDA_CONTEXT = 2**30  # With the kernels' scratch and NCCL's buffers.
@@ -58,7 +58,7 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
 
 
 def _trial(rehearsal: Rehearsal, gpu: Gpu | None, batch: Batch) -> PeakTracker:
-    step = functools.partial(trial_step, rehearsal.objective, rehearsal.plan.hardware.precision, batch)
+    step = functools.partial(trial_step, rehearsal.objective, rehearsal.setup.hardware.precision, batch)
     with _gpu_kernels(gpu) if gpu else contextlib.nullcontext():
         return on_fake_tensors(step)
 
@@ -93,9 +93,9 @@ class _OnGpu:
 
 def _check_evaluation(rehearsal: Rehearsal, gpu: Gpu, ranks: int) -> None:
     """A training step stands in for it, as in a run. That takes more, so only the hopeless is refused."""
-    plan, loader = rehearsal.plan, rehearsal.plan.eval_loader
-    asked = plan.recipe.device_eval_batch_size
-    if loader is None or (asked == "auto" and loader.dataset.max_seq_len <= plan.train_loader.dataset.max_seq_len):
+    setup, loader = rehearsal.setup, rehearsal.setup.eval_loader
+    asked = setup.recipe.device_eval_batch_size
+    if loader is None or (asked == "auto" and loader.dataset.max_seq_len <= setup.train_loader.dataset.max_seq_len):
         return
     size = 1 if isinstance(asked, str) else min(asked, -(-loader.batching.batch_size // ranks))
     if not _OnGpu(rehearsal, gpu, ranks, loader).fits(size):
@@ -105,10 +105,10 @@ def _check_evaluation(rehearsal: Rehearsal, gpu: Gpu, ranks: int) -> None:
 
 
 def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory:
-    plan, objective = rehearsal.plan, rehearsal.objective
-    rows, asked = plan.recipe.global_train_batch_size // ranks, plan.recipe.device_train_microbatch_size
+    setup, objective = rehearsal.setup, rehearsal.objective
+    rows, asked = setup.recipe.global_train_batch_size // ranks, setup.recipe.device_train_microbatch_size
     if gpu:
-        sizes = _OnGpu(rehearsal, gpu, ranks, plan.train_loader)
+        sizes = _OnGpu(rehearsal, gpu, ranks, setup.train_loader)
         largest = sizes.largest(rows)
         size = min(asked, rows) if isinstance(asked, int) else largest
         if not size or not sizes.fits(size):
@@ -118,7 +118,9 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
         tracker = sizes.trial(size)
         passing: float = _CUDA_CONTEXT + tracker.peak
     else:
-        largest = microbatch.settle_microbatch(objective, plan.hardware, rows, plan.train_loader.dataset.worst_case)[0]
+        largest = microbatch.settle_microbatch(objective, setup.hardware, rows, setup.train_loader.dataset.worst_case)[
+            0
+        ]
         size = min(asked, rows) if isinstance(asked, int) else largest
         if size > largest:
             notice(f"device_train_microbatch_size={asked} may not fit in this machine's memory. {largest} would.")

@@ -8,30 +8,30 @@ import torch
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_moments
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Finetuning, Recipe
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, LabelledRecipe, PretrainingRecipe
 from bert_recipes.console import notice
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset, Request
 from bert_recipes.data.loader import Samples
 from bert_recipes.data.locate import Corpus, DataAbsent
 from bert_recipes.data.masking import Batch, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.errors import UserError
-from bert_recipes.gpus import Gpu
 from bert_recipes.jobs import job_for
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.training.assembly import build_objective
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.components import build_optimizer
 from bert_recipes.training.encoders import baseline_attention
-from bert_recipes.training.flops import Flops
-from bert_recipes.training.hardware import gpu_hardware, settle_precision
-from bert_recipes.training.memory import resident_memory
-from bert_recipes.training.models import stated_tokenizer
+from bert_recipes.training.hardware.device import gpu_hardware, settle_precision
+from bert_recipes.training.hardware.flops import Flops
+from bert_recipes.training.hardware.gpus import Gpu
+from bert_recipes.training.hardware.memory import resident_memory
+from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed, Job, Plan, check_machine, check_model, make_plan, with_data
 from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.setup import Feed, Job, Setup, check_machine, check_model, make_setup, with_data
 from bert_recipes.training.start import Start
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
+from bert_recipes.training.trainer import build_objective
 
 _ROWS_READ = 1024
 
@@ -70,7 +70,7 @@ class _WithoutData(PreTraining):
         return (Assumed(length, rate, tokenizer.mask_id, fingerprint), loader), None
 
 
-def _job(recipe: Recipe | Finetuning) -> Job:
+def _job(recipe: PretrainingRecipe | LabelledRecipe) -> Job:
     job = job_for(recipe)
     if isinstance(job, PreTraining):
         sources, absent = job.recipe.train_loader.dataset.sources, []
@@ -87,7 +87,7 @@ def _job(recipe: Recipe | Finetuning) -> Job:
     return job
 
 
-def _plan_for(job: Job, gpu: Gpu) -> Plan:
+def _plan_for(job: Job, gpu: Gpu) -> Setup:
     recipe = job.recipe
     if recipe.device not in (None, "gpu"):
         raise UserError(f"The recipe has device={recipe.device}, so it would not use that GPU. Pass device=gpu.")
@@ -112,7 +112,7 @@ def _plan_for(job: Job, gpu: Gpu) -> Plan:
 
 @dataclass
 class Rehearsal:
-    plan: Plan
+    setup: Setup
     objective: Objective  # On the CPU.
     optimizer: Any
     flops: Flops
@@ -122,7 +122,7 @@ class Rehearsal:
 
     @property
     def has_data(self) -> bool:
-        return not isinstance(self.plan.train_loader.dataset, Assumed)
+        return not isinstance(self.setup.train_loader.dataset, Assumed)
 
     @property
     def tokens_a_sample(self) -> float:
@@ -137,14 +137,14 @@ def _typical_ids(dataset: Samples) -> list[int]:
     return dataset.mix.take(0, 0, min(_ROWS_READ, dataset.mix.size)).tolist()
 
 
-def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int) -> Rehearsal:
+def rehearse(recipe: PretrainingRecipe | LabelledRecipe, gpu: Gpu | None, ranks: int) -> Rehearsal:
     if recipe.device == "tpu":
         raise UserError("There are no estimates for a TPU. For the checks and the sizes, plan it with device=cpu.")
     job = _job(recipe)
-    plan = _plan_for(job, gpu) if gpu else make_plan(job)
+    setup = _plan_for(job, gpu) if gpu else make_setup(job)
     if recipe.model.name == "mosaic_bert":
-        plan.config.attention_backend = "sdpa"  # The others do not run on fake tensors.
-    start, timeline, dataset = plan.start, plan.timeline, plan.train_loader.dataset
+        setup.config.attention_backend = "sdpa"  # The others do not run on fake tensors.
+    start, timeline, dataset = setup.start, setup.timeline, setup.train_loader.dataset
     check_steps_left(recipe, start, timeline)
     if timeline.last_step > timeline.start.step:
         describe_start(recipe, start, timeline, "" if isinstance(dataset, Assumed) else dataset.fingerprint)
@@ -153,14 +153,14 @@ def rehearse(recipe: Recipe | Finetuning, gpu: Gpu | None, ranks: int) -> Rehear
     ids, rows = _typical_ids(dataset), recipe.global_train_batch_size // ranks
     batches = [dataset.batch(Request(ids[first : first + rows], 0, 1)) for first in range(0, len(ids), rows)]
     process_bytes = resident_memory()
-    objective, flops = build_objective(plan)
-    if gpu and plan.hardware.precision != "fp32":
+    objective, flops = build_objective(setup)
+    if gpu and setup.hardware.precision != "fp32":
         objective.compute_on_cpu_in(torch.float16)  # A CPU has no tuned forms for fp16, so it takes a GPU's.
-    elif plan.hardware.is_cpu_bf16:
+    elif setup.hardware.is_cpu_bf16:
         objective.compute_on_cpu_in(torch.bfloat16)
-    optimizer = build_optimizer(recipe, objective, plan.hardware)
+    optimizer = build_optimizer(recipe, objective, setup.hardware)
     if start.checkpoint and start.mode != "weights":  # Only to check them.
-        load_moments(objective.model, optimizer, start.checkpoint, plan.tokenizer.size)
+        load_moments(objective.model, optimizer, start.checkpoint, setup.tokenizer.size)
         optimizer.state.clear()
         start.checkpoint.state.pop("optimizers")
-    return Rehearsal(plan, objective, optimizer, flops, ids, batches, process_bytes)
+    return Rehearsal(setup, objective, optimizer, flops, ids, batches, process_bytes)

@@ -10,11 +10,11 @@ import torch
 from bert_recipes.console import notice
 from bert_recipes.data.dataset import Request
 from bert_recipes.data.masking import Batch
-from bert_recipes.gpus import Gpu
 from bert_recipes.planning.memory import Memory
 from bert_recipes.planning.rehearsal import Rehearsal
-from bert_recipes.training.flops import peak_flops
-from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.hardware.device import Hardware
+from bert_recipes.training.hardware.flops import peak_flops
+from bert_recipes.training.hardware.gpus import Gpu
 
 # The original implementation's run comes to about 30%. Each pair is the slow end, then the fast end.
 _GPU_UTILISATION = (0.22, 0.55)
@@ -46,10 +46,12 @@ def own_gpus() -> tuple[Gpu, int] | None:
 
 def _work(rehearsal: Rehearsal, batch: Batch, microbatch: int) -> float:
     """The FLOPs that are really done, with a padded model's padding and any recomputation."""
-    recipe, total = rehearsal.plan.recipe, 0.0
+    recipe, total = rehearsal.setup.recipe, 0.0
     for part in batch.split(microbatch):
         is_padded = recipe.model.name == "hf_bert"
-        total += rehearsal.flops.of([max(part.lengths)] * len(part.lengths) if is_padded else part.lengths, part.masked)
+        total += rehearsal.flops.of(
+            [max(part.lengths)] * len(part.lengths) if is_padded else part.lengths, part.target_count
+        )
     return total * (4 / 3 if recipe.model.gradient_checkpointing else 1)
 
 
@@ -65,7 +67,7 @@ def _timed(work: Callable[[int], object]) -> float:
 
 def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float) -> float:
     """On batches of `count` samples whose work is the most typical. `work` is a rank's in a step."""
-    ids, dataset = rehearsal.sample_ids, rehearsal.plan.train_loader.dataset
+    ids, dataset = rehearsal.sample_ids, rehearsal.setup.train_loader.dataset
     batches = [
         dataset.batch(Request(ids[first : first + count], 0, 1)) for first in range(0, len(ids) - count + 1, count)[:32]
     ]
@@ -83,12 +85,12 @@ def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float)
 
 
 def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks: int) -> Speed:
-    plan, samples = rehearsal.plan, len(rehearsal.sample_ids)
-    rows = plan.recipe.global_train_batch_size / ranks
+    setup, samples = rehearsal.setup, len(rehearsal.sample_ids)
+    rows = setup.recipe.global_train_batch_size / ranks
     per_sample = sum(_work(rehearsal, batch, memory.microbatch) for batch in rehearsal.batches) / samples
     work = rows * per_sample
     if gpu:
-        peak, launches = gpu.peak(plan.hardware.precision), memory.operations * -(-rows // memory.microbatch)
+        peak, launches = gpu.peak(setup.hardware.precision), memory.operations * -(-rows // memory.microbatch)
         exchanged = 2 * rehearsal.objective.weight_bytes * (ranks > 1)
         ends = zip(_GPU_UTILISATION, _SECONDS_AN_OPERATION, _EXCHANGED_BYTES_A_SECOND, strict=True)
         slow, fast = (max(work / peak / share, launches * each, exchanged / rate) for share, each, rate in ends)
@@ -97,7 +99,7 @@ def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks:
             "launching kernels or exchanging gradients takes longer. No run of this package on a GPU has checked that."
         )
         return Speed(slow, fast, work * ranks, basis)
-    peak = peak_flops(plan.hardware)
+    peak = peak_flops(setup.hardware)
     count = int(min(_SECONDS_A_TRIAL * peak * _CPU_UTILISATION[1] / per_sample, rows, samples))
     if count < min(rows, samples) and count * rehearsal.tokens_a_sample < _FEWEST_TOKENS:
         slow, fast = (work / peak / share for share in _CPU_UTILISATION)

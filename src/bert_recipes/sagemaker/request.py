@@ -15,15 +15,15 @@ from bert_recipes.checkpoints.folder import step_of
 from bert_recipes.config.files import find_recipe, shipped_recipes
 from bert_recipes.config.load import load_recipe, read_values
 from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.gpus import Gpu
 from bert_recipes.planning.estimate import estimate
 from bert_recipes.sagemaker.contract import PATH_KEYS, RECIPE_FILE, recipe_and_overrides
 from bert_recipes.stores.buckets import open_bucket
 from bert_recipes.stores.s3 import S3Bucket
 from bert_recipes.stores.store import Store, reaching
+from bert_recipes.training.hardware.gpus import Gpu
 
 _NUMBER = r"([-+0-9.e]+)"
 METRICS = {
@@ -95,7 +95,7 @@ def _stage_checkpoints(uri: str, folder: Path) -> None:
         store.download(name, folder / name)
 
 
-def _check_paths(recipe: Run, root: Path) -> None:
+def _check_paths(recipe: Recipe, root: Path) -> None:
     for key, value in flatten(to_plain(recipe)).items():
         for path in map(str, value if isinstance(value, list) else [value]):
             is_read = value and key.rpartition(".")[2] in (*PATH_KEYS, "remote", "pretrained_model_name")

@@ -23,7 +23,7 @@ from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
 from bert_recipes.supervision.launcher import REPORT_FD, find_launcher
 
 if TYPE_CHECKING:
-    from bert_recipes.supervision.board import Board
+    from bert_recipes.supervision.coordinator import Coordinator
 
 _POLL_SECONDS = 0.2
 _WAIT_FOR_LEADER_SECONDS = 20
@@ -47,7 +47,7 @@ class Watch:
         self.memory_advice: Callable[[], str] = lambda: ""
         self.cleanup = contextlib.ExitStack()  # Closed only after the rescue, which needs the folder's lock.
         self._write_failure: Callable[[str], None] | None = None
-        self._board: Board | None = None
+        self._coordinator: Coordinator | None = None
         self._concluding, self._closed, self._is_stuck = threading.Lock(), False, False
 
     def __enter__(self) -> "Watch":
@@ -68,9 +68,9 @@ class Watch:
     def join_ranks(self) -> None:
         """To be called once the process group exists."""
         if self._ranks > 1:
-            from bert_recipes.supervision.board import Board
+            from bert_recipes.supervision.coordinator import Coordinator
 
-            self._board = Board(self._rank, self._ranks)
+            self._coordinator = Coordinator(self._rank, self._ranks)
 
     def record_failures(self, location: str, write: Callable[[str], None]) -> None:
         self._write_failure = write
@@ -91,17 +91,17 @@ class Watch:
         number = next((n for n in heard if n in STOP_SIGNALS), signal.SIGHUP if orphaned else 0)
         if number and not self.signal:
             self.signal = number
-            if self._board:
-                self._board.post(endings.stopped(number, self._rank))
+            if self._coordinator:
+                self._coordinator.post(endings.stopped(number, self._rank))
 
     def _stand_by(self) -> None:
         deadline = None
         while not self._closed:
             self._listen()
             ending = endings.stopped(self.signal, self._rank) if self.signal else None
-            if self._board:
-                ending = self._board.roll_call() if self._rank else self._board.notice()
-            if ending and ending.is_stop and not (self._board and self._rank):
+            if self._coordinator:
+                ending = self._coordinator.roll_call() if self._rank else self._coordinator.notice()
+            if ending and ending.is_stop and not (self._coordinator and self._rank):
                 deadline = deadline or time.monotonic() + self.allowance()
                 if time.monotonic() < deadline:
                     continue
@@ -113,19 +113,19 @@ class Watch:
                     os._exit(ending.status)
 
     def _conclude(self, ending: Ending) -> Ending:
-        board = self._board
-        if board is None:
+        coordinator = self._coordinator
+        if coordinator is None:
             return self._recorded(self._rescued(ending))
-        board.post(ending)
+        coordinator.post(ending)
         if self._rank:
-            verdict = board.await_verdict(ending)
-            return self._recorded(verdict) if board.is_lost else verdict
-        ending = self._rescued(board.notice() or ending)
+            verdict = coordinator.await_verdict(ending)
+            return self._recorded(verdict) if coordinator.is_lost else verdict
+        ending = self._rescued(coordinator.notice() or ending)
 
         def judge(cause: Ending) -> Ending:
             return self._recorded(dataclasses.replace(cause, aftermath=ending.aftermath))
 
-        return board.decide(ending, judge)
+        return coordinator.decide(ending, judge)
 
     def _rescued(self, ending: Ending) -> Ending:
         """A GPU that waits for a lost rank may never hand over its weights, and the cause must get out even then."""
@@ -153,11 +153,11 @@ class Watch:
     def _report(self, ending: Ending) -> None:
         if self._tell_launcher(ending=dataclasses.asdict(ending)):
             return
-        if self._board is None and not is_local_leader() and not ending.is_stop:
+        if self._coordinator is None and not is_local_leader() and not ending.is_stop:
             # Only the first rank's output reaches the terminal, and the launcher ends it as soon as another rank
             # exits. It will most likely meet the same mistake, so it gets the time to say so.
             wait(self._pipe[:1], _WAIT_FOR_LEADER_SECONDS)
-        elif not is_local_leader() and not (self._board and self._board.is_lost):
+        elif not is_local_leader() and not (self._coordinator and self._coordinator.is_lost):
             return
         print_line(ending.text(name_rank=self._ranks > 1), sys.stderr)
 

@@ -10,14 +10,14 @@ from torch.nn import Module
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.model import products
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
 from bert_recipes.optim.groups import decay_groups
 from bert_recipes.optim.muon import Muon
-from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.hardware.device import Hardware
 
 _MONITORS = {
     "speed_monitor": callbacks.SpeedMonitor,
@@ -28,7 +28,7 @@ _MONITORS = {
 }
 
 
-def build_optimizer(recipe: Run, model: Module, hardware: Hardware | None = None) -> Any:
+def build_optimizer(recipe: Recipe, model: Module, hardware: Hardware | None = None) -> Any:
     settings, decay_vectors = recipe.optimizer, bool(recipe.optimizer.decay_biases_and_norms)
     options = (settings.lr, settings.betas, settings.eps)
     if settings.name == "lamb":
@@ -41,14 +41,14 @@ def build_optimizer(recipe: Run, model: Module, hardware: Hardware | None = None
     return FusedDecoupledAdamW(model.parameters(), *options, settings.weight_decay, decay_vectors)
 
 
-def build_monitors(recipe: Run, hardware: Hardware) -> list[Callback]:
+def build_monitors(recipe: Recipe, hardware: Hardware) -> list[Callback]:
     named = {name: options for name, options in to_plain(recipe.callbacks).items() if options is not None}
     if hardware.device.type == "cpu" and named.pop("memory_monitor", None) is not None:
         notice("callbacks.memory_monitor has no effect: it reads GPU memory, and this run is on a CPU.")
     return [_MONITORS[name](**options) for name, options in named.items()]
 
 
-def check_loggers(recipe: Run) -> None:
+def check_loggers(recipe: Recipe) -> None:
     """wandb would otherwise ask for a key on a terminal that nobody is watching."""
     if not recipe.loggers.wandb:
         return
@@ -59,13 +59,13 @@ def check_loggers(recipe: Run) -> None:
         raise UserError("loggers.wandb has no API key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline.")
 
 
-def build_loggers(recipe: Run, folder: RunFolder | None, run_id: str) -> list[Any]:
+def build_loggers(recipe: Recipe, folder: RunFolder | None, run_id: str) -> list[Any]:
     built = []
     if recipe.loggers.wandb:
         import wandb
 
         # Composer's logger asks for the run's address by a method that wandb no longer has.
-        wandb.Run.get_url = wandb.Run.url.fget  # type: ignore[attr-defined]
+        wandb.Recipe.get_url = wandb.Recipe.url.fget  # type: ignore[attr-defined]
         options = to_plain(recipe.loggers.wandb)
         rank = dist.get_global_rank()
         same_run = {"id": os.environ.get("WANDB_RUN_ID", run_id) + (f"-{rank}" if rank else ""), "resume": "allow"}

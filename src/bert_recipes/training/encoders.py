@@ -11,13 +11,13 @@ from composer.core import Precision
 from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from bert_recipes.checkpoints.architectures import Head, first_position, longest_input, operate
+from bert_recipes.checkpoints.architectures import Head, apply_surgery, first_position, longest_input
 from bert_recipes.checkpoints.versions import IN_FP32
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import logits_at
 
 _LONGEST_USUAL = 512
@@ -46,7 +46,7 @@ def follow_tokenizer(settings: dict[str, Any], tokenizer: Tokenizer) -> None:
             notice(f"{kind} counts positions from the padding id, {tokenizer.pad_id:,}, so that many rows stay unused.")
 
 
-def encoder_config(recipe: Run, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:
+def encoder_config(recipe: Recipe, settings: dict[str, Any], stated: dict[str, Any]) -> PretrainedConfig:
     kind = settings.pop("model_type", "bert")
     defaults = config_class(kind)()
     for name in (name for name in stated if not hasattr(defaults, name)):
@@ -79,10 +79,10 @@ def encoder_config(recipe: Run, settings: dict[str, Any], stated: dict[str, Any]
     return config
 
 
-def build_encoder(recipe: Run, config: PretrainedConfig, head: Head, pretrained: bool, precision: str) -> Any:
+def build_encoder(recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str) -> Any:
     model = _load_or_initialise(recipe, config, head, pretrained)
     # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
-    operate(model, to_plain(recipe.algorithms))
+    apply_surgery(model, to_plain(recipe.algorithms))
     if recipe.algorithms.low_precision_layernorm and precision == "fp32":
         notice("algorithms.low_precision_layernorm has no effect: LayerNorm runs in fp32 on a CPU, and under fp32.")
     elif recipe.algorithms.low_precision_layernorm:
@@ -129,7 +129,7 @@ def try_out(model: Any, token_ids: list[int], sparse: bool) -> bool:
     return sparse
 
 
-def baseline_attention(recipe: Run, config: PretrainedConfig) -> tuple[str, str]:
+def baseline_attention(recipe: Recipe, config: PretrainedConfig) -> tuple[str, str]:
     """The `transformers` attention implementation, and the reason."""
     plain = recipe.algorithms.alibi or getattr(config, "position_embedding_type", "absolute") != "absolute"
     if not plain and MODEL_FOR_MASKED_LM_MAPPING[type(config)]._supports_sdpa:
@@ -139,7 +139,7 @@ def baseline_attention(recipe: Run, config: PretrainedConfig) -> tuple[str, str]
     return "eager", "transformers has no SDPA form of this model's attention"
 
 
-def _load_or_initialise(recipe: Run, config: PretrainedConfig, head: Head, pretrained: bool) -> Any:
+def _load_or_initialise(recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool) -> Any:
     attention = baseline_attention(recipe, config)[0]
     options = {"attn_implementation": attention, "trust_remote_code": False, **IN_FP32}
     if not pretrained:

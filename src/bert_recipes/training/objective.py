@@ -17,7 +17,7 @@ from torchmetrics import Metric
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.data.masking import Batch
 from bert_recipes.model.modeling import IGNORED_LABEL, MosaicBertPreTrainedModel
-from bert_recipes.training.precision import adapt_to_cpu_bf16, autocast
+from bert_recipes.training.hardware.precision import adapt_to_cpu_bf16, autocast
 
 _ROWS_OF_LOGITS = 256
 _CPU = torch.device("cpu")
@@ -138,7 +138,7 @@ class Objective(ComposerModel):
         return outputs
 
     def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
-        metric.update(outputs, batch.masked)
+        metric.update(outputs, batch.target_count)
 
 
 class MaskedLM(Objective):
@@ -203,6 +203,6 @@ def data_spec(loader: BatchLoader, objective: Objective) -> DataSpec:
         # number, which therefore must not be 0.
         get_num_tokens_in_batch=lambda batch: {
             "total": len(batch.input_ids),
-            "loss_generating": float(batch.masked) or 1e-12,
+            "loss_generating": float(batch.target_count) or 1e-12,
         },
     )

@@ -7,26 +7,26 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.architectures import HEADS
 from bert_recipes.checkpoints.weights import load_weights
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, Recipe
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
 from bert_recipes.console import notice, say
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.data.locate import Corpus
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.encoders import try_out
-from bert_recipes.training.models import stated_tokenizer
+from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.objective import MaskedLM
-from bert_recipes.training.plan import Feed, Job, Plan
+from bert_recipes.training.setup import Feed, Job, Setup
 from bert_recipes.training.start import Start, choose_start
 
 _EVAL_MASK_SEED = 0  # Not the recipe's seed, so that all runs are scored on the same masks.
 
 
 class PreTraining(Job):
-    recipe: Recipe
+    recipe: PretrainingRecipe
     head = HEADS["fill-mask"]
     scores_loaded_weights = True
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: PretrainingRecipe) -> None:
         self.recipe = recipe
 
     def start(self) -> Start:
@@ -50,13 +50,13 @@ class PreTraining(Job):
         train = feed("train", recipe.train_loader, recipe.seed)
         return train, feed("eval", recipe.eval_loader, _EVAL_MASK_SEED) if recipe.eval_loader else None
 
-    def load(self, plan: Plan, model: Any) -> None:
-        if plan.start.checkpoint:
-            load_weights(model, plan.start.checkpoint, plan.tokenizer.size)
+    def load(self, setup: Setup, model: Any) -> None:
+        if setup.start.checkpoint:
+            load_weights(model, setup.start.checkpoint, setup.tokenizer.size)
 
-    def objective(self, plan: Plan, model: Any) -> MaskedLM:
-        recipe, tokenizer = self.recipe, plan.tokenizer
-        alibi, length = recipe.algorithms.alibi, plan.train_loader.dataset.max_seq_len
+    def objective(self, setup: Setup, model: Any) -> MaskedLM:
+        recipe, tokenizer = self.recipe, setup.tokenizer
+        alibi, length = recipe.algorithms.alibi, setup.train_loader.dataset.max_seq_len
         training_length = max(round(length * alibi.train_sequence_length_scaling), 1) if alibi else None
         sparse = recipe.model.sparse_head
         if recipe.model.name == "hf_bert":

@@ -8,34 +8,34 @@ from bert_recipes.console import say
 from bert_recipes.runlog import METRICS, last_evaluation
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.watch import Watch
-from bert_recipes.training.assembly import build_trainer
-from bert_recipes.training.guards import Stopper
-from bert_recipes.training.plan import Job, Plan, make_plan
-from bert_recipes.training.saving import Saver
+from bert_recipes.training.callbacks.guards import Stopper
+from bert_recipes.training.callbacks.saving import Saver
+from bert_recipes.training.setup import Job, Setup, make_setup
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
+from bert_recipes.training.trainer import build_trainer
 
 _LEAST_RESCUE_SECONDS = 300
 
 
 def train(job: Job, watch: Watch) -> None:
-    plan = make_plan(job, watch.join_ranks)
-    recipe, start, timeline = plan.recipe, plan.start, plan.timeline
+    setup = make_setup(job, watch.join_ranks)
+    recipe, start, timeline = setup.recipe, setup.start, setup.timeline
     check_steps_left(recipe, start, timeline)
-    has_steps, evaluates_first = timeline.last_step > timeline.start.step, _evaluates_first(plan)
+    has_steps, evaluates_first = timeline.last_step > timeline.start.step, _evaluates_first(setup)
     if has_steps:
-        describe_start(recipe, start, timeline, plan.train_loader.dataset.fingerprint)
+        describe_start(recipe, start, timeline, setup.train_loader.dataset.fingerprint)
     if start.folder:
-        _take_folder(plan, start.folder, watch)
+        _take_folder(setup, start.folder, watch)
     if has_steps or evaluates_first:
-        trainer = build_trainer(plan)
+        trainer = build_trainer(setup)
         watch.cleanup.callback(trainer.engine.close)  # Not `trainer.close`, which waits for ranks that may have died.
-        _attach(plan, trainer.state, watch)
+        _attach(setup, trainer.state, watch)
         if evaluates_first:
             trainer.eval()
         if has_steps:
             trainer.fit()
     if dist.get_global_rank() == 0:
-        job.conclude(plan)
+        job.conclude(setup)
     dist.barrier()
     watch.finish()
     dist.barrier()
@@ -46,30 +46,30 @@ def train(job: Job, watch: Watch) -> None:
     say(f"{'Stopped by stop_at' if stopped else 'Finished'} at step {timeline.last_step:,}.{latest}")
 
 
-def _evaluates_first(plan: Plan) -> bool:
+def _evaluates_first(setup: Setup) -> bool:
     """To show what loaded weights score at this length, or to make up for an evaluation that was interrupted."""
-    start = plan.start
-    if plan.eval_loader is None:
+    start = setup.start
+    if setup.eval_loader is None:
         return False
     if not (start.restarted and start.folder):
-        return plan.job.scores_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
+        return setup.job.scores_loaded_weights and bool(start.checkpoint or setup.recipe.model.use_pretrained)
     owed = [False]
     if dist.get_global_rank() == 0 and start.own_record and start.own_record.evaluation_due:
-        step = plan.timeline.start.step
+        step = setup.timeline.start.step
         owed = [last_evaluation(start.folder.read_text(METRICS), step).get("step") != step]
     dist.broadcast_object_list(owed)
     return owed[0]
 
 
-def _take_folder(plan: Plan, folder: RunFolder, watch: Watch) -> None:
+def _take_folder(setup: Setup, folder: RunFolder, watch: Watch) -> None:
     if dist.get_global_rank() == 0:
         watch.cleanup.enter_context(folder.claimed())
         folder.free_scratch()
-        if plan.start.restarted and plan.start.checkpoint:
-            folder.tidy(plan.start.checkpoint)
+        if setup.start.restarted and setup.start.checkpoint:
+            folder.tidy(setup.start.checkpoint)
         folder.clear_text(FAILURE_FILE)
     dist.barrier()
-    folder.wait_out_outages(float(plan.recipe.store_timeout.value))
+    folder.wait_out_outages(float(setup.recipe.store_timeout.value))
 
     def write_failure(text: str) -> None:
         folder.wait_out_outages(0)
@@ -78,8 +78,8 @@ def _take_folder(plan: Plan, folder: RunFolder, watch: Watch) -> None:
     watch.record_failures(folder.location, write_failure)
 
 
-def _attach(plan: Plan, state: State, watch: Watch) -> None:
-    state.callbacks.append(Stopper(watch, plan.timeline.last_step))
+def _attach(setup: Setup, state: State, watch: Watch) -> None:
+    state.callbacks.append(Stopper(watch, setup.timeline.last_step))
     saver = next((callback for callback in state.callbacks if isinstance(callback, Saver)), None)
     grace = watch.grace_period
 

@@ -9,7 +9,7 @@ from typing import Any
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import Checkpoint, Origin, Record
 from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import Recipe, Run
+from bert_recipes.config.schema import PretrainingRecipe, Recipe
 from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
 from bert_recipes.training.timeline import Progress
@@ -37,7 +37,7 @@ class Start:
         return self.checkpoint.record if self.restarted and self.checkpoint else None
 
 
-def choose_start(recipe: Recipe) -> Start:
+def choose_start(recipe: PretrainingRecipe) -> Start:
     """Reads only. Nothing is written until the whole recipe has been checked."""
     folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
     if recipe.load_path:
@@ -70,7 +70,7 @@ def absolute(location: str) -> str:
     return location if "://" in location else str(Path(location).absolute())
 
 
-def _from_load_path(recipe: Recipe, load_path: str, folder: RunFolder | None) -> Start:
+def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder | None) -> Start:
     source, path = open_checkpoint(load_path), absolute(load_path)
     _refuse_finetuned(source)
     origin = Origin(path, source.identity, _mode(recipe, source)) if source else None
@@ -121,7 +121,7 @@ def restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
     return Start(folder, "resume", newest, restarted=True, phase=_phase(newest), origins=(*earlier, *origins))
 
 
-def check_overwrite(recipe: Run, folder: RunFolder) -> None:
+def check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
     if "://" in folder.location:
         raise UserError(f"{folder.location} already holds checkpoints. Pass autoresume=true to continue. {NEW_RUN}")
     if not recipe.save_overwrite:
@@ -131,8 +131,8 @@ def check_overwrite(recipe: Run, folder: RunFolder) -> None:
         )
 
 
-def _length(recipe: Run) -> int | None:
-    return recipe.train_loader.dataset.max_seq_len if isinstance(recipe, Recipe) else recipe.max_seq_len
+def _length(recipe: Recipe) -> int | None:
+    return recipe.train_loader.dataset.max_seq_len if isinstance(recipe, PretrainingRecipe) else recipe.max_seq_len
 
 
 def _phase(checkpoint: Checkpoint) -> int:
@@ -147,7 +147,7 @@ def trained_length(checkpoint: Checkpoint) -> int | None:
     return tokens // samples if tokens and samples and tokens % samples == 0 else None
 
 
-def _mode(recipe: Recipe, source: Checkpoint) -> str:
+def _mode(recipe: PretrainingRecipe, source: Checkpoint) -> str:
     if not source.state.get("optimizers"):
         if recipe.load_mode in ("resume", "new_phase"):
             raise UserError(
@@ -173,7 +173,7 @@ def _stored_progress(checkpoint: Checkpoint) -> Progress:
     return Progress(step, samples, slots, epoch + Fraction(part), Cursor(epoch))
 
 
-def check_optimizer(recipe: Run, start: Start) -> None:
+def check_optimizer(recipe: Recipe, start: Start) -> None:
     if start.checkpoint is None or start.mode == "weights":
         return
     record, path = start.checkpoint.record, start.checkpoint.path
@@ -184,13 +184,13 @@ def check_optimizer(recipe: Run, start: Start) -> None:
         )
 
 
-def keeps_data_position(recipe: Run, start: Start) -> bool:
+def keeps_data_position(recipe: Recipe, start: Start) -> bool:
     checkpoint = start.checkpoint
     ours = start.mode == "resume" and checkpoint is not None and checkpoint.record is not None
     return ours and checkpoint is not None and trained_length(checkpoint) == _length(recipe)
 
 
-def starting_progress(recipe: Run, start: Start, data_fingerprint: str) -> Progress:
+def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Progress:
     checkpoint = start.checkpoint
     if start.mode != "resume" or checkpoint is None:
         return Progress()
@@ -207,7 +207,7 @@ def starting_progress(recipe: Run, start: Start, data_fingerprint: str) -> Progr
     return progress
 
 
-def changed_keys(recipe: Run, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+def changed_keys(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each key that differs from the checkpoint's recipe."""
     if checkpoint.record is None:
         return {}

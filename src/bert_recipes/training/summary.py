@@ -1,6 +1,6 @@
 """Whether a start leaves any steps to take, and the lines that say what it keeps and resets."""
 
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys, keeps_data_position
@@ -24,7 +24,7 @@ _TRAINING_KEYS = (
 )
 
 
-def check_steps_left(recipe: Run, start: Start, timeline: Timeline) -> None:
+def check_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> None:
     """Only the same command, run again after its end, may have none."""
     stop, whole = timeline.absolute(recipe.stop_at or recipe.max_duration), recipe.max_duration
     if timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
@@ -53,7 +53,7 @@ def describe_end(start: Start, timeline: Timeline) -> None:
         say(f"The run has already reached stop_at, {where}. Leave out stop_at to go on.")
 
 
-def describe_start(recipe: Run, start: Start, timeline: Timeline, data_fingerprint: str) -> None:
+def describe_start(recipe: Recipe, start: Start, timeline: Timeline, data_fingerprint: str) -> None:
     checkpoint = start.checkpoint
     if checkpoint is None:
         say(f"start: from {recipe.model.pretrained_model_name if recipe.model.use_pretrained else 'random weights'}")

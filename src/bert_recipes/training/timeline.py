@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from bert_recipes.config.durations import Duration
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.data.order import Batching, Cursor
 from bert_recipes.optim.schedules import decay_factor
 
@@ -37,7 +37,7 @@ class Progress:
 class Timeline:
     """The steps that follow `start`."""
 
-    def __init__(self, recipe: Run, batching: Batching, max_seq_len: int, start: Progress) -> None:
+    def __init__(self, recipe: Recipe, batching: Batching, max_seq_len: int, start: Progress) -> None:
         self._recipe, self._batching, self._max_seq_len, self.start = recipe, batching, max_seq_len, start
         self.total_steps = self._first_step_at(recipe.max_duration)
         self.last_step = min(self._first_step_at(recipe.stop_at or recipe.max_duration), self.total_steps)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from helpers import command, labelled_rows, refusal, results, write_csv
 
-from bert_recipes.glue import runner
-from bert_recipes.glue.suite import load_suite
+from bert_recipes.suites import runner
+from bert_recipes.suites.glue import load_suite
 
 ORIGINAL, OUT = Path(__file__).with_name("original.yaml"), Path("local-finetune-checkpoints/original")
 PUBLISHED = {

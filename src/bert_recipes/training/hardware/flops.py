@@ -11,11 +11,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from bert_recipes.data.masking import Batch
-from bert_recipes.gpus import by_device_name
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.model.products import product
 from bert_recipes.training.encoders import keeping_attention
-from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.hardware.device import Hardware
+from bert_recipes.training.hardware.gpus import by_device_name
 from bert_recipes.training.objective import Objective
 
 _PROBE_LENGTHS = (2, 3, 4)

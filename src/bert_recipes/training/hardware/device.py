@@ -7,20 +7,20 @@ import torch
 from composer.utils import dist
 
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.config.schema import Loader, Run
+from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.model import products
-from bert_recipes.tensor_memory import keep_freed_memory
-from bert_recipes.training.cards import check_kernels, count_gpus, prepare_gpu
-from bert_recipes.training.precision import (
+from bert_recipes.training.hardware.cards import check_kernels, count_gpus, prepare_gpu
+from bert_recipes.training.hardware.precision import (
     DTYPES,
     automatic_gpu_precision,
     automatic_precision,
     gpu_precisions,
     precisions_of,
 )
-from bert_recipes.training.xla import open_xla
+from bert_recipes.training.hardware.tensor_memory import keep_freed_memory
+from bert_recipes.training.hardware.xla import open_xla
 
 _MOST_WORKERS = 8
 
@@ -57,7 +57,7 @@ def cores_per_rank() -> int:
     return max(cores // dist.get_local_world_size(), 1)
 
 
-def _tpu(recipe: Run) -> Hardware:
+def _tpu(recipe: Recipe) -> Hardware:
     if dist.get_world_size() > 1:
         raise UserError("With device=tpu, one process drives all cores. Start it with `python main.py`, or with -n 1.")
     device, runtime, cores = open_xla()
@@ -67,7 +67,7 @@ def _tpu(recipe: Run) -> Hardware:
     return Hardware(device, *_asked_or(recipe, automatic), runtime, cores)
 
 
-def choose_hardware(recipe: Run) -> Hardware:
+def choose_hardware(recipe: Recipe) -> Hardware:
     if recipe.device == "tpu":
         return _tpu(recipe)
     gpus, ranks = 0 if recipe.device == "cpu" else count_gpus("device=cpu"), dist.get_local_world_size()
@@ -85,17 +85,17 @@ def choose_hardware(recipe: Run) -> Hardware:
     return gpu_hardware(recipe, device, "amp_bf16" in precisions_of(device))
 
 
-def _asked_or(recipe: Run, automatic: tuple[str, str]) -> tuple[str, str]:
+def _asked_or(recipe: Recipe, automatic: tuple[str, str]) -> tuple[str, str]:
     return automatic if recipe.precision == "auto" else (recipe.precision, "as asked")
 
 
-def gpu_hardware(recipe: Run, device: torch.device, has_bf16: bool) -> Hardware:
+def gpu_hardware(recipe: Recipe, device: torch.device, has_bf16: bool) -> Hardware:
     if recipe.precision == "amp_bf16" and not has_bf16:
         raise UserError("precision amp_bf16 needs an Ampere or newer GPU. Pass precision=amp_fp16.")
     return Hardware(device, *_asked_or(recipe, automatic_gpu_precision(has_bf16)), precisions=gpu_precisions(has_bf16))
 
 
-def settle_precision(recipe: Run, hardware: Hardware, resumed: Checkpoint | None) -> Hardware:
+def settle_precision(recipe: Recipe, hardware: Hardware, resumed: Checkpoint | None) -> Hardware:
     """Under `auto`, all ranks take one precision, and a resumed run keeps the one that it had."""
     ranks = dist.all_gather_object((hardware.precision, hardware.precisions))
     if without_bf16 := {precision for precision, _ in ranks} - {hardware.precision, "amp_bf16"}:
@@ -112,7 +112,7 @@ def settle_precision(recipe: Run, hardware: Hardware, resumed: Checkpoint | None
     return hardware
 
 
-def prepare_process(recipe: Run, hardware: Hardware) -> None:
+def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # ALiBi's far attention weights underflow into denormal numbers, which many CPUs handle a hundred times slower.
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:

@@ -10,10 +10,10 @@ from typing import Any
 from bert_recipes.config.files import GLUE_TASKS, read_yaml
 from bert_recipes.config.load import interpolate, merge, read_values, to_recipe
 from bert_recipes.config.parsing import all_keys, parse
-from bert_recipes.config.schema import Finetuning, Seed
+from bert_recipes.config.schema import LabelledRecipe, Seed
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.glue.data import data_keys
+from bert_recipes.suites.glue_data import data_keys
 
 _ORIGINAL_NAMES = {"starting_checkpoint_load_path": "load_path", "save_finetune_checkpoint_folder": "save_folder"}
 _PER_JOB = ("seed", "run_name", "task")
@@ -41,12 +41,12 @@ class _Task:
 
 
 @dataclass
-class Job:
+class SuiteRun:
     task: str
     seed: int
     metrics: list[str]
-    recipe: Finetuning
-    after: "Job | None"
+    recipe: LabelledRecipe
+    after: "SuiteRun | None"
     keeps_checkpoints: bool
 
     @property
@@ -58,7 +58,7 @@ class Job:
 class Suite:
     folder: str
     parallel: bool
-    jobs: list[Job]
+    jobs: list[SuiteRun]
 
 
 def _take(kind: Any, values: dict[str, Any], key: str = "") -> Any:
@@ -72,7 +72,7 @@ def _read(name: str, overrides: Sequence[str]) -> tuple[_Own, dict[str, Any]]:
     if not isinstance(values.get("tasks"), dict):
         raise UserError(f"{name} lists no tasks, so it is no GLUE recipe. Try finetuning/glue/mosaic-bert-base.")
     dropped = {task for task, settings in values["tasks"].items() if settings is None and f"tasks.{task}" in overridden}
-    values = interpolate(values, {*all_keys(Finetuning), *all_keys(_Own), *_ORIGINAL_NAMES})
+    values = interpolate(values, {*all_keys(LabelledRecipe), *all_keys(_Own), *_ORIGINAL_NAMES})
     for old, new in _ORIGINAL_NAMES.items():
         if (value := values.pop(old, None)) and (new not in overridden or old in overridden):
             values[new] = value
@@ -87,14 +87,14 @@ def _read(name: str, overrides: Sequence[str]) -> tuple[_Own, dict[str, Any]]:
     return own, values
 
 
-def _checked(values: dict[str, Any], said: set[str]) -> Finetuning:
+def _checked(values: dict[str, Any], said: set[str]) -> LabelledRecipe:
     """Each notice is printed once, and not for every job."""
     with contextlib.redirect_stderr(io.StringIO()) as notices:
         recipe = to_recipe(copy.deepcopy(values))
     for line in (line for line in notices.getvalue().splitlines() if line not in said):
         said.add(line)
         notice(line.removeprefix("notice: "))
-    assert isinstance(recipe, Finetuning)
+    assert isinstance(recipe, LabelledRecipe)
     return recipe
 
 
@@ -105,7 +105,7 @@ def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) ->
     if not (chosen := [task for task in published if task in (only or own.tasks)]):
         raise UserError("No task is left to run. Name one under tasks.")
     defaults = {**read_values("finetuning/classification")[0], "save_interval": "2000ba"}
-    jobs: list[Job] = []
+    jobs: list[SuiteRun] = []
     said: set[str] = set()
     for task in chosen:
         stated = parse(dict[str, Any], own.tasks.get(task, {}), f"tasks.{task}")
@@ -131,5 +131,7 @@ def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) ->
                 "save_folder": f"{shared['save_folder']}/{task}-seed{seed}",
                 "save_num_checkpoints_to_keep": keep or 1,
             }
-            jobs.append(Job(task, seed, row.metrics, _checked({**values, **named, **saving}, said), after, keep != 0))
+            jobs.append(
+                SuiteRun(task, seed, row.metrics, _checked({**values, **named, **saving}, said), after, keep != 0)
+            )
     return Suite(shared["save_folder"], own.parallel, jobs)

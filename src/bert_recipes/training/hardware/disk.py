@@ -6,7 +6,7 @@ from torch import nn
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.durations import Duration
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
@@ -39,7 +39,7 @@ def times_due(interval: Duration, timeline: Timeline) -> int | None:
     return min(after - before + 1, last - first)
 
 
-def checkpoints_at_once(recipe: Run, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
+def checkpoints_at_once(recipe: Recipe, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
     """How many more the local disk must hold, and how to need less. `present` ones will be pruned in their turn."""
     keep = recipe.save_num_checkpoints_to_keep
     if in_store:
@@ -50,7 +50,7 @@ def checkpoints_at_once(recipe: Run, in_store: bool, saves: int | None, present:
     return 2 if saves is None else saves, "Set save_num_checkpoints_to_keep=2, or raise save_interval"
 
 
-def check_room(recipe: Run, folder: RunFolder, timeline: Timeline, size: int, present: int, beside: int) -> None:
+def check_room(recipe: Recipe, folder: RunFolder, timeline: Timeline, size: int, present: int, beside: int) -> None:
     """`beside` is the bytes that the job writes apart from its checkpoints."""
     keep, saves = recipe.save_num_checkpoints_to_keep, times_due(recipe.save_interval, timeline)
     count, fix = checkpoints_at_once(recipe, bool(folder.store), saves, present)

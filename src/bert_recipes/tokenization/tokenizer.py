@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer as Backend
 from tokenizers import processors
 
-from bert_recipes.corpus.tokenizer_files import load_tokenizer, save_tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.plain import parts
+from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
 
 Ids = NDArray[np.integer[Any]]
 

@@ -4,18 +4,18 @@ import dataclasses
 
 from transformers import PretrainedConfig
 
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
 from bert_recipes.model.backends import Workload, verified_backend
-from bert_recipes.training.compiling import compile_and_check
 from bert_recipes.training.encoders import baseline_attention
-from bert_recipes.training.hardware import Hardware
+from bert_recipes.training.hardware.compiling import compile_and_check
+from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.objective import Objective
 
 
-def choose_attention(recipe: Run, hardware: Hardware, config: PretrainedConfig) -> None:
+def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
     """Puts the choice into `config`."""
     if recipe.model.name == "hf_bert":
         backend, reason = baseline_attention(recipe, config)
@@ -37,7 +37,9 @@ def choose_attention(recipe: Run, hardware: Hardware, config: PretrainedConfig) 
     say(f"attention: {backend} ({reason})")
 
 
-def compile_blocks(recipe: Run, hardware: Hardware, objective: Objective, loader: BatchLoader, microbatch: int) -> None:
+def compile_blocks(
+    recipe: Recipe, hardware: Hardware, objective: Objective, loader: BatchLoader, microbatch: int
+) -> None:
     """Comes after the microbatch is settled, since each trial size would be compiled too."""
     wanted = recipe.model.compile
     if wanted is False or recipe.model.name != "mosaic_bert" or (wanted == "auto" and hardware.device.type != "cuda"):

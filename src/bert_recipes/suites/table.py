@@ -6,8 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from bert_recipes.glue.runner import results_of
-from bert_recipes.glue.suite import Job
+from bert_recipes.suites.glue import SuiteRun
+from bert_recipes.suites.runner import results_of
 
 FORMAT_VERSION = 1
 
@@ -16,7 +16,7 @@ def _spread(values: Sequence[float]) -> dict[str, float | None]:
     return {"mean": statistics.mean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
 
 
-def summarise(jobs: Sequence[Job], finished: Sequence[Job]) -> dict[str, Any]:
+def summarise(jobs: Sequence[SuiteRun], finished: Sequence[SuiteRun]) -> dict[str, Any]:
     """In points. A task's score is the mean of its metrics, and an undefined correlation counts as 0."""
     results = {job.name: results_of(job) for job in finished}
     tasks: dict[str, Any] = {}

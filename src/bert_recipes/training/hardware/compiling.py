@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bert_recipes.errors import first_line
 from bert_recipes.model import backends
-from bert_recipes.training.precision import autocast
+from bert_recipes.training.hardware.precision import autocast
 
 _TOLERANCE = 0.15  # Of a tensor's norm. Rounding in bf16 stays below it, and a wrong formula does not.
 _SMALL_BATCH = (150, 70, 33, 3)

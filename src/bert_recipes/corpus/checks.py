@@ -8,10 +8,10 @@ from pathlib import Path
 from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
 from bert_recipes.corpus.routing import DEFAULT_VAL_FRACTION, SMALL_SPLITS, Reading, Selection, parent_of
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.corpus.writers import ShardFormat
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.readers.inputs import Input, Source
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 
 def manifest_to_extend(root: Path, splits: Sequence[str], tokenizer: Tokenizer | None) -> Manifest:

@@ -8,9 +8,9 @@ import torch
 from composer import Callback, Logger, State
 
 from bert_recipes.data.loader import BatchLoader
-from bert_recipes.training.flops import Flops
+from bert_recipes.training.callbacks.stragglers import Split, Stragglers
+from bert_recipes.training.hardware.flops import Flops
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.stragglers import Split, Stragglers
 
 _STEPS_BETWEEN_FULL_COLLECTIONS = 100
 
@@ -73,7 +73,7 @@ class StepTimer(Callback):
         self.values = {
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
-            "mfu": self._flops.of(batch.lengths, batch.masked) / seconds / self._peak,
+            "mfu": self._flops.of(batch.lengths, batch.target_count) / seconds / self._peak,
             "padding_share": 1 - tokens / slots,
             "data_seconds": data,
             "compute_seconds": compute,

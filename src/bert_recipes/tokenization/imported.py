@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.decoding import record_lines
-from bert_recipes.vocabulary.kinds import SPECIAL, Folding, finished
+from bert_recipes.tokenization.kinds import SPECIAL, Folding, finished
 
 _UNIGRAM, _BPE = 1, 2
 _NORMAL, _UNKNOWN, _CONTROL = 1, 2, 3

@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 5.0  # A live rank answers within a fraction of a second.
 _SILENCE = timedelta(minutes=5)
 
 
-class Board:
+class Coordinator:
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._others = rank, range(1, ranks)
         client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_SILENCE)

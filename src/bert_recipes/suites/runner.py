@@ -18,8 +18,8 @@ from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.glue.suite import Job, Suite
 from bert_recipes.runlog import RESULTS
+from bert_recipes.suites.glue import Suite, SuiteRun
 from bert_recipes.supervision.endings import STOP_SIGNALS
 
 _DONE = "job.json"  # In a finished job's folder: what it was run with.
@@ -39,20 +39,20 @@ _INCIDENTAL = (
 Train = Callable[[Sequence[str]], None]
 
 
-def _settings(job: Job, source: str | None) -> dict[str, Any]:
+def _settings(job: SuiteRun, source: str | None) -> dict[str, Any]:
     plain = {name: value for name, value in to_plain(job.recipe).items() if not name.startswith(_INCIDENTAL)}
     return {**flatten(plain), "start": _settings(job.after, source) if job.after else source}
 
 
-def _folder(job: Job) -> RunFolder:
+def _folder(job: SuiteRun) -> RunFolder:
     return RunFolder(str(job.recipe.save_folder))
 
 
-def results_of(job: Job) -> dict[str, Any]:
+def results_of(job: SuiteRun) -> dict[str, Any]:
     return json.loads(_folder(job).read_text(RESULTS))
 
 
-def _is_done(job: Job, settings: dict[str, Any]) -> bool:
+def _is_done(job: SuiteRun, settings: dict[str, Any]) -> bool:
     folder = _folder(job)
     if not (text := folder.read_text(_DONE)) or not folder.read_text(RESULTS):
         return False
@@ -87,17 +87,17 @@ class Runner:
         self._is_parallel = len(self._free) > 1
         # A fork would save each job its imports, but CUDA does not survive one.
         self._context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
-        self._running: dict[Any, tuple[Job, str | None]] = {}
+        self._running: dict[Any, tuple[SuiteRun, str | None]] = {}
         self.signal = 0
-        self.finished: list[Job] = []
-        self.failed: list[Job] = []
+        self.finished: list[SuiteRun] = []
+        self.failed: list[SuiteRun] = []
         starts = {job.recipe.load_path for job in suite.jobs if not job.after}
         identities = {path: open_model(path).identity if path else None for path in starts}
         self._settings = {
             job.name: _settings(job, identities[(job.after or job).recipe.load_path]) for job in suite.jobs
         }
 
-    def _launch(self, job: Job, scratch: Path) -> None:
+    def _launch(self, job: SuiteRun, scratch: Path) -> None:
         slot, recipe = self._free.pop(0), scratch / f"{job.recipe.run_name}.yaml".replace("/", "-")
         recipe.write_text(to_yaml(job.recipe), "utf-8")
         log = _folder(job).local / "log.txt" if self._is_parallel else None

@@ -6,17 +6,17 @@ from transformers import AutoConfig, PretrainedConfig
 
 from bert_recipes.checkpoints.architectures import Head
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Run
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.encoders import build_encoder, encoder_config, follow_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
 
 
-def stated_tokenizer(recipe: Run, start: Start) -> Tokenizer | None:
+def stated_tokenizer(recipe: Recipe, start: Start) -> Tokenizer | None:
     """The one that the weights were trained with, else the recipe's."""
     named = Tokenizer(recipe.tokenizer_name) if recipe.tokenizer_name else None
     checkpoint = start.checkpoint
@@ -35,7 +35,7 @@ def stated_tokenizer(recipe: Run, start: Start) -> Tokenizer | None:
     return named or trained
 
 
-def _base_settings(recipe: Run, start: Start) -> dict[str, Any]:
+def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
     if start.checkpoint and start.checkpoint.model_config:
         return dict(start.checkpoint.model_config)
     if not (name := recipe.model.pretrained_model_name):
@@ -52,7 +52,7 @@ def _base_settings(recipe: Run, start: Start) -> dict[str, Any]:
         ) from None
 
 
-def _keep_trained_architecture(recipe: Run, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
+def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
     """Takes out of `stated` what the weights have already settled, or refuses where the user insists on it."""
     checkpoint = start.checkpoint
     where = checkpoint.path if checkpoint else recipe.model.pretrained_model_name
@@ -73,13 +73,13 @@ def _keep_trained_architecture(recipe: Run, start: Start, base: dict[str, Any], 
         notice(f"{key} is {base[name]} as in the checkpoint, not the recipe's {value}.")
 
 
-def _brings_its_tokenizer(recipe: Run, start: Start, tokenizer: Tokenizer) -> bool:
+def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> bool:
     if start.checkpoint:
         return bool(start.checkpoint.tokenizer_files)
     return recipe.model.use_pretrained and tokenizer.name == recipe.model.pretrained_model_name
 
 
-def model_config(recipe: Run, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
+def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
     model, checkpoint = recipe.model, start.checkpoint
     if checkpoint and checkpoint.model_name != model.name:
         raise UserError(
@@ -130,7 +130,7 @@ def model_config(recipe: Run, start: Start, tokenizer: Tokenizer) -> PretrainedC
     return MosaicBertConfig(**known, real_vocab_size=tokenizer.size)
 
 
-def build_model(recipe: Run, config: PretrainedConfig, head: Head, start: Start, precision: str) -> Any:
+def build_model(recipe: Recipe, config: PretrainedConfig, head: Head, start: Start, precision: str) -> Any:
     """On the CPU, with random or `use_pretrained` weights."""
     if recipe.model.name == "mosaic_bert":
         model = head.mosaic(config)

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, BertTokenizerFast
 
-from bert_recipes.corpus import tokenizer as tokenizer_module
-from bert_recipes.corpus.tokenizer import Tokenizer
+from bert_recipes.corpus.tokenizer_sample import draw
 from bert_recipes.data.masking import Masker
 from bert_recipes.data.words import Words
 from bert_recipes.readers.files import ReadOptions
 from bert_recipes.readers.sources import open_source
-from bert_recipes.vocabulary.sample import draw
+from bert_recipes.tokenization import tokenizer as tokenizer_module
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 KINDS = ["wordpiece", "bpe", "unigram"]
 SENTENCES = [

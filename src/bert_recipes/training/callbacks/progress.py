@@ -13,10 +13,10 @@ from composer.utils import dist
 from bert_recipes.checkpoints.files import disk_errors
 from bert_recipes.console import say
 from bert_recipes.runlog import METRICS
-from bert_recipes.training.callbacks import Due
-from bert_recipes.training.guards import GradientGuard
-from bert_recipes.training.plan import Plan
-from bert_recipes.training.timing import StepTimer
+from bert_recipes.training.callbacks.guards import GradientGuard
+from bert_recipes.training.callbacks.step_setup import Due
+from bert_recipes.training.callbacks.timing import StepTimer
+from bert_recipes.training.setup import Setup
 
 _UNSHOWN = ("step", "samples", "distinct_predictions")
 _ALREADY_REPORTED = ("time/", "loss/train/", "metrics/", "trainer/", "step/")
@@ -48,10 +48,10 @@ def describe_scores(scores: dict[str, Any]) -> str:
 class Reporter(Callback):
     """Comes after the monitors and the timer among the callbacks, so that their values for a step are in."""
 
-    def __init__(self, plan: Plan, console: Due | None, timer: StepTimer, gradient: GradientGuard) -> None:
+    def __init__(self, setup: Setup, console: Due | None, timer: StepTimer, gradient: GradientGuard) -> None:
         self.monitors = MonitorValues()
-        self._timeline, self._console, self._timer, self._gradient = plan.timeline, console, timer, gradient
-        folder, self._restarted = plan.start.folder, plan.start.restarted
+        self._timeline, self._console, self._timer, self._gradient = setup.timeline, console, timer, gradient
+        folder, self._restarted = setup.start.folder, setup.start.restarted
         self._path = folder.local / METRICS if folder and dist.get_global_rank() == 0 else None
         self._since_console: list[dict[str, Any]] = []
         self._first_step_ended = 0.0

@@ -11,13 +11,13 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.architectures import Head
 from bert_recipes.checkpoints.reader import Record
-from bert_recipes.config.schema import Loader, Run
+from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import say
-from bert_recipes.corpus.tokenizer import Tokenizer
 from bert_recipes.data.loader import BatchLoader, Samples
 from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training import components
-from bert_recipes.training.hardware import (
+from bert_recipes.training.hardware.device import (
     Hardware,
     choose_hardware,
     describe_hardware,
@@ -25,8 +25,8 @@ from bert_recipes.training.hardware import (
     prepare_process,
     settle_precision,
 )
-from bert_recipes.training.kernels import choose_attention
-from bert_recipes.training.models import model_config
+from bert_recipes.training.hardware.kernels import choose_attention
+from bert_recipes.training.model_config import model_config
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start, check_optimizer, starting_progress
 from bert_recipes.training.timeline import Timeline
@@ -37,7 +37,7 @@ Feed = tuple[Samples, Loader]
 class Job(ABC):
     """Where pre-training and fine-tuning differ. The methods are called in this order."""
 
-    recipe: Run
+    recipe: Recipe
     head: Head
     scores_loaded_weights = False
     copies_of_weights = 0  # That the disk must hold, beside the checkpoints.
@@ -53,22 +53,22 @@ class Job(ABC):
         """For training and for evaluation. What the data settles about the model goes into `config`."""
 
     @abstractmethod
-    def load(self, plan: "Plan", model: Any) -> None: ...
+    def load(self, setup: "Setup", model: Any) -> None: ...
 
     @abstractmethod
-    def objective(self, plan: "Plan", model: Any) -> Objective: ...
+    def objective(self, setup: "Setup", model: Any) -> Objective: ...
 
-    def callbacks(self, plan: "Plan", record: Record) -> list[Callback]:
+    def callbacks(self, setup: "Setup", record: Record) -> list[Callback]:
         return []
 
-    def conclude(self, plan: "Plan") -> None:  # noqa: B027
+    def conclude(self, setup: "Setup") -> None:  # noqa: B027
         """On rank 0, after the last step. Also where an earlier attempt has taken that step."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     job: Job
-    recipe: Run
+    recipe: Recipe
     hardware: Hardware
     start: Start
     tokenizer: Tokenizer
@@ -78,7 +78,7 @@ class Plan:
     timeline: Timeline
 
 
-def make_plan(job: Job, once_ranks_meet: Callable[[], None] = lambda: None) -> Plan:
+def make_setup(job: Job, once_ranks_meet: Callable[[], None] = lambda: None) -> Setup:
     recipe = job.recipe
     hardware = choose_hardware(recipe)
     prepare_process(recipe, hardware)
@@ -91,7 +91,7 @@ def make_plan(job: Job, once_ranks_meet: Callable[[], None] = lambda: None) -> P
     return with_data(job, hardware, start, tokenizer, config, job.data(start, tokenizer, config))
 
 
-def check_machine(recipe: Run, start: Start) -> None:
+def check_machine(recipe: Recipe, start: Start) -> None:
     components.check_loggers(recipe)
     if start.folder:
         start.folder.check_writable()
@@ -115,17 +115,17 @@ def with_data(
     tokenizer: Tokenizer,
     config: PretrainedConfig,
     feeds: tuple[Feed, Feed | None],
-) -> Plan:
+) -> Setup:
     recipe = job.recipe
     train_loader = _loader(recipe, feeds[0], hardware, training=True)
     eval_loader = _loader(recipe, feeds[1], hardware, training=False) if feeds[1] else None
     progress = starting_progress(recipe, start, train_loader.dataset.fingerprint)
     timeline = Timeline(recipe, train_loader.batching, train_loader.dataset.max_seq_len, progress)
     train_loader.step, train_loader.cursor = progress.step, timeline.at(progress.step).cursor
-    return Plan(job, recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline)
+    return Setup(job, recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline)
 
 
-def _loader(recipe: Run, feed: Feed, hardware: Hardware, training: bool) -> BatchLoader:
+def _loader(recipe: Recipe, feed: Feed, hardware: Hardware, training: bool) -> BatchLoader:
     return BatchLoader(
         *feed,
         global_batch_size=(not training and recipe.global_eval_batch_size) or recipe.global_train_batch_size,

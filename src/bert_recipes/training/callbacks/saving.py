@@ -19,8 +19,8 @@ from bert_recipes.checkpoints.reader import Record
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
-from bert_recipes.training.callbacks import Due
-from bert_recipes.training.health import Health
+from bert_recipes.training.callbacks.health import Health
+from bert_recipes.training.callbacks.step_setup import Due
 from bert_recipes.training.timeline import Timeline
 
 _LONGEST_UPDATE_SECONDS = 10  # It is longer only when a rank has died in it.
@@ -128,7 +128,7 @@ class Saver(Callback):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         with self._turn:
-            self.folder.secure(METRICS)
+            self.folder.persist(METRICS)
 
     def _prune_for_the_last_time(self) -> None:
         in_doubt = self.health.bad_steps or self.health.high_steps

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.vocabulary.kinds import SPECIAL, Folding, finished
+from bert_recipes.tokenization.kinds import SPECIAL, Folding, finished
 
 _COVERAGE = 0.9995
 _LONGEST_WORD = 100  # For WordPiece. Thai has longer runs between spaces, which are cut and not made unknown.

@@ -14,8 +14,8 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import Stopped
 from bert_recipes.supervision.watch import Watch
-from bert_recipes.training.health import BAD_STEPS_ALLOWED, HIGH_STEPS_BEFORE_WARNING, Health
-from bert_recipes.training.saving import Saver
+from bert_recipes.training.callbacks.health import BAD_STEPS_ALLOWED, HIGH_STEPS_BEFORE_WARNING, Health
+from bert_recipes.training.callbacks.saving import Saver
 
 
 class GradientGuard(Callback):

@@ -1,1 +1,0 @@
-"""The GLUE benchmark, as a set of ordinary fine-tuning runs."""

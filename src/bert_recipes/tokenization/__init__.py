@@ -1,0 +1,1 @@
+"""The tokenizer, its files, its training and its import."""

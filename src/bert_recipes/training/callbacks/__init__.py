@@ -1,0 +1,1 @@
+"""What happens around each step. `order.py` puts the callbacks in order."""

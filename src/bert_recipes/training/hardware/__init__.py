@@ -1,0 +1,1 @@
+"""The device, its precision, memory and kernels, and the disk."""

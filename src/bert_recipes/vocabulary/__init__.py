@@ -1,1 +1,0 @@
-"""Making a tokenizer: training one on a sample of text, or importing a vocabulary."""
