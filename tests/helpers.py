@@ -17,10 +17,15 @@ from streaming import LocalDataset
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from bert_recipes.checkpoints.versions import IS_VERSION_5
 from bert_recipes.cli import convert as convert_command
 from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
+from bert_recipes.encoders.heads import HEADS
+from bert_recipes.encoders.huggingface import HuggingFaceEncoder
+from bert_recipes.encoders.mosaic import MosaicEncoder
+from bert_recipes.encoders.versions import IS_VERSION_5
+from bert_recipes.model import MosaicBertForMaskedLM
+from bert_recipes.tasks.mlm import MaskedLMObjective
 
 locked_only = pytest.mark.skipif(IS_VERSION_5, reason="transformers 5 lacks it, and test_stacks.py tests the refusal")
 ROOT = Path(__file__).resolve().parents[1]
@@ -74,6 +79,11 @@ def stored(folder, column):
 def train(*overrides, recipe="test/main", microbatch=4096):
     """A whole batch at a time is what `auto` would settle on, and finding that is half of a tiny run."""
     run_rank([str(argument) for argument in (recipe, f"device_train_microbatch_size={microbatch}", *overrides)])
+
+
+def masked_lm(model):
+    kind = MosaicEncoder if isinstance(model, MosaicBertForMaskedLM) else HuggingFaceEncoder
+    return MaskedLMObjective(kind(model, HEADS["fill-mask"]))
 
 
 def refusal(capsys, command, *arguments, **keywords):

@@ -15,10 +15,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from bert_recipes.cli.train import run_rank
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.training.callbacks.step_setup import StepSetup
-from bert_recipes.training.objective import MaskedLM
+from bert_recipes.training.composer_model import ObjectiveModel
 
+PRELOADED = ("extend", "tasks.catalog", "data.dataset", "labelled.load", "training.run", "cli.train")
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["bert_recipes.jobs", "bert_recipes.training.run", "bert_recipes.cli.train", "pytest"])
+CONTEXT.set_forkserver_preload([*(f"bert_recipes.{name}" for name in PRELOADED), "pytest"])
 
 
 def free_port():
@@ -56,7 +57,7 @@ class Fault:
                 time.sleep(0.3)
 
     def install(self, patch=setattr):
-        begin, evaluate, calls = StepSetup.batch_start, MaskedLM.eval_forward, []
+        begin, evaluate, calls = StepSetup.batch_start, ObjectiveModel.eval_forward, []
 
         def batch_start(setup, state, logger):
             begin(setup, state, logger)
@@ -76,7 +77,7 @@ class Fault:
 
         patch(MaskedDataset, "batch", batch)
         patch(StepSetup, "batch_start", batch_start)
-        patch(MaskedLM, "eval_forward", eval_forward)
+        patch(ObjectiveModel, "eval_forward", eval_forward)
 
 
 class CountEvents(Fault):

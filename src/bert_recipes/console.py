@@ -1,9 +1,14 @@
 """Lines for the user, printed once per machine however many ranks run on it."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TextIO
+
+_held: ContextVar[list[str] | None] = ContextVar("held_notices", default=None)
 
 
 def is_local_leader() -> bool:
@@ -25,12 +30,25 @@ def say(message: str) -> None:
 
 
 def notice(message: str) -> None:
-    """Something is not taken as written, or may not be what the user meant."""
-    if is_local_leader():
+    """Tells the user that something is not taken as written, or may not be what they meant."""
+    if (held := _held.get()) is not None:
+        held.append(message)
+    elif is_local_leader():
         print_line(f"notice: {message}", sys.stderr)
 
 
+@contextlib.contextmanager
+def held_notices() -> Iterator[list[str]]:
+    """Within this, notices go into the list that it yields, and are not printed."""
+    held: list[str] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
+
+
 def amount(size: int) -> str:
-    """Bytes, in the decimal units that disks are sold in."""
+    """Returns a number of bytes in the decimal units that disks are sold in."""
     power = min((len(str(size)) - 1) // 3, 4)
     return f"{size / 1000**power:,.1f} {' kMGT'[power]}B" if power else f"{size} bytes"

@@ -4,13 +4,33 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
-SYNCED = "BERT_RECIPES_SYNCED_FOLDER"  # Set where SageMaker uploads each file of the run's folder as it appears.
+
+class Mirror(Protocol):
+    """A service that copies each file of a run's folder elsewhere as it appears, and back at a restart."""
+
+    ignored_suffix: str  # It leaves out files whose names end in this.
+
+    def may_lack(self, path: Path) -> bool:
+        """Returns whether it may not have copied the file yet."""
+
+
+_mirror: Mirror | None = None
+
+
+def set_mirror(mirror: Mirror | None) -> None:
+    """Tells this process that its files are being copied."""
+    global _mirror
+    _mirror = mirror
+
+
+def current_mirror() -> Mirror | None:
+    return _mirror
 
 
 def temporary_for(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{'sagemaker-ignore' if SYNCED in os.environ else 'tmp'}")
+    return path.with_name(f".{path.name}.{_mirror.ignored_suffix if _mirror else 'tmp'}")
 
 
 def flush_to_disk(path: Path) -> None:

@@ -10,7 +10,7 @@ RESULTS = "results.json"
 
 
 def parse_log(text: str) -> list[dict[str, Any]]:
-    """Without a line that a kill has cut short."""
+    """Parses metrics.jsonl, skipping a last line that was cut off by a kill."""
     lines = []
     for line in text.splitlines():
         with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -20,11 +20,17 @@ def parse_log(text: str) -> list[dict[str, Any]]:
 
 
 def lines_up_to(text: str, step: int) -> list[dict[str, Any]]:
-    """Without the steps that a restart will take again."""
+    """Returns the log's lines, without those of the later steps that a restart will take again."""
     return [line for line in parse_log(text) if line["step"] <= step]
 
 
 def last_evaluation(text: str, step: int) -> dict[str, Any]:
-    """The step and the scores of the last one up to `step`. Empty if there is none."""
+    """Returns the step and the scores of the last evaluation up to `step`. It is empty if there is none."""
     found = [line for line in lines_up_to(text, step) if "eval_loss" in line]
-    return {name.removeprefix("eval_"): value for name, value in found[-1].items()} if found else {}
+    last = found[-1] if found else {}
+    return {name.removeprefix("eval_"): last[name] for name in last if name == "step" or name.startswith("eval_")}
+
+
+def last_loss(text: str, step: int) -> float | None:
+    """Returns the training loss of the last step up to `step`, if the log has one."""
+    return next((line["loss"] for line in reversed(lines_up_to(text, step)) if "loss" in line), None)

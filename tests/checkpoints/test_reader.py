@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, BertConfig
 
-from bert_recipes.checkpoints.sources import restore
+from bert_recipes.encoders.loading import restore
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 
 

@@ -7,8 +7,8 @@ import pytest
 from helpers import assert_same_weights, command, make_tokenizer, refusal, train
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.checkpoints.versions import IS_VERSION_5
 from bert_recipes.data.inputs import encode_texts
+from bert_recipes.encoders.versions import IS_VERSION_5
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 latest_only = pytest.mark.skipif(not IS_VERSION_5, reason="only transformers 5 lacks it")

@@ -3,7 +3,7 @@ import json
 import pytest
 from curves import record
 
-from bert_recipes.checkpoints.versions import IS_VERSION_5
+from bert_recipes.encoders.versions import IS_VERSION_5
 
 
 @pytest.mark.skipif(IS_VERSION_5, reason="transformers 5 draws other initial weights")

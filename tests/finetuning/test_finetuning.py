@@ -28,8 +28,9 @@ from ranks import finish_on_ranks
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel
 
-from bert_recipes.checkpoints.sources import open_model, restore
-from bert_recipes.finetuning.results import Results
+from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.encoders.loading import restore
+from bert_recipes.training.callbacks.results import Results
 
 RUN = Path("runs/classification")
 

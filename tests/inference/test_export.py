@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
 from transformers.dynamic_module_utils import get_imports
 
-from bert_recipes.checkpoints.sources import restore
-from bert_recipes.inference import export
+from bert_recipes.encoders import remote_code
+from bert_recipes.encoders.loading import restore
 
 REFERENCE = ROOT / "tests/model/reference"
 
@@ -47,7 +47,7 @@ def test_a_published_folder_exports_with_the_originals_logits(capsys):
 
 
 def test_the_joined_code_needs_only_torch_and_defines_each_name_once():
-    for name, text in export.model_code().items():
+    for name, text in remote_code.model_code().items():
         Path(name).write_text(text)
         assert {*get_imports(name)} - sys.stdlib_module_names <= {"torch", "transformers"}
         nodes = [node.targets[0] if isinstance(node, ast.Assign) else node for node in ast.parse(text).body]
@@ -83,8 +83,8 @@ def test_the_card_has_the_runs_recipe_and_metrics(trained):
     [("F.gelu(gate), value", "F.relu(gate), value", "outputs differ"), ("self.layernorm", "self.norm", "missing keys")],
 )
 def test_an_export_that_fails_its_check_leaves_nothing(trained, capsys, monkeypatch, old, new, message):
-    broken = {name: text.replace(old, new) for name, text in export.model_code().items()}
-    monkeypatch.setattr(export, "model_code", lambda: broken)
+    broken = {name: text.replace(old, new) for name, text in remote_code.model_code().items()}
+    monkeypatch.setattr(remote_code, "model_code", lambda: broken)
     assert message in refusal(capsys, command, "export", trained / "pretrained", "out")
     assert not Path("out").exists()
 

@@ -15,10 +15,11 @@ import torch
 import uvicorn
 from helpers import command, predictions, refusal, started
 
-from bert_recipes.checkpoints.sources import restore
 from bert_recipes.cli.container import enter
-from bert_recipes.inference.predictor import Predictor
+from bert_recipes.encoders.loading import restore
 from bert_recipes.inference.server import Limits, build_app
+from bert_recipes.tasks.mlm import MaskFiller
+from bert_recipes.tasks.tagging import Tagger
 
 LINES = {"content-type": "application/jsonlines"}
 
@@ -59,7 +60,7 @@ def test_the_containers_server_answers_as_predict_does_under_load(trained, capsy
 
 
 def test_it_pings_while_busy_and_refuses_past_its_queue(trained):
-    predictor, busy, done = Predictor(restore(str(trained / "tagger"))), threading.Event(), threading.Event()
+    predictor, busy, done = Tagger(restore(str(trained / "tagger"))), threading.Event(), threading.Event()
     predictor._model.register_forward_pre_hook(lambda *_: busy.set() or (done.wait(60) and None))
     with serving(predictor, waiting=1) as client, ThreadPoolExecutor(1) as pool:
         slow = pool.submit(client.post, "/invocations", json={"inputs": ["w3", ""]})
@@ -71,7 +72,7 @@ def test_it_pings_while_busy_and_refuses_past_its_queue(trained):
 
 
 def test_bad_input_gets_a_4xx_with_the_reason(trained):
-    with serving(Predictor(restore(str(trained / "pretrained")), longest=16)) as client:
+    with serving(MaskFiller(restore(str(trained / "pretrained")), longest=16)) as client:
         for body, status, reason in (
             (b"{", 400, "not JSON"),
             (b"\xff\xfe\xfd", 400, "not JSON"),
@@ -98,7 +99,7 @@ def test_bad_input_gets_a_4xx_with_the_reason(trained):
 def test_each_json_line_is_answered_as_it_would_be_alone(trained):
     bodies = [{"inputs": "w1 [MASK]"}, {"inputs": ["[MASK] w7"]}, {"inputs": "[MASK]", "parameters": {"top_k": 2}}]
     lines = [json.dumps(body) for body in bodies]
-    with serving(Predictor(restore(str(trained / "pretrained")), batch_size=1)) as client:
+    with serving(MaskFiller(restore(str(trained / "pretrained")), batch_size=1)) as client:
         alone = [client.post("/invocations", json=body).text for body in bodies]
         response = client.post("/invocations", content="\r\n".join(lines) + "\n", headers=LINES)
         assert response.text == "".join(f"{answer}\n" for answer in alone)

@@ -15,6 +15,7 @@ from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.spans import spans
+from bert_recipes.tasks.catalog import build_task
 
 ROWS = [
     ('a "fine" film, truly', "pos"),
@@ -28,8 +29,9 @@ SHARED = ROOT.parent / "shared/data/labelled"
 def read(name, *overrides, evaluation=None, recipe="classification"):
     files = [f"train_file={name}", f"eval_file={evaluation or name}"] if name else []
     recipe = load_recipe(recipe, ["load_path=x", *files, *overrides])
-    sheets = load_sheets(recipe)
-    return sheets, number_labels(recipe, sheets)
+    tagging = build_task(recipe).labels_each_word
+    sheets = load_sheets(recipe, tagging)
+    return sheets, number_labels(recipe, sheets, tagging=tagging)
 
 
 def table(name, *overrides, **options):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import BertConfig, BertForMaskedLM
 
+from bert_recipes.encoders.precision import adapt_to_cpu_bf16
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, ops
 from bert_recipes.model.backends import relative_error
-from bert_recipes.training.hardware.precision import adapt_to_cpu_bf16
 
 pytestmark = pytest.mark.usefixtures("either_bf16")
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

@@ -7,7 +7,8 @@ from helpers import assert_same_run, metrics, state, train
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.order import Batching
-from bert_recipes.training.components import build_optimizer
+from bert_recipes.training.components.optimizer import build_optimizer
+from bert_recipes.training.components.schedule import Schedule
 from bert_recipes.training.timeline import Progress, Timeline
 
 
@@ -78,8 +79,8 @@ def test_biases_and_norms_can_be_spared_from_decay(name):
 def test_schedules(settings, shares):
     scheduler = [f"scheduler.{setting}" for setting in f"t_warmup=20ba alpha_f=0 {settings}".split()]
     recipe = load_recipe("test/main", ["max_duration=100ba", "optimizer.lr=1", *scheduler])
-    timeline = Timeline(recipe, Batching(80, 8, True), 128, Progress())
-    assert {done: timeline.learning_rate(done + 1) for done in shares} == pytest.approx(shares)
+    schedule = Schedule(recipe, Timeline(recipe, Batching(80, 8, True), 128, Progress()))
+    assert {done: schedule.learning_rate(done + 1) for done in shares} == pytest.approx(shares)
 
 
 def test_a_batch_of_65536_is_one_step_of_bounded_microbatches(data, capsys):

@@ -22,12 +22,12 @@ import torch
 from starlette.testclient import TestClient
 
 from bert_recipes import model
-from bert_recipes.checkpoints.sources import restore
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
-from bert_recipes.inference.predictor import Predictor
+from bert_recipes.encoders.loading import restore
 from bert_recipes.inference.server import Limits, build_app
+from bert_recipes.tasks.catalog import predictor_for
 
 COMMANDS = "tokenizer convert merge plan train report glue export predict serve sagemaker benchmark".split()  # noqa: SIM905
 CLASSES = ["Config", "Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
@@ -123,7 +123,8 @@ def json_keys():
     suite = ["load_path=export", "data_local=glue", "device=cpu", "max_duration=1ba", "tasks.sst2.seeds=[19]"]
     suite += ["save_finetune_checkpoint_folder=suite", "parallel=false", "device_train_microbatch_size=8"]
     helpers.command("glue", "mosaic-bert-base", *suite, "--tasks", "sst2")
-    client = TestClient(build_app(Predictor(restore("export"), None, "cpu", 8, None), Limits(2000, 3, 8)))
+    model = restore("export")
+    client = TestClient(build_app(predictor_for(model)(model, "cpu", 8), Limits(2000, 3, 8)))
     steps = [
         helpers.untimed(line) | {key: 0 for key in line if "late_" not in key} for line in helpers.metrics("stopped")
     ]

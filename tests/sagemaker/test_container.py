@@ -30,6 +30,7 @@ from safetensors.torch import load_file
 
 from bert_recipes.console import amount
 from bert_recipes.sagemaker.contract import recipe_and_overrides
+from bert_recipes.sagemaker.sync import CheckpointSync
 
 ENTRY = json.loads((ROOT / "Dockerfile").read_text().partition("ENTRYPOINT")[2])
 HOSTS = ["127.0.0.1", "localhost"]
@@ -119,7 +120,7 @@ def test_one_host_trains_a_baseline_from_a_read_only_channel_and_resumes(corpus,
 def in_this_process(monkeypatch):
     """The entry point sets handlers and variables for good."""
     monkeypatch.setenv("BERT_RECIPES_ML_ROOT", "ml")
-    monkeypatch.setenv("BERT_RECIPES_SYNCED_FOLDER", "1")
+    monkeypatch.setattr("bert_recipes.durable._mirror", None)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     yield lambda: command("sagemaker", "train")
     for number, handler in handlers.items():
@@ -199,7 +200,7 @@ def test_values_name_files_in_channels_and_a_spare_channel_is_told_of(trained, c
 
 @pytest.mark.parametrize(("markers", "kept"), [({}, [1, 5]), ({1: "uploaded", 2: "uploaded", 3: "uploading"}, [2, 5])])
 def test_the_last_checkpoint_that_has_reached_s3_is_not_pruned(data, monkeypatch, markers, kept):
-    monkeypatch.setenv("BERT_RECIPES_SYNCED_FOLDER", "1")
+    monkeypatch.setattr("bert_recipes.durable._mirror", CheckpointSync())
     Path("runs/test").mkdir(parents=True)
     for step, marker in markers.items():
         Path(f"runs/test/ep0-ba{step}-rank0.pt.sagemaker-{marker}").touch()

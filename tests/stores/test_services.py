@@ -17,7 +17,8 @@ from werkzeug import Response
 
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.config.load import load_recipe
-from bert_recipes.data.dataset import MaskedDataset, Request
+from bert_recipes.data.batch import Request
+from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.data.downloads import remedy
 from bert_recipes.errors import UserError
 from bert_recipes.stores.outages import is_outage

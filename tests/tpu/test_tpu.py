@@ -7,7 +7,7 @@ import torch
 from helpers import NO_DROPOUT, assert_same_weights, convert, make_documents, metrics, state, train, write_lines
 from torch_xla import _XLAC
 
-from bert_recipes.training.hardware.xla import StaticMaskedLM, open_xla
+from bert_recipes.training.hardware.xla import FixedGrid, open_xla
 
 open_xla()  # Before any backward pass, as in a real run: autograd counts the devices only once.
 ALBERT = ["model.name=hf_bert", "model.model_type=albert", "model.model_config.embedding_size=16"]
@@ -33,13 +33,13 @@ def test_it_follows_the_cpu_stops_compiling_and_resumes(corpus, model, capsys):
 def test_rows_are_spread_over_the_cores_and_dropout_resumes(tokenizer_dir, monkeypatch):
     text = write_lines(Path("a.txt"), make_documents(200, longest=20))
     convert(text, "packed", "--tokenizer", tokenizer_dir, "--max_seq_len", 64, "--pack", "--val_fraction", 0.2)
-    layouts, spread = set(), StaticMaskedLM._spread
+    layouts, spread = set(), FixedGrid._spread
 
     def watched(self, array):
         layouts.add(_XLAC._get_xla_sharding_spec(tensor := spread(self, array)))
         return tensor
 
-    monkeypatch.setattr(StaticMaskedLM, "_spread", watched)
+    monkeypatch.setattr(FixedGrid, "_spread", watched)
     run = ["data_local=packed", "max_seq_len=64", "max_duration=4ba", "device=tpu", "whole_word_masking=true"]
     for overrides in (["save_folder=whole"], ["stop_at=2ba"], []):
         train(*run, *overrides, microbatch="auto")

@@ -10,7 +10,7 @@ from ranks import Fault
 
 from bert_recipes.training.callbacks.health import Health
 from bert_recipes.training.callbacks.step_setup import StepSetup
-from bert_recipes.training.objective import MaskedLM
+from bert_recipes.training.composer_model import ObjectiveModel
 
 RUN = Path("runs/test")
 OFTEN = ["save_interval=2ba", "save_num_checkpoints_to_keep=1", "eval_loader=null"]
@@ -27,7 +27,7 @@ def distort(monkeypatch):
             "batch_start",
             lambda s, state, log: (steps.append(state.timestamp.batch + 1), begin(s, state, log)),
         )
-        monkeypatch.setattr(MaskedLM, "loss", lambda model, loss, batch: change(int(steps[-1]), loss))
+        monkeypatch.setattr(ObjectiveModel, "loss", lambda model, loss, batch: change(int(steps[-1]), loss))
 
     return install
 

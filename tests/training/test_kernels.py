@@ -5,17 +5,16 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import NO_DROPOUT, metrics, refusal, state, train
+from helpers import NO_DROPOUT, masked_lm, metrics, refusal, state, train
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.data.masking import Batch
+from bert_recipes.data.batch import Batch
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, modeling
+from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.hardware import kernels
 from bert_recipes.training.hardware.device import Hardware
-from bert_recipes.training.objective import MaskedLM
-from bert_recipes.training.pretraining import PreTraining
 from bert_recipes.training.setup import make_setup
 
 
@@ -32,7 +31,7 @@ def tiny(backend):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
     config = MosaicBertConfig.for_vocabulary(100, **sizes, hidden_dropout_prob=0.0, attention_backend=backend)
-    return MaskedLM(MosaicBertForMaskedLM(config), 0)
+    return masked_lm(MosaicBertForMaskedLM(config))
 
 
 def random_batch(seed):
@@ -46,7 +45,7 @@ def random_batch(seed):
 @pytest.mark.usefixtures("flex_on_cpu")
 def test_compiled_blocks_have_no_graph_break_are_compiled_once_and_give_the_same_gradients(graphs, backend):
     plain, compiled, counts = tiny("sdpa"), tiny(backend), []
-    compiled.model._compile_blocks(True)  # With `fullgraph`, a graph break is an error.
+    compiled.encoder.set_compiled(True)  # With `fullgraph`, a graph break is an error.
     for seed in range(16):
         results = [
             (loss := m(random_batch(seed)), *torch.autograd.grad(loss, m.parameters())) for m in (plain, compiled)
@@ -104,7 +103,7 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, c
     assert symptom in refusal(capsys, train, *data, "model.compile=true")
     recipe = load_recipe("test/main", [*data, "model.compile=auto"])
     objective, as_if_gpu = tiny("sdpa"), Hardware(torch.device("cuda"), "fp32", "")
-    kernels.compile_blocks(recipe, as_if_gpu, objective, make_setup(PreTraining(recipe)).train_loader, 4)
+    kernels.compile_blocks(recipe, as_if_gpu, objective, make_setup(build_task(recipe)).train_loader, 4)
     assert symptom in capsys.readouterr().err
     assert objective(random_batch(0)).isfinite()
 
@@ -115,4 +114,4 @@ def test_a_graph_that_is_wrong_only_at_one_size_is_found(monkeypatch, is_wrong):
         return (without_attention if is_wrong(len(x)) else modeling._tail)(block, x, context, rate)
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
-    assert "other gradients" in kernels.compile_and_check(tiny("sdpa").model, torch.float32, [100] * 9)
+    assert "other gradients" in kernels.compile_and_check(tiny("sdpa").encoder, torch.float32, [100] * 9)

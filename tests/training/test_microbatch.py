@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import refusal, train, write_lines
+from helpers import masked_lm, refusal, train, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import BertConfig, BertForMaskedLM
@@ -10,8 +10,8 @@ from transformers import BertConfig, BertForMaskedLM
 from bert_recipes.data.masking import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.training.hardware import memory, microbatch
+from bert_recipes.training.hardware.microbatch import trial_step
 from bert_recipes.training.hardware.tensor_memory import PeakTracker, on_fake_tensors
-from bert_recipes.training.objective import MaskedLM, trial_step
 
 MIB = 2**20
 
@@ -49,7 +49,7 @@ def test_fake_tensors_count_what_real_ones_do(kind):
         if kind == "mosaic_bert"
         else BertForMaskedLM(BertConfig(**sizes))
     )
-    objective, batch = MaskedLM(model, 0), worst_case(6, 64, 0.3, 4)
+    objective, batch = masked_lm(model), worst_case(6, 64, 0.3, 4)
     generator = torch.get_rng_state()
     estimate = on_fake_tensors(lambda: trial_step(objective, "fp32", batch)).peak
     assert torch.equal(torch.get_rng_state(), generator)

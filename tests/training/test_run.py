@@ -23,10 +23,10 @@ from helpers import (
     train,
     write_lines,
 )
-from transformers import BertConfig, BertForMaskedLM
+from transformers import BertConfig, BertForObjectiveModel
 
 from bert_recipes.training import trainer
-from bert_recipes.training.objective import MaskedLM
+from bert_recipes.training.composer_model import ObjectiveModel
 
 BOTH_MODELS = pytest.mark.parametrize("model", ["model.name=mosaic_bert", "model.name=hf_bert"])
 
@@ -65,8 +65,8 @@ def test_the_gradient_and_the_evaluation_do_not_depend_on_the_microbatch(data, m
 
 
 def test_evaluation_is_microbatched(data, monkeypatch):
-    rows, forward = [], MaskedLM.eval_forward
-    monkeypatch.setattr(MaskedLM, "eval_forward", lambda m, b: rows.append(len(b.lengths)) or forward(m, b))
+    rows, forward = [], ObjectiveModel.eval_forward
+    monkeypatch.setattr(ObjectiveModel, "eval_forward", lambda m, b: rows.append(len(b.lengths)) or forward(m, b))
     train(*data, "max_duration=1ba", "device_eval_batch_size=3")
     assert rows == [3, 3, 2, 3, 2]
 
@@ -121,7 +121,7 @@ def test_durations_in_each_unit(data, overrides, steps):
 
 def test_use_pretrained_starts_from_that_model_and_its_tokenizer(data, capsys):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    pretrained = BertForMaskedLM(BertConfig(vocab_size=100, **sizes))
+    pretrained = BertForObjectiveModel(BertConfig(vocab_size=100, **sizes))
     pretrained.save_pretrained("hub")
     make_tokenizer("hub")
     start = [*data, "model.name=hf_bert", "model.use_pretrained=true", "model.pretrained_model_name=hub"]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import NO_DROPOUT, metrics, train
+from helpers import NO_DROPOUT, masked_lm, metrics, train
 from ranks import CountEvents, Fault, finish_on_ranks
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import BertConfig, BertForMaskedLM
@@ -15,7 +15,6 @@ from bert_recipes.training.callbacks import stragglers
 from bert_recipes.training.callbacks.stragglers import Split, Stragglers
 from bert_recipes.training.hardware.flops import count_flops
 from bert_recipes.training.hardware.gpus import by_device_name
-from bert_recipes.training.objective import MaskedLM
 
 RUN = Path("runs/test")
 
@@ -74,13 +73,13 @@ def test_ranks_compare_times_only_at_a_spike_and_name_its_cause(monkeypatch, spl
 
 def test_counted_flops_are_those_of_the_formula_and_of_a_real_step():
     case, batch = Case(2, 64, 32, 3), worst_case(3, 32, 0.3, 4)
-    flops = count_flops(MaskedLM(MosaicBertForMaskedLM(MosaicBertConfig(30522, **case.sizes)), 0))
+    flops = count_flops(masked_lm(MosaicBertForMaskedLM(MosaicBertConfig(30522, **case.sizes))).eval())
     grid = {"attention_mask": torch.ones(3, 32, dtype=torch.long), "labels": torch.from_numpy(batch.labels)}
     assert flops.of(batch.lengths, batch.target_count) == pytest.approx(useful_flops(case, grid))
-    stock = MaskedLM(BertForMaskedLM(BertConfig(vocab_size=500, **case.sizes)), 0)
+    stock = masked_lm(BertForMaskedLM(BertConfig(vocab_size=500, **case.sizes)))
     with FlopCounterMode(display=False) as counter:
         stock(batch).backward()
-    assert count_flops(stock).of(batch.lengths, batch.target_count) == pytest.approx(counter.get_total_flops())
+    assert count_flops(stock.eval()).of(batch.lengths, batch.target_count) == pytest.approx(counter.get_total_flops())
 
 
 @pytest.mark.parametrize(

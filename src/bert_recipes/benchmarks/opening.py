@@ -15,8 +15,8 @@ from streaming import MDSWriter
 from bert_recipes.benchmarks.report import Row, spread
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.schema import PretrainingRecipe
+from bert_recipes.tasks.catalog import build_task
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.training.pretraining import PreTraining
 from bert_recipes.training.setup import make_setup
 
 # C4 at 128 tokens has 1.56 billion samples, in shards of 64 MiB.
@@ -47,7 +47,7 @@ def _peak_mb() -> float:
 
 def _open(recipe: PretrainingRecipe, step: int) -> dict[str, float]:
     start, before = time.perf_counter(), _peak_mb()
-    setup = make_setup(PreTraining(recipe))
+    setup = make_setup(build_task(recipe))
     opened = {"seconds_to_open": time.perf_counter() - start, "mb_to_open": _peak_mb() - before}
     setup.train_loader.step, setup.train_loader.cursor = step, setup.timeline.at(step).cursor
     next(iter(setup.train_loader))

@@ -16,11 +16,11 @@ from bert_recipes.corpus.convert import Conversion, convert
 from bert_recipes.corpus.writers import ShardFormat
 from bert_recipes.readers.files import ReadOptions
 from bert_recipes.readers.sources import open_source
+from bert_recipes.tasks.catalog import build_task
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.timing import StepTimer
-from bert_recipes.training.components import build_optimizer
-from bert_recipes.training.pretraining import PreTraining
+from bert_recipes.training.components.optimizer import build_optimizer
 from bert_recipes.training.setup import make_setup
 from bert_recipes.training.trainer import build_trainer
 
@@ -34,7 +34,7 @@ class _BareTwin(Callback):
     """After each of the Trainer's steps, takes the same step bare on a copy. All the time between is the Trainer's."""
 
     def __init__(self, recipe: PretrainingRecipe, state: State) -> None:
-        self._objective = copy.deepcopy(state.model)
+        self._objective = copy.deepcopy(state.model.objective)
         self._optimizer = build_optimizer(recipe, self._objective)
         self.speeds: dict[str, list[float]] = {"trainer": [], "bare": []}
         self.bare_seconds: dict[int, float] = {}
@@ -72,7 +72,7 @@ def trainer_overrides(rounds: int, folder: str) -> list[str]:
 
 
 def measure_trainer(recipe: PretrainingRecipe) -> list[Row]:
-    trainer = build_trainer(make_setup(PreTraining(recipe)))
+    trainer = build_trainer(make_setup(build_task(recipe))).trainer
     twin = _BareTwin(recipe, trainer.state)
     diagnosis: defaultdict[int, float] = defaultdict(float)
     for callback in trainer.state.callbacks:
@@ -91,7 +91,7 @@ def measure_trainer(recipe: PretrainingRecipe) -> list[Row]:
 
 
 def measure_loader(recipe: PretrainingRecipe, rounds: int) -> list[Row]:
-    setup = make_setup(PreTraining(recipe))
+    setup = make_setup(build_task(recipe))
     batches = itertools.chain.from_iterable(itertools.repeat(setup.train_loader))
     next(batches)
     speeds = []
@@ -108,7 +108,7 @@ def measure_resume(recipe: PretrainingRecipe, rounds: int) -> list[Row]:
     seconds: dict[int, list[float]] = {step: [] for step in _RESUMED_STEPS}
     for _, step in itertools.product(range(rounds), seconds):
         start = time.perf_counter()
-        setup = make_setup(PreTraining(recipe))
+        setup = make_setup(build_task(recipe))
         setup.train_loader.step, setup.train_loader.cursor = step, setup.timeline.at(step).cursor
         next(iter(setup.train_loader))
         seconds[step].append(time.perf_counter() - start)

@@ -17,13 +17,17 @@ from torch import Tensor
 
 from bert_recipes.benchmarks.report import Row, ratios, spread
 from bert_recipes.console import notice
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders.heads import HEADS
+from bert_recipes.encoders.mosaic import MosaicEncoder
+from bert_recipes.encoders.precision import adapt_to_cpu_bf16, autocast
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.model.attention import to_device
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.model.products import HAS_ONEDNN, is_emulated, onednn_linear, product
 from bert_recipes.training.hardware.cards import prepare_gpu
-from bert_recipes.training.hardware.precision import DTYPES, adapt_to_cpu_bf16, autocast, automatic_precision
+from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
 from bert_recipes.training.hardware.tensor_memory import PeakTracker, keep_freed_memory
 
 VOCAB = 30522
@@ -49,7 +53,7 @@ class Case:
 
 
 def make_batch(case: Case, seed: int) -> dict[str, Tensor]:
-    """Padded to its longest row, as a collator would."""
+    """Returns a batch that is padded to its longest row, as a collator would."""
     generator = torch.Generator().manual_seed(seed)
     drawn = _MEDIAN_LENGTH * (_LENGTH_SIGMA * torch.randn(case.batch, generator=generator)).exp()
     lengths = drawn.clamp(case.length if case.full_rows else 3, case.length).long().sort(descending=True).values
@@ -60,7 +64,7 @@ def make_batch(case: Case, seed: int) -> dict[str, Tensor]:
 
 
 def useful_flops(case: Case, batch: dict[str, Tensor]) -> float:
-    """MosaicBERT's matrix products, forward and backward, without padding, recomputation or unmasked outputs."""
+    """Counts MosaicBERT's matrix products, forward and backward, without padding, recomputation or unmasked outputs."""
     lengths, masked = batch["attention_mask"].sum(1), int((batch["labels"] != IGNORED_LABEL).sum())
     tokens, width = int(lengths.sum()), case.width
     qkv, tail = 3 * width**2, 13 * width**2
@@ -71,21 +75,20 @@ def useful_flops(case: Case, batch: dict[str, Tensor]) -> float:
 
 class Peer:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.model, self._device, self._dtype = model.to(device).train(), device, dtype
+        self.model = model.to(device).train()
+        self._device = device
+        self._dtype = dtype
+        self._encoder = MosaicEncoder(model, HEADS["fill-mask"]) if isinstance(model, MosaicBertForMaskedLM) else None
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
         self._scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
 
     def _loss(self, batch: dict[str, Tensor]) -> Tensor:
-        if not isinstance(self.model, MosaicBertForMaskedLM):
+        if self._encoder is None:
             return self.model(**{name: to_device(value, self._device) for name, value in batch.items()}).loss
         # As in the trainer, the indices are worked out on the host. That is part of the time.
         real = batch["attention_mask"].bool()
-        labels = batch["labels"][real]
-        positions = (labels != IGNORED_LABEL).nonzero().squeeze(1)
-        ids, positions, targets = (
-            to_device(value, self._device) for value in (batch["input_ids"][real], positions, labels[positions])
-        )
-        return self.model._head.loss(self.model._states_at(ids, real.sum(1).tolist(), positions), targets)
+        flat = Batch(batch["input_ids"][real].numpy(), batch["labels"][real].numpy(), real.sum(1).tolist())
+        return self._encoder.masked_lm_loss(flat)
 
     def _backward(self, batch: dict[str, Tensor]) -> None:
         with autocast(self._device, self._dtype):
@@ -118,7 +121,7 @@ class Peer:
 
 
 def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Each with the dropout of its own recipe. On a GPU, the blocks of each are compiled."""
+    """Builds each model with the dropout of its own recipe. On a GPU, the blocks of each are compiled."""
     work = Workload(device, dtype, case.width // HEAD_SIZE, HEAD_SIZE, 0.0)
     backend, reason = verified_backend("auto", work, notice)
     print(f"{case}: {dtype}, attention {backend} ({reason})", file=sys.stderr)
@@ -129,7 +132,7 @@ def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, A
     build = transformers.AutoModelForMaskedLM.from_config
     stock_bert, modernbert = build(bert, attn_implementation="sdpa"), build(modern)
     if device.type == "cuda":
-        ours._compile_blocks(True)
+        MosaicEncoder(ours, HEADS["fill-mask"]).set_compiled(True)
         for block in (*stock_bert.bert.encoder.layer, *modernbert.model.layers):
             block.compile()
     elif dtype == torch.bfloat16:
@@ -148,7 +151,7 @@ def _seconds(device: torch.device, work: Callable[..., object], *arguments: Any)
 
 
 def matrix_peaks(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """FLOP/s of a large square product: `torch.mm` in its fastest layout, and the best library that PyTorch has.
+    """Returns the FLOP/s of a large square product, by `torch.mm` in its fastest layout and by PyTorch's best library.
 
     Each is kept up for long enough to meet a step's disturbances.
     """
@@ -165,7 +168,7 @@ def matrix_peaks(device: torch.device, dtype: torch.dtype) -> tuple[float, float
 
 
 def prepare_process(device: torch.device) -> None:
-    """The trainer's settings. Here they help the peers as well."""
+    """Applies the trainer's settings. Here they help the peers as well."""
     torch.set_flush_denormal(True)
     keep_freed_memory(large_blocks_too=True)  # Else stock BERT would spend most of a step faulting its logits in.
     torch._dynamo.config.recompile_limit = 64  # Beyond the limit, a peer's block would run uncompiled.
@@ -175,7 +178,8 @@ def prepare_process(device: torch.device) -> None:
 
 def measure(case: Case, device: torch.device, rounds: int, precision: str = "auto") -> list[Row]:
     precision = automatic_precision(device)[0] if precision == "auto" else precision
-    dtype, steps = DTYPES[precision], _GPU_STEPS_PER_ROUND if device.type == "cuda" else 1
+    dtype = DTYPES[precision]
+    steps = _GPU_STEPS_PER_ROUND if device.type == "cuda" else 1
     prepare_process(device)
     torch.manual_seed(0)
     peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}

@@ -1,14 +1,12 @@
 """A run's `save_folder`, on a local disk or in an object store."""
 
 import contextlib
-import dataclasses
 import fcntl
 import filecmp
 import hashlib
 import os
 import re
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -16,18 +14,19 @@ from typing import IO, Any
 import torch
 
 from bert_recipes.checkpoints.files import disk_errors, point_at
-from bert_recipes.checkpoints.reader import FORMAT_VERSION, RECORD_KEY, Checkpoint, Damaged, Record, read_checkpoint
+from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, Damaged, read_checkpoint
+from bert_recipes.checkpoints.record import FORMAT_VERSION, Record
 from bert_recipes.console import notice
-from bert_recipes.durable import SYNCED, flush_to_disk, replacing, temporary_for
+from bert_recipes.durable import current_mirror, flush_to_disk, replacing, temporary_for
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
 from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.store import Store, reaching
+from bert_recipes.stores.web import download_url
 
 LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"
 _REMOTE_LATEST = f"{LATEST}.symlink"  # Composer's stand-in for a link.
-_SYNC_SECONDS = 300
 _CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
 
 
@@ -43,10 +42,8 @@ def _by_step(names: list[str]) -> list[str]:
 def _download(location: str, copy: Path) -> bool:
     """Returns False if nothing is there. Like Composer, it follows a `.symlink` object, which holds a key."""
     if location.lower().startswith(("http://", "https://")):
-        from composer.utils import get_file
-
         with reaching(location), contextlib.suppress(FileNotFoundError):
-            get_file(location, str(copy), progress_bar=False)
+            download_url(location, copy)
         return copy.exists()
     parent, _, name = location.rpartition("/")
     store = Store(parent)
@@ -66,7 +63,7 @@ def _open_file(location: str) -> Checkpoint | None:
 
 
 def open_checkpoint(location: str) -> Checkpoint | None:
-    """Reads a file, a model folder, or the newest checkpoint of a run's folder. None if nothing is there."""
+    """Reads a file, a model folder, or the newest checkpoint of a run's folder. Returns None if there is none."""
     path = Path(location)
     if path.name in (LATEST, _REMOTE_LATEST) and not location.startswith("http"):
         # The link is the least dependable thing in a folder: copies lose it, and a kill can leave it a step behind.
@@ -83,7 +80,8 @@ class RunFolder:
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or "/"
-        self.local, self.store = Path(location), Store(location) if "://" in location else None
+        self.local = Path(location)
+        self.store = Store(location) if "://" in location else None
         if self.store:
             digest = hashlib.sha256(self.location.encode()).hexdigest()[:16]
             self.local = Path(tempfile.gettempdir(), f"bert-recipes-run-{digest}")
@@ -135,11 +133,11 @@ class RunFolder:
         return self.store.names() if self.store else self._local_names()
 
     def checkpoints(self) -> list[str]:
-        """Oldest first. Found by name, since links get lost when folders are copied."""
+        """Returns their names, oldest first. They are found by name, since links get lost when folders are copied."""
         return _by_step(self._names())
 
     def traces(self) -> list[str]:
-        """The files which show that a checkpoint was once saved here."""
+        """Returns the files which show that a checkpoint was once saved here."""
         names = self._names()
         self._seen = _by_step(names) if self._seen is None else self._seen
         return sorted(
@@ -160,7 +158,7 @@ class RunFolder:
         return found
 
     def _latest_stands_alone(self, found: Checkpoint | None) -> bool:
-        """Whether `LATEST` may hold a checkpoint that no other file here does, as after copying only that."""
+        """Returns whether `LATEST` may hold a checkpoint that no other file here does, as after copying only that."""
         latest = self.local / LATEST
         if self.store:
             return found is None and LATEST in self._names()
@@ -169,8 +167,9 @@ class RunFolder:
         return found is None or not filecmp.cmp(latest, found.path, shallow=False)
 
     def newest(self) -> Checkpoint | None:
-        """The newest one that is whole. None only for a folder that has never had one. It changes nothing."""
-        self._seen, self._damaged = self.checkpoints(), []
+        """Returns the newest whole checkpoint, or None for a folder that has never had one. It changes nothing."""
+        self._seen = self.checkpoints()
+        self._damaged = []
         found = next(filter(None, map(self._open, reversed(self._seen))), None)
         if self._latest_stands_alone(found) and (latest := self._open(LATEST)):
             found = latest if found is None or latest.step > found.step else found
@@ -182,7 +181,7 @@ class RunFolder:
         return found
 
     def tidy(self, newest: Checkpoint) -> None:
-        """For the run that has claimed the folder: sets aside what `newest` passed over, and mends the link."""
+        """Renames the corrupt files that `newest` skipped, and repairs the link. The folder must be claimed."""
         for name in (name for name in self._damaged if name != LATEST):
             if self.store is None:
                 (self.local / name).replace(self.local / f"{name}.corrupt")
@@ -195,7 +194,7 @@ class RunFolder:
             self._link(name)
 
     def read_text(self, name: str) -> str:
-        """Empty if there is no such file."""
+        """Returns an empty text if there is no such file."""
         if self.store:
             return self.store.read_text(name)
         return (self.local / name).read_text("utf-8", "replace") if (self.local / name).exists() else ""
@@ -223,8 +222,9 @@ class RunFolder:
 
     def save(self, name: str, content: dict[str, Any], record: Record) -> None:
         self.persist(METRICS)  # First, so that no checkpoint is ahead of its log.
+        stored = {**vars(record), "origins": [vars(origin) for origin in record.origins]}
         with self._writing(name) as file:
-            torch.save({**content, RECORD_KEY: {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}}, file)
+            torch.save({**content, RECORD_KEY: {"format_version": FORMAT_VERSION, **stored}}, file)
         if name != BEST:
             self._link(name)
         elif self.store:
@@ -245,12 +245,11 @@ class RunFolder:
             point_at(self.local / LATEST, self.local / name)
 
     def may_be_unsynced(self, name: str) -> bool:
-        """Whether SageMaker may not have uploaded it yet: by its markers, or where there are none, by its age."""
-        path = self.local / name
-        if SYNCED not in os.environ or self.store or name in (self._seen or ()) or not path.exists():
+        """Returns whether a service that copies this folder elsewhere may not have copied the file yet."""
+        path, mirror = self.local / name, current_mirror()
+        if mirror is None or self.store or name in (self._seen or ()) or not path.exists():
             return False
-        begun, done = (path.with_name(f"{name}.sagemaker-{state}").exists() for state in ("uploading", "uploaded"))
-        return not done and (begun or time.time() - path.stat().st_mtime < _SYNC_SECONDS)
+        return mirror.may_lack(path)
 
     def free_scratch(self) -> None:
         """Frees the disk of checkpoints that are in the store, and of what a kill left of one."""

@@ -3,13 +3,14 @@
 import datetime
 import functools
 import hashlib
+import io
 import json
 import pickle
 import zipfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,12 +18,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bert_recipes.errors import UserError, first_line
+from bert_recipes.checkpoints.record import FORMAT_VERSION, Record, read_record
+from bert_recipes.errors import UserError, first_line, is_damaged_archive
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-FORMAT_VERSION = 3  # Version 2 had no `precision`. Version 1 also had no fine-tuning, and no `scores`.
 EXPORT_VERSION = 1  # Under `RECORD_KEY` in an export's config.json.
 RECORD_KEY = "bert_recipes"  # Beside Composer's `state` and `rng`.
+EXTRAS_FILE = "extras.safetensors"  # In an export: the further models of the objective that trained it.
 _OLD_TORCH_FORMAT = b"\x80\x02\x8a\x0a"  # How files began before torch 1.6. They have no checksums.
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
 _TOKENIZER_FILES = (
@@ -69,48 +71,6 @@ class Damaged(UserError):
 
 
 @dataclass
-class Origin:
-    """A `load_path` that a run was started or continued from."""
-
-    path: str
-    identity: str
-    mode: str
-
-
-@dataclass
-class Record:
-    """What our checkpoints hold beyond Composer's state, so that they describe themselves."""
-
-    recipe: dict[str, Any]
-    model_config: dict[str, Any]
-    tokenizer_name: str
-    tokenizer_files: dict[str, str]
-    data_fingerprint: str
-    microbatch_size: int
-    ranks: int
-    phase: int
-    origins: list[Origin]
-    total_steps: int
-    run_id: str  # The same through all restarts.
-    threads: int
-    progress: dict[str, Any] = field(default_factory=dict)
-    health: dict[str, Any] = field(default_factory=dict)
-    evaluation_due: bool = False  # An evaluation was to follow this step.
-    checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
-    spared: list[str] = field(default_factory=list)  # Those among them that came before a rise in the loss.
-    scores: dict[str, Any] = field(default_factory=dict)  # In a fine-tuning run's best checkpoint: its evaluation.
-    precision: str | None = None  # What the recipe's came to.
-
-    @property
-    def is_finetuning(self) -> bool:
-        return "task" in self.recipe
-
-    @property
-    def length(self) -> int:
-        return (self.recipe if self.is_finetuning else self.recipe["train_loader"]["dataset"])["max_seq_len"]
-
-
-@dataclass
 class Checkpoint:
     path: str
     weights: dict[str, Tensor]  # By the names of the `transformers` model.
@@ -118,16 +78,40 @@ class Checkpoint:
     state: dict[str, Any]  # Composer's; empty for a model folder.
     tokenizer_files: dict[str, str]  # Empty if the checkpoint has no tokenizer.
     record: Record | None = None  # None unless this package wrote it.
+    extras: dict[str, Tensor] = field(default_factory=dict)  # The weights of the objective's further models.
+
+    def release_weights(self) -> None:
+        """Frees the model's weights. What is known from them stays known."""
+        _ = self.model_name, self.surgery, self.identity
+        self.weights.clear()
+
+    def release_tensors(self) -> None:
+        """Frees the model's weights and the optimizer's state."""
+        self.release_weights()
+        self.state.pop("optimizers", None)
 
     @property
-    def model_name(self) -> str:
-        """Told by the keys, since published MosaicBERT configs say `model_type: bert`."""
+    def exported_extras(self) -> dict[str, Tensor]:
+        if self.record is None:
+            return self.extras
+        return {
+            key: value for key, value in self.extras.items() if key.partition(".")[0] in self.record.exported_extras
+        }
+
+    @functools.cached_property
+    def model_name(self) -> Literal["mosaic_bert", "hf_bert"]:
+        """The kind of model. The keys tell it, since published MosaicBERT configs say `model_type: bert`."""
         return "mosaic_bert" if any(key.endswith("self.Wqkv.weight") for key in self.weights) else "hf_bert"
 
     @property
+    def allows_surgery(self) -> bool:
+        """Whether Composer's algorithms can have changed its layers. MosaicBERT has those changes built in."""
+        return self.model_name == "hf_bert"
+
+    @functools.cached_property
     def surgery(self) -> dict[str, Any]:
         """The Composer algorithms that changed a stock BERT's architecture, with their settings."""
-        if self.model_name != "hf_bert":
+        if not self.allows_surgery:
             return {}
         if self.record:
             named = self.record.recipe["algorithms"]
@@ -172,10 +156,14 @@ class Checkpoint:
         return self.state.get("timestamp", {}).get("Timestamp", {})
 
     @property
+    def optimizer_state(self) -> dict[str, Any]:
+        return next(iter(self.state.get("optimizers", {}).values()), {})
+
+    @property
     def moments(self) -> dict[str, dict[str, Tensor]]:
-        """The optimizer's state for each parameter."""
-        optimizer: dict[str, Any] = next(iter(self.state.get("optimizers", {}).values()), {})
-        return {_bare(key): value for key, value in optimizer.get("state", {}).items() if isinstance(key, str)}
+        """A built-in optimizer's state for each parameter, by its name in the objective."""
+        named = {key: value for key, value in self.optimizer_state.get("state", {}).items() if isinstance(key, str)}
+        return named if self.record else {f"model.{_bare(key)}": value for key, value in named.items()}
 
     @functools.cached_property
     def identity(self) -> str:
@@ -213,13 +201,13 @@ def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
         SafetensorError,
     ) as error:
         reason = first_line(error).partition(". ")[0]
-        if isinstance(error, SafetensorError) or "PytorchStreamReader" in reason:
+        if isinstance(error, SafetensorError) or is_damaged_archive(error):
             raise Damaged(name, reason) from None
         raise UserError(f"{name} cannot be read as a checkpoint ({reason}). Check the file and the path.") from None
 
 
 def _check_whole(path: Path, name: str) -> None:
-    """`torch.load` ignores the archive's checksums, and would load flipped bits as weights."""
+    """Checks the archive. `torch.load` ignores the archive's checksums, and would load flipped bits as weights."""
     with path.open("rb") as file:
         if file.read(4) == _OLD_TORCH_FORMAT:
             return
@@ -258,7 +246,8 @@ def _read_model_folder(folder: Path, name: str) -> Checkpoint:
     files = {file: (folder / file).read_text("utf-8") for file in names if (folder / file).exists()}
     if not files.keys() & _VOCABULARIES:
         files = Tokenizer(str(folder)).to_files() if any(folder.glob("*.model")) else {}  # SentencePiece's.
-    return Checkpoint(name, _folder_weights(folder, name), config, {}, files)
+    extras = load_file(folder / EXTRAS_FILE) if (folder / EXTRAS_FILE).exists() else {}
+    return Checkpoint(name, _folder_weights(folder, name), config, {}, files, extras=extras)
 
 
 def _composer_tokenizer(stored: dict[str, Any]) -> dict[str, str]:
@@ -279,6 +268,10 @@ def _read_file(path: Path, name: str) -> Checkpoint:
         raise ValueError("it holds no dictionary")
     state = content.get("state", {})
     weights = state.pop("model", content)
+    extras = {}
+    if RECORD_KEY in content:
+        weights = {key.removeprefix("module."): value for key, value in weights.items()}
+        extras = {key: weights.pop(key) for key in [*weights] if not key.startswith("model.")}
     if all(_bare(key) != key for key in weights):  # ModernBERT's own prefix is `model.` too, but its head has none.
         weights = {_bare(key): value for key, value in weights.items()}
     if not weights or not all(isinstance(value, Tensor) for value in weights.values()):
@@ -287,6 +280,20 @@ def _read_file(path: Path, name: str) -> Checkpoint:
         described = state.get("integrations", {}).get("huggingface", {})
         config = described.get("model", {}).get("config", {}).get("content")
         return Checkpoint(name, weights, config, state, _composer_tokenizer(described.get("tokenizer", {})))
-    _check_version(name, stored.pop("format_version"), FORMAT_VERSION)
-    record = Record(**{**stored, "origins": [Origin(**origin) for origin in stored["origins"]]})
-    return Checkpoint(name, weights, record.model_config, state, record.tokenizer_files, record)
+    version = stored.pop("format_version")
+    _check_version(name, version, FORMAT_VERSION)
+    record = read_record(stored, version)
+    return Checkpoint(name, weights, record.model_config, state, record.tokenizer_files, record, extras)
+
+
+def can_be_read_back(value: object) -> bool:
+    """Returns whether a checkpoint that holds `value` would open."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        buffer.seek(0)
+        with torch.serialization.safe_globals(_HARMLESS):
+            torch.load(buffer, map_location="cpu", weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+    return True

@@ -1,10 +1,10 @@
 """A checkpoint's tensors into a model and its optimizer. Nothing is left out silently."""
 
 import re
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice, say
@@ -16,7 +16,7 @@ _DERIVED = ("position_ids", ".alibi")  # Buffers that the model works out for it
 
 
 def _fitted(checkpoint: Checkpoint, key: str, stored: Tensor, like: Tensor, tokens: int) -> Tensor:
-    """`stored` in the shape of `like`, where they differ only in the padding of the vocabulary."""
+    """Returns `stored` in the shape of `like`, where they differ only in the padding of the vocabulary."""
     if stored.shape == like.shape:
         return stored
     if key.endswith(_PER_TOKEN) and stored.shape[1:] == like.shape[1:] and tokens <= len(stored) < tokens + 64:
@@ -27,10 +27,11 @@ def _fitted(checkpoint: Checkpoint, key: str, stored: Tensor, like: Tensor, toke
     )
 
 
-def _named_for(model: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Google's files have older names for LayerNorm, and a bare encoder's have no prefix."""
-    prefix, olden = f"{model.base_model_prefix}.", {"gamma": "weight", "beta": "bias"}
-    named = {re.sub(r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: olden[old[0]], key): stored[key] for key in stored}
+def _named_for(model: PreTrainedModel, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Renames the weights. Google's files have older names for LayerNorm, and a bare encoder's have no prefix."""
+    prefix = f"{model.base_model_prefix}."
+    renamed = {"gamma": "weight", "beta": "bias"}
+    named = {re.sub(r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: renamed[old[0]], key): stored[key] for key in stored}
     if model.base_model is model:
         return {key.removeprefix(prefix): value for key, value in named.items()}
     if any(key.startswith(prefix) for key in named):
@@ -38,13 +39,16 @@ def _named_for(model: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return {prefix + key: value for key, value in named.items()}
 
 
-def _is_head(model: Any, key: str) -> bool:
+def _is_head(model: PreTrainedModel, key: str) -> bool:
+    if model.base_model is model:
+        return key.startswith("pooler.")
     return not key.startswith(f"{model.base_model_prefix}.") or ".pooler." in key
 
 
-def load_weights(model: Any, checkpoint: Checkpoint, tokens: int, new_head: bool = False) -> list[str]:
+def load_weights(model: PreTrainedModel, checkpoint: Checkpoint, tokens: int, new_head: bool = False) -> list[str]:
     """`tokens` is the size of the tokenizer. With `new_head`, the head may lack weights, whose names are returned."""
-    stored, wanted = _named_for(model, checkpoint.weights), model.state_dict(keep_vars=True)
+    stored = _named_for(model, checkpoint.weights)
+    wanted = model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = {}  # A tied parameter has several names, and a file may hold only one of them.
     for key, tensor in wanted.items():
         if not key.endswith(_DERIVED):
@@ -66,19 +70,54 @@ def load_weights(model: Any, checkpoint: Checkpoint, tokens: int, new_head: bool
         tell(f"These weights of {checkpoint.path} are not part of this model: {', '.join(unused)}.")
     with torch.no_grad():
         for keys in names.values():
-            if found := next((key for key in keys if key in stored), None):
-                wanted[found].copy_(_fitted(checkpoint, found, stored[found], wanted[found], tokens))
+            if found := [key for key in keys if key in stored]:
+                _report_untied(checkpoint, found, stored)
+                wanted[found[0]].copy_(_fitted(checkpoint, found[0], stored[found[0]], wanted[found[0]], tokens))
     return absent
 
 
-def load_moments(model: nn.Module, optimizer: Resumable, checkpoint: Checkpoint, tokens: int) -> None:
-    """Only the running averages and their step count. The learning rate and the rest stay the recipe's."""
+def _report_untied(checkpoint: Checkpoint, keys: list[str], stored: dict[str, Tensor]) -> None:
+    """`keys` are the names of one tied parameter."""
+    for key in keys[1:]:
+        if not torch.equal(stored[key], stored[keys[0]]):
+            notice(
+                f"{key} differs from {keys[0]} in {checkpoint.path}, but the config ties them, so it is not used. "
+                "To keep both, set tie_word_embeddings to false in the model's config."
+            )
+
+
+def load_extras(further: dict[str, Tensor], checkpoint: Checkpoint, is_wanted: bool, is_required: bool) -> None:
+    """Fills an objective's further models, whose weights are `further`. A resume requires all of them."""
+    stored = checkpoint.extras if is_wanted else {}
+    fitting = [key for key in further if key in stored and stored[key].shape == further[key].shape]
+    lacking = [key for key in further if key not in fitting]
+    if lacking and is_required:
+        raise UserError(
+            f"{checkpoint.path} has no {lacking[0]} of the shape that this task needs. "
+            "Restore the task and its options, or pass load_mode=weights."
+        )
+    with torch.no_grad():
+        for key in fitting:
+            further[key].copy_(stored[key])
+    if lacking:
+        say(f"not from the checkpoint: {_owners(lacking)}")
+    if unused := [key for key in checkpoint.extras if key not in fitting]:
+        notice(f"These further models of {checkpoint.path} are not used: {_owners(unused)}.")
+
+
+def _owners(keys: list[str]) -> str:
+    return ", ".join(dict.fromkeys(key.partition(".")[0] for key in keys))
+
+
+def load_moments(objective: nn.Module, optimizer: Resumable, checkpoint: Checkpoint, tokens: int) -> None:
+    """Loads only the running averages and their step count. The learning rate and the rest stay the recipe's."""
     moments = checkpoint.moments
-    for key, parameter in model.named_parameters():
+    for key, parameter in objective.named_parameters():
         stored = moments.get(key, {})
         for name in optimizer.moment_names(parameter) if parameter.requires_grad else ():
             if name not in stored:
-                raise UserError(f"{checkpoint.path} has no optimizer state for {key}. Pass load_mode=weights.")
+                weight = key.removeprefix("model.")
+                raise UserError(f"{checkpoint.path} has no optimizer state for {weight}. Pass load_mode=weights.")
             value = torch.as_tensor(stored[name], dtype=torch.float32)
             value = value if name == "step" else _fitted(checkpoint, key, value, parameter, tokens)
             is_read_by_host = name == "step" and parameter.device.type == "xla"

@@ -28,7 +28,7 @@ _EXAMPLES = """examples:
   %(prog)s --out_root my-corpus --add_length 1024"""
 
 
-def _parser(prog: str | None) -> Parser:
+def build_parser(prog: str | None) -> Parser:
     parser = Parser(prog=prog, description="Convert text into MDS shards for pre-training.", epilog=_EXAMPLES)
     add_reading_flags(parser, required=False)
     add = parser.add_argument
@@ -164,35 +164,38 @@ def _add_lengths(args: Namespace, parser: Parser) -> None:
     _print_totals(manifest, splits or list(manifest.splits), str(root))
 
 
+def run(args: Namespace, parser: Parser) -> None:
+    if args.add_length:
+        _add_lengths(args, parser)
+        return
+    _check(args)
+    root = Path(args.out_root).expanduser()
+    source = open_dataset(args, root, _hub_options(args.out_root))
+    if source.lengths:
+        _check_for_hdf5(args, source)
+    part = (args.part, args.num_parts) if args.num_parts else None
+    default_splits = ["train", "train_small", "val"] if source.is_hub and not part else ["train", "val"]
+    splits = _split_names(args.splits or default_splits)
+
+    from bert_recipes.corpus.convert import Conversion, convert
+
+    selection = Selection(args.val_fraction, args.min_length or 0, args.deduplicate, part)
+    shards = _shard_format(args)
+    conversion = Conversion(
+        source, splits, shards, selection, args.workers, args.allow_unknown, not args.skip_disk_check
+    )
+    if "://" in args.out_root:
+        from bert_recipes.corpus.upload import convert_into_store
+
+        _print_totals(convert_into_store(conversion, args.out_root), splits, args.out_root)
+    else:
+        _print_totals(convert(conversion, root), splits, str(root))
+
+
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     with user_errors():
-        parser = _parser(prog)
-        args = parser.parse_args(argv)
-        if args.add_length:
-            _add_lengths(args, parser)
-            return
-        _check(args)
-        root = Path(args.out_root).expanduser()
-        source = open_dataset(args, root, _hub_options(args.out_root))
-        if source.lengths:
-            _check_for_hdf5(args, source)
-        part = (args.part, args.num_parts) if args.num_parts else None
-        default_splits = ["train", "train_small", "val"] if source.is_hub and not part else ["train", "val"]
-        splits = _split_names(args.splits or default_splits)
-
-        from bert_recipes.corpus.convert import Conversion, convert
-
-        selection = Selection(args.val_fraction, args.min_length or 0, args.deduplicate, part)
-        shards = _shard_format(args)
-        conversion = Conversion(
-            source, splits, shards, selection, args.workers, args.allow_unknown, not args.skip_disk_check
-        )
-        if "://" in args.out_root:
-            from bert_recipes.corpus.upload import convert_into_store
-
-            _print_totals(convert_into_store(conversion, args.out_root), splits, args.out_root)
-        else:
-            _print_totals(convert(conversion, root), splits, str(root))
+        parser = build_parser(prog)
+        run(parser.parse_args(argv), parser)
 
 
 def merge(argv: Sequence[str], prog: str) -> None:

@@ -1,10 +1,8 @@
 """`bert-recipes export`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from bert_recipes.cli.messages import Parser, user_errors
-from bert_recipes.errors import UserError
 
 SOURCES = "a checkpoint, a run's folder, a model folder or a hub id"
 
@@ -18,9 +16,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     with user_errors():
         args = parser.parse_args(argv)
-        if "://" in args.out:
-            raise UserError(f"{args.out} is no local folder. Export to one, and upload that.")
 
-        from bert_recipes.inference.export import export
+        from bert_recipes.inference.export import export, local_folder
 
-        export(args.checkpoint, Path(args.out).expanduser(), args.tokenizer, args.onnx, args.overwrite)
+        export(args.checkpoint, local_folder(args.out), args.tokenizer, args.onnx, args.overwrite)

@@ -22,7 +22,7 @@ _TEXTS_AT_ONCE = 2048
 
 def add_model_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--task", choices=["fill-mask", "classify", "tag", "embed"], help="the default is what its head is for")
+    add("--task", help="fill-mask, classify, tag, embed, or package.Class; the default is what its head is for")
     add("--tokenizer", help="for a checkpoint that has none")
     add("--batch_size", type=count, default=32)
     add("--max_seq_len", type=count, help="the default is what it was fine-tuned at, or the most that it takes")
@@ -32,20 +32,15 @@ def add_model_flags(parser: Parser) -> None:
 def load_predictor(args: Namespace) -> "Predictor":
     import torch
 
-    from bert_recipes.checkpoints.sources import restore
-    from bert_recipes.inference.predictor import Predictor
-    from bert_recipes.training.hardware.cards import usable_device
+    from bert_recipes.encoders.loading import restore
+    from bert_recipes.tasks.catalog import predictor_for
+    from bert_recipes.training.hardware.cards import prediction_device
 
-    try:
-        device = str(usable_device(args.device))
-    except UserError as error:
-        if args.device:
-            raise
-        device = "cpu"
-        notice(f"The model runs on the CPU. {error}")
+    device = prediction_device(args.device)
     torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
     with contextlib.redirect_stdout(sys.stderr):
-        return Predictor(restore(args.checkpoint, args.tokenizer), args.task, device, args.batch_size, args.max_seq_len)
+        trained = restore(args.checkpoint, args.tokenizer)
+        return predictor_for(trained, args.task)(trained, device, args.batch_size, args.max_seq_len)
 
 
 def _parser(prog: str) -> Parser:
@@ -92,9 +87,8 @@ def _as_json(text: Sequence[str], result: Any) -> str:
 def main(argv: Sequence[str], prog: str) -> None:
     with user_errors():
         args = _parser(prog).parse_intermixed_args(argv)
-        texts, predictor = _texts(args), load_predictor(args)
-        if args.top_k and predictor.task in ("tag", "embed"):
-            raise UserError(f"--top_k has no effect on --task {predictor.task}. Leave it out.")
+        texts = _texts(args)
+        predictor = load_predictor(args)
 
         from bert_recipes.inference.tables import as_table
 
@@ -103,6 +97,6 @@ def main(argv: Sequence[str], prog: str) -> None:
             chunk = texts[start : start + step]
             results = predictor(chunk, args.top_k, first=start + 1)
             lines = (_as_json(text, result) for text, result in zip(chunk, results, strict=True))
-            print_line("\n".join(lines) if args.json else as_table(predictor.task, chunk, results), sys.stdout)
+            print_line("\n".join(lines) if args.json else as_table(predictor, chunk, results), sys.stdout)
         if predictor.rows_cut:
             notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.longest} tokens. See --max_seq_len.")

@@ -18,11 +18,12 @@ from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.resolve import check_batches_divide
 from bert_recipes.console import notice
-from bert_recipes.durable import SYNCED
+from bert_recipes.durable import set_mirror
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.sagemaker.contract import join_hosts, ml_root, recipe_and_overrides
 from bert_recipes.sagemaker.environment import named_variables, without_values
 from bert_recipes.sagemaker.instances import gpus_of, needs_latest_stack
+from bert_recipes.sagemaker.sync import CheckpointSync
 from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
 from bert_recipes.supervision.launcher import Node, supervise
 
@@ -47,7 +48,7 @@ def _run_job(root: Path, scratch: Path) -> Ending | None:
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or train.gpus_for(recipe) or 1)
     node = Node(ranks, hosts * ranks, place, address, int(os.environ.get("MASTER_PORT", _PORT)) if hosts > 1 else None)
     check_batches_divide(recipe, node.world_size)
-    os.environ[SYNCED] = "1"
+    set_mirror(CheckpointSync())
     command = [sys.executable, "-m", __name__, name, *overrides]
     ending, folder = supervise(command, node, float(recipe.grace_period.value), train.write_failure)
     _exit_on_signals()
@@ -144,4 +145,5 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 if __name__ == "__main__":  # One rank of a job. The disk must also hold the export and SageMaker's archive of it.
+    set_mirror(CheckpointSync())
     train.run_rank(copies_to_export=2)

@@ -1,8 +1,6 @@
 """`main.py`, which is one rank of a run, and `bert-recipes train`, which starts the ranks."""
 
-import contextlib
 import gc
-import io
 import os
 import sys
 import textwrap
@@ -15,6 +13,7 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.resolve import check_batches_divide
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
+from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.launcher import Node, supervise
@@ -45,14 +44,12 @@ def run_rank(argv: Sequence[str] | None = None, copies_to_export: int = 0) -> No
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loader workers are forked, and are the parallelism.
     with Watch(float(recipe.grace_period.value)) as watch:
         gc.disable()  # Collecting is a ninth of this import's time, and finds nothing.
-        from bert_recipes.jobs import job_for
+        from bert_recipes.tasks.catalog import build_task
         from bert_recipes.training.run import train
 
         gc.enable()
         watch.take_signals()
-        job = job_for(recipe)
-        job.copies_of_weights += copies_to_export
-        train(job, watch)
+        train(build_task(recipe), watch, copies_to_export)
 
 
 def launch(argv: Sequence[str], prog: str) -> None:
@@ -72,7 +69,7 @@ def launch(argv: Sequence[str], prog: str) -> None:
         overrides = [*rest, *args.overrides] if any(r.startswith("-") for r in rest) else [*args.overrides, *rest]
         if args.nproc is not None and args.nproc < 1:
             parser.error("--nproc must be at least 1")
-        with contextlib.redirect_stderr(io.StringIO()):  # The ranks print the notices.
+        with held_notices():  # The ranks print the notices.
             recipe = load_recipe(args.recipe, overrides)
         node = _node(args, args.nproc or gpus_for(recipe) or 1)
         check_batches_divide(recipe, node.world_size)

@@ -17,7 +17,7 @@ GLUE_TASKS = _SHIPPED / "finetuning/glue/tasks.yaml"
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """By name: `mosaic-bert-base` for `yamls/main/mosaic-bert-base.yaml`, and `test/main` for others."""
+    """Returns them by name: `mosaic-bert-base` for `yamls/main/mosaic-bert-base.yaml`, and `test/main` for others."""
     paths = sorted(path for path in _SHIPPED.rglob("*.yaml") if path != GLUE_TASKS)
     return {path.relative_to(_SHIPPED).with_suffix("").as_posix().removeprefix("main/"): path for path in paths}
 

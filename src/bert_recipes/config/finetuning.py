@@ -1,8 +1,8 @@
 """What one key of a fine-tuning recipe means for another."""
 
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.resolve import expand, resolve_run, resolve_tokenizer
-from bert_recipes.config.schema import LabelledRecipe
+from bert_recipes.config.resolve import expand, resolve_tokenizer
+from bert_recipes.config.schema import FinetuningRecipe, LabelledRecipe
 from bert_recipes.errors import UserError
 
 
@@ -10,17 +10,17 @@ def as_list(value: list[str] | str | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
 
 
-def resolve_finetuning(recipe: LabelledRecipe) -> None:
+def resolve_finetuning(recipe: FinetuningRecipe) -> None:
     """The model's keys are resolved later, once the source has told its architecture."""
-    resolve_run(recipe)
     resolve_tokenizer(recipe)
     _resolve_source(recipe)
-    _check_data(recipe)
+    if isinstance(recipe, LabelledRecipe):
+        _check_data(recipe)
     if recipe.device == "tpu":
         raise UserError("Fine-tuning does not run on a TPU. Pass device=cpu or device=gpu.")
 
 
-def _resolve_source(recipe: LabelledRecipe) -> None:
+def _resolve_source(recipe: FinetuningRecipe) -> None:
     """Leaves `load_path` as the only key that names weights."""
     model = recipe.model
     if model.use_pretrained and not model.pretrained_model_name:
@@ -38,31 +38,31 @@ def _resolve_source(recipe: LabelledRecipe) -> None:
         )
 
 
-def _refuse(recipe: LabelledRecipe, reason: str, *keys: str) -> None:
-    for key in (key for key in keys if getattr(recipe, key) not in (None, "auto")):
-        raise UserError(f"{key} has no effect {reason}. Leave it out.")
+def refuse_keys(recipe: LabelledRecipe, reason: str, *keys: str) -> None:
+    """Refuses any of the keys that is set. `reason` says where they have no effect."""
+    for key in keys:
+        if getattr(recipe, key) not in (None, "auto"):
+            raise UserError(f"{key} has no effect {reason}. Leave it out.")
 
 
 def _check_data(recipe: LabelledRecipe) -> None:
     if bool(recipe.train_file) == bool(recipe.dataset):
         raise UserError("Name the labelled data once: train_file=FILE eval_file=FILE, or dataset=HUB_ID.")
     if recipe.dataset:
-        _refuse(recipe, "on a hub data set", "eval_file", "encoding")
+        refuse_keys(recipe, "on a hub data set", "eval_file", "encoding")
     else:
-        _refuse(recipe, "on files", "data_subset", "train_split", "eval_split")
+        refuse_keys(recipe, "on files", "data_subset", "train_split", "eval_split")
     if recipe.eval_file or recipe.eval_split:
-        _refuse(recipe, "where evaluation data is named", "eval_fraction")
-    if recipe.task == "token_classification":
-        _refuse(recipe, "on token_classification", "problem_type", "text_pair_column", "label_separator")
+        refuse_keys(recipe, "where evaluation data is named", "eval_fraction")
     columns = len(as_list(recipe.label_column))
-    if columns > 1 and (recipe.task != "classification" or recipe.problem_type not in ("auto", "multi_label")):
+    if columns > 1 and recipe.problem_type not in ("auto", "multi_label"):
         raise UserError("Several label columns are for problem_type=multi_label. Name one label_column.")
     if columns > 1:
-        _refuse(recipe, "where each label has a column", "label_separator", "labels")
+        refuse_keys(recipe, "where each label has a column", "label_separator", "labels")
     if recipe.problem_type in ("single_label", "regression"):
-        _refuse(recipe, f"on problem_type={recipe.problem_type}", "label_separator")
+        refuse_keys(recipe, f"on problem_type={recipe.problem_type}", "label_separator")
     if recipe.problem_type == "regression":
-        _refuse(recipe, "on problem_type=regression", "labels")
+        refuse_keys(recipe, "on problem_type=regression", "labels")
     if recipe.labels and len({*recipe.labels}) < len(recipe.labels):
         raise UserError("labels names one label twice. Give each once.")
     check_encoding(recipe.encoding or "utf-8")

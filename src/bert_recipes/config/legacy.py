@@ -49,8 +49,14 @@ def _rename(section: dict[str, Any], prefix: str, old: str, new: str) -> None:
         notice(f"{prefix}.{old} is read as {new}.")
 
 
+def default_task(values: dict[str, Any]) -> str:
+    """A recipe without the key pre-trains, as the original's do. A blank `task:` has always meant classification."""
+    return "classification" if "task" in values else "mlm"
+
+
 def modernise(values: dict[str, Any]) -> None:
     """Rewrites a recipe in place, with a notice for each change."""
+    values["task"] = values.get("task") or default_task(values)
     for key, reason in _WITHOUT_EFFECT.items():
         parent, name = key.rsplit(".", 1)
         _drop(_section(values, parent), name, key, reason)

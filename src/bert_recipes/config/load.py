@@ -9,46 +9,62 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bert_recipes.config.components import KEYS_OF_TASKS, NAMED, import_class, task_component
 from bert_recipes.config.files import find_recipe, read_yaml
 from bert_recipes.config.finetuning import resolve_finetuning
-from bert_recipes.config.legacy import modernise
-from bert_recipes.config.parsing import all_keys, flatten, parse, to_plain
-from bert_recipes.config.resolve import resolve
-from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
+from bert_recipes.config.legacy import default_task, modernise
+from bert_recipes.config.merging import merge
+from bert_recipes.config.parsing import TARGET, all_keys, flatten, parse, to_plain
+from bert_recipes.config.pretraining import resolve_pretraining
+from bert_recipes.config.resolve import resolve_run
+from bert_recipes.config.schema import Component, FinetuningRecipe, PretrainingRecipe, Recipe
 from bert_recipes.errors import UserError, first_line
 
-_COMPONENT_SECTIONS = ("algorithms", "callbacks", "loggers")
+_CLASS_KEYS = (TARGET, "optimizer.name", "scheduler.name")
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> PretrainingRecipe | LabelledRecipe:
+def load_recipe(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> Recipe:
+    """An override is `key=value`, as on the command line, or a section of values."""
     values, overridden = read_values(name, overrides)
     if "tasks" in values:
         raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
     return to_recipe(values, overridden)
 
 
-def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> PretrainingRecipe | LabelledRecipe:
-    kind = LabelledRecipe if "task" in values else PretrainingRecipe
+def keys_of(values: dict[str, Any]) -> type[Recipe]:
+    """Returns the class that has the keys of the recipe's task."""
+    stated = _resolved(values, "task") if values.get("task") else default_task(values)
+    task = task_component(parse(str | Component, stated, "task"))
+    if task.name in KEYS_OF_TASKS:
+        return KEYS_OF_TASKS[task.name]
+    keys = getattr(import_class(str(task._target_), "task"), "keys", None)
+    if not (isinstance(keys, type) and issubclass(keys, Recipe)):
+        raise UserError(f"task names {task._target_}, which is no task. See docs/extending.md for the base classes.")
+    return keys
+
+
+def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> Recipe:
+    kind = keys_of(values)
     values = interpolate(values, {*all_keys(kind)})
     modernise(values)
-    recipe: PretrainingRecipe | LabelledRecipe = parse(kind, values)
+    recipe: Recipe = parse(kind, values)
     recipe.overridden = overridden
+    resolve_run(recipe)
     if isinstance(recipe, PretrainingRecipe):
-        resolve(recipe)
-    else:
+        resolve_pretraining(recipe)
+    if isinstance(recipe, FinetuningRecipe):
         resolve_finetuning(recipe)
     return recipe
 
 
-def read_values(name: str, overrides: Sequence[str] = ()) -> tuple[dict[str, Any], frozenset[str]]:
-    """Unchecked, and with the dotted keys that the overrides set."""
+def read_values(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> tuple[dict[str, Any], frozenset[str]]:
+    """Returns the recipe's values before any check, and the dotted keys that the overrides set."""
     values = _read_with_ancestors(find_recipe(name), ())
-    overridden: set[str] = set()
-    for override in overrides:
-        change = _read_override(override)
-        overridden.update(flatten(change))
+    changes = [_read_override(override) if isinstance(override, str) else override for override in overrides]
+    # A change of class drops the options before it. It goes first, so that it keeps those on the same command line.
+    for change in sorted(changes, key=lambda change: not any(key.endswith(_CLASS_KEYS) for key in flatten(change))):
         values = merge(values, change)
-    return values, frozenset(overridden)
+    return values, frozenset(key for change in changes for key in flatten(change))
 
 
 def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]:
@@ -66,13 +82,13 @@ def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str,
 
 
 def _components(values: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
-    """For each algorithm, callback and logger that is named: its dotted key, its section and its name there."""
-    sections = {key: values[key] for key in _COMPONENT_SECTIONS if isinstance(values.get(key), dict)}
+    """Returns the dotted key, the section and the name of each algorithm, callback and logger."""
+    sections = {key: values[key] for key in NAMED if isinstance(values.get(key), dict)}
     return [(f"{key}.{name}", section, name) for key, section in sections.items() for name in section]
 
 
 def to_yaml(recipe: Recipe) -> str:
-    """A file that loads as the same recipe."""
+    """Returns a file's text that loads as the same recipe."""
     values = to_plain(recipe)
     for _, section, name in _components(values):
         if section[name] is None:
@@ -92,17 +108,20 @@ def _read_override(override: str) -> dict[str, Any]:
     return change
 
 
-def merge(base: Any, change: Any) -> Any:
-    if isinstance(base, dict) and isinstance(change, dict):
-        return {**base, **{name: merge(base.get(name), value) for name, value in change.items()}}
-    return change
+def _resolved(values: dict[str, Any], key: str | None = None) -> Any:
+    """Works out each `${...}` in the values, or only in the one under `key`."""
+    try:
+        config = OmegaConf.create(values)
+        wanted = config[key] if key else config
+        if not OmegaConf.is_config(wanted):
+            return wanted
+        return OmegaConf.to_container(wanted, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key} cannot be worked out: {first_line(error)}. Give it a value.") from None
 
 
 def interpolate(values: dict[str, Any], known_keys: set[str]) -> dict[str, Any]:
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key} cannot be worked out: {first_line(error)}. Give it a value.") from None
+    resolved: dict[str, Any] = _resolved(values)
     # A top-level key of the user's own is fine where another key refers to it.
     for name in set(re.findall(r"\$\{(\w+)", str(values))) - known_keys:
         resolved.pop(name, None)

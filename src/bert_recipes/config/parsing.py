@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import math
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from bert_recipes.config.durations import Duration
 from bert_recipes.console import notice
-from bert_recipes.errors import UserError, suggest
+from bert_recipes.errors import UserError, nearest, suggest
 
+TARGET = "_target_"  # The key that names a class, as `package.Class`.
 _OTHERS = "others"  # A section with this field collects its unknown keys there.
 _DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -25,17 +27,19 @@ class Rule:
 
 
 class _WrongValue(UserError):
-    def __init__(self, key: str, value: Any, expected: str) -> None:
-        hint = suggest(value, expected.split(" or "), "values") if isinstance(value, str) else ""
-        hint = f" {hint}" if hint.startswith("Did") else ""
-        if expected == _DESCRIPTIONS[str] and isinstance(value, bool | float):
+    def __init__(self, key: str, value: Any, *expected: str) -> None:
+        """Each of `expected` is a value that would be right, or a description of such values."""
+        match = nearest(value, expected) if isinstance(value, str) else None
+        hint = f" Did you mean '{match}'?" if match else ""
+        if expected == (_DESCRIPTIONS[str],) and isinstance(value, bool | float):
             hint = " YAML reads words such as yes and no as values, so put it in quotes."
-        super().__init__(f"{key} is {value!r}, but must be {expected}.{hint}")
-        self.key, self.expected = key, expected
+        super().__init__(f"{key} is {value!r}, but must be {' or '.join(expected)}.{hint}")
+        self.key = key
+        self.expected = expected
 
 
 def parse(kind: Any, value: Any, key: str = "") -> Any:
-    """`value` as an instance of `kind`. `key` is its dotted name."""
+    """Returns `value` as an instance of the type `kind`. `key` is its dotted name."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
@@ -50,11 +54,13 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
     if origin is Literal:
         if isinstance(value, str) and value.lower() in arguments:
             return value.lower()
-        raise _WrongValue(key, value, " or ".join(arguments))
+        raise _WrongValue(key, value, *arguments)
     if origin in (list, tuple):
         if not isinstance(value, list) or (origin is tuple and len(value) != len(arguments)):
             raise _WrongValue(key, value, f"a list of {len(arguments)}" if origin is tuple else "a list")
         return origin(parse(arguments[0], item, f"{key}[{index}]") for index, item in enumerate(value))
+    if kind is Path:
+        return Path(parse(str, value, key)).expanduser()
     if kind is Duration:
         return _parse_duration(value, key)
     if origin is dict or dataclasses.is_dataclass(kind):
@@ -94,6 +100,10 @@ def _parse_duration(value: Any, key: str) -> Duration:
 def _parse_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
     if value in (None, "") and type(None) in options:
         return None
+    if isinstance(value, dict) and value.get(TARGET):  # Only a section that has this key can be meant.
+        options = (
+            tuple(option for option in options if TARGET in getattr(option, "__dataclass_fields__", ())) or options
+        )
     expected: list[str] = []
     for option in options:
         # A number that broke a number's rule must not pass as text instead.
@@ -104,8 +114,8 @@ def _parse_union(options: tuple[Any, ...], value: Any, key: str) -> Any:
         except _WrongValue as error:
             if error.key != key:
                 raise
-            expected.append(error.expected)
-    raise _WrongValue(key, value, " or ".join(expected))
+            expected += error.expected
+    raise _WrongValue(key, value, *dict.fromkeys(expected))
 
 
 def _keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
@@ -116,9 +126,11 @@ def _parse_section(kind: Any, values: dict[Any, Any], prefix: str) -> Any:
     fields = _keys(kind)
     parsed, others = {}, {}
     for name, value in values.items():
+        if name == TARGET and value is None:
+            continue
         if name not in fields:
             if _OTHERS not in kind.__dataclass_fields__:
-                raise unknown_key(kind, str(name), prefix)
+                raise unknown_key(prefix, str(name), [*all_keys(kind)])
             others[str(name)] = value
         # A blank value means "none" where that is possible, and otherwise the default.
         elif value is not None or type(None) in get_args(fields[name].type):
@@ -131,18 +143,20 @@ def _parse_section(kind: Any, values: dict[Any, Any], prefix: str) -> Any:
     return section
 
 
-def unknown_key(kind: Any, name: str, prefix: str) -> UserError:
-    return UserError(f"Unknown key '{prefix}{name}'. {_hint(kind, name, prefix)}")
-
-
-def _hint(kind: Any, name: str, prefix: str) -> str:
-    if deeper := [key for key in all_keys(kind, prefix) if key.endswith(f".{name}")]:
-        return f"Did you mean '{deeper[0]}'?"
-    return suggest(name, _keys(kind)) if _keys(kind) else f"{prefix[:-1]} takes no keys."
+def unknown_key(prefix: str, name: str, valid: Sequence[str]) -> UserError:
+    """`valid` are the dotted keys in and below the section that `prefix` leads to."""
+    own = {key for key in valid if "." not in key}
+    if name == TARGET:
+        hint = f"{prefix[:-1] or 'The recipe'} takes no {TARGET}. Give a class of your own a name of its own."
+    elif deeper := [key for key in valid if key.endswith(f".{name}")]:
+        hint = f"Did you mean '{prefix}{deeper[0]}'?"
+    else:
+        hint = suggest(name, own) if own else f"{prefix[:-1]} takes no keys."
+    return UserError(f"Unknown key '{prefix}{name}'. {hint}")
 
 
 def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
-    """The dotted name of each key in a section and below it."""
+    """Yields the dotted name of each key in a section and below it."""
     for name, field in _keys(kind).items():
         yield prefix + name
         for option in get_args(field.type) if get_origin(field.type) is types.UnionType else [field.type]:
@@ -151,8 +165,8 @@ def all_keys(kind: Any, prefix: str = "") -> Iterator[str]:
 
 
 def to_plain(value: Any) -> Any:
-    """The inverse of `parse`: only what YAML and JSON can hold."""
-    if isinstance(value, Duration):
+    """Undoes `parse`. The result has only what YAML and JSON can hold."""
+    if isinstance(value, Duration | Path):
         return str(value)
     if dataclasses.is_dataclass(value):
         return {name: to_plain(getattr(value, name)) for name in _keys(value)} | getattr(value, _OTHERS, {})
@@ -164,7 +178,7 @@ def to_plain(value: Any) -> Any:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Turns nested sections into dotted keys."""
     flat = {}
     for name, value in values.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value})

@@ -36,6 +36,28 @@ DEFAULT_TOKENIZER = "bert-base-uncased"
 
 
 @dataclass
+class Component:
+    """A built-in `name` or a `_target_`. All other keys are options, which are checked against that class."""
+
+    name: str | None = None
+    _target_: str | None = None
+    others: dict[str, Any] = field(default_factory=dict, init=False)  # Not a key: the options.
+
+    @classmethod
+    def of(cls, target: str, options: dict[str, Any], name: str | None = None) -> "Component":
+        component = cls(name, target)
+        component.others.update(options)
+        return component
+
+
+@dataclass
+class Extensible:
+    """A section that also takes components by their `_target_`, under any name."""
+
+    others: dict[str, Any] = field(default_factory=dict, init=False)  # Not a key: all keys that are not fields.
+
+
+@dataclass
 class ModelConfig:
     """Unset keys come from the checkpoint, else from `pretrained_model_name`, else from BERT-base."""
 
@@ -52,6 +74,8 @@ class ModelConfig:
     type_vocab_size: Count | None = None
     initializer_range: Positive | None = None
     layer_norm_eps: Positive | None = None
+    classifier_dropout: BelowOne | None = None
+    tie_word_embeddings: bool | None = None
     # Not a key: all other keys, which are for other architectures and are checked against their config class.
     others: dict[str, Any] = field(default_factory=dict, init=False)
 
@@ -108,7 +132,7 @@ class Dataset(Source):
 
     @property
     def sources(self) -> list[Source]:
-        """Its streams, or itself if it has none."""
+        """The streams of this data set, or the data set itself if it has none."""
         return [*self.streams.values()] or [self]
 
 
@@ -135,6 +159,11 @@ class Optimizer:
 
 
 @dataclass
+class CustomOptimizer(Component):
+    lr: Positive = 5e-4
+
+
+@dataclass
 class Scheduler:
     name: Schedule = "linear_decay_with_warmup"
     t_warmup: Span = field(default_factory=lambda: Duration.parse("0.06dur"))
@@ -142,6 +171,11 @@ class Scheduler:
     power: Positive | None = None
     t_decay: Annotated[Span, AboveZero] | None = None
     decay_from_start: bool = False
+
+
+@dataclass
+class CustomScheduler(Component):
+    t_warmup: Span | None = None
 
 
 @dataclass
@@ -168,7 +202,7 @@ class GatedLinearUnits:
 
 
 @dataclass
-class Algorithms:
+class Algorithms(Extensible):
     gradient_clipping: GradientClipping | None = None
     alibi: Alibi | None = None
     gated_linear_units: GatedLinearUnits | None = None
@@ -195,7 +229,7 @@ class OptimizerMonitor:
 
 
 @dataclass
-class Callbacks:
+class Callbacks(Extensible):
     speed_monitor: SpeedMonitor | None = None
     lr_monitor: NoOptions | None = None
     memory_monitor: NoOptions | None = None
@@ -222,23 +256,24 @@ class Tensorboard:
 
 
 @dataclass
-class Loggers:
+class Loggers(Extensible):
     wandb: Wandb | None = None
     tensorboard: Tensorboard | None = None
 
 
 @dataclass
 class Recipe:
-    """The keys that pre-training and fine-tuning share."""
+    """The keys that all tasks share."""
 
     max_duration: Annotated[Span, AboveZero, Rule("in ba, sp, ep or tok", lambda d: d.unit != "dur")]
     global_train_batch_size: Count
 
+    task: str | Component = "mlm"
     max_seq_len: Length = 128
     tokenizer_name: str | None = None
     model: Model = field(default_factory=Model)
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    scheduler: Scheduler = field(default_factory=Scheduler)
+    optimizer: Optimizer | CustomOptimizer = field(default_factory=Optimizer)
+    scheduler: Scheduler | CustomScheduler = field(default_factory=Scheduler)
     algorithms: Algorithms = field(default_factory=Algorithms)
 
     run_name: str | None = None
@@ -274,14 +309,29 @@ class Recipe:
     overridden: frozenset[str] = field(default=frozenset(), init=False, compare=False)
 
     @property
-    def longest(self) -> int:
-        """The most tokens that a sequence has, in training or in evaluation."""
+    def duration_units(self) -> set[str]:
+        """The units that the run's length and its warm-up are given in."""
+        return {span.unit for span in (self.max_duration, self.scheduler.t_warmup) if span}
+
+    @property
+    def training_length(self) -> int:
+        """The most tokens that a training sequence may have."""
         return self.max_seq_len
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence may have, in training or in evaluation."""
+        return self.max_seq_len
+
+    @property
+    def discards_weights(self) -> bool:
+        """Whether `load_path` gives the architecture and the tokenizer alone."""
+        return False
 
 
 @dataclass
 class PretrainingRecipe(Recipe):
-    """Pre-training."""
+    """The keys of a task that trains on shards."""
 
     data_local: str | None = None
     data_remote: str | None = None
@@ -293,19 +343,33 @@ class PretrainingRecipe(Recipe):
     load_weights_only: bool = False
 
     @property
+    def training_length(self) -> int:
+        return self.train_loader.dataset.max_seq_len or self.max_seq_len
+
+    @property
     def longest(self) -> int:
         return max(loader.dataset.max_seq_len or 0 for loader in (self.train_loader, self.eval_loader) if loader)
 
 
 @dataclass
-class LabelledRecipe(Recipe):
-    """A recipe is one of these if it has a `task`."""
-
-    task: Literal["classification", "token_classification"] = "classification"
-    problem_type: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
+class FinetuningRecipe(Recipe):
+    """The keys of a task that fine-tunes a model on files."""
 
     train_file: str | None = None
     eval_file: list[str] | str | None = None
+    best_metric: str | None = None
+    random_init: bool = False
+
+    @property
+    def discards_weights(self) -> bool:
+        return self.random_init
+
+
+@dataclass
+class LabelledRecipe(FinetuningRecipe):
+    """The keys of a task that reads texts and labels from tables, CoNLL files or the hub."""
+
+    problem_type: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
     encoding: str | None = None
     dataset: str | None = None
     data_subset: str | None = None
@@ -319,5 +383,9 @@ class LabelledRecipe(Recipe):
     label_separator: str | None = None
     labels: list[str] | None = None
 
-    best_metric: str | None = None
-    random_init: bool = False
+
+def class_name(component: str | Component | Optimizer | Scheduler) -> str:
+    """Returns the built-in name or the `_target_` that the recipe gives."""
+    if isinstance(component, Component):
+        return str(component._target_ or component.name)
+    return component if isinstance(component, str) else component.name

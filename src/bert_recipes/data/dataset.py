@@ -7,7 +7,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,10 @@ from streaming import Stream
 
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
+from bert_recipes.data.batch import Batch, Request
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
-from bert_recipes.data.masking import Batch, Masker, worst_case
+from bert_recipes.data.masking import Masker, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.data.samples import Row, to_rows
 from bert_recipes.data.streaming_patches import ShardCache
@@ -27,16 +28,6 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _SAMPLES_CHECKED = 64
-
-
-@dataclass(frozen=True)
-class Request:
-    """One rank's part of a batch. The main process makes these, so workers need no state."""
-
-    sample_ids: list[int]
-    epoch: int
-    step: int
-    predownload: tuple[int, ...] = ()  # Shards to start fetching in the background.
 
 
 def _stream(source: schema.Source, located: Located) -> Stream:

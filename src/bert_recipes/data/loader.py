@@ -5,36 +5,18 @@ import time
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from torch import Generator
 from torch.utils.data import DataLoader
 
 from bert_recipes.config import schema
-from bert_recipes.data.dataset import Request
-from bert_recipes.data.masking import Batch
-from bert_recipes.data.order import Batching, Cursor, Mix
+from bert_recipes.data.batch import Batch, Request, Samples
+from bert_recipes.data.order import Batching, Cursor
 from bert_recipes.data.workers import obey_only, signals_held
 from bert_recipes.errors import UserError
 
 _BATCHES_AHEAD = 100
-
-
-class Samples(Protocol):
-    """Masked shards, or labelled examples."""
-
-    mix: Mix
-    max_seq_len: int
-    predownload: int | None
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    def batch(self, request: Request) -> Batch: ...
-
-    def worst_case(self, rows: int) -> Batch: ...
-
-    def shards_at(self, epoch: int, offset: int) -> set[int]: ...
 
 
 def _as_is(batch: Any) -> Any:

@@ -1,18 +1,18 @@
 """Masked-LM corruption, as a pure function of seed, step, sample id and position in the sample."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bert_recipes.data.batch import Batch
 from bert_recipes.data.words import Words
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 
 def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
-    """64 random-looking bits for each combination of the keys, which broadcast (SplitMix64's mixing function)."""
+    """Returns 64 random-looking bits for each combination of the keys, which broadcast. It is SplitMix64."""
     x = np.zeros(1, np.uint64)
     for key in keys:
         x = x + (np.atleast_1d(key).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
@@ -22,49 +22,11 @@ def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
     return x
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Sequences laid end to end, with no padding."""
-
-    input_ids: NDArray[np.int64]
-    labels: NDArray[np.int64]
-    lengths: list[int]
-    segments: NDArray[np.int64] | None = None
-    packing: tuple[int, int] | None = None  # For packed samples: how many these sequences came from, and max_seq_len.
-
-    @property
-    def samples(self) -> int:
-        return self.packing[0] if self.packing else len(self.lengths)
-
-    @property
-    def positions(self) -> NDArray[np.int64]:
-        return np.flatnonzero(self.labels != IGNORED_LABEL)
-
-    @property
-    def target_count(self) -> int:
-        return int(np.count_nonzero(self.labels != IGNORED_LABEL))
-
-    def split(self, rows: int) -> list["Batch"]:
-        """Microbatches that take no more room than `rows` samples, even padded. An empty batch gives one."""
-        parts: list[Batch] = []
-        row = 0
-        while row < len(self.lengths) or not parts:
-            count = max(rows * self.packing[1] // self.lengths[row], 1) if self.packing else rows  # Longest first.
-            parts.append(self.rows(row, row + count))
-            row += count
-        return parts
-
-    def rows(self, start: int, stop: int) -> "Batch":
-        tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
-        segments = None if self.segments is None else self.segments[tokens]
-        return Batch(self.input_ids[tokens], self.labels[tokens], self.lengths[start:stop], segments)
-
-
 def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
-    """Full rows, with as many masked tokens as the draw gives once in a billion batches."""
-    lengths, tokens = [length] * rows, rows * length
+    """Returns full rows, with as many masked tokens as the draw gives once in a billion batches."""
+    tokens = rows * length
     masked = min(math.ceil(tokens * mask_rate + 6 * math.sqrt(tokens * mask_rate * (1 - mask_rate))), tokens)
-    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), lengths)
+    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), [length] * rows)
 
 
 class Masker:

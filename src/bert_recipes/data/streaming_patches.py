@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import streaming.base.dataset
-import torch.distributed as dist
 from filelock import FileLock
 from streaming import Stream, StreamingDataset
 from streaming.base.dataset import _ShardState
 from streaming.base.hashing import get_hash
 
+from bert_recipes import distributed
 from bert_recipes.console import notice
 from bert_recipes.data.downloads import Downloader, remedy
 from bert_recipes.errors import UserError, first_line
@@ -42,10 +42,8 @@ def _replacing(name: str, replacement: object) -> Iterator[None]:
 
 def _private_prefix(*_: Any) -> tuple[int, None]:
     """Streaming takes the first free number, which races with other jobs and trips over what dead ones left."""
-    prefix = [10**9 + secrets.randbelow(9 * 10**9)]  # Ten digits: macOS limits the names to 31 characters.
-    if dist.is_initialized():
-        dist.broadcast_object_list(prefix)
-    return prefix[0], None
+    prefix = 10**9 + secrets.randbelow(9 * 10**9)  # Ten digits: macOS limits the names to 31 characters.
+    return distributed.broadcast(prefix), None
 
 
 class _Spanner:

@@ -4,19 +4,24 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders.heads import HEADS
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.mosaic import MosaicEncoder
+from bert_recipes.encoders.precision import autocast
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, backends, ops
 from bert_recipes.model.attention import BACKENDS
 from bert_recipes.model.backends import Workload
+from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.model.products import NATIVE_BF16
 from bert_recipes.optim.muon import Muon, orthogonalise
 from bert_recipes.training.hardware.compiling import compile_and_check
-from bert_recipes.training.hardware.precision import autocast
 
 Outcome = tuple[Literal["ok", "failed", "skipped"], str]
 
@@ -24,7 +29,10 @@ _VOCAB = 1024
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.02, torch.bfloat16: 0.06}  # Of a norm. fp32 may be TF32.
 _MUON_TOLERANCE = 0.1  # The iteration magnifies bf16's rounding.
 _LOSS_SCALE = 256  # Keeps fp16 gradients from underflowing.
-_MOST_STEPS, _ROWS, _LENGTH, _PATTERNS = 200, 16, 16, 4
+_MOST_STEPS = 200
+_ROWS = 16
+_LENGTH = 16
+_PATTERNS = 4
 _LEARNED_LOSS = 0.5  # Knowing only which tokens occur would give ln 4, or 1.39.
 
 
@@ -36,19 +44,14 @@ def _judged(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: f
     return "ok", f"within {max(errors.values()):.2%} of the plain formula"
 
 
-def _labelled_batch(generator: torch.Generator) -> dict[str, Tensor]:
-    """Rows that each repeat one token, with a third of them masked. Only attention can tell what is under a mask."""
+def _labelled_batch(generator: torch.Generator) -> Batch:
+    """Makes rows that each repeat one token, with a third masked. Only attention can tell what is under a mask."""
     tokens = torch.randint(2, 2 + _PATTERNS, (_ROWS, 1), generator=generator).expand(-1, _LENGTH)
     real = torch.arange(_LENGTH) < torch.randint(8, _LENGTH + 1, (_ROWS, 1), generator=generator)
     masked = (torch.rand(real.shape, generator=generator) < 1 / 3) & real
-    ids, labels = torch.where(masked, 1, tokens)[real], tokens[real]
-    positions = masked[real].nonzero().squeeze(1)
-    return {"ids": ids, "lengths": real.sum(1), "positions": positions, "targets": labels[positions]}
-
-
-def _loss_of(model: Any, batch: dict[str, Tensor]) -> Tensor:
-    ids, positions, targets = (batch[name].to(model.device) for name in ("ids", "positions", "targets"))
-    return model._head.loss(model._states_at(ids, batch["lengths"].tolist(), positions), targets)
+    ids = torch.where(masked, 1, tokens)
+    labels = torch.where(masked, tokens, IGNORED_LABEL)
+    return Batch(ids[real].numpy(), labels[real].numpy(), real.sum(1).tolist())
 
 
 def _has_learned(losses: list[float]) -> bool:
@@ -73,7 +76,7 @@ class Checks:
             "training": self.training,
         }
 
-    def _model(self) -> Any:
+    def _encoder(self) -> Encoder:
         torch.manual_seed(0)
         width = self.work.heads * self.work.head_size
         config = MosaicBertConfig(
@@ -84,7 +87,7 @@ class Checks:
             intermediate_size=4 * width,
             attention_backend=self.backend or "sdpa",
         )
-        return MosaicBertForMaskedLM(config).to(self.work.device)
+        return MosaicEncoder(MosaicBertForMaskedLM(config), HEADS["fill-mask"]).to(self.work.device)
 
     def products(self) -> Outcome:
         """This one runs on every GPU. The others run on the first."""
@@ -105,8 +108,10 @@ class Checks:
         return "ok", "outputs and gradients agree with the plain formula"
 
     def loss(self) -> Outcome:
-        """With enough rows for two chunks."""
-        device, generator, vocab = self.work.device, torch.Generator().manual_seed(0), 30528
+        """Checks the chunked loss, with enough rows for two chunks."""
+        device = self.work.device
+        generator = torch.Generator().manual_seed(0)
+        vocab = 30528
         rows = ops.rows_per_chunk(torch.empty(0, device=device, dtype=self.work.dtype), vocab) + 1
         inputs = [torch.randn(shape, generator=generator) / 2 for shape in ((rows, 64), (vocab, 64), (vocab,))]
         targets = torch.randint(vocab, (rows,), generator=generator)
@@ -123,16 +128,20 @@ class Checks:
         return _judged(with_gradients(loss, ours), expected, _TOLERANCE[self.work.dtype])
 
     def model(self) -> Outcome:
-        """The loss and every parameter's gradient. fp64 takes none of the fast operators."""
-        ours, batch = self._model().eval(), _labelled_batch(torch.Generator().manual_seed(0))
+        """Checks the loss and every parameter's gradient. fp64 takes none of the fast operators."""
+        ours = self._encoder().eval()
+        batch = _labelled_batch(torch.Generator().manual_seed(0))
         plain = copy.deepcopy(ours).to("cpu", torch.float64)
         plain.config.attention_backend = "sdpa"
 
-        def results(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-            with autocast(model.device, dtype):
-                loss = _loss_of(model, batch)
+        def results(encoder: Encoder, dtype: torch.dtype) -> dict[str, Tensor]:
+            with autocast(encoder.device, dtype):
+                loss = encoder.masked_lm_loss(batch)
             (loss * _LOSS_SCALE).backward()
-            return {"the loss": loss, **{f"the gradient of {name}": p.grad for name, p in model.named_parameters()}}
+            return {
+                "the loss": loss,
+                **{f"the gradient of {name}": p.grad for name, p in encoder.model.named_parameters()},
+            }
 
         return _judged(results(ours, self.work.dtype), results(plain, torch.float32), _TOLERANCE[self.work.dtype])
 
@@ -148,21 +157,22 @@ class Checks:
     def compiled(self) -> Outcome:
         if self.work.device.type == "cpu":
             return "skipped", "a run compiles only on a GPU, unless it is told to"
-        if problem := compile_and_check(self._model(), self.work.dtype, [128] * 128):
+        if problem := compile_and_check(self._encoder(), self.work.dtype, [128] * 128):
             return "failed", problem
         return "ok", "outputs and gradients agree with the plain blocks'"
 
     def training(self) -> Outcome:
-        """Real steps, as a run takes them: with dropout, Muon and AdamW, loss scaling, and compiled on a GPU."""
-        device, dtype, generator = self.work.device, self.work.dtype, torch.Generator().manual_seed(0)
-        model = self._model()
+        """Takes real steps, as a run does: with dropout, Muon and AdamW, loss scaling, and compiled on a GPU."""
+        device, dtype = self.work.device, self.work.dtype
+        generator = torch.Generator().manual_seed(0)
+        encoder = self._encoder()
         losses: list[float] = []
-        model._compile_blocks(device.type == "cuda")
-        optimizer = Muon(model, 1e-3, (0.9, 0.98), 1e-6, 0.0, in_bf16=self._muon_in_bf16)
+        encoder.set_compiled(device.type == "cuda")
+        optimizer = Muon(encoder.model, 1e-3, (0.9, 0.98), 1e-6, 0.0, in_bf16=self._muon_in_bf16)
         scaler = torch.GradScaler(device.type, _LOSS_SCALE, enabled=dtype == torch.float16)
         while len(losses) < _MOST_STEPS and not (losses and _has_learned(losses)):
             with autocast(device, dtype):
-                loss = _loss_of(model, _labelled_batch(generator))
+                loss = encoder.masked_lm_loss(_labelled_batch(generator))
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

@@ -8,9 +8,11 @@ import yaml
 from tabulate import tabulate
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, Record
-from bert_recipes.checkpoints.sources import Trained
+from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.record import Record
+from bert_recipes.config.parsing import TARGET
 from bert_recipes.console import notice
+from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS, RECIPE, last_evaluation
 
@@ -25,8 +27,17 @@ def _stated(values: Any) -> Any:
     return {name: value for name, value in kept.items() if value != {} or values[name] == {}}
 
 
+def _public(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options of the user's own callbacks, which may hold an address or a key to report to."""
+    callbacks = {
+        name: {TARGET: options[TARGET]} if isinstance(options, dict) and TARGET in options else options
+        for name, options in recipe.get("callbacks", {}).items()
+    }
+    return _stated({**recipe, "callbacks": callbacks})
+
+
 def _scores(source: Checkpoint, record: Record) -> dict[str, Any]:
-    """The checkpoint's own, else the last ones up to its step in the log of its run's folder."""
+    """Returns the checkpoint's own scores, or else the last ones up to its step in the log of its run's folder."""
     if record.scores:
         return record.scores
     folder = RunFolder(source.path.rpartition("/")[0] or ".")
@@ -50,7 +61,7 @@ def _training(source: Checkpoint) -> str:
     else:
         text += " No evaluation is on record."
         notice(f"No evaluation is on record beside {source.path}, so the model card has no metrics.")
-    recipe = yaml.safe_dump(_stated(record.recipe), sort_keys=False, allow_unicode=True)
+    recipe = yaml.safe_dump(_public(record.recipe), sort_keys=False, allow_unicode=True)
     return f"{text}\n\n## Recipe\n\n```yaml\n{recipe}```"
 
 
@@ -59,10 +70,10 @@ def model_card(trained: Trained) -> str:
     earlier = Path(source.path, "README.md")
     if RECORD_KEY in (source.model_config or {}) and earlier.is_file():  # An export of an export.
         return earlier.read_text("utf-8")
-    is_mosaic = source.model_name == "mosaic_bert"
+    trust = ", trust_remote_code=True" if trained.encoder.remote_code() else ""
     front = {"library_name": "transformers", "pipeline_tag": trained.head.pipeline, "tags": ["bert-recipes"]}
     parameters = trained.model.num_parameters()
-    has_labels = trained.head.task in ("classify", "tag")
+    has_labels = trained.head.name in ("classify", "tag")
     labels = f" Its outputs are: {', '.join(map(str, config.id2label.values()))}." if has_labels else ""
     return f"""---
 {yaml.safe_dump(front, sort_keys=False)}---
@@ -74,7 +85,7 @@ A `{type(trained.model).__name__}` with {config.num_hidden_layers} layers and {p
 ```python
 from transformers import pipeline
 
-predict = pipeline("{trained.head.pipeline}", "PATH_TO_THIS_FOLDER"{", trust_remote_code=True" * is_mosaic})
+predict = pipeline("{trained.head.pipeline}", "PATH_TO_THIS_FOLDER"{trust})
 ```
 
 ## Training

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import hashlib
 import json
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,35 +12,22 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from bert_recipes import model as mosaic
-from bert_recipes.checkpoints.architectures import HEADS
-from bert_recipes.checkpoints.reader import EXPORT_VERSION, RECORD_KEY
-from bert_recipes.checkpoints.sources import Trained, restore
+from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
 from bert_recipes.console import notice, say
+from bert_recipes.encoders.loading import Trained, restore
+from bert_recipes.encoders.remote_code import model_code
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.card import model_card
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
-from bert_recipes.tokenization.files import class_name, save_tokenizer
+from bert_recipes.tokenization.files import save_tokenizer
 
 TOLERANCE = 1e-5
-_CONFIGURATION, _MODELING = "configuration_mosaic_bert", "modeling_mosaic_bert"
-_PARTS = ("products", "ops", "attention", "backends", "layouts", "modeling", "heads")  # Each needs only earlier ones.
+_REPLACED = ("config.json", "model*.safetensors*", EXTRAS_FILE, "model.onnx*", "*_mosaic_bert.py", "tokenizer*.json")
 _PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
-
-
-def model_code() -> dict[str, str]:
-    """In two files, since transformers copies only the modules that the main one imports directly."""
-    folder = Path(mosaic.__file__).parent
-    parts = [(folder / f"{name}.py").read_text("utf-8") for name in _PARTS]
-    joined = "\n\n".join(re.sub(r"^from \.\w+ import (\([^)]*\)|.*)\n", "", part, flags=re.MULTILINE) for part in parts)
-    opening = '"""MosaicBERT: the modules of bert_recipes.model, joined."""\n\n'
-    return {
-        f"{_CONFIGURATION}.py": (folder / "configuration.py").read_text("utf-8"),
-        f"{_MODELING}.py": f"{opening}from .{_CONFIGURATION} import MosaicBertConfig\n\n{joined}",
-    }
 
 
 def _update_json(path: Path, **values: Any) -> None:
@@ -50,16 +36,13 @@ def _update_json(path: Path, **values: Any) -> None:
 
 
 def _write(trained: Trained, folder: Path) -> None:
-    is_mosaic = trained.source.model_name == "mosaic_bert"
     trained.model.save_pretrained(folder)
-    settings: dict[str, Any] = {RECORD_KEY: {**trained.usage, "format_version": EXPORT_VERSION}}
-    if is_mosaic:
-        classes = {f"AutoModel{head.suffix}": f"{_MODELING}.{head.mosaic.__name__}" for head in HEADS.values()}
-        settings["auto_map"] = {"AutoConfig": f"{_CONFIGURATION}.MosaicBertConfig", **classes}
-        for name, text in model_code().items():
-            (folder / name).write_text(text, "utf-8")
-    if is_mosaic and trained.tokenizer:  # Without it, `pipeline` loads no tokenizer for a type that it does not know.
-        settings["tokenizer_class"] = class_name(trained.tokenizer.pretrained)
+    for name, text in trained.encoder.remote_code().items():
+        (folder / name).write_text(text, "utf-8")
+    if extras := trained.source.exported_extras:
+        save_file({key: weight.clone().contiguous() for key, weight in extras.items()}, folder / EXTRAS_FILE)
+    usage = {**trained.usage, "format_version": EXPORT_VERSION}
+    settings = {RECORD_KEY: usage, **trained.encoder.export_settings(trained.tokenizer)}
     _update_json(folder / "config.json", **settings)
     if trained.tokenizer:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
@@ -75,7 +58,7 @@ def _verify(trained: Trained, folder: Path) -> float:
     def fail(problem: str) -> UserError:
         return UserError(f"The export of {trained.source.path} failed its check, so nothing is written: {problem}.")
 
-    loaded, report = trained.head.auto.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    loaded, report = trained.head.auto_class.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
     spared = ("pooler.",) if getattr(trained.model, "pooler", True) is None else ()
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if keys := [key for key in report[kind] if not str(key).startswith(spared)]:
@@ -115,7 +98,7 @@ def _staged(out: Path) -> Iterator[Path]:
             shutil.rmtree(leftover)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as scratch:
             yield Path(scratch, name)
-            for pattern in ("config.json", "model*.safetensors*", "model.onnx*", "*_mosaic_bert.py", "tokenizer*.json"):
+            for pattern in _REPLACED:
                 for old in out.glob(pattern):
                     old.unlink()
             for path in sorted(Path(scratch, name).iterdir(), key=lambda path: path.name == "config.json"):
@@ -127,6 +110,12 @@ def _staged(out: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             if is_new:
                 out.rmdir()
+
+
+def local_folder(out: str) -> Path:
+    if "://" in out:
+        raise UserError(f"{out} is no local folder. Export to one, and upload that.")
+    return Path(out).expanduser()
 
 
 def export(location: str, out: Path, tokenizer: str | None = None, onnx: bool = False, overwrite: bool = False) -> None:

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from bert_recipes.checkpoints.sources import Trained
+from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.trials import largest_gap, outputs_of, trial_inputs
 
@@ -31,7 +31,7 @@ def write_onnx(trained: Trained, path: Path) -> float:
     example = trial_inputs(trained, (9, 5))
     outputs = [*outputs_of(trained.model, example)]
     axes = {name: {0: "batch", 1: "length"} for name in (*example, *outputs)}
-    if trained.head.task == "classify":
+    if trained.head.name == "classify":
         axes["logits"] = {0: "batch"}
     gaps = []
     try:

@@ -77,14 +77,14 @@ def _check_count(inputs: int, most: int) -> None:
         raise HTTPException(413, f"There are {inputs:,} inputs, and the limit is {most:,}. Send fewer at a time.")
 
 
-def _parse(body: Any, task: str, most: int) -> _Query:
+def _parse(body: Any, predictor: Predictor, most: int) -> _Query:
     if not isinstance(body, dict) or "inputs" not in body or body["inputs"] == []:
         raise HTTPException(400, f"The body has no inputs. {_SHAPE}")
     inputs = body["inputs"] if isinstance(body["inputs"], list) else [body["inputs"]]
     _check_count(len(inputs), most)
     parameters = {} if body.get("parameters") is None else body["parameters"]
     # The `options` of the hub's own service are about its cache and its wait for a model, and there is neither here.
-    allowed = {"top_k"} if task in ("fill-mask", "classify") else set()
+    allowed = {"top_k"} if predictor.takes_top_k else set()
     if (
         body.keys() - {"inputs", "parameters", "options"}
         or not isinstance(parameters, dict)
@@ -94,20 +94,21 @@ def _parse(body: Any, task: str, most: int) -> _Query:
         raise HTTPException(
             400, f'The body has something that would have no effect. This model takes "inputs" {takes}.'
         )
-    top_k, texts = parameters.get("top_k"), [_text(value, number) for number, value in enumerate(inputs, 1)]
-    if task == "classify" and parameters.get("top_k", 1) is None:  # As in a pipeline, that is all labels.
+    top_k = parameters.get("top_k")
+    texts = [_text(value, number) for number, value in enumerate(inputs, 1)]
+    if predictor.null_top_k_is_all and parameters.get("top_k", 1) is None:  # As in a pipeline, that is all labels.
         top_k = sys.maxsize
     if top_k is not None and (type(top_k) is not int or top_k < 1):
         raise HTTPException(400, "top_k must be a whole number above 0.")
     return _Query(texts, top_k, isinstance(body["inputs"], list))
 
 
-def _parse_lines(body: bytes, task: str, most: int) -> list[_Query]:
+def _parse_lines(body: bytes, predictor: Predictor, most: int) -> list[_Query]:
     """A blank line among the others is refused, since Batch Transform pairs answers with lines by their places."""
     queries = []
     for number, line in enumerate(body.rstrip().split(b"\n"), 1):
         try:
-            queries.append(_parse(_json(line), task, most))
+            queries.append(_parse(_json(line), predictor, most))
         except HTTPException as error:
             raise HTTPException(error.status_code, f"Line {number}: {error.detail}") from None
     _check_count(sum(len(query.texts) for query in queries), most)
@@ -119,7 +120,7 @@ def _results(predictor: Predictor, queries: list[_Query]) -> Iterator[Any]:
     first = 1
     for top_k, group in itertools.groupby(queries, lambda query: query.top_k):
         texts = [text for query in group for text in query.texts]
-        if predictor.task == "fill-mask" and max(map(predictor.masks_in, texts)) * (top_k or 5) > _MOST_CANDIDATES:
+        if max(predictor.candidate_count(text, top_k) for text in texts) > _MOST_CANDIDATES:
             raise HTTPException(413, f"An input's masks times top_k is over the limit of {_MOST_CANDIDATES}.")
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             try:
@@ -141,7 +142,8 @@ def _answers(predictor: Predictor, queries: list[_Query]) -> Iterator[bytes]:
 
 def build_app(predictor: Predictor, limits: Limits) -> Starlette:
     """One thread runs the model, so the event loop is always free for `/ping`."""
-    worker, waiting = ThreadPoolExecutor(1), 0
+    worker = ThreadPoolExecutor(1)
+    waiting = 0
 
     def answer(queries: list[_Query], ending: bytes) -> tuple[bytes, int]:
         predictor.rows_cut = 0
@@ -154,9 +156,9 @@ def build_app(predictor: Predictor, limits: Limits) -> Starlette:
             raise HTTPException(415, f"The content type is {kind}, but must be application/json or {_JSON_LINES[0]}.")
         body = await _body(request, limits.body_bytes)
         if kind in _JSON_LINES:  # Parsing megabytes of lines would hold up /ping.
-            queries, ending = await asyncio.to_thread(_parse_lines, body, predictor.task, limits.batch), b"\n"
+            queries, ending = await asyncio.to_thread(_parse_lines, body, predictor, limits.batch), b"\n"
         else:
-            queries, ending = [_parse(_json(body), predictor.task, limits.batch)], b""
+            queries, ending = [_parse(_json(body), predictor, limits.batch)], b""
         if waiting >= limits.waiting:
             raise HTTPException(429, f"{waiting} requests are waiting already. Try again.", {"Retry-After": "1"})
         waiting += 1

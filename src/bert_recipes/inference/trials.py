@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bert_recipes.checkpoints.sources import Trained
+from bert_recipes.encoders.loading import Trained
 
 _OUTPUTS = ("logits", "start_logits", "end_logits", "last_hidden_state")
 

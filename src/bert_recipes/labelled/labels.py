@@ -125,9 +125,11 @@ def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
     return Labels("regression", ["score" if name.isdigit() else name], np.array(values, np.float32)[:, None])
 
 
-def number_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet], known: Sequence[str] = ()) -> Labels:
+def number_labels(
+    recipe: LabelledRecipe, sheets: Sequence[Sheet], known: Sequence[str] = (), tagging: bool = False
+) -> Labels:
     """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
-    problem: str = "tagging" if recipe.task == "token_classification" else recipe.problem_type
+    problem: str = "tagging" if tagging else recipe.problem_type
     problem = _guess_problem(recipe, sheets[0]) if problem == "auto" else problem
     if problem == "regression":
         return _numbers(recipe, sheets)

@@ -17,9 +17,9 @@ _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
-def _read(recipe: LabelledRecipe) -> list[Sheet]:
+def _read(recipe: LabelledRecipe, tagging: bool) -> list[Sheet]:
     labels = tuple(as_list(recipe.label_column))
-    wanted = Wanted(recipe.text_column, recipe.text_pair_column, labels, recipe.task == "token_classification")
+    wanted = Wanted(recipe.text_column, recipe.text_pair_column, labels, tagging)
     if recipe.dataset:
         splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
         return read_hub(
@@ -53,8 +53,8 @@ def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
     return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation)]
 
 
-def load_sheets(recipe: LabelledRecipe) -> list[Sheet]:
-    sheets = _read(recipe)
+def load_sheets(recipe: LabelledRecipe, tagging: bool = False) -> list[Sheet]:
+    sheets = _read(recipe, tagging)
     for sheet in sheets:
         _refuse_total(sheet)
     sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT)

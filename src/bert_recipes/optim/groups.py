@@ -1,15 +1,16 @@
 """What the optimizers share."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 Group = dict[str, Any]
 
 
+@runtime_checkable
 class Resumable(Protocol):
-    """What checkpoints need of an optimizer."""
+    """A built-in optimizer, whose state a checkpoint holds under the names of the parameters."""
 
     state: Any
 
@@ -17,7 +18,7 @@ class Resumable(Protocol):
 
 
 def decay_groups(parameters: Iterable[Tensor], weight_decay: float, decay_vectors: bool) -> list[Group]:
-    """Biases and the weights of norms are the parameters with one dimension."""
+    """Groups the parameters by their decay. Biases and the weights of norms are those with one dimension."""
     by_decay: dict[float, list[Tensor]] = {}
     for parameter in parameters:
         by_decay.setdefault(weight_decay if decay_vectors or parameter.ndim > 1 else 0.0, []).append(parameter)

@@ -5,15 +5,21 @@ from typing import Any
 
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.resolve import check_batches_divide
-from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
+from bert_recipes.config.schema import PretrainingRecipe, Recipe
 from bert_recipes.console import notice
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
-from bert_recipes.training.hardware.disk import checkpoint_bytes, checkpoints_at_once, times_due
+from bert_recipes.training.hardware.disk import (
+    bytes_beside_checkpoints,
+    check_disk,
+    checkpoint_bytes,
+    checkpoints_at_once,
+    times_due,
+)
 from bert_recipes.training.hardware.gpus import Gpu
+from bert_recipes.training.records import retention_of
 from bert_recipes.training.setup import Setup
-from bert_recipes.training.trainer import check_disk, retention_of
 
 FORMAT_VERSION = 1
 _MANY_PASSES = 10
@@ -28,14 +34,17 @@ def _times(interval: Duration, setup: Setup, seconds: float) -> int:
 
 
 def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
-    recipe, steps, evaluation = setup.recipe, setup.timeline.last_step - setup.timeline.start.step, 0.0
+    recipe = setup.recipe
+    steps = setup.timeline.last_step - setup.timeline.start.step
+    evaluation = 0.0
     if loader := setup.eval_loader:  # In steps. A forward pass is a third of a step's work.
         longer = loader.dataset.max_seq_len / setup.train_loader.dataset.max_seq_len
         evaluation = longer * loader.batching.samples / recipe.global_train_batch_size / 3
     typical = steps * math.sqrt(speed.slow * speed.fast)
     evaluations, saves = (_times(due, setup, typical) for due in (recipe.eval_interval, recipe.save_interval))
     saved = saves * size * bool(setup.start.folder)
-    work, (slow_disk, fast_disk) = steps + evaluations * evaluation, _SAVED_BYTES_A_SECOND
+    work = steps + evaluations * evaluation
+    slow_disk, fast_disk = _SAVED_BYTES_A_SECOND
     return {
         "low": (work * speed.fast + saved / fast_disk) / 3600,
         "high": (work * speed.slow + saved / slow_disk) / 3600,
@@ -43,35 +52,34 @@ def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
 
 
 def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
-    setup, folder, record = rehearsal.setup, rehearsal.setup.start.folder, rehearsal.setup.start.own_record
+    setup = rehearsal.setup
+    folder, record = setup.start.folder, setup.start.own_record
     saves = _times(setup.recipe.save_interval, setup, seconds) + (len(record.checkpoints) if record else 0)
     count = checkpoints_at_once(setup.recipe, bool(folder.store), saves)[0] if folder else 0
     count += bool(setup.recipe.load_path)
-    weights = rehearsal.objective.weight_bytes
+    weights = sum(parameter.nbytes for parameter in rehearsal.objective.saved_parameters())
     logs = _LOG_BYTES_A_STEP * setup.timeline.last_step
     datasets = [loader.dataset for loader in (setup.train_loader, setup.eval_loader) if loader]
     data = sum(getattr(dataset, "bytes_on_disk", 0) for dataset in datasets)
     if not rehearsal.has_data:  # As much as one pass reads.
         data = setup.timeline.at(setup.timeline.last_step).slots * setup.tokenizer.dtype.itemsize
     return {
-        "checkpoints": count * size + setup.job.copies_of_weights * weights + logs,
+        "checkpoints": count * size + bytes_beside_checkpoints(setup, rehearsal.objective) + logs,
         "data": data,
         "export": weights,
         "software": _SOFTWARE_BYTES,
     }
 
 
-def estimate(
-    recipe: PretrainingRecipe | LabelledRecipe, gpu: Gpu | None, ranks: int, price: float | None = None
-) -> dict[str, Any]:
-    """Without `gpu`, for this machine's CPU. `price` is for an hour of one rank."""
+def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = None) -> dict[str, Any]:
+    """Returns the plan for `gpu`, or without one for this machine's CPU. `price` is for an hour of one rank."""
     check_batches_divide(recipe, ranks)
     rehearsal = rehearse(recipe, gpu, ranks)
-    setup, objective, read = rehearsal.setup, rehearsal.objective, len(rehearsal.sample_ids)
+    setup, objective = rehearsal.setup, rehearsal.objective
     first, last = setup.timeline.start, setup.timeline.at(setup.timeline.last_step)
-    size = checkpoint_bytes(objective, rehearsal.optimizer, setup.tokenizer.to_files())
+    size = checkpoint_bytes(setup, objective, rehearsal.optimizer)
     if gpu is None:
-        check_disk(setup, objective, rehearsal.optimizer, retention_of(setup))
+        check_disk(setup, objective, rehearsal.optimizer, retention_of(setup), exports=0)
     memory = estimate_memory(rehearsal, gpu, ranks)
     speed = estimate_speed(rehearsal, memory, gpu, ranks)
     hours = _hours(setup, speed, size)
@@ -87,7 +95,7 @@ def estimate(
         warnings.append("The locked torch has no kernels for this card. Where it runs, use `make install-latest`.")
         notice(warnings[-1])
     if rehearsal.has_data:
-        data = f"Rows are as full as the {read:,} that were read."
+        data = f"Rows are as full as the {len(rehearsal.sample_ids):,} that were read."
     else:
         warnings.append("The data is not here, so it is not checked.")
         data = "Rows are full, the corpus is as large as the run's tokens, and evaluations are left out."

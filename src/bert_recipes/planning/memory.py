@@ -6,23 +6,22 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from bert_recipes.console import notice
+from bert_recipes.data.batch import Batch
 from bert_recipes.data.loader import BatchLoader
-from bert_recipes.data.masking import Batch
 from bert_recipes.errors import UserError
 from bert_recipes.model import attention
 from bert_recipes.planning.rehearsal import Rehearsal
+from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.hardware import microbatch
 from bert_recipes.training.hardware.disk import state_bytes
 from bert_recipes.training.hardware.gpus import Gpu
 from bert_recipes.training.hardware.tensor_memory import HEAP_OVER_TENSORS, PeakTracker, on_fake_tensors
-from bert_recipes.training.objective import trial_step
 
 _CUDA_CONTEXT = 2**30  # With the kernels' scratch and NCCL's buffers.
 _TRAINER_BYTES = 60 * 2**20
@@ -50,15 +49,21 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
     def without_dropout(*arguments: Any, **options: Any) -> Tensor:
         return attend(*arguments[:4], **{**options, "dropout_p": 0.0})
 
-    # Cards older than Ampere have neither flash-attn nor FlexAttention, and take the padded form.
-    backends = {} if gpu.has_bf16 else {"sdpa": attention.sdpa_padded}
-    kernels = mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=without_dropout)
-    with kernels, mock.patch.dict(attention.BACKENDS, backends):
+    functions = {"dropout": dropout, "scaled_dot_product_attention": without_dropout}
+    own_functions = {name: getattr(F, name) for name in functions}
+    own_backend = attention.BACKENDS["sdpa"]
+    vars(F).update(functions)
+    if not gpu.has_bf16:  # Cards older than Ampere have neither flash-attn nor FlexAttention, and take the padded form.
+        attention.BACKENDS["sdpa"] = attention.sdpa_padded
+    try:
         yield
+    finally:
+        vars(F).update(own_functions)
+        attention.BACKENDS["sdpa"] = own_backend
 
 
 def _trial(rehearsal: Rehearsal, gpu: Gpu | None, batch: Batch) -> PeakTracker:
-    step = functools.partial(trial_step, rehearsal.objective, rehearsal.setup.hardware.precision, batch)
+    step = functools.partial(microbatch.trial_step, rehearsal.objective, rehearsal.setup.hardware.precision, batch)
     with _gpu_kernels(gpu) if gpu else contextlib.nullcontext():
         return on_fake_tensors(step)
 
@@ -67,10 +72,13 @@ class _OnGpu:
     """Which microbatches of a loader fit."""
 
     def __init__(self, rehearsal: Rehearsal, gpu: Gpu, ranks: int, loader: BatchLoader) -> None:
-        self._rehearsal, self._gpu, self._dataset = rehearsal, gpu, loader.dataset
+        self._rehearsal = rehearsal
+        self._gpu = gpu
+        self._dataset = loader.dataset
         self._trials: dict[int, PeakTracker] = {}
         self._room = (1 - microbatch.SPARE_GPU_MEMORY) * gpu.gib * 2**30 - _CUDA_CONTEXT
-        self._room -= rehearsal.objective.weight_bytes + microbatch.reserved_bytes(rehearsal.objective, ranks)
+        self._room -= rehearsal.objective.weight_bytes
+        self._room -= microbatch.reserved_bytes(rehearsal.objective, ranks, state_copies(rehearsal.setup.recipe))
 
     def trial(self, size: int) -> PeakTracker:
         if size not in self._trials:
@@ -106,7 +114,8 @@ def _check_evaluation(rehearsal: Rehearsal, gpu: Gpu, ranks: int) -> None:
 
 def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory:
     setup, objective = rehearsal.setup, rehearsal.objective
-    rows, asked = setup.recipe.global_train_batch_size // ranks, setup.recipe.device_train_microbatch_size
+    rows = setup.recipe.global_train_batch_size // ranks
+    asked = setup.recipe.device_train_microbatch_size
     if gpu:
         sizes = _OnGpu(rehearsal, gpu, ranks, setup.train_loader)
         largest = sizes.largest(rows)
@@ -118,9 +127,10 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
         tracker = sizes.trial(size)
         passing: float = _CUDA_CONTEXT + tracker.peak
     else:
-        largest = microbatch.settle_microbatch(objective, setup.hardware, rows, setup.train_loader.dataset.worst_case)[
-            0
-        ]
+        worst_case = setup.train_loader.dataset.worst_case
+        largest, _ = microbatch.settle_microbatch(
+            objective, setup.hardware, rows, worst_case, state_copies(setup.recipe)
+        )
         size = min(asked, rows) if isinstance(asked, int) else largest
         if size > largest:
             notice(f"device_train_microbatch_size={asked} may not fit in this machine's memory. {largest} would.")
@@ -128,6 +138,8 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
         heaviest = max((batch.split(size)[0] for batch in rehearsal.batches), key=lambda part: len(part.input_ids))
         tracker = _trial(rehearsal, None, heaviest)
         passing = rehearsal.process_bytes + _TRAINER_BYTES + HEAP_OVER_TENSORS * tracker.peak
-    # Beside the step's own gradient: that of earlier microbatches, and DistributedDataParallel's copy.
-    held = state_bytes(objective, rehearsal.optimizer) + objective.weight_bytes * ((size < rows) + (ranks > 1))
+    # Beside the step's own gradient, there are that of earlier microbatches and DistributedDataParallel's copy.
+    gradients = microbatch.trained_bytes(objective) * ((size < rows) + (ranks > 1))
+    unsaved = objective.weight_bytes - sum(parameter.nbytes for parameter in objective.saved_parameters())
+    held = state_bytes(setup.recipe, objective, rehearsal.optimizer) + unsaved + gradients
     return Memory(size, largest, int(held + passing), tracker.operations)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from bert_recipes.console import notice
-from bert_recipes.data.dataset import Request
-from bert_recipes.data.masking import Batch
+from bert_recipes.data.batch import Batch, Request
 from bert_recipes.planning.memory import Memory
 from bert_recipes.planning.rehearsal import Rehearsal
 from bert_recipes.training.hardware.device import Hardware
@@ -23,7 +22,9 @@ _EXCHANGED_BYTES_A_SECOND = (10e9, 25e9)
 _CPU_UTILISATION = (0.45, 0.85)
 _AROUND_A_TIMING = (1.25, 0.8)
 _TRAINER_SECONDS = 0.015  # A step, for its loader, events and log.
-_SECONDS_A_TRIAL, _TRIALS, _FEWEST_TOKENS = 2.5, 4, 256
+_SECONDS_A_TRIAL = 2.5
+_TRIALS = 4
+_FEWEST_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Speed:
 
 
 def own_gpus() -> tuple[Gpu, int] | None:
-    """This machine's first GPU, by its memory and its peak, and how many it has."""
+    """Returns this machine's first GPU, by its memory and its peak, and how many it has."""
     if not torch.cuda.is_available():
         return None
     device, card = torch.device("cuda", 0), torch.cuda.get_device_properties(0)
@@ -45,18 +46,16 @@ def own_gpus() -> tuple[Gpu, int] | None:
 
 
 def _work(rehearsal: Rehearsal, batch: Batch, microbatch: int) -> float:
-    """The FLOPs that are really done, with a padded model's padding and any recomputation."""
-    recipe, total = rehearsal.setup.recipe, 0.0
+    """Returns the FLOPs that are really done, with a padded model's padding and any recomputation."""
+    total = 0.0
     for part in batch.split(microbatch):
-        is_padded = recipe.model.name == "hf_bert"
-        total += rehearsal.flops.of(
-            [max(part.lengths)] * len(part.lengths) if is_padded else part.lengths, part.target_count
-        )
-    return total * (4 / 3 if recipe.model.gradient_checkpointing else 1)
+        lengths = [max(part.lengths)] * len(part.lengths) if rehearsal.objective.encoder.pads_batches else part.lengths
+        total += rehearsal.flops.of(lengths, part.target_count)
+    return total * (4 / 3 if rehearsal.setup.recipe.model.gradient_checkpointing else 1)
 
 
 def _timed(work: Callable[[int], object]) -> float:
-    """Each trial is told its number. The first only warms up."""
+    """Returns the mean seconds of some trials, each of which is told its number. The first only warms up."""
     seconds = []
     for trial in range(_TRIALS):
         began = time.perf_counter()
@@ -66,7 +65,7 @@ def _timed(work: Callable[[int], object]) -> float:
 
 
 def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float) -> float:
-    """On batches of `count` samples whose work is the most typical. `work` is a rank's in a step."""
+    """Times a step on batches of `count` samples whose work is the most typical. `work` is a rank's in a step."""
     ids, dataset = rehearsal.sample_ids, rehearsal.setup.train_loader.dataset
     batches = [
         dataset.batch(Request(ids[first : first + count], 0, 1)) for first in range(0, len(ids) - count + 1, count)[:32]

@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.config.load import read_values
+from bert_recipes.config.load import keys_of, read_values
+from bert_recipes.config.schema import FinetuningRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 
@@ -107,7 +108,8 @@ def recipe_and_overrides(root: Path, scratch: Path) -> tuple[str, dict[str, str]
     found: dict[str, tuple[str, Path] | None] = {}
     if "tasks" in values:
         raise UserError("A GLUE suite is many runs and no one model. Run it with `bert-recipes glue` in the image.")
-    if "task" in {*values, *settings}:
+    task = [f"{key}={value}" for key, value in settings.items() if key.partition(".")[0] == "task"]
+    if issubclass(keys_of(read_values(recipe, task)[0]), FinetuningRecipe):
         for key, names in (("train_file", ("train",)), ("eval_file", _EVALUATION)):
             found[key] = None if {key, "dataset"} & {*settings} else _labelled_file(channels, names)
     elif "data" in channels:

@@ -13,9 +13,9 @@ import yaml
 
 from bert_recipes.checkpoints.folder import step_of
 from bert_recipes.config.files import find_recipe, shipped_recipes
-from bert_recipes.config.load import load_recipe, read_values
+from bert_recipes.config.load import keys_of, load_recipe, read_values
 from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import PretrainingRecipe, Recipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.planning.estimate import estimate
@@ -108,7 +108,7 @@ def _check_paths(recipe: Recipe, root: Path) -> None:
 
 def _plan(order: Order, hyperparameters: dict[str, str], own_recipe: str | None) -> dict[str, Any]:
     """In a stand-in for the container's folders, so that the job's own reading of them is tried too."""
-    is_pretraining = "task" not in read_values(order.recipe, order.overrides)[0]
+    is_pretraining = issubclass(keys_of(read_values(order.recipe, order.overrides)[0]), PretrainingRecipe)
     with tempfile.TemporaryDirectory() as scratch:
         root, inputs = Path(scratch), Path(scratch, "input/data")
         (root / "input/config").mkdir(parents=True)

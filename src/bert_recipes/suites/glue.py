@@ -1,17 +1,16 @@
 """A GLUE recipe, ours or the original's, as a fine-tuning recipe for each task and seed."""
 
-import contextlib
 import copy
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from bert_recipes.config.files import GLUE_TASKS, read_yaml
-from bert_recipes.config.load import interpolate, merge, read_values, to_recipe
+from bert_recipes.config.load import interpolate, read_values, to_recipe
+from bert_recipes.config.merging import merge
 from bert_recipes.config.parsing import all_keys, parse
 from bert_recipes.config.schema import LabelledRecipe, Seed
-from bert_recipes.console import notice
+from bert_recipes.console import held_notices, notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.suites.glue_data import data_keys
 
@@ -82,26 +81,28 @@ def _read(name: str, overrides: Sequence[str]) -> tuple[_Own, dict[str, Any]]:
         notice("local_pretrain_checkpoint_folder has no effect: each job reads the checkpoint for itself.")
     base = own.save_finetune_checkpoint_prefix or "runs"
     values["save_folder"] = str(values.get("save_folder") or f"{base}/{own.base_run_name}").rstrip("/")
-    for key in (key for key in _PER_JOB if key in values):
+    if key := next((key for key in _PER_JOB if key in values), None):
         raise UserError(f"{key} differs from job to job, so it cannot be set. For seeds, set tasks.NAME.seeds=[...].")
     return own, values
 
 
 def _checked(values: dict[str, Any], said: set[str]) -> LabelledRecipe:
     """Each notice is printed once, and not for every job."""
-    with contextlib.redirect_stderr(io.StringIO()) as notices:
+    with held_notices() as notices:
         recipe = to_recipe(copy.deepcopy(values))
-    for line in (line for line in notices.getvalue().splitlines() if line not in said):
-        said.add(line)
-        notice(line.removeprefix("notice: "))
+    for message in notices:
+        if message not in said:
+            notice(message)
+        said.add(message)
     assert isinstance(recipe, LabelledRecipe)
     return recipe
 
 
 def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) -> Suite:
-    (own, shared), published = _read(name, overrides), read_yaml(GLUE_TASKS)
-    for task in (task for task in (*own.tasks, *only) if task not in published):
-        raise UserError(f"GLUE has no task '{task}'. {suggest(task, published, 'tasks')}")
+    own, shared = _read(name, overrides)
+    published = read_yaml(GLUE_TASKS)
+    if unknown := [task for task in (*own.tasks, *only) if task not in published]:
+        raise UserError(f"GLUE has no task '{unknown[0]}'. {suggest(unknown[0], published, 'tasks')}")
     if not (chosen := [task for task in published if task in (only or own.tasks)]):
         raise UserError("No task is left to run. Name one under tasks.")
     defaults = {**read_values("finetuning/classification")[0], "save_interval": "2000ba"}

@@ -36,6 +36,7 @@ _INCIDENTAL = (
     "store_",
     "callbacks",
 )
+_PRELOADED = ("bert_recipes.tasks.classification", "bert_recipes.labelled.load", "bert_recipes.training.run")
 Train = Callable[[Sequence[str]], None]
 
 
@@ -74,7 +75,7 @@ def _child(train: Train, recipe: Path, log: Path | None, environment: dict[str, 
 
 
 def _slots(suite: Suite) -> list[str | None]:
-    """The GPUs as CUDA_VISIBLE_DEVICES names them, or one slot for the CPU."""
+    """Returns the GPUs as CUDA_VISIBLE_DEVICES names them, or one slot for the CPU."""
     count = 0 if all(job.recipe.device == "cpu" for job in suite.jobs) else torch.cuda.device_count()
     names = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in os.environ else range(count)
     slots: list[str | None] = [*map(str, names)]
@@ -83,7 +84,9 @@ def _slots(suite: Suite) -> list[str | None]:
 
 class Runner:
     def __init__(self, suite: Suite, train: Train) -> None:
-        self._suite, self._train, self._free = suite, train, _slots(suite)
+        self._suite = suite
+        self._train = train
+        self._free = _slots(suite)
         self._is_parallel = len(self._free) > 1
         # A fork would save each job its imports, but CUDA does not survive one.
         self._context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
@@ -98,7 +101,8 @@ class Runner:
         }
 
     def _launch(self, job: SuiteRun, scratch: Path) -> None:
-        slot, recipe = self._free.pop(0), scratch / f"{job.recipe.run_name}.yaml".replace("/", "-")
+        slot = self._free.pop(0)
+        recipe = scratch / f"{job.recipe.run_name}.yaml".replace("/", "-")
         recipe.write_text(to_yaml(job.recipe), "utf-8")
         log = _folder(job).local / "log.txt" if self._is_parallel else None
         if log:
@@ -131,7 +135,7 @@ class Runner:
         self.finished = [job for job in self._suite.jobs if _is_done(job, self._settings[job.name])]
         waiting = [job for job in self._suite.jobs if job not in self.finished]
         say(f"GLUE: {len(waiting)} job(s) to run, {len(self.finished)} finished earlier and skipped")
-        multiprocessing.set_forkserver_preload(["bert_recipes.jobs", "bert_recipes.training.run"])
+        multiprocessing.set_forkserver_preload([*_PRELOADED])
         handlers = {number: signal.signal(number, self._stop) for number in STOP_SIGNALS}
         try:
             with tempfile.TemporaryDirectory() as scratch:

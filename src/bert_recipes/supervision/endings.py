@@ -6,13 +6,12 @@ import signal
 import traceback
 from dataclasses import dataclass
 
-from bert_recipes.errors import UserError, first_line
+from bert_recipes.errors import UserError, first_line, is_out_of_memory
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOP_STATUSES = tuple(128 + number for number in (*STOP_SIGNALS, signal.SIGHUP))
 GO_ON = "Run the same command to go on."
 FAILURE_FILE = "failure.txt"
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
 _USE_LESS = "Lower device_train_microbatch_size, or pass model.gradient_checkpointing=true."
 
 
@@ -29,7 +28,7 @@ class Ending:
         return self.status in STOP_STATUSES
 
     def text(self, name_rank: bool = True) -> str:
-        """The cause comes after the traceback, where the eye lands."""
+        """Returns what is printed. The cause comes after the traceback, where it is seen first."""
         if self.is_stop:
             return " ".join(filter(None, (self.message, self.aftermath, GO_ON)))
         cause = f"error: {f'rank {self.rank}: ' if name_rank else ''}{self.message}"
@@ -56,7 +55,7 @@ def stopped(number: int, rank: int) -> Ending:
 
 
 def vanished(rank: int, number: int | None = None) -> Ending:
-    """For a process that had no chance to speak. `number` is the signal that ended it, if that is known."""
+    """Describes a process that died without a report. `number` is the signal that ended it, if that is known."""
     if number not in (None, signal.SIGKILL):
         return Ending(1, f"It crashed with {signal.Signals(number).name}, outside Python. {GO_ON}", rank)
     how = "was killed by SIGKILL" if number else "was killed, crashed, or lost its machine"
@@ -68,6 +67,6 @@ def of_exception(error: Exception, rank: int, memory_advice: str = "") -> Ending
         return stopped(error.number, rank)
     if isinstance(error, UserError):
         return Ending(2, str(error), rank)
-    if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         return Ending(2, f"Out of memory ({first_line(error)[:200]}). {memory_advice or _USE_LESS}", rank)
     return Ending(1, f"{type(error).__name__}: {first_line(error)}", rank, "".join(traceback.format_exception(error)))

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
@@ -33,22 +34,57 @@ def _leave_to_the_watch(*_: object) -> None:
     """A handler must be set for Python to write the signal into the pipe."""
 
 
-class Watch:
-    """A context around a run. The run fills in the attributes as it gets further."""
+class BaseWatch(ABC):
+    """A context around a run, which sees an early end through. The run fills in the attributes as it gets further."""
 
     def __init__(self, grace_period: float) -> None:
-        self._rank, self._ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        self._launcher, self.grace_period = find_launcher(grace_period)
+        self.grace_period = grace_period
         self.signal = 0  # The first stop signal that this process got.
+        self.is_training = False  # From now on, the run looks at `signal` after each step.
         self.allowance: Callable[[], float] = lambda: 0.0  # Seconds that the step may go on after a signal.
         # Saves the last completed step, and says what came of it. It is told whether a step may still be running.
         self.rescue: Callable[[bool], str] = lambda stepping: ""
         self.rescue_limit: Callable[[], float] = lambda: self.grace_period
         self.memory_advice: Callable[[], str] = lambda: ""
-        self.cleanup = contextlib.ExitStack()  # Closed only after the rescue, which needs the folder's lock.
+        self.cleanup = contextlib.ExitStack()  # It is closed only after the rescue, which needs the folder's lock.
         self._write_failure: Callable[[str], None] | None = None
+
+    @abstractmethod
+    def join_ranks(self) -> None:
+        """Must be called once the process group exists."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Must be called when all work is saved, and before the ranks part. Rank 0 may then leave without alarm."""
+
+    def record_failures(self, location: str, write: Callable[[str], None]) -> None:
+        self._write_failure = write
+
+    def _try_rescue(self, stepping: bool) -> str:
+        try:
+            return self.rescue(stepping)
+        except Exception as error:  # Whatever broke the run may break this too, and must stay the root cause.
+            return f"The last step could not be saved: {first_line(error)}."
+
+    def _recorded(self, ending: Ending) -> Ending:
+        if self._write_failure and not ending.is_stop:
+            with contextlib.suppress(Exception):  # The disk or the store may be what failed. It is printed anyway.
+                self._write_failure(ending.text() + "\n")
+        return ending
+
+
+class Watch(BaseWatch):
+    """The watch of a process that does nothing but train. An early end exits the process."""
+
+    def __init__(self, grace_period: float) -> None:
+        self._launcher, grace_period = find_launcher(grace_period)
+        super().__init__(grace_period)
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._ranks = int(os.environ.get("WORLD_SIZE", "1"))
         self._coordinator: Coordinator | None = None
-        self._concluding, self._closed, self._is_stuck = threading.Lock(), False, False
+        self._concluding = threading.Lock()
+        self._closed = False
+        self._is_stuck = False
 
     def __enter__(self) -> "Watch":
         self._pipe = os.pipe()
@@ -61,23 +97,22 @@ class Watch:
         return self
 
     def take_signals(self) -> None:
-        """To be called again after Composer is imported, which sets handlers of its own."""
+        """Must be called again after Composer is imported, which sets handlers of its own."""
         for number in STOP_SIGNALS:
             signal.signal(number, _leave_to_the_watch)
 
     def join_ranks(self) -> None:
-        """To be called once the process group exists."""
         if self._ranks > 1:
             from bert_recipes.supervision.coordinator import Coordinator
 
             self._coordinator = Coordinator(self._rank, self._ranks)
 
     def record_failures(self, location: str, write: Callable[[str], None]) -> None:
-        self._write_failure = write
+        super().record_failures(location, write)
         self._tell_launcher(folder=location)
 
     def _tell_launcher(self, **news: Any) -> bool:
-        """False if no launcher of ours is listening."""
+        """Returns whether a launcher of ours has got the news."""
         if REPORT_FD not in os.environ or os.getppid() != self._launcher:
             return False
         with contextlib.suppress(OSError):  # Its file is on a disk that may be full.
@@ -129,26 +164,14 @@ class Watch:
 
     def _rescued(self, ending: Ending) -> Ending:
         """A GPU that waits for a lost rank may never hand over its weights, and the cause must get out even then."""
-        stepping, limit = threading.current_thread() is self._thread, self.rescue_limit()
+        stepping = threading.current_thread() is self._thread
+        limit = self.rescue_limit()
         outcomes = [f"The last step could not be saved within {limit:.0f} s."]
-
-        def attempt() -> None:
-            try:
-                outcomes.append(self.rescue(stepping))
-            except Exception as error:  # Whatever broke the run may break this too, and must stay the root cause.
-                outcomes.append(f"The last step could not be saved: {first_line(error)}.")
-
-        rescuer = threading.Thread(target=attempt, daemon=True)
+        rescuer = threading.Thread(target=lambda: outcomes.append(self._try_rescue(stepping)), daemon=True)
         rescuer.start()
         rescuer.join(limit)
         self._is_stuck = rescuer.is_alive()
         return dataclasses.replace(ending, aftermath=outcomes[-1])
-
-    def _recorded(self, ending: Ending) -> Ending:
-        if self._write_failure and not ending.is_stop:
-            with contextlib.suppress(Exception):  # The disk or the store may be what failed. It is printed anyway.
-                self._write_failure(ending.text() + "\n")
-        return ending
 
     def _report(self, ending: Ending) -> None:
         if self._tell_launcher(ending=dataclasses.asdict(ending)):
@@ -162,7 +185,6 @@ class Watch:
         print_line(ending.text(name_rank=self._ranks > 1), sys.stderr)
 
     def finish(self) -> None:
-        """To be called when all work is saved, and before the ranks part: rank 0 may now leave without alarm."""
         self._concluding.acquire()  # If the thread has it, that thread ends the process.
         self._closed = True
         os.write(self._pipe[1], b"\0")

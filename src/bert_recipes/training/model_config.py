@@ -1,23 +1,21 @@
-"""The tokenizer, the config and the model that a recipe and its checkpoint call for."""
+"""The tokenizer and the config that a recipe and its checkpoint call for."""
 
 from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
 
-from bert_recipes.checkpoints.architectures import Head
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
+from bert_recipes.encoders.kinds import ENCODERS
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.training.encoders import build_encoder, encoder_config, follow_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
 
 
 def stated_tokenizer(recipe: Recipe, start: Start) -> Tokenizer | None:
-    """The one that the weights were trained with, else the recipe's."""
+    """Returns the tokenizer that the recipe names or the weights were trained with. The two must agree."""
     named = Tokenizer(recipe.tokenizer_name) if recipe.tokenizer_name else None
     checkpoint = start.checkpoint
     trained = checkpoint.tokenizer() if checkpoint else None
@@ -81,6 +79,7 @@ def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) ->
 
 def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
     model, checkpoint = recipe.model, start.checkpoint
+    kind = ENCODERS[model.name]
     if checkpoint and checkpoint.model_name != model.name:
         raise UserError(
             f"{checkpoint.path} holds a {checkpoint.model_name} model, but model.name is {model.name}. "
@@ -105,9 +104,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
     if trained:
         _keep_trained_architecture(recipe, start, base, stated)
     else:
-        if model.name == "hf_bert":
-            follow_tokenizer(base, tokenizer)
-        base.update(vocab_size=tokenizer.size, pad_token_id=tokenizer.pad_id)
+        kind.adapt_to_tokenizer(base, tokenizer)
     settings = {**base, **stated}
     spare_rows = settings["vocab_size"] - tokenizer.size
     if spare_rows < 0 or (spare_rows >= VOCAB_MULTIPLE and not spare_rows_intended):
@@ -121,23 +118,4 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             f"model.model_config.hidden_size {width} does not divide among {heads} heads. "
             "Set model.model_config.num_attention_heads to one of its divisors."
         )
-    if model.name == "hf_bert":
-        return encoder_config(recipe, settings, stated)
-    if settings.get("hidden_act", "gelu") != "gelu":
-        notice("hidden_act applies to the masked-LM head only: as in the original, the blocks gate with GELU.")
-    known = {name: settings[name] for name in (*to_plain(model.model_config), "pad_token_id") if name in settings}
-    known["vocab_size"] = padded_vocab_size(known["vocab_size"])
-    return MosaicBertConfig(**known, real_vocab_size=tokenizer.size)
-
-
-def build_model(recipe: Recipe, config: PretrainedConfig, head: Head, start: Start, precision: str) -> Any:
-    """On the CPU, with random or `use_pretrained` weights."""
-    if recipe.model.name == "mosaic_bert":
-        model = head.mosaic(config)
-    else:
-        model = build_encoder(recipe, config, head, recipe.model.use_pretrained and not start.checkpoint, precision)
-    if recipe.model.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise UserError(f"{config.model_type} models have no gradient checkpointing. Switch that setting off.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    return model.train()
+    return kind.training_config(recipe, settings, stated, tokenizer)

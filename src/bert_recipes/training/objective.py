@@ -1,208 +1,129 @@
-"""Either kind of model as Composer wants it, and the masked-LM objective."""
+"""What a task minimises and measures, and the models that it needs for that."""
 
-from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
-from composer import ComposerModel, DataSpec
-from composer.core import get_precision_context
-from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional as F
-from torchmetrics import Metric
+from torch import Tensor, nn
 
-from bert_recipes.data.loader import BatchLoader
-from bert_recipes.data.masking import Batch
-from bert_recipes.model.modeling import IGNORED_LABEL, MosaicBertPreTrainedModel
-from bert_recipes.training.hardware.precision import adapt_to_cpu_bf16, autocast
+from bert_recipes.data.batch import Batch, Samples
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.precision import adapt_to_cpu_bf16, autocast
+from bert_recipes.errors import UserError
+from bert_recipes.model.modeling import IGNORED_LABEL
 
-_ROWS_OF_LOGITS = 256
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+Self = TypeVar("Self", bound="Objective")
+
 _CPU = torch.device("cpu")
 
 
-class PerMaskedToken(Metric):
-    """The mean of one of `eval_forward`'s sums."""
+class Objective(nn.Module, ABC):
+    """The loss and the evaluation of a task.
 
-    total: Tensor
-    count: Tensor
-
-    def __init__(self, key: str) -> None:
-        super().__init__()
-        self.key = key
-        for name in ("total", "count"):
-            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-
-    def update(self, sums: dict[str, Tensor], masked: int) -> None:
-        self.total += sums[self.key]
-        self.count += masked
-
-    def compute(self) -> Tensor:
-        return self.total / self.count
-
-
-def _flat(states: Tensor, places: Tensor) -> Tensor:
-    return states.flatten(0, 1).index_select(0, places)
-
-
-def logits_at(model: Any, inputs: dict[str, Tensor], places: Tensor, sparse: bool, take: Any = _flat) -> Tensor:
-    """A `transformers` model's logits at `places` of its flattened batch. With `sparse`, its head sees only those."""
-    if not sparse:
-        return take(model(**inputs).logits, places)
-
-    def keep_places(module: Any, arguments: Any, output: Any) -> None:
-        states = take(output["last_hidden_state"], places)
-        output["last_hidden_state"] = states[None] if states.ndim == 2 else states
-
-    with model.base_model.register_forward_hook(keep_places):
-        logits = model(**inputs, return_dict=True).logits
-    return logits[0] if places.ndim == 1 else logits
-
-
-class Objective(ComposerModel):
-    """Predicts at the positions that have a label. Batches stay on the host until here, where indices are worked out
-    without waiting for the device.
+    A subclass may hold further models as attributes. By default each is trained and saved, but not exported.
     """
 
-    def __init__(self, model: Any, pad_id: int, pin_memory: bool = False) -> None:
+    frozen: ClassVar[tuple[str, ...]] = ()  # Attributes that are not trained, and that stay in evaluation mode.
+    unsaved: ClassVar[tuple[str, ...]] = ()  # Frozen attributes that are left out of checkpoints.
+    exported: ClassVar[tuple[str, ...]] = ()  # Attributes that an export holds in extras.safetensors.
+
+    encoder: Encoder
+
+    def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self.model, self._pad_id, self._pin_memory = model, pad_id, pin_memory
-        self._is_flat = isinstance(model, MosaicBertPreTrainedModel)
+        # Checkpoints name the weights `model.*`, so the model is the submodule here, and not the encoder around it.
+        self.model = encoder.model
+        vars(self)["encoder"] = encoder
         self._dtype_on_cpu = torch.float32
 
-    def compute_on_cpu_in(self, dtype: torch.dtype) -> None:
-        """On other devices Composer sets the precision."""
-        self._dtype_on_cpu = dtype
-        if dtype == torch.bfloat16 and not self._is_flat:
-            adapt_to_cpu_bf16(self.model)
+    # What a subclass defines.
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor:
+        """Returns the mean loss over the targets of a microbatch. The trainer weights it by their number."""
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        """Returns sums over the targets, `loss` among them. Each is reported as a mean over all evaluation targets.
+
+        If there are `metrics`, it also returns the `predictions` and `targets` that those are updated with.
+        """
+        return {"loss": self.loss(batch) * batch.target_count}
+
+    def metrics(self) -> "dict[str, Metric]":
+        """Returns the metrics that are no plain means, such as an F1 score."""
+        return {}
+
+    def split(self, batch: Batch, rows: int) -> list[Batch]:
+        """Splits a rank's batch into microbatches of at most `rows` samples."""
+        return batch.split(rows)
+
+    def probe_batch(self, length: int) -> Batch:
+        """Returns a made-up batch with one short sequence, on which the objective is examined before training."""
+        labels = np.full(length, IGNORED_LABEL)
+        labels[0] = 0
+        return Batch(np.full(length, 1), labels, [length])
+
+    def fix_shapes(self, training: bool, rows: int, data: Samples, cores: int) -> None:
+        """Gives all microbatches of training, or of evaluation, one shape. A TPU compiles a program for each shape."""
+        raise UserError("This task does not run on a TPU. Pass device=cpu or device=gpu.")
+
+    # What the trainer calls.
 
     def forward(self, batch: Batch) -> Tensor:
         with autocast(_CPU, self._dtype_on_cpu):
-            return self._loss(batch)
+            loss = self.loss(batch)
+        # A mean over no targets is NaN. Such a microbatch has no weight, but must still join in the gradient sum.
+        return loss if batch.target_count else loss.nan_to_num()
 
-    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, Tensor]:
+    def evaluation_forward(self, batch: Batch) -> dict[str, Tensor]:
         with autocast(_CPU, self._dtype_on_cpu):
-            return self._scores(batch)
+            return self.evaluate(batch)
 
-    @abstractmethod
-    def _loss(self, batch: Batch) -> Tensor:
-        """The mean over the batch's labels."""
+    def compute_on_cpu_in(self, dtype: torch.dtype) -> None:
+        """Sets the precision on a CPU. On other devices, Composer does that."""
+        self._dtype_on_cpu = dtype
+        if dtype != torch.bfloat16:
+            return
+        for part in (self.encoder, *(child for child in self.children() if child is not self.model)):
+            if isinstance(part, Encoder):
+                part.prepare_cpu_bf16()
+            else:
+                adapt_to_cpu_bf16(part)
 
-    @abstractmethod
-    def _scores(self, batch: Batch) -> dict[str, Tensor]:
-        """What the metrics are updated with."""
+    def train(self: Self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self.frozen:
+            if isinstance(part := getattr(self, name), nn.Module):
+                part.eval()
+        return self
+
+    def to(self: Self, *arguments: Any, **options: Any) -> Self:
+        """Keeps tied parameters tied. A move to XLA makes new parameters, and would untie them."""
+        first_names: dict[Tensor, str] = {}
+        named = self.named_parameters(remove_duplicate=False)
+        ties = {name: first_names.setdefault(parameter, name) for name, parameter in named}
+        super().to(*arguments, **options)
+        for name, source in ties.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.get_submodule(owner), attribute, self.get_parameter(source))
+        return self
+
+    def is_saved(self, key: str) -> bool:
+        return key.partition(".")[0] not in self.unsaved
+
+    def saved_weights(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self.state_dict().items() if self.is_saved(key)}
+
+    def saved_parameters(self) -> list[nn.Parameter]:
+        return [parameter for name, parameter in self.named_parameters() if self.is_saved(name)]
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     @property
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters())
-
-    def _to_device(self, array: NDArray[Any]) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.model.device
-        pin = self._pin_memory and device.type == "cuda"
-        return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=True)
-
-    def split(self, batch: Batch, rows: int) -> list[Batch]:
-        return batch.split(rows)
-
-    def _usable(self, batch: Batch) -> Batch:
-        if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
-            return Batch(np.array([self._pad_id]), np.array([IGNORED_LABEL]), [1])
-        return batch if getattr(self.model.config, "type_vocab_size", 0) > 1 else replace(batch, segments=None)
-
-    def _flat_states(self, batch: Batch) -> Tensor:
-        """MosaicBERT's final states at the labelled positions."""
-        types = None if batch.segments is None else self._to_device(batch.segments)
-        positions = self._to_device(batch.positions)
-        return self.model._states_at(self._to_device(batch.input_ids), batch.lengths, positions, types)
-
-    def _padded(self, batch: Batch, width: int | None = None) -> tuple[dict[str, Tensor], NDArray[np.int64]]:
-        """A `transformers` model's inputs, and the labelled places in them. With `width`, rows are cut into pieces."""
-        longest = max(batch.lengths)
-        width = min(width or longest, longest)
-        real = np.arange(-(-longest // width) * width) < np.array(batch.lengths)[:, None]
-        real = real.reshape(-1, width)
-        real = real[real[:, 0]]
-        grid = np.full(real.shape, self._pad_id)
-        grid[real] = batch.input_ids
-        inputs = {"input_ids": self._to_device(grid), "attention_mask": self._to_device(real.astype(np.int64))}
-        # Under Composer's ALiBi, the model's own zeros would end with its original position table.
-        if batch.segments is not None or self.model.config.model_type == "bert":
-            types = np.zeros_like(grid)
-            types[real] = 0 if batch.segments is None else batch.segments
-            inputs["token_type_ids"] = self._to_device(types)
-        return inputs, np.flatnonzero(real)[batch.positions]
-
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return outputs
-
-    def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
-        metric.update(outputs, batch.target_count)
-
-
-class MaskedLM(Objective):
-    """With `training_length`, a padded model trains on pieces of that length, as Composer's ALiBi does."""
-
-    def __init__(
-        self,
-        model: Any,
-        pad_id: int,
-        pin_memory: bool = False,
-        training_length: int | None = None,
-        sparse: bool = False,
-    ) -> None:
-        super().__init__(model, pad_id, pin_memory)
-        self._sparse, self._training_length = sparse, training_length
-
-    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """At the masked positions: MosaicBERT's final states or a baseline's logits, and the targets."""
-        batch = self._usable(batch)
-        targets = self._to_device(batch.labels[batch.positions])
-        if self._is_flat:
-            return self._flat_states(batch), targets
-        inputs, places = self._padded(batch, self._training_length if self.training else None)
-        return logits_at(self.model, inputs, self._to_device(places), self._sparse), targets
-
-    def _loss(self, batch: Batch) -> Tensor:
-        """The mean loss of the masked tokens, or 0 if there are none."""
-        predicted, targets = self._predict(batch)
-        if self._is_flat:
-            return self.model._head.loss(predicted, targets)
-        return F.cross_entropy(predicted.float(), targets, reduction="sum") / max(len(targets), 1)
-
-    def _logits_in_chunks(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        predicted, targets = self._predict(batch)
-        for chunk, target in zip(predicted.split(_ROWS_OF_LOGITS), targets.split(_ROWS_OF_LOGITS), strict=True):
-            yield self.model._head(chunk) if self._is_flat else chunk, target
-
-    def _scores(self, batch: Batch) -> dict[str, Tensor]:
-        sums = {name: torch.zeros((), dtype=torch.float64, device=self.model.device) for name in ("loss", "accuracy")}
-        for logits, targets in self._logits_in_chunks(batch):
-            sums["loss"] += F.cross_entropy(logits.float(), targets, reduction="sum")
-            sums["accuracy"] += (logits.argmax(1) == targets).sum()
-        return sums
-
-    def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
-        return {} if is_train else {name: PerMaskedToken(name) for name in ("loss", "accuracy")}
-
-
-def trial_step(objective: Objective, precision: str, batch: Batch) -> None:
-    """Leaves the model's own gradients alone."""
-    with get_precision_context(precision):
-        loss = objective(batch)
-    torch.autograd.grad(loss, [p for p in objective.parameters() if p.requires_grad], allow_unused=True)
-
-
-def data_spec(loader: BatchLoader, objective: Objective) -> DataSpec:
-    return DataSpec(
-        loader,
-        split_batch=objective.split,
-        get_num_samples_in_batch=lambda batch: batch.samples,
-        # Composer weights each microbatch by its share of the global batch's masked tokens, and divides by their
-        # number, which therefore must not be 0.
-        get_num_tokens_in_batch=lambda batch: {
-            "total": len(batch.input_ids),
-            "loss_generating": float(batch.target_count) or 1e-12,
-        },
-    )

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
-from bert_recipes.checkpoints.reader import Checkpoint, Origin, Record
-from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import PretrainingRecipe, Recipe
+from bert_recipes.checkpoints.reader import Checkpoint
+from bert_recipes.checkpoints.record import Origin, Record
+from bert_recipes.config.parsing import TARGET, flatten, to_plain
+from bert_recipes.config.schema import PretrainingRecipe, Recipe, class_name
 from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
 from bert_recipes.training.timeline import Progress
@@ -38,7 +39,7 @@ class Start:
 
 
 def choose_start(recipe: PretrainingRecipe) -> Start:
-    """Reads only. Nothing is written until the whole recipe has been checked."""
+    """Decides where a run on shards starts. It only reads, as nothing is written until the whole recipe is checked."""
     folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
     if recipe.load_path:
         return _from_load_path(recipe, recipe.load_path, folder)
@@ -50,9 +51,9 @@ def choose_start(recipe: PretrainingRecipe) -> Start:
     newest = folder.newest()
     assert newest
     _refuse_finetuned(newest)
-    if trained_length(newest) not in (None, _length(recipe)):
+    if trained_length(newest) not in (None, recipe.training_length):
         raise UserError(
-            f"{folder.location} holds a run at max_seq_len {trained_length(newest)}, not {_length(recipe)}. "
+            f"{folder.location} holds a run at max_seq_len {trained_length(newest)}, not {recipe.training_length}. "
             f"To continue it at the new length, add load_path={newest.path}. {NEW_RUN}"
         )
     return restart(folder, newest)
@@ -78,7 +79,7 @@ def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder
     while folder and (newest := folder.newest()):
         is_source = source is not None and source.identity == newest.identity
         begins_anew = is_source and recipe.load_mode in ("new_phase", "weights")
-        if trained_length(newest) == _length(recipe) and not begins_anew:
+        if trained_length(newest) == recipe.training_length and not begins_anew:
             if _began_from(newest, path, origin, is_source):
                 if recipe.autoresume:
                     return restart(folder, newest)
@@ -87,17 +88,17 @@ def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder
                     break
             if is_source and origin and origin.mode == "resume":
                 return restart(folder, newest, origin)
-        folder = folder.child(f"phase{_phase(newest) + 1}-{_length(recipe)}")
+        folder = folder.child(f"phase{_phase(newest) + 1}-{recipe.training_length}")
     if source is None or origin is None:
         raise UserError(
             f"load_path {load_path} does not exist or holds no checkpoint. Give a checkpoint or run folder."
         )
-    same_phase = origin.mode == "resume" and trained_length(source) in (None, _length(recipe))
+    same_phase = origin.mode == "resume" and trained_length(source) in (None, recipe.training_length)
     return Start(folder, origin.mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
 
 
 def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source: bool) -> bool:
-    """Whether the run that wrote `newest` came from this `load_path`. `origin` is None if that is gone by now."""
+    """Returns whether the run that wrote `newest` came from this `load_path`. `origin` is None if that is gone."""
     earlier = newest.record.origins if newest.record else []
     for began in earlier:
         if origin and origin.identity == began.identity:
@@ -129,10 +130,6 @@ def check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
             f"{folder.location} already holds checkpoints. Pass autoresume=true to continue from them, "
             f"or save_overwrite=true to replace them. {NEW_RUN}"
         )
-
-
-def _length(recipe: Recipe) -> int | None:
-    return recipe.train_loader.dataset.max_seq_len if isinstance(recipe, PretrainingRecipe) else recipe.max_seq_len
 
 
 def _phase(checkpoint: Checkpoint) -> int:
@@ -173,21 +170,36 @@ def _stored_progress(checkpoint: Checkpoint) -> Progress:
     return Progress(step, samples, slots, epoch + Fraction(part), Cursor(epoch))
 
 
-def check_optimizer(recipe: Recipe, start: Start) -> None:
+def check_same_components(recipe: Recipe, start: Start) -> None:
+    """Refuses to go on from a checkpoint's state with another optimizer, or to resume it with another task."""
     if start.checkpoint is None or start.mode == "weights":
         return
     record, path = start.checkpoint.record, start.checkpoint.path
-    if (trained := record.recipe["optimizer"]["name"] if record else "decoupled_adamw") != recipe.optimizer.name:
+    weights_alone = f"take the weights alone: load_path={path} load_mode=weights"
+    trained = record.class_name("optimizer") if record else "decoupled_adamw"
+    if trained != (wanted := class_name(recipe.optimizer)):
         raise UserError(
-            f"{path} holds the state of {trained}, which {recipe.optimizer.name} cannot use. "
-            f"Pass optimizer.name={trained}, or take the weights alone: load_path={path} load_mode=weights."
+            f"{path} holds the state of {trained}, which {wanted} cannot use. "
+            f"Pass optimizer.{TARGET if '.' in trained else 'name'}={trained}, or {weights_alone}."
+        )
+    if record and start.mode == "resume" and record.class_name("task") != class_name(recipe.task):
+        raise UserError(
+            f"{path} was trained on the task {record.class_name('task')}, not on {class_name(recipe.task)}. "
+            f"Restore the task, or {weights_alone}."
         )
 
 
+def stays_ended(recipe: Recipe, start: Start) -> bool:
+    """Returns whether a callback has ended this run, and nothing that could have decided so has changed since."""
+    if not (start.checkpoint and start.own_record and start.own_record.ended_early):
+        return False
+    deciding = ("callbacks", "algorithms", "max_duration")
+    return not any(key.startswith(deciding) for key in changed_keys(recipe, start.checkpoint))
+
+
 def keeps_data_position(recipe: Recipe, start: Start) -> bool:
-    checkpoint = start.checkpoint
-    ours = start.mode == "resume" and checkpoint is not None and checkpoint.record is not None
-    return ours and checkpoint is not None and trained_length(checkpoint) == _length(recipe)
+    record = start.resumed.record if start.resumed else None
+    return record is not None and record.length == recipe.training_length
 
 
 def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Progress:
@@ -208,7 +220,7 @@ def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Pr
 
 
 def changed_keys(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each key that differs from the checkpoint's recipe."""
+    """Returns the old and new value of each key that differs from the checkpoint's recipe."""
     if checkpoint.record is None:
         return {}
     old, new = flatten(checkpoint.record.recipe), flatten(to_plain(recipe))

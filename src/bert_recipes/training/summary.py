@@ -1,10 +1,10 @@
 """Whether a start leaves any steps to take, and the lines that say what it keeps and resets."""
 
-from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
+from bert_recipes.data.assumed import AssumedCorpus
 from bert_recipes.errors import UserError
-from bert_recipes.training.start import NEW_RUN, Start, changed_keys, keeps_data_position
-from bert_recipes.training.timeline import Timeline
+from bert_recipes.training.setup import Setup
+from bert_recipes.training.start import NEW_RUN, changed_keys, keeps_data_position
 
 # The keys that decide which weights a run ends with.
 _TRAINING_KEYS = (
@@ -17,6 +17,7 @@ _TRAINING_KEYS = (
     "random_init",
     "scheduler",
     "seed",
+    "task",
     "train_loader.dataset.mlm_probability",
     "train_loader.dataset.whole_word_masking",
     "train_loader.drop_last",
@@ -24,10 +25,11 @@ _TRAINING_KEYS = (
 )
 
 
-def check_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> None:
-    """Only the same command, run again after its end, may have none."""
+def check_steps_left(setup: Setup) -> None:
+    """Refuses a run with no step to take, unless it is the same command, run again after its end."""
+    recipe, start, timeline = setup.recipe, setup.start, setup.timeline
     stop, whole = timeline.absolute(recipe.stop_at or recipe.max_duration), recipe.max_duration
-    if timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
+    if not timeline.ended_early and timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
         raise UserError(f"stop_at={recipe.stop_at} is past max_duration={whole}. Lower it, or leave it out.")
     checkpoint, step = start.checkpoint, timeline.start.step
     if checkpoint is None or timeline.last_step > step:
@@ -44,20 +46,30 @@ def check_steps_left(recipe: Recipe, start: Start, timeline: Timeline) -> None:
         )
 
 
-def describe_end(start: Start, timeline: Timeline) -> None:
-    """For a run that had no step left."""
+def describe_end(setup: Setup) -> None:
+    """Says why a run had no step left."""
+    start, timeline = setup.start, setup.timeline
     where = f"at step {timeline.start.step:,}: {start.checkpoint and start.checkpoint.path}"
-    if timeline.total_steps <= timeline.start.step:
+    if timeline.ended_early:
+        say(f"A callback has already ended the run, {where}. To go on, change or remove that callback.")
+    elif timeline.total_steps <= timeline.start.step:
         say(f"The run is already finished, {where}")
     else:
         say(f"The run has already reached stop_at, {where}. Leave out stop_at to go on.")
 
 
-def describe_start(recipe: Recipe, start: Start, timeline: Timeline, data_fingerprint: str) -> None:
+def describe_start(setup: Setup) -> None:
+    _describe_source(setup)
+    _describe_steps(setup)
+    _describe_folder(setup)
+
+
+def _describe_source(setup: Setup) -> None:
+    recipe, start = setup.recipe, setup.start
     checkpoint = start.checkpoint
     if checkpoint is None:
         say(f"start: from {recipe.model.pretrained_model_name if recipe.model.use_pretrained else 'random weights'}")
-    elif getattr(recipe, "random_init", False) and not start.restarted:
+    elif recipe.discards_weights and not start.restarted:
         say(f"start: from random weights, with the architecture of {checkpoint.path}")
     else:
         keeps = {
@@ -73,20 +85,29 @@ def describe_start(recipe: Recipe, start: Start, timeline: Timeline, data_finger
         if start.mode == "resume":
             for key, (old, new) in changed_keys(recipe, checkpoint).items():
                 say(f"  changed: {key} from {old} to {new}")
-        elif checkpoint.record and checkpoint.record.data_fingerprint == data_fingerprint:
+        elif checkpoint.record and checkpoint.record.data_fingerprint == setup.train_loader.dataset.fingerprint:
             notice(
                 "The data is read from its start, in the order that the checkpoint saw. Another seed gives a new one."
             )
+
+
+def _describe_steps(setup: Setup) -> None:
+    recipe, timeline, schedule = setup.recipe, setup.timeline, setup.schedule
+    is_known = not isinstance(setup.train_loader.dataset, AssumedCorpus)
     first, last, total = timeline.start.step + 1, timeline.last_step, timeline.total_steps
     passes = float(timeline.at(last).epochs - timeline.start.epochs)
     say(
         f"steps: {last - first + 1:,} steps will follow ({first:,} to {last:,} of {total:,}), "
-        f"{f'{passes:.3g}' if data_fingerprint else 'an unknown number of'} passes over the data; "
-        f"learning rate {timeline.learning_rate(first):.3g} now, {recipe.optimizer.lr:.3g} at its peak"
+        f"{f'{passes:.3g}' if is_known else 'an unknown number of'} passes over the data; "
+        f"learning rate {schedule.learning_rate(first):.3g} now, {recipe.optimizer.lr:.3g} at its peak"
     )
-    warmup = timeline.absolute(recipe.scheduler.t_warmup)
+    warmup = timeline.absolute(schedule.warmup)
     if warmup.value > timeline.at(total).value(warmup.unit):
-        notice(f"scheduler.t_warmup={recipe.scheduler.t_warmup} outlasts the run, so the peak rate is never reached.")
+        notice(f"scheduler.t_warmup={schedule.warmup} outlasts the run, so the peak rate is never reached.")
+
+
+def _describe_folder(setup: Setup) -> None:
+    recipe, start = setup.recipe, setup.start
     if start.folder is None:
         notice("save_folder is empty, so nothing will be saved and the run cannot be resumed.")
         return

@@ -9,7 +9,6 @@ from typing import Any
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Recipe
 from bert_recipes.data.order import Batching, Cursor
-from bert_recipes.optim.schedules import decay_factor
 
 
 @dataclass(frozen=True)
@@ -38,18 +37,32 @@ class Timeline:
     """The steps that follow `start`."""
 
     def __init__(self, recipe: Recipe, batching: Batching, max_seq_len: int, start: Progress) -> None:
-        self._recipe, self._batching, self._max_seq_len, self.start = recipe, batching, max_seq_len, start
+        self._recipe = recipe
+        self._batching = batching
+        self._max_seq_len = max_seq_len
+        self.start = start
+        self.ended_early = False
         self.total_steps = self._first_step_at(recipe.max_duration)
         self.last_step = min(self._first_step_at(recipe.stop_at or recipe.max_duration), self.total_steps)
 
+    @property
+    def steps_an_epoch(self) -> int:
+        return self._batching.steps()
+
+    def end_at(self, step: int) -> None:
+        """Makes `step` the run's last, because a callback has ended the run there."""
+        self.last_step = self.total_steps = step
+        self.ended_early = True
+
     def at(self, step: int) -> Progress:
-        """The progress once `step` is done."""
+        """Returns the progress once `step` is done."""
         start, steps = self.start, step - self.start.step
         cursor, samples = self._batching.advance(start.cursor, steps)
-        epochs = start.epochs + Fraction(steps, self._batching.steps())
+        epochs = start.epochs + Fraction(steps, self.steps_an_epoch)
         return Progress(step, start.samples + samples, start.slots + samples * self._max_seq_len, epochs, cursor)
 
     def absolute(self, duration: Duration) -> Duration:
+        """Returns a share of the run, such as 0.1dur, in the unit of max_duration. Other durations stay as they are."""
         whole = self._recipe.max_duration
         return Duration(duration.value * whole.value, whole.unit) if duration.unit == "dur" else duration
 
@@ -59,23 +72,7 @@ class Timeline:
         return steps[bisect.bisect_left(steps, duration.value, key=lambda step: self.at(step).value(duration.unit))]
 
     def crosses(self, interval: Duration, step: int) -> bool:
-        """Whether `step` completes one more `interval`."""
+        """Returns whether `step` completes one more `interval`."""
         interval = self.absolute(interval)
         before, after = (self.at(n).value(interval.unit) // interval.value for n in (step - 1, step))
         return after > before
-
-    def learning_rate(self, step: int) -> float:
-        """The rate that `step` uses."""
-        recipe, now = self._recipe, self.at(step - 1)
-        warmup, whole = self.absolute(recipe.scheduler.t_warmup), recipe.max_duration
-        warm = now.value(warmup.unit)
-        if warm < warmup.value:
-            return recipe.optimizer.lr * float(warm / warmup.value)
-        done = now.value(whole.unit)
-        begins = done * warmup.value / warm if warm else Fraction(0)  # The warm-up's end, in the unit of max_duration.
-        if recipe.scheduler.t_decay:
-            begins = max(begins, whole.value - self.absolute(recipe.scheduler.t_decay).value)
-        elif recipe.scheduler.decay_from_start:
-            begins = Fraction(0)
-        decayed = float((max(done, begins) - begins) / (whole.value - begins))
-        return recipe.optimizer.lr * decay_factor(recipe.scheduler, decayed)

@@ -6,24 +6,20 @@ import torch
 from composer import Callback, Logger, State
 from composer.algorithms.gradient_clipping import apply_gradient_clipping
 from composer.core import Precision
-from composer.utils import dist
 
+from bert_recipes import distributed
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import GradientClipping
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import Stopped
-from bert_recipes.supervision.watch import Watch
+from bert_recipes.supervision.watch import BaseWatch
 from bert_recipes.training.callbacks.health import BAD_STEPS_ALLOWED, HIGH_STEPS_BEFORE_WARNING, Health
 from bert_recipes.training.callbacks.saving import Saver
 
 
 class GradientGuard(Callback):
-    """Measures the gradient, clips it, and drops one that is not finite.
-
-    It comes before the saver. Reading the norm waits for the other ranks' gradients, so if one of them is gone, the
-    step stops here, where the weights can still be rescued.
-    """
+    """Measures the gradient, clips it, and drops one that is not finite."""
 
     def __init__(self, clipping: GradientClipping | None) -> None:
         self._clipping = clipping
@@ -58,10 +54,13 @@ class GradientGuard(Callback):
 
 
 class DivergenceGuard(Callback):
-    """Comes before the saver. Gradients and losses are the same on all ranks, so they act alike without talking."""
+    """Ends a run whose loss stays infinite, and warns of one whose loss stays high. Rank 0 judges for all ranks."""
 
     def __init__(self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int) -> None:
-        self._health, self._gradient, self._saver, self._last_step = health, gradient, saver, last_step
+        self._health = health
+        self._gradient = gradient
+        self._saver = saver
+        self._last_step = last_step
         self._overflows = 0  # In a row.
 
     def _way_back(self) -> str:
@@ -81,9 +80,11 @@ class DivergenceGuard(Callback):
         )
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        if dist.get_global_rank():
+        if distributed.rank():
             return
-        health, step, was_high = self._health, int(state.timestamp.batch), self._health.high_steps
+        health = self._health
+        step = int(state.timestamp.batch)
+        was_high = health.high_steps
         loss = state.total_loss_dict["loss/train/total"]
         health.observe(step, loss, self._gradient.is_finite or self._gradient.has_overflowed)
         self._overflows = self._overflows + 1 if self._gradient.has_overflowed else 0
@@ -109,23 +110,19 @@ class DivergenceGuard(Callback):
 
 
 class Stopper(Callback):
-    """Ends the run on all ranks at the same point, once any of them has had a signal. Comes after the saver."""
+    """Ends the run on all ranks at the same point, once any of them has had a signal."""
 
-    def __init__(self, watch: Watch, last_step: int) -> None:
-        self._watch, self._last_step = watch, last_step
+    def __init__(self, watch: BaseWatch, last_step: int) -> None:
+        self._watch = watch
+        self._last_step = last_step
 
-    def _agree(self, state: State) -> None:
-        number = self._watch.signal
-        if dist.get_world_size() > 1:
-            highest = state.device.tensor_to_device(torch.tensor([number]))
-            dist.all_reduce(highest, "MAX")
-            number = int(highest)
-        if number:
+    def _stop_if_asked(self) -> None:
+        if number := distributed.maximum(self._watch.signal):
             raise Stopped(number)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if state.timestamp.batch < self._last_step:
-            self._agree(state)
+            self._stop_if_asked()
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
-        self._agree(state)
+        self._stop_if_asked()

@@ -3,15 +3,16 @@
 import json
 import math
 import time
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
 from composer import Callback, Logger, State
 from composer.loggers import LoggerDestination
-from composer.utils import dist
 
+from bert_recipes import distributed
 from bert_recipes.checkpoints.files import disk_errors
-from bert_recipes.console import say
+from bert_recipes.console import notice, say
 from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.step_setup import Due
@@ -19,19 +20,34 @@ from bert_recipes.training.callbacks.timing import StepTimer
 from bert_recipes.training.setup import Setup
 
 _UNSHOWN = ("step", "samples", "distinct_predictions")
-_ALREADY_REPORTED = ("time/", "loss/train/", "metrics/", "trainer/", "step/")
+_ALREADY_REPORTED = ("time/", "loss/train/", "metrics/eval/", "trainer/", "step/")
 
 
-class MonitorValues(LoggerDestination):
-    """Collects what the recipe's `callbacks` log during a step."""
+class LoggedValues(LoggerDestination):
+    """Collects what the recipe's callbacks log, for `metrics.jsonl`."""
 
     def __init__(self) -> None:
-        self.values: dict[str, float] = {}
+        self._values: dict[str, float] = {}
+        self._not_numbers: set[str] = set()
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():
-            if not name.startswith(_ALREADY_REPORTED) or name == "time/remaining_estimate":
-                self.values[name] = float(value)
+            if name.startswith(_ALREADY_REPORTED) and name != "time/remaining_estimate":
+                continue
+            try:
+                self._values[name] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                if name not in self._not_numbers:
+                    notice(f"The logged value '{name}' is not a single number, so {METRICS} leaves it out.")
+                self._not_numbers.add(name)
+
+    def take(self, reserved: Collection[str]) -> dict[str, float]:
+        """Returns the values since the last call. A name that the log itself uses becomes `logged/NAME`."""
+        values, self._values = self._values, {}
+        return {
+            f"logged/{name}" if name in reserved or name.startswith("eval_") else name: value
+            for name, value in values.items()
+        }
 
 
 def evaluation_scores(state: State) -> dict[str, float]:
@@ -46,13 +62,20 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 
 class Reporter(Callback):
-    """Comes after the monitors and the timer among the callbacks, so that their values for a step are in."""
+    """Writes a line for each step and each evaluation."""
 
     def __init__(self, setup: Setup, console: Due | None, timer: StepTimer, gradient: GradientGuard) -> None:
-        self.monitors = MonitorValues()
-        self._timeline, self._console, self._timer, self._gradient = setup.timeline, console, timer, gradient
-        folder, self._restarted = setup.start.folder, setup.start.restarted
-        self._path = folder.local / METRICS if folder and dist.get_global_rank() == 0 else None
+        self.logged = LoggedValues()
+        self.last_loss: float | None = None
+        self.last_scores: dict[str, float] = {}
+        self._timeline = setup.timeline
+        self._console = console
+        self._timer = timer
+        self._gradient = gradient
+        self._restarted = setup.start.restarted
+        folder = setup.start.folder
+        self._path = folder.local / METRICS if folder and distributed.rank() == 0 else None
+        self._own_names = {"step", "loss", "restart", "late_cause", "late_rank"}
         self._since_console: list[dict[str, Any]] = []
         self._first_step_ended = 0.0
 
@@ -64,7 +87,7 @@ class Reporter(Callback):
                 file.write(json.dumps(finite) + "\n")
 
     def _seconds_left(self, step: int) -> float:
-        """At the pace since the first step, which is slow. Checkpoints and evaluations count."""
+        """Extrapolates the pace since the slow first step, with its checkpoints and evaluations."""
         self._first_step_ended = self._first_step_ended or time.monotonic()
         steps = step - self._timeline.start.step - 1
         pace = (time.monotonic() - self._first_step_ended) / steps if steps else self._timer.values["seconds"]
@@ -79,13 +102,14 @@ class Reporter(Callback):
         line = {
             "step": step,
             "loss": state.total_loss_dict["loss/train/total"],
-            "lr": state.optimizers[0].param_groups[0]["lr"],
+            "lr": float(state.optimizers[0].param_groups[0]["lr"]),
             "tokens": int(state.timestamp.token) - int(state.previous_timestamp.token),
             **diagnosis,
             **({"restart": True} if is_first and self._restarted else {}),
         }
-        self._write({**line, **self.monitors.values})
-        self.monitors.values.clear()
+        self.last_loss = line["loss"]
+        self._own_names.update(line)
+        self._write({**line, **self.logged.take(self._own_names)})
         if self._console:
             self._since_console.append(line)
             if self._console(state) or is_first:
@@ -106,6 +130,8 @@ class Reporter(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
         scores = evaluation_scores(state)
-        self._write({"step": step, **{f"eval_{name}": value for name, value in scores.items()}})
+        self.last_scores = {"step": step, **scores}
+        line = {"step": step, **{f"eval_{name}": value for name, value in scores.items()}}
+        self._write({**line, **self.logged.take(self._own_names)})
         if self._console:
             say(f"step {step:,}  validation {describe_scores(scores)}")

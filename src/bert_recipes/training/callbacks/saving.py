@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from bert_recipes.checkpoints.folder import RunFolder, step_of
-from bert_recipes.checkpoints.reader import Record
+from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
@@ -48,8 +48,10 @@ class Retention:
     """The checkpoints that this run wrote, oldest first. No other file is ever removed."""
 
     def __init__(self, folder: RunFolder, keep: int, names: Sequence[str] = (), spared: Sequence[str] = ()) -> None:
-        self._folder, self._keep = folder, keep
-        self.names, self.spared = list(names), list(spared)
+        self._folder = folder
+        self._keep = keep
+        self.names = list(names)
+        self.spared = list(spared)
 
     def last_before(self, step: int) -> str | None:
         return next((name for name in reversed(self.names) if step_of(name) < step), None)
@@ -87,13 +89,18 @@ class Saver(Callback):
     health: Health
     replaces: list[str]  # An overwritten run's checkpoints, which go once the first new one is safe.
     note_seconds: Callable[[float], None]
+    stored_state: Callable[[State], dict[str, Any]]  # Returns what a checkpoint holds of Composer's state.
+    component_states: Callable[[], dict[str, Any]]
 
     def __post_init__(self) -> None:
-        self.slowest_save, self.diverged = 0.0, False
+        self.slowest_save = 0.0
+        self.diverged = False
         self._updated: Any = None  # On a GPU: the event at which the last update is complete.
         self._side_stream: Any = None
-        self._turn, self._updating = threading.Condition(), False
-        self._tried_step, self._owed = self.timeline.start.step, False
+        self._turn = threading.Condition()
+        self._updating = False
+        self._tried_step = self.timeline.start.step
+        self._owed = False  # A checkpoint is due, and waits for a step with a finite loss.
         self._composer: tuple[State, Logger] | None = None
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -109,15 +116,17 @@ class Saver(Callback):
             self._updating = True
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        """Before the evaluation, which may be long, so that nothing is lost with it."""
+        """Saves before the evaluation, which may be long, so that nothing is lost if that is interrupted."""
         with self._turn:
-            self._updating, self._composer = False, (state, logger)
+            self._updating = False
+            self._composer = (state, logger)
             self._updated = torch.cuda.current_stream().record_event() if state.device.name == "gpu" else None
             self._turn.notify_all()
             self.record.evaluation_due = self.evaluation_due(state)
             self._owed = self._owed or self.due(state)
             is_last = int(state.timestamp.batch) == self.timeline.last_step
-            began, before = time.monotonic(), [*self.retention.names]
+            began = time.monotonic()
+            before = [*self.retention.names]
             self.retention.prune(self.health.sound_step)
             if self._owed and (is_last or not self.health.bad_steps):
                 self._save(state, logger)
@@ -130,28 +139,45 @@ class Saver(Callback):
         with self._turn:
             self.folder.persist(METRICS)
 
+    def save_early_end(self, state: State, logger: Logger) -> None:
+        """Saves the step at which a callback has ended the run, so that a restart finds the run finished."""
+        step = int(state.timestamp.batch)
+        if step == 0:  # Nothing has been trained.
+            return
+        with self._turn:
+            self.record.ended_early = True
+            self.record.total_steps = step
+            self.record.evaluation_due = False
+            self._save(state, logger)
+            self._prune_for_the_last_time()
+
     def _prune_for_the_last_time(self) -> None:
         in_doubt = self.health.bad_steps or self.health.high_steps
         self.retention.prune(self.health.sound_step if in_doubt else self._tried_step + 1)
 
     def _save(self, state: State, logger: Logger) -> None:
-        began, step = time.monotonic(), int(state.timestamp.batch)
-        self._tried_step, self._owed = step, False
-        content = _on_host(state.state_dict())
+        began = time.monotonic()
+        step = self._tried_step = int(state.timestamp.batch)
+        self._owed = False
+        content = _on_host(self.stored_state(state))
         if not all(weight.isfinite().all() for weight in content["model"].values()):
             raise UserError(f"The weights are not finite after step {step:,}, so they are not saved. {self.way_back()}")
-        name, retention = f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt", self.retention
+        retention = self.retention
+        earlier = [name for name in retention.names if step_of(name) != step]
+        same_step = [name for name in retention.names if step_of(name) == step]  # An early end saves its step again.
+        name = same_step[0] if same_step else f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt"
         record = dataclasses.replace(
             self.record,
             progress=self.timeline.at(step).to_plain(),
             health=dataclasses.asdict(self.health),
-            checkpoints=[*retention.names, name],
+            checkpoints=[*earlier, name],
+            components=_on_host(self.component_states()),
             spared=retention.spared,
         )
         # Only stock Composer reads `rng`. Here, randomness is a function of the step.
         rng = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
         self.folder.save(name, {"state": content, "rng": [rng]}, record)
-        retention.names.append(name)
+        retention.names = [*earlier, name]
         while self.replaces:
             if (old := self.replaces.pop()) != name:
                 self.folder.remove(old)

@@ -2,10 +2,10 @@
 
 import statistics
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from composer.utils import dist
-
+from bert_recipes import distributed
 from bert_recipes.console import notice
 
 _SPIKE = 1.5  # Times the median step.
@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
 
 def _cause(late: Split, usual: Split) -> tuple[str, float, str]:
-    """The part with the largest delay, that delay, and words for it."""
+    """Returns the part of the step with the largest delay, that delay, and an explanation."""
     part = max(_PARTS, key=lambda part: getattr(late, part) - getattr(usual, part))
     delay = getattr(late, part) - getattr(usual, part)
     tokens = f"{late.tokens:,.0f} tokens against {usual.tokens:,.0f}"
@@ -42,7 +42,7 @@ def _cause(late: Split, usual: Split) -> tuple[str, float, str]:
     return part, delay, words[part]
 
 
-def _median(splits: Any) -> Split:
+def _median(splits: Iterable[Split]) -> Split:
     return Split(*map(statistics.median, zip(*splits, strict=True)))
 
 
@@ -57,7 +57,7 @@ class Stragglers:
         self._steps = self._found = 0
 
     def judge(self, step: int, seconds: float, split: Split) -> dict[str, Any]:
-        """What to add to the step's line in the log."""
+        """Returns what to add to the step's line in the log."""
         self._steps += 1
         if self._steps == 1:  # It pays for starting up.
             return {}
@@ -65,14 +65,15 @@ class Stragglers:
         is_spike = seconds > max(_SPIKE * usual, usual + _LEAST_SECONDS)
         verdict = {}
         if is_spike or self._steps <= _FIRST_STEPS or step % _STEPS_BETWEEN_CHECKS == 0:
-            verdict = self._compare(step, seconds, usual if is_spike else None, dist.all_gather_object(split))
+            verdict = self._compare(step, seconds, usual if is_spike else None, distributed.all_gather(split))
         self._seconds.append(seconds)
         self._splits.append(split)
         return verdict
 
     def _compare(self, step: int, seconds: float, usual: float | None, splits: list[Split]) -> dict[str, Any]:
         busy = [sum(split[: len(_PARTS)]) for split in splits]
-        rank, least = busy.index(max(busy)), max(_LEAST_SECONDS, _LEAST_SHARE * seconds)
+        rank = busy.index(max(busy))
+        least = max(_LEAST_SECONDS, _LEAST_SHARE * seconds)
         others = [split for other, split in enumerate(splits) if other != rank]
         cause, delay, words = _cause(splits[rank], _median(others or splits))
         is_one_rank = delay > least
@@ -82,7 +83,9 @@ class Stragglers:
         if delay <= least:
             if not usual:
                 return {}
-            cause, words, is_one_rank = "other", "the time went outside the loader, the model and the optimizer", False
+            cause = "other"
+            is_one_rank = False
+            words = "the time went outside the loader, the model and the optimizer"
             words += ". Check the loggers and the machine's load" + ", and the network between the ranks" * bool(others)
         is_normal = cause == "checkpoint" or (cause == "longer_batch" and not others)
         self._found += not is_normal

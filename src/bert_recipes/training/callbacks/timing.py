@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from composer import Callback, Logger, State
+from torch.optim import Optimizer
 
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.training.callbacks.stragglers import Split, Stragglers
@@ -16,21 +17,27 @@ _STEPS_BETWEEN_FULL_COLLECTIONS = 100
 
 
 class StepTimer(Callback):
-    """Comes before the reporter. A step's split has the checkpoint and the evaluation that came before it.
+    """Splits each step's time into its parts. The checkpoint and the evaluation before a step count with it.
 
     On a GPU the marks are CUDA events. They are read once Composer has fetched the loss, so they add no waiting.
     """
 
-    def __init__(self, loader: BatchLoader, objective: Objective, optimizer: Any, flops: Flops, peak: float) -> None:
-        self._loader, self._flops, self._peak = loader, flops, peak
-        self._on_gpu, self._stragglers = objective.model.device.type == "cuda", Stragglers()
+    def __init__(
+        self, loader: BatchLoader, objective: Objective, optimizer: Optimizer, flops: Flops, peak: float
+    ) -> None:
+        self._loader = loader
+        self._flops = flops
+        self._peak = peak
+        self._on_gpu = objective.encoder.device.type == "cuda"
+        self._stragglers = Stragglers()
         self._marks: dict[str, Any] = {}
         self._began = self._evaluation_began = 0.0
         self._checkpoint = self._evaluation = 0.0
         self.values: dict[str, Any] = {}
         # This gradient is the last that a backward pass makes. What follows it is the wait for the other ranks'.
         table = objective.model.get_input_embeddings().weight
-        table.register_post_accumulate_grad_hook(lambda _: self._mark("computed"))
+        first = table if table.requires_grad else next(iter(objective.trained_parameters().values()))
+        first.register_post_accumulate_grad_hook(lambda _: self._mark("computed"))
         optimizer.register_step_post_hook(lambda *_: self._mark("updated"))
 
     def _mark(self, name: str) -> None:
@@ -54,6 +61,8 @@ class StepTimer(Callback):
             self._mark("started")
 
     def after_backward(self, state: State, logger: Logger) -> None:
+        if "computed" not in self._marks:  # This batch's loss did not reach the hooked parameter.
+            self._mark("computed")
         self._mark("reduced")
         self._mark("updated")  # For a step that loss scaling skips.
 
@@ -64,8 +73,10 @@ class StepTimer(Callback):
         self._evaluation += time.perf_counter() - self._evaluation_began
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        batch, seconds = state.batch, time.perf_counter() - self._began
-        data, compute = self._loader.waited, self._between("started", "computed")
+        batch = state.batch
+        seconds = time.perf_counter() - self._began
+        data = self._loader.waited
+        compute = self._between("started", "computed")
         optimizer = self._between("reduced", "updated")
         split = Split(data, compute, optimizer, self._checkpoint, len(batch.input_ids))
         tokens = int(state.timestamp.token) - int(state.previous_timestamp.token)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 
 _LATEST = "Run `make install-latest`, or build the image with `--build-arg STACK=latest`"
@@ -84,3 +85,14 @@ def prepare_gpu(device: torch.device) -> None:
     torch.cuda.set_device(device)
     # Composer switches TF32 on when the Trainer is built. Code that was compiled before that would be thrown away.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+
+
+def prediction_device(wanted: str | None) -> str:
+    """Returns the device to predict on. Unless a GPU was asked for, one that cannot be used gives way to the CPU."""
+    try:
+        return str(usable_device(wanted))
+    except UserError as error:
+        if wanted:
+            raise
+        notice(f"The model runs on the CPU. {error}")
+        return "cpu"

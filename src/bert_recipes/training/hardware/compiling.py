@@ -1,15 +1,17 @@
-"""Compiles MosaicBERT's blocks, and checks the very graphs that training and evaluation will run."""
+"""Compiles an encoder's blocks, and checks the very graphs that training and evaluation will run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.precision import autocast
 from bert_recipes.errors import first_line
 from bert_recipes.model import backends
-from bert_recipes.training.hardware.precision import autocast
+from bert_recipes.model.modeling import IGNORED_LABEL
 
 _TOLERANCE = 0.15  # Of a tensor's norm. Rounding in bf16 stays below it, and a wrong formula does not.
 _SMALL_BATCH = (150, 70, 33, 3)
@@ -25,54 +27,58 @@ class _Sequence:
     upstream: Tensor
 
 
-def _random_batch(model: Any, lengths: Sequence[int]) -> list[_Sequence]:
-    config, generator = model.config, torch.Generator().manual_seed(0)
+def _random_batch(encoder: Encoder, lengths: Sequence[int]) -> list[_Sequence]:
+    config = encoder.config
+    generator = torch.Generator().manual_seed(0)
     ids = [torch.randint(config.vocab_size, (length,), generator=generator) for length in lengths]
     return [_Sequence(row, torch.randn(len(row[::3]), config.hidden_size, generator=generator)) for row in ids]
 
 
-def _states(model: Any, dtype: torch.dtype, batch: list[_Sequence]) -> Tensor:
-    ids, lengths = torch.cat([row.ids for row in batch]), [len(row.ids) for row in batch]
-    positions = torch.cat([places[::3] for places in torch.arange(len(ids)).split(lengths)])
-    with autocast(model.device, dtype):
-        return model._states_at(ids.to(model.device), lengths, positions.to(model.device))
+def _states(encoder: Encoder, dtype: torch.dtype, batch: list[_Sequence]) -> Tensor:
+    lengths = [len(row.ids) for row in batch]
+    places = torch.cat([torch.arange(length) for length in lengths])
+    labels = torch.where(places % 3 == 0, 0, IGNORED_LABEL)
+    with autocast(encoder.device, dtype):
+        return encoder.states(Batch(torch.cat([row.ids for row in batch]).numpy(), labels.numpy(), lengths))
 
 
-def _gradients(model: Any, dtype: torch.dtype, batch: list[_Sequence]) -> list[Tensor]:
-    """Those of the blocks' parameters, on the host. The model's own gradients are left alone."""
-    states, upstream = _states(model, dtype, batch), _UPSTREAM_SIZE * torch.cat([row.upstream for row in batch])
-    parameters = [parameter for parameter in model.base_model.encoder.parameters() if parameter.requires_grad]
+def _gradients(encoder: Encoder, dtype: torch.dtype, batch: list[_Sequence]) -> list[Tensor]:
+    """Returns the gradients of the blocks' parameters, on the host. The model's own gradients are left alone."""
+    states = _states(encoder, dtype, batch)
+    upstream = _UPSTREAM_SIZE * torch.cat([row.upstream for row in batch])
+    parameters = [parameter for parameter in encoder.block_parameters() if parameter.requires_grad]
     return [gradient.cpu() for gradient in torch.autograd.grad(states, parameters, upstream.to(states))]
 
 
-def _results(model: Any, dtype: torch.dtype, batch: list[_Sequence], parts: int) -> dict[str, list[Tensor]]:
+def _results(encoder: Encoder, dtype: torch.dtype, batch: list[_Sequence], parts: int) -> dict[str, list[Tensor]]:
     size = -(-len(batch) // parts)
     pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
-    gradients = zip(*(_gradients(model, dtype, piece) for piece in pieces), strict=True)
+    gradients = zip(*(_gradients(encoder, dtype, piece) for piece in pieces), strict=True)
     with torch.no_grad():
-        outputs = torch.cat([_states(model, dtype, piece).cpu() for piece in pieces])
+        outputs = torch.cat([_states(encoder, dtype, piece).cpu() for piece in pieces])
     return {"gradients": [torch.stack(terms).sum(0) for terms in gradients], "outputs": [outputs]}
 
 
-def compile_and_check(model: Any, dtype: torch.dtype, lengths: Sequence[int]) -> str | None:
+def compile_and_check(encoder: Encoder, dtype: torch.dtype, lengths: Sequence[int]) -> str | None:
     """Returns what went wrong, if anything. The model is then left uncompiled.
 
     `lengths` are those of a typical microbatch. It comes first, since the compiler tunes its kernels to the first
     shape that it sees. A small batch follows, for which the latest torch compiles another graph.
     """
-    batches, problem = [_random_batch(model, sizes) for sizes in (lengths, _SMALL_BATCH)], None
-    model.eval()  # No dropout. The compiled graph is the same one, since it is given the rate as a tensor.
-    references = [_results(model, dtype, batch, _PLAIN_PARTS) for batch in batches]
+    batches = [_random_batch(encoder, sizes) for sizes in (lengths, _SMALL_BATCH)]
+    problem = None
+    encoder.eval()  # No dropout. The compiled graph is the same one, since it is given the rate as a tensor.
+    references = [_results(encoder, dtype, batch, _PLAIN_PARTS) for batch in batches]
     try:
-        model._compile_blocks(True)
+        encoder.set_compiled(True)
         for batch, expected in zip(batches, references, strict=True):
-            for what, actual in _results(model, dtype, batch, 1).items():
+            for what, actual in _results(encoder, dtype, batch, 1).items():
                 pairs = zip(actual, expected[what], strict=True)
                 if not all(backends.relative_error(ours, plain, order=2) <= _TOLERANCE for ours, plain in pairs):
                     problem = problem or f"The compiled blocks give other {what} than the plain ones"
     except Exception as error:  # The compiler and its tool chain fail in ways of their own.
         problem = f"The blocks cannot be compiled ({first_line(error)})"
     if problem:
-        model._compile_blocks(False)
-    model.train()
+        encoder.set_compiled(False)
+    encoder.train()
     return problem

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, replace
 
 import torch
-from composer.utils import dist
 
+from bert_recipes import distributed
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import notice, say
@@ -54,11 +54,11 @@ class Hardware:
 
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // dist.get_local_world_size(), 1)
+    return max(cores // distributed.local_world_size(), 1)
 
 
 def _tpu(recipe: Recipe) -> Hardware:
-    if dist.get_world_size() > 1:
+    if distributed.world_size() > 1:
         raise UserError("With device=tpu, one process drives all cores. Start it with `python main.py`, or with -n 1.")
     device, runtime, cores = open_xla()
     if runtime != "TPU":
@@ -70,7 +70,8 @@ def _tpu(recipe: Recipe) -> Hardware:
 def choose_hardware(recipe: Recipe) -> Hardware:
     if recipe.device == "tpu":
         return _tpu(recipe)
-    gpus, ranks = 0 if recipe.device == "cpu" else count_gpus("device=cpu"), dist.get_local_world_size()
+    gpus = 0 if recipe.device == "cpu" else count_gpus("device=cpu")
+    ranks = distributed.local_world_size()
     if recipe.device == "gpu" and not gpus:
         raise UserError("device=gpu, but PyTorch sees no CUDA device. Check the driver, or pass device=cpu.")
     if not gpus:
@@ -80,7 +81,7 @@ def choose_hardware(recipe: Recipe) -> Hardware:
         return Hardware(cpu, *_asked_or(recipe, automatic_precision(cpu)))
     if ranks > gpus:
         raise UserError(f"{ranks} ranks were started on a machine with {gpus} GPU(s). Launch with -n {gpus}.")
-    device = torch.device("cuda", dist.get_local_rank())
+    device = torch.device("cuda", distributed.local_rank())
     check_kernels(device)
     return gpu_hardware(recipe, device, "amp_bf16" in precisions_of(device))
 
@@ -97,7 +98,7 @@ def gpu_hardware(recipe: Recipe, device: torch.device, has_bf16: bool) -> Hardwa
 
 def settle_precision(recipe: Recipe, hardware: Hardware, resumed: Checkpoint | None) -> Hardware:
     """Under `auto`, all ranks take one precision, and a resumed run keeps the one that it had."""
-    ranks = dist.all_gather_object((hardware.precision, hardware.precisions))
+    ranks = distributed.all_gather((hardware.precision, hardware.precisions))
     if without_bf16 := {precision for precision, _ in ranks} - {hardware.precision, "amp_bf16"}:
         hardware = replace(hardware, precision=without_bf16.pop(), precision_reason="another rank has no bf16")
     earlier = resumed.precision if resumed else None
@@ -115,8 +116,8 @@ def settle_precision(recipe: Recipe, hardware: Hardware, resumed: Checkpoint | N
 def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # ALiBi's far attention weights underflow into denormal numbers, which many CPUs handle a hundred times slower.
     torch.set_flush_denormal(True)
-    if "OMP_NUM_THREADS" not in os.environ and dist.get_local_world_size() > 1:
-        torch.set_num_threads(max(min(torch.get_num_threads() // dist.get_local_world_size(), cores_per_rank()), 1))
+    if "OMP_NUM_THREADS" not in os.environ and distributed.local_world_size() > 1:
+        torch.set_num_threads(max(min(torch.get_num_threads() // distributed.local_world_size(), cores_per_rank()), 1))
     if hardware.device.type == "cuda":
         prepare_gpu(hardware.device)
     else:
@@ -124,26 +125,23 @@ def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # Blocks are compiled one at a time, so gradients already overlap with their exchange.
     torch._dynamo.config.optimize_ddp = False
     torch._dynamo.config.recompile_limit = 64  # One process may train several models, each with its own graphs.
-    if dist.get_world_size() > 1:
-        dist.initialize_dist(hardware.composer_device, timeout=1800 + float(recipe.store_timeout.value))
+    distributed.connect(hardware.composer_device, timeout_seconds=1800 + float(recipe.store_timeout.value))
 
 
 def loader_workers(loader: Loader, hardware: Hardware) -> int:
-    """On a CPU, workers would only take cores from the model."""
+    """Returns the number of loader processes. On a CPU, they would only take cores from the model."""
     if loader.num_workers != "auto":
         return loader.num_workers
-    return (
-        0
-        if "cpu" in (hardware.device.type, hardware.xla_runtime.lower())
-        else min(max(cores_per_rank() - 1, 1), _MOST_WORKERS)
-    )
+    if "cpu" in (hardware.device.type, hardware.xla_runtime.lower()):
+        return 0
+    return min(max(cores_per_rank() - 1, 1), _MOST_WORKERS)
 
 
 def describe_hardware(hardware: Hardware) -> None:
     device = hardware.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
     name = f"{hardware.xla_runtime} through XLA" if hardware.xla_cores else name
-    say(f"device: {hardware.xla_cores or dist.get_world_size()} x {name}")
+    say(f"device: {hardware.xla_cores or distributed.world_size()} x {name}")
     say(f"precision: {hardware.precision} ({hardware.precision_reason})")
     if hardware.is_cpu_bf16 and not products.NATIVE_BF16:
         notice("This CPU has no bf16 instructions, so bf16 is emulated. precision=fp32 is faster here.")

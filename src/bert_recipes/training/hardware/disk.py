@@ -2,35 +2,53 @@
 
 import shutil
 
-from torch import nn
+from torch.optim import Optimizer
 
-from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
+from bert_recipes.training.callbacks.saving import Retention
+from bert_recipes.training.components.optimizer import state_copies
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.setup import Setup
 from bert_recipes.training.timeline import Timeline
 
 _BYTES_BESIDE_TENSORS = 440  # For each tensor: its entries in the archive and in the pickle.
 _BYTES_OF_RECORDS = 12_000  # The recipe, the config and the generators' states.
 
 
-def state_bytes(model: nn.Module, optimizer: Resumable) -> int:
-    """Of the weights and the optimizer's moments."""
-    copies = (1 + len({*optimizer.moment_names(p)} - {"step"}) * p.requires_grad for p in model.parameters())
-    return sum(parameter.nbytes * count for parameter, count in zip(model.parameters(), copies, strict=True))
+def _state_tensors(recipe: Recipe, objective: Objective, optimizer: Optimizer) -> list[int]:
+    """Returns the bytes of each tensor in a checkpoint: the weights, and what the optimizer keeps for them."""
+    sizes = [parameter.nbytes for parameter in objective.saved_parameters()]
+    trained = objective.trained_parameters().values()
+    if not isinstance(optimizer, Resumable):
+        return sizes + [parameter.nbytes for parameter in trained] * state_copies(recipe)
+    return sizes + [0 if name == "step" else p.nbytes for p in trained for name in optimizer.moment_names(p)]
 
 
-def checkpoint_bytes(model: nn.Module, optimizer: Resumable, tokenizer_files: dict[str, str]) -> int:
-    entries = sum(1 + len(optimizer.moment_names(p)) * p.requires_grad for p in model.parameters())
-    tokenizer = sum(len(text.encode()) for text in tokenizer_files.values())
-    return state_bytes(model, optimizer) + _BYTES_BESIDE_TENSORS * entries + tokenizer + _BYTES_OF_RECORDS
+def state_bytes(recipe: Recipe, objective: Objective, optimizer: Optimizer) -> int:
+    """Returns the bytes of the weights and the optimizer's state."""
+    return sum(_state_tensors(recipe, objective, optimizer))
+
+
+def checkpoint_bytes(setup: Setup, objective: Objective, optimizer: Optimizer) -> int:
+    tensors = _state_tensors(setup.recipe, objective, optimizer)
+    tokenizer = sum(len(text.encode()) for text in setup.tokenizer.to_files().values())
+    return sum(tensors) + _BYTES_BESIDE_TENSORS * len(tensors) + tokenizer + _BYTES_OF_RECORDS
+
+
+def bytes_beside_checkpoints(setup: Setup, objective: Objective, exports: int = 0) -> int:
+    """Returns the bytes of the exports, and of the best checkpoint and its successor while that is written."""
+    copies = exports + (2 if setup.task.best_metric else 0)
+    return copies * sum(parameter.nbytes for parameter in objective.saved_parameters())
 
 
 def times_due(interval: Duration, timeline: Timeline) -> int | None:
-    """How many checkpoints or evaluations are still to come. None if that depends on the clock."""
-    interval, first, last = timeline.absolute(interval), timeline.start.step, timeline.last_step
+    """Returns how many checkpoints or evaluations are still to come, or None if that depends on the clock."""
+    interval = timeline.absolute(interval)
+    first, last = timeline.start.step, timeline.last_step
     if last == first or not interval.value:
         return min(last - first, 1)
     if interval.unit == "sec":
@@ -40,7 +58,7 @@ def times_due(interval: Duration, timeline: Timeline) -> int | None:
 
 
 def checkpoints_at_once(recipe: Recipe, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
-    """How many more the local disk must hold, and how to need less. `present` ones will be pruned in their turn."""
+    """Returns how many more the local disk must hold, and how to need less. The `present` ones will be pruned."""
     keep = recipe.save_num_checkpoints_to_keep
     if in_store:
         return min(1, 1 if saves is None else saves), "Make room, or point TMPDIR at a larger disk"
@@ -50,17 +68,26 @@ def checkpoints_at_once(recipe: Recipe, in_store: bool, saves: int | None, prese
     return 2 if saves is None else saves, "Set save_num_checkpoints_to_keep=2, or raise save_interval"
 
 
-def check_room(recipe: Recipe, folder: RunFolder, timeline: Timeline, size: int, present: int, beside: int) -> None:
-    """`beside` is the bytes that the job writes apart from its checkpoints."""
-    keep, saves = recipe.save_num_checkpoints_to_keep, times_due(recipe.save_interval, timeline)
+def check_disk(
+    setup: Setup, objective: Objective, optimizer: Optimizer, retention: Retention | None, exports: int
+) -> None:
+    """Refuses a run that would fill its disk. Only the rank that saves has a `retention`."""
+    recipe, folder = setup.recipe, setup.start.folder
+    if folder is None or retention is None:
+        return None
+    size = checkpoint_bytes(setup, objective, optimizer)
+    beside = bytes_beside_checkpoints(setup, objective, exports)
+    present = len({*retention.names} - {*retention.spared})
+    saves = times_due(recipe.save_interval, setup.timeline)
     count, fix = checkpoints_at_once(recipe, bool(folder.store), saves, present)
     usage = shutil.disk_usage(next(path for path in (folder.local, *folder.local.parents) if path.exists()))
     if not usage.total:
         return notice(f"The disk of {folder.local} does not tell its size. Checkpoints need {amount(count * size)}.")
-    needed, more = count * size + beside, f" + {amount(beside)}" if beside else ""
+    needed = count * size + beside
+    more = f" + {amount(beside)}" if beside else ""
     room = f"{count:,} x {amount(size)}{more} = {amount(needed)}, and {folder.local} has {amount(usage.free)} free"
     if needed > usage.free:
         raise UserError(f"There is too little disk space: checkpoints need {room}. {fix}.")
     say(f"disk: checkpoints need {room}")
-    if saves is None and keep < 0 and not folder.store:
+    if saves is None and recipe.save_num_checkpoints_to_keep < 0 and not folder.store:
         notice(f"All checkpoints are kept, and the disk is full after {usage.free // size:,} of them. {fix}.")

@@ -10,10 +10,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from bert_recipes.data.masking import Batch
-from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.model.products import product
-from bert_recipes.training.encoders import keeping_attention
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.gpus import by_device_name
 from bert_recipes.training.objective import Objective
@@ -23,7 +20,7 @@ _PROBE_LENGTHS = (2, 3, 4)
 
 @dataclass(frozen=True)
 class Flops:
-    """Of forward and backward together, with the backward pass at twice the forward one."""
+    """The FLOPs of the forward and backward passes together, with the backward pass at twice the forward one."""
 
     per_token: float
     per_pair: float  # Of tokens in one sequence.
@@ -38,35 +35,29 @@ def _cpu_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
 
 
 def count_flops(objective: Objective) -> Flops:
-    """Three sequences of a few tokens settle the three terms. The model must still be on the CPU."""
-    config, counts = objective.model.config, []
+    """Three sequences of a few tokens settle the three terms. The objective must be on the CPU, and probing."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    chosen = {name: value for name, value in vars(config).items() if name == "attention_backend"}
-    try:
-        objective.eval()
-        config.update(dict.fromkeys(chosen, "sdpa"))
-        for length in _PROBE_LENGTHS:
-            batch = Batch(np.full(length, 1), np.array([0, *[IGNORED_LABEL] * (length - 1)]), [length])
-            counter = FlopCounterMode(display=False, custom_mapping={kernel: _cpu_attention})
-            with keeping_attention(objective.model), torch.no_grad(), counter:
-                objective(batch)
-            counts.append(3.0 * counter.get_total_flops())
-    finally:
-        objective.train()
-        config.update(chosen)
+    counts = []
+    for length in _PROBE_LENGTHS:
+        counter = FlopCounterMode(display=False, custom_mapping={kernel: _cpu_attention})
+        with torch.no_grad(), counter:
+            objective(objective.probe_batch(length))
+        counts.append(3.0 * counter.get_total_flops())
     return Flops(*map(float, np.linalg.solve([[n, n * n, 1] for n in _PROBE_LENGTHS], counts)))
 
 
 @functools.cache
 def peak_flops(hardware: Hardware) -> float:
-    """Of one rank: a known GPU's rating, else the best of a few square products."""
+    """Returns one rank's FLOP/s: a known GPU's rating, or else the best of a few square products."""
     if hardware.xla_cores:  # Unknown.
         return math.nan
-    device, on_gpu = hardware.device, hardware.device.type == "cuda"
+    device = hardware.device
+    on_gpu = device.type == "cuda"
     if on_gpu and (gpu := by_device_name(torch.cuda.get_device_name(device))):
         return gpu.peak(hardware.precision)
     side = 4096 if on_gpu else 768
-    matrix, seconds = torch.ones(side, side, device=device, dtype=hardware.dtype), []
+    matrix = torch.ones(side, side, device=device, dtype=hardware.dtype)
+    seconds = []
     for _ in range(16):
         began = time.perf_counter()
         float((matrix @ matrix if on_gpu else product(matrix, matrix))[0, 0])  # By the library that the model uses.

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from composer.utils import dist
+from composer.core import get_precision_context
 
+from bert_recipes import distributed
 from bert_recipes.console import notice, say
+from bert_recipes.data.batch import Batch
 from bert_recipes.data.loader import BatchLoader
-from bert_recipes.data.masking import Batch
-from bert_recipes.errors import UserError
+from bert_recipes.errors import UserError, is_out_of_memory
+from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.memory import available_memory
 from bert_recipes.training.hardware.tensor_memory import HEAP_OVER_TENSORS, on_fake_tensors
-from bert_recipes.training.objective import Objective, trial_step
+from bert_recipes.training.objective import Objective
 from bert_recipes.training.setup import Setup
 
 _USABLE_HOST_MEMORY = 0.9  # The rest is for the Trainer and the loader.
@@ -25,21 +27,29 @@ MOST_TOKENS = 1 << 17  # More would be no faster, and compiled kernels index wit
 
 
 def largest_that_fits(batch_size: int, fits: Callable[[int], bool]) -> int:
-    """Among the sizes that split `batch_size` evenly or nearly so. 0 if none fits."""
+    """Returns the largest size that fits and splits `batch_size` evenly or nearly so. It is 0 if none fits."""
     if fits(batch_size):
         return batch_size
     sizes = [0, *sorted({-(-batch_size // parts) for parts in range(2, batch_size + 1)} - {batch_size})]
     return sizes[bisect.bisect_left(sizes, True, lo=1, key=lambda size: not fits(size)) - 1]
 
 
+def trial_step(objective: Objective, precision: str, batch: Batch) -> None:
+    """Runs a forward and a backward pass, and leaves the model's own gradients alone."""
+    with get_precision_context(precision):
+        loss = objective(batch)
+    torch.autograd.grad(loss, [*objective.trained_parameters().values()], allow_unused=True)
+
+
 def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) -> bool:
     spare = int(SPARE_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory)
-    ballast, fits = [], True
+    ballast = []
+    fits = True
     try:
         ballast.append(torch.empty(reserved + spare, dtype=torch.uint8, device=device))
         step()
-    except RuntimeError as error:  # The driver and cuBLAS have their own ways to run out.
-        if not any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED")):
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
             raise
         fits = False
     ballast.clear()
@@ -48,18 +58,23 @@ def _fits_on_gpu(step: Callable[[], None], reserved: int, device: torch.device) 
     return fits
 
 
-def reserved_bytes(objective: Objective, ranks: int) -> int:
-    """Two moments and the gradient summed so far, and DistributedDataParallel's copy of that."""
-    return sum(p.nbytes for p in objective.parameters() if p.requires_grad) * (3 + (ranks > 1))
+def trained_bytes(objective: Objective) -> int:
+    return sum(parameter.nbytes for parameter in objective.trained_parameters().values())
+
+
+def reserved_bytes(objective: Objective, ranks: int, moments: int = 2) -> int:
+    """Returns the bytes of the optimizer's moments, the gradient so far, and DistributedDataParallel's copy of it."""
+    gradients = 2 if ranks > 1 else 1
+    return trained_bytes(objective) * (moments + gradients)
 
 
 def settle_microbatch(
-    objective: Objective, hardware: Hardware, batch_size: int, batch_of: Callable[[int], Batch]
+    objective: Objective, hardware: Hardware, batch_size: int, batch_of: Callable[[int], Batch], moments: int = 2
 ) -> tuple[int, str]:
-    """The size, the same on all ranks, and the reason. To be called before the optimizer has any state."""
-    reserved = reserved_bytes(objective, dist.get_world_size())
-    dist.barrier()  # All ranks have built their models, so they see the same free memory.
-    available = available_memory(dist.get_local_world_size())
+    """Returns the size, which is the same on all ranks, and the reason. The optimizer must have no state yet."""
+    reserved = reserved_bytes(objective, distributed.world_size(), moments)
+    distributed.barrier()  # All ranks have built their models, so they see the same free memory.
+    available = available_memory(distributed.local_world_size())
 
     def fits(rows: int) -> bool:
         batch = batch_of(rows)
@@ -70,7 +85,7 @@ def settle_microbatch(
             return _fits_on_gpu(step, reserved, hardware.device)
         return reserved + HEAP_OVER_TENSORS * on_fake_tensors(step).peak <= _USABLE_HOST_MEMORY * available
 
-    size = min(dist.all_gather_object(largest_that_fits(batch_size, fits)))
+    size = min(distributed.all_gather(largest_that_fits(batch_size, fits)))
     where = "the GPU's memory" if hardware.device.type == "cuda" else f"the {available / 2**30:.1f} GiB available"
     if not size:
         raise UserError(
@@ -81,8 +96,9 @@ def settle_microbatch(
 
 
 def choose_microbatches(setup: Setup, objective: Objective) -> tuple[int, int]:
-    """For training and for evaluation."""
-    recipe, ranks = setup.recipe, dist.get_world_size()
+    """Returns the microbatch sizes for training and for evaluation."""
+    recipe = setup.recipe
+    ranks = distributed.world_size()
 
     def settle(asked: int | str, loader: BatchLoader, most: int | None = None) -> tuple[int, str]:
         rows = -(-loader.batching.batch_size // ranks)
@@ -91,7 +107,8 @@ def choose_microbatches(setup: Setup, objective: Objective) -> tuple[int, int]:
         if cores := setup.hardware.xla_cores:
             most = cores * max(_TOKENS_A_TPU_CORE // loader.dataset.max_seq_len, 1)
             return -(-rows // -(-rows // most)), f"auto: at most {_TOKENS_A_TPU_CORE} tokens a core, which is not tried"
-        return settle_microbatch(objective, setup.hardware, min(most or rows, rows), loader.dataset.worst_case)
+        largest = min(most or rows, rows)
+        return settle_microbatch(objective, setup.hardware, largest, loader.dataset.worst_case, state_copies(recipe))
 
     # Dropout is drawn a microbatch at a time, so only the same size repeats an interrupted run exactly.
     record = setup.start.own_record

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -13,7 +14,6 @@ from bert_recipes.labelled.labels import Labels
 from bert_recipes.labelled.spans import has_entities, spans
 
 Score = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of predictions, targets, and which targets begin a sentence.
-LOWER_IS_BETTER = ("loss", "mse")
 _Plain = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -51,7 +51,7 @@ def _ignoring_sentences(score: _Plain, predicted: Tensor, targets: Tensor, begin
 
 
 def scores_for(labels: Labels) -> dict[str, Score]:
-    """The first is the one that picks the best checkpoint."""
+    """Returns the scores by name. The first one picks the best checkpoint."""
     named: dict[str, Score] = {
         name: partial(_ignoring_sentences, score) for name, score in _plain_scores(labels).items()
     }
@@ -73,14 +73,16 @@ class Collected(Metric):
 
     def __init__(self, score: Score, targets: Tensor, first: int, begins: Tensor) -> None:
         super().__init__()
-        self._score, self._first, self._truth = score, first, (targets, begins)
+        self._score = score
+        self._first = first
+        self._truth = (targets, begins)
         self.add_state("predicted", torch.zeros(targets.shape), dist_reduce_fx="sum")
         self.add_state("seen", torch.zeros(len(targets)), dist_reduce_fx="sum")
 
-    def update(self, outputs: dict[str, Tensor], count: int) -> None:
-        indices = outputs["indices"] - self._first
+    def update(self, predictions: Tensor, indices: Tensor) -> None:
+        indices = indices - self._first
         own = (indices >= 0) & (indices < len(self.seen))
-        self.predicted[indices[own]] = outputs["predicted"][own].to(self.predicted.dtype)
+        self.predicted[indices[own]] = predictions[own].to(self.predicted.dtype)
         self.seen[indices[own]] = 1
 
     def compute(self) -> Tensor:
@@ -90,3 +92,20 @@ class Collected(Metric):
         with warnings.catch_warnings():  # Of constant predictions, which get a notice of their own.
             warnings.simplefilter("ignore")
             return self._score(self.predicted.cpu()[seen], *(part[seen] for part in self._truth))
+
+
+def metrics_for(labels: Labels, sheets: Sequence[Sequence[int]], first: int) -> dict[str, Metric]:
+    """Returns the metrics of all evaluation sheets. Those of the second sheet end in `_2`, and so on.
+
+    `sheets` has the number of targets in each sequence of each sheet. `first` is the index of the first of them all.
+    """
+    metrics: dict[str, Metric] = {}
+    for number, counts in enumerate(sheets, 1):
+        targets = torch.from_numpy(labels.targets[first : first + sum(counts)])
+        begins = torch.zeros(len(targets), dtype=torch.bool)
+        begins[np.cumsum([0, *counts[:-1]])] = True
+        for name, score in scores_for(labels).items():
+            metrics[name if number == 1 else f"{name}_{number}"] = Collected(score, targets, first, begins)
+        metrics.setdefault("distinct_predictions", Collected(distinct_predictions, targets, first, begins))
+        first += len(targets)
+    return metrics

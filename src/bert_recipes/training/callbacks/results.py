@@ -3,32 +3,30 @@
 import dataclasses
 import json
 import math
-from typing import Any
+from collections.abc import Callable
 
 from composer import Callback, Logger, State
+from torch import Tensor
 
 from bert_recipes.checkpoints.folder import BEST
-from bert_recipes.checkpoints.reader import Record
+from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice, say
-from bert_recipes.finetuning.metrics import LOWER_IS_BETTER
-from bert_recipes.labelled.labels import Labels
 from bert_recipes.runlog import METRICS, RESULTS, last_evaluation
 from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
 from bert_recipes.training.setup import Setup
+from bert_recipes.training.task import Scores
 
 FORMAT_VERSION = 1
-Scores = dict[str, Any]
 
 
 class Results(Callback):
-    """On rank 0. The best checkpoint holds its own scores, so that no restart can part the two.
-
-    It comes before the reporter, whose line marks an evaluation as done.
-    """
+    """Runs on rank 0. The best checkpoint holds its own scores, so that no restart can separate the two."""
 
     def __init__(self, setup: Setup, metric: str) -> None:
-        self._setup, self._folder, self._metric = setup, setup.start.folder, metric
-        self.record: Record | None = None
+        self._setup = setup
+        self._folder = setup.start.folder
+        self._metric = metric
+        self._saved: tuple[Record, Callable[[], dict[str, Tensor]]] | None = None
         self._best: Scores = {}
         self._last: Scores = {}
         if self._folder and (own := setup.start.own_record):
@@ -36,9 +34,22 @@ class Results(Callback):
             self._best = best.record.scores if best and best.record and best.record.run_id == own.run_id else {}
             self._last = last_evaluation(self._folder.read_text(METRICS), setup.timeline.start.step)
 
+    @property
+    def best(self) -> Scores:
+        return self._best or self._last
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self._folder and self._best)
+
+    def attach(self, record: Record, weights: Callable[[], dict[str, Tensor]]) -> None:
+        """Gives it what a best checkpoint holds. A run with no step left builds no model, and does not call this."""
+        self._saved = (record, weights)
+
     def _merit(self, scores: Scores) -> tuple[float, ...]:
-        """A tie goes to the lower loss."""
-        signs = {name: -1 if name.startswith(LOWER_IS_BETTER) else 1 for name in (self._metric, "loss")}
+        """Returns a key that is larger for better scores. A tie goes to the lower loss."""
+        lower = ("loss", *self._setup.task.lower_is_better)
+        signs = {name: -1 if name.startswith(lower) else 1 for name in (self._metric, "loss")}
         return tuple(-math.inf if scores.get(name) is None else sign * scores[name] for name, sign in signs.items())
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -52,29 +63,22 @@ class Results(Callback):
         if self._best and self._merit(self._last) <= self._merit(self._best):
             return
         self._best = self._last
-        if self._folder and self.record:
-            progress = self._setup.timeline.at(step).to_plain()
-            record = dataclasses.replace(self.record, progress=progress, scores=self._best)
-            weights = {"model": state.model.state_dict(), "timestamp": {"Timestamp": state.timestamp.state_dict()}}
-            self._folder.save(BEST, {"state": weights}, record)
+        if self._folder and self._saved:
+            record, weights = self._saved
+            record = dataclasses.replace(record, progress=self._setup.timeline.at(step).to_plain(), scores=self._best)
+            content = {"model": weights(), "timestamp": {"Timestamp": state.timestamp.state_dict()}}
+            self._folder.save(BEST, {"state": content}, record)
 
-    def write(self, labels: Labels) -> None:
-        setup, best = self._setup, self._best or self._last
-        if not best:  # Only the checkpoint of a finished run was copied here.
+    def write(self) -> None:
+        setup, best = self._setup, self.best
+        if not best:  # There is no evaluation data, or only the checkpoint of a finished run was copied here.
             return
-        warnings = []
-        if best["distinct_predictions"] == 1 < best["samples"]:
-            what = "value" if labels.problem == "regression" else "class"
-            warnings.append(
-                f"The model predicts a single {what} for all of the evaluation data, so it has learnt nothing useful. "
-                "Try another optimizer.lr or a longer max_duration, and check the labels."
-            )
+        warnings = [*setup.task.warnings(best)]
         results = {
             **best,
             "best_metric": self._metric,
             "last": self._last,
-            "labels": labels.names,
-            "problem_type": labels.problem,
+            **setup.task.results(),
             "finished": setup.timeline.last_step == setup.timeline.total_steps,
             "started_from": [dataclasses.asdict(origin) for origin in setup.start.origins],
             "warnings": warnings,

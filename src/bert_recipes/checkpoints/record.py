@@ -1,0 +1,62 @@
+"""What our checkpoints hold beside Composer's state, and the reading of its earlier formats."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bert_recipes.config.parsing import TARGET
+
+FORMAT_VERSION = 4
+
+
+@dataclass
+class Origin:
+    """A `load_path` that a run was started or continued from."""
+
+    path: str
+    identity: str
+    mode: str
+
+
+@dataclass
+class Record:
+    """What our checkpoints hold beyond Composer's state, so that they describe themselves."""
+
+    recipe: dict[str, Any]
+    model_config: dict[str, Any]
+    tokenizer_name: str
+    tokenizer_files: dict[str, str]
+    data_fingerprint: str
+    microbatch_size: int
+    ranks: int
+    phase: int
+    origins: list[Origin]
+    total_steps: int
+    run_id: str  # The same through all restarts.
+    threads: int
+    is_finetuning: bool
+    length: int  # The training sequences' max_seq_len.
+    progress: dict[str, Any] = field(default_factory=dict)
+    health: dict[str, Any] = field(default_factory=dict)
+    evaluation_due: bool = False  # An evaluation was to follow this step.
+    checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
+    spared: list[str] = field(default_factory=list)  # Those among them that came before a rise in the loss.
+    scores: dict[str, Any] = field(default_factory=dict)  # In a fine-tuning run's best checkpoint: its evaluation.
+    precision: str | None = None  # The one that the run used, also under `auto`.
+    exported_extras: list[str] = field(default_factory=list)  # The objective's further models that go into exports.
+    components: dict[str, Any] = field(default_factory=dict)  # The states of added callbacks and algorithms, by key.
+    ended_early: bool = False  # A callback ended the run at this step.
+
+    def class_name(self, key: str) -> str:
+        """Returns the name or the `_target_` of the task or the optimizer. It is only ever compared and shown."""
+        component = self.recipe[key]
+        return component if isinstance(component, str) else component.get(TARGET) or component["name"]
+
+
+def read_record(stored: dict[str, Any], version: int) -> Record:
+    """Format 1 has no `scores`, and format 2 no `precision`. Those take their defaults."""
+    if version < 4:  # Only fine-tuning recipes named their task then.
+        recipe = stored["recipe"]
+        is_finetuning = recipe.get("task", "mlm") != "mlm"
+        length = (recipe if is_finetuning else recipe["train_loader"]["dataset"])["max_seq_len"]
+        stored = {**stored, "recipe": {"task": "mlm", **recipe}, "is_finetuning": is_finetuning, "length": length}
+    return Record(**{**stored, "origins": [Origin(**origin) for origin in stored["origins"]]})

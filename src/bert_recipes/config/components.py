@@ -1,0 +1,113 @@
+"""Which class a recipe means by a built-in name or by a `_target_`.
+
+This module is the only one that imports a target, and only the user's recipe or flags ever give it one.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from bert_recipes.config.parsing import TARGET, all_keys, unknown_key
+from bert_recipes.config.schema import Component, LabelledRecipe, PretrainingRecipe, Recipe
+from bert_recipes.errors import UserError, first_line, nearest, suggest
+
+TASKS = {
+    "mlm": "bert_recipes.tasks.mlm.MaskedLM",
+    "classification": "bert_recipes.tasks.classification.Classification",
+    "token_classification": "bert_recipes.tasks.tagging.Tagging",
+}
+# Each task names its own `keys`. They are repeated here so that a misspelt key is reported without importing torch.
+KEYS_OF_TASKS: dict[str, type[Recipe]] = {
+    "mlm": PretrainingRecipe,
+    "classification": LabelledRecipe,
+    "token_classification": LabelledRecipe,
+}
+
+# More of Composer's components, beside those whose options the schema spells out.
+NAMED = {
+    "callbacks": {
+        "early_stopper": "composer.callbacks.EarlyStopper",
+        "threshold_stopper": "composer.callbacks.ThresholdStopper",
+        "nan_monitor": "composer.callbacks.NaNMonitor",
+        "system_metrics_monitor": "composer.callbacks.SystemMetricsMonitor",
+    },
+    "loggers": {"mlflow": "composer.loggers.MLFlowLogger"},
+    "algorithms": {  # These are named so that they are refused with their reason.
+        "ema": "composer.algorithms.EMA",
+        "swa": "composer.algorithms.SWA",
+        "sam": "composer.algorithms.SAM",
+        "layer_freezing": "composer.algorithms.LayerFreezing",
+        "seq_length_warmup": "composer.algorithms.SeqLengthWarmup",
+    },
+}
+
+
+def task_component(task: str | Component) -> Component:
+    """Returns the task with its `_target_` filled in. `task: NAME` is short for `task: {name: NAME}`."""
+    task = Component(name=task) if isinstance(task, str) else task
+    if task._target_:
+        return task
+    if (name := str(task.name).lower()) not in TASKS:
+        hint = f"Did you mean '{match}'?" if (match := nearest(name, TASKS)) else f"Or give a class as task.{TARGET}."
+        raise UserError(f"task is {task.name!r}, but must be {' or '.join(TASKS)}. {hint}")
+    return Component.of(TASKS[name], task.others, name)
+
+
+def added_components(recipe: Recipe) -> dict[str, Component]:
+    """Returns the callbacks, loggers and algorithms that the schema does not spell out, by their dotted keys."""
+    added = {}
+    for section_name, named in NAMED.items():
+        section = getattr(recipe, section_name)
+        for name, options in section.others.items():
+            key, has_target = f"{section_name}.{name}", isinstance(options, dict) and TARGET in options
+            if name not in named and not has_target:
+                error = unknown_key(f"{section_name}.", name, [*all_keys(type(section)), *named])
+                raise UserError(f"{error} A class of your own needs {key}.{TARGET}=package.Class.")
+            if options is None:
+                continue
+            if not isinstance(options, dict):
+                raise UserError(f"{key} is {options!r}, but must be a section of keys, as in {key}.KEY=VALUE.")
+            options = dict(options)
+            added[key] = Component.of(str(options.pop(TARGET) if has_target else named[name]), options)
+    return added
+
+
+def _import_module(name: str) -> ModuleType:
+    """Also looks in the current folder. `python -m` does that by itself, but an installed command does not."""
+    top = name.partition(".")[0]
+    if top not in sys.modules and importlib.util.find_spec(top) is None:
+        spec = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())])
+        if spec:
+            module = sys.modules[top] = importlib.util.module_from_spec(spec)
+            try:
+                if spec.loader:  # A folder without an __init__.py has none.
+                    spec.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[top]
+                raise
+    return importlib.import_module(name)
+
+
+def import_class(target: str, key: str) -> type:
+    """`key` is the component's dotted name in the recipe, or the flag that named it."""
+    module_name, _, name = target.rpartition(".")
+    stated = f"{key} is {target}" if key.startswith("--") else f"{key}.{TARGET} is {target}"
+    if not module_name or not all(part.isidentifier() for part in target.split(".")):
+        raise UserError(f"{stated}, but must name a module and a class in it, as in my_package.MyClass.")
+    try:
+        module = _import_module(module_name)
+    except ImportError as error:
+        raise UserError(
+            f"{stated}, which cannot be imported: {first_line(error)}. "
+            "Install it, start the command in the folder that holds it, or add that folder to PYTHONPATH."
+        ) from None
+    if not hasattr(module, name):
+        classes = [own for own, value in vars(module).items() if isinstance(value, type) and not own.startswith("_")]
+        raise UserError(f"{stated}, but {module_name} has no {name}. {suggest(name, classes, 'classes')[:300]}")
+    found = getattr(module, name)
+    if not isinstance(found, type):
+        raise UserError(f"{stated}, which is not a class. Name a class.")
+    return found

@@ -1,0 +1,88 @@
+"""The one kind of batch that all tasks train on, and the request for one."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bert_recipes.data.order import Mix
+from bert_recipes.model.modeling import IGNORED_LABEL
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences laid end to end with no padding, longest first. The arrays are on the host.
+
+    `labels` has an entry for each token. A position whose label is not `IGNORED_LABEL` is a target:
+    the model predicts there, and the loss is a mean over the targets.
+    """
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    lengths: list[int]
+    segments: NDArray[np.int64] | None = None
+    packing: tuple[int, int] | None = None  # For packed samples: how many these sequences came from, and max_seq_len.
+
+    @property
+    def samples(self) -> int:
+        return self.packing[0] if self.packing else len(self.lengths)
+
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """Where the targets are."""
+        return np.flatnonzero(self.labels != IGNORED_LABEL)
+
+    @property
+    def targets(self) -> NDArray[np.int64]:
+        """The labels at `positions`."""
+        return self.labels[self.positions]
+
+    @property
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORED_LABEL))
+
+    def split(self, rows: int) -> list["Batch"]:
+        """Returns microbatches that take no more room than `rows` samples, even padded. An empty batch gives one."""
+        parts: list[Batch] = []
+        row = 0
+        while row < len(self.lengths) or not parts:
+            count = max(rows * self.packing[1] // self.lengths[row], 1) if self.packing else rows
+            parts.append(self.rows(row, row + count))
+            row += count
+        return parts
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
+        segments = None if self.segments is None else self.segments[tokens]
+        return Batch(self.input_ids[tokens], self.labels[tokens], self.lengths[start:stop], segments)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One rank's part of a batch. The main process makes these, so workers need no state."""
+
+    sample_ids: list[int]
+    epoch: int
+    step: int
+    predownload: tuple[int, ...] = ()  # Shards to start fetching in the background.
+
+
+class Samples(Protocol):
+    """What the loader reads: masked shards, or examples in memory."""
+
+    mix: Mix
+    max_seq_len: int
+    predownload: int | None
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the samples or their order do."""
+
+    def batch(self, request: Request) -> Batch: ...
+
+    def worst_case(self, rows: int) -> Batch:
+        """Returns the batch of `rows` samples that takes the most memory."""
+
+    def shards_at(self, epoch: int, offset: int) -> set[int]:
+        """Returns the shards that are being read at a position, if any would have to be fetched."""

@@ -1,0 +1,226 @@
+"""Any encoder of `transformers` as an `Encoder`. Batches are padded for it, as little as pays."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import CONFIG_MAPPING, PretrainedConfig, PreTrainedModel
+
+from bert_recipes.config.parsing import to_plain
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import notice, say
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders import huggingface_config
+from bert_recipes.encoders.heads import Head
+from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
+from bert_recipes.encoders.precision import adapt_to_cpu_bf16
+from bert_recipes.encoders.surgery import apply_low_precision_layernorm, apply_surgery
+from bert_recipes.encoders.versions import IN_FP32
+from bert_recipes.errors import UserError, first_line
+from bert_recipes.tokenization.tokenizer import Tokenizer
+
+_TOKENS_A_PASS_COSTS = 64  # On a CPU, apart from its tokens: it reads all weights and writes all gradients.
+
+
+def _split_by_length(batch: Batch) -> list[Batch]:
+    """Splits a batch wherever that saves a CPU more padding than another pass costs."""
+    lengths = batch.lengths
+    saved = [(lengths[0] - length) * (len(lengths) - row) for row, length in enumerate(lengths)]
+    if max(saved) <= _TOKENS_A_PASS_COSTS:
+        return [batch]
+    row = saved.index(max(saved))
+    return [*_split_by_length(batch.rows(0, row)), *_split_by_length(batch.rows(row, len(lengths)))]
+
+
+def _gather_flat(states: Tensor, places: Tensor) -> Tensor:
+    return rearrange(states, "rows length width -> (rows length) width").index_select(0, places)
+
+
+def _load_pretrained(name: str, config: PretrainedConfig, head: Head, options: dict[str, Any]) -> PreTrainedModel:
+    try:
+        model, report = head.auto_class.from_pretrained(name, config=config, output_loading_info=True, **options)
+    except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+        raise UserError(f"The weights of {name} cannot be loaded: {first_line(error)}. Check the name.") from None
+    missing = sorted(report["missing_keys"])
+    if any(key.startswith(model.base_model_prefix + ".") for key in missing):
+        raise UserError(f"{name} lacks encoder weights, such as {missing[0]}. For MosaicBERT, use load_path.")
+    if missing:
+        notice(f"{name} has no masked-LM head, so these start from random values: {', '.join(missing)}.")
+    return model
+
+
+class HuggingFaceEncoder(Encoder):
+    kind = "hf_bert"
+    pads_batches = True
+
+    sparse_head = False  # Whether the masked-LM head sees the targets alone.
+    _training_width: int | None = None  # Under Composer's ALiBi, rows are cut into pieces of this length.
+
+    @classmethod
+    def adapt_to_tokenizer(cls, settings: Settings, tokenizer: Tokenizer) -> None:
+        huggingface_config.follow_tokenizer(settings, tokenizer)
+        super().adapt_to_tokenizer(settings, tokenizer)
+
+    @classmethod
+    def training_config(
+        cls, recipe: Recipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
+    ) -> PretrainedConfig:
+        return huggingface_config.checked_config(recipe, settings, stated)
+
+    @classmethod
+    def stored_config(cls, settings: Settings, tokenizer: Tokenizer | None) -> PretrainedConfig:
+        settings = dict(settings)
+        if (kind := settings.pop("model_type", "bert")) not in CONFIG_MAPPING:
+            raise ValueError(f"it is of type '{kind}', which transformers does not have built in")
+        return CONFIG_MAPPING[kind](**settings)
+
+    @classmethod
+    def choose_attention(
+        cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
+    ) -> Choice:
+        return huggingface_config.attention_for(recipe, config)
+
+    @classmethod
+    def choose_plain_attention(cls, recipe: Recipe, config: PretrainedConfig) -> Choice:
+        return huggingface_config.attention_for(recipe, config)
+
+    @classmethod
+    def new_model(
+        cls, recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
+    ) -> PreTrainedModel:
+        attention, _ = huggingface_config.attention_for(recipe, config)
+        options = {"attn_implementation": attention, "trust_remote_code": False, **IN_FP32}
+        if pretrained:
+            model = _load_pretrained(str(recipe.model.pretrained_model_name), config, head, options)
+        else:
+            try:
+                model = head.auto_class.from_config(config, **options)
+            except (ValueError, KeyError, TypeError, ImportError, ZeroDivisionError, RuntimeError) as error:
+                raise UserError(f"The model cannot be built: {first_line(error)}. Check model.model_config.") from None
+        # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
+        apply_surgery(model, to_plain(recipe.algorithms))
+        if recipe.algorithms.low_precision_layernorm and precision == "fp32":
+            notice("algorithms.low_precision_layernorm has no effect: LayerNorm runs in fp32 on a CPU, and under fp32.")
+        elif recipe.algorithms.low_precision_layernorm:
+            apply_low_precision_layernorm(model, precision)
+        return model
+
+    @classmethod
+    def model_to_fill(cls, config: PretrainedConfig, head: Head, surgery: dict[str, Any]) -> PreTrainedModel:
+        model = head.auto_class.from_config(config, attn_implementation="eager" if surgery else None, **IN_FP32)
+        apply_surgery(model, surgery)
+        return model
+
+    @property
+    def longest_input(self) -> int | None:
+        return huggingface_config.longest_input(self.config)
+
+    def prepare_cpu_bf16(self) -> None:
+        adapt_to_cpu_bf16(self.model)
+
+    def prepare_masked_lm(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+        if alibi := recipe.algorithms.alibi:
+            self._training_width = max(round(recipe.training_length * alibi.train_sequence_length_scaling), 1)
+        ids = tokenizer.frame(np.full(6, tokenizer.mask_id)).tolist()
+        with self.probing(), torch.no_grad():
+            self.model.eval()
+            self.sparse_head = self._sparse_head_agrees(ids) if recipe.model.sparse_head else False
+            self.model.train()
+        say(f"head: on {'masked positions only' if self.sparse_head else 'all positions'}")
+
+    def _sparse_head_agrees(self, token_ids: list[int]) -> bool:
+        """Returns whether the head gives the same logits when it sees the targets alone."""
+        ids = torch.tensor([token_ids, token_ids[::-1]])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        places = torch.tensor([1, len(token_ids) + 2])
+        try:
+            sparse, whole = (self._logits_at(inputs, places, is_sparse) for is_sparse in (True, False))
+            torch.testing.assert_close(sparse, whole, rtol=1e-3, atol=1e-3)
+        except Exception:  # Each architecture that cannot has its own way to fail.
+            notice(
+                f"The head of {self.config.model_type} models cannot run on masked positions alone, so it runs on all."
+            )
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """BigBird drops its sparse attention for good when it meets a short input."""
+        base = self.model.base_model
+        attention_type = getattr(base, "attention_type", None)
+        yield
+        if attention_type and hasattr(base, "set_attention_type"):
+            base.set_attention_type(attention_type)
+
+    def _padded(self, batch: Batch, width: int | None = None) -> tuple[dict[str, Tensor], NDArray[np.int64]]:
+        """Returns the model's inputs, and the targets' places in them. With `width`, rows are cut into pieces."""
+        longest = max(batch.lengths)
+        width = min(width or longest, longest)
+        real = np.arange(-(-longest // width) * width) < np.array(batch.lengths)[:, None]
+        real = rearrange(real, "rows (pieces width) -> (rows pieces) width", width=width)
+        real = real[real[:, 0]]
+        grid = np.full(real.shape, self.pad_id)
+        grid[real] = batch.input_ids
+        inputs = {"input_ids": self.to_device(grid), "attention_mask": self.to_device(real.astype(np.int64))}
+        # Under Composer's ALiBi, the model's own zeros would end with its original position table.
+        if batch.segments is not None or self.config.model_type == "bert":
+            types = np.zeros_like(grid)
+            types[real] = 0 if batch.segments is None else batch.segments
+            inputs["token_type_ids"] = self.to_device(types)
+        return inputs, np.flatnonzero(real)[batch.positions]
+
+    def _in_parts(self, batch: Batch, run: Callable[[dict[str, Tensor], NDArray[np.int64]], Tensor]) -> Tensor:
+        batch = self.usable(batch)
+        parts = _split_by_length(batch) if self.device.type == "cpu" else [batch]
+        return torch.cat([run(*self._padded(part)) for part in parts])
+
+    def states(self, batch: Batch) -> Tensor:
+        def run(inputs: dict[str, Tensor], places: NDArray[np.int64]) -> Tensor:
+            return _gather_flat(self.model.base_model(**inputs)[0], self.to_device(places))
+
+        return self._in_parts(batch, run)
+
+    def logits(self, batch: Batch) -> Tensor:
+        def run(inputs: dict[str, Tensor], places: NDArray[np.int64]) -> Tensor:
+            if self.head.is_per_sequence:
+                return self.model(**inputs).logits[: len(places)]
+            return self._logits_at(inputs, self.to_device(places), self.sparse_head)
+
+        return self._in_parts(batch, run)
+
+    def _logits_at(self, inputs: dict[str, Tensor], places: Tensor, is_sparse: bool) -> Tensor:
+        """`places` are either (targets,) in the flattened batch, or (rows, targets) within each row."""
+        is_flat = places.ndim == 1
+        gather = _gather_flat if is_flat else gather_in_rows
+        if not is_sparse:
+            return gather(self.model(**inputs).logits, places)
+
+        def keep_places(module: torch.nn.Module, arguments: object, output: dict[str, Tensor]) -> None:
+            states = gather(output["last_hidden_state"], places)
+            output["last_hidden_state"] = states[None] if is_flat else states
+
+        with self.model.base_model.register_forward_hook(keep_places):
+            logits = self.model(**inputs, return_dict=True).logits
+        return logits[0] if is_flat else logits
+
+    def _all_masked_lm_logits(self, batch: Batch) -> Tensor:
+        inputs, places = self._padded(self.usable(batch), self._training_width if self.model.training else None)
+        return self._logits_at(inputs, self.to_device(places), self.sparse_head)
+
+    def masked_lm_loss(self, batch: Batch) -> Tensor:
+        targets = self.to_device(batch.targets)
+        logits = self._all_masked_lm_logits(batch)
+        return F.cross_entropy(logits.float(), targets, reduction="sum") / max(len(targets), 1)
+
+    def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
+        return iter(self._all_masked_lm_logits(batch).split(ROWS_OF_LOGITS))
+
+    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
+        return self._logits_at(inputs, places, self.sparse_head)

@@ -1,0 +1,172 @@
+"""All that training, export and prediction know of a model."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from bert_recipes.config.schema import Recipe
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders.heads import Head
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tokenization.tokenizer import Tokenizer
+
+Settings = dict[str, Any]  # A config, as config.json has it.
+Choice = tuple[str, str]  # What was chosen, and why.
+
+ROWS_OF_LOGITS = 256  # In an evaluation, the logits of a whole vocabulary are made for this many targets at a time.
+
+
+class Encoder(nn.Module, ABC):
+    """A `transformers` model with its head, which takes our flat batches.
+
+    The class methods serve before there is a model. Each output has one row for each of the batch's targets.
+    """
+
+    kind: ClassVar[str]  # The recipe's `model.name`.
+    pads_batches: ClassVar[bool]
+    can_compile: ClassVar[bool] = False
+
+    def __init__(self, model: PreTrainedModel, head: Head, pad_id: int = 0) -> None:
+        super().__init__()
+        self.model = model
+        self.head = head
+        self.pad_id = pad_id
+        self.pin_memory = True
+
+    # The config and the attention kernel.
+
+    @classmethod
+    def adapt_to_tokenizer(cls, settings: Settings, tokenizer: Tokenizer) -> None:
+        """Changes the settings of a model that starts from random weights."""
+        settings.update(vocab_size=tokenizer.size, pad_token_id=tokenizer.pad_id)
+
+    @classmethod
+    @abstractmethod
+    def training_config(
+        cls, recipe: Recipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
+    ) -> PretrainedConfig:
+        """Checks `settings` against the recipe, and keeps them all. `stated` are those that the recipe itself set."""
+
+    @classmethod
+    @abstractmethod
+    def stored_config(cls, settings: Settings, tokenizer: Tokenizer | None) -> PretrainedConfig:
+        """Returns the config of a trained model. It raises `ValueError` if there can be none."""
+
+    @classmethod
+    @abstractmethod
+    def choose_attention(
+        cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
+    ) -> Choice:
+        """Picks the kernel for this machine, and puts it into `config`."""
+
+    @classmethod
+    @abstractmethod
+    def choose_plain_attention(cls, recipe: Recipe, config: PretrainedConfig) -> Choice:
+        """Picks a kernel that also runs on XLA and on fake tensors, and puts it into `config`."""
+
+    @classmethod
+    def check_attention_elsewhere(
+        cls, recipe: Recipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
+    ) -> None:
+        """Refuses a kernel that a GPU in another machine is known not to run."""
+
+    # The model.
+
+    @classmethod
+    @abstractmethod
+    def new_model(
+        cls, recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
+    ) -> PreTrainedModel:
+        """Builds a model on the CPU. With `pretrained`, it has the weights of `model.pretrained_model_name`."""
+
+    @classmethod
+    @abstractmethod
+    def model_to_fill(cls, config: PretrainedConfig, head: Head, surgery: dict[str, Any]) -> PreTrainedModel:
+        """Builds a model for a checkpoint's weights."""
+
+    @property
+    def config(self) -> PretrainedConfig:
+        return self.model.config
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def longest_input(self) -> int | None:
+        """The most tokens that the position table has rows for. It is None if there is no such table."""
+        return None
+
+    def prepare_cpu_bf16(self) -> None:
+        """Makes the model safe to run under a CPU's bf16 autocast."""
+
+    def prepare_masked_lm(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+        """Settles how `masked_lm_loss` will run. The model is still on the CPU."""
+
+    def set_compiled(self, enabled: bool) -> None:
+        raise NotImplementedError(f"{self.kind} models are not compiled.")
+
+    def block_parameters(self) -> list[nn.Parameter]:
+        """Returns the parameters of the blocks that `set_compiled` compiles."""
+        return []
+
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """Within this, the model runs on a few tokens on the CPU, and is left as it was."""
+        yield
+
+    def remote_code(self) -> dict[str, str]:
+        """Returns the Python files that an export needs, by name."""
+        return {}
+
+    def export_settings(self, tokenizer: Tokenizer | None) -> Settings:
+        """Returns what an export's config.json needs beyond the config."""
+        return {}
+
+    # The forward pass.
+
+    @abstractmethod
+    def states(self, batch: Batch) -> Tensor:
+        """Returns the final hidden states: (targets, hidden)."""
+
+    @abstractmethod
+    def logits(self, batch: Batch) -> Tensor:
+        """Returns the head's outputs: (targets, classes). A per-sequence head needs one target in each sequence."""
+
+    @abstractmethod
+    def masked_lm_loss(self, batch: Batch) -> Tensor:
+        """Returns the mean cross-entropy of the targets, which are token ids. It is 0 if there are none."""
+
+    @abstractmethod
+    def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
+        """Yields the logits of `ROWS_OF_LOGITS` targets at a time."""
+
+    @abstractmethod
+    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
+        """Returns the masked-LM logits of padded inputs at `places` of each row: (rows, places, vocabulary)."""
+
+    def to_device(self, array: NDArray[Any]) -> Tensor:
+        """Copies an array to the model's device, without waiting for the device."""
+        tensor = torch.from_numpy(array)
+        if self.pin_memory and self.device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def usable(self, batch: Batch) -> Batch:
+        """Returns the batch with at least one token, and without segment ids that the model has no table for."""
+        if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
+            return Batch(np.array([self.pad_id]), np.array([IGNORED_LABEL]), [1])
+        return batch if getattr(self.config, "type_vocab_size", 0) > 1 else replace(batch, segments=None)
+
+
+def gather_in_rows(states: Tensor, places: Tensor) -> Tensor:
+    """Takes (rows, places) out of (rows, length, width). No row needs another, so each may be on its own TPU core."""
+    return states.gather(1, places[:, :, None].expand(-1, -1, states.shape[2]))

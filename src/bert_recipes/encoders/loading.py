@@ -1,0 +1,115 @@
+"""A trained model from any source, for export and prediction."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model
+from bert_recipes.checkpoints.weights import load_weights
+from bert_recipes.config.components import TASKS
+from bert_recipes.encoders.heads import HEADS, Head
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.versions import no_init_weights
+from bert_recipes.errors import UserError, first_line
+from bert_recipes.model.configuration import VOCAB_MULTIPLE
+from bert_recipes.tokenization.tokenizer import Tokenizer
+
+_LENGTH_WITHOUT_A_TABLE = 2048  # Such a model has no limit, but its attention needs ever more memory.
+_MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transform.", "decoder.", "generator_")
+
+
+def head_of(checkpoint: Checkpoint) -> Head:
+    """Tells the head by the weights, since a config may name the class of the model that it was first made for."""
+    keys = checkpoint.weights.keys()
+    if any(key.startswith("classifier.") for key in keys):
+        classes = str((checkpoint.model_config or {}).get("architectures"))
+        return HEADS["tag" if HEADS["tag"].suffix in classes else "classify"]
+    if any(key.startswith("qa_outputs.") for key in keys):
+        return HEADS["answer"]
+    return HEADS["fill-mask" if any(key.startswith(_MASKED_LM_KEYS) for key in keys) else "embed"]
+
+
+@dataclass
+class Trained:
+    """The model is on the CPU, in fp32 and in evaluation mode, and has no weight left random."""
+
+    source: Checkpoint
+    encoder: Encoder
+    tokenizer: Tokenizer | None
+
+    @property
+    def model(self) -> PreTrainedModel:
+        return self.encoder.model
+
+    @property
+    def head(self) -> Head:
+        return self.encoder.head
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        """How it was trained: `max_seq_len`, a classifier's `pairs`, and a custom `task`. Others' models have none."""
+        usage = dict(getattr(self.model.config, RECORD_KEY, {}))
+        if record := self.source.record:
+            usage["max_seq_len"] = record.length
+            usage.pop("task", None)
+            if (task := record.class_name("task")) not in TASKS:
+                usage["task"] = task
+        return usage
+
+    @property
+    def finetuned_length(self) -> int | None:
+        """A fine-tuned model sees its inputs cut as they were in training. A pre-trained one may take longer ones."""
+        return None if self.head.name == "fill-mask" else self.usage.get("max_seq_len")
+
+    @property
+    def longest_input(self) -> int | None:
+        return self.source.surgery.get("alibi", {}).get("max_sequence_length") or self.encoder.longest_input
+
+    @property
+    def usual_limit(self) -> int:
+        """Where inputs are cut unless the user says otherwise."""
+        return self.longest_input or max(_LENGTH_WITHOUT_A_TABLE, self.usage.get("max_seq_len", 0))
+
+
+def tokenizer_of(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:
+    """Returns the checkpoint's own tokenizer, else the named one, else the one that its vocabulary's size implies."""
+    own = checkpoint.tokenizer()
+    named = Tokenizer(name) if name else None
+    if own and named and own.fingerprint != named.fingerprint:
+        raise UserError(f"{checkpoint.path} was trained with another tokenizer than {name}. Leave out --tokenizer.")
+    tokenizer = own or named or assumed_tokenizer(checkpoint)
+    rows = (checkpoint.model_config or {})["vocab_size"]
+    if tokenizer and (rows < tokenizer.size or (not own and rows >= tokenizer.size + VOCAB_MULTIPLE)):
+        raise UserError(
+            f"{checkpoint.path} has a vocabulary of {rows:,}, but the tokenizer {tokenizer.name} has "
+            f"{tokenizer.size:,} tokens. Give the model's own with --tokenizer."
+        )
+    return tokenizer
+
+
+def restore(location: str, tokenizer_name: str | None = None) -> Trained:
+    checkpoint = open_model(location)
+    tokenizer = tokenizer_of(checkpoint, tokenizer_name)
+    head = head_of(checkpoint)
+    kind = ENCODERS[checkpoint.model_name]
+    try:
+        config = kind.stored_config(checkpoint.model_config or {}, tokenizer)
+        with no_init_weights():
+            model = kind.model_to_fill(config, head, checkpoint.surgery)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"The model in {checkpoint.path} cannot be built: {first_line(error)}.") from None
+    model.tie_weights()  # It does nothing where the config says that the decoder is untied.
+    if head.name == "embed" and hasattr(model, "pooler") and not any("pooler." in key for key in checkpoint.weights):
+        model.pooler = None
+    load_weights(model, checkpoint, tokenizer.size if tokenizer else config.vocab_size)
+    checkpoint.release_tensors()
+    encoder = kind(model, head, tokenizer.pad_id if tokenizer else config.pad_token_id or 0)
+    return Trained(checkpoint, encoder.eval(), tokenizer)
+
+
+def load_encoder(location: str) -> Encoder:
+    """Returns the encoder of any source with its head, such as a teacher for an objective to hold."""
+    return restore(location).encoder

@@ -1,0 +1,144 @@
+"""MosaicBERT as an `Encoder`. Tokens stay flat, and the last block's tail and the head run on the targets alone.
+
+This is the only module outside `model/` that uses the model's private methods.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from bert_recipes import model as mosaic
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import notice
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders import remote_code
+from bert_recipes.encoders.heads import HEADS, Head
+from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
+from bert_recipes.errors import UserError
+from bert_recipes.model import MosaicBertConfig
+from bert_recipes.model.backends import Workload, verified_backend
+from bert_recipes.model.configuration import padded_vocab_size
+from bert_recipes.tokenization.files import class_name
+from bert_recipes.tokenization.tokenizer import Tokenizer
+
+# These describe where a config was stored, or a setting that the recipe has a key of its own for.
+_NOT_OF_THE_MODEL = ("auto_map", "_name_or_path", "attention_backend", "gradient_checkpointing", "tokenizer_class")
+
+
+def _class_for(head: Head) -> type[PreTrainedModel]:
+    return getattr(mosaic, f"MosaicBert{head.suffix or 'Model'}")
+
+
+class MosaicEncoder(Encoder):
+    kind = "mosaic_bert"
+    pads_batches = False
+    can_compile = True
+
+    @classmethod
+    def training_config(
+        cls, recipe: Recipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
+    ) -> PretrainedConfig:
+        if settings.get("hidden_act", "gelu") != "gelu":
+            notice("hidden_act applies to the masked-LM head only: as in the original, the blocks gate with GELU.")
+        kept = {name: value for name, value in settings.items() if name not in _NOT_OF_THE_MODEL}
+        return cls.stored_config({**kept, "vocab_size": padded_vocab_size(kept["vocab_size"])}, tokenizer)
+
+    @classmethod
+    def stored_config(cls, settings: Settings, tokenizer: Tokenizer | None) -> PretrainedConfig:
+        return MosaicBertConfig(**{**settings, **({"real_vocab_size": tokenizer.size} if tokenizer else {})})
+
+    @classmethod
+    def choose_attention(
+        cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
+    ) -> Choice:
+        heads = config.num_attention_heads
+        work = Workload(device, dtype, heads, config.hidden_size // heads, config.attention_probs_dropout_prob)
+        try:
+            backend, reason = verified_backend(recipe.model.attention_backend, work, notice)
+        except ValueError as error:
+            raise UserError(f"{error} Try another model.attention_backend, or auto.") from None
+        if backend == "flex" and device.type == "cpu" and recipe.device_train_microbatch_size == "auto":
+            raise UserError(
+                "On a CPU, flex serves only for tests, and its memory use cannot be foreseen. "
+                "Pass model.attention_backend=auto, or a small device_train_microbatch_size."
+            )
+        config.attention_backend = backend
+        return backend, reason
+
+    @classmethod
+    def choose_plain_attention(cls, recipe: Recipe, config: PretrainedConfig) -> Choice:
+        config.attention_backend = "sdpa"
+        return "sdpa", "on the padded grid, whose shape is fixed"
+
+    @classmethod
+    def check_attention_elsewhere(
+        cls, recipe: Recipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
+    ) -> None:
+        backend = recipe.model.attention_backend
+        if backend in ("flash", "flex") and not has_bf16:
+            raise UserError(f"model.attention_backend={backend} needs an Ampere or newer GPU. Use auto.")
+        if backend == "flash" and dtype == torch.float32:
+            raise UserError("model.attention_backend=flash needs fp16 or bf16. Use auto, or another precision.")
+        if backend == "flex" and config.attention_probs_dropout_prob:
+            raise UserError("model.attention_backend=flex has no attention dropout. Use auto.")
+
+    @classmethod
+    def new_model(
+        cls, recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
+    ) -> PreTrainedModel:
+        return _class_for(head)(config)
+
+    @classmethod
+    def model_to_fill(cls, config: PretrainedConfig, head: Head, surgery: dict[str, Any]) -> PreTrainedModel:
+        return _class_for(head)(config)
+
+    def set_compiled(self, enabled: bool) -> None:
+        self.model._compile_blocks(enabled)
+
+    def block_parameters(self) -> list[nn.Parameter]:
+        return [*self.model.base_model.encoder.parameters()]
+
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """The run's own attention kernel may need a GPU."""
+        chosen = self.config.attention_backend
+        self.config.attention_backend = "sdpa"
+        try:
+            yield
+        finally:
+            self.config.attention_backend = chosen
+
+    def remote_code(self) -> dict[str, str]:
+        return remote_code.model_code()
+
+    def export_settings(self, tokenizer: Tokenizer | None) -> Settings:
+        classes = {"AutoConfig": f"{remote_code.CONFIGURATION}.MosaicBertConfig"}
+        for head in HEADS.values():
+            classes[f"AutoModel{head.suffix}"] = f"{remote_code.MODELING}.{_class_for(head).__name__}"
+        settings: Settings = {"auto_map": classes}
+        if tokenizer:  # Without this, `pipeline` loads no tokenizer for a type of model that it does not know.
+            settings["tokenizer_class"] = class_name(tokenizer.pretrained)
+        return settings
+
+    def states(self, batch: Batch) -> Tensor:
+        batch = self.usable(batch)
+        segments = None if batch.segments is None else self.to_device(batch.segments)
+        positions = self.to_device(batch.positions)
+        return self.model._states_at(self.to_device(batch.input_ids), batch.lengths, positions, segments)
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.model._head(self.states(batch))
+
+    def masked_lm_loss(self, batch: Batch) -> Tensor:
+        targets = self.to_device(batch.targets)
+        return self.model._head.loss(self.states(batch), targets)
+
+    def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
+        return map(self.model._head, self.states(batch).split(ROWS_OF_LOGITS))
+
+    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
+        return self.model._head(gather_in_rows(self.model.base_model(**inputs).last_hidden_state, places))

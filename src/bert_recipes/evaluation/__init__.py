@@ -1,0 +1,1 @@
+"""Scorers, which take predictions and the right answers."""

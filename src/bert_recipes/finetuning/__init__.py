@@ -1,1 +1,0 @@
-"""Fine-tuning on labelled data, through the same Trainer as pre-training."""

@@ -1,0 +1,1 @@
+"""One file for each task, and the base classes that tasks share."""

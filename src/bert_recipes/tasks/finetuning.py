@@ -1,0 +1,132 @@
+"""What all fine-tuning tasks share: they start from their own checkpoint, from `load_path`, or from random weights."""
+
+from typing import TYPE_CHECKING
+
+from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.checkpoints.reader import Checkpoint
+from bert_recipes.checkpoints.record import Origin
+from bert_recipes.checkpoints.sources import NoSuchModel, assumed_tokenizer, is_hub_id, open_model
+from bert_recipes.checkpoints.weights import load_weights
+from bert_recipes.config.model import resolve_model
+from bert_recipes.config.parsing import parse
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, Alibi, FinetuningRecipe, GatedLinearUnits, class_name
+from bert_recipes.console import notice, say
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.loading import head_of
+from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.training.model_config import stated_tokenizer
+from bert_recipes.training.start import NEW_RUN, Start, absolute, check_overwrite, restart
+from bert_recipes.training.task import Task
+
+if TYPE_CHECKING:
+    from bert_recipes.training.setup import Setup
+
+
+def _path(location: str) -> str:
+    return location if is_hub_id(location) else absolute(location)
+
+
+def _check_same_run(recipe: FinetuningRecipe, newest: Checkpoint) -> None:
+    record = newest.record
+    if not (record and record.is_finetuning):
+        raise UserError(f"save_folder holds a pre-training run, with {newest.path}. {NEW_RUN}")
+    earlier = {**record.recipe, "task": record.class_name("task")}
+    now = {**vars(recipe), "task": class_name(recipe.task)}
+    if changed := [key for key in ("task", "max_seq_len", "seed", "random_init") if earlier[key] != now[key]]:
+        key = changed[0]
+        raise UserError(f"The run that wrote {newest.path} has {key}={earlier[key]}. Restore that. {NEW_RUN}")
+    began = record.origins[0] if record.origins else None
+    if began and recipe.load_path:
+        named_alike = began.path in (recipe.load_path, absolute(recipe.load_path))
+        try:
+            is_same = open_model(began.path if named_alike else recipe.load_path).identity == began.identity
+        except NoSuchModel:  # It need not outlast the first checkpoint.
+            is_same = named_alike
+    else:
+        is_same = not began and not recipe.load_path
+    if not is_same:
+        source = f"the weights that {began.path} then had" if began else "random weights"
+        raise UserError(f"The run that wrote {newest.path} began from {source}, not from this load_path. {NEW_RUN}")
+
+
+def _choose(recipe: FinetuningRecipe) -> Start:
+    folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
+    if folder and folder.traces():
+        newest = folder.newest()
+        assert newest
+        if recipe.autoresume or not (newest.record and newest.record.is_finetuning):
+            _check_same_run(recipe, newest)
+            return restart(folder, newest)
+        check_overwrite(recipe, folder)
+    if not recipe.load_path:
+        if not recipe.random_init:
+            notice("There is no load_path, so the whole model starts from random weights.")
+        return Start(folder)
+    source = open_model(recipe.load_path)
+    source.state.pop("optimizers", None)
+    return Start(folder, "weights", source, origins=(Origin(_path(recipe.load_path), source.identity, "weights"),))
+
+
+def _adopt_architecture(recipe: FinetuningRecipe, checkpoint: Checkpoint) -> None:
+    """Gives the recipe the checkpoint's kind of model, and the algorithms that changed its layers."""
+    if "model.name" not in recipe.overridden:
+        recipe.model.name = checkpoint.model_name
+    for name, kind in (("alibi", Alibi), ("gated_linear_units", GatedLinearUnits)):
+        if name in checkpoint.surgery:
+            setattr(recipe.algorithms, name, parse(kind, checkpoint.surgery[name]))
+        elif getattr(recipe.algorithms, name) and checkpoint.allows_surgery:
+            raise UserError(f"{checkpoint.path} was trained without algorithms.{name}. Leave it out.")
+
+
+class Finetuning(Task):
+    """A subclass names its `head`, and defines `data` and `objective`."""
+
+    keys = FinetuningRecipe
+
+    recipe: FinetuningRecipe
+
+    def start(self) -> Start:
+        start = _choose(self.recipe)
+        if start.checkpoint:
+            _adopt_architecture(self.recipe, start.checkpoint)
+        resolve_model(self.recipe)
+        return start
+
+    def tokenizer(self, start: Start) -> Tokenizer:
+        source = start.checkpoint
+        tokenizer = stated_tokenizer(self.recipe, start)
+        if tokenizer := tokenizer or (assumed_tokenizer(source) if source else Tokenizer(DEFAULT_TOKENIZER)):
+            return tokenizer
+        raise UserError(f"{self.recipe.load_path} has no tokenizer. Name its own with tokenizer_name=NAME_OR_FOLDER.")
+
+    @property
+    def best_metric(self) -> str | None:
+        return self.recipe.best_metric or "loss"
+
+    def source_labels(self, source: Checkpoint | None) -> list[str]:
+        """Returns the names of the source's outputs, if it has this task's kind of head."""
+        if source is None or head_of(source).name != self.head:
+            return []
+        names = (source.model_config or {}).get("id2label", {})
+        return [names[number] for number in sorted(names, key=int)]
+
+    def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
+        """May give better starting values to the weights that did not come from the source."""
+
+    def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
+        source, model = setup.start.checkpoint, encoder.model
+        if source and setup.start.restarted:
+            load_weights(model, source, setup.tokenizer.size)
+            return
+        if source is None or self.recipe.random_init:
+            say("new weights: all")
+            self.start_new_weights(encoder, [name for name, _ in model.named_parameters()])
+            return
+        # A classifier for other labels would mean other things, even if it had the right shape.
+        if self.source_labels(source) != [*setup.config.id2label.values()]:
+            for key in [key for key in source.weights if key.startswith("classifier.")]:
+                del source.weights[key]
+        new = load_weights(model, source, setup.tokenizer.size, new_head=True)
+        say(f"new weights: {', '.join(new) or 'none, as the labels are those of its head'}")
+        self.start_new_weights(encoder, new)

@@ -1,0 +1,107 @@
+"""`task: token_classification`: a tag for each word, as for named entities or parts of speech."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bert_recipes.config.finetuning import as_list, refuse_keys
+from bert_recipes.console import notice
+from bert_recipes.data.examples import Examples
+from bert_recipes.data.inputs import Encoded, encode_words, in_windows
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.errors import UserError
+from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.labelled.cells import text_of
+from bert_recipes.labelled.marked import items_of
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.spans import continuations, has_entities, spans
+from bert_recipes.tasks.labelled import Labelled, LabelledObjective
+from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.training.objective import Objective
+
+if TYPE_CHECKING:
+    from bert_recipes.training.setup import Setup
+
+
+class _EveryToken(Examples):
+    """Trains a word's later tokens too. In a raw text, what was one word here may be several, as "U.S." is.
+
+    Index `len(answers) + n` stands for a later token of a word with tag n.
+    """
+
+    def _labels(self, number: int) -> NDArray[np.int64]:
+        labels = super()._labels(number)
+        sequence = self._sequences[number]
+        later = np.setdiff1d(np.arange(sequence.places[0], sequence.text_end), sequence.places)
+        words = self._firsts[number] + np.searchsorted(sequence.places, later) - 1
+        labels[later] = len(self._answers) + self._answers[words]
+        return labels
+
+
+class Tagger(Predictor):
+    """Gives each text its entities, or if the tags are no entity tags, each word's tag."""
+
+    task = "tag"
+    headers = ("words", "tag", "score")
+
+    def _words(self, text: str) -> tuple[list[Encoded], list[tuple[int, int]]]:
+        """Returns the sequences, and where each word starts and ends in `text`."""
+        (encoding,) = self.tokenizer.pretrained([text], add_special_tokens=False, verbose=False).encodings
+        tokens = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
+        pieces, places = [], []
+        for _, group in itertools.groupby(tokens, key=lambda token: token[0]):
+            _, ids, offsets = zip(*group, strict=True)
+            start, end = offsets[0][0], offsets[-1][1]
+            if word := text[start:end].lstrip():
+                pieces.append(np.array(ids))
+                places.append((end - len(word), end))
+        return in_windows(self.tokenizer, pieces, self.longest), places
+
+    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
+        names = self.trained.model.config.id2label
+        words = [self._words(text) for (text,) in texts]
+        sequences = [window for windows, _ in words for window in windows]
+        best = iter(self.run(sequences, lambda logits, row: logits[[*row.places]].softmax(1).cpu().max(1)))
+        results = []
+        for (text,), (windows, places) in zip(texts, words, strict=True):
+            own = list(itertools.islice(best, len(windows)))
+            tags = [names[index] for window in own for index in window.indices.tolist()]
+            scores = [score for window in own for score in window.values.tolist()]
+            each_word = ((tag, index, index + 1) for index, tag in enumerate(tags))
+            entities = []
+            for kind, begin, stop in spans(tags) if has_entities([*names.values()]) else each_word:
+                start, end = places[begin][0], places[stop - 1][1]
+                score = float(np.mean(scores[begin:stop]))
+                entities.append(
+                    {"entity_group": kind, "score": score, "word": text[start:end], "start": start, "end": end}
+                )
+            results.append(entities)
+        return results
+
+    def rows(self, result: Any) -> list[list[Any]]:
+        return [[entity["word"], entity["entity_group"], f"{entity['score']:.4f}"] for entity in result]
+
+
+class Tagging(Labelled):
+    head = "tag"
+    predictor = Tagger
+    labels_each_word = True
+    training_examples = _EveryToken
+
+    def check_recipe(self) -> None:
+        refuse_keys(self.recipe, "on token_classification", "problem_type", "text_pair_column", "label_separator")
+        if len(as_list(self.recipe.label_column)) > 1:
+            raise UserError("Several label columns are for problem_type=multi_label. Name one label_column.")
+
+    def encode(self, sheet: Sheet, tokenizer: Tokenizer) -> list[Encoded]:
+        sentences = ([text_of(word, row.where) for word in items_of(row.texts[0])] for row in sheet.rows)
+        return [window for words in sentences for window in encode_words(tokenizer, words, self.recipe.max_seq_len)]
+
+    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+        names = self.labels.names
+        if all(map(str.isdigit, names)):
+            notice("The tags are numbers, so entities cannot be scored. To name them, pass labels=[O,B-PER,...].")
+        return LabelledObjective(encoder, np.concatenate([self.labels.targets, continuations(names)]), self.metrics)

@@ -1,0 +1,140 @@
+"""Builds a task's objective on the CPU, fills it from the checkpoint, and examines it on a made-up batch."""
+
+from dataclasses import dataclass
+
+import torch
+from composer.utils import reproducibility
+
+from bert_recipes.checkpoints.weights import load_extras
+from bert_recipes.config.schema import class_name
+from bert_recipes.console import say
+from bert_recipes.encoders.heads import HEADS
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.training.hardware.flops import Flops, count_flops
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.setup import Setup
+
+_PROBE_LENGTH = 8
+_FOR_METRICS = ("predictions", "targets")
+
+
+@dataclass(frozen=True)
+class Built:
+    objective: Objective  # On the run's device.
+    flops: Flops
+    means: list[str]  # The sums that an evaluation turns into means.
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*self.means, *self.objective.metrics()]
+
+
+def _build_encoder(setup: Setup) -> Encoder:
+    """Returns the encoder with random weights, or with those that `model.use_pretrained` asks for."""
+    recipe, config = setup.recipe, setup.config
+    kind = ENCODERS[recipe.model.name]
+    head = HEADS[setup.task.head]
+    is_pretrained = recipe.model.use_pretrained and not setup.start.checkpoint
+    model = kind.new_model(recipe, config, head, is_pretrained, setup.hardware.composer_precision)
+    if recipe.model.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UserError(f"{config.model_type} models have no gradient checkpointing. Switch that setting off.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return kind(model, head, setup.tokenizer.pad_id)
+
+
+def _check_model_runs(encoder: Encoder) -> None:
+    """Some configs build a model that fails only on its first input."""
+    ids = torch.ones(2, _PROBE_LENGTH, dtype=torch.long)
+    try:
+        with encoder.probing(), torch.no_grad():
+            encoder.eval().model(input_ids=ids, attention_mask=ids)
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        kind = encoder.config.model_type
+        raise UserError(f"This {kind} model does not run: {first_line(error)}. Check model.model_config.") from None
+
+
+def _apply_roles(objective: Objective) -> None:
+    """Checks `frozen`, `unsaved` and `exported`, and freezes what the first of them names."""
+    owner = type(objective).__name__
+    parts = {key.partition(".")[0] for key in objective.state_dict()}
+    for role in ("frozen", "unsaved", "exported"):
+        names = getattr(objective, role)
+        valid = parts if role == "frozen" else parts - {"model"}
+        if isinstance(names, str):
+            raise UserError(f'{owner}.{role} must be a tuple of names, such as ("{names}",).')
+        if unknown := [name for name in names if name not in valid]:
+            hint = suggest(unknown[0], valid, "names")
+            raise UserError(f"{owner}.{role} names '{unknown[0]}', which is none of its further models. {hint}")
+    if lost := [name for name in objective.unsaved if name not in objective.frozen or name in objective.exported]:
+        raise UserError(
+            f"{owner}.{lost[0]} is unsaved, so it can be neither trained nor exported. "
+            "Name it in `frozen` and not in `exported`, or let it be saved."
+        )
+    for name in objective.frozen:
+        getattr(objective, name).requires_grad_(False)
+
+
+def _freeze_unreached(objective: Objective) -> None:
+    """DistributedDataParallel would wait for the gradient of a parameter that the loss does not depend on."""
+    parameters = objective.trained_parameters()
+    loss = objective(objective.probe_batch(_PROBE_LENGTH))
+    if not (isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.requires_grad):
+        raise UserError(f"{type(objective).__name__}.loss must return a scalar tensor that has a gradient. Mend it.")
+    gradients = torch.autograd.grad(loss, [*parameters.values()], allow_unused=True)
+    unreached = [name for name, gradient in zip(parameters, gradients, strict=True) if gradient is None]
+    for name in unreached:
+        parameters[name].requires_grad_(False)
+    if unreached:
+        say(f"not trained, as the loss does not use them: {', '.join(key.removeprefix('model.') for key in unreached)}")
+
+
+@torch.no_grad()
+def _evaluation_means(objective: Objective) -> list[str]:
+    outputs = objective.evaluate(objective.probe_batch(_PROBE_LENGTH))
+    method = f"{type(objective).__name__}.evaluate"
+    if missing := [name for name in ("loss", *(_FOR_METRICS if objective.metrics() else ())) if name not in outputs]:
+        raise UserError(f"{method} returns no '{missing[0]}'. Add it.")
+    means = [name for name in outputs if name not in _FOR_METRICS]
+    if unsummed := [name for name in means if torch.as_tensor(outputs[name]).ndim]:
+        raise UserError(f"{method} returns several numbers as '{unsummed[0]}'. Return their sum.")
+    return means
+
+
+def _load_further_models(setup: Setup, objective: Objective) -> None:
+    start = setup.start
+    if start.checkpoint is None:
+        return
+    record = start.checkpoint.record
+    is_same_task = record is None or record.class_name("task") == class_name(setup.recipe.task)
+    is_wanted = start.mode != "weights" or (is_same_task and not setup.recipe.discards_weights)
+    further = {key: value for key, value in objective.saved_weights().items() if not key.startswith("model.")}
+    load_extras(further, start.checkpoint, is_wanted, is_required=start.mode != "weights")
+
+
+def build_objective(setup: Setup) -> Built:
+    recipe, config = setup.recipe, setup.config
+    reproducibility.seed_all(recipe.seed)
+    encoder = _build_encoder(setup)
+    setup.task.load_weights(setup, encoder)
+    size = f"{config.num_hidden_layers} x {config.hidden_size}"
+    say(f"model: {recipe.model.name}, {size}, {encoder.model.num_parameters():,} parameters")
+    _check_model_runs(encoder)
+
+    objective = setup.task.objective(setup, encoder)
+    _apply_roles(objective)
+    _load_further_models(setup, objective)
+    if setup.start.checkpoint:
+        setup.start.checkpoint.release_weights()  # The setup lives as long as the run.
+    objective.eval()
+    with encoder.probing():
+        _freeze_unreached(objective)
+        built = Built(objective, count_flops(objective), _evaluation_means(objective))
+    objective.train().to(setup.hardware.device)
+
+    if (wanted := setup.task.best_metric) and wanted not in built.metric_names:
+        hint = suggest(wanted, built.metric_names, "ones")
+        raise UserError(f"There is no best_metric '{wanted}' for this task and its labels. {hint}")
+    return built

@@ -1,0 +1,1 @@
+"""The optimizer, schedule, callbacks, algorithms and loggers that a recipe names."""

@@ -1,0 +1,112 @@
+"""What a run writes about itself before its first step, and what it takes over from its earlier attempts."""
+
+import copy
+import json
+import uuid
+
+import torch
+
+from bert_recipes import distributed
+from bert_recipes.checkpoints.record import Record
+from bert_recipes.config.load import to_yaml
+from bert_recipes.config.parsing import parse, to_plain
+from bert_recipes.config.schema import FinetuningRecipe, ModelConfig
+from bert_recipes.console import notice
+from bert_recipes.durable import current_mirror
+from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
+from bert_recipes.training.callbacks.health import Health
+from bert_recipes.training.callbacks.saving import Retention
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.setup import Setup
+from bert_recipes.training.start import changed_keys
+
+
+def new_record(setup: Setup, objective: Objective, microbatch: int) -> Record:
+    """Returns the part of the checkpoints' record that does not change from step to step."""
+    config = json.loads(setup.config.to_json_string(use_diff=False))
+    config.pop("attention_backend", None)  # It depends on this machine, and not on the model.
+    earlier = setup.start.own_record
+    threads = torch.get_num_threads()
+    if earlier and earlier.threads != threads and setup.hardware.device.type == "cpu":
+        notice(f"The run had {earlier.threads} thread(s) a rank and now has {threads}, so the resume is not exact.")
+    return Record(
+        recipe=to_plain(setup.recipe),
+        model_config=config,
+        tokenizer_name=setup.tokenizer.name,
+        tokenizer_files=setup.tokenizer.to_files(),
+        data_fingerprint=setup.train_loader.dataset.fingerprint,
+        microbatch_size=microbatch,
+        ranks=distributed.world_size(),
+        phase=setup.start.phase,
+        origins=list(setup.start.origins),
+        total_steps=setup.timeline.total_steps,
+        run_id=earlier.run_id if earlier else uuid.uuid4().hex[:16],
+        threads=threads,
+        is_finetuning=isinstance(setup.recipe, FinetuningRecipe),
+        length=setup.recipe.training_length,
+        precision=setup.hardware.precision,
+        exported_extras=list(objective.exported),
+    )
+
+
+def retention_of(setup: Setup) -> Retention | None:
+    folder, earlier = setup.start.folder, setup.start.own_record
+    keep = setup.recipe.save_num_checkpoints_to_keep
+    if folder is None:
+        return None
+    if earlier is None:
+        return Retention(folder, keep)
+    own = [name for name in folder.checkpoints() if name in earlier.checkpoints]
+    return Retention(folder, keep, own, earlier.spared)
+
+
+def health_of(setup: Setup) -> Health:
+    """Returns what is known of the run's loss so far."""
+    earlier, level_keys = setup.start.own_record, setup.task.loss_level_keys
+    sound_step = earlier.health["sound_step"] if earlier else 0
+    if level_keys is None:
+        return Health(sound_step, watches_level=False)
+    if earlier is None or setup.start.checkpoint is None:
+        return Health()
+    if any(key.startswith(level_keys) for key in changed_keys(setup.recipe, setup.start.checkpoint)):
+        return Health(sound_step)  # The loss has another level now.
+    return Health(**earlier.health)
+
+
+def repeats_evaluation(setup: Setup) -> bool:
+    """Returns whether the resumed step's evaluation has to run again, for the sake of the added components.
+
+    Their states were saved before it.
+    """
+    checkpoint = setup.start.resumed
+    record = checkpoint.record if checkpoint else None
+    has_steps = setup.timeline.last_step > setup.timeline.start.step
+    return bool(has_steps and setup.eval_loader and record and record.evaluation_due and record.components)
+
+
+def _effective_recipe(setup: Setup) -> str:
+    """A checkpoint's sizes may have taken the place of the recipe's."""
+    recipe = copy.deepcopy(setup.recipe)
+    stated = [name for name, value in to_plain(recipe.model.model_config).items() if value is not None]
+    recipe.model.model_config = parse(ModelConfig, {name: getattr(setup.config, name) for name in stated})
+    return to_yaml(recipe)
+
+
+def prepare_folder(setup: Setup) -> None:
+    """Writes the recipe, and cuts the log back to the step that the run goes on from."""
+    folder, step = setup.start.folder, setup.timeline.start.step
+    if folder is None:
+        return
+    if distributed.rank() == 0:
+        kept = lines_up_to(folder.read_text(METRICS) if setup.start.restarted else "", step)
+        if repeats_evaluation(setup):
+            kept = [line for line in kept if line["step"] < step or "eval_loss" not in line]
+        folder.write_text(METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        folder.write_text(RECIPE, _effective_recipe(setup))
+    distributed.barrier()
+    reaches_all_nodes = folder.store or current_mirror()
+    if not reaches_all_nodes and not all(distributed.all_gather((folder.local / RECIPE).exists())):
+        notice(
+            f"Some nodes do not see {folder.location}. To resume, they will need a copy of its newest checkpoint. "
+            "A save_folder on a shared disk or on s3:// needs no copying."
+        )
