@@ -1,11 +1,11 @@
 """Documents to tokens on all cores, in their order."""
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -66,13 +66,30 @@ def _tokenize(batch: list[Item], tokenizer: Tokenizer) -> list[Tokenized]:
     ]
 
 
+@contextlib.contextmanager
+def _library_threads_off() -> Iterator[None]:
+    """Turns off the thread pool of `tokenizers`, which reads this variable at each call."""
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop("TOKENIZERS_PARALLELISM", None)
+        else:
+            os.environ["TOKENIZERS_PARALLELISM"] = before
+
+
 def tokenized(items: Iterable[Item], tokenizer: Tokenizer | None, workers: int) -> Iterator[Tokenized]:
-    """A batch for each thread, in place of the library's own pool, which waits for a batch's longest document."""
+    """Yields each item with its tokens, in order.
+
+    Each thread gets a batch of its own. The library's pool would share one batch, and wait for its longest document.
+    """
     if tokenizer is None:
         yield from ((item, item.document, 0, 0) for item in items)
         return
     pending: deque[Future[list[Tokenized]]] = deque()
-    with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"), ThreadPoolExecutor(workers) as pool:
+    with _library_threads_off(), ThreadPoolExecutor(workers) as pool:
         for batch in runs_of(items, _CHARACTERS_PER_BATCH):
             pending.append(pool.submit(_tokenize, list(batch), tokenizer))
             if len(pending) > 4 * workers:

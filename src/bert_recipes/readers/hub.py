@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import huggingface_hub
@@ -108,8 +107,12 @@ class _Stream(File):
     def documents(self) -> Iterator[str]:
         fix = f"If the stream broke off, run the command again. For a higher rate limit, {LOG_IN}."
         # A second try would go on from the middle of the unpacked stream, and lose text.
-        with mock.patch.object(datasets.config, "STREAMING_READ_MAX_RETRIES", 1):
+        retries = datasets.config.STREAMING_READ_MAX_RETRIES
+        datasets.config.STREAMING_READ_MAX_RETRIES = 1
+        try:
             yield from _texts(lambda: self._rows, self._name, self._column, fix)
+        finally:
+            datasets.config.STREAMING_READ_MAX_RETRIES = retries
 
     def fill(self, sample: Sample) -> None:
         """Leaves the sample empty, since there is no size to scale it to."""
