@@ -14,6 +14,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.marked import items_of
+from bert_recipes.labelled.sources import read_texts
 from bert_recipes.labelled.spans import spans
 
 ROWS = [
@@ -263,3 +264,12 @@ def test_public_files_read_as_they_are(train, rows, texts, problem, classes):
     sheets, labels = read(SHARED / train, evaluation=SHARED / train.replace("train", "dev"), recipe=recipe)
     assert [len(sheet.rows) for sheet in sheets] == rows
     assert (len(sheets[0].columns.texts), labels.problem, len(labels.names)) == (texts, problem, classes)
+
+
+def test_advice_for_a_file_to_predict_on_names_flags_and_not_recipe_keys():
+    with pytest.raises(UserError, match="Set --text_column NAME, or for a file with no header --text_column 1"):
+        read_texts(write("a.csv", "yorum,not\niyi,1\n"), "utf-8", None, None)
+    with pytest.raises(UserError, match="not the usual ones. Set --text_column NAME"):
+        read_texts(write("a.jsonl", '{"yorum": "iyi"}'), "utf-8", None, None)
+    with pytest.raises(UserError, match="as in --encoding cp1252"):
+        read_texts(write("b.csv", "text\ncaf\xe9\n", "cp1252"), "utf-8", None, None)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from bert_recipes.errors import UserError
-from bert_recipes.readers import decoding, plain, records
+from bert_recipes.readers import decoding, plain, records, tables
 from bert_recipes.readers.files import ReadOptions, read_documents
 from bert_recipes.readers.sources import open_source
 
@@ -189,6 +189,19 @@ def test_a_file_that_cannot_be_read_is_named(name, data, message, monkeypatch):
     monkeypatch.setattr(decoding, "_PIECE", 30)
     with pytest.raises(UserError, match=message):
         read(data, name)
+
+
+def test_an_overlong_cell_is_told_from_a_stray_quote_mark(monkeypatch):
+    monkeypatch.setattr(tables, "LONGEST_RECORD", 100)
+    start = b"id,text\n" + b"1,a short row\n" * 20
+    usual_limit = csv.field_size_limit()
+    try:
+        with pytest.raises(UserError, match="line 22, starts a record of over"):
+            read(start + b'2,"' + b"one of many lines\n" * 20, "a.csv")
+        with pytest.raises(UserError, match="line 22, has a quote mark that is not closed"):
+            read(start + b'2,"open\n', "b.csv")
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def test_parquet_saved_data_sets_and_patterns():

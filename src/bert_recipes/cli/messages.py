@@ -4,8 +4,8 @@ import contextlib
 import io
 import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
-from collections.abc import Iterator
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from bert_recipes.console import is_local_leader
@@ -30,15 +30,34 @@ def user_errors() -> Iterator[None]:
 
 
 class Parser(ArgumentParser):
+    """Raises a `UserError` for a wrong command line, and suggests the nearest flag for a misspelt one."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(formatter_class=RawDescriptionHelpFormatter, **kwargs)
 
+    def parse_args(self, args: Sequence[str] | None = None) -> Namespace:  # type: ignore[override]
+        parsed, unknown = self.parse_known_args(args)
+        self.refuse_unknown(unknown)
+        return parsed
+
+    def parse_intermixed_args(self, args: Sequence[str] | None = None) -> Namespace:  # type: ignore[override]
+        parsed, unknown = self.parse_known_intermixed_args(args)
+        self.refuse_unknown(unknown)
+        return parsed
+
+    def refuse_unknown(self, unknown: Sequence[str]) -> None:
+        """Raises a `UserError` if `parse_known_args` has left any arguments over."""
+        if not unknown:
+            return
+        message = f"unrecognized arguments: {' '.join(unknown)}"
+        if not unknown[0].startswith("--"):
+            self.error(message)
+        flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+        misspelt = unknown[0].split()[0].partition("=")[0]
+        raise UserError(f"{message}. {suggest(misspelt, flags, 'flags')}")
+
     def error(self, message: str) -> NoReturn:
-        hint = f"See `{self.prog} --help`."
-        if message.startswith("unrecognized arguments: --"):
-            flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
-            hint = suggest(message.split()[2].partition("=")[0], flags, "flags")
-        raise UserError(f"{message}. {hint}")
+        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def count(text: str) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bert_recipes.console import notice
@@ -14,28 +14,33 @@ from bert_recipes.readers.inputs import Input, Source
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 
-def manifest_to_extend(root: Path, splits: Sequence[str], tokenizer: Tokenizer | None) -> Manifest:
-    if taken := [split for split in splits if (root / split).exists()]:
+def manifest_to_extend(
+    root: Path, splits: Sequence[str], tokenizer: Tokenizer | None, name_of: Callable[[Path], str]
+) -> Manifest:
+    """Returns the manifest at `root`, or a new one, after checking that `splits` can be added to that corpus."""
+    if existing := [root / split for split in splits if (root / split).exists()]:
         add_length = " To give it another length, pass only --out_root and --add_length." if tokenizer else ""
         raise UserError(
-            f"{root / taken[0]} already exists. Use another --out_root, or delete that folder first.{add_length}"
+            f"{name_of(existing[0])} already exists. Use another --out_root, or delete that folder first.{add_length}"
         )
     fingerprint = tokenizer.fingerprint if tokenizer else None
+    location = name_of(root)
     path = root / FILE_NAME
-    manifest = Manifest.parse(path.read_bytes(), str(path)) if path.exists() else Manifest()
+    manifest = Manifest.parse(path.read_bytes(), name_of(path)) if path.exists() else Manifest()
     if manifest.part:
-        raise UserError(f"{root} holds a part of a corpus, which takes no more splits. Use another --out_root.")
+        raise UserError(f"{location} holds a part of a corpus, which takes no more splits. Use another --out_root.")
     manifest.splits = {name: split for name, split in manifest.splits.items() if (root / name).exists()}
     if not manifest.splits:
         if others := sorted(root.glob("[!.]*/index.json")):
-            raise UserError(f"{others[0].parent} holds shards from another converter. Use another --out_root.")
+            raise UserError(f"{name_of(others[0].parent)} holds shards from another converter. Use another --out_root.")
         folder = root / TOKENIZER_FOLDER
-        if tokenizer and (folder / "tokenizer.json").exists() and Tokenizer(str(folder)).fingerprint != fingerprint:
-            raise UserError(f"{folder} holds another tokenizer. Move it away, or use another --out_root.")
+        has_tokenizer = (folder / "tokenizer.json").exists()
+        if tokenizer and has_tokenizer and Tokenizer(name_of(folder), folder).fingerprint != fingerprint:
+            raise UserError(f"{name_of(folder)} holds another tokenizer. Move it away, or use another --out_root.")
         return Manifest(tokenizer.name if tokenizer else None, fingerprint)
     if manifest.tokenizer_fingerprint != fingerprint:
         made = f"with --tokenizer {manifest.tokenizer_name}" if manifest.tokenizer_name else "without --tokenizer"
-        raise UserError(f"The corpus at {root} was made {made}. Convert the same way, or use another --out_root.")
+        raise UserError(f"The corpus at {location} was made {made}. Convert the same way, or use another --out_root.")
     return manifest
 
 

@@ -51,15 +51,17 @@ class _Outdated(Exception):
 
 def convert(conversion: Conversion, root: Path, remote: Remote | None = None) -> Manifest:
     """Adds the conversion's splits to the corpus at `root`, which may be new."""
-    source, splits, tokenizer = conversion.source, conversion.splits, conversion.shards.tokenizer
-    with writing_to(root):
-        staging = Staging(root, remote)
+    source = conversion.source
+    splits = conversion.splits
+    tokenizer = conversion.shards.tokenizer
+    staging = Staging(root, remote)
+    with writing_to(root, staging.name_of):
         if (published := staging.finish_publishing()) and published.splits.keys() >= {*splits}:
             notice("An earlier conversion was killed as it moved its shards into place. That has now been finished.")
             return published
-        manifest = checks.manifest_to_extend(root, splits, tokenizer)
+        manifest = checks.manifest_to_extend(root, splits, tokenizer, staging.name_of)
         if conversion.selection.part and manifest.splits:
-            raise UserError(f"{root} holds a corpus. Give each part an --out_root of its own.")
+            raise UserError(f"{staging.name_of(root)} holds a corpus. Give each part an --out_root of its own.")
         manifest.val_fraction = checks.val_fraction(source, splits, manifest, conversion.selection.val_fraction)
         checks.check_splits(source, splits, manifest)
         readings = checks.readings(source, splits, conversion.selection, manifest.val_fraction)
@@ -89,7 +91,7 @@ def convert(conversion: Conversion, root: Path, remote: Remote | None = None) ->
 def _pin_revisions(source: Source, staging: Staging) -> None:
     if not source.revisions:
         return
-    earlier = revisions.read(staging.root)
+    earlier = revisions.read(staging.root, staging.name_of)
     for name, commit in source.revisions.items():
         if earlier.get(name, commit) != commit:
             notice(f"This corpus began with revision {earlier[name]} of {name}. Its finished splits stay as they are.")

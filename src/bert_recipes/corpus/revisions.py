@@ -4,6 +4,7 @@ It is written before the first download, so a rerun and a later split read the s
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from bert_recipes.corpus.manifest import check_version
@@ -23,9 +24,10 @@ def parse(data: str | bytes, where: str) -> dict[str, str]:
         raise UserError(f"{where} is damaged ({first_line(error)}). Restore it, or delete it.") from None
 
 
-def read(root: Path) -> dict[str, str]:
+def read(root: Path, name_of: Callable[[Path], str] = str) -> dict[str, str]:
+    """Returns the commit of each data set. `name_of` gives what a message calls the file."""
     path = root / FILE_NAME
-    return parse(path.read_bytes(), str(path)) if path.is_file() else {}
+    return parse(path.read_bytes(), name_of(path)) if path.is_file() else {}
 
 
 def write(root: Path, commits: dict[str, str]) -> Path:

@@ -37,9 +37,16 @@ Shard = dict[str, Any]  # An entry of `index.json`.
 class Remote(Protocol):
     """An object store that finished files go to."""
 
+    def name_of(self, path: Path) -> str:
+        """Returns the address in the store that a path in the local working copy stands for."""
+
     def holds(self, name: str) -> bool: ...
-    def take(self, staging: Path) -> None: ...
-    def upload(self, file: Path, base: Path) -> None: ...
+
+    def take(self, staging: Path) -> None:
+        """Moves the staged shards into the store, and uploads the newest segment's record."""
+
+    def upload(self, file: Path, base: Path) -> None:
+        """Uploads `file` under its path relative to `base`."""
 
 
 @dataclass
@@ -60,15 +67,17 @@ def stored_file(shard: Shard) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def writing_to(root: Path) -> Iterator[None]:
+def writing_to(root: Path, name_of: Callable[[Path], str] = str) -> Iterator[None]:
+    """Locks the corpus against other conversions, and reports a failure to write as a `UserError`."""
+    name = name_of(root)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / ".lock", timeout=0):
             yield
     except Timeout:
-        raise UserError(f"Another conversion is writing to {root}. Wait for it, or use another --out_root.") from None
+        raise UserError(f"Another conversion is writing to {name}. Wait for it, or use another --out_root.") from None
     except OSError as error:
-        raise UserError(f"{root} cannot be written: {first_line(error)}. Free it, or use another --out_root.") from None
+        raise UserError(f"{name} cannot be written: {first_line(error)}. Free it, or use another --out_root.") from None
 
 
 class Staging:
@@ -80,6 +89,10 @@ class Staging:
         self.done: list[Segment] = []
         self._shard_counts = Counter[str]()
 
+    def name_of(self, path: Path) -> str:
+        """Returns what messages call `path`. With a remote, `root` is a temporary folder that the user never saw."""
+        return self.remote.name_of(path) if self.remote else str(path)
+
     def _record(self, number: int) -> Path:
         return self.folder / RECORDS / f"{number}.json"
 
@@ -89,7 +102,7 @@ class Staging:
 
     def _read_record(self, number: int) -> dict[str, Any]:
         values = json.loads(self._record(number).read_bytes())
-        check_version(values.pop("format_version", 1), _RECORD_VERSION, str(self._record(number)))
+        check_version(values.pop("format_version", 1), _RECORD_VERSION, self.name_of(self._record(number)))
         return values
 
     def _write_record(self, segment: Segment, bookmark: dict[str, Any] | None) -> Path:
@@ -202,7 +215,7 @@ class Staging:
         staged = self.folder / FILE_NAME
         if not staged.exists():
             return None
-        manifest = Manifest.parse(staged.read_bytes(), str(staged))
+        manifest = Manifest.parse(staged.read_bytes(), self.name_of(staged))
         for split in manifest.splits:
             if (self.folder / split).exists():
                 (self.folder / split).rename(self.root / split)

@@ -7,7 +7,6 @@ from bert_recipes.corpus import revisions
 from bert_recipes.corpus.convert import Conversion, convert
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest
 from bert_recipes.corpus.staging import RECORDS, STAGING
-from bert_recipes.errors import UserError
 from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.store import Store
 
@@ -19,6 +18,9 @@ class _Uploader:
     def __init__(self, store: Store, lease: Lease, root: Path) -> None:
         self._store, self._lease, self._root = store, lease, root
         self.names = {name for name in store.names() if not name.endswith("/") and ".." not in name.split("/")}
+
+    def name_of(self, path: Path) -> str:
+        return "/".join([self._store.location, *path.relative_to(self._root).parts])
 
     def holds(self, name: str) -> bool:
         return name in self.names
@@ -68,10 +70,7 @@ def convert_into_store(conversion: Conversion, location: str) -> Manifest:
                     (root / split).mkdir(exist_ok=True)
         present = set(root.rglob("*"))
         store.patience = _PATIENCE_SECONDS
-        try:
-            manifest = convert(conversion, root, uploader)
-        except UserError as error:
-            raise UserError(str(error).replace(str(root), store.location)) from None
+        manifest = convert(conversion, root, uploader)
         rest = {path for path in root.rglob("[!.]*") if path.is_file()} - present - {root / FILE_NAME}
         for file in [*sorted(rest, key=lambda path: path.name == "index.json"), root / FILE_NAME]:
             uploader.upload(file, root)

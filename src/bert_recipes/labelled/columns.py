@@ -49,6 +49,7 @@ class Wanted:
     labels: tuple[str, ...] = ()
     tagging: bool = False
     unlabelled: bool = False
+    text_setting: str = "text_column="  # What the user writes before the text column's name. Messages quote it.
 
     @property
     def named(self) -> list[str]:
@@ -101,7 +102,12 @@ def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
     listed = ", ".join(f"'{name}'" for name in names)[:300]
     for name in (name for name in wanted.named if find_column(names, name) is None):
         raise UserError(f"{where} has no column '{name}', only {listed}. Name one of those.")
-    if missing := [f"{key}=NAME" for key, found in (("text_column", texts), ("label_column", labels)) if None in found]:
+    missing = []
+    if None in texts:
+        missing.append(f"{wanted.text_setting}NAME")
+    if None in labels:
+        missing.append("label_column=NAME")
+    if missing:
         raise UserError(f"{where} has the columns {listed}, which are not the usual ones. Set {' and '.join(missing)}.")
     chosen = Columns(tuple(map(str, texts)), tuple(map(str, labels)))
     used = [*chosen.texts, *chosen.labels]

@@ -77,7 +77,7 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
     if wanted.unlabelled:
         raise UserError(
             f"{table.path} begins with {first_line}, which is no usual name for a column of texts. "
-            "Set text_column=NAME, or for a file with no header text_column=1."
+            f"Set {wanted.text_setting}NAME, or for a file with no header {wanted.text_setting}1."
         )
     if len(columns) not in (2, 3):
         raise ask
@@ -126,8 +126,7 @@ def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
     else:
         columns = _guess_columns(table, [row for _, row in filled], wanted)
     records = ((where, dict(zip(table.header, row, strict=False))) for where, row in filled)
-    form = str(table).replace("its header on line 0", "no header")
-    return Sheet(str(path), form, columns, pick(records, columns), delimiter=table.delimiter)
+    return Sheet(str(path), str(table), columns, pick(records, columns), delimiter=table.delimiter)
 
 
 def _numbered(table: Table, wanted: Wanted) -> Columns:

@@ -12,6 +12,7 @@ from bert_recipes.labelled.cells import number_of
 from bert_recipes.labelled.columns import Wanted
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.sources import read_file, read_hub
+from bert_recipes.readers.decoding import WrongEncoding
 
 _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
@@ -28,8 +29,8 @@ def _read(recipe: LabelledRecipe) -> list[Sheet]:
     names = [str(recipe.train_file), *as_list(recipe.eval_file)]
     try:
         return [read_file(name, recipe.encoding or "utf-8", wanted) for name in names]
-    except UserError as error:  # The readers advise in the converter's terms.
-        raise UserError(str(error).replace("--encoding ", "encoding=")) from None
+    except WrongEncoding as error:
+        raise UserError(error.message("encoding=")) from None
 
 
 def _refuse_total(sheet: Sheet) -> None:

@@ -1,6 +1,5 @@
 """Which reader a file of labelled data gets, and hub data sets."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -42,15 +41,13 @@ def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
 def read_texts(name: str, encoding: str, column: str | None, pair_column: str | None) -> list[tuple[str, ...]]:
     """For prediction: a plain file's lines, or a table's texts or pairs."""
     check_encoding(encoding)
-    path, wanted = Path(name).expanduser(), Wanted(column, pair_column, unlabelled=True)
+    path = Path(name).expanduser()
+    wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ")
     if path.is_file() and file_kind(path) in ("text", None) and not wanted.named:
         table = table_with_header(path, encoding, wanted)
         if not (table and table.delimiter == "\t"):
             return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
-    try:
-        rows = read_file(name, encoding, wanted).rows
-    except UserError as error:  # The readers advise in a recipe's terms.
-        raise UserError(re.sub(r"(text_column)=", r"--\1 ", str(error))) from None
+    rows = read_file(name, encoding, wanted).rows
     return [tuple(text_of(text, row.where) for text in row.texts) for row in rows]
 
 

@@ -77,11 +77,16 @@ def _is_undecoded(text: str) -> bool:
     return "\0" in text and bool(re.search("\0[^\0]\0[^\0]\0", text))
 
 
-def _wrong_encoding(path: Path, line: int, encoding: str) -> UserError:
-    return UserError(
-        f"{path}, line {line}, is not {encoding} text. "
-        "Name the files' encoding, as in --encoding cp1252 or --encoding utf-16-le."
-    )
+class WrongEncoding(UserError):
+    """A file is not in the encoding that it is read with. By default the advice names the command-line flag."""
+
+    def __init__(self, path: Path, line: int, encoding: str) -> None:
+        self._finding = f"{path}, line {line}, is not {encoding} text."
+        super().__init__(self.message("--encoding "))
+
+    def message(self, setting: str) -> str:
+        """Words the error for a user who sets the encoding by writing `setting` before its name."""
+        return f"{self._finding} Name the files' encoding, as in {setting}cp1252 or {setting}utf-16-le."
 
 
 def _encoding_of(path: Path, start: bytes, asked: str) -> str:
@@ -91,7 +96,7 @@ def _encoding_of(path: Path, start: bytes, asked: str) -> str:
     if name.startswith(("utf-16", "utf-32")):
         return asked
     if len(re.findall(rb"[ \n]\0|\0[ \n]", start)) > max(len(re.findall(rb"[ \n]", start)) * 0.6, 2):
-        raise _wrong_encoding(path, 1, asked)  # UTF-16 in a script whose letters have no NUL.
+        raise WrongEncoding(path, 1, asked)  # This is UTF-16 in a script whose letters have no NUL byte.
     is_utf8 = not name.startswith("utf-8") and _is_utf8_anyway(
         path.resolve(), (status.st_mtime_ns, status.st_size), asked
     )
@@ -113,7 +118,7 @@ def pieces(path: Path, encoding: str) -> Iterator[str]:
                 number += at_start
                 at_start = piece[-1] == "\n"
                 if _is_undecoded(piece):
-                    raise _wrong_encoding(path, number, encoding)
+                    raise WrongEncoding(path, number, encoding)
                 yield piece.lstrip("\ufeff")  # Files that were joined end to end have marks inside too.
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise UserError(

@@ -6,7 +6,6 @@ requests for a file, and loses bytes when one of them fails.
 
 import copy
 import posixpath
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -163,7 +162,14 @@ def _commit(name: str, hub: HubOptions) -> str:
 def _hub_builder(name: str, subset: str | None, commit: str) -> Any:
     # With an empty cache, `datasets` cannot answer an outage with a copy of some other revision.
     with tempfile.TemporaryDirectory() as empty:
-        return datasets.load_dataset_builder(name, subset, revision=commit, cache_dir=empty)
+        try:
+            return datasets.load_dataset_builder(name, subset, revision=commit, cache_dir=empty)
+        except ValueError:
+            where = {"path": name, "revision": commit, "cache_dir": empty}
+            if subset is None and datasets.get_dataset_default_config_name(**where) is None:
+                subsets = ", ".join(datasets.get_dataset_config_names(**where))
+                raise UserError(f"'{name}' has several subsets. Name one with --data_subset: {subsets}.") from None
+            raise
 
 
 def _list_files(name: str, subset: str | None, commit: str, folder: Path | None) -> tuple[Any, dict[str, Download]]:
@@ -234,9 +240,6 @@ def open_hub(name: str, subset: str | None, options: ReadOptions, hub: HubOption
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on whatever its many back ends raise.
-        if listed := re.match(r"Config name is missing.*?\[(.*?)\]", str(error), re.DOTALL):
-            subsets = listed[1].replace("'", "")
-            raise UserError(f"'{name}' has several subsets. Name one with --data_subset: {subsets}.") from None
         raise UserError(
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
             "Check --dataset and --data_subset, and that the hub can be reached."

@@ -100,6 +100,7 @@ class _Window:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except (json.JSONDecodeError, RecursionError) as error:
                 reason = getattr(error, "msg", "nested too deeply")
+                # `json` has one exception for all faults, and only its message tells that a string ran out of text.
                 may_go_on = reason.startswith("Unterminated") or len(self._text) - getattr(error, "pos", 0) < 16
                 if not (may_go_on and self._extend()):
                     raise UserError(

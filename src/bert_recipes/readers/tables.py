@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,31 +25,44 @@ class Table:
     path: Path
     encoding: str
     header: list[str]
-    header_line: int
+    header_line: int  # Counted from 1. It is 0 for a table with no header.
     delimiter: str
     quoted: bool = True
 
     def __str__(self) -> str:
-        form = f"a table with {DELIMITERS.get(self.delimiter, 'one column')} and its header on line {self.header_line}"
+        header = f"its header on line {self.header_line}" if self.header_line else "no header"
+        form = f"a table with {DELIMITERS.get(self.delimiter, 'one column')} and {header}"
         return form if self.quoted else f"{form}, whose quote marks are text"
 
     def lines(self) -> Iterator[str]:
         return itertools.islice(record_lines(self.path, self.encoding), self.header_line, None)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each with the line that it starts on."""
+        """Yields each row with the number of the line that it starts on."""
+        row_characters = 0
+
+        def counted_lines() -> Iterator[str]:
+            nonlocal row_characters
+            for text in self.lines():
+                row_characters += len(text)
+                yield text.replace("\0", "")  # Python 3.10's reader stops at a NUL.
+
         csv.field_size_limit(LONGEST_RECORD)
-        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        lines = (line.replace("\0", "") for line in self.lines())  # Python 3.10's reader stops at them.
-        spaced = self.delimiter != "\t"
-        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
+        reader = csv.reader(
+            counted_lines(),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=True,
+            skipinitialspace=self.delimiter != "\t",
+        )
         line = self.header_line + 1
         try:
             for row in reader:
                 yield line, row
                 line = self.header_line + reader.line_num + 1
+                row_characters = 0
         except csv.Error as error:
-            if "limit" in str(error):
+            if row_characters > LONGEST_RECORD:
                 raise too_long(f"{self.path}, line {line},") from None
             raise UserError(
                 f"{self.path}, line {line}, has a quote mark that is not closed or not doubled ({error}). "

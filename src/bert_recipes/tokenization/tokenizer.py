@@ -48,10 +48,11 @@ def _with_special_names_as_text(backend: Any, special_ids: set[int]) -> Any:
 
 
 class Tokenizer:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, folder: Path | None = None) -> None:
+        """Loads the hub id or the folder `name`. With `folder`, it loads that, and `name` is only for messages."""
         self.name = name
         try:
-            self.pretrained = load_tokenizer(str(Path(name).expanduser()))
+            self.pretrained = load_tokenizer(str(folder or Path(name).expanduser()))
         except Exception as error:  # The hub, the file system and two parsers each raise their own kinds.
             raise UserError(
                 f"The tokenizer '{name}' cannot be loaded: {first_line(error)}. "
