@@ -269,7 +269,7 @@ def test_public_files_read_as_they_are(train, rows, texts, problem, classes):
 def test_advice_for_a_file_to_predict_on_names_flags_and_not_recipe_keys():
     with pytest.raises(UserError, match="Set --text_column NAME, or for a file with no header --text_column 1"):
         read_texts(write("a.csv", "yorum,not\niyi,1\n"), "utf-8", None, None)
-    with pytest.raises(UserError, match="not the usual ones. Set --text_column NAME"):
+    with pytest.raises(UserError, match=r"not the usual ones\. Set --text_column NAME"):
         read_texts(write("a.jsonl", '{"yorum": "iyi"}'), "utf-8", None, None)
     with pytest.raises(UserError, match="as in --encoding cp1252"):
         read_texts(write("b.csv", "text\ncaf\xe9\n", "cp1252"), "utf-8", None, None)
