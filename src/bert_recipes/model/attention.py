@@ -11,7 +11,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,28 +20,34 @@ from torch.nn import functional as F
 from .ops import dropout as drop
 from .products import is_emulated
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 Attend = Callable[[Tensor, float], Tensor]
 Backend = Callable[[Sequence[int], Tensor], Attend]
 
-FLEX_BLOCK = 128
-_HIDDEN = -3e4  # The bias of a padding key. It is finite in fp16.
+FLEX_BLOCK = 128  # FlexAttention works on square tiles of this many tokens a side.
+_PADDING_BIAS = -3e4  # It hides a padding key from the softmax, and is still finite in fp16.
+# In bf16 on a CPU, plain matrix products beat the fused kernel up to this length, and from this many scores a head.
 _LONGEST_BY_PRODUCTS = 512
-_FEWEST_SCORES_BY_PRODUCTS = 1 << 15  # For each head.
+_FEWEST_SCORES_BY_PRODUCTS = 1 << 15
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a host tensor to `device` without waiting for the work that is queued there."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def alibi_slopes(heads: int, device: torch.device) -> Tensor:
-    """2^-1 ... 2^-8 for 8 heads. Heads beyond a power of two take the slopes that lie between those."""
-    whole = 1 << (heads.bit_length() - 1)
-    exponents = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
-    return to_device(torch.tensor([2 ** (-8 * e / whole) for e in exponents], dtype=torch.float32), device)
+    """Returns each head's slope: 2^-1 ... 2^-8 for 8 heads. Heads beyond a power of two get the slopes in between."""
+    power_of_two = 1 << (heads.bit_length() - 1)
+    exponents = [i + 1.0 for i in range(power_of_two)] + [i + 0.5 for i in range(heads - power_of_two)]
+    slopes = [2 ** (-8 * exponent / power_of_two) for exponent in exponents]
+    return to_device(torch.tensor(slopes, dtype=torch.float32), device)
 
 
 def _bias(length: int, slopes: Tensor) -> Tensor:
-    """(1, heads, length, length). A shorter sequence uses its top left corner."""
+    """Returns the ALiBi bias, of shape (1, heads, length, length). A shorter sequence uses its top left corner."""
     position = torch.arange(length, device=slopes.device)
     return -slopes.view(1, -1, 1, 1) * (position[:, None] - position).abs()
 
@@ -51,59 +57,65 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def _heads_first(qkv: Tensor) -> list[Tensor]:
-    """(rows, length, 3, heads, size) to q, k and v of (rows, heads, length, size)."""
+    """Splits (rows, length, 3, heads, size) into q, k and v, each of shape (rows, heads, length, size)."""
     return [part.transpose(1, 2) for part in qkv.unbind(2)]
 
 
 def textbook(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """The definition, without dropout, that the kernels are checked against."""
+    """Computes attention by its definition, without dropout. The kernels are checked against this."""
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         contexts = []
         for sequence in qkv.split(list(lengths)):
-            q, k, v = _heads_first(sequence[None])
+            q, k, v = _heads_first(sequence[None])  # Each is (1, heads, length, size).
             scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(len(sequence), slopes)
-            contexts.append((scores.softmax(-1) @ v)[0].transpose(0, 1))
+            contexts.append((scores.softmax(-1) @ v)[0].transpose(0, 1))  # (length, heads, size)
         return torch.cat(contexts)
 
     return attend
 
 
 def flash(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    # Not an import statement, which transformers would take as a requirement of an exported model.
+    """Calls FlashAttention's kernel for sequences of different lengths, which has ALiBi built in."""
+    # transformers would take an import statement for a requirement of the exported model.
     kernel = importlib.import_module("flash_attn").flash_attn_varlen_qkvpacked_func
     boundaries = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), slopes.device)
     longest = max(lengths)
     return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, alibi_slopes=slopes)
 
 
-def _by_products(run: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    """The formula as it is written. `run` is (rows, length, 3, heads, size)."""
-    q, k, v = run.permute(2, 0, 3, 1, 4).contiguous().unbind()
+def _by_products(group: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    """Computes attention with plain matrix products, and returns (rows, heads, length, size)."""
+    # (rows, length, 3, heads, size) -> 3 x (rows, heads, length, size)
+    q, k, v = group.permute(2, 0, 3, 1, 4).contiguous().unbind()
     scores = (q * q.shape[-1] ** -0.5 @ k.mT).add_(bias)
     return drop(scores.softmax(-1), dropout) @ v
 
 
 def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """One call for each run of equally long sequences, with no padding at all.
+    """Makes one call for each group of adjacent, equally long sequences, so it needs no padding.
 
     A CPU's fused kernel is slow in bf16. Plain bf16 products are three times as fast, but keep the attention matrix,
-    and each new shape costs a compilation. Long sequences and small runs therefore take the fused kernel in fp32.
+    and each new shape costs a compilation. Long sequences and small groups therefore take the fused kernel in fp32.
     """
-    runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
-    bias = functools.cache(_bias(max(lengths), slopes).to)
+    groups = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
+    group_tokens = [length * rows for length, rows in groups]
+    bias = functools.cache(_bias(max(lengths), slopes).to)  # It is cast once for each dtype, not once for each block.
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        contexts, is_cpu_bf16 = [], qkv.is_cpu and qkv.dtype == torch.bfloat16
-        has_products = is_cpu_bf16 and not is_emulated(qkv)
-        for (length, count), flat in zip(runs, qkv.split([length * count for length, count in runs]), strict=True):
-            run = flat.unflatten(0, (count, length))
+        is_cpu_bf16 = qkv.is_cpu and qkv.dtype == torch.bfloat16
+        has_fast_products = is_cpu_bf16 and not is_emulated(qkv)
+        contexts = []
+        for (length, rows), flat in zip(groups, qkv.split(group_tokens), strict=True):
+            group = flat.unflatten(0, (rows, length))  # (rows, length, 3, heads, size)
+            suits_products = length <= _LONGEST_BY_PRODUCTS and rows * length**2 >= _FEWEST_SCORES_BY_PRODUCTS
             with _without_autocast(qkv):
-                if has_products and length <= _LONGEST_BY_PRODUCTS and count * length**2 >= _FEWEST_SCORES_BY_PRODUCTS:
-                    context = _by_products(run, bias(run.dtype)[:, :, :length, :length], dropout)
+                if has_fast_products and suits_products:
+                    context = _by_products(group, bias(group.dtype)[:, :, :length, :length], dropout)
                 else:
-                    q, k, v = _heads_first(run.float() if is_cpu_bf16 else run)
+                    q, k, v = _heads_first(group.float() if is_cpu_bf16 else group)
                     context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype)[:, :, :length, :length], dropout)
+            # (rows, heads, length, size) -> (rows * length, heads, size)
             contexts.append(context.transpose(1, 2).flatten(0, 1).to(qkv.dtype))
         return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 
@@ -111,45 +123,59 @@ def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
 
 
 def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """One call on a padded grid. Each row has its own bias, which also hides the row's padding."""
-    rows, longest = len(lengths), -(-max(lengths) // 8) * 8  # Fused kernels want multiples of 8.
-    real = torch.arange(longest) < torch.tensor(lengths)[:, None]
+    """Pads the sequences to one length and makes one call. Each row has its own bias, which also hides its padding."""
+    rows = len(lengths)
+    longest = -(-max(lengths) // 8) * 8  # Fused kernels want a multiple of 8.
+    real = torch.arange(longest) < torch.tensor(lengths)[:, None]  # (rows, longest)
+    # This is where each token lies in the flattened grid.
     slots = to_device(torch.cat([torch.arange(n) + row * longest for row, n in enumerate(lengths)]), slopes.device)
 
     @functools.cache
     def bias(dtype: torch.dtype) -> Tensor:
-        """(rows, heads, longest, longest), which all blocks share."""
-        return torch.where(to_device(real, slopes.device)[:, None, None], _bias(longest, slopes).to(dtype), _HIDDEN)
+        """Returns the bias that all blocks share, of shape (rows, heads, longest, longest)."""
+        is_real_key = to_device(real, slopes.device)[:, None, None]  # (rows, 1, 1, longest)
+        return torch.where(is_real_key, _bias(longest, slopes).to(dtype), _PADDING_BIAS)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
+        # (tokens, 3, heads, size) -> (rows * longest, 3, heads, size) -> 3 x (rows, heads, longest, size)
         grid = qkv.new_zeros(rows * longest, *qkv.shape[1:]).index_copy_(0, slots, qkv)
         q, k, v = _heads_first(grid.unflatten(0, (rows, longest)))
         context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
+        # (rows, heads, longest, size) -> (rows * longest, heads, size) -> (tokens, heads, size)
         return context.transpose(1, 2).flatten(0, 1).index_select(0, slots)
 
     return attend
 
 
 def sdpa(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    # On a CPU arithmetic is dear and calls are cheap. On a GPU it is the other way round.
-    return (sdpa_by_length if slopes.device.type == "cpu" else sdpa_padded)(lengths, slopes)
+    """Uses PyTorch's `scaled_dot_product_attention`, which runs on any device."""
+    # On a CPU, arithmetic on padding costs more than extra calls do. On a GPU it is the other way round.
+    if slopes.device.type == "cpu":
+        return sdpa_by_length(lengths, slopes)
+    return sdpa_padded(lengths, slopes)
 
 
 def on_grid(real: Tensor, slopes: Tensor) -> Attend:
-    """For tokens that still have their padding, where `real` is (rows, length). No shape depends on a value."""
-    position = real.to(slopes.dtype).cumsum(1)
-    distance = (position[:, :, None] - position[:, None]).abs()
-    bias = (-slopes[:, None, None] * distance[:, None]).masked_fill(~real[:, None, None], _HIDDEN)
+    """Attends over tokens that still have their padding. No shape depends on a value, so it can be traced.
+
+    `real` is (rows, length), and is False at padding.
+    """
+    position = real.to(slopes.dtype).cumsum(1)  # Padding takes up no distance.
+    distance = (position[:, :, None] - position[:, None]).abs()  # (rows, length, length)
+    # The bias is (rows, heads, length, length).
+    bias = (-slopes[:, None, None] * distance[:, None]).masked_fill(~real[:, None, None], _PADDING_BIAS)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
+        # (rows * length, 3, heads, size) -> 3 x (rows, heads, length, size)
         q, k, v = _heads_first(qkv.reshape(real.shape[0], real.shape[1], 3, qkv.shape[2], qkv.shape[3]))
-        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout).transpose(1, 2).flatten(0, 1)
+        context = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout)
+        return context.transpose(1, 2).flatten(0, 1)  # (rows * length, heads, size)
 
     return attend
 
 
-def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:
-    """Which tiles of the tokens x tokens matrix hold two tokens of one sequence, worked out without that matrix."""
+def flex_block_mask(lengths: Sequence[int], device: torch.device) -> "BlockMask":
+    """Finds the tiles of the tokens x tokens matrix that hold two tokens of one sequence, without forming it."""
     from torch.nn.attention.flex_attention import BlockMask
 
     tokens = sum(lengths)
@@ -157,15 +183,17 @@ def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:
     counts = torch.tensor(lengths)
     ends = counts.cumsum(0)
     owner = torch.repeat_interleave(counts, output_size=tokens)  # The sequence that each token belongs to.
-    starts = torch.arange(tiles) * FLEX_BLOCK
-    first = (ends - counts)[owner[starts]] // FLEX_BLOCK
-    last = (ends[owner[(starts + FLEX_BLOCK).clamp(max=tokens) - 1]] - 1) // FLEX_BLOCK
-    visited = (last - first + 1, (first[:, None] + torch.arange(tiles)) % tiles)
-    number, which = (to_device(part.int(), device)[None, None] for part in visited)
+    # A tile of queries needs the keys from the start of its first sequence to the end of its last.
+    tile_starts = torch.arange(tiles) * FLEX_BLOCK
+    tile_ends = (tile_starts + FLEX_BLOCK).clamp(max=tokens)
+    first_key_tile = (ends - counts)[owner[tile_starts]] // FLEX_BLOCK
+    last_key_tile = (ends[owner[tile_ends - 1]] - 1) // FLEX_BLOCK
+    key_tile_counts = last_key_tile - first_key_tile + 1  # (tiles,)
+    key_tiles = (first_key_tile[:, None] + torch.arange(tiles)) % tiles  # (tiles, tiles), with the needed ones first
     owner = to_device(F.pad(owner, (0, tiles * FLEX_BLOCK - tokens), value=-1), device)
     return BlockMask.from_kv_blocks(
-        number,
-        which,
+        to_device(key_tile_counts.int(), device)[None, None],  # The two new axes are for the batch and the heads.
+        to_device(key_tiles.int(), device)[None, None],
         BLOCK_SIZE=FLEX_BLOCK,
         mask_mod=lambda batch, head, query, key: owner[query] == owner[key],
         seq_lengths=(tokens, tokens),
@@ -173,9 +201,9 @@ def flex_block_mask(lengths: Sequence[int], device: torch.device) -> Any:
 
 
 def with_any_rows(x: Tensor) -> Tensor:
-    """The same tensor, marked so that one compiled graph serves any number of rows, and no other size varies.
+    """Marks `x` so that one compiled graph serves any number of rows, while its other sizes stay fixed.
 
-    It is no view any more, since a view would tie the graph to the shape of the tensor that it is a view of.
+    The result does not count as a view, since a view would tie the graph to the shape of its base tensor.
     """
     x = torch.ops.aten._unsafe_view(x.contiguous(), x.shape)
     torch._dynamo.mark_dynamic(x, 0)
@@ -183,28 +211,28 @@ def with_any_rows(x: Tensor) -> Tensor:
     return x
 
 
-def _flex_kernel(qkv: Tensor, slopes: Tensor, mask: Any) -> Tensor:
+def _flex_kernel(qkv: Tensor, slopes: Tensor, mask: "BlockMask") -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention
 
     def alibi(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score - slopes[head] * (query - key).abs()
 
-    q, k, v = _heads_first(qkv[None])
+    q, k, v = _heads_first(qkv[None])  # Each is (1, heads, tokens, size).
     context: Any = flex_attention(q, k, v, score_mod=alibi, block_mask=mask)
-    return context[0].transpose(0, 1)
+    return context[0].transpose(0, 1)  # (tokens, heads, size)
 
 
 @functools.cache
-def _compiled_flex_kernel() -> Any:
+def _compiled_flex_kernel() -> Callable[..., Tensor]:
     return torch.compile(_flex_kernel, dynamic=True, fullgraph=True)
 
 
 def flex(lengths: Sequence[int], slopes: Tensor) -> Attend:
-    """All tokens as one long sequence, with a mask at the boundaries. On a CPU it is slow, and serves for tests."""
+    """Treats all tokens as one long sequence, masked at the boundaries. On a CPU it is slow, and only tests use it."""
     mask = flex_block_mask(lengths, slopes.device)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
-        with _without_autocast(qkv):  # So that the check and the run share their graphs.
+        with _without_autocast(qkv):  # The self-test and the run can then share their compiled graphs.
             if not qkv.is_cuda or torch.compiler.is_compiling():
                 return _flex_kernel(qkv, slopes, mask)
             torch._dynamo.mark_static(slopes)

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from .attention import BACKENDS, Backend, alibi_slopes, textbook
 
-# Of the largest value in the reference. A wrong bias or boundary is off by ten times as much.
+# The allowed error, as a share of the reference's largest value. A wrong bias or boundary gives ten times as much.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32 may be TF32 on a GPU.
 
 
 @dataclass(frozen=True)
 class Workload:
+    """What an attention back end is asked to compute, and on which device."""
+
     device: torch.device
     dtype: torch.dtype
     heads: int
@@ -44,7 +46,7 @@ def _flash_obstacle(work: Workload) -> str | None:
 
 @functools.cache
 def obstacle(name: str, work: Workload) -> str | None:
-    """Why a back end cannot run, if it cannot."""
+    """Returns why a back end cannot run this workload, or None if it can."""
     if name not in BACKENDS:
         return f"there is no such back end, only auto, {', '.join(BACKENDS)}"
     if name == "flex" and work.dropout:
@@ -55,7 +57,7 @@ def obstacle(name: str, work: Workload) -> str | None:
 
 
 def usable_backend(wanted: str, work: Workload) -> str:
-    """The model's own choice, which takes no time. It leaves out `flex`, whose compilation only training repays."""
+    """Chooses a back end without testing it. `auto` leaves out `flex`, whose compilation only pays off in training."""
     if wanted == "auto":
         return "sdpa" if obstacle("flash", work) else "flash"
     if reason := obstacle(wanted, work):
@@ -64,14 +66,16 @@ def usable_backend(wanted: str, work: Workload) -> str:
 
 
 def relative_error(actual: Tensor, expected: Tensor, order: float = math.inf) -> float:
-    """The norm of the difference over the norm of `expected`. It is worked out on the host, whatever the device."""
-    actual, expected = (tensor.detach().cpu().float().flatten() for tensor in (actual, expected))
+    """Returns the norm of the difference over the norm of `expected`, computed on the host whatever the device."""
+    actual = actual.detach().cpu().float().flatten()
+    expected = expected.detach().cpu().float().flatten()
     return float((actual - expected).norm(order) / expected.norm(order))
 
 
-def _attended(backend: Backend, lengths: list[int], qkv: Tensor, upstream: Tensor) -> dict[str, Tensor]:
-    """Calls a back end in both of the ways that a run does, so that compiled ones need no other graph later."""
-    attend, qkv = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device)), qkv.clone().requires_grad_()
+def _outputs_and_gradients(backend: Backend, lengths: list[int], qkv: Tensor, upstream: Tensor) -> dict[str, Tensor]:
+    """Calls a back end with and without gradients, as a run does, so that a compiled one needs no other graph later."""
+    attend = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device))
+    qkv = qkv.clone().requires_grad_()
     outputs = attend(qkv, 0.0)
     with torch.no_grad():
         evaluated = attend(qkv.detach(), 0.0)
@@ -80,25 +84,27 @@ def _attended(backend: Backend, lengths: list[int], qkv: Tensor, upstream: Tenso
 
 
 def self_test(name: str, work: Workload) -> str | None:
-    """What goes wrong when a back end's outputs and gradients are compared with the textbook's, if anything."""
+    """Compares a back end's outputs and gradients with the textbook's. Returns what is wrong, or None."""
     generator = torch.Generator().manual_seed(0)
-    for lengths in ([150, 70, 33, 3], [130, 130, 123, 1]):  # Two shapes, as compiled kernels must follow a change.
+    # There are two shapes, since a compiled kernel must also survive a change of shape.
+    for lengths in ([150, 70, 33, 3], [130, 130, 123, 1]):
         values = torch.randn(sum(lengths), 4, work.heads, work.head_size, generator=generator).to(work.dtype)
-        inputs = values[:, :3].contiguous(), values[:, 3].contiguous()
-        expected = _attended(textbook, lengths, *(tensor.float() for tensor in inputs))
+        qkv = values[:, :3].contiguous()
+        upstream = values[:, 3].contiguous()  # This stands for the gradient of the outputs.
+        expected = _outputs_and_gradients(textbook, lengths, qkv.float(), upstream.float())
         try:
-            actual = _attended(BACKENDS[name], lengths, *(tensor.to(work.device) for tensor in inputs))
+            actual = _outputs_and_gradients(BACKENDS[name], lengths, qkv.to(work.device), upstream.to(work.device))
             errors = {what: relative_error(actual[what], expected[what]) for what in expected}
         except Exception as error:  # Compilers and kernels fail in ways of their own.
             return f"{name} crashed on a test input ({type(error).__name__}: {str(error).strip()[:200]!r})"
         for what, size in errors.items():
-            if not size <= _TOLERANCE[work.dtype]:
+            if not size <= _TOLERANCE[work.dtype]:  # Written this way, a NaN fails too.
                 return f"{name} gives wrong {what} on a test input (off by {size:.1%})"
     return None
 
 
 def verified_backend(wanted: str, work: Workload, warn: Callable[[str], None]) -> tuple[str, str]:
-    """The back end to train with, and the reason. Under `auto`, one that malfunctions is passed over with a warning."""
+    """Returns the back end to train with, and why it was chosen. `auto` warns of one that fails its self-test."""
     candidates = ["flash", "flex", "sdpa"] if work.device.type == "cuda" else ["flash", "sdpa"]
     reasons = []
     for name in candidates if wanted == "auto" else [wanted]:

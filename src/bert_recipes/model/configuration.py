@@ -66,5 +66,5 @@ class MosaicBertConfig(PretrainedConfig):
 
     @classmethod
     def for_vocabulary(cls, tokens: int, **kwargs: Any) -> "MosaicBertConfig":
-        """A config for a tokenizer with `tokens` entries, with the table padded to a multiple of 64."""
+        """Returns a config for a tokenizer with `tokens` entries, with the table padded to a multiple of 64."""
         return cls(vocab_size=padded_vocab_size(tokens), real_vocab_size=tokens, **kwargs)

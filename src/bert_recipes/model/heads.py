@@ -1,6 +1,4 @@
-"""MosaicBERT with the heads for fine-tuning. They take and give what BERT's do."""
-
-from typing import Any
+"""MosaicBERT with the heads for fine-tuning. Their inputs and outputs are those of BERT's heads."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -16,7 +14,7 @@ def _dropout(config: MosaicBertConfig) -> nn.Dropout:
 
 
 def sequence_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:
-    """The mean over rows. With no `problem_type`, it is told from the labels, as transformers does."""
+    """Returns the mean loss over rows. A missing `problem_type` is inferred from the labels, as transformers does."""
     if problem_type == "regression" or (problem_type is None and logits.shape[1] == 1):
         return F.mse_loss(logits.float(), labels.float().view_as(logits))
     if problem_type == "multi_label_classification" or (problem_type is None and labels.is_floating_point()):
@@ -25,7 +23,7 @@ def sequence_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> T
 
 
 class MosaicBertForSequenceClassification(MosaicBertPreTrainedModel):
-    """It reads each row's first token, so the last block's tail runs on that token alone."""
+    """Classifies each row by its first token, so after its attention the last block runs on that token alone."""
 
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__(config)
@@ -88,8 +86,16 @@ class MosaicBertForTokenClassification(MosaicBertPreTrainedModel):
         inputs = (input_ids, attention_mask, token_type_ids, inputs_embeds, output_attentions, output_hidden_states)
         encoded = self.bert(*inputs, return_dict=True)
         logits = self._head(encoded.last_hidden_state)
-        loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+        loss = None
+        if labels is not None:  # (batch, length, classes) -> (batch * length, classes)
+            loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
         return self._result(TokenClassifierOutput(loss, logits, encoded.hidden_states), return_dict)
+
+
+def _position_loss(logits: Tensor, positions: Tensor) -> Tensor:
+    """Returns the cross-entropy of an answer's start or end. A position beyond this window does not count."""
+    length = logits.shape[1]
+    return F.cross_entropy(logits.float(), positions.view(-1).clamp(0, length), ignore_index=length)
 
 
 class MosaicBertForQuestionAnswering(MosaicBertPreTrainedModel):
@@ -113,12 +119,9 @@ class MosaicBertForQuestionAnswering(MosaicBertPreTrainedModel):
     ) -> QuestionAnsweringModelOutput:
         inputs = (input_ids, attention_mask, token_type_ids, inputs_embeds, output_attentions, output_hidden_states)
         encoded = self.bert(*inputs, return_dict=True)
+        # (batch, length, 2) -> 2 x (batch, length)
         starts, ends = (logits.contiguous() for logits in self.qa_outputs(encoded.last_hidden_state).unbind(2))
-        loss: Any = None
+        loss = None
         if start_positions is not None and end_positions is not None:
-            beyond = starts.shape[1]  # An answer outside this window does not count.
-            loss = sum(
-                F.cross_entropy(logits.float(), places.view(-1).clamp(0, beyond), ignore_index=beyond) / 2
-                for logits, places in ((starts, start_positions), (ends, end_positions))
-            )
+            loss = _position_loss(starts, start_positions) / 2 + _position_loss(ends, end_positions) / 2
         return self._result(QuestionAnsweringModelOutput(loss, starts, ends, encoded.hidden_states), return_dict)

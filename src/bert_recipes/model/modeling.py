@@ -3,7 +3,7 @@
 - There is no position table. Attention has an ALiBi bias, so any length works.
 - The feed-forward layer is a gated linear unit.
 - Padding is removed before the embeddings, and tokens stay flat, (tokens, hidden), to the end.
-- In training, the last block's tail and the head run on the masked positions only.
+- In training, all that follows the last block's attention runs on the masked positions only.
 - Under autocast on a GPU, LayerNorm runs in the low precision too.
 
 Modules are named so that parameters have the keys of the published checkpoints.
@@ -32,7 +32,7 @@ _FEWEST_TOKENS = 2 * _BUCKET  # FlexAttention would compile another graph for a 
 
 
 class LowPrecisionLayerNorm(nn.LayerNorm):
-    """Autocast would run LayerNorm in fp32, which doubles its memory traffic.
+    """LayerNorm in autocast's low precision. Autocast itself would run it in fp32, which doubles its memory traffic.
 
     On a CPU it does run in fp32. The bf16 kernel there sums its gradients in bf16, and is off by a third on 8,192 rows.
     """
@@ -47,7 +47,8 @@ class LowPrecisionLayerNorm(nn.LayerNorm):
         if dtype == self.weight.dtype:
             return super().forward(x.to(dtype))
         with torch.autocast(x.device.type, enabled=False):
-            weight, bias = self.weight.to(dtype), self.bias.to(dtype)
+            weight = self.weight.to(dtype)
+            bias = self.bias.to(dtype)
             return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
 
 
@@ -74,12 +75,16 @@ class Attention(nn.Module):
         self.output = nn.ModuleDict({"dense": nn.Linear(width, width), "LayerNorm": LowPrecisionLayerNorm(config)})
 
     def context(self, x: Tensor, attend: Attend) -> Tensor:
-        """What each token gathers from its sequence: (tokens, hidden)."""
-        config, heads = self.config, self.config.num_attention_heads
+        """Returns what each token gathers from its sequence, of shape (tokens, hidden)."""
+        config = self.config
+        heads = config.num_attention_heads
+        # (tokens, 3 * hidden) -> (tokens, 3, heads, size)
         qkv = project(self.self["Wqkv"], x).reshape(-1, 3, heads, config.hidden_size // heads)
-        return attend(qkv, config.attention_probs_dropout_prob if self.training else 0.0).flatten(1)
+        context = attend(qkv, config.attention_probs_dropout_prob if self.training else 0.0)
+        return context.flatten(1)  # (tokens, heads, size) -> (tokens, hidden)
 
     def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+        """Projects the result of `context`, adds it to the residual stream `x`, and normalizes the sum."""
         return self.output["LayerNorm"](x + dropout(project(self.output["dense"], context), rate))
 
 
@@ -95,11 +100,11 @@ class GatedMlp(nn.Module):
         return self.layernorm(x + project(self.wo, gated_unit(gate, value, rate)))
 
 
-Tail = Callable[[Any, Tensor, Tensor, Rate], Tensor]
+Tail = Callable[["Block", Tensor, Tensor, Rate], Tensor]
 
 
-def _tail(block: Any, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
-    """All that a block does after attention. It treats each token alone, so one compiled graph serves any batch."""
+def _tail(block: "Block", x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+    """Runs the part of a block after attention. It treats each token alone, so one compiled graph serves any batch."""
     return block.mlp(block.attention(x, context, rate), rate)
 
 
@@ -115,15 +120,16 @@ class Block(nn.Module):
         self.mlp = GatedMlp(config)
 
     def forward(self, x: Tensor, attend: Attend, positions: Tensor | None, tail: Tail, rate: Rate) -> Tensor:
-        """With `positions`, all tokens are attended to, but only those rows are computed further."""
+        """With `positions`, attention still sees all tokens, but only those rows are computed further and returned."""
         context = self.attention.context(x, attend)
         if positions is not None:
-            x, context = x.index_select(0, positions), context.index_select(0, positions)
+            x = x.index_select(0, positions)
+            context = context.index_select(0, positions)
         return tail(self, x, context, rate)
 
 
 class Encoder(nn.Module):
-    _gradient_checkpointing_func: Any  # Set by `gradient_checkpointing_enable`.
+    _gradient_checkpointing_func: Callable[..., Tensor]  # `gradient_checkpointing_enable` sets it.
 
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__()
@@ -133,13 +139,17 @@ class Encoder(nn.Module):
         self.compiled_tail: Tail | None = None  # One compiled function serves all blocks.
 
     def _backend(self, x: Tensor) -> str:
-        config, heads = self.config, self.config.num_attention_heads
-        dropped = config.attention_probs_dropout_prob if self.training else 0.0
-        work = Workload(x.device, product_dtype(x), heads, config.hidden_size // heads, dropped)
+        config = self.config
+        heads = config.num_attention_heads
+        rate = config.attention_probs_dropout_prob if self.training else 0.0
+        work = Workload(x.device, product_dtype(x), heads, config.hidden_size // heads, rate)
         return usable_backend(config.attention_backend, work)
 
     def _dropout_rate(self, x: Tensor) -> Rate:
-        """Gradients in evaluation mode come from the graph that trains, with a rate of 0, so it can be checked."""
+        """Returns the rate of hidden dropout, as a tensor where the compiled training graph is to run.
+
+        Gradients in evaluation mode then come from that same graph with a rate of 0, which lets it be checked.
+        """
         rate = self.config.hidden_dropout_prob if self.training else 0.0
         if self.compiled_tail and self.config.hidden_dropout_prob and (self.training or torch.is_grad_enabled()):
             return torch.full((), rate, dtype=torch.float32, device=x.device)
@@ -148,38 +158,52 @@ class Encoder(nn.Module):
     def forward(
         self, x: Tensor, lengths: Rows, positions: Tensor | None = None, keep_all: bool = False
     ) -> list[Tensor]:
-        """The last block's output at `positions`, after the input and every other block's output if `keep_all`."""
-        tokens, outputs = x.shape[0], (x if positions is None else positions).shape[0]
-        slopes, has_filler = alibi_slopes(self.config.num_attention_heads, x.device), False
+        """Returns a list that ends with the last block's output, at `positions` if they are given.
+
+        With `keep_all`, the input and the output of every earlier block come before it.
+        """
+        token_count = x.shape[0]
+        output_count = token_count if positions is None else positions.shape[0]
+        slopes = alibi_slopes(self.config.num_attention_heads, x.device)
+        has_filler = False
         if isinstance(lengths, Tensor):
             attend = on_grid(lengths, slopes)
         else:
             backend = self._backend(x)
-            if has_filler := bool(self.compiled_tail) or (backend == "flex" and x.is_cuda):
+            has_filler = bool(self.compiled_tail) or (backend == "flex" and x.is_cuda)
+            if has_filler:
                 x, lengths, positions = _bucketed(x, lengths, positions)
             attend = BACKENDS[backend](lengths, slopes)
-        tail, rate, earlier = self.compiled_tail or _tail, self._dropout_rate(x), []
-        for index, block in enumerate(self.layer, 1):
+        tail = self.compiled_tail or _tail
+        rate = self._dropout_rate(x)
+        earlier_states = []
+        for number, block in enumerate(self.layer, 1):
             if keep_all:
-                earlier.append(x[:tokens] if has_filler else x)
-            arguments = (x, attend, positions if index == len(self.layer) else None, tail, rate)
+                earlier_states.append(x[:token_count] if has_filler else x)
+            is_last = number == len(self.layer)
+            arguments = (x, attend, positions if is_last else None, tail, rate)
             if self.gradient_checkpointing and self.training:
                 x = self._gradient_checkpointing_func(block.__call__, *arguments)
             else:
                 x = block(*arguments)
-        return [*earlier, x[:outputs] if has_filler else x]
+        return [*earlier_states, x[:output_count] if has_filler else x]
 
 
 def _bucketed(x: Tensor, lengths: Sequence[int], positions: Tensor | None) -> tuple[Tensor, list[int], Tensor | None]:
-    """Adds filler sequences and positions, whose results are thrown away.
+    """Rounds the tokens and the positions up to a multiple of `_BUCKET`, with filler whose results are thrown away.
 
     Shapes are then few, suit the kernels' tiles, and are never 0 or 1, for which the compiler makes special graphs.
     """
-    filler, longest = max(-len(x) % _BUCKET, _FEWEST_TOKENS - len(x)), max(lengths)
-    whole, rest = divmod(filler, longest)
+    filler = max(-len(x) % _BUCKET, _FEWEST_TOKENS - len(x))
+    # The filler forms sequences of its own, none of which is longer than the longest real one.
+    longest = max(lengths)
+    full_sequences, rest = divmod(filler, longest)
+    filler_lengths = [longest] * full_sequences
+    if rest:
+        filler_lengths.append(rest)
     if positions is not None:
         positions = F.pad(positions, (0, -len(positions) % _BUCKET if len(positions) else _BUCKET))
-    return F.pad(x, (0, 0, 0, filler)), [*lengths, *[longest] * whole, *[rest] * bool(rest)], positions
+    return F.pad(x, (0, 0, 0, filler)), [*lengths, *filler_lengths], positions
 
 
 class MosaicBertPreTrainedModel(PreTrainedModel):
@@ -197,11 +221,11 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
             nn.init.zeros_(module.bias)
 
     def _compile_blocks(self, enabled: bool) -> None:
-        """Parameters and their names stay as they are."""
+        """Turns compilation of the blocks' tails on or off. Parameters and their names stay as they are."""
         self.base_model.encoder.compiled_tail = _compile_tail() if enabled else None
 
     def _states_at(self, input_ids: Tensor, rows: Rows, positions: Tensor, types: Tensor | None = None) -> Tensor:
-        """For the trainer, whose tokens are flat from the start: the final states at `positions`."""
+        """Returns the final hidden states at `positions`. It serves the trainer, whose tokens are flat already."""
         embeddings = self.base_model.embeddings
         return self.base_model.encoder(embeddings(embeddings.word_embeddings(input_ids), types), rows, positions)[-1]
 
@@ -237,6 +261,7 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
         token_type_ids: Tensor | None,
         inputs_embeds: Tensor | None,
     ) -> tuple[Tensor, Layout]:
+        """Returns the embeddings as flat tokens, and the layout that turns flat tokens back into a batch."""
         given = [tensor for tensor in (input_ids, inputs_embeds) if tensor is not None]
         if len(given) != 1:
             raise ValueError("Pass either input_ids or inputs_embeds.")
@@ -268,6 +293,7 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
 
 
 def wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidden_states: bool | None) -> bool:
+    """Returns whether a call asks for every block's output. It raises if the call asks for attention weights."""
     if attentions:
         raise ValueError("output_attentions is not available: MosaicBERT's kernels never form the attention matrix.")
     return config.output_hidden_states if hidden_states is None else hidden_states
@@ -291,15 +317,15 @@ class MaskedLMHead(nn.Module):
         return states, self.decoder.weight, self.decoder.bias
 
     @property
-    def _vocab(self) -> int:
+    def _real_vocab_size(self) -> int:
         return self.config.real_vocab_size or self.config.vocab_size
 
     def forward(self, states: Tensor) -> Tensor:
-        return decoder_logits(*self._decoder_inputs(states), self._vocab)
+        return decoder_logits(*self._decoder_inputs(states), self._real_vocab_size)
 
     def loss(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The mean cross-entropy, or 0 when there is no target."""
-        return decoder_loss(*self._decoder_inputs(states), targets, self._vocab) / max(len(targets), 1)
+        """Returns the mean cross-entropy, or 0 when there is no target."""
+        return decoder_loss(*self._decoder_inputs(states), targets, self._real_vocab_size) / max(len(targets), 1)
 
 
 class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
@@ -315,7 +341,7 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
         self.post_init()
 
     @property
-    def _head(self) -> Any:
+    def _head(self) -> MaskedLMHead:
         return self.cls["predictions"]
 
     def get_output_embeddings(self) -> nn.Linear:

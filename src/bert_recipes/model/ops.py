@@ -8,34 +8,39 @@ from torch.nn import functional as F
 
 from .products import LayerGradient, has_cpu_form, is_traced, linear, product, product_dtype
 
-Rate = float | Tensor  # Of dropout. One compiled graph serves every rate that it is given as a tensor.
+Rate = float | Tensor  # A dropout rate. Given as a tensor, it can change without a new compiled graph.
 
-ROWS_PER_CHUNK = 384  # Of logits, on a CPU in fp32. In bf16 twice as many take the same bytes.
+ROWS_PER_CHUNK = 384  # The rows of logits that a CPU computes at once in fp32. In bf16 it takes twice as many.
 LOGITS_PER_GPU_CHUNK = 1 << 27
 _FEWEST_GPU_ROWS = 2048  # Each chunk adds to the whole table's gradient, which fewer rows would not repay.
 
 
-def _random(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Integers over all of a small dtype's range.
+def _random_integers(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns integers in the shape of `like`, uniform over the whole range of a small integer dtype.
 
     PyTorch's CPU dropout draws a random double per element on one thread. Cutting up 64-bit draws is many times faster.
     """
-    draws = torch.empty(-(-like.numel() * dtype.itemsize // 8), dtype=torch.int64).random_(-(2**63), None)
+    draw_count = -(-like.numel() * dtype.itemsize // 8)
+    draws = torch.empty(draw_count, dtype=torch.int64).random_(-(2**63), None)
     return draws.view(dtype)[: like.numel()].view(like.shape)
 
 
 def _dropout_mask(like: Tensor, p: float) -> Tensor:
-    """Zeros, and the scale that keeps the mean. `p` is rounded to a multiple of 2^-16.
+    """Returns a mask that is 0 with probability `p`, and elsewhere the scale that keeps the mean.
 
-    A bf16 step is so short that it pays to draw only the high byte for each element, and the low byte for each row.
+    Each element is kept if a 16-bit draw reaches a threshold, so `p` is rounded to a multiple of 2^-16. A bf16 step is
+    so short that it pays to draw only the high byte for each element, and the low byte once for each row.
     """
     dropped = min(round(p * 65536), 65535)
+    threshold: Any  # It is a tensor with a value for each row, or one integer.
     if like.dtype == torch.bfloat16 and dropped <= 65536 - 256:
-        words = _random(like, torch.int8)
-        least: Any = ((dropped + torch.randint(256, (*like.shape[:-1], 1))) // 256 - 128).to(torch.int8)
+        draws = _random_integers(like, torch.int8)
+        low_bytes = torch.randint(256, (*like.shape[:-1], 1))
+        threshold = ((dropped + low_bytes) // 256 - 128).to(torch.int8)
     else:
-        words, least = _random(like, torch.int16), dropped - 32768
-    return torch.ge(words, least, out=words).to(like.dtype).mul_(65536 / (65536 - dropped))
+        draws = _random_integers(like, torch.int16)
+        threshold = dropped - 32768
+    return torch.ge(draws, threshold, out=draws).to(like.dtype).mul_(65536 / (65536 - dropped))
 
 
 def dropout(x: Tensor, p: Rate) -> Tensor:
@@ -47,11 +52,12 @@ def dropout(x: Tensor, p: Rate) -> Tensor:
 
 
 class _GatedUnit(torch.autograd.Function):
-    """Stores one product less than autograd would, and has dropout's mask in both factors already."""
+    """Saves one tensor less for the backward pass than autograd would, by folding dropout's mask into both factors."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, value: Tensor, p: float) -> Tensor:
-        active, masked_value = F.gelu(gate), value
+        active = F.gelu(gate)
+        masked_value = value
         if p > 0:
             mask = _dropout_mask(gate, p)
             active.mul_(mask)
@@ -69,11 +75,12 @@ class _GatedUnit(torch.autograd.Function):
 
 
 def gated_unit(gate: Tensor, value: Tensor, p: Rate) -> Tensor:
-    """Dropout of GELU(gate) times value."""
+    """Returns `dropout(gelu(gate) * value)`."""
     return _GatedUnit.apply(gate, value, p) if has_cpu_form(gate) else dropout(F.gelu(gate) * value, p)
 
 
 def rows_per_chunk(states: Tensor, vocab: int) -> int:
+    """Returns how many rows of logits the decoder's loss computes at once."""
     if has_cpu_form(states):
         return ROWS_PER_CHUNK * 4 // states.element_size()
     return max(LOGITS_PER_GPU_CHUNK // vocab, _FEWEST_GPU_ROWS)
@@ -86,8 +93,8 @@ def _loss_and_probabilities(logits: Tensor, targets: tuple[Tensor, Tensor]) -> t
         loss = -torch.log_softmax(logits, 1, out=out)[targets].sum()
         return loss, out.exp_()
     # The kernel works in fp32 and rounds once. In 16 bits, a probability keeps more digits than its logarithm would.
-    least = 2**-24 if logits.dtype == torch.float16 else 2**-126
-    return -torch.softmax(logits, 1, out=out)[targets].float().clamp(min=least).log().sum(), out
+    smallest = 2**-24 if logits.dtype == torch.float16 else 2**-126  # It keeps the logarithm finite.
+    return -torch.softmax(logits, 1, out=out)[targets].float().clamp(min=smallest).log().sum(), out
 
 
 class _DecoderLoss(torch.autograd.Function):
@@ -95,41 +102,45 @@ class _DecoderLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-        weight, bias = weight.to(states.dtype), bias.to(states.dtype)
-        loss, grad_states, table = states.new_zeros((), dtype=torch.float32), [], LayerGradient()
+        weight = weight.to(states.dtype)
+        bias = bias.to(states.dtype)
+        loss = states.new_zeros((), dtype=torch.float32)
+        grad_states = []
+        grad_layer = LayerGradient()
         chunks = max(-(-len(states) // rows_per_chunk(states, len(weight))), 1)
         for chunk, ids in zip(states.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            target = (torch.arange(len(ids), device=ids.device), ids)  # A CPU's `scatter_` would copy bf16 to fp32.
+            # The targets are reached by indexing, since a CPU's `scatter_` would copy bf16 to fp32.
+            target = (torch.arange(len(ids), device=ids.device), ids)
             chunk_loss, grad = _loss_and_probabilities(product(chunk, weight, bias), target)
             loss += chunk_loss
-            grad[target] -= 1
+            grad[target] -= 1  # The gradient of the logits is the softmax minus the one-hot target.
             grad_states.append(product(grad, weight.T))
-            table.add(chunk, grad)
-            del grad  # Before the next chunk's is made.
-        ctx.save_for_backward(torch.cat(grad_states), *table.of_weight_and_bias())
+            grad_layer.add(chunk, grad)
+            del grad  # This frees it before the next chunk's logits are made.
+        ctx.save_for_backward(torch.cat(grad_states), *grad_layer.of_weight_and_bias())
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # In fp32, since `grad` carries fp16's loss scale, which may itself be too large for fp16.
+        # The product is taken in fp32, since `grad` carries fp16's loss scale, which may be too large for fp16.
         return *(saved.float() * grad for saved in ctx.saved_tensors), None
 
 
 def _without_padding_ids(bias: Tensor, vocab: int) -> Tensor:
     """Makes the ids from `vocab` on impossible. They stay in the products, which are faster on aligned rows."""
     if vocab < len(bias):
-        bias = F.pad(bias[:vocab], (0, len(bias) - vocab), value=-1e4)  # Finite in fp16, and exp() of it is 0.
+        bias = F.pad(bias[:vocab], (0, len(bias) - vocab), value=-1e4)  # It is finite in fp16, and its exp() is 0.
     return bias
 
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
-    """The summed cross-entropy of `states @ weight.T + bias` over the first `vocab` ids."""
+    """Returns the summed cross-entropy of `states @ weight.T + bias` over the first `vocab` ids."""
     dtype = product_dtype(states)
     has_fast_form = states.device.type in ("cpu", "cuda") and dtype != torch.float64 and not is_traced()
     if not (has_fast_form and torch.is_grad_enabled()):
         return F.cross_entropy(decoder_logits(states, weight, bias, vocab).float(), targets, reduction="sum")
-    with torch.autocast(states.device.type, enabled=False):  # It would make fp32 copies of the logits.
+    with torch.autocast(states.device.type, enabled=False):  # Autocast would make fp32 copies of the logits.
         return _DecoderLoss.apply(states.to(dtype), weight, _without_padding_ids(bias, vocab), targets)
 
 

@@ -25,7 +25,7 @@ def _is_amd() -> bool:
 
 
 def _has_native_bf16() -> bool:
-    """oneDNN's own answer is not enough, since it also says yes where it would emulate bf16 with AVX-512."""
+    """Asks the processor as well as oneDNN, which also says yes where it would emulate bf16 with AVX-512."""
     in_processor = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return in_processor and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -36,7 +36,7 @@ NATIVE_BF16 = HAS_ONEDNN and hasattr(torch.cpu, "_is_avx512_bf16_supported") and
 
 
 def is_traced() -> bool:
-    """Compilers and tracers want plain operators, and do their own fusing."""
+    """Returns whether a compiler or tracer is running. Those want plain operators, and do their own fusing."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
@@ -47,7 +47,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 def has_cpu_form(x: Tensor) -> bool:
-    """Whether `x` takes the operators that are tuned for a CPU, which exist for fp32 and for bf16."""
+    """Returns whether `x` takes the operators that are tuned for a CPU, which exist for fp32 and for bf16."""
     return not is_traced() and x.device.type == "cpu" and product_dtype(x) in (torch.float32, torch.bfloat16)
 
 
@@ -56,9 +56,10 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    watched = _get_current_dispatch_mode() is not None  # PyTorch's FLOP counter would not know oneDNN's operator.
+    # PyTorch's FLOP counter is a dispatch mode, and would not know oneDNN's operator.
+    is_intercepted = _get_current_dispatch_mode() is not None
     is_faster = {torch.float32: USE_ONEDNN, torch.bfloat16: NATIVE_BF16}.get(x.dtype, False)
-    return is_faster and x.is_cpu and x.numel() > 0 and not watched
+    return is_faster and x.is_cpu and x.numel() > 0 and not is_intercepted
 
 
 def is_emulated(x: Tensor) -> bool:
@@ -66,15 +67,15 @@ def is_emulated(x: Tensor) -> bool:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, outside autograd. `weight` may be a transposed view at no cost, but `x` is then copied."""
+    """Returns `x @ weight.T + bias`, outside autograd. A transposed `x` costs a copy, unlike a transposed `weight`."""
     if is_emulated(x):
         with torch.autocast("cpu", enabled=False):
             return product(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
-    return (onednn_linear if _suits_onednn(x) else F.linear)(x, weight, bias)
+    return onednn_linear(x, weight, bias) if _suits_onednn(x) else F.linear(x, weight, bias)
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """`grad.T @ x`. It is not given to oneDNN's own operator, where copying `grad` would cost that its lead."""
+    """Returns `grad.T @ x`. oneDNN's operator would have to copy `grad`, and would then be no faster."""
     if is_emulated(x):
         with torch.autocast("cpu", enabled=False):
             return (grad.float().T @ x.float()).bfloat16()
@@ -85,14 +86,14 @@ class LayerGradient:
     """The gradient of a linear layer with many more outputs than inputs, summed in fp32 over chunks of rows."""
 
     def __init__(self) -> None:
-        self._sums: list[Tensor] = []
+        self._sums: list[Tensor] = []  # From the first chunk on, it holds the weight's gradient and the bias's.
 
     def add(self, x: Tensor, grad: Tensor) -> None:
         is_fp32 = x.dtype == torch.float32
         if self._sums and is_fp32 and not _suits_onednn(x):
             weight = self._sums[0].addmm_(grad.T, x)
         else:
-            # For oneDNN it is transposed, so that it is the small matrix which is copied.
+            # oneDNN computes the transpose, so that the matrix it has to copy is the small one.
             part = onednn_linear(x.T, grad.T).T if is_fp32 and _suits_onednn(x) else _weight_gradient(x, grad)
             weight = self._sums[0].add_(part) if self._sums else part.float()
         bias = grad.sum(0).float()
@@ -124,15 +125,16 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, with bf16 emulated on a CPU that lacks it."""
+    """Does what `F.linear` does, and emulates bf16 on a CPU that lacks it."""
     if NATIVE_BF16 or not has_cpu_form(x) or product_dtype(x) != torch.bfloat16:
         return F.linear(x, weight, bias)
+    # (..., inputs) -> (rows, inputs) -> (rows, outputs) -> (..., outputs)
     flat = _Linear.apply(x.bfloat16().reshape(-1, x.shape[-1]), weight, bias)
     return flat.view(*x.shape[:-1], len(weight))
 
 
 def _may_bypass(layer: nn.Module, x: Tensor) -> bool:
-    """Adapters, quantizers and hooks need the layer itself to be called."""
+    """Returns whether the layer's weights may be used directly. Adapters, quantizers and hooks need it to be called."""
     if not has_cpu_form(x) or type(layer) is not nn.Linear:
         return False
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
@@ -140,7 +142,7 @@ def _may_bypass(layer: nn.Module, x: Tensor) -> bool:
 
 
 def project(layer: Any, x: Tensor) -> Tensor:
-    """`layer(x)` for flat tokens."""
+    """Returns `layer(x)` for flat tokens, by the fastest product that this machine has."""
     if not _may_bypass(layer, x):
         return layer(x)
     if USE_ONEDNN or product_dtype(x) == torch.bfloat16:
@@ -149,7 +151,7 @@ def project(layer: Any, x: Tensor) -> Tensor:
 
 
 def project_halves(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """`layer(x).chunk(2, dim=1)` for a layer without bias. On a CPU each half is contiguous, which GELU needs."""
+    """Returns `layer(x).chunk(2, dim=1)` for a layer without bias. On a CPU each half is contiguous, as GELU needs."""
     if not _may_bypass(layer, x):
         return layer(x).chunk(2, dim=1)
     x = x.to(product_dtype(x))
