@@ -1,1 +1,1 @@
-"""Sources to documents to sequences to shards."""
+"""Builds a corpus: reads documents from a source, cuts them into sequences, and writes those as MDS shards."""

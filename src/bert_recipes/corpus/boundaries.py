@@ -1,7 +1,7 @@
-"""Where the documents of a tokenized split end, which is what it takes to add a length later.
+"""Records where the documents of a tokenized split end, so that a length can be added later.
 
-A view does not always show it: a document that fills its last sequence looks as if it went on in the next one. Each
-segment therefore stores the token count of each of its documents, as one MDS sample in the split's `documents` folder.
+A view does not always show these boundaries: a document that fills its last sequence seems to go on in the next one.
+Each segment therefore stores its documents' token counts, as one MDS sample in the split's `documents` folder.
 """
 
 import array
@@ -19,10 +19,12 @@ from bert_recipes.tokenization.tokenizer import Ids
 
 _FORMAT_VERSION = 1
 _COLUMNS = {"format_version": "int", "document_tokens": "ndarray:uint32"}
-INFERRED_TOKENS_PER_SEGMENT = 1 << 25  # About a shard.
+INFERRED_TOKENS_PER_SEGMENT = 1 << 25  # This is about the size of a shard.
 
 
 class BoundaryWriter:
+    """Collects the token counts of one segment's documents, and writes them as a single sample."""
+
     def __init__(self, root: Path, split: str) -> None:
         self._folder = root / boundaries_path(split)
         self._sizes = array.array("I")
@@ -37,7 +39,7 @@ class BoundaryWriter:
 
 
 def recorded(root: Path, split: str) -> Iterator[Ids]:
-    """Yields the token counts of each segment's documents. Segments from before they were stored are missing."""
+    """Yields the token counts of each segment's documents. Older releases stored none, so segments may be missing."""
     folder = root / boundaries_path(split)
     if not (folder / "index.json").exists():
         return
@@ -48,7 +50,7 @@ def recorded(root: Path, split: str) -> Iterator[Ids]:
 
 
 def _visible_ends(view: StoredView) -> Iterator[int]:
-    """Yields the number of tokens before each end of a document that leaves its last sequence short."""
+    """Yields the token offset at which each short sequence ends, since a document ends there, and lastly the total."""
     offset = 0
     for (sequence,) in view.samples():
         offset += len(sequence)
@@ -62,7 +64,8 @@ def inferred(views: Sequence[StoredView]) -> Iterator[Ids]:
     sizes = []
     segment_start = 0
     previous = 0
-    for end, _ in itertools.groupby(heapq.merge(*map(_visible_ends, views))):
+    all_ends = heapq.merge(*map(_visible_ends, views))
+    for end, _ in itertools.groupby(all_ends):  # An end that several views show counts once.
         sizes.append(end - previous)
         previous = end
         if end - segment_start >= INFERRED_TOKENS_PER_SEGMENT:

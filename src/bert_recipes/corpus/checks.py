@@ -1,4 +1,4 @@
-"""What a conversion will read and write, checked before it starts."""
+"""Works out what a conversion will read and write, and checks it before the conversion starts."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ def manifest_to_extend(
 
 
 def val_fraction(source: Source, splits: Sequence[str], manifest: Manifest, asked: float | None) -> float | None:
-    """The share of training documents to hold out. All splits of one corpus must agree on it."""
+    """Returns the share of training documents to hold out, or None. All splits of one corpus must agree on it."""
     if "val" in source.splits:
         if asked is not None:
             raise UserError("--val_fraction is for a source with no validation split, and this has one. Leave it out.")
@@ -62,7 +62,9 @@ def val_fraction(source: Source, splits: Sequence[str], manifest: Manifest, aske
 
 
 def check_splits(source: Source, splits: Sequence[str], manifest: Manifest) -> None:
-    available = {*source.splits, *(["val"] if manifest.val_fraction and "train" in source.splits else [])}
+    available = set(source.splits)
+    if manifest.val_fraction and "train" in source.splits:
+        available.add("val")
     available |= {small for small in SMALL_SPLITS if parent_of(small) in available}
     for split in splits:
         if split not in available:
@@ -73,14 +75,15 @@ def check_splits(source: Source, splits: Sequence[str], manifest: Manifest) -> N
 
 
 def settings_digest(source: Source, splits: Sequence[str], shards: ShardFormat, selection: Selection) -> str:
-    """Equal for the parts of one conversion, on whichever machine."""
+    """Returns a digest of the inputs and flags. It is equal for all parts of one conversion, on whichever machine."""
     inputs = {name: [entry.identity for entry in entries] for name, entries in source.splits.items()}
-    chosen = [selection.val_fraction, selection.min_length, selection.deduplicate, selection.part and selection.part[1]]
+    part_count = selection.part[1] if selection.part else None
+    chosen = [selection.val_fraction, selection.min_length, selection.deduplicate, part_count]
     return hashlib.sha256(json.dumps([inputs, sorted(splits), shards.identity, chosen]).encode()).hexdigest()
 
 
 def _own_files(inputs: Sequence[Input], index: int, count: int) -> Sequence[Input]:
-    """Empty if there are too few to go round."""
+    """Returns the inputs that part `index` of `count` reads, or none if there are fewer files than parts."""
     if len(inputs) >= count:
         return inputs[index * len(inputs) // count : (index + 1) * len(inputs) // count]
     share = inputs[0].divide(index, count) if inputs[0].divide else None
@@ -88,7 +91,7 @@ def _own_files(inputs: Sequence[Input], index: int, count: int) -> Sequence[Inpu
 
 
 def readings(source: Source, splits: Sequence[str], selection: Selection, held_out: float | None) -> list[Reading]:
-    """One for each of the source's splits that is needed, and for each length where it holds sequences."""
+    """Plans the passes over the source: one for each split that is needed, or for HDF5 shards each split and length."""
 
     def origin_of(split: str) -> str:
         return "train" if held_out and parent_of(split) == "val" else parent_of(split)
@@ -99,10 +102,15 @@ def readings(source: Source, splits: Sequence[str], selection: Selection, held_o
             inputs = [entry for entry in source.splits[origin] if (entry.length or 0) == length]
             reading = Reading(inputs, origin, [split for split in splits if origin_of(split) == origin])
             if origin == "train":
-                reading.held_out, reading.validation = held_out, source.splits.get("val", ())
-            if selection.part:  # Dividing by text sends all copies of a document to one part.
+                reading.held_out = held_out
+                reading.validation = source.splits.get("val", ())
+            if selection.part:
+                # De-duplication needs all copies of a document in one part, so it divides by text and not by file.
                 own = [] if selection.deduplicate else _own_files(inputs, *selection.part)
-                reading.inputs, reading.share = own or inputs, None if own else selection.part
+                if own:
+                    reading.inputs = own
+                else:
+                    reading.share = selection.part
             planned.append(reading)
     if source.lengths and held_out:
         notice(

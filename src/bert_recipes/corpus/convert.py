@@ -1,4 +1,4 @@
-"""A conversion from start to end.
+"""Runs a conversion from start to end.
 
 It is written in segments whose bounds depend on the input alone. After a kill, local files are read again and compared
 with the finished segments, which are neither tokenized nor written again.
@@ -23,7 +23,7 @@ from bert_recipes.corpus import checks, estimate, report, revisions
 from bert_recipes.corpus.manifest import Manifest, Part, Split
 from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Position, Reading, Router, Selection
 from bert_recipes.corpus.staging import RECORDS, Remote, Segment, Staging, writing_to
-from bert_recipes.corpus.tokenizing import all_cores, runs_of, tokenized
+from bert_recipes.corpus.tokenizing import all_cores, chunks_of, tokenized
 from bert_recipes.corpus.writers import ShardFormat, SplitWriter
 from bert_recipes.errors import UserError
 from bert_recipes.readers.inputs import Source
@@ -46,7 +46,7 @@ class Conversion:
 
 
 class _Outdated(Exception):
-    """An earlier try's segment was made of other documents, and finding that out has used up this one's."""
+    """An earlier try's segment holds other documents. Comparing consumed the new ones, so the reading must restart."""
 
 
 def convert(conversion: Conversion, root: Path, remote: Remote | None = None) -> Manifest:
@@ -68,11 +68,13 @@ def convert(conversion: Conversion, root: Path, remote: Remote | None = None) ->
         _pin_revisions(source, staging)
         try:
             try:
-                _Conversion(conversion, staging).run(readings)
+                _Converter(conversion, staging).run(readings)
             except _Outdated:
                 notice("The text or the settings have changed since an earlier try, so the rest is converted again.")
-                _Conversion(conversion, staging := Staging(root, remote)).run(readings)
+                staging = Staging(root, remote)
+                _Converter(conversion, staging).run(readings)
         except BaseException:
+            # The staging folder is kept only if a rerun can use something from this try.
             has_downloads = source.downloads and source.downloads.exists()
             if not (staging.folder / RECORDS / "0.json").exists() and not has_downloads:
                 staging.discard()
@@ -89,6 +91,7 @@ def convert(conversion: Conversion, root: Path, remote: Remote | None = None) ->
 
 
 def _pin_revisions(source: Source, staging: Staging) -> None:
+    """Records the hub commits that are read, so that a rerun reads the same text."""
     if not source.revisions:
         return
     earlier = revisions.read(staging.root, staging.name_of)
@@ -103,14 +106,19 @@ def _pin_revisions(source: Source, staging: Staging) -> None:
 
 
 def check_filled(totals: dict[str, Split], splits: Iterable[str]) -> None:
+    """Raises if any of `splits` would be empty."""
     for name in splits:
         if name not in totals or not all(view.sequences for view in totals[name].views):
             raise UserError(f"Split {name} would hold no token. Give more text, or a larger --val_fraction.")
 
 
-class _Conversion:
+class _Converter:
+    """Writes the segments of a conversion's readings, and reuses those that an earlier try has finished."""
+
     def __init__(self, conversion: Conversion, staging: Staging) -> None:
-        self._job, self._staging, self._tokenizer = conversion, staging, conversion.shards.tokenizer
+        self._conversion = conversion
+        self._staging = staging
+        self._tokenizer = conversion.shards.tokenizer
         self._total = Counter[str]()
         self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         self._has_written = False
@@ -119,56 +127,61 @@ class _Conversion:
         self._staging.folder.mkdir(exist_ok=True)
         for number, reading in enumerate(readings):
             first = len(self._staging.done)
-            # The views of HDF5 shards hold the same text, which the shortest one counts.
-            counts = all(earlier.origin != reading.origin for earlier in readings[:number])
-            self._convert(reading, counts, later=readings[number + 1 :])
+            # HDF5 shards of different lengths hold the same text, so only the shortest length adds to the totals.
+            adds_to_totals = all(earlier.origin != reading.origin for earlier in readings[:number])
+            self._convert(reading, adds_to_totals, later=readings[number + 1 :])
             for segment in self._staging.done[first:]:
                 for name, tally in segment.tallies.items():
                     reading.tallies[name].update(tally)
-            for entry in (entry for entry in reading.inputs if entry.name in reading.tallies):
-                report.report_input(entry, reading.tallies[entry.name], bool(self._tokenizer), self._job.allow_unknown)
+            for entry in reading.inputs:
+                if entry.name in reading.tallies:
+                    tally = reading.tallies[entry.name]
+                    report.report_input(entry, tally, bool(self._tokenizer), self._conversion.allow_unknown)
         if self._tokenizer:
-            report.check_unknown(self._tokenizer, self._total, self._job.allow_unknown, is_final=True)
+            report.check_unknown(self._tokenizer, self._total, self._conversion.allow_unknown, is_final=True)
 
-    def _convert(self, reading: Reading, counts: bool, later: Sequence[Reading]) -> None:
+    def _convert(self, reading: Reading, adds_to_totals: bool, later: Sequence[Reading]) -> None:
         staging = self._staging
-        router = Router(reading, self._job.selection, staging.folder / ".seen")
+        router = Router(reading, self._conversion.selection, staging.folder / ".seen")
         key = self._bookmark_key(reading)
-        # De-duplication reads the validation files again.
-        is_read_again = self._job.selection.deduplicate and any(r.validation for r in later if reading.origin == "val")
+        # Downloads are deleted once they are read, except validation files that de-duplication will read again.
+        is_read_again = (
+            self._conversion.selection.deduplicate and reading.origin == "val" and any(r.validation for r in later)
+        )
         unreleased = deque(enumerate(reading.inputs[0].files if key and not is_read_again else ()))
 
         def release_finished_files() -> None:
             while unreleased and unreleased[0][0] < router.position().file:
                 unreleased.popleft()[1].release()
 
-        def has_passed_enough() -> bool:
+        def has_reached_byte_limit() -> bool:
             return router.bytes_passed > byte_limit
 
         if key:
             self._go_to_last_bookmark(router, key)
             release_finished_files()
-        items = report.with_first_looks(router.items(), self._tokenizer) if self._tokenizer else router.items()
-        for run in runs_of(items, CHARACTERS_PER_SEGMENT, has_passed_enough):
-            digest = hashlib.blake2b(repr([self._job.shards.identity, reading.splits, counts]).encode())
-            earlier = staging.left_by_an_earlier_try()
+        items = report.with_tokenizer_check(router.items(), self._tokenizer) if self._tokenizer else router.items()
+        for chunk in chunks_of(items, CHARACTERS_PER_SEGMENT, has_reached_byte_limit):
+            digest = hashlib.blake2b(repr([self._conversion.shards.identity, reading.splits, adds_to_totals]).encode())
+            earlier = staging.resumable_segment()
             # A segment without a bookmark was made without this limit, and must be compared within the same bounds.
             is_limited = key and (not earlier or staging.bookmark(len(staging.done)))
             byte_limit = router.bytes_passed + _DOWNLOADED_BYTES_PER_SEGMENT if is_limited else float("inf")
             if earlier:
-                deque(_digested(run, digest), 0)
+                for _ in _hashed_into(chunk, digest):  # Only the digest is needed.
+                    pass
                 if earlier.digest != digest.hexdigest():
-                    staging.forget_the_rest()
+                    staging.drop_later_segments()
                     raise _Outdated
                 if bookmark := _bookmark(router, key):
                     staging.set_bookmark(earlier, bookmark)
                 self._keep(earlier)
                 self._say_what_is_kept()
             else:
-                staging.forget_the_rest()
+                staging.drop_later_segments()
                 if not self._has_written:
                     self._prepare_to_write(estimate.Rest(reading, *router.unfinished()), later)
-                splits, tallies = self._write_splits(reading, _digested(run, digest), counts)
+                splits, tallies = self._write_splits(reading, _hashed_into(chunk, digest), adds_to_totals)
                 staging.add(Segment(digest.hexdigest(), splits, tallies), staging.work, bookmark=_bookmark(router, key))
             release_finished_files()
         if reading.cuts_val_short and router.is_full:
@@ -176,28 +189,31 @@ class _Conversion:
 
     def _bookmark_key(self, reading: Reading) -> str | None:
         """Returns a digest of all that decides the reading's segments, or None if its input could have changed."""
-        conversion = self._job
+        conversion = self._conversion
         entry = reading.inputs[0]
         if not conversion.source.revisions or entry.files[0].size is None:
             return None
-        what = [
+        settings = [
             conversion.source.revisions,
             entry.identity,
             reading.splits,
             reading.held_out,
             SMALL_SPLITS,
             conversion.selection,
+            conversion.shards.identity,
+            len(self._staging.done),
         ]
-        return hashlib.sha256(repr([*what, conversion.shards.identity, len(self._staging.done)]).encode()).hexdigest()
+        return hashlib.sha256(repr(settings).encode()).hexdigest()
 
     def _go_to_last_bookmark(self, router: Router, key: str) -> None:
+        """Keeps the earlier try's segments that were made with this `key`, and moves the router past them."""
         staging = self._staging
         first = len(staging.done)
 
         def bookmark(number: int) -> dict[str, Any]:
             return staging.bookmark(number) or {}
 
-        while (segment := staging.left_by_an_earlier_try()) and bookmark(len(staging.done)).get("key") == key:
+        while (segment := staging.resumable_segment()) and bookmark(len(staging.done)).get("key") == key:
             self._keep(segment)
         if kept := range(first, len(staging.done)):
             hashes = (base64.b64decode(bookmark(number)["hashes"]) for number in kept)
@@ -213,8 +229,9 @@ class _Conversion:
         say(f"kept from an earlier try: {self._total['written']:,} documents")
 
     def _prepare_to_write(self, current: estimate.Rest, later: Sequence[Reading]) -> None:
-        """Runs before the first new segment, since only then is it known how much an earlier try has left to do."""
-        conversion, staging = self._job, self._staging
+        """Checks the disk space. It runs before the first new segment, when it is known how much is left to do."""
+        conversion = self._conversion
+        staging = self._staging
         self._has_written = True
         staging.delete_stray_shards()
         if conversion.check_disk:
@@ -225,22 +242,29 @@ class _Conversion:
             )
 
     def _write_splits(
-        self, reading: Reading, run: Iterator[Item], counts: bool
+        self, reading: Reading, items: Iterator[Item], adds_to_totals: bool
     ) -> tuple[dict[str, Split], dict[str, dict[str, int]]]:
+        """Writes one segment. Returns its splits, and each input's tally."""
         length = reading.inputs[0].length
-        writers = {name: SplitWriter(self._staging.work, name, self._job.shards, length) for name in reading.splits}
-        tallies = self._write(run, writers)
+        writers = {
+            name: SplitWriter(self._staging.work, name, self._conversion.shards, length) for name in reading.splits
+        }
+        tallies = self._write(items, writers)
         splits = {name: writer.finish() for name, writer in writers.items()}
-        return splits if counts else {name: Split(0, 0, split.views) for name, split in splits.items()}, tallies
+        if not adds_to_totals:
+            splits = {name: Split(0, 0, split.views) for name, split in splits.items()}
+        return splits, tallies
 
-    def _write(self, run: Iterator[Item], writers: dict[str, SplitWriter]) -> dict[str, dict[str, int]]:
-        tokenizer, total = self._tokenizer, self._total
+    def _write(self, items: Iterator[Item], writers: dict[str, SplitWriter]) -> dict[str, dict[str, int]]:
+        tokenizer = self._tokenizer
+        total = self._total
         tallies = defaultdict[str, Counter[str]](Counter)
-        for item, document, tokens, unknown in tokenized(run, tokenizer, self._job.workers or all_cores()):
-            fate, tally = item.fate if len(document) else "tokenless", tallies[item.input]
-            tally[fate] += 1
-            tally[f"{fate} tokens"] += tokens
-            if fate != "written":
+        for item, document, tokens, unknown in tokenized(items, tokenizer, self._conversion.workers or all_cores()):
+            outcome = item.outcome if len(document) else "tokenless"
+            tally = tallies[item.input]
+            tally[outcome] += 1
+            tally[f"{outcome} tokens"] += tokens
+            if outcome != "written":
                 continue
             for split in item.splits:
                 writers[split].add(document, tokens)
@@ -249,7 +273,7 @@ class _Conversion:
             total["written tokens"] += tokens
             total["unknown"] += unknown
             if tokenizer:
-                report.check_unknown(tokenizer, total, self._job.allow_unknown, is_final=False)
+                report.check_unknown(tokenizer, total, self._conversion.allow_unknown, is_final=False)
             if time.monotonic() > self._report_at:
                 say(f"{total['written']:,} documents so far, now from {item.input}")
                 self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
@@ -257,6 +281,7 @@ class _Conversion:
 
 
 def _bookmark(router: Router, key: str | None) -> dict[str, Any] | None:
+    """Returns what a rerun needs to go on from the router's position, or None if the reading has no `key`."""
     hashes = router.take_new_hashes()  # They are taken even with no key, so that they do not fill the memory.
     if key is None:
         return None
@@ -264,8 +289,9 @@ def _bookmark(router: Router, key: str | None) -> dict[str, Any] | None:
     return {"key": key, "position": position, "hashes": base64.b64encode(hashes).decode()}
 
 
-def _digested(items: Iterable[Item], digest: Any) -> Iterator[Item]:
+def _hashed_into(items: Iterable[Item], digest: hashlib.blake2b) -> Iterator[Item]:
+    """Yields the items unchanged, and adds each to `digest` on the way."""
     for item in items:
-        digest.update(f"{item.input!a}{item.splits}{item.fate}{len(item.document)}:".encode())
+        digest.update(f"{item.input!a}{item.splits}{item.outcome}{len(item.document)}:".encode())
         digest.update(item.document.encode())
         yield item

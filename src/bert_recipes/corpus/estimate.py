@@ -1,4 +1,4 @@
-"""How much disk a conversion still needs, found by converting a sample of its input."""
+"""Estimates how much disk space a conversion still needs, by converting a sample of its input."""
 
 import contextlib
 import io
@@ -34,7 +34,7 @@ class Rest:
 
     reading: Reading
     files: Sequence[File]
-    documents_done: int = 0  # Those of the first file that earlier segments hold.
+    documents_done: int = 0  # How many documents of the first file are in finished segments.
 
 
 @dataclass
@@ -43,11 +43,11 @@ class _Content:
 
     documents: float = 0
     characters: float = 0
-    shard_bytes: float = 0  # If each document goes to one split.
+    shard_bytes: float = 0  # It assumes that each document goes to one split.
 
 
 def free_bytes(folder: Path) -> float:
-    """Some mounted stores report a size of 0, and have no limit that could be checked."""
+    """Returns the free disk space, or infinity for a mounted store that reports a size of 0."""
     usage = shutil.disk_usage(folder)
     return usage.free if usage.total else float("inf")
 
@@ -59,7 +59,7 @@ def check_room(needed: float, folder: Path, what: str, fix: str) -> None:
         )
 
 
-def _picks(files: Sequence[File], reading: Reading) -> dict[File, float]:
+def _files_to_sample(files: Sequence[File], reading: Reading) -> dict[File, float]:
     """Returns the files to sample, each with the share of the stored bytes that it stands for."""
     if reading.is_trial or any(file.bytes_to_fetch() for file in files):
         return {files[0]: 1.0}  # The conversion reads this one next, so nothing is fetched for the estimate alone.
@@ -83,12 +83,12 @@ def _bytes_per_character(items: list[Item], reading: Reading, shards: ShardForma
 
 
 def _content(files: Sequence[File], reading: Reading, shards: ShardFormat, selection: Selection) -> _Content:
-    """The files are of one kind, so the sampled ones can stand for the others."""
+    """Estimates what `files` hold from a sample of them. They must all be of one kind."""
     content = _Content()
     items = []
     names = {file: entry.name for entry in reading.inputs for file in entry.files}
     stored_bytes = sum(file.size or 0 for file in files)
-    picks = _picks(files, reading)
+    picks = _files_to_sample(files, reading)
     for file, weight in picks.items():
         sample = Sample(round(_CHARACTERS_CONVERTED * weight), selection.min_length)
         if reading.is_trial:
@@ -115,14 +115,16 @@ def _documents_written(reading: Reading, documents: float) -> float:
     return total
 
 
-def _needs(rest: Rest, shards: ShardFormat, selection: Selection, most_characters: float) -> tuple[float, float]:
+def _bytes_needed(rest: Rest, shards: ShardFormat, selection: Selection, most_characters: float) -> tuple[float, float]:
     """Returns the bytes of shards, and those of the working files that are deleted at the end."""
     reading = rest.reading
     kinds = defaultdict[str, list[File]](list)
     for file in rest.files:
         if file.size:
             kinds[file.kind].append(file)
-    groups = [*kinds.values()][: 1 if reading.is_trial else None]
+    groups = list(kinds.values())
+    if reading.is_trial:
+        groups = groups[:1]
     contents = [_content(files, reading, shards, selection) for files in groups]
     found = sum(content.documents for content in contents)
     if not found:
@@ -133,8 +135,10 @@ def _needs(rest: Rest, shards: ShardFormat, selection: Selection, most_character
     shard_bytes = written * sum(content.shard_bytes for content in contents) / found
     if written_characters > most_characters:
         shard_bytes *= most_characters / written_characters
-    working_bytes = _BYTES_TO_REMEMBER_A_DOCUMENT * (written if reading.is_trial else documents) * selection.deduplicate
-    if not reading.is_trial:  # A segment may reach from one download into the next.
+    working_bytes = 0.0
+    if selection.deduplicate:
+        working_bytes += _BYTES_TO_REMEMBER_A_DOCUMENT * (written if reading.is_trial else documents)
+    if not reading.is_trial:  # A segment may span two downloads, so the two largest must fit together.
         working_bytes += sum(sorted(file.bytes_to_fetch() for file in rest.files)[-2:])
     return shard_bytes, working_bytes
 
@@ -153,19 +157,25 @@ def _ways_to_need_less(shards: ShardFormat) -> str:
 def check_disk(
     rests: Sequence[Rest], shards: ShardFormat, selection: Selection, root: Path, uploaded_after: int | None
 ) -> None:
-    """With `uploaded_after`, shards leave the disk each time that so many characters have been converted."""
+    """Raises if what is left to convert would not fit on the disk.
+
+    With `uploaded_after`, shards leave the disk each time that so many characters have been converted.
+    """
     sizes = [file.size for rest in rests for file in rest.files]
     if None in sizes:
-        return notice("A stream does not tell its size, so the disk space for its shards cannot be estimated.")
+        notice("A stream does not tell its size, so the disk space for its shards cannot be estimated.")
+        return
     if _LARGEST_GROWTH * sum(filter(None, sizes)) < free_bytes(root):
-        return None
-    needs = [_needs(rest, shards, selection, uploaded_after or float("inf")) for rest in rests]
+        return
+    needs = [_bytes_needed(rest, shards, selection, uploaded_after or float("inf")) for rest in rests]
     shard_bytes, working_bytes = zip(*needs, strict=True)
     needed = (max(shard_bytes) if uploaded_after else sum(shard_bytes)) + max(working_bytes)
     if uploaded_after:
-        folder, fix = root.parent, "Make room, or point TMPDIR at a larger disk."
+        folder = root.parent
+        fix = "Make room, or point TMPDIR at a larger disk."
     else:
-        folder, fix = root, "Make room, or give an --out_root on a larger disk or on s3://."
+        folder = root
+        fix = "Make room, or give an --out_root on a larger disk or on s3://."
         fix += _ways_to_need_less(shards)
     check_room(needed, folder, "What is left to convert", f"{fix} {IF_WRONG} Finished segments are kept.")
-    return say(f"What is left to convert needs about {amount(round(needed))} of disk.")
+    say(f"What is left to convert needs about {amount(round(needed))} of disk.")

@@ -1,4 +1,4 @@
-"""A further length for a finished corpus, made from the tokens that it holds.
+"""Adds a sequence length to a finished corpus, from the tokens that it already holds.
 
 Each new view is staged a segment at a time, in a folder of its own, so an unfinished conversion of another split is
 left alone. The manifest names a view only once it is in place, so the corpus can be trained on at any moment.
@@ -19,13 +19,13 @@ from bert_recipes.durable import flush_to_disk
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-_BYTES_AROUND_A_SAMPLE = 12  # Its offset, its size, and the shape of its array.
+_BYTES_AROUND_A_SAMPLE = 12  # MDS also stores a sample's offset, its size, and the shape of its array.
 
 
 def add_lengths(
     root: Path, lengths: Sequence[int], splits: Sequence[str], allow_inexact: bool, check_disk: bool
 ) -> Manifest:
-    """With no `splits`, all of the corpus's get the lengths."""
+    """Adds a view for each of `lengths` to each of `splits`, or to every split if `splits` is empty."""
     if not (root / FILE_NAME).exists() and not (root / STAGING / FILE_NAME).exists():
         raise UserError(f"{root} has no {FILE_NAME}. Give the --out_root of a conversion that has finished.")
     with writing_to(root):
@@ -33,7 +33,7 @@ def add_lengths(
         tokenizer = _tokenizer(root, manifest)
         missing = _missing_views(root, manifest, lengths, splits)
         for length in lengths:
-            tokenizer.room(length)
+            tokenizer.room(length)  # This raises if the length is too short for the special tokens.
         origins = {name: find_origin(root, name, manifest.splits[name], tokenizer, allow_inexact) for name in missing}
         views = [(name, length, _staging(root, name, length)) for name in missing for length in missing[name]]
         for name, length, staging in views:
@@ -85,13 +85,14 @@ def _missing_views(
             if length < max(known):
                 notice(
                     f"A run whose max_seq_len is up to {length} reads the shortest view of {name} that is long enough. "
-                    "If that becomes the new one, the run starts its data anew when it resumes."
+                    "If that becomes the new one, the run can no longer resume, because its data has changed. "
+                    "Go on from its checkpoint with load_path=CHECKPOINT load_mode=new_phase."
                 )
     return missing
 
 
 def _take_back_unlisted_view(staging: Staging, path: str) -> None:
-    """A kill may have come between moving the view into place and writing the manifest."""
+    """Moves a view back into staging if a kill came between moving it into place and writing the manifest."""
     placed = staging.root / path
     if not placed.exists():
         return
@@ -101,17 +102,19 @@ def _take_back_unlisted_view(staging: Staging, path: str) -> None:
 
 
 def _bytes_left(origin: StoredView, split: Split, tokenizer: Tokenizer, length: int, staging: Staging) -> float:
+    """Estimates the disk space that the unwritten part of a new view needs."""
     tokens = split.tokens or 0
     room = tokenizer.room(length)
     sequences = max(tokens / room + split.documents / 2, split.documents)  # A document's last one is about half full.
     raw = (tokens + sequences * (length - room)) * tokenizer.dtype.itemsize + sequences * _BYTES_AROUND_A_SAMPLE
     shards = origin.files.shards
     compression = sum(stored_file(shard)["bytes"] for shard in shards) / sum(s["raw_data"]["bytes"] for s in shards)
-    return max(raw * compression - sum(path.stat().st_size for path in staging.folder.rglob("shard.*")), 0)
+    staged = sum(path.stat().st_size for path in staging.folder.rglob("shard.*"))
+    return max(raw * compression - staged, 0)
 
 
 def _write_view(origin: Origin, split: str, length: int, tokenizer: Tokenizer, staging: Staging) -> None:
-    """The new view is packed and compressed as its origin is."""
+    """Writes the new view into staging, packed and compressed in the same way as its origin."""
     view = origin.view
     shards = ShardFormat(tokenizer, compression=view.files.shards[0]["compression"], pack=view.is_packed)
     digest = hashlib.blake2b(view.files.index)
@@ -119,12 +122,12 @@ def _write_view(origin: Origin, split: str, length: int, tokenizer: Tokenizer, s
     for segment in origin.segments():
         digest.update(segment.sizes.tobytes())
         documents += len(segment.sizes)
-        earlier = staging.left_by_an_earlier_try()
+        earlier = staging.resumable_segment()
         if earlier and earlier.digest == digest.hexdigest():
             staging.keep(earlier)
             say(f"{split}/{length}: {documents:,} documents kept from an earlier try")
         else:
-            staging.forget_the_rest()
+            staging.drop_later_segments()
             writer = view_writer(staging.work, split, tokenizer, length, shards)
             for document in segment.read():
                 writer.add(document)

@@ -30,7 +30,7 @@ def check_version(version: int, newest: int, where: str) -> None:
 class View:
     """One folder of MDS shards."""
 
-    path: str  # From the corpus's root.
+    path: str  # Relative to the corpus's root.
     max_seq_len: int | None  # None for text.
     sequences: int
 
@@ -48,12 +48,12 @@ class Split:
 
 @dataclass
 class Part:
-    """Marks one of several conversions that share the work, and that `merge` makes a corpus of."""
+    """Marks the output of one of several conversions that share the work. `merge` joins them into a corpus."""
 
     index: int
     count: int
     settings: str  # A digest of the inputs and flags.
-    splits: list[str]  # Those asked for. A part may have no document for one.
+    splits: list[str]  # The splits that were asked for. A part may have no document for some of them.
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The parts of a conversion to one corpus. The parts are left as they are."""
+"""Joins the parts of a conversion into one corpus. The parts are left as they are."""
 
 import dataclasses
 import os
@@ -26,6 +26,7 @@ def _open_part(folder: Path) -> tuple[Part, Manifest]:
 
 
 def _in_order(folders: Sequence[Path]) -> list[tuple[Path, Part, Manifest]]:
+    """Opens the parts and sorts them by index. It raises unless they are all the parts of one conversion."""
     found = sorted(((folder, *_open_part(folder)) for folder in folders), key=lambda entry: entry[1].index)
     first_folder, first, _ = found[0]
     for folder, part, _ in found:
@@ -59,7 +60,8 @@ def _check_room_for_copies(folders: Sequence[Path], root: Path) -> None:
 
 
 def merge(folders: Sequence[Path], root: Path) -> Manifest:
-    parts, copied = _in_order(folders), list[Path]()
+    parts = _in_order(folders)
+    copied: list[Path] = []
 
     def link(old: Path, new: Path) -> None:
         try:
@@ -70,7 +72,7 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
                 notice(f"{root} cannot link to the parts' shards, so they are copied.")
             copied.append(new)
 
-    first_folder, first, described = parts[0]
+    first_folder, first, first_manifest = parts[0]
     commits = _common_revisions([folder for folder, _, _ in parts])
     with writing_to(root):
         staging = Staging(root)
@@ -82,18 +84,20 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
         _check_room_for_copies(folders, root)
         try:
             for folder, _, part in parts:
+                segment = Segment("", part.splits)
                 try:
-                    staging.add(segment := Segment("", part.splits), folder, link)
+                    staging.add(segment, folder, link)
                 except (FileNotFoundError, ValueError, LookupError) as error:
                     raise UserError(f"{folder} is damaged ({first_line(error)}). Convert that part again.") from None
                 if any((staging.folder / name).stat().st_size != size for name, size in segment.files()):
                     raise UserError(f"A shard of {folder} is cut short. Copy or convert that part again.")
             check_filled(staging.totals(), first.splits)
-            files = {n: (first_folder / TOKENIZER_FOLDER / n).read_text("utf-8") for n in described.tokenizer_files}
+            tokenizer = first_folder / TOKENIZER_FOLDER
+            files = {name: (tokenizer / name).read_text("utf-8") for name in first_manifest.tokenizer_files}
         except BaseException:
             staging.discard()
             raise
-        manifest = dataclasses.replace(described, splits={}, part=None)
+        manifest = dataclasses.replace(first_manifest, splits={}, part=None)
         if commits:
             revisions.write(root, commits)
         staging.publish(manifest, files)

@@ -1,4 +1,4 @@
-"""The documents of a finished split, read back from its views so that they can be cut to another length.
+"""Reads the documents of a finished split back from its views, so that they can be cut to another length.
 
 That is exact where the split records its boundaries. For a split from before they were recorded, the views are searched
 for them, and what cannot be found needs the user's consent.
@@ -29,7 +29,9 @@ class Documents:
 
 @dataclass(frozen=True)
 class Origin:
-    view: StoredView  # The one that the tokens are taken from.
+    """Where the tokens of a new view come from."""
+
+    view: StoredView
     segments: Callable[[], Iterator[Documents]]
 
 
@@ -66,6 +68,7 @@ def _ask_for_consent(finding: str, allow_inexact: bool) -> None:
 
 
 def find_origin(root: Path, name: str, split: Split, tokenizer: Tokenizer, allow_inexact: bool) -> Origin:
+    """Chooses the view to read a split's tokens from, and the way to find where its documents end."""
     views = [StoredView(root, view, tokenizer) for view in split.views]
     longest = max(views, key=lambda view: view.length)  # It has the fewest samples to read.
     if "tokens" in longest.files.columns:

@@ -1,4 +1,4 @@
-"""Several sequences to a sample, by best fit.
+"""Packs several sequences into each sample, by best fit.
 
 Adding a length repeats the packing to find the sequences' first order. It is therefore part of the stored format.
 """
@@ -14,12 +14,12 @@ _OPEN_PACKS = 256
 
 
 class BestFit(Generic[T]):
-    """`close` gets each pack that takes nothing more."""
+    """Puts each item into the fullest pack that has room for it, and calls `close` with each finished pack."""
 
     def __init__(self, length: int, close: Callable[[list[T]], None]) -> None:
         self._length = length
         self._close = close
-        self._open: list[tuple[int, list[T]]] = []  # Each with the room that it has left, the fullest first.
+        self._open: list[tuple[int, list[T]]] = []  # Pairs of free room and items, with the fullest pack first.
 
     def add(self, item: T, size: int) -> None:
         best = bisect.bisect_left(self._open, size, key=itemgetter(0))

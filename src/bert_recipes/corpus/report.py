@@ -1,4 +1,4 @@
-"""What became of each input, and whether the tokenizer suits the text."""
+"""Reports what became of each input's documents, and whether the tokenizer suits the text."""
 
 import itertools
 from collections import Counter
@@ -21,19 +21,23 @@ _OWN_TOKENIZER = "`bert-recipes tokenizer` trains one on your text"
 
 
 def report_input(entry: Input, tally: Counter[str], has_tokens: bool, allow_unknown: bool) -> None:
+    """Prints one input's counts. It raises if the input gave nothing, or too many unknown tokens."""
+
     def counted(documents: int, label: str, tokens: int) -> str:
         return f"{documents:,} {label}" + (f" ({tokens:,} tokens)" if has_tokens and tokens else "")
 
-    tokens = sum(tally[f"{fate} tokens"] for fate in ("written", *_SKIPPED))
+    tokens = sum(tally[f"{outcome} tokens"] for outcome in ("written", *_SKIPPED))
     facts = [counted(tally["read"] + tally["empty"], "documents read", 0 if tally["elsewhere"] else tokens)]
     facts += [counted(tally["written"], "written", tally["written tokens"])]
     facts += [
-        counted(tally[fate], f"{label} skipped", tally[f"{fate} tokens"])
-        for fate, label in {"empty": "empty ones", **_SKIPPED}.items()
-        if tally[fate]
+        counted(tally[outcome], f"{label} skipped", tally[f"{outcome} tokens"])
+        for outcome, label in {"empty": "empty ones", **_SKIPPED}.items()
+        if tally[outcome]
     ]
-    facts += [f"{tally['elsewhere']:,} left to other splits or parts"] if tally["elsewhere"] else []
-    facts += [f"{tally['unknown'] / tally['written tokens']:.2%} unknown tokens"] if tally["written tokens"] else []
+    if tally["elsewhere"]:
+        facts.append(f"{tally['elsewhere']:,} left to other splits or parts")
+    if tally["written tokens"]:
+        facts.append(f"{tally['unknown'] / tally['written tokens']:.2%} unknown tokens")
     say(f"{entry.name} ({entry.form()}): {', '.join(facts)}")
     if tally["cuts"]:
         notice(f"{entry.name} has text of over {LONGEST_DOCUMENT:,} characters. {tally['cuts']:,} cut(s) divide it.")
@@ -69,7 +73,7 @@ def check_unknown(tokenizer: Tokenizer, total: Counter[str], allowed: bool, is_f
 
 
 def _strips_accents(tokenizer: Tokenizer, sample: str) -> bool:
-    """An English tokenizer reads Turkish without an unknown token, by taking away what makes it Turkish."""
+    """Returns whether the tokenizer drops accents. An English one reads Turkish so, without any unknown token."""
 
     def beyond_ascii(text: str) -> int:
         return sum(letter.isalpha() and not letter.isascii() for letter in text)
@@ -78,27 +82,28 @@ def _strips_accents(tokenizer: Tokenizer, sample: str) -> bool:
     return before > max(len(sample) / 100, 3) and beyond_ascii(tokenizer.normalized(sample)) < 0.8 * before
 
 
-def with_first_looks(items: Iterator[Item], tokenizer: Tokenizer) -> Iterator[Item]:
-    """Looks in each input's first documents for a mismatch that gives no unknown token.
+def with_tokenizer_check(items: Iterator[Item], tokenizer: Tokenizer) -> Iterator[Item]:
+    """Yields the items, and checks each input's first ones for a tokenizer mismatch that gives no unknown token.
 
     It never reads ahead, so that the router's position is that of the last item yielded.
     """
 
-    def has_warned(name: str, first: list[str]) -> bool:
+    def warn_about_accents(name: str, first: list[str]) -> bool:
+        """Returns whether there was anything to warn about."""
         strips = _strips_accents(tokenizer, " ".join(first))
         if strips:
             notice(f"The tokenizer {tokenizer.name} takes the accents off letters in {name}. {_OWN_TOKENIZER}.")
         return strips
 
-    said = False
-    for name, own in itertools.groupby(items, lambda item: item.input):
+    has_reported = False
+    for name, of_input in itertools.groupby(items, lambda item: item.input):
         first = []
-        for item in itertools.islice(own, _DOCUMENTS_LOOKED_AT):
+        for item in itertools.islice(of_input, _DOCUMENTS_LOOKED_AT):
             if isinstance(item.document, str):
                 first.append(item.document[:2000])
-            elif not said:
+            elif not has_reported:
                 say(f"Check that this reads as text: {tokenizer.pretrained.decode(item.document.ids[:40])}")
-                said = True
+                has_reported = True
             yield item
-        said = said or has_warned(name, first)
-        yield from own
+        has_reported = has_reported or warn_about_accents(name, first)
+        yield from of_input

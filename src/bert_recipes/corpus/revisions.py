@@ -1,4 +1,4 @@
-"""`revisions.json`: the commit that each hub data set of a corpus is read at.
+"""Reads and writes `revisions.json`, which pins each hub data set of a corpus to one commit.
 
 It is written before the first download, so a rerun and a later split read the same text as the first command did.
 """
@@ -16,6 +16,7 @@ _FORMAT_VERSION = 1
 
 
 def parse(data: str | bytes, where: str) -> dict[str, str]:
+    """Returns the commit of each data set. `where` names the file in error messages."""
     try:
         values = json.loads(data)
         check_version(values["format_version"], _FORMAT_VERSION, where)
@@ -25,7 +26,7 @@ def parse(data: str | bytes, where: str) -> dict[str, str]:
 
 
 def read(root: Path, name_of: Callable[[Path], str] = str) -> dict[str, str]:
-    """Returns the commit of each data set. `name_of` gives what a message calls the file."""
+    """Returns the commit of each data set, or nothing if there is no file. `name_of` names the file in messages."""
     path = root / FILE_NAME
     return parse(path.read_bytes(), name_of(path)) if path.is_file() else {}
 

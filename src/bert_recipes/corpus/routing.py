@@ -1,4 +1,4 @@
-"""Which document goes to which split, and which is skipped. None of it depends on the tokenizer."""
+"""Decides which split each document goes to, and which are skipped. None of it depends on the tokenizer."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from bert_recipes.readers.files import Document
 from bert_recipes.readers.inputs import File, Input
 from bert_recipes.readers.plain import LONGEST_DOCUMENT, Continuation, parts
 
-# Splits that are the first documents of another.
+# A small split holds the first documents of another. The values are that parent split and the number of documents.
 SMALL_SPLITS = {"train_small": ("train", 100_000), "val_small": ("val", 10_000)}
 DEFAULT_VAL_FRACTION = 0.01
 HASH_BYTES = 16  # De-duplication remembers a document by a hash of this size.
@@ -22,10 +22,12 @@ HASH_BYTES = 16  # De-duplication remembers a document by a hash of this size.
 
 @dataclass(frozen=True)
 class Selection:
+    """The user's choices of which documents to keep."""
+
     val_fraction: float | None = None
-    min_length: int = 0  # Characters.
+    min_length: int = 0  # In characters.
     deduplicate: bool = False
-    part: tuple[int, int] | None = None  # This conversion's number, and how many there are.
+    part: tuple[int, int] | None = None  # The index of this part, and the number of parts.
 
 
 @dataclass
@@ -33,21 +35,21 @@ class Reading:
     """One pass over some inputs."""
 
     inputs: Sequence[Input]
-    origin: str  # The source's split.
-    splits: list[str]  # Those that it fills.
-    held_out: float | None = None
-    validation: Sequence[Input] = ()  # Whose documents must not be in it, under de-duplication.
+    origin: str  # The source's split that the inputs belong to.
+    splits: list[str]  # The corpus's splits that this pass fills.
+    held_out: float | None = None  # The share of the documents that goes to validation.
+    validation: Sequence[Input] = ()  # De-duplication also drops the documents that occur in these inputs.
     share: tuple[int, int] | None = None  # Set where all parts read these inputs, and each takes its share.
     tallies: dict[str, Counter[str]] = field(default_factory=dict)  # By the input's name.
 
     @property
     def cuts_val_short(self) -> bool:
-        """In a trial, `val` takes only what is held out on the way, since all of it would need the whole source."""
+        """Whether `val` gets only what is held out while `train_small` fills, so that the rest need not be read."""
         return bool(self.held_out) and {"train_small", "val"} <= {*self.splits} and "train" not in self.splits
 
     @property
     def is_trial(self) -> bool:
-        """Whether it stops once its small splits are full."""
+        """Whether this pass stops as soon as its small splits are full."""
         return self.cuts_val_short or SMALL_SPLITS.keys() >= {*self.splits}
 
 
@@ -58,17 +60,19 @@ class Position:
     file: int = 0  # The number of files that have been read to their end.
     documents: int = 0  # The number read from the next file.
     taken: dict[str, int] = field(default_factory=dict)  # The documents that each split has got.
-    sides: list[str] = field(default_factory=list)  # Which of `train` and `val` the hold-out has given a document.
-    waiting: list[tuple[str, str]] = field(default_factory=list)  # The texts that it holds back, with their sides.
+    sides: list[str] = field(default_factory=list)  # Which of `train` and `val` have got a document from the hold-out.
+    waiting: list[tuple[str, str]] = field(default_factory=list)  # The delayed texts, each with its side.
     tallies: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Item:
+    """A document, with the name of its input and the splits that it goes to."""
+
     input: str
     document: Document
     splits: Sequence[str] = ()
-    fate: str = "written"  # Or why it is skipped.
+    outcome: str = "written"  # For a skipped document, it is the reason: "short" or "duplicate".
 
 
 def parent_of(split: str) -> str:
@@ -80,13 +84,13 @@ def _hash(document: Document, size: int) -> bytes:
 
 
 def side_of(document: Document, val_fraction: float) -> str:
-    """Decided by the text alone, so that the copies of a document stay on one side."""
+    """Returns "train" or "val". It depends on the text alone, so that the copies of a document stay on one side."""
     return "val" if int.from_bytes(_hash(document, 8), "big") / 2**64 < val_fraction else "train"
 
 
-def _in_bounds(wholes: Iterable[Document], tally: Counter[str]) -> Iterator[Document]:
-    """Yields no empty document, and none longer than `LONGEST_DOCUMENT`."""
-    for whole in wholes:
+def _cut_to_size(documents: Iterable[Document], tally: Counter[str]) -> Iterator[Document]:
+    """Drops empty documents, and cuts those that are longer than `LONGEST_DOCUMENT` into parts."""
+    for whole in documents:
         if not len(whole) or (isinstance(whole, str) and whole.isspace()):
             tally["empty"] += 1
             continue
@@ -103,14 +107,14 @@ def _check_holds_text(entry: Input, tally: Counter[str]) -> None:
 
 
 def documents_of(entry: Input, tally: Counter[str]) -> Iterator[Document]:
-    """Without empty ones, and none longer than `LONGEST_DOCUMENT`."""
-    yield from _in_bounds(entry.documents(), tally)
+    """Yields an input's documents, without empty ones and with overlong ones cut. It raises if there are none."""
+    yield from _cut_to_size(entry.documents(), tally)
     _check_holds_text(entry, tally)
 
 
 @contextlib.contextmanager
-def _memory_of_hashes(path: Path) -> Iterator[Callable[[bytes], bool]]:
-    """Gives a function that tells whether a hash is new. The hashes are on the disk, so memory stays flat."""
+def _hash_set_on_disk(path: Path) -> Iterator[Callable[[bytes], bool]]:
+    """Gives a function that adds a hash and returns whether it was new. Using the disk keeps memory flat."""
     path.unlink(missing_ok=True)
     try:
         with contextlib.closing(sqlite3.connect(path)) as seen:
@@ -126,7 +130,7 @@ def _memory_of_hashes(path: Path) -> Iterator[Callable[[bytes], bool]]:
 
 
 class Router:
-    """Gives each document of a reading its splits. Between two of them, it can tell its position."""
+    """Assigns each document of a reading to its splits. Its position can be saved between any two documents."""
 
     def __init__(self, reading: Reading, selection: Selection, scratch: Path) -> None:
         self._reading = reading
@@ -165,7 +169,7 @@ class Router:
         return hashes
 
     def go_to(self, position: Position, hashes: Iterable[bytes]) -> None:
-        """`hashes` is all that `take_new_hashes` returned up to that position."""
+        """Resumes at `position`. `hashes` is all that `take_new_hashes` had returned up to there."""
         (entry,) = self._reading.inputs
         self._file = position.file
         self._documents = position.documents
@@ -178,10 +182,11 @@ class Router:
     def _read(self, entry: Input) -> Iterator[Document]:
         tally = self._reading.tallies.setdefault(entry.name, Counter())
         for file in entry.files[self._file :]:
-            documents = _in_bounds(file.documents(), tally)
-            # The documents before the position are in the tally already.
+            documents = _cut_to_size(file.documents(), tally)
+            # The documents before the position are skipped. They are in the tally already, so it is put back.
             counted = tally.copy()
-            deque(itertools.islice(documents, self._documents), 0)
+            for _ in itertools.islice(documents, self._documents):
+                pass
             tally.clear()
             tally.update(counted)
             for document in documents:
@@ -193,12 +198,12 @@ class Router:
         _check_holds_text(entry, tally)
 
     @contextlib.contextmanager
-    def _memory_of_documents(self) -> Iterator[Callable[[Document], bool]]:
+    def _duplicate_filter(self) -> Iterator[Callable[[Document], bool]]:
         """Gives a function that tells whether a document is new."""
         if not self._selection.deduplicate:
             yield lambda _: True
             return
-        with _memory_of_hashes(self._scratch) as is_new_hash:
+        with _hash_set_on_disk(self._scratch) as is_new_hash:
 
             def is_new(document: Document) -> bool:
                 digest = _hash(document, HASH_BYTES)
@@ -209,18 +214,20 @@ class Router:
 
             if self._earlier_hashes is None:
                 for entry in self._reading.validation:
-                    deque(map(is_new, documents_of(entry, Counter())), 0)
+                    for document in documents_of(entry, Counter()):
+                        is_new(document)  # This marks it as seen.
             for hashes in self._earlier_hashes or ():
                 for start in range(0, len(hashes), HASH_BYTES):
                     is_new_hash(hashes[start : start + HASH_BYTES])
             yield is_new
 
     def _filtered(self) -> Generator[Item, None, None]:
+        """Yields this part's documents. Short ones and duplicates are marked as such, and have no split."""
         reading = self._reading
         share = reading.share
         if self._file == len(reading.inputs[0].files):  # An earlier try has read it all.
             return
-        with self._memory_of_documents() as is_new:
+        with self._duplicate_filter() as is_new:
             for number, entry in enumerate(reading.inputs):
                 if number:
                     self._input = number
@@ -229,14 +236,14 @@ class Router:
                     if share and int.from_bytes(_hash(document, 4), "big") % share[1] != share[0]:
                         reading.tallies[entry.name]["elsewhere"] += 1
                     elif len(document) < self._selection.min_length and not isinstance(document, Continuation):
-                        yield Item(entry.name, document, fate="short")
+                        yield Item(entry.name, document, outcome="short")
                     elif not is_new(document):
-                        yield Item(entry.name, document, fate="duplicate")
+                        yield Item(entry.name, document, outcome="duplicate")
                     else:
                         yield Item(entry.name, document, [reading.origin])
 
     def _hold_out(self, items: Iterable[Item], val_fraction: float) -> Iterator[Item]:
-        """Holds the last two documents back, so that one of them can go to a side that would be empty."""
+        """Sends each document to `train` or `val`. The last two are delayed, so that they can fill an empty side."""
         waiting = self._waiting
         for item in items:
             if not item.splits:

@@ -51,12 +51,15 @@ class Remote(Protocol):
 
 @dataclass
 class Segment:
-    digest: str  # Of the settings and of the documents that went into it.
+    """A stretch of the input whose shards are finished. It is the unit that a rerun keeps or writes again."""
+
+    digest: str  # It covers the settings and the documents that went into the segment.
     splits: dict[str, Split]
     tallies: dict[str, dict[str, int]] = field(default_factory=dict)
     shards: dict[str, list[Shard]] = field(default_factory=dict)  # By their folder's path.
 
     def files(self) -> Iterator[tuple[str, int]]:
+        """Yields the path and the size in bytes of each shard file."""
         for path, shards in self.shards.items():
             for file in map(stored_file, shards):
                 yield f"{path}/{file['basename']}", file["bytes"]
@@ -96,7 +99,7 @@ class Staging:
     def _record(self, number: int) -> Path:
         return self.folder / RECORDS / f"{number}.json"
 
-    def _is_there(self, name: str, size: int) -> bool:
+    def _has_shard(self, name: str, size: int) -> bool:
         path = self.folder / name
         return self.remote.holds(name) if self.remote else path.is_file() and path.stat().st_size == size
 
@@ -115,18 +118,19 @@ class Staging:
         """Returns where in the input a segment ends, if that is known. It can be large, so it is not kept in memory."""
         return self._read_record(number).get("bookmark")
 
-    def left_by_an_earlier_try(self) -> Segment | None:
-        """The next segment, if it is whole."""
+    def resumable_segment(self) -> Segment | None:
+        """Returns the next segment if an earlier try finished it and all its shards are still there, or else None."""
         try:
             values = self._read_record(len(self.done))
             values.pop("bookmark", None)
-            segment = Segment(**{**values, "splits": {n: Split.parse(v) for n, v in values["splits"].items()}})
-            return segment if all(itertools.starmap(self._is_there, segment.files())) else None
+            values["splits"] = {name: Split.parse(split) for name, split in values["splits"].items()}
+            segment = Segment(**values)
+            return segment if all(itertools.starmap(self._has_shard, segment.files())) else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
     def set_bookmark(self, segment: Segment, bookmark: dict[str, Any]) -> None:
-        """`segment` is the one that an earlier try left, and that is about to be kept."""
+        """Rewrites the record of a segment from an earlier try with a bookmark. Call it just before `keep`."""
         record = self._write_record(segment, bookmark)
         if self.remote:
             self.remote.upload(record, self.root)
@@ -135,14 +139,15 @@ class Staging:
         self.done.append(segment)
         self._shard_counts.update({path: len(shards) for path, shards in segment.shards.items()})
 
-    def forget_the_rest(self) -> None:
+    def drop_later_segments(self) -> None:
+        """Deletes the records of all segments after the finished ones, and any half-written segment."""
         for record in (self.folder / RECORDS).glob("*.json"):
             if not record.stem.isdigit() or int(record.stem) >= len(self.done):
                 record.unlink()
         shutil.rmtree(self.work, ignore_errors=True)
 
     def delete_stray_shards(self) -> None:
-        """Deletes what a try with other settings left."""
+        """Deletes the files that belong to no finished segment, such as those of a try with other settings."""
         wanted = {name for segment in self.done for name, _ in segment.files()}
         for path in [*self.folder.glob("[!.]*/**/*.*")]:
             if path.is_file() and path.relative_to(self.folder).as_posix() not in wanted:
@@ -159,7 +164,8 @@ class Staging:
         paths = [view.path for split in segment.splits.values() for view in split.views]
         paths += [path for path in map(boundaries_path, segment.splits) if (origin / path).exists()]
         for path in paths:
-            shards = segment.shards[path] = json.loads((origin / path / "index.json").read_bytes())["shards"]
+            shards = json.loads((origin / path / "index.json").read_bytes())["shards"]
+            segment.shards[path] = shards
             folder = self.folder / path
             folder.mkdir(parents=True, exist_ok=True)
             for number, shard in enumerate(shards, self._shard_counts[path]):
@@ -176,15 +182,19 @@ class Staging:
             self.remote.take(self.folder)
 
     def totals(self) -> dict[str, Split]:
+        """Returns each split with its counts summed over the finished segments."""
         splits: dict[str, Split] = {}
-        for name, part in (pair for segment in self.done for pair in segment.splits.items()):
-            split = splits.setdefault(name, Split(0, None if part.tokens is None else 0, []))
-            split.documents += part.documents
-            split.tokens = None if split.tokens is None else split.tokens + (part.tokens or 0)
-            for view in part.views:
-                if not any(known.path == view.path for known in split.views):
-                    split.views.append(View(view.path, view.max_seq_len, 0))
-                next(known for known in split.views if known.path == view.path).sequences += view.sequences
+        for segment in self.done:
+            for name, part in segment.splits.items():
+                split = splits.setdefault(name, Split(0, None if part.tokens is None else 0, []))
+                split.documents += part.documents
+                if split.tokens is not None:
+                    split.tokens += part.tokens or 0
+                for view in part.views:
+                    if known := next((known for known in split.views if known.path == view.path), None):
+                        known.sequences += view.sequences
+                    else:
+                        split.views.append(View(view.path, view.max_seq_len, view.sequences))
         return splits
 
     def write_indexes(self) -> None:
@@ -203,6 +213,7 @@ class Staging:
         if tokenizer_files:
             folder = self.root / TOKENIZER_FOLDER
             if not (folder / "tokenizer.json").exists():
+                # tokenizer.json is written last, since its presence marks the folder as complete.
                 for name in sorted(tokenizer_files, key=lambda name: name == "tokenizer.json"):
                     write_durably(folder / name, tokenizer_files[name])
             manifest.tokenizer_files = [name for name in sorted(tokenizer_files) if (folder / name).exists()]
@@ -211,7 +222,10 @@ class Staging:
         self.finish_publishing()
 
     def finish_publishing(self) -> Manifest | None:
-        """A staged manifest shows that only renames are left, also after a kill. None if there is none."""
+        """Moves the staged splits into place and returns their manifest, or returns None if no manifest is staged.
+
+        Only renames are left once the manifest is staged, so this also finishes the work of a killed conversion.
+        """
         staged = self.folder / FILE_NAME
         if not staged.exists():
             return None

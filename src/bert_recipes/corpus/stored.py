@@ -1,4 +1,4 @@
-"""A finished view, read back into the documents that it was made of.
+"""Reads a finished view back into the documents that it was made of.
 
 Streaming's reader opens a shard once for each sample, which is slower than tokenizing the text again.
 """
@@ -38,7 +38,7 @@ class StoredShards:
         if any("pkl" in encoding for encoding in encodings):
             raise UserError(f"The shards in {folder} hold pickles, which can run code. Convert the text again.")
 
-    def _unpacked(self, shard: Shard) -> bytes:
+    def _decompressed(self, shard: Shard) -> bytes:
         file = stored_file(shard)
         path = self.folder / file["basename"]
         try:
@@ -53,7 +53,7 @@ class StoredShards:
         """Yields the bytes of each sample from number `start` on, with the function that decodes them."""
         for shard in self.shards:
             if start < shard["samples"]:
-                data = self._unpacked(shard)
+                data = self._decompressed(shard)
                 decode = reader_from_json(str(self.folder), None, shard).decode_sample
                 # A shard opens with its number of samples, and then the offsets of their starts and of its end.
                 offsets = np.frombuffer(data, np.uint32, shard["samples"] + 1, offset=4).tolist()
@@ -66,7 +66,7 @@ class StoredView:
     def __init__(self, root: Path, view: View, tokenizer: Tokenizer) -> None:
         self.files = StoredShards(root / view.path)
         self.length = int(view.max_seq_len or 0)
-        self.room = tokenizer.room(self.length)
+        self.room = tokenizer.room(self.length)  # How many tokens fit between a sequence's special tokens.
         self.is_packed = "lengths" in self.files.columns
         self._dtype: Any = tokenizer.dtype
         self._own_tokens = slice(len(tokenizer.prefix), -len(tokenizer.suffix) or None)

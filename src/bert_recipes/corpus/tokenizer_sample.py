@@ -1,4 +1,4 @@
-"""A seeded sample of bounded size, in which every passage of every input has the same chance."""
+"""Draws the text that a tokenizer is trained on: a seeded sample in which every passage has the same chance."""
 
 import hashlib
 import heapq
@@ -11,9 +11,10 @@ from bert_recipes.errors import UserError
 from bert_recipes.readers.inputs import Source
 from bert_recipes.readers.plain import parts
 
-_PASSAGE = 2000  # Characters, so that one long document cannot be the whole sample.
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 2000
-_SAMPLES_STREAMED = 10
+_PASSAGE = 2000  # Documents are cut into passages of this many characters, so that no long one fills the sample.
+_HELD_OUT_SHARE = 0.05
+_MOST_HELD_OUT = 2000
+_SAMPLES_STREAMED = 10  # A hub data set is read only until it has given this many times the sample's size.
 
 
 def _passages(source: Source, size: int) -> Iterator[str]:
@@ -26,26 +27,33 @@ def _passages(source: Source, size: int) -> Iterator[str]:
         tally = Counter[str]()
         for document in map(str, documents_of(entry, tally)):
             yield from filter(None, map(str.strip, parts(document, _PASSAGE)))
-            if source.is_hub and (streamed := streamed + len(document)) > _SAMPLES_STREAMED * size:
-                return notice(f"The sample is drawn from the first {tally['read']:,} documents of {entry.name}.")
+            streamed += len(document)
+            if source.is_hub and streamed > _SAMPLES_STREAMED * size:
+                notice(f"The sample is drawn from the first {tally['read']:,} documents of {entry.name}.")
+                return
         say(f"{entry.name} ({entry.form()}): {tally['read']:,} documents read")
 
 
 def draw(source: Source, size: int, seed: int) -> tuple[list[str], list[str]]:
-    """Passages of up to `size` bytes in all, to train on and to hold out. Each is taken once."""
+    """Returns distinct passages to train on and passages to hold out, of up to `size` bytes in all.
+
+    Each passage is ranked by a seeded hash of its text, and those with the highest ranks are kept.
+    """
     heap: list[tuple[int, str]] = []
-    ranks, held, floor = set[int](), 0, -1
+    ranks: set[int] = set()
+    kept_bytes = 0
+    floor = -1  # The highest rank that has been dropped.
     for passage in _passages(source, size):
         data = passage.encode()
         rank = int.from_bytes(hashlib.blake2b(data, digest_size=8, key=str(seed).encode()[:64]).digest(), "big")
         if rank > floor and rank not in ranks:
             heapq.heappush(heap, (rank, passage))
             ranks.add(rank)
-            held += len(data)
-            while held > size and len(heap) > 2:
+            kept_bytes += len(data)
+            while kept_bytes > size and len(heap) > 2:
                 floor, dropped = heapq.heappop(heap)
                 ranks.remove(floor)
-                held -= len(dropped.encode())
+                kept_bytes -= len(dropped.encode())
     passages = [passage for _, passage in sorted(heap)]
     count = min(max(round(_HELD_OUT_SHARE * len(passages)), 1), _MOST_HELD_OUT)
     return passages[count:], passages[:count]

@@ -1,4 +1,4 @@
-"""Documents to tokens on all cores, in their order."""
+"""Tokenizes documents on all cores, and keeps their order."""
 
 import contextlib
 import os
@@ -16,40 +16,44 @@ from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _CHARACTERS_PER_BATCH = 1 << 18
 
-Tokenized = tuple[Item, Any, int, int]  # What is to be written of it, its own tokens, and the unknown ones among them.
+# The item, what to write for it, its number of tokens without special ones, and how many of those are unknown.
+Tokenized = tuple[Item, Any, int, int]
 
 
 def all_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def runs_of(
+def chunks_of(
     items: Iterable[Item], characters: int, must_end: Callable[[], bool] = lambda: False
 ) -> Iterator[Iterator[Item]]:
-    """Consecutive runs of about that size. Each must be read to its end before the next."""
+    """Splits the items into chunks of about `characters`. Each chunk must be read to its end before the next."""
     rest = iter(items)
 
-    def run(item: Item | None) -> Iterator[Item]:
+    def chunk(item: Item | None) -> Iterator[Item]:
         size = 0
         while item:
             yield item
             size += len(item.document)
             item = next(rest, None) if size < characters and not must_end() else None
 
-    return map(run, rest)
+    return map(chunk, rest)
 
 
-def _checked(item: Item, sequence: Framed, tokenizer: Tokenizer) -> Ids:
-    """Its own tokens. The shards do not name their vocabulary, so this is all that can be compared."""
+def _checked_tokens(item: Item, sequence: Framed, tokenizer: Tokenizer) -> Ids:
+    """Returns an HDF5 sequence's tokens without the special ones, and raises if it shows another tokenizer's ids.
+
+    The shards do not name their vocabulary, so the range of ids and the special ids are all that can be compared.
+    """
     ids = sequence.ids
     if not 0 <= ids.min() <= ids.max() < tokenizer.size or [ids[0]] != tokenizer.prefix[:1]:
-        sign = f"a sequence starts with id {ids[0]} and goes up to {ids.max():,}"
+        evidence = f"a sequence starts with id {ids[0]} and goes up to {ids.max():,}"
     elif sequence.masked_with not in (None, tokenizer.mask_id):
-        sign = f"its mask token has id {sequence.masked_with}, not {tokenizer.mask_id}"
+        evidence = f"its mask token has id {sequence.masked_with}, not {tokenizer.mask_id}"
     else:
         return ids[1:][ids[1:] != tokenizer.suffix[-1]]
     raise UserError(
-        f"{item.input} was not made with the tokenizer {tokenizer.name}: {sign}. "
+        f"{item.input} was not made with the tokenizer {tokenizer.name}: {evidence}. "
         "Pass its own as --tokenizer. `bert-recipes tokenizer --import_file vocab.txt` makes one of a vocabulary."
     )
 
@@ -57,7 +61,7 @@ def _checked(item: Item, sequence: Framed, tokenizer: Tokenizer) -> Ids:
 def _tokenize(batch: list[Item], tokenizer: Tokenizer) -> list[Tokenized]:
     documents: list[Any] = [item.document for item in batch]
     if isinstance(documents[0], Framed):
-        tokens = [_checked(item, sequence, tokenizer) for item, sequence in zip(batch, documents, strict=True)]
+        tokens = [_checked_tokens(item, sequence, tokenizer) for item, sequence in zip(batch, documents, strict=True)]
     else:
         tokens = documents = tokenizer.encode(documents)
     return [
@@ -90,7 +94,7 @@ def tokenized(items: Iterable[Item], tokenizer: Tokenizer | None, workers: int) 
         return
     pending: deque[Future[list[Tokenized]]] = deque()
     with _library_threads_off(), ThreadPoolExecutor(workers) as pool:
-        for batch in runs_of(items, _CHARACTERS_PER_BATCH):
+        for batch in chunks_of(items, _CHARACTERS_PER_BATCH):
             pending.append(pool.submit(_tokenize, list(batch), tokenizer))
             if len(pending) > 4 * workers:
                 yield from pending.popleft().result()

@@ -1,4 +1,4 @@
-"""A conversion into an object store. Shards leave the disk a segment at a time, so a small one is enough."""
+"""Converts into an object store. Shards leave the disk a segment at a time, so a small disk is enough."""
 
 import tempfile
 from pathlib import Path
@@ -15,8 +15,12 @@ _RECORDS = f"{STAGING}/{RECORDS}/"
 
 
 class _Uploader:
+    """The `Remote` of a conversion whose local working copy is at `root`."""
+
     def __init__(self, store: Store, lease: Lease, root: Path) -> None:
-        self._store, self._lease, self._root = store, lease, root
+        self._store = store
+        self._lease = lease
+        self._root = root
         self.names = {name for name in store.names() if not name.endswith("/") and ".." not in name.split("/")}
 
     def name_of(self, path: Path) -> str:
@@ -32,13 +36,16 @@ class _Uploader:
         self.names.add(name)
 
     def delete_records(self, keep: int = 0) -> None:
-        for name in [name for name in self.names if name.startswith(_RECORDS) and self._store.can_delete]:
+        """Deletes the segment records in the store, except the first `keep`."""
+        if not self._store.can_delete:
+            return
+        for name in [name for name in self.names if name.startswith(_RECORDS)]:
             if Path(name).stem not in map(str, range(keep)):
                 self._store.delete(name)
                 self.names.remove(name)
 
     def take(self, staging: Path) -> None:
-        """A record of a segment is in the store only while that segment's shards are."""
+        """Moves the staged shards into the store. The record goes last, so it never lists a shard that is missing."""
         newest = len([*(staging / RECORDS).glob("*.json")]) - 1
         self.delete_records(keep=newest)
         for shard in sorted(staging.glob("[!.]*/**/shard.*")):
@@ -64,15 +71,17 @@ def convert_into_store(conversion: Conversion, location: str) -> Manifest:
             is_index = name.endswith("/index.json") and not uploader.holds(_RECORDS + "0.json")
             if is_index or name.startswith((FILE_NAME, revisions.FILE_NAME, f"{TOKENIZER_FOLDER}/", _RECORDS)):
                 store.download(name, root / name.lstrip("/"))
-        if (root / FILE_NAME).exists():  # Beside records, an index that it does not list is a killed upload's.
+        # Only the manifest's splits count as present. Next to segment records, any other is from a killed upload.
+        if (root / FILE_NAME).exists():
             for split in Manifest.parse((root / FILE_NAME).read_bytes(), f"{location}/{FILE_NAME}").splits:
                 if any(name.startswith(f"{split}/") for name in uploader.names):
                     (root / split).mkdir(exist_ok=True)
         present = set(root.rglob("*"))
         store.patience = _PATIENCE_SECONDS
         manifest = convert(conversion, root, uploader)
-        rest = {path for path in root.rglob("[!.]*") if path.is_file()} - present - {root / FILE_NAME}
-        for file in [*sorted(rest, key=lambda path: path.name == "index.json"), root / FILE_NAME]:
+        new_files = {path for path in root.rglob("[!.]*") if path.is_file()} - present - {root / FILE_NAME}
+        # The indexes go after the other files and the manifest goes last, so each is there only once all it lists is.
+        for file in [*sorted(new_files, key=lambda path: path.name == "index.json"), root / FILE_NAME]:
             uploader.upload(file, root)
         uploader.delete_records()
     return manifest

@@ -1,4 +1,4 @@
-"""Documents to MDS samples: as text, as a view per length, packed or not, or concatenated."""
+"""Writes documents as MDS samples: as text, as one view for each length (packed or not), or concatenated."""
 
 import json
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class ShardFormat:
 
 
 def _remove_dates(folder: Path) -> None:
-    """gzip stamps the time into its header, and a rerun must give the same bytes."""
+    """Zeroes the time stamp in each shard's gzip header, so that a rerun gives the same bytes."""
     index = json.loads((folder / "index.json").read_bytes())
     for file in (shard["zip_data"] for shard in index["shards"]):
         data = bytearray((folder / file["basename"]).read_bytes())
@@ -54,7 +54,7 @@ def _remove_dates(folder: Path) -> None:
 
 
 def _with_cached_headers(encode: Callable[[dict[str, Ids]], bytes]) -> Callable[[dict[str, Ids]], bytes]:
-    """Streaming works out a sample's header anew each time, which is most of the cost of writing it."""
+    """Wraps Streaming's encoder to reuse sample headers, since computing them is most of the cost of writing."""
     headers: dict[int, bytes] = {}
 
     def faster(sample: dict[str, Ids]) -> bytes:
@@ -96,12 +96,14 @@ class _Text:
 
 
 class _Windows:
-    """Cuts each document into consecutive framed sequences, so that none of its tokens is left out."""
+    """Cuts each document into consecutive sequences, each with special tokens around it. No token is left out."""
 
     more_columns: ClassVar[dict[str, str]] = {}
 
     def __init__(self, root: Path, split: str, tokenizer: Tokenizer, length: int, compression: str | None) -> None:
-        self._tokenizer, self._length, self._room = tokenizer, length, tokenizer.room(length)
+        self._tokenizer = tokenizer
+        self._length = length
+        self._room = tokenizer.room(length)
         columns = {"input_ids": f"ndarray:{tokenizer.dtype.name}", **self.more_columns}
         self._shards = _Shards(root, View(f"{split}/{length}", length, 0), columns, compression)
 
@@ -117,12 +119,12 @@ class _Windows:
 
 
 class _Packed(_Windows):
-    """Several framed sequences to a sample, by best fit. The loader parts them again, so they never meet."""
+    """Packs several sequences into each sample. The loader separates them again, so none attends to another."""
 
     more_columns: ClassVar = {"lengths": "ndarray:uint32"}
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, root: Path, split: str, tokenizer: Tokenizer, length: int, compression: str | None) -> None:
+        super().__init__(root, split, tokenizer, length, compression)
         self._packs = BestFit(self._length, self._write_pack)
 
     def _write_pack(self, sequences: list[Ids]) -> None:
@@ -137,7 +139,7 @@ class _Packed(_Windows):
 
 
 class _Imported(_Windows):
-    """Sequences that were framed elsewhere, with their segment ids."""
+    """Writes sequences from HDF5 shards, which have their special tokens and segment ids already."""
 
     more_columns: ClassVar = {"token_type_ids": "ndarray:uint8"}
 
@@ -149,7 +151,9 @@ class _Concatenated:
     def __init__(
         self, root: Path, split: str, tokenizer: Tokenizer, how: Concatenation, compression: str | None
     ) -> None:
-        self._tokenizer, self._how, self._room = tokenizer, how, tokenizer.room(how.length)
+        self._tokenizer = tokenizer
+        self._how = how
+        self._room = tokenizer.room(how.length)
         self._shards = _Shards(root, View(split, how.length, 0), {"tokens": "bytes"}, compression)
         self._buffer: Ids = np.empty(0, np.int64)
         self._discarded = 0
@@ -176,15 +180,19 @@ class _Concatenated:
 
 
 def view_writer(root: Path, split: str, tokenizer: Tokenizer, length: int, shards: ShardFormat) -> _Windows:
-    return (_Packed if shards.pack else _Windows)(root, split, tokenizer, length, shards.compression)
+    writer_class = _Packed if shards.pack else _Windows
+    return writer_class(root, split, tokenizer, length, shards.compression)
 
 
 class SplitWriter:
-    """Writes every view of one split. With `imported_length` there is one, of sequences that come framed."""
+    """Writes every view of one split. Sequences from HDF5 shards have a single view, of `imported_length`."""
 
     def __init__(self, root: Path, split: str, shards: ShardFormat, imported_length: int | None = None) -> None:
-        tokenizer, compression = shards.tokenizer, shards.compression
-        self._documents, self._tokens, self._has_tokens = 0, 0, bool(tokenizer)
+        tokenizer = shards.tokenizer
+        compression = shards.compression
+        self._documents = 0
+        self._tokens = 0
+        self._has_tokens = bool(tokenizer)
         self._views: list[Any]
         self._boundaries: BoundaryWriter | None = None
         if tokenizer is None:

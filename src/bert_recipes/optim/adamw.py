@@ -1,4 +1,4 @@
-"""Composer's `DecoupledAdamW` update, on PyTorch's fused kernel."""
+"""Computes the update of Composer's `DecoupledAdamW` with PyTorch's fused kernel."""
 
 from collections.abc import Iterable
 
@@ -21,19 +21,19 @@ class FusedDecoupledAdamW(torch.optim.AdamW):
         decay_vectors: bool = True,
     ) -> None:
         groups = decay_groups(params, weight_decay / lr, decay_vectors)
-        is_lazy = groups[0]["params"][0].device.type == "xla"  # It does its own fusing.
-        super().__init__(groups, lr, betas, eps, fused=not is_lazy)
+        is_xla = groups[0]["params"][0].device.type == "xla"  # XLA does its own fusing.
+        super().__init__(groups, lr, betas, eps, fused=not is_xla)
 
     def moment_names(self, parameter: Tensor) -> tuple[str, ...]:
-        """What a checkpoint must hold for `parameter`."""
+        """Returns the keys of the optimizer state that a checkpoint must hold for `parameter`."""
         return "step", "exp_avg", "exp_avg_sq"
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Called by Composer's `optimizer_monitor`."""
+        """Adds the norms of the first moment, the parameter and its update, for Composer's `optimizer_monitor`."""
         group = next(group for group in self.param_groups if any(member is param for member in group["params"]))
         state = self.state[param]
-        first, second = (1 - beta ** state["step"] for beta in group["betas"])
-        direction = state["exp_avg"] / first / ((state["exp_avg_sq"] / second).sqrt() + group["eps"])
+        correction1, correction2 = (1 - beta ** state["step"] for beta in group["betas"])  # Adam's bias corrections
+        direction = state["exp_avg"] / correction1 / ((state["exp_avg_sq"] / correction2).sqrt() + group["eps"])
         update = group["lr"] * (direction + group["weight_decay"] * param.detach())
         for kind, tensor in (("moment", state["exp_avg"]), ("param", param.detach()), ("update", update)):
             metrics[f"l2_norm/{kind}/{name}"] = torch.linalg.vector_norm(tensor)

@@ -1,4 +1,4 @@
-"""LAMB as in NVIDIA's BERT, which is what timm's implements.
+"""Provides LAMB as NVIDIA's BERT uses it, which is the variant that timm implements.
 
 The whole gradient is first scaled down to a norm of 1. Moments are bias-corrected. The trust ratio is not clamped,
 and parameters without weight decay are exempt from it.
@@ -24,7 +24,7 @@ class Lamb(TimmLamb):
         return "step", "exp_avg", "exp_avg_sq"
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Called by Composer's `optimizer_monitor`."""
+        """Adds the norms of the first moment and the parameter, for Composer's `optimizer_monitor`."""
         norms = {"moment": self.state[param]["exp_avg"].norm(), "param": param.detach().norm()}
         return metrics | {f"l2_norm/{kind}/{name}": norm for kind, norm in norms.items()}
 
@@ -33,6 +33,7 @@ class Lamb(TimmLamb):
             loss = closure() if closure else None
         if stepping := [p for group in self.param_groups for p in group["params"] if p.grad is not None]:
             done = max(float(self.state[parameter].get("step", 0)) for parameter in stepping)
+            # timm reads the step count from the group, so it is put there for the length of the call.
             for group in self.param_groups:
                 group["step"] = torch.tensor(done)
             super().step()

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) on the blocks' matrices, and AdamW on everything else.
+"""Applies Muon (Jordan et al., 2024) to the blocks' matrices, and AdamW to everything else.
 
 Every rank computes the same update from the same averaged gradient, so nothing is sharded or exchanged.
 """
@@ -14,18 +14,18 @@ from bert_recipes.optim.adamw import FusedDecoupledAdamW
 
 MOMENTUM = 0.95
 _NEWTON_SCHULZ_STEPS = 5
-_QUINTIC = (3.4445, -4.7750, 2.0315)
-_ADAMW_RMS = 0.2  # About the size of an AdamW update. Scaled to it, Muon shares AdamW's learning rate.
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # These are the coefficients of the Newton-Schulz polynomial.
+_ADAMW_RMS = 0.2  # Updates are scaled to this typical size of AdamW's, so that both can share one learning rate.
 # These weights are several matrices stacked, and each is orthogonalised by itself.
 _STACKED = {"Wqkv.weight": 3, "gated_layers.weight": 2, "mlp.Wi.weight": 2}
-# Matrices of one shape are orthogonalised together, up to this many elements. A GPU wants few calls.
-# A CPU wants what fits in its cache.
+# Matrices of one shape are orthogonalised together, up to this many elements. A GPU is fastest with few calls, and a
+# CPU with stacks that fit in its cache.
 _ELEMENTS_PER_STACK = {"cuda": 1 << 27}
 _ELEMENTS_PER_STACK_ELSEWHERE = 1 << 20
 
 
 def orthogonalise(matrices: Tensor, in_bf16: bool = False) -> Tensor:
-    """(count, rows, columns), with every singular value moved close to 1."""
+    """Returns `matrices`, of shape (count, rows, columns), with every singular value moved close to 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-12)
@@ -39,13 +39,18 @@ def orthogonalise(matrices: Tensor, in_bf16: bool = False) -> Tensor:
 
 
 def _wide(tensor: Tensor, count: int) -> Tensor:
-    """A view of a weight as (count, rows, columns), with no more rows than columns."""
+    """Returns a view of a weight as (count, rows, columns), transposed if it has more rows than columns."""
     matrices = tensor.unflatten(0, (count, -1))
     return matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
 
 
+def _is_block_matrix(name: str, parameter: Tensor) -> bool:
+    is_in_numbered_block = re.search(r"\.\d+\.", name) is not None
+    return parameter.ndim == 2 and is_in_numbered_block and "embedding" not in name
+
+
 class Muon(torch.optim.Optimizer):
-    """`weight_decay` means what it does for `FusedDecoupledAdamW`. `betas` and `eps` are for the AdamW part.
+    """`weight_decay` has the same meaning as in `FusedDecoupledAdamW`. `betas` and `eps` apply to the AdamW part.
 
     A GPU that has bf16 orthogonalises in it. With `in_bf16`, any device does.
     """
@@ -61,10 +66,11 @@ class Muon(torch.optim.Optimizer):
         in_bf16: bool = False,
     ) -> None:
         self._in_bf16 = in_bf16
+        # This maps each weight that Muon updates to the number of matrices that are stacked in it.
         self._stacked: dict[Tensor, int] = {
             parameter: next((count for end, count in _STACKED.items() if name.endswith(end)), 1)
             for name, parameter in model.named_parameters()
-            if parameter.ndim == 2 and re.search(r"\.\d+\.", name) and "embedding" not in name
+            if _is_block_matrix(name, parameter)
         }
         others = [parameter for parameter in model.parameters() if parameter not in self._stacked]
         self._adamw = FusedDecoupledAdamW(others, lr, betas, eps, weight_decay, decay_vectors)
@@ -77,14 +83,14 @@ class Muon(torch.optim.Optimizer):
         return ("momentum",) if parameter in self._stacked else self._adamw.moment_names(parameter)
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Called by Composer's `optimizer_monitor`."""
+        """Adds the norms of the momentum and the parameter, for Composer's `optimizer_monitor`."""
         if param not in self._stacked:
             return self._adamw.report_per_parameter_metrics(param, name, metrics)
         norms = {"moment": self.state[param]["momentum"].norm(), "param": param.detach().norm()}
         return metrics | {f"l2_norm/{kind}/{name}": norm for kind, norm in norms.items()}
 
     def _stacks(self) -> Iterator[list[Tensor]]:
-        """The weights that have a gradient, in groups whose matrices have one shape."""
+        """Yields the weights that have a gradient, in groups whose matrices have one shape."""
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for weight, count in self._stacked.items():
             if weight.grad is not None:
@@ -111,7 +117,8 @@ class Muon(torch.optim.Optimizer):
             _wide(weight, count).add_(update, alpha=-lr * scale)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
-        loss, group = self._adamw.step(closure), self.param_groups[-1]
+        loss = self._adamw.step(closure)
+        group = self.param_groups[-1]  # The last group holds Muon's matrices.
         for weights in self._stacks():
             self._update(weights, group["lr"], group["weight_decay"])
         return loss

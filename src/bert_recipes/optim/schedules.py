@@ -1,4 +1,4 @@
-"""The learning rate after warm-up, as a share of its peak."""
+"""Computes how the learning rate decays after warm-up."""
 
 import math
 
@@ -6,7 +6,7 @@ from bert_recipes.config.schema import Scheduler
 
 
 def decay_factor(scheduler: Scheduler, done: float) -> float:
-    """`done` goes from 0 where the decay begins to 1 at the end of the run."""
+    """Returns the learning rate as a share of its peak. `done` goes from 0 at the decay's start to 1 at its end."""
     match scheduler.name:
         case "constant_with_warmup":
             return 1.0

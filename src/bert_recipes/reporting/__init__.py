@@ -1,1 +1,1 @@
-"""What runs did, as a page. No torch."""
+"""Turns the logs of runs into an HTML page or a picture. It does not import torch."""

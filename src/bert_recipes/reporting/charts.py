@@ -1,4 +1,4 @@
-"""The charts. Each draws on axes that it is given, so the page and the picture show the same."""
+"""Draws the charts. Each one draws on the axes that it is given, so the page and the picture share the code."""
 
 import io
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
@@ -15,9 +16,10 @@ from numpy.typing import NDArray
 
 from bert_recipes.reporting.runs import Run, series
 
-Chart = Callable[[Any], None]
+Chart = Callable[[Axes], None]
 KEY = "Lines are training and dots are validation. A dashed line is a new phase, and a dotted one a restart."
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933")
+# Each part of a step's time has a label and a colour.
 _PARTS = {
     "compute": ("compute", "#7f9fbf"),
     "optimizer": ("optimizer", "#3d5a80"),
@@ -36,12 +38,13 @@ def colour(index: int) -> str:
 
 
 def _thinned(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The means of equal runs. One value that is not finite leaves a gap."""
+    """Returns the means of at most `_MOST_POINTS` equal stretches. A value that is not finite leaves a gap."""
     parts = np.array_split(values, min(len(values), _MOST_POINTS) or 1)
     return np.array([part.mean() for part in parts if len(part)])
 
 
-def _finish(axes: Any, title: str, x: str, runs: Sequence[tuple[int, Run]]) -> None:
+def _finish(axes: Axes, title: str, x: str, runs: Sequence[tuple[int, Run]]) -> None:
+    """Marks the phases and restarts, and labels the axes."""
     for index, run in runs:
         for lines, style in ((run.phases, "--"), (run.restarts, ":")):
             for line in lines:
@@ -54,7 +57,8 @@ def _finish(axes: Any, title: str, x: str, runs: Sequence[tuple[int, Run]]) -> N
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
 
 
-def _curves(runs: Sequence[Run], title: str, x: str, trained: str | None, evaluated: str | None, axes: Any) -> None:
+def _curves(runs: Sequence[Run], title: str, x: str, trained: str | None, evaluated: str | None, axes: Axes) -> None:
+    """Plots the key `trained` of the training steps and the key `evaluated` of the evaluations, against the key `x`."""
     for index, run in enumerate(runs):
         if trained:
             points = (_thinned(series(run.steps, key)) for key in (x, trained))
@@ -67,7 +71,7 @@ def _curves(runs: Sequence[Run], title: str, x: str, trained: str | None, evalua
     _finish(axes, title, x, list(enumerate(runs)))
 
 
-def _split(index: int, run: Run, axes: Any) -> None:
+def _step_time_breakdown(index: int, run: Run, axes: Axes) -> None:
     lines = [line for line in run.steps if "compute_seconds" in line]
     layers = [_thinned(np.nan_to_num(series(lines, f"{part}_seconds"))) for part in _PARTS]
     labels, colours = zip(*_PARTS.values(), strict=True)
@@ -90,7 +94,7 @@ def charts(runs: Sequence[Run]) -> list[Chart]:
     ):
         drawn.append(partial(_curves, runs, title, "steps", key, None))
     timed = [(index, run) for index, run in enumerate(runs) if run.steps and "compute_seconds" in run.steps[-1]]
-    return drawn + [partial(_split, index, run) for index, run in timed]
+    return drawn + [partial(_step_time_breakdown, index, run) for index, run in timed]
 
 
 def _saved(figure: Figure, **options: Any) -> bytes:
@@ -101,7 +105,7 @@ def _saved(figure: Figure, **options: Any) -> bytes:
 
 
 def as_svg(chart: Chart) -> str:
-    """It holds no text of the user's."""
+    """Returns the chart as an `<svg>` element. It holds no text from the user, so it needs no escaping."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((4.4, 2.9), layout="constrained")
         chart(figure.subplots())

@@ -1,4 +1,4 @@
-"""One HTML page with no script and nothing to fetch. All that comes from a run is escaped in `_table`."""
+"""Builds one HTML page with no script and nothing to fetch. All text that comes from a run is escaped in `_table`."""
 
 import html
 import math
@@ -37,8 +37,23 @@ def _shown(value: float, form: str) -> str:
     return format(value, form) if math.isfinite(value) else "-"
 
 
+def _state(run: Run) -> str:
+    if run.failure:
+        errors = [line for line in run.failure.splitlines() if line.startswith("error: ")]
+        return f"failed, {errors[-1] if errors else run.failure}"
+    if not run.steps:
+        return "no step yet"
+    seconds_left = number(run.steps[-1], "seconds_left")
+    if seconds_left == 0:
+        return "at its last step"
+    if seconds_left > 0:
+        return f"running or stopped, {seconds_left / 3600:.2f} hours left"
+    return "-"
+
+
 def _summary(run: Run) -> dict[str, str]:
-    last, evaluation = (lines[-1] if lines else {} for lines in (run.steps, run.evaluations))
+    last = run.steps[-1] if run.steps else {}
+    evaluation = run.evaluations[-1] if run.evaluations else {}
 
     def median(key: str) -> float:
         return statistics.median([value for value in series(run.steps, key) if math.isfinite(value)] or [math.nan])
@@ -48,13 +63,8 @@ def _summary(run: Run) -> dict[str, str]:
         for line in run.steps
         if "late_cause" in line
     )
-    left = number(last, "seconds_left")
-    state = (
-        "no step yet" if not last else "at its last step" if left == 0 else "running or stopped" if left > 0 else "-"
-    )
-    cause = next((line for line in reversed(run.failure.splitlines()) if line.startswith("error: ")), run.failure)
     return {
-        "State": f"failed, {cause}" if run.failure else state + (f", {left / 3600:.2f} hours left" if left > 0 else ""),
+        "State": _state(run),
         "Steps": _shown(number(last, "steps"), ",.0f"),
         "Real tokens": _shown(number(last, "tokens_seen"), ",.0f"),
         "Hours": _shown(number(last, "hours"), ".3g"),
@@ -69,11 +79,12 @@ def _summary(run: Run) -> dict[str, str]:
 
 
 def _recipes(runs: Sequence[Run]) -> str:
+    """Returns a table of the keys in which the recipes differ, and a collapsed one of the keys that they share."""
     recipes = {name: recipe for run in runs for name, recipe in run.recipes.items() if recipe}
-    rows = [
-        [key, *("-" if recipe.get(key) is None else recipe[key] for recipe in recipes.values())]
-        for key in dict.fromkeys(key for recipe in recipes.values() for key in recipe)
-    ]
+    rows = []
+    for key in dict.fromkeys(key for recipe in recipes.values() for key in recipe):
+        values = [recipe.get(key) for recipe in recipes.values()]
+        rows.append([key, *("-" if value is None else value for value in values)])
     different = [row for row in rows if any(cell != row[1] for cell in row[1:])]
     shared = [row[:2] for row in rows if row not in different and row[1] != "-"]
     text = f"<h2>Differences between the recipes</h2>{_table(['Key', *recipes], different)}" if different else ""

@@ -1,4 +1,4 @@
-"""A run's folder, with its later phases, as series to draw. It may be live, killed, or from an older release."""
+"""Reads a run's folder and its later phases as series to draw. The run may be live, killed, or of an older release."""
 
 import math
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ _PAUSES = ("checkpoint_seconds", "evaluation_seconds")
 
 @dataclass
 class Run:
-    """Each line has `steps`, `tokens_seen` and `hours`, which count on through the phases."""
+    """The log of a run. Each line has `steps`, `tokens_seen` and `hours`, which are counted across all phases."""
 
     name: str
     steps: list[Line] = field(default_factory=list)
     evaluations: list[Line] = field(default_factory=list)
-    phases: list[Line] = field(default_factory=list)  # Where each one after the first begins.
+    phases: list[Line] = field(default_factory=list)  # These are the positions where the later phases begin.
     recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
     failure: str = ""
 
@@ -37,6 +37,7 @@ class Run:
 
 
 def number(line: Line, key: str) -> float:
+    """Returns the value of `key`, or NaN if it is missing or not a number."""
     value = line.get(key)
     return value if isinstance(value, int | float) else math.nan
 
@@ -65,32 +66,37 @@ def _recipe(location: str) -> dict[str, Any]:
         values = None
     if not isinstance(values, dict):
         notice(f"{location} has no readable {RECIPE}, so its recipe is left out.")
-    return flatten(values) if isinstance(values, dict) else {}
+        return {}
+    return flatten(values)
 
 
 def _add_phase(run: Run, location: str) -> None:
-    place = {key: run.steps[-1][key] if run.steps else 0 for key in ("steps", "tokens_seen", "hours")}
+    """Appends the log in `location` to `run`, and continues the counts where the previous phase ended."""
+    position = {key: run.steps[-1][key] if run.steps else 0 for key in ("steps", "tokens_seen", "hours")}
     lines = parse_log(_read(location, METRICS))
-    first = next((line["step"] - 1 for line in lines if "loss" in line), 0)
-    offset = place["steps"] - first if run.steps else 0
-    run.phases += [place] if run.steps else []
+    steps_before_log = next((line["step"] - 1 for line in lines if "loss" in line), 0)
+    step_offset = 0
+    if run.steps:
+        step_offset = position["steps"] - steps_before_log
+        run.phases.append(position)
     for line in lines:
         tokens, *seconds = np.nan_to_num([number(line, key) for key in ("tokens", "seconds", *_PAUSES)]).tolist()
-        place = {
-            "steps": line["step"] + offset,
-            "tokens_seen": place["tokens_seen"] + tokens,
-            "hours": place["hours"] + sum(seconds) / 3600,
+        position = {
+            "steps": line["step"] + step_offset,
+            "tokens_seen": position["tokens_seen"] + tokens,
+            "hours": position["hours"] + sum(seconds) / 3600,
         }
         if "loss" in line:
             speed = tokens / seconds[0] if seconds[0] else math.nan
-            run.steps.append({**line, **place, "tokens_per_second": speed})
+            run.steps.append({**line, **position, "tokens_per_second": speed})
         else:
-            run.evaluations.append({**line, **place})
-    run.recipes[location], run.failure = _recipe(location), _read(location, FAILURE_FILE).strip()
+            run.evaluations.append({**line, **position})
+    run.recipes[location] = _recipe(location)
+    run.failure = _read(location, FAILURE_FILE).strip()
 
 
 def load_runs(location: str) -> list[Run]:
-    """One run, unless several phases branch off it."""
+    """Returns the run in `location` with its later phases. Where several phases branch off, each is a further run."""
     location = location.removesuffix(f"/{METRICS}").rstrip("/") or "/"
     if "://" not in location:
         location = str(Path(location).expanduser())

@@ -1,1 +1,1 @@
-"""Object stores: reaching them, waiting out their outages, and keeping two writers apart."""
+"""Connects to object stores, waits out their outages, and keeps two writers from sharing a folder."""

@@ -1,4 +1,4 @@
-"""A container of Azure Blob Storage, through the client that Streaming installs. Composer's would need libcloud."""
+"""Accesses Azure Blob Storage through the client that Streaming installs. Composer's client would need libcloud."""
 
 import contextlib
 import os
@@ -18,13 +18,15 @@ def open_container(host: str, path: str, timeout: float) -> tuple["AzureContaine
     """
     # The client's own pauses add up to a minute, and a wrong address should be reported sooner.
     retries = ExponentialRetry(initial_backoff=1, increment_base=2, retry_total=2, random_jitter_range=1)
-    text = os.environ.get("AZURE_STORAGE_CONNECTION_STRING")
-    service = (
-        BlobServiceClient.from_connection_string(text, retry_policy=retries, read_timeout=timeout) if text else None
-    )
+    service = None
+    if connection_string := os.environ.get("AZURE_STORAGE_CONNECTION_STRING"):
+        service = BlobServiceClient.from_connection_string(
+            connection_string, retry_policy=retries, read_timeout=timeout
+        )
     account = os.environ.get("AZURE_ACCOUNT_NAME") or (service and service.account_name)
     container = host
-    if "." in host or host == account or not account:
+    host_is_account = "." in host or host == account or not account
+    if host_is_account:
         account = host.partition(".")[0]
         container, _, path = path.partition("/")
     if not container:
@@ -61,9 +63,10 @@ class AzureContainer:
             self._client.upload_blob(key, file, overwrite=True)
 
     def copy(self, key: str, new_key: str) -> None:
-        """The bytes pass through this machine, since Azure's own copy may still be running when it returns."""
+        """Copies through this machine, since Azure's server-side copy may still be running when its call returns."""
         self._client.upload_blob(new_key, self._client.download_blob(key).chunks(), overwrite=True)
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(ResourceNotFoundError):  # As on S3, so that a request can be sent again.
+        # As on S3, deleting a missing object is no error, so the request can be retried.
+        with contextlib.suppress(ResourceNotFoundError):
             self._client.delete_blob(key)

@@ -1,4 +1,4 @@
-"""From an address to the client for its bucket. Each client is imported only when an address needs it."""
+"""Opens the client for the bucket that an address names. Each client is imported only when an address needs it."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,8 @@ _TIMEOUT_SECONDS = 60.0
 
 
 class Bucket(Protocol):
+    """The operations that every store supports."""
+
     def keys(self, prefix: str) -> list[str]: ...
 
     def download(self, key: str, target: Path) -> None:
@@ -27,7 +29,7 @@ class Editable(Protocol):
 
 
 class _ComposerBucket:
-    """Any other store that Composer knows. Its interface has no way to delete."""
+    """Wraps Composer's client, for the stores that have no client here. It cannot delete objects."""
 
     def __init__(self, location: str) -> None:
         from composer.utils import maybe_create_object_store_from_uri
@@ -45,12 +47,13 @@ class _ComposerBucket:
 
 
 def _split(location: str) -> tuple[str, str, str]:
+    """Returns an address's scheme, host and path."""
     parts = urlparse(location.replace("AZURE_BLOBS://", "azure://"))  # Composer takes this spelling too.
     return parts.scheme, parts.netloc, parts.path.lstrip("/")
 
 
 def has_own_client(location: str) -> bool:
-    """Whether this package reaches the store by itself, and not through Composer or Streaming."""
+    """Returns whether this package has its own client for the store, and needs neither Composer's nor Streaming's."""
     scheme = _split(location)[0]
     return scheme in ("s3", "azure") or (scheme == "gs" and {"GCS_KEY", "GCS_SECRET"} <= os.environ.keys())
 

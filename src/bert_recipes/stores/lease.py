@@ -1,7 +1,7 @@
-"""One writer to a folder in an object store, which has no locks.
+"""Allows only one writer in a folder of an object store, which has no locks.
 
-The holder rewrites a small object every few seconds. A newcomer watches that object, and takes over if it stands
-still. No clocks are compared, and a holder that was killed needs no cleaning up after.
+The holder rewrites a small object every few seconds. A newcomer watches that object, and takes over if it stops
+changing. No clocks are compared, and nothing has to be cleaned up after a holder that was killed.
 """
 
 import contextlib
@@ -20,11 +20,17 @@ _NAME = ".lease"
 
 
 class Lease:
-    """`taken` is the message for a folder that has a live holder. `dead_owner` is one that need not be watched."""
+    """Holds the folder for the length of a `with` block.
+
+    `taken` is the error message for a folder that has a live holder. `dead_owner` names a holder that is known to have
+    died, so its lease is taken over without waiting.
+    """
 
     def __init__(self, location: str, taken: str, dead_owner: str = "") -> None:
         self.owner = uuid.uuid4().hex
-        self._store, self._taken, self._dead_owner = Store(location), taken, dead_owner
+        self._store = Store(location)
+        self._taken = taken
+        self._dead_owner = dead_owner
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
@@ -42,19 +48,23 @@ class Lease:
         return self
 
     def check(self, store: Store) -> None:
-        """For before a write: two may have started at once, or another may have taken over during an outage."""
+        """Raises if another writer holds the lease. Call it before each write.
+
+        Two writers may have started at the same moment, or another may have taken over during an outage.
+        """
         if store.read_text(_NAME).partition(" ")[0] not in (self.owner, ""):
             raise UserError(self._taken)
 
     def _write(self, text: str) -> None:
-        with contextlib.suppress(UserError):  # The writer's own next request meets the same trouble, and reports it.
+        with contextlib.suppress(UserError):  # The writer's next request will meet the same error, and report it.
             self.check(self._store)
             self._store.write_text(_NAME, text)
 
     def _renew(self) -> None:
         for count in itertools.count(1):
             if self._released.wait(RENEW_SECONDS):
-                return self._write("")
+                self._write("")  # An empty object marks the folder as free.
+                return
             self._write(f"{self.owner} {count}")
 
     def __exit__(self, *_: object) -> None:

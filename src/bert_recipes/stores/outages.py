@@ -1,4 +1,4 @@
-"""Telling a store that is away from one that says no, and waiting for the first kind."""
+"""Tells a store's outages from its refusals, and retries during an outage."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -49,7 +49,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         wrapped = getattr(error, "last_exception", None) or getattr(error, "cause", None) or error.__cause__
-        error = wrapped or (None if error.__suppress_context__ else error.__context__)
+        context = None if error.__suppress_context__ else error.__context__
+        error = wrapped or context
 
 
 def status_of(error: BaseException) -> int | None:
@@ -70,20 +71,21 @@ def _s3_code(error: BaseException) -> str | None:
 
 
 def is_outage(error: BaseException) -> bool:
-    """False for a missing object or a refusal, which waiting would not mend."""
+    """Returns whether waiting might mend the error. That is not so for a missing object or a refusal."""
     if (status := status_of(error)) is not None:
         return status >= 500 or status in (408, 429) or _s3_code(error) == "RequestTimeout"
     return any(isinstance(cause, _NO_ANSWER) for cause in _causes(error))
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the credentials are absent, have expired, or lack a permission."""
+    """Returns whether the credentials are absent, have expired, or lack a permission."""
     if status_of(error) in (401, 403) or _s3_code(error) in _BAD_TOKEN_CODES:
         return True
     return not is_outage(error) and any(isinstance(cause, _NO_CREDENTIALS) for cause in _causes(error))
 
 
 def unreachable(location: str, error: Exception) -> UserError:
+    """Returns the error to show the user for a request that failed."""
     if is_refusal(error):
         return UserError(
             f"{location} refuses access: {first_line(error)}. "
@@ -96,12 +98,13 @@ def unreachable(location: str, error: Exception) -> UserError:
 
 
 def patiently(action: Callable[[], T], location: str, seconds: float) -> T:
-    """Tries `action` again while the store is away, for up to `seconds`. Then its last error is raised."""
-    deadline, failures = time.monotonic() + seconds, 0
+    """Returns the result of `action`, which is retried during an outage. After `seconds`, the last error is raised."""
+    deadline = time.monotonic() + seconds
+    failures = 0
     while True:
         try:
             result = action()
-        except Exception as error:  # Each storage back end has its own kinds.
+        except Exception as error:  # Each storage back end has its own exception types.
             left = deadline - time.monotonic()
             if left <= 0 or not is_outage(error):
                 raise

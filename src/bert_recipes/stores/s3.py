@@ -1,4 +1,4 @@
-"""A bucket on S3, or on a server that speaks its protocol.
+"""Accesses a bucket on S3, or on a server that speaks its protocol.
 
 Composer and Streaming have clients of their own, but both report a refusal as a missing file, and Composer's listing
 comes back empty if one of its pages does. Either would make a run pass over its checkpoints.
@@ -21,12 +21,13 @@ _CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validat
 
 
 def _client(timeout: float, connection: dict[str, Any]) -> Any:
-    session, config = boto3.Session(), Config(read_timeout=timeout, retries={"mode": "adaptive"})
+    session = boto3.Session()
+    config = Config(read_timeout=timeout, retries={"mode": "adaptive"})
     client = session.client("s3", config=config, **connection)
     if client.meta.endpoint_url.rstrip("/").endswith(_AWS_HOSTS):
         return client
     # Other servers reject the checksums that boto3 adds by default, or store them as a part of the object.
-    profile = botocore.session.get_session().get_scoped_config()  # The user's own choice stands.
+    profile = botocore.session.get_session().get_scoped_config()  # The user's own settings take precedence.
     checksums = {
         name: os.environ.get(f"AWS_{name.upper()}", profile.get(name, "when_required")) for name in _CHECKSUM_SETTINGS
     }
@@ -34,10 +35,11 @@ def _client(timeout: float, connection: dict[str, Any]) -> Any:
 
 
 class S3Bucket:
-    """`connection` has the arguments of boto3's `client` that name a server and its credentials."""
+    """A `Bucket` on boto3. `connection` holds the arguments of boto3's `client` that name a server and credentials."""
 
     def __init__(self, name: str, timeout: float, use_threads: bool, **connection: Any) -> None:
-        self._name, self._client = name, _client(timeout, connection)
+        self._name = name
+        self._client = _client(timeout, connection)
         self._transfer = TransferConfig(use_threads=use_threads)
         # Streaming and Composer document these two variables.
         paid_for = map(str.strip, os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "").split(","))
@@ -45,7 +47,8 @@ class S3Bucket:
         self._writing = {"ACL": acl} if (acl := os.environ.get("S3_CANNED_ACL")) else {}
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """Returns the bytes of each object. A page may have no keys and still be followed by others."""
+        """Returns the size in bytes of each object whose key starts with `prefix`."""
+        # A page may have no keys and still be followed by others.
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._name, Prefix=prefix, **self._reading
         )
@@ -65,7 +68,10 @@ class S3Bucket:
             raise
 
     def _raise_the_reason(self, key: str) -> None:
-        """A download starts with a HEAD request, whose answer has no text. A GET request is told the reason."""
+        """Repeats a failed download as a GET request, whose error gives the reason.
+
+        A download starts with a HEAD request, and the answer to that has no body.
+        """
         try:
             self._client.get_object(Bucket=self._name, Key=key, Range="bytes=0-0", **self._reading)["Body"].close()
         except ClientError as error:

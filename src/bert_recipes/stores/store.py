@@ -1,4 +1,4 @@
-"""A folder in an object store."""
+"""Reads and writes the objects under one folder of an object store."""
 
 import contextlib
 import errno
@@ -16,35 +16,41 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def reaching(location: str) -> Iterator[None]:
+    """Turns any error in the block into a `UserError` that names `location`."""
     try:
         yield
     except UserError:
         raise
-    except Exception as error:  # Each storage back end has its own kinds.
+    except Exception as error:  # Each storage back end has its own exception types.
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise UserError(f"The disk is too full for a copy of {location}. Point TMPDIR at a larger one.") from None
         raise unreachable(location, error) from None
 
 
 class Store:
-    """Any failure is a `UserError`. `patience` starts at 0, so that a wrong address is reported at once."""
+    """A folder in an object store. Any failure is raised as a `UserError`.
+
+    `patience` is the number of seconds to retry during an outage. It starts at 0, so that a wrong address is reported
+    at once.
+    """
 
     def __init__(self, location: str) -> None:
-        self.location, self.patience = location.rstrip("/"), 0.0
-        self._bucket, self.prefix = self._ask(lambda: open_bucket(self.location + "/"))
-        # Google Cloud Storage keeps all objects, whichever kind of credentials reaches it.
+        self.location = location.rstrip("/")
+        self.patience = 0.0
+        self._bucket, self.prefix = self._request(lambda: open_bucket(self.location + "/"))
+        # Nothing is deleted on Google Cloud Storage, so that it behaves the same with either kind of credentials.
         self.can_delete = isinstance(self._bucket, Editable) and not location.startswith("gs://")
 
-    def _ask(self, action: Callable[[], T]) -> T:
+    def _request(self, action: Callable[[], T]) -> T:
         with reaching(self.location):
             return patiently(action, self.location, self.patience)
 
     def names(self) -> list[str]:
-        """Of the objects at any depth."""
-        return [key.removeprefix(self.prefix) for key in self._ask(lambda: self._bucket.keys(self.prefix))]
+        """Returns the names of the objects at any depth, relative to the folder."""
+        return [key.removeprefix(self.prefix) for key in self._request(lambda: self._bucket.keys(self.prefix))]
 
     def download(self, name: str, target: Path) -> bool:
-        """False if there is no such object. One that may not be read is an error."""
+        """Returns False if there is no such object. It raises if access to the object is denied."""
 
         def attempt() -> bool:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -54,13 +60,13 @@ class Store:
                 return False
             return True
 
-        return self._ask(attempt)
+        return self._request(attempt)
 
     def upload(self, name: str, source: Path) -> None:
-        self._ask(lambda: self._bucket.upload(self.prefix + name, source))
+        self._request(lambda: self._bucket.upload(self.prefix + name, source))
 
     def read_text(self, name: str) -> str:
-        """Empty if there is no such object."""
+        """Returns the object's text, or an empty string if there is no such object."""
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, "object")
             return copy.read_text("utf-8", "replace") if self.download(name, copy) else ""
@@ -72,9 +78,9 @@ class Store:
             self.upload(name, Path(file.name))
 
     def delete(self, name: str) -> None:
-        """Only for a store that `can_delete`, as is `rename`."""
-        self._ask(lambda: cast(Editable, self._bucket).delete(self.prefix + name))
+        """Deletes an object. Like `rename`, it may be called only if `can_delete` is true."""
+        self._request(lambda: cast(Editable, self._bucket).delete(self.prefix + name))
 
     def rename(self, name: str, new_name: str) -> None:
-        self._ask(lambda: cast(Editable, self._bucket).copy(self.prefix + name, self.prefix + new_name))
+        self._request(lambda: cast(Editable, self._bucket).copy(self.prefix + name, self.prefix + new_name))
         self.delete(name)

@@ -1,1 +1,1 @@
-"""The tokenizer, its files, its training and its import."""
+"""Loads, saves, trains and imports tokenizers."""

@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 # These classes of transformers 5 give no segment ids unless they are told to. In transformers 4 they did.
 _WITHOUT_FORMER_SEGMENTS = ("TokenizersBackend", "AlbertTokenizer")
 
 
-def load_tokenizer(name: str) -> Any:
-    """A folder that transformers 4 wrote keeps the inputs that it had there, since its model was trained on them."""
+def load_tokenizer(name: str) -> PreTrainedTokenizerFast:
+    """Loads a tokenizer. One saved by transformers 4 keeps its segment ids, since its model was trained with them."""
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if type(tokenizer).__name__ in _WITHOUT_FORMER_SEGMENTS:
         stated = get_tokenizer_config(name)
@@ -22,14 +22,17 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def class_name(tokenizer: Any) -> str:
-    """The name of the tokenizer's class that both releases know."""
+def class_name(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Returns a name for the tokenizer's class that both transformers 4 and 5 know."""
     name = type(tokenizer).__name__
     return "PreTrainedTokenizerFast" if name == "TokenizersBackend" else name
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, **settings: Any) -> None:
-    """The inputs are stated outright, since their default depends on the release. `settings` overrule all else."""
+def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, **settings: Any) -> None:
+    """Saves a tokenizer with explicit model inputs, since their default depends on the release of transformers.
+
+    `settings` override the entries of `tokenizer_config.json`.
+    """
     tokenizer.save_pretrained(folder, legacy_format=False)
     path = folder / "tokenizer_config.json"
     stated = json.loads(path.read_text("utf-8")) | {"model_input_names": tokenizer.model_input_names}

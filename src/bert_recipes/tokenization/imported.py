@@ -1,4 +1,4 @@
-"""A `vocab.txt` or a SentencePiece model to a tokenizer in which each token keeps its id."""
+"""Imports a `vocab.txt` or a SentencePiece model as a tokenizer in which each token keeps its id."""
 
 import unicodedata
 from collections import Counter
@@ -15,24 +15,29 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.tokenization.kinds import SPECIAL, Folding, finished
 
+# These are SentencePiece's codes for the types of models and the types of pieces.
 _UNIGRAM, _BPE = 1, 2
 _NORMAL, _UNKNOWN, _CONTROL = 1, 2, 3
 
 
 def _special_tokens(path: Path, vocabulary: Collection[str], kind: str) -> dict[str, str]:
-    """Under whichever of their usual names the vocabulary has them."""
-    found = {
-        role: next((name for name in (own, *(names[role] for names in SPECIAL.values())) if name in vocabulary), own)
-        for role, own in SPECIAL[kind].items()
-    }
+    """Returns the special token of each role, under whichever of its usual names the vocabulary has."""
+    found = {}
+    for role, default in SPECIAL[kind].items():
+        usual_names = [default, *(names[role] for names in SPECIAL.values())]
+        found[role] = next((name for name in usual_names if name in vocabulary), default)
     if added := [name for name in found.values() if name not in vocabulary]:
         notice(f"{path} lacks {', '.join(added)}, which follow its last token.")
     return found
 
 
 def _check_folding(path: Path, words: Sequence[str], folding: Folding) -> None:
-    """Neither file says how its text was prepared, and a wrong guess makes every capital unknown."""
-    capitals, small = (sum(any(map(test, word)) for word in words) for test in (str.isupper, str.islower))
+    """Compares the flags for case and accents with the vocabulary.
+
+    Neither kind of file says how its text was normalized, and a wrong guess makes every capital letter unknown.
+    """
+    capitals = sum(any(map(str.isupper, word)) for word in words)
+    small = sum(any(map(str.islower, word)) for word in words)
     if capitals < small / 1000 and not folding.lowercase:
         raise UserError(f"{path} is in lower case. Pass --lowercase, and --strip_accents for BERT's uncased ones.")
     if capitals > small / 20 and folding.lowercase:
@@ -48,23 +53,26 @@ def _wordpiece(path: Path, folding: Folding, encoding: str) -> PreTrainedTokeniz
         tokens.pop()
     if "[UNK]" not in tokens:
         raise UserError(f"{path} has no line [UNK], so it is no WordPiece vocabulary. Give a vocab.txt or a .model.")
-    if (repeated := Counter(tokens).most_common(1)[0])[1] > 1:
-        lines = [number for number, token in enumerate(tokens, 1) if token == repeated[0]]
-        raise UserError(f"{path} has {repeated[0]!r} on lines {lines[0]} and {lines[1]}. Make the first [unusedN].")
+    commonest, count = Counter(tokens).most_common(1)[0]
+    if count > 1:
+        lines = [number for number, token in enumerate(tokens, 1) if token == commonest]
+        raise UserError(f"{path} has {commonest!r} on lines {lines[0]} and {lines[1]}. Make the first [unusedN].")
     special = _special_tokens(path, tokens, "wordpiece")
     _check_folding(path, [token for token in tokens if token not in special.values()], folding)
     backend = Backend(models.WordPiece({token: number for number, token in enumerate(tokens)}, unk_token="[UNK]"))
-    # As BERT did it, so that the ids are those that its models and shards have.
+    # The text is normalized as BERT did it, so that the ids match those of existing models and shards.
     bert = normalizers.BertNormalizer(strip_accents=folding.strip_accents, lowercase=bool(folding.lowercase))
     backend.normalizer = normalizers.Sequence([*folding.steps(), bert]) if folding.lowercase == "turkish" else bert
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece(cleanup=False)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece(cleanup=False)
     return finished(backend, "wordpiece", special)
 
 
-def _sentencepiece_model(path: Path, proto: Any) -> Any:
+def _sentencepiece_model(path: Path, proto: Any) -> models.Model:
     from transformers.convert_slow_tokenizer import generate_merges
 
-    spec, scored = proto.trainer_spec, [(piece.piece, piece.score) for piece in proto.pieces]
+    spec = proto.trainer_spec
+    scored = [(piece.piece, piece.score) for piece in proto.pieces]
     if spec.model_type not in (_UNIGRAM, _BPE) or spec.treat_whitespace_as_suffix:
         raise UserError(f"{path} is no Unigram or BPE model with leading spaces. Train a new tokenizer instead.")
     unknown = next(number for number, piece in enumerate(proto.pieces) if piece.type == _UNKNOWN)
@@ -84,12 +92,15 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
         original.encode("a")
     except (OSError, RuntimeError) as error:
         raise UserError(f"{path} is no SentencePiece model ({first_line(error)}). Check the file.") from None
-    spec, words = proto.normalizer_spec, [piece.piece for piece in proto.pieces if piece.type == _NORMAL]
+    spec = proto.normalizer_spec
+    words = [piece.piece for piece in proto.pieces if piece.type == _NORMAL]
     if original.encode("A") != original.encode("a"):  # Some models fold the case themselves.
         _check_folding(path, words, folding)
     backend = Backend(_sentencepiece_model(path, proto))
     folds = folding.steps() if folding != Folding() else []
-    steps = [*folds, *([normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else [])]
+    steps = list(folds)
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip()]
     backend.normalizer = normalizers.Sequence(steps)
@@ -101,8 +112,10 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
     special = _special_tokens(path, {piece.piece for piece in proto.pieces}, "unigram")
     special["unk"] = original.id_to_piece(original.unk_id())
     backend.add_special_tokens([AddedToken(p.piece, normalized=False) for p in proto.pieces if p.type == _CONTROL])
-    whole = [word[1:] for word in words if word[0] == "▁" and word[1:2].isalpha()]
-    probes = [" ".join(whole[start : start + 50]) for start in range(0, len(whole), 500)]
+
+    # The result is compared with SentencePiece on a sample of the vocabulary's words, and on the user's texts.
+    whole_words = [word[1:] for word in words if word[0] == "▁" and word[1:2].isalpha()]
+    probes = [" ".join(whole_words[start : start + 50]) for start in range(0, len(whole_words), 500)]
     names = [piece.piece for piece in proto.pieces if piece.type in (_UNKNOWN, _CONTROL)]
     probes += [text for text in texts if not any(name in text for name in names)]
     fold = normalizers.Sequence(folds).normalize_str
@@ -112,7 +125,7 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
 
 
 def import_tokenizer(path: Path, folding: Folding, encoding: str, texts: Sequence[str]) -> PreTrainedTokenizerFast:
-    """`texts` are for comparing the result with SentencePiece itself."""
+    """Imports the file at `path`. For a SentencePiece model, the result is compared with the original on `texts`."""
     if not path.is_file():
         raise UserError(f"--import_file: {path} is no file. Give a vocab.txt or a SentencePiece .model.")
     is_model = path.suffix.lower() in (".model", ".spm")

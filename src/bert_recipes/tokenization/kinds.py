@@ -1,13 +1,12 @@
-"""What a tokenizer of each kind has beside its vocabulary: special tokens, templates and normalization."""
+"""Defines what each kind of tokenizer has beside its vocabulary: special tokens, templates and normalization."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tokenizers import AddedToken, Regex, normalizers, processors
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
-# By role, in the order of their ids: those of BERT, RoBERTa and ALBERT.
+# Each kind has the special tokens of BERT, RoBERTa or ALBERT. They are listed by role, in the order of their ids.
 SPECIAL = {
     "wordpiece": {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"},
     "bpe": {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"},
@@ -17,23 +16,27 @@ SPECIAL = {
 
 @dataclass(frozen=True)
 class Folding:
-    """What a tokenizer treats as the same letter."""
+    """The differences of case and accents that a tokenizer ignores."""
 
-    lowercase: str | None = None  # `default` or `turkish`
+    lowercase: str | None = None  # It is "default", "turkish", or None to keep the case.
     strip_accents: bool = False
 
-    def steps(self) -> list[Any]:
-        steps: list[Any] = [normalizers.NFC()]
-        if self.lowercase:  # Unicode would make İ an i with a second dot above it.
-            steps += [normalizers.Replace("I", "ı")] if self.lowercase == "turkish" else []
+    def steps(self) -> list[normalizers.Normalizer]:
+        steps = [normalizers.NFC()]
+        if self.lowercase == "turkish":
+            steps.append(normalizers.Replace("I", "ı"))
+        if self.lowercase:  # Unicode's lower case of İ is an i with a second dot above it.
             steps += [normalizers.Replace("İ", "i"), normalizers.Lowercase()]
-        if self.strip_accents:  # The library's own would also take the vowels out of Hindi and Thai.
+        if self.strip_accents:  # The library's `StripAccents` would also remove the vowels of Hindi and Thai.
             steps += [normalizers.NFD(), normalizers.Replace(Regex("[\u0300-\u036f]"), ""), normalizers.NFC()]
         return steps
 
 
 def finished(backend: Backend, kind: str, special: dict[str, str]) -> PreTrainedTokenizerFast:
-    """The generic class, since BERT's and ALBERT's would put their own normalization back on loading."""
+    """Adds the special tokens and the templates to `backend`, and wraps it for transformers.
+
+    It uses the generic class, since BERT's and ALBERT's classes would restore their own normalization on loading.
+    """
     backend.add_special_tokens(
         [
             AddedToken(name, lstrip=role == "mask" and kind != "wordpiece", normalized=False, special=True)
@@ -41,10 +44,16 @@ def finished(backend: Backend, kind: str, special: dict[str, str]) -> PreTrained
         ]
     )
     first, last = special["cls"], special["sep"]
-    pair = [first, "$A", last, *([last, "$B", last] if kind == "bpe" else ["$B:1", f"{last}:1"])]
+    if kind == "bpe":  # RoBERTa doubles the separator, and has no segment ids.
+        pair = [first, "$A", last, last, "$B", last]
+        inputs = ["input_ids", "attention_mask"]
+    else:
+        pair = [first, "$A", last, "$B:1", f"{last}:1"]
+        inputs = ["input_ids", "token_type_ids", "attention_mask"]
     ids = [(name, backend.token_to_id(name)) for name in (first, last)]
     backend.post_processor = processors.TemplateProcessing([first, "$A", last], pair, ids)
-    roles = {f"{role}_token": backend.get_added_tokens_decoder()[backend.token_to_id(n)] for role, n in special.items()}
-    roles |= {} if kind == "wordpiece" else {"bos_token": roles["cls_token"], "eos_token": roles["sep_token"]}
-    inputs = ["input_ids", *([] if kind == "bpe" else ["token_type_ids"]), "attention_mask"]
+    added = backend.get_added_tokens_decoder()
+    roles = {f"{role}_token": added[backend.token_to_id(name)] for role, name in special.items()}
+    if kind != "wordpiece":
+        roles |= {"bos_token": roles["cls_token"], "eos_token": roles["sep_token"]}
     return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **roles)

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer, reduced to what conversion and masking need, with an identity that can be stored."""
+"""Wraps a Hugging Face tokenizer in what conversion and masking need, and gives it a fingerprint to store."""
 
 import functools
 import hashlib
@@ -20,15 +20,19 @@ from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
 
 Ids = NDArray[np.integer[Any]]
 
-# Part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a vocabulary but
-# treat case, accents, digits, spaces or scripts differently.
+# This text is part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a
+# vocabulary but treat case, accents, digits, spaces or scripts differently.
 _PROBE = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straße ﬁn 中文字 हिन्दी ภาษาไทย Привет  a\tb\nc"
 
 _CHARACTERS_AT_ONCE = 1 << 16  # Encoding takes over 100 bytes a character, so longer texts are cut at spaces.
 
 
-def _with_special_names_as_text(backend: Any, special_ids: set[int]) -> Any:
-    """The library's own switch is not enough: a model whose vocabulary has `[MASK]` would still find it in a text."""
+def _with_special_names_as_text(backend: Backend, special_ids: set[int]) -> Backend:
+    """Returns a copy of `backend` that reads the name of a special token, such as `[MASK]`, as ordinary text.
+
+    The library's `encode_special_tokens` is not enough, since the model would still find the name in its vocabulary.
+    The copy's special tokens are therefore renamed.
+    """
     stored = json.loads(backend.to_str())
     model = stored["model"]
     names = {token["id"]: f" special {token['id']}" for token in stored["added_tokens"] if token["id"] in special_ids}
@@ -37,7 +41,7 @@ def _with_special_names_as_text(backend: Any, special_ids: set[int]) -> Any:
     elif model["type"] in ("WordPiece", "WordLevel"):
         model["unk_token"] = names.get(model["vocab"].get(model["unk_token"]), model["unk_token"])
         model["vocab"] = {names.get(number, piece): number for piece, number in model["vocab"].items()}
-    else:  # BPE makes only what its merges make.
+    else:  # BPE produces only the results of its merges, so it needs no renaming.
         names = {}
     for token in stored["added_tokens"]:
         token["content"] = names.get(token["id"], token["content"])
@@ -49,7 +53,7 @@ def _with_special_names_as_text(backend: Any, special_ids: set[int]) -> Any:
 
 class Tokenizer:
     def __init__(self, name: str, folder: Path | None = None) -> None:
-        """Loads the hub id or the folder `name`. With `folder`, it loads that, and `name` is only for messages."""
+        """Loads `name`, a hub id or a folder. If `folder` is given it is loaded instead, and `name` is for messages."""
         self.name = name
         try:
             self.pretrained = load_tokenizer(str(folder or Path(name).expanduser()))
@@ -71,14 +75,15 @@ class Tokenizer:
         self.dtype = np.dtype(np.uint16 if self.size <= 1 << 16 else np.uint32)
         added = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
         special = {*self.pretrained.all_special_ids, *(number for number, token in added.items() if token.special)}
-        # A copy, without the truncation and padding that may be saved with a tokenizer and would cut documents.
+        # The copy also drops any truncation and padding that were saved with the tokenizer, and would cut documents.
         self._backend = _with_special_names_as_text(self.pretrained.backend_tokenizer, special)
-        self.prefix, self.suffix = self._frame()
-        self._before, self._after = np.array(self.prefix, self.dtype), np.array(self.suffix, self.dtype)
+        self.prefix, self.suffix = self._find_prefix_and_suffix()
+        self._before = np.array(self.prefix, self.dtype)
+        self._after = np.array(self.suffix, self.dtype)
         self.special_ids = sorted({*special, *self.prefix, *self.suffix})
 
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that stand before and after a single text."""
+    def _find_prefix_and_suffix(self) -> tuple[list[int], list[int]]:
+        """Returns the ids of the special tokens that stand before and after a single text."""
         framed = self._backend.encode("a")
         text = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
         prefix, suffix = framed.ids[: text[0]], framed.ids[text[-1] + 1 :]
@@ -90,53 +95,52 @@ class Tokenizer:
                 f"The tokenizer '{self.name}' has no special tokens to frame a sequence with. "
                 "Give it a cls_token and a sep_token, or a post-processor."
             )
-        # So that fine-tuning and an export frame a text as pre-training does.
+        # With this post-processor, fine-tuning and exported models add the same special tokens as pre-training.
         ends = (self.pretrained.sep_token, last), (self.pretrained.cls_token, first)
         self.pretrained.backend_tokenizer.post_processor = processors.BertProcessing(*ends)
         return [first], [last]
 
     def room(self, max_seq_len: int) -> int:
-        """How many tokens of text fit in a sequence."""
+        """Returns how many tokens of text fit between a sequence's special tokens. It raises if none does."""
         room = max_seq_len - len(self.prefix) - len(self.suffix)
         if room < 1:
             raise UserError(f"A length of {max_seq_len} leaves no room beside the special tokens. Use a larger one.")
         return room
 
     def frame(self, ids: Ids) -> Ids:
+        """Returns `ids` with the special tokens before and after them."""
         return np.concatenate([self._before, ids, self._after], dtype=self.dtype, casting="unsafe")
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """The texts' own tokens. A `[MASK]` written in a text stays text."""
+        """Returns each text's ids, without special tokens around them. A `[MASK]` written in a text stays text."""
         short = iter(self._encode([text for text in texts if len(text) <= _CHARACTERS_AT_ONCE]))
-        return [
-            next(short)
-            if len(text) <= _CHARACTERS_AT_ONCE
-            else np.concatenate([self._encode([part])[0] for part in parts(text, _CHARACTERS_AT_ONCE)])
-            for text in texts
-        ]
+        return [next(short) if len(text) <= _CHARACTERS_AT_ONCE else self._encode_in_parts(text) for text in texts]
+
+    def _encode_in_parts(self, text: str) -> Ids:
+        return np.concatenate([self._encode([part])[0] for part in parts(text, _CHARACTERS_AT_ONCE)])
 
     def _encode(self, texts: list[str]) -> list[Ids]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, dtype=self.dtype) for encoding in encodings]
 
     def normalized(self, text: str) -> str:
-        """With composed letters, whichever form the tokenizer works in."""
+        """Returns the text after the tokenizer's normalization, with composed letters (NFC)."""
         normalizer = self._backend.normalizer
         return unicodedata.normalize("NFC", normalizer.normalize_str(text) if normalizer else text)
 
     def encode_marker(self, text: str) -> list[int]:
-        """Like `encode`, but the names of special tokens stand for those tokens."""
+        """Encodes like `encode`, except that the names of special tokens stand for those tokens."""
         return self.pretrained.encode(text, add_special_tokens=False)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Taken from behaviour, not from files, whose layout changes with the `tokenizers` release."""
+        """A hash of the tokenizer's behaviour. Its files would not do, as their layout varies between releases."""
         probe = self._backend.encode(_PROBE, add_special_tokens=False).ids
         identity = [sorted(self.pretrained.get_vocab().items()), self.prefix, self.suffix, self.mask_id, probe]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
     def to_files(self) -> dict[str, str]:
-        """The text of each file that is needed to load it again."""
+        """Returns the name and the text of each file that is needed to load the tokenizer again."""
         with tempfile.TemporaryDirectory() as folder:
             save_tokenizer(self.pretrained, Path(folder))
             return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.json"))}

@@ -1,4 +1,4 @@
-"""WordPiece, byte-level BPE and Unigram, trained so that no script loses its letters."""
+"""Trains WordPiece, byte-level BPE and Unigram tokenizers, in such a way that no script loses its letters."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.kinds import SPECIAL, Folding, finished
 
-_COVERAGE = 0.9995
-_LONGEST_WORD = 100  # For WordPiece. Thai has longer runs between spaces, which are cut and not made unknown.
-# GPT-2's pattern ends a word at each combining mark, which is at each vowel of Hindi.
+_COVERAGE = 0.9995  # The alphabet covers at least this share of the text.
+# WordPiece makes a longer word unknown. Thai has longer runs between spaces, so such runs are cut first.
+_LONGEST_WORD = 100
+# Unlike GPT-2's pattern, this one keeps combining marks, such as the vowels of Hindi, inside a word.
 _BPE_WORDS = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -22,7 +23,10 @@ def _too_small(size: int, least: int) -> UserError:
 
 
 def _alphabet(backend: Backend, texts: Sequence[str], size: int, entries_each: int) -> list[str]:
-    """All characters, or the common ones where all would take over half of the vocabulary."""
+    """Returns all characters of the texts, or only the common ones if all would fill over half of the vocabulary.
+
+    `entries_each` is the number of vocabulary entries that one character takes.
+    """
     counts = Counter[str]()
     for text in texts:
         counts.update(backend.normalizer.normalize_str(text))
@@ -39,19 +43,23 @@ def _alphabet(backend: Backend, texts: Sequence[str], size: int, entries_each: i
 
 
 def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
-    backend, special = Backend(models.WordPiece()), list(SPECIAL["wordpiece"].values())
+    backend = Backend(models.WordPiece())
+    special = list(SPECIAL["wordpiece"].values())
     # BERT's own cleaning would also remove the joiners that Persian and Hindi are written with.
     spaces = normalizers.Replace(Regex(r"[\s\p{Cc}]+"), " ")
     spaced_han = normalizers.BertNormalizer(False, handle_chinese_chars=True, strip_accents=False, lowercase=False)
     backend.normalizer = normalizers.Sequence([*folding.steps(), spaces, spaced_han])
     long_runs = pre_tokenizers.Split(Regex(rf"\S{{{_LONGEST_WORD - 20}}}\p{{M}}{{0,20}}"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([long_runs, pre_tokenizers.BertPreTokenizer()])
-    alphabet = _alphabet(backend, texts, size, 2)
-    normal, words = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
-    inner = [f"##{character}" for character in alphabet if len(words(normal(f"a{character}"))) == 1]
+    alphabet = _alphabet(backend, texts, size, entries_each=2)
+    normalize = backend.normalizer.normalize_str
+    split_words = backend.pre_tokenizer.pre_tokenize_str
+    # A character that can stand inside a word also needs its continuation token.
+    inner = [f"##{character}" for character in alphabet if len(split_words(normalize(f"a{character}"))) == 1]
     if (least := len(special) + len(alphabet) + len(inner)) > size:
         raise _too_small(size, least)
-    # Left to itself the trainer numbers `inner` in hash order, and so breaks its ties differently each time.
+    # The trainer would number `inner` in hash order, and so break ties differently on each run. Passing them as special
+    # tokens fixes their order. It trains a scratch copy, so that they are ordinary tokens in the result.
     options = {"special_tokens": [*special, *inner], "initial_alphabet": alphabet, "limit_alphabet": len(alphabet)}
     scratch = Backend.from_str(backend.to_str())
     scratch.train_from_iterator(texts, trainers.WordPieceTrainer(vocab_size=size, show_progress=False, **options))
@@ -61,7 +69,8 @@ def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
 
 
 def _bpe(texts: Sequence[str], size: int, folding: Folding) -> Backend:
-    backend, special = Backend(models.BPE()), list(SPECIAL["bpe"].values())
+    backend = Backend(models.BPE())
+    special = list(SPECIAL["bpe"].values())
     if (least := len(special) + 256) > size:
         raise _too_small(size, least)
     backend.normalizer = normalizers.Sequence(folding.steps())
@@ -74,17 +83,18 @@ def _bpe(texts: Sequence[str], size: int, folding: Folding) -> Backend:
 
 
 def _unigram(texts: Sequence[str], size: int, folding: Folding) -> Backend:
-    backend, special = Backend(models.Unigram()), list(SPECIAL["unigram"].values())
+    backend = Backend(models.Unigram())
+    special = list(SPECIAL["unigram"].values())
     spaces = [normalizers.Replace(Regex(r"[\s\p{Cc}]+"), " "), normalizers.Strip()]
     backend.normalizer = normalizers.Sequence([*folding.steps(), *spaces])
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
     backend.decoder = decoders.Metaspace()
-    alphabet = {*_alphabet(backend, texts, size, 1), "▁"}
+    alphabet = {*_alphabet(backend, texts, size, entries_each=1), "▁"}
     if (least := len(special) + len(alphabet) + 1) > size:
         raise _too_small(size, least)
-    # The trainer keeps every character that it meets.
-    seen = map(backend.normalizer.normalize_str, texts)
-    known = (text.translate(dict.fromkeys(map(ord, {*text} - alphabet), " ")) for text in seen)
+    # The trainer keeps every character that it meets, so those outside the alphabet are replaced with spaces.
+    normalized = map(backend.normalizer.normalize_str, texts)
+    known = (text.translate({ord(rare): " " for rare in set(text) - alphabet}) for text in normalized)
     options = {"special_tokens": special, "unk_token": SPECIAL["unigram"]["unk"]}
     backend.train_from_iterator(known, trainers.UnigramTrainer(vocab_size=size, show_progress=False, **options))
     return backend
@@ -95,7 +105,8 @@ def train_tokenizer(kind: str, texts: Sequence[str], size: int, folding: Folding
         raise UserError("There is too little text to train on and to hold some out. Give more.")
     if folding.lowercase == "default" and sum("ı" in text for text in texts) > len(texts) / 10:
         notice("This text has the letter ı, whose capital is I. For Turkish and Azeri, pass `--lowercase turkish`.")
-    backend = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram}[kind](texts, size, folding)
+    train = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram}[kind]
+    backend = train(texts, size, folding)
     if (made := backend.get_vocab_size()) < size:
         notice(f"The text gives only {made:,} tokens, not {size:,}.")
     return finished(backend, kind, SPECIAL[kind])
