@@ -1,4 +1,4 @@
-"""Fetching one file of a corpus, and saying what to do when that fails."""
+"""Downloads the files of a corpus, and tells the user what to do when that fails."""
 
 import errno
 from pathlib import Path
@@ -11,9 +11,9 @@ from bert_recipes.stores.outages import MissingOrDenied, is_outage, is_refusal, 
 
 
 class Downloader:
-    """Stands in for Streaming's downloader of the folder `root`. A file gets its name only once it is whole.
+    """Replaces Streaming's downloader for the folder `root`. A file gets its final name only once it is complete.
 
-    Streaming writes a file from Google Cloud Storage in place, where another worker would take it for corrupt.
+    Streaming writes a file from Google Cloud Storage in place, so another worker could find it half written.
     """
 
     def __init__(self, root: str) -> None:
@@ -44,8 +44,8 @@ class Downloader:
 def _through_streaming(remote: str, target: Path, timeout: float) -> None:
     try:
         CloudDownloader.direct_download(remote, str(target), timeout)
-    except Exception as error:  # Each storage back end has its own kinds.
-        if status_of(error) == 403:  # These clients cannot list, to find out whether the file exists.
+    except Exception as error:  # Each storage back end has its own exception types.
+        if status_of(error) == 403:  # These clients cannot list the folder to find out whether the file exists.
             raise MissingOrDenied(first_line(error)) from None
         raise
 
@@ -55,7 +55,7 @@ def download_file(remote: str, local: str, timeout: float) -> None:
 
 
 def remedy(error: Exception) -> str:
-    """Returns the sentence that tells the user what to do about a shard that cannot be had."""
+    """Returns the sentence that tells the user what to do about a shard that cannot be read."""
     if is_outage(error):
         return "Once the store is back, run the same command."
     if is_refusal(error):

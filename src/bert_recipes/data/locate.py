@@ -1,4 +1,4 @@
-"""From a recipe's `local`, `remote` and `split` to the folder of shards to read, checked before training starts."""
+"""Finds and checks the folder of shards that a recipe's `local`, `remote` and `split` name."""
 
 import dataclasses
 import hashlib
@@ -32,7 +32,7 @@ class Located:
     local: str
     remote: str | None
     path: str
-    view: View | None  # None for shards that no manifest describes.
+    view: View | None  # It is None for shards that no manifest describes.
     shards: list[dict[str, Any]]  # The entries of `index.json`.
 
     @property
@@ -45,7 +45,7 @@ class Located:
 
     @property
     def identity(self) -> list[Any]:
-        """What stays the same when the folder is moved or copied."""
+        """Each shard's sample count, size and hash, which stay the same when the folder is moved or copied."""
         return [(s["samples"], s["raw_data"]["bytes"], s["raw_data"]["hashes"].get("xxh64")) for s in self.shards]
 
 
@@ -54,7 +54,7 @@ def _default_cache(remote: str) -> Path:
 
 
 class DataAbsent(UserError):
-    """The corpus is not on this machine, which `plan` can do without."""
+    """The corpus is not on this machine. `plan` catches this, since it can work without the data."""
 
 
 class Corpus:
@@ -62,7 +62,9 @@ class Corpus:
 
     def __init__(self, source: schema.Source) -> None:
         self._source = source
-        remote = source.remote and (source.remote if "://" in source.remote else str(Path(source.remote).expanduser()))
+        remote = source.remote
+        if remote and "://" not in remote:
+            remote = str(Path(remote).expanduser())
         self.local = Path(source.local).expanduser() if source.local else _default_cache(str(remote))
         self.remote = None if not remote or Path(remote).resolve() == self.local.resolve() else remote
         self.name = self.remote or str(self.local)
@@ -82,25 +84,24 @@ class Corpus:
             raise UserError(f"{self.name} is only a part of a corpus. Join all parts with `bert-recipes merge`.")
 
     def _read(self, path: str) -> bytes:
-        """Always from the origin, never from the cache. A file that is not to be had is an `OSError`."""
+        """Reads a file from the origin, never from the cache. It raises `OSError` if the file is missing."""
         if "://" not in self.name:
             return Path(self.name, path).read_bytes()
         with tempfile.TemporaryDirectory() as folder:
             target = Path(folder, "file")
-            download = retry(num_attempts=self._source.download_retry or DOWNLOAD_ATTEMPTS, initial_backoff=0.1)(
-                download_file
-            )
+            attempts = self._source.download_retry or DOWNLOAD_ATTEMPTS
+            download = retry(num_attempts=attempts, initial_backoff=0.1)(download_file)
             try:
                 timeout = self._source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS
                 download(f"{self.name.rstrip('/')}/{path}", str(target), timeout)
-            except Exception as error:  # Each storage back end has its own kinds.
+            except Exception as error:  # Each storage back end has its own exception types.
                 if is_outage(error) or is_refusal(error):
                     raise unreachable(self.name, error) from None
                 raise OSError(first_line(error)) from error
             return target.read_bytes()
 
     def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer that made the shards, if they are tokenized and say so."""
+        """Returns the tokenizer that is stored with the shards, or None if there is none."""
         if not self.manifest or not self.manifest.tokenizer_fingerprint:
             return None
         try:
@@ -113,7 +114,9 @@ class Corpus:
         return Tokenizer.from_files(f"{self.manifest.tokenizer_name} (stored with the shards)", files)
 
     def locate(self, max_seq_len: int, tokenizer: Tokenizer) -> Located:
-        manifest, split = self.manifest, str(self._source.split)
+        """Returns the checked shards of the split, from its shortest view that holds `max_seq_len` tokens."""
+        manifest = self.manifest
+        split = str(self._source.split)
         if manifest and manifest.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
             raise UserError(
                 f"The shards in {self.name} were made with the tokenizer {manifest.tokenizer_name}, which does not "
@@ -124,7 +127,7 @@ class Corpus:
         try:
             index = self._read(f"{path}/index.json")
         except OSError as error:
-            raise UserError(self._missing(split, error)) from None
+            raise UserError(self._missing_split_message(split, error)) from None
         located = Located(str(self.local), self.remote, path, view, _parse_index(index, f"{self.name}/{path}"))
         if not self.remote:
             _check_files(located)
@@ -148,11 +151,12 @@ class Corpus:
             )
         return min(long_enough, key=lambda view: view.max_seq_len or 0)
 
-    def _missing(self, split: str, error: OSError) -> str:
+    def _missing_split_message(self, split: str, error: OSError) -> str:
         found = {*self.manifest.splits} if self.manifest else set()
         if "://" not in self.name:
             found |= {path.parent.name for path in Path(self.name).glob("[!.]*/index.json")}
-            found |= {"."} if Path(self.name, "index.json").exists() else set()
+            if Path(self.name, "index.json").exists():
+                found.add(".")
         if found and split not in found:
             return (
                 f"{self.name} has no split '{split}'. {suggest(split, found, 'splits')} "
@@ -167,7 +171,7 @@ class Corpus:
 
 
 def _start_cache(located: Located, index: bytes) -> None:
-    """Streaming trusts whatever index it finds in the cache, and would train on another corpus's shards."""
+    """Writes the index into the cache, or raises if the cache has another corpus's, which Streaming would trust."""
     cached = Path(located.local, located.path, "index.json")
     if cached.exists():
         if _parse_index(cached.read_bytes(), str(cached.parent)) != located.shards:
@@ -186,6 +190,7 @@ def _start_cache(located: Located, index: bytes) -> None:
 
 
 def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
+    """Returns the shards that an `index.json` lists. It raises if they are unusable or unsafe."""
     try:
         shards = json.loads(data)["shards"]
         formats = {shard["format"] for shard in shards}
@@ -205,8 +210,9 @@ def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
 
 
 def _check_files(located: Located) -> None:
+    """Raises if a shard file is missing or has the wrong size."""
     for shard in located.shards:
-        # Of a compressed shard the packed file is the original. Streaming deletes an unpacked one that lacks it.
+        # For a compressed shard, check the compressed file. Streaming deletes a decompressed copy that lacks it.
         expected = stored_file(shard)
         file = Path(located.local, located.path, expected["basename"])
         if not file.is_file():

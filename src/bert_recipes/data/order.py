@@ -32,51 +32,58 @@ class Batching:
     drop_last: bool
 
     def steps(self, offset: int = 0) -> int:
-        """The number of batches from `offset` to the epoch's end."""
+        """Returns the number of batches from `offset` to the epoch's end."""
         left = max(self.samples - offset, 0)
         return left // self.batch_size if self.drop_last else -(-left // self.batch_size)
 
-    def _read(self, offset: int, steps: int) -> int:
+    def _samples_in(self, offset: int, steps: int) -> int:
         return min(steps * self.batch_size, max(self.samples - offset, 0))
 
     def advance(self, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
-        """The cursor after `steps` batches, which never rests at an epoch's end, and how many samples they hold."""
-        first = self.steps(cursor.offset)
-        if steps < first:
+        """Returns the cursor after `steps` batches, and their number of samples. It never rests at an epoch's end."""
+        left_in_epoch = self.steps(cursor.offset)
+        if steps < left_in_epoch:
             return Cursor(cursor.epoch, cursor.offset + steps * self.batch_size), steps * self.batch_size
-        epochs, rest = divmod(steps - first, self.steps())
-        samples = self._read(cursor.offset, first) + epochs * self._read(0, self.steps()) + rest * self.batch_size
+        epochs, rest = divmod(steps - left_in_epoch, self.steps())
+        samples = self._samples_in(cursor.offset, left_in_epoch)
+        samples += epochs * self._samples_in(0, self.steps()) + rest * self.batch_size
         return Cursor(cursor.epoch + 1 + epochs, rest * self.batch_size), samples
 
 
 class StreamOrder:
-    """One stream as an endless row of passes. A pass deals the shards into blocks, and shuffles each block."""
+    """The order of one stream's samples, as an endless series of laps over the stream.
+
+    Each lap deals the shards into blocks at random, and shuffles the samples within each block. Streams with different
+    `key`s are shuffled differently, and with no `seed` nothing is shuffled.
+    """
 
     def __init__(
         self, key: Sequence[int], shard_sizes: Sequence[int], seed: int | None, block_size: int | None = None
     ) -> None:
-        self._key, self._seed = key, seed
+        self._key = key
+        self._seed = seed
         self._sizes = np.array(shard_sizes, np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self.size = int(self._sizes.sum())
         per_block = max(block_size // max(shard_sizes), 1) if block_size else SHARDS_PER_BLOCK
         self.shards_per_block = 1 if seed is None else min(per_block, len(shard_sizes))
         self._blocks = functools.lru_cache(2)(self._deal)
-        self._block = functools.lru_cache(1)(self._shuffle)
+        self._block_order = functools.lru_cache(1)(self._shuffle)
 
     def _permutation(self, count: int, *key: int) -> NDArray[np.int64]:
         if self._seed is None:
             return np.arange(count)
-        # RandomState, since NumPy promises that its output never changes.
+        # NumPy promises that the output of RandomState never changes between releases.
         return np.random.RandomState([self._seed, *self._key, *key]).permutation(count)
 
     def _deal(self, lap: int) -> tuple[list[NDArray[np.int64]], NDArray[np.int64]]:
+        """Returns the shards of each block in this lap, and the offsets at which the blocks start."""
         shards = self._permutation(len(self._sizes), lap)
         blocks = np.array_split(shards, -(-len(shards) // self.shards_per_block))
         return blocks, np.cumsum([0, *(self._sizes[block].sum() for block in blocks)])
 
     def _shuffle(self, lap: int, block: int) -> NDArray[np.int64]:
-        """The block's places in the order of reading. Places count on from one shard of the block to the next."""
+        """Returns a block's places in reading order. A place is an index into its shards laid end to end."""
         return self._permutation(self._sizes[self._blocks(lap)[0][block]].sum(), lap, block + 1)
 
     def _ids(self, shards: NDArray[np.int64], places: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -86,43 +93,52 @@ class StreamOrder:
         return self._starts[shards[which]] + places - firsts[which]
 
     def _find(self, position: int) -> tuple[int, int, int]:
+        """Returns the lap and the block that `position` falls in, and its offset in that block."""
         lap, offset = divmod(position, self.size)
         starts = self._blocks(lap)[1]
         block = int(np.searchsorted(starts, offset, side="right")) - 1
         return lap, block, offset - int(starts[block])
 
     def take(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Returns the sample ids at the positions from `start` up to `stop`."""
         parts = [np.empty(0, np.int64)]
         while start < stop:
             lap, block, offset = self._find(start)
-            places = self._block(lap, block)[offset : offset + stop - start]
+            places = self._block_order(lap, block)[offset : offset + stop - start]
             parts.append(self._ids(self._blocks(lap)[0][block], places))
             start += len(parts[-1])
         return np.concatenate(parts)
 
     def shards_at(self, position: int) -> NDArray[np.int64]:
+        """Returns the shards of the block that `position` falls in."""
         lap, block, _ = self._find(position)
         return self._blocks(lap)[0][block]
 
 
 class Mix:
-    """Streams interleaved evenly, `shares[i]` samples of stream i an epoch. Ids count on across the streams."""
+    """Interleaves streams evenly, taking `shares[i]` samples from stream i in each epoch."""
 
     def __init__(self, streams: Sequence[StreamOrder], shares: Sequence[int], same_each_epoch: bool = False) -> None:
-        self.streams, self.shares, self._same_each_epoch = streams, shares, same_each_epoch
+        self.streams = streams
+        self.shares = shares
+        self._same_each_epoch = same_each_epoch
         self.size = sum(shares)
 
     def positions(self, epoch: int, offset: int) -> list[int]:
-        """How far each stream has been read when the mix is at `offset`."""
-        positions, total = [], self.size
+        """Returns how far each stream has been read when the mix is at `offset`."""
+        positions = []
+        total = self.size
         for share in self.shares:
             taken = offset * share // total if total else 0
             positions.append(taken + (0 if self._same_each_epoch else epoch * share))
-            offset, total = offset - taken, total - share
+            offset -= taken
+            total -= share
         return positions
 
     def take(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
-        parts, first_id = [], 0
+        """Returns the sample ids from `start` up to `stop`. Each stream's ids begin where the previous one's end."""
+        parts = []
+        first_id = 0
         for stream, a, b in zip(self.streams, self.positions(epoch, start), self.positions(epoch, stop), strict=True):
             parts.append(first_id + stream.take(a, b))
             first_id += stream.size

@@ -1,4 +1,4 @@
-"""A stored sample, in any of the shard formats, to sequences that fit the model."""
+"""Turns stored samples, in any of the shard formats, into sequences that fit the model."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 
 def _stored_ids(sample: dict[str, Any], tokenizer: Tokenizer) -> Ids:
+    """Returns a sample's token ids without padding. It raises if they are outside the tokenizer's vocabulary."""
     value = sample["input_ids"] if "input_ids" in sample else sample["tokens"]
     if isinstance(value, bytes) and len(value) % 8:
         raise UserError("A sample's token bytes are not 64-bit integers. Convert the text again.")
@@ -21,11 +22,12 @@ def _stored_ids(sample: dict[str, Any], tokenizer: Tokenizer) -> Ids:
             f"the tokenizer {tokenizer.name}. Set tokenizer_name to the one that made the shards."
         )
     if len(ids) and tokenizer.pad_id in (ids[0], ids[-1]) and tokenizer.pad_id not in tokenizer.suffix:
-        ids = ids[ids != tokenizer.pad_id]  # Stored with padding.
+        ids = ids[ids != tokenizer.pad_id]
     return ids
 
 
 def _unframed(ids: Ids, tokenizer: Tokenizer) -> Ids:
+    """Returns `ids` without the special tokens before and after them."""
     prefix, suffix = tokenizer.prefix, tokenizer.suffix
     if ids[: len(prefix)].tolist() == prefix:
         ids = ids[len(prefix) :]
@@ -33,7 +35,7 @@ def _unframed(ids: Ids, tokenizer: Tokenizer) -> Ids:
 
 
 def _window(ids: Ids, room: int, sample_id: int, epoch: int) -> Ids:
-    """The windows tile the sample and take turns, so n epochs show all of a sample that is n windows long."""
+    """Returns at most `room` consecutive ids. Each epoch takes the next window, so in time all ids are seen."""
     if len(ids) <= room:
         return ids
     turn = (int(scramble(sample_id)[0]) + epoch) % -(-len(ids) // room)
@@ -42,12 +44,15 @@ def _window(ids: Ids, room: int, sample_id: int, epoch: int) -> Ids:
 
 
 class Row(NamedTuple):
+    """One sequence of a batch, before masking."""
+
     ids: Ids
-    key: int  # For its mask: the sample's id, and above that its place in a packed sample.
+    key: int  # It seeds the mask. The low 44 bits are the sample's id, and the rest is the index in a packed sample.
     segments: Ids | None = None
 
 
 def _stored_rows(sample: dict[str, Any], sample_id: int, tokenizer: Tokenizer) -> list[Row]:
+    """Returns the sequences of a tokenized sample, of which a packed one has several."""
     ids = _stored_ids(sample, tokenizer)
     if "lengths" in sample and np.sum(sample["lengths"]) == len(ids):
         pieces = np.split(ids, np.cumsum(sample["lengths"], dtype=np.int64)[:-1])
@@ -57,20 +62,23 @@ def _stored_rows(sample: dict[str, Any], sample_id: int, tokenizer: Tokenizer) -
 
 
 def _fitted(row: Row, epoch: int, tokenizer: Tokenizer, max_seq_len: int) -> Row:
+    """Returns the row as it is if it fits, or else this epoch's window of it, with special tokens around it."""
     if 0 < len(row.ids) <= max_seq_len:
         return row
     room = tokenizer.room(max_seq_len)
-    ids, segments = tokenizer.frame(_window(_unframed(row.ids, tokenizer), room, row.key, epoch)), row.segments
+    ids = tokenizer.frame(_window(_unframed(row.ids, tokenizer), room, row.key, epoch))
+    segments = row.segments
     if segments is not None:
-        frame = len(tokenizer.prefix), len(tokenizer.suffix)
-        segments = np.pad(_window(segments[frame[0] : len(segments) - frame[1]], room, row.key, epoch), frame, "edge")
+        before, after = len(tokenizer.prefix), len(tokenizer.suffix)
+        inner = segments[before : len(segments) - after]
+        segments = np.pad(_window(inner, room, row.key, epoch), (before, after), "edge")
     return Row(ids, row.key, segments if segments is not None and len(segments) == len(ids) else None)
 
 
 def to_rows(
     samples: Sequence[dict[str, Any]], sample_ids: Sequence[int], epoch: int, tokenizer: Tokenizer, max_seq_len: int
 ) -> list[Row]:
-    """Stored tokens that fit are used as they are. Text, and whatever is cut, is framed by the special tokens."""
+    """Returns the samples' sequences. Stored tokens that fit are unchanged. Text and cut rows get special tokens."""
     is_text = ["input_ids" not in sample and "tokens" not in sample for sample in samples]
     texts = [sample["text"] for sample, text in zip(samples, is_text, strict=True) if text]
     encoded = iter(tokenizer.encode([t.decode() if isinstance(t, bytes) else t for t in texts]) if texts else ())

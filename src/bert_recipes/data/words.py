@@ -1,4 +1,4 @@
-"""Where words begin, told from token ids alone, for whole-word masking."""
+"""Finds where words begin from token ids alone, for whole-word masking."""
 
 import json
 import re
@@ -15,49 +15,56 @@ from bert_recipes.tokenization.tokenizer import Tokenizer
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
-_PART = "\ufffd"  # Some of a character's bytes.
+_INCOMPLETE = "\ufffd"  # Decoding gives this for an incomplete UTF-8 character.
 
 
-def _kinds(node: Any) -> set[str]:
+def _component_types(node: Any) -> set[str]:
+    """Returns every `type` that is named in a part of `tokenizer.json`, at any depth."""
     if isinstance(node, dict):
-        return {node.get("type", ""), *(kind for value in node.values() for kind in _kinds(value))}
-    return {kind for value in node for kind in _kinds(value)} if isinstance(node, list) else set()
+        return {node.get("type", ""), *(kind for value in node.values() for kind in _component_types(value))}
+    return {kind for value in node for kind in _component_types(value)} if isinstance(node, list) else set()
 
 
-def _text(data: bytes) -> str:
-    """A character that is cut short stands for its block of Unicode, which tells letters from punctuation."""
+def _decode_completed(data: bytes) -> str:
+    """Decodes a token's bytes, completing a last character that is cut short.
+
+    The completed character is in the same Unicode block, which is enough to tell letters from punctuation.
+    """
     for filler in (b"", b"\x81", b"\x81\x81", b"\x9f\x98\x81"):
-        if not (text := (data + filler).decode(errors="replace")).endswith(_PART):
+        if not (text := (data + filler).decode(errors="replace")).endswith(_INCOMPLETE):
             return text
     return data.decode(errors="replace")
 
 
 def _in_word(character: str) -> bool:
-    return character in (_PART, "\u200c", "\u200d") or unicodedata.category(character)[0] in "LMN"
+    return character in (_INCOMPLETE, "\u200c", "\u200d") or unicodedata.category(character)[0] in "LMN"
 
 
 class Words:
-    """A word is what BERT takes for one: it ends at white space and punctuation, and a Chinese token is its own."""
+    """Groups tokens into words as BERT does: white space and punctuation end a word, and a Chinese token is one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         stored = json.loads(tokenizer.pretrained.backend_tokenizer.to_str())
         prefix = stored["model"].get("continuing_subword_prefix")
-        kinds = _kinds([stored["pre_tokenizer"], stored["decoder"]])
-        self._begins, self._ends = np.ones(tokenizer.size, bool), np.zeros(tokenizer.size, bool)
+        components = _component_types([stored["pre_tokenizer"], stored["decoder"]])
+        self._begins = np.ones(tokenizer.size, bool)  # Whether each token always begins a word.
+        self._ends = np.zeros(tokenizer.size, bool)  # Whether each token always ends one.
         vocabulary = tokenizer.pretrained.get_vocab()
-        if not prefix and "ByteLevel" not in kinds and not any(token.startswith("▁") for token in vocabulary):
+        if not prefix and "ByteLevel" not in components and not any(token.startswith("▁") for token in vocabulary):
             raise UserError(f"The tokens of {tokenizer.name} do not show where words begin. Drop whole_word_masking.")
         for token, number in vocabulary.items():
             if prefix:
                 self._begins[number] = not token.startswith(prefix) or token == prefix
                 continue
-            if "ByteLevel" in kinds and {*token} <= _BYTE_OF.keys():
-                text = _text(bytes(map(_BYTE_OF.__getitem__, token)))
+            if "ByteLevel" in components and {*token} <= _BYTE_OF.keys():
+                text = _decode_completed(bytes(map(_BYTE_OF.__getitem__, token)))
                 is_cut = not text.encode().endswith(bytes([_BYTE_OF[token[-1]]])) or len(text.encode()) != len(token)
             elif byte := _FALLBACK_BYTE.fullmatch(token):
-                text, is_cut = _text(bytes.fromhex(byte[1])), int(byte[1], 16) > 127
+                text = _decode_completed(bytes.fromhex(byte[1]))
+                is_cut = int(byte[1], 16) > 127
             else:
-                text, is_cut = token.replace("▁", " "), False
+                text = token.replace("▁", " ")
+                is_cut = False
             self._begins[number] = not _in_word(text[0]) or bool(_HAN.match(text))
             self._ends[number] = (
                 not is_cut and text[-1] != " " and (not _in_word(text[-1]) or bool(_HAN.match(text[-1])))
@@ -65,6 +72,6 @@ class Words:
         self._begins[tokenizer.special_ids] = self._ends[tokenizer.special_ids] = True
 
     def starts(self, tokens: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each token, the index of its word's first. `positions` count from each sequence's start."""
+        """Returns the index of the first token of each token's word. `positions` count from each sequence's start."""
         begins = self._begins[tokens] | np.roll(self._ends[tokens], 1) | (positions == 0)
         return np.maximum.accumulate(np.where(begins, np.arange(len(tokens)), 0))

@@ -1,4 +1,4 @@
-"""The environment variables that a job is given. Their values may be secrets, so no message shows one."""
+"""Builds a job's environment variables. Their values may be secrets, so no message shows one."""
 
 import os
 import re
@@ -7,11 +7,13 @@ from typing import Any
 
 from bert_recipes.errors import UserError
 
-_MOST_VARIABLES, _LONGEST = 100, 512  # SageMaker's limits. Its own complaint could quote the values.
+# SageMaker's limits are checked here, since its own error message could quote the values.
+_MOST_VARIABLES = 100
+_LONGEST = 512
 
 
 def named_variables(flags: Sequence[str]) -> dict[str, str]:
-    """Each flag is NAME=VALUE, or a NAME whose value is taken from this process's environment."""
+    """Parses the `--env` flags. Each is NAME=VALUE, or a NAME whose value comes from this process's environment."""
     variables = {}
     for number, flag in enumerate(flags, 1):
         name, has_value, value = flag.partition("=")
@@ -28,7 +30,7 @@ def named_variables(flags: Sequence[str]) -> dict[str, str]:
 
 
 def without_values(request: dict[str, Any]) -> dict[str, Any]:
-    """Returns the request as it may be printed."""
+    """Returns the request with the variables' values hidden, so that it can be printed."""
     if "Environment" not in request:
         return request
     return {**request, "Environment": dict.fromkeys(request["Environment"], "(hidden)")}

@@ -1,5 +1,6 @@
-"""The GPUs of SageMaker's usual instance types."""
+"""Lists the GPUs of SageMaker's usual instance types."""
 
+# Each family has one kind of GPU. The sizes that are not listed have a single one.
 _FAMILIES = {
     "g4dn": ("t4", {"12xlarge": 4}),
     "p3": ("v100-16gb", {"8xlarge": 4, "16xlarge": 8}),
@@ -17,12 +18,14 @@ _BLACKWELL = ("ml.p6", "ml.g7")
 
 
 def needs_latest_stack(instance_type: str) -> bool:
-    """The locked torch has no kernels for Blackwell GPUs."""
+    """Returns whether the instance has Blackwell GPUs, for which the locked torch has no kernels."""
     return instance_type.startswith(_BLACKWELL)
 
 
 def gpus_of(instance_type: str) -> tuple[str, int] | None:
-    """Their name in `GPUS`, and their number."""
+    """Returns the key in `GPUS` and the number of the instance's GPUs, or None for an unknown family."""
     family, _, size = instance_type.removeprefix("ml.").partition(".")
-    name, counts = _FAMILIES.get(family, ("", {}))
-    return (name, counts.get(size, 1)) if name else None
+    if family not in _FAMILIES:
+        return None
+    name, counts = _FAMILIES[family]
+    return name, counts.get(size, 1)

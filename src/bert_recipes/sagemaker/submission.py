@@ -1,4 +1,4 @@
-"""Sending a job's request to SageMaker, unless another job is using its checkpoints."""
+"""Sends a job's request to SageMaker, unless another job is using its checkpoints."""
 
 import itertools
 import os
@@ -19,7 +19,8 @@ _ATTEMPTS = 10  # SageMaker throttles its listings.
 
 
 def _active_jobs(client: Any) -> Iterator[str]:
-    """SageMaker filters each page only after it has read it, so a filter alone would walk all jobs there ever were."""
+    """Yields the names of the jobs that are running or stopping."""
+    # SageMaker filters each page after reading it, so its status filter would walk through every job ever run.
     pages = client.get_paginator("list_training_jobs").paginate(
         SortBy="CreationTime", SortOrder="Descending", PaginationConfig={"PageSize": _LARGEST_PAGE}
     )
@@ -41,7 +42,8 @@ def send(request: dict[str, Any], uploads: dict[str, str]) -> str:
             if other.get("CheckpointConfig", {}).get("S3Uri", "").rstrip("/") == folder.rstrip("/"):
                 raise UserError(f"The job {name} is using {folder}. Wait, or name another --output.")
         for uri, text in uploads.items():
-            Store(uri.rpartition("/")[0]).write_text(uri.rpartition("/")[2], text)
+            parent, _, file_name = uri.rpartition("/")
+            Store(parent).write_text(file_name, text)
         return client.create_training_job(**request)["TrainingJobArn"]
     except (BotoCoreError, ClientError) as error:
         raise UserError(f"The job is not submitted: {' '.join(str(error).split())}") from None

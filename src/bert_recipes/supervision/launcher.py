@@ -1,4 +1,4 @@
-"""`bert-recipes train`: starts this machine's ranks, passes signals on, and has the last word on how they ended."""
+"""Starts this machine's ranks for `bert-recipes train`, forwards signals to them, and reports how they ended."""
 
 import contextlib
 import json
@@ -19,7 +19,8 @@ from bert_recipes.console import notice, print_line
 from bert_recipes.supervision import endings
 from bert_recipes.supervision.endings import STOP_SIGNALS, STOP_STATUSES, Ending
 
-REPORT_FD = "BERT_RECIPES_REPORT_FD"  # Names a file without a name, to which the ranks append lines of JSON.
+# This variable holds the descriptor of a temporary file, to which the ranks append lines of JSON.
+REPORT_FD = "BERT_RECIPES_REPORT_FD"
 _COMPOSER_GRACE_SECONDS = 30
 
 
@@ -35,7 +36,7 @@ class Node:
 
 
 def find_launcher(grace_period: float) -> tuple[int | None, float]:
-    """For a rank: the id of the launcher that started it, if one did, and the grace period that it really has."""
+    """Returns the process id of this rank's launcher, or None, and the grace period that the launcher allows."""
     if REPORT_FD in os.environ:
         return int(os.environ[REPORT_FD + "_OWNER"]), grace_period
     command: list[str] = []
@@ -55,6 +56,7 @@ def _free_port() -> int:
 
 
 def _start(command: Sequence[str], node: Node, report_fd: int) -> dict[int, subprocess.Popen[bytes]]:
+    """Starts a process for each of this machine's ranks, and returns them by global rank."""
     shared = {
         "WORLD_SIZE": node.world_size,
         "LOCAL_WORLD_SIZE": node.ranks,
@@ -74,7 +76,7 @@ def _start(command: Sequence[str], node: Node, report_fd: int) -> dict[int, subp
 
 
 def _wait(processes: dict[int, subprocess.Popen[bytes]], signals: list[int], grace_period: float) -> list[int]:
-    """Until all have exited. Gives the ranks that had to be killed."""
+    """Waits for the ranks to exit, and stops them all on a signal or a failure. Returns those that it had to kill."""
 
     def running() -> list[int]:
         return [rank for rank, process in processes.items() if process.poll() is None]
@@ -93,8 +95,8 @@ def _wait(processes: dict[int, subprocess.Popen[bytes]], signals: list[int], gra
     return late
 
 
-def _cause(statuses: dict[int, int], reported: list[Ending]) -> Ending | None:
-    """A rank that died unheard comes first: what the others report follows from it."""
+def _root_cause(statuses: dict[int, int], reported: list[Ending]) -> Ending | None:
+    """Returns why the run ended early, or None. A crash comes first, since what the others report follows from it."""
     aftermath = next((ending.aftermath for ending in reported if ending.aftermath), "")
     for rank, status in statuses.items():
         if status < 0 and -status not in STOP_SIGNALS:
@@ -111,7 +113,10 @@ def _cause(statuses: dict[int, int], reported: list[Ending]) -> Ending | None:
 def supervise(
     command: Sequence[str], node: Node, grace_period: float, write_failure: Callable[[str, str], None]
 ) -> tuple[Ending | None, str | None]:
-    """Gives why the run ended early, if it did, and its folder. `write_failure` takes the run's folder and the text."""
+    """Runs the ranks to their end. Returns why the run ended early (or None), and the run's folder.
+
+    `write_failure` is called with the folder and the text of a failure that no rank has reported.
+    """
     signals: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
@@ -119,15 +124,15 @@ def supervise(
         processes = _start(command, node, reports.fileno())
         late = _wait(processes, signals, grace_period)
         reports.seek(0)
-        news = [json.loads(line) for line in reports if line.endswith("}\n")]
+        messages = [json.loads(line) for line in reports if line.endswith("}\n")]
     statuses = {rank: process.returncode for rank, process in processes.items() if rank not in late}
-    reported = [Ending(**line["ending"]) for line in news if "ending" in line]
-    ending = _cause(statuses, reported)
+    reported = [Ending(**line["ending"]) for line in messages if "ending" in line]
+    ending = _root_cause(statuses, reported)
     if late and not ending:
         overrun = f"The ranks were killed when grace_period={grace_period:g}s ran out, so the last steps may be lost."
         ending = endings.stopped(signals[0], late[0])
         ending = Ending(ending.status, ending.message, ending.rank, aftermath=overrun)
-    folder = next((line["folder"] for line in news if "folder" in line), None)
+    folder = next((line["folder"] for line in messages if "folder" in line), None)
     if ending is None:
         return None, folder
     if folder and not ending.is_stop and ending not in reported:
