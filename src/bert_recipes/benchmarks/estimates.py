@@ -1,4 +1,4 @@
-"""What `plan` estimates, against what real runs then take. Each is a process of its own."""
+"""Compares the estimates of `plan` with what real runs take. Each command runs in a process of its own."""
 
 import json
 import math
@@ -17,10 +17,11 @@ _COMMAND = [sys.executable, "-c", "from bert_recipes.cli.main import main; main(
 
 
 def _run(command: Sequence[str]) -> tuple[str, int]:
-    """Its output, and its peak resident bytes."""
+    """Runs a command, and returns its output and its peak resident memory in bytes."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
-        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
         process.returncode = status
     if status:
         raise UserError("A command of the benchmark failed. Its own message is above.")
@@ -31,7 +32,7 @@ def measure_plan(corpus: str, layers: int, width: int, length: int, batch: int, 
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": width // 64}
     run = [f"model.model_config.{key}={value}" for key, value in {**sizes, "intermediate_size": 4 * width}.items()]
     run += [f"data_local={corpus}", f"max_seq_len={length}", f"global_train_batch_size={batch}", "device=cpu"]
-    # The middle checkpoint and evaluation are in the log. The last ones are not, and are taken to be the same.
+    # The log times the middle checkpoint and evaluation. The last ones are not logged, and are taken to last as long.
     run += [f"max_duration={2 * steps}ba", f"save_interval={steps}ba", f"eval_interval={steps}ba"]
     with tempfile.TemporaryDirectory() as folder:
         run = ["mosaic-bert-small", *run, "eval_subset_num_batches=2", f"save_folder={folder}"]
@@ -40,13 +41,13 @@ def measure_plan(corpus: str, layers: int, width: int, length: int, batch: int, 
         lines = [line for line in parse_log(Path(folder, METRICS).read_text()) if "seconds" in line]
         size = Path(folder, "latest-rank0.pt").stat().st_size
     seconds = sum(line["seconds"] + 2 * (line["checkpoint_seconds"] + line["evaluation_seconds"]) for line in lines)
-    middle = 3600 * math.sqrt(planned["hours"]["low"] * planned["hours"]["high"])
+    planned_seconds = 3600 * math.sqrt(planned["hours"]["low"] * planned["hours"]["high"])
     return {
         "case": f"{layers}x{width},{length},{batch}",
         "peak_mib": memory / 2**20,
         "planned_over_real_memory": planned["peak_memory_bytes"] / memory,
         "seconds": seconds,
-        "planned_over_real_time": middle / seconds,
+        "planned_over_real_time": planned_seconds / seconds,
         "checkpoint_mb": size / 1e6,
         "planned_over_real_checkpoint": planned["checkpoint_bytes"] / size,
     }

@@ -1,4 +1,4 @@
-"""What all benchmarks share: naming the machine, summing up rounds, and printing."""
+"""Describes the machine, summarises timed rounds, and prints the results of any benchmark."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
-    """Taken round by round, so that a machine whose speed drifts affects both sides alike."""
+    """Returns the spread of the ratios within each round, so that a drift in speed affects both sides alike."""
     return spread([a / b for a, b in zip(ours, theirs, strict=True)])
 
 

@@ -1,4 +1,4 @@
-"""`bert-recipes benchmark`. The step benchmark needs no Composer, so this module can also be run by itself."""
+"""Implements `bert-recipes benchmark`. The step benchmark needs no Composer, so this module also runs by itself."""
 
 import contextlib
 import re
@@ -6,23 +6,31 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError
 
+if TYPE_CHECKING:
+    import torch
+
+
+class _Benchmark(NamedTuple):
+    default_rounds: int
+    flags: tuple[str, ...]  # The flags that apply to it. The first is required, except for `step`.
+
+
 _CPU_CASES = ("4x256,128,32", "4x256,512,8", "12x768,128,16", "12x768,512,4")
 _PLAN_CASES = ("2x128,128,32", "2x128,512,8", "4x256,128,32", "4x256,512,8")
 _GPU_CASES = ("12x768,128,128", "12x768,512,32")
-# Each benchmark, with its default rounds and the flags that are its own.
 _BENCHMARKS = {
-    "step": (5, ("cases", "full_rows", "device", "precision")),
-    "trainer": (20, ("corpus",)),
-    "loader": (5, ("corpus",)),
-    "resume": (9, ("corpus",)),
-    "open": (5, ("tokenizer",)),
-    "plan": (12, ("corpus", "cases")),
-    "convert": (3, ("dataset", "tokenizer")),
+    "step": _Benchmark(5, ("cases", "full_rows", "device", "precision")),
+    "trainer": _Benchmark(20, ("corpus",)),
+    "loader": _Benchmark(5, ("corpus",)),
+    "resume": _Benchmark(9, ("corpus",)),
+    "open": _Benchmark(5, ("tokenizer",)),
+    "plan": _Benchmark(12, ("corpus", "cases")),
+    "convert": _Benchmark(3, ("dataset", "tokenizer")),
 }
 
 
@@ -50,8 +58,8 @@ def _parser(prog: str | None) -> Parser:
 
 
 def _check(args: Namespace) -> None:
-    own = _BENCHMARKS[args.what][1]
-    for flag in {flag for _, flags in _BENCHMARKS.values() for flag in flags} - set(own):
+    own = _BENCHMARKS[args.what].flags
+    for flag in {flag for benchmark in _BENCHMARKS.values() for flag in benchmark.flags} - set(own):
         if getattr(args, flag):
             raise UserError(f"--{flag} has no effect on the {args.what} benchmark. Leave it out.")
     if args.what != "step" and not getattr(args, own[0]):
@@ -61,13 +69,14 @@ def _check(args: Namespace) -> None:
 
 
 def _sizes(case: str) -> tuple[int, int, int, int]:
+    """Returns the layers, width, sequence length and batch size of a case such as `4x256,128,32`."""
     match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*),([1-9]\d*),([1-9]\d*)", case)
     if not match or int(match[2]) % 64:
         raise UserError(f"'{case}' is not a case. Write it like {_CPU_CASES[0]}, with a width that 64 divides.")
     return int(match[1]), int(match[2]), int(match[3]), int(match[4])
 
 
-def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
+def _measure(args: Namespace, device: "torch.device", rounds: int) -> list[dict[str, Any]]:
     if args.what == "step":
         from bert_recipes.benchmarks import step
 
@@ -78,7 +87,8 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
     if args.what == "plan":
         from bert_recipes.benchmarks.estimates import measure_plan
 
-        return [measure_plan(args.corpus, *sizes, rounds) for sizes in [*map(_sizes, args.cases or _PLAN_CASES)]]
+        cases = [_sizes(case) for case in args.cases or _PLAN_CASES]
+        return [measure_plan(args.corpus, *sizes, rounds) for sizes in cases]
 
     if args.what == "open":
         from bert_recipes.benchmarks.opening import measure_opening
@@ -98,7 +108,9 @@ def _measure(args: Namespace, device: Any, rounds: int) -> list[dict[str, Any]]:
         assert isinstance(recipe, PretrainingRecipe)
         if args.what == "trainer":
             return pipeline.measure_trainer(recipe)
-        return (pipeline.measure_loader if args.what == "loader" else pipeline.measure_resume)(recipe, rounds)
+        if args.what == "loader":
+            return pipeline.measure_loader(recipe, rounds)
+        return pipeline.measure_resume(recipe, rounds)
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
@@ -114,7 +126,7 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
         if args.precision not in (None, "auto", *precisions_of(device)):
             raise UserError(f"This device has no {args.precision}. Pass --precision auto.")
         with contextlib.redirect_stdout(sys.stderr):  # Only the report goes to stdout.
-            rows = _measure(args, device, args.rounds or _BENCHMARKS[args.what][0])
+            rows = _measure(args, device, args.rounds or _BENCHMARKS[args.what].default_rounds)
         print_report(rows, device, args.json)
 
 

@@ -1,4 +1,4 @@
-"""The image's entry point. SageMaker runs it with `train` or `serve`, and anything else is a command."""
+"""Starts the container. `train` and `serve` alone are SageMaker's calls. An unknown first word is run as a program."""
 
 import os
 import sys

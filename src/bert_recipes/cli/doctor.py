@@ -1,4 +1,4 @@
-"""`bert-recipes doctor`. It needs no Composer, so this module can also be run by itself."""
+"""Implements `bert-recipes doctor`. It needs no Composer, so this module also runs by itself."""
 
 import contextlib
 import json

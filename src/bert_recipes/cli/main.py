@@ -1,4 +1,4 @@
-"""The `bert-recipes` command."""
+"""Runs the `bert-recipes` command, by handing its arguments to a subcommand."""
 
 import sys
 from collections.abc import Sequence
@@ -51,4 +51,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = parser.parse_args(arguments[:1]).command
         if command not in _COMMANDS:
             raise UserError(f"There is no command '{command}'. {suggest(command, _COMMANDS, 'commands')}")
-    _COMMANDS[command][0](arguments[1:], f"bert-recipes {command}")
+    run, _ = _COMMANDS[command]
+    run(arguments[1:], f"bert-recipes {command}")

@@ -1,4 +1,4 @@
-"""How every command reports a user's mistake: one message on stderr, no traceback, exit status 2."""
+"""Reports a user's mistake in the same way for every command: one message on stderr, no traceback, exit status 2."""
 
 import contextlib
 import io
@@ -16,6 +16,7 @@ _WAIT_FOR_LEADER_SECONDS = 20
 
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
+    """Prints a `UserError` that is raised in the block, and exits with status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -61,6 +62,7 @@ class Parser(ArgumentParser):
 
 
 def count(text: str) -> int:
+    """Parses a flag's value as a positive integer, for argparse's `type`."""
     if not text.isdigit() or not int(text):
         raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)

@@ -1,4 +1,4 @@
-"""The flags that say what text to read, which several commands share."""
+"""Defines the flags that say what text to read, which several commands share."""
 
 import io
 from argparse import ArgumentParser, Namespace
@@ -22,7 +22,7 @@ def add_reading_flags(parser: ArgumentParser, required: bool) -> None:
 
 
 def open_dataset(args: Namespace, out: Path, hub: HubOptions | None = None) -> Source:
-    """`out` is not read, should it be inside an input folder."""
+    """Opens the source that the flags name. The folder `out` is skipped if it lies inside an input folder."""
     try:
         io.TextIOWrapper(io.BytesIO(), args.encoding)
     except LookupError:

@@ -1,4 +1,4 @@
-"""`bert-recipes report`."""
+"""Implements `bert-recipes report`, which draws the logs of runs as one HTML page."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,16 +18,22 @@ def _write(path: Path, content: bytes) -> None:
     say(f"Wrote {path}")
 
 
+def _with_bare_png_marked(argv: Sequence[str]) -> list[str]:
+    """Rewrites `--png` as `--png=` unless a .png file follows, so that argparse does not take a run for its value."""
+    following = [*argv[1:], ""]
+    return [
+        "--png=" if word == "--png" and not following[index].lower().endswith(".png") else word
+        for index, word in enumerate(argv)
+    ]
+
+
 def main(argv: Sequence[str], prog: str) -> None:
     parser = Parser(prog=prog, description="Draw what runs did, live or ended, as one self-contained page.")
     parser.add_argument("runs", nargs="+", metavar="run", help="a save_folder; its later phases are included")
     parser.add_argument("-o", "--out", type=Path, default=Path("report.html"), help="the default is report.html")
     parser.add_argument("--png", nargs="?", const="", metavar="FILE", help="a picture too; by default beside the page")
     with user_errors():
-        # A run's name that follows --png is no file name.
-        is_file = [*(word.lower().endswith(".png") for word in argv[1:]), False]
-        bare = [word + "=" * (word == "--png" and not is_file[place]) for place, word in enumerate(argv)]
-        args = parser.parse_intermixed_args(bare)
+        args = parser.parse_intermixed_args(_with_bare_png_marked(argv))
         page = args.out.expanduser() / "report.html" if args.out.is_dir() else args.out.expanduser()
         picture = Path(args.png).expanduser() if args.png else page.with_suffix(".png")
         if page.suffix.lower() not in (".html", ".htm") or picture.suffix.lower() != ".png":

@@ -1,4 +1,4 @@
-"""`bert-recipes serve`."""
+"""Implements `bert-recipes serve`, which answers prediction requests over HTTP."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ from bert_recipes.sagemaker.hosting import OWN_FLAGS
 
 
 def _check_hosted_gpu(wanted: str | None) -> None:
-    """On SageMaker nobody can install a driver or pass a flag, so the refusal also says what to do there."""
+    """Checks the GPU, and adds advice for SageMaker to the error, since no driver can be installed there."""
     from bert_recipes.training.hardware.cards import usable_device
 
     try:
@@ -39,7 +39,8 @@ def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
         args = parser.parse_args(argv)
         if is_hosted:
             _check_hosted_gpu(args.device)
-        predictor, is_v6 = load_predictor(args), ":" in args.host
+        predictor = load_predictor(args)
+        is_v6 = ":" in args.host
         try:
             listener = socket.create_server((args.host, args.port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
         except (OSError, OverflowError) as error:
@@ -52,7 +53,8 @@ def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
     from bert_recipes.inference.server import Limits, build_app
 
     app = build_app(predictor, Limits(args.max_body_bytes, args.max_batch, args.max_waiting))
-    address = f"http://{f'[{args.host}]' if is_v6 else args.host}:{listener.getsockname()[1]}"
+    host = f"[{args.host}]" if is_v6 else args.host
+    address = f"http://{host}:{listener.getsockname()[1]}"
     limits = f"for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes"
     say(f"Serving {predictor.task} at {address}, {limits}, on {predictor.device}")
     with listener, contextlib.suppress(KeyboardInterrupt):

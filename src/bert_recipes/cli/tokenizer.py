@@ -1,15 +1,18 @@
-"""`bert-recipes tokenizer`."""
+"""Implements `bert-recipes tokenizer`, which trains a tokenizer or imports a vocabulary."""
 
 import shutil
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.cli.reading import add_reading_flags, open_dataset
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _DEFAULT_SIZE = 32768
 _DEFAULT_SAMPLE_MB = 100
@@ -36,10 +39,12 @@ def _parser(prog: str) -> Parser:
 def _check(args: Namespace, out: Path) -> None:
     if not args.dataset and not args.import_file:
         raise UserError("Pass --dataset to train a tokenizer, or --import_file to import one.")
-    idle = ["type", "vocab_size"] if args.import_file else []
-    idle += [] if args.dataset else ["sample_mb", "seed", "data_subset", "data_revision"]
-    for flag in (flag for flag in idle if getattr(args, flag) is not None):
-        raise UserError(f"--{flag} has no effect on an import. Leave it out.")
+    unused = ["type", "vocab_size"] if args.import_file else []
+    if not args.dataset:
+        unused += ["sample_mb", "seed", "data_subset", "data_revision"]
+    for flag in unused:
+        if getattr(args, flag) is not None:
+            raise UserError(f"--{flag} has no effect on an import. Leave it out.")
     if args.vocab_size is not None and not 0 < args.vocab_size <= 2_000_000:
         raise UserError("--vocab_size must be from 1 to 2000000.")
     if args.sample_mb is not None and not 0 < args.sample_mb < 1e6:
@@ -50,14 +55,14 @@ def _check(args: Namespace, out: Path) -> None:
         raise UserError(f"{out} already exists, and shards or models may depend on it. Use another --out.")
 
 
-def _save(made: Any, out: Path) -> None:
-    """The folder gets its name only when it is whole."""
+def _save(tokenizer: "PreTrainedTokenizerFast", out: Path) -> None:
+    """Saves into a temporary folder and renames it, so that `out` is never incomplete."""
     from bert_recipes.tokenization.files import save_tokenizer
 
     out = out.resolve()
     temporary = out.with_name(f".{out.name}.incomplete")
     try:
-        save_tokenizer(made, temporary)
+        save_tokenizer(tokenizer, temporary)
         temporary.replace(out)
     except OSError as error:
         raise UserError(f"{out} cannot be written: {first_line(error)}. Use another --out.") from None
@@ -66,12 +71,14 @@ def _save(made: Any, out: Path) -> None:
 
 
 def _report(out: Path, held_out: Sequence[str]) -> None:
+    """Prints how well the saved tokenizer encodes the held-out text, and the next command to run."""
     from bert_recipes.tokenization.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(str(out))
     encoded = tokenizer.encode(held_out)
     if tokens := sum(map(len, encoded)):
-        words, characters = sum(len(text.split()) for text in held_out), sum(map(len, held_out))
+        words = sum(len(text.split()) for text in held_out)
+        characters = sum(map(len, held_out))
         unknown = sum(int((ids == tokenizer.unknown_id).sum()) for ids in encoded)
         say(
             f"On {words:,} held-out words: {tokens / words:.2f} tokens per word, {characters / tokens:.2f} characters "
@@ -94,9 +101,10 @@ def main(argv: Sequence[str], prog: str) -> None:
         texts, held_out = tokenizer_sample.draw(source, size, args.seed or 0) if source else ([], [])
         folding = kinds.Folding(args.lowercase, args.strip_accents)
         if args.import_file:
-            made = imported.import_tokenizer(Path(args.import_file).expanduser(), folding, args.encoding, held_out)
+            tokenizer = imported.import_tokenizer(Path(args.import_file).expanduser(), folding, args.encoding, held_out)
         else:
             say(f"Training on {sum(len(text.encode()) for text in texts) / 1e6:.2f} MB, in {len(texts):,} passages")
-            made = train.train_tokenizer(args.type or "wordpiece", texts, args.vocab_size or _DEFAULT_SIZE, folding)
-        _save(made, out)
+            kind = args.type or "wordpiece"
+            tokenizer = train.train_tokenizer(kind, texts, args.vocab_size or _DEFAULT_SIZE, folding)
+        _save(tokenizer, out)
         _report(out, held_out)

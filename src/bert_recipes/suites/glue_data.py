@@ -1,4 +1,4 @@
-"""Where a GLUE task's data is: on the hub, or in a folder laid out as GLUE's own download or as the hub's."""
+"""Finds a GLUE task's data: on the hub, or in a folder that is laid out like GLUE's own download or like the hub."""
 
 import re
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ _HUB_ID = "nyu-mll/glue"
 
 
 def _file(folder: Path, *stems: str) -> Path:
+    """Returns the data file in `folder` that is named after one of `stems`."""
     pattern = re.compile(rf"({'|'.join(stems)})(-00000-of-00001)?\..*", re.IGNORECASE)
     found = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name) and file_kind(path))
     if not found:
@@ -20,22 +21,23 @@ def _file(folder: Path, *stems: str) -> Path:
 
 
 def data_keys(task: str, evaluations: Sequence[str], root: str | None, values: dict[str, Any]) -> dict[str, Any]:
-    """`values` with the keys that name the data, unless it has them."""
-    endings = [f"_{name}" for name in evaluations] or [""]
+    """Returns `values` with the recipe keys that name the task's data, unless it has a `train_file` already."""
+    suffixes = [f"_{name}" for name in evaluations] or [""]
     if values.get("train_file"):
         return values
     if root is None:
-        splits = [f"validation{ending}" for ending in endings]
+        splits = [f"validation{suffix}" for suffix in suffixes]
         return {"dataset": _HUB_ID, "data_subset": task, "eval_split": splits, **values}
     top = Path(root).expanduser()
     folders = [path for path in top.glob("*") if path.is_dir() and re.sub(r"[\W_]", "", path.name.lower()) == task]
     if not folders:
         raise UserError(f"data_local={root} has no folder for {task}. Add it, or choose others with --tasks.")
     train = _file(folders[0], "train")
-    evaluation = [str(_file(folders[0], f"dev{ending}", f"validation{ending}")) for ending in endings]
+    evaluation = [str(_file(folders[0], f"dev{suffix}", f"validation{suffix}")) for suffix in suffixes]
     keys = {"train_file": str(train), "eval_file": evaluation}
     if task == "cola" and train.suffix == ".tsv":
         with train.open("rb") as file:
-            if re.match(rb"[^\t]*\t[01]\t[^\t]*\t", file.readline()):  # No header: source, label, mark, sentence.
+            # GLUE's own CoLA files have no header. Their columns are source, label, original mark and sentence.
+            if re.match(rb"[^\t]*\t[01]\t[^\t]*\t", file.readline()):
                 keys.update(text_column="4", label_column="2")
     return {**values, **keys}

@@ -1,4 +1,4 @@
-"""The scores of a suite. They are those of each job's last step, as the published ones are, and not of its best."""
+"""Summarises a suite's scores. Like the published ones, they come from each job's last step, and not its best."""
 
 import statistics
 from collections.abc import Sequence
@@ -17,17 +17,17 @@ def _spread(values: Sequence[float]) -> dict[str, float | None]:
 
 
 def summarise(jobs: Sequence[SuiteRun], finished: Sequence[SuiteRun]) -> dict[str, Any]:
-    """In points. A task's score is the mean of its metrics, and an undefined correlation counts as 0."""
+    """Returns the scores out of 100. A task's score is the mean of its metrics. An undefined correlation is 0."""
     results = {job.name: results_of(job) for job in finished}
     tasks: dict[str, Any] = {}
     for task in dict.fromkeys(job.task for job in jobs if job in finished):
-        own = [job for job in jobs if job.task == task and job in finished]
-        last = [results[job.name]["last"] for job in own]
-        metrics = {name: [100 * (scores.get(name) or 0) for scores in last] for name in own[0].metrics}
+        task_jobs = [job for job in jobs if job.task == task and job in finished]
+        last = [results[job.name]["last"] for job in task_jobs]
+        metrics = {name: [100 * (scores.get(name) or 0) for scores in last] for name in task_jobs[0].metrics}
         scores = [statistics.mean(values) for values in zip(*metrics.values(), strict=True)]
         tasks[task] = {
             **_spread(scores),
-            "seeds": {str(job.seed): score for job, score in zip(own, scores, strict=True)},
+            "seeds": {str(job.seed): score for job, score in zip(task_jobs, scores, strict=True)},
             "metrics": {name: _spread(values) for name, values in metrics.items()},
         }
     unfinished = [job.name for job in jobs if job not in finished]
@@ -37,7 +37,7 @@ def summarise(jobs: Sequence[SuiteRun], finished: Sequence[SuiteRun]) -> dict[st
         "tasks": tasks,
         "average": average,
         "unfinished": unfinished,
-        "warnings": [f"{name}: {warning}" for name, own in results.items() for warning in own["warnings"]],
+        "warnings": [f"{name}: {warning}" for name, result in results.items() for warning in result["warnings"]],
     }
 
 

@@ -1,4 +1,4 @@
-"""Whether the installed torch can drive this machine's GPUs. Each refusal names the stack that can."""
+"""Checks that the installed torch can use this machine's GPUs. Each error says what to install instead."""
 
 import os
 import re
@@ -12,23 +12,24 @@ from bert_recipes.errors import UserError
 
 _LATEST = "Run `make install-latest`, or build the image with `--build-arg STACK=latest`"
 _LOCKED = "Run `make install STACK=locked`"
-_OLDEST_DRIVERS = {"12": 525, "13": 580}  # For each major release of CUDA.
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # Each major release of CUDA needs at least this NVIDIA driver.
 
 
 def _capabilities(architectures: Sequence[str], kind: str) -> list[tuple[int, int]]:
-    """`sm_86` is machine code for compute capability 8.6, and `compute_86` is PTX for it."""
+    """Returns the compute capabilities of one `kind`: `sm_86` is machine code for 8.6, and `compute_86` is PTX."""
     matches = (re.fullmatch(rf"{kind}_(\d+)(\d)[a-z]?", name) for name in architectures)
     return [(int(match[1]), int(match[2])) for match in matches if match]
 
 
 def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bool:
-    """Machine code also runs on later cards of its own generation. The driver compiles PTX for any later card."""
+    """Returns whether a torch that was built for `architectures` runs on a GPU of this compute capability."""
+    # Machine code also runs on later GPUs of its own generation. The driver compiles PTX for any later GPU.
     machine_code = (built for built in _capabilities(architectures, "sm") if built[0] == capability[0])
     return any(built <= capability for built in (*machine_code, *_capabilities(architectures, "compute")))
 
 
 def ask_driver(field: str) -> str | None:
-    """The `name` or the `driver_version` of the first card that the driver has, whether or not torch sees it."""
+    """Returns the first GPU's `name` or `driver_version` from nvidia-smi, whether or not torch sees it, or None."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
@@ -37,7 +38,10 @@ def ask_driver(field: str) -> str | None:
 
 
 def count_gpus(way_to_cpu: str) -> int:
-    """Refuses where there is a GPU that torch cannot use, since the work would go to the CPU unnoticed."""
+    """Returns the number of GPUs. It raises if torch cannot use them, rather than fall back to the CPU unnoticed.
+
+    `way_to_cpu` is the flag or setting that the error message offers for choosing the CPU.
+    """
     if torch.cuda.is_available():
         return torch.cuda.device_count()
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -58,8 +62,9 @@ def count_gpus(way_to_cpu: str) -> int:
 
 
 def check_kernels(device: torch.device) -> None:
-    """Without this, the first kernel would fail with "no kernel image is available"."""
-    capability, architectures = torch.cuda.get_device_capability(device), torch.cuda.get_arch_list()
+    """Raises if torch has no kernels for this GPU, which would otherwise fail with "no kernel image is available"."""
+    capability = torch.cuda.get_device_capability(device)
+    architectures = torch.cuda.get_arch_list()
     built = _capabilities(architectures, "sm")
     if torch.version.hip or not built or has_kernels(capability, architectures):
         return
@@ -71,7 +76,7 @@ def check_kernels(device: torch.device) -> None:
 
 
 def usable_device(wanted: str | None) -> torch.device:
-    """For a command's `--device`, which is `cpu`, `gpu`, or `None` for a GPU if there is one."""
+    """Returns the checked device for `--device`, which is `cpu`, `gpu`, or None for a GPU if there is one."""
     gpus = 0 if wanted == "cpu" else count_gpus("--device cpu")
     if wanted == "gpu" and not gpus:
         raise UserError("--device gpu, but PyTorch sees no CUDA device. Check the driver, or leave it out.")
@@ -82,5 +87,5 @@ def usable_device(wanted: str | None) -> torch.device:
 
 def prepare_gpu(device: torch.device) -> None:
     torch.cuda.set_device(device)
-    # Composer switches TF32 on when the Trainer is built. Code that was compiled before that would be thrown away.
+    # Composer switches TF32 on when the Trainer is built, which would invalidate any code compiled before then.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True

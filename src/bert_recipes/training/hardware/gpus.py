@@ -1,17 +1,18 @@
-"""The GPUs that `plan` knows, and whose peak a run's FLOP utilisation is measured against."""
+"""Lists the memory and peak speed of common GPUs, for `plan` and for a run's FLOP utilisation."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Gpu:
-    gib: float  # As the driver shows it.
-    tflops: float  # Dense 16-bit products that sum in fp32, by the maker's figures.
-    fp32_tflops: float  # With TF32 where there is that, as Composer switches it on.
+    gib: float  # The memory that the driver reports.
+    tflops: float  # The maker's figure for dense 16-bit matrix products that accumulate in fp32.
+    fp32_tflops: float  # The figure for TF32 if the GPU has it, since Composer switches it on.
     has_bf16: bool = True
     needs_latest_stack: bool = False  # The locked torch has no kernels for it.
 
     def peak(self, precision: str) -> float:
+        """Returns the peak FLOP per second in this precision."""
         return 1e12 * (self.fp32_tflops if precision == "fp32" else self.tflops)
 
 
@@ -41,14 +42,14 @@ _OTHER_NAMES = {
 
 
 def gpu_key(name: str) -> str:
-    """A card that comes in two sizes is taken to be the smaller."""
+    """Returns the spelling of `name` that `GPUS` uses. A GPU that comes in two sizes is taken to be the smaller."""
     key = "-".join(name.lower().split())
     return _OTHER_NAMES.get(key, key)
 
 
 def by_device_name(name: str) -> Gpu | None:
-    """For its peak. `name` is the driver's. The slower PCIe and NVL forms of the H100 and H200 are not in the table."""
+    """Returns the GPU that the driver calls `name`, or None. Its speed is right, but its memory size may not be."""
     words = name.lower().replace("-", " ").split()
     if {"pcie", "nvl"} & {*words} and {"h100", "h200"} & {*words}:
-        return None
+        return None  # These are slower than the SXM forms in the table.
     return next((GPUS[key] for key in map(gpu_key, words) if key in GPUS), None)

@@ -1,4 +1,4 @@
-"""How much memory this process may still take."""
+"""Finds how much more memory this process may use."""
 
 import resource
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import psutil
 
-# Where each cgroup version keeps its tree, its limit and its use, and its name for the cache that can be dropped.
+# For each cgroup version: its subfolder, its limit file, its usage file, and the prefix of its keys in memory.stat.
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _CGROUP_V2 = ("", "memory.max", "memory.current", "")
 
 
 def _cgroup_headroom(root: Path) -> Iterator[int]:
-    """For each limit on this process's cgroup or one above it."""
+    """Yields the bytes left under each limit on this process's cgroup and its parents. File cache counts as free."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)
@@ -30,13 +30,13 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
 
 
 def available_memory(ranks: int = 1, root: Path = Path("/")) -> int:
-    """In bytes, for one of `ranks` processes that share the machine."""
-    shares = [amount // ranks for amount in (psutil.virtual_memory().available, *_cgroup_headroom(root))]
+    """Returns the bytes that this process may still allocate, if `ranks` processes share the machine evenly."""
+    headrooms = [amount // ranks for amount in (psutil.virtual_memory().available, *_cgroup_headroom(root))]
     used = psutil.Process().memory_info()
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0))):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            shares.append(limit - taken)
-    return max(min(shares), 0)
+            headrooms.append(limit - taken)
+    return max(min(headrooms), 0)
 
 
 def resident_memory() -> int:

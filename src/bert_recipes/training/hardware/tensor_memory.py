@@ -1,4 +1,4 @@
-"""The memory behind tensors: how much a computation holds at its peak, and keeping it for the next step."""
+"""Measures the peak memory of a computation's tensors, and tunes the allocator to reuse memory between steps."""
 
 import ctypes
 import os
@@ -15,18 +15,23 @@ from torch.utils._pytree import tree_leaves
 from bert_recipes.model.products import NATIVE_BF16, USE_ONEDNN
 
 HEAP_OVER_TENSORS = 1.7  # A CPU's heap cannot reuse every freed block. `benchmark plan` checks this.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-# A step's shapes. In bf16 oneDNN has all products, in fp32 on AMD's CPUs most of them, and otherwise only GELU.
+# These are glibc's codes for the parameters of `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+# One step needs this many oneDNN kernels. oneDNN runs all matrix products in bf16, most of them in fp32 on AMD's
+# CPUs, and otherwise only GELU.
 _ONEDNN_KERNELS = 64 if NATIVE_BF16 else 24 if USE_ONEDNN else 4
 
 
 def keep_freed_memory(large_blocks_too: bool = False) -> None:
-    """glibc hands a step's activations back to the system, and faulting them in again is a tenth of a CPU step.
+    """Stops glibc from returning freed activations to the system, as faulting them in again is a tenth of a CPU step.
 
-    Blocks above 128 MiB are usually handed back, so that a run near the memory's limit does not also fragment it.
+    Blocks above 128 MiB are still returned unless `large_blocks_too`, so that a run near the memory limit does not
+    also fragment the heap.
     """
-    # oneDNN keeps a kernel for each of 1,024 shapes, and each batch has a new one. They pin the freed blocks between
-    # them, so that the heap would grow by megabytes a step. One step's shapes are all that is worth keeping.
+    # By default oneDNN caches kernels for 1,024 shapes, and each batch has a new shape. Cached kernels pin the freed
+    # blocks between them, so the heap would grow by megabytes a step. Only one step's kernels are worth keeping.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, str(_ONEDNN_KERNELS))
     if platform.libc_ver()[0] == "glibc":
@@ -35,16 +40,17 @@ def keep_freed_memory(large_blocks_too: bool = False) -> None:
         if large_blocks_too:
             mallopt(_M_MMAP_MAX, 0)
         elif not mallopt(_M_MMAP_THRESHOLD, 128 << 20):
-            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that older releases take.
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Older releases of glibc accept no more than this.
 
 
 class PeakTracker(TorchDispatchMode):
-    """Counts the tensors that are made while it is active."""
+    """Records the peak bytes of the tensors that are made while it is active, and the number of operations."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self.operations = 0
-        self._live: dict[int, int] = {}
+        self.peak = 0
+        self.operations = 0
+        self._live: dict[int, int] = {}  # The bytes of each live storage, by its id.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool and is_fake(args[0]):
@@ -61,7 +67,7 @@ class PeakTracker(TorchDispatchMode):
 
 
 def on_fake_tensors(compute: Callable[[], object]) -> PeakTracker:
-    """They take no memory and no arithmetic."""
+    """Runs `compute` on fake tensors, which take no memory and do no arithmetic, and returns what it would use."""
     with FakeTensorMode(allow_non_fake_inputs=True), PeakTracker() as tracker:
         compute()
     return tracker
