@@ -1,1 +1,1 @@
-"""Labelled data: files and hub data sets to rows, rows to examples, and examples to numbered targets. No torch."""
+"""Reads labelled data from files and hub data sets, and numbers its labels. It does not import torch."""

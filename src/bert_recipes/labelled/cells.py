@@ -1,4 +1,4 @@
-"""One cell's value as a text, a label, a number or a list, however the file happened to spell it."""
+"""Parses a cell as a text, a label, a number or a list, however the file happened to spell it."""
 
 import ast
 import contextlib
@@ -28,7 +28,7 @@ def number_of(label: str, decimal_comma: bool = False) -> float | None:
 
 
 def label_of(value: Any, where: str, decimal_comma: bool = False) -> str:
-    """Empty if the cell has none. `1`, `1.0` and ` 1` are one label, and so are `true` and a spreadsheet's `TRUE`."""
+    """Returns the cell's label, or "" if it has none. `1`, `1.0` and ` 1` are one label, as are `true` and `TRUE`."""
     if isinstance(value, list | dict):
         raise UserError(f"{where} has a {type(value).__name__} where one label should be. Check problem_type and task.")
     label = unicodedata.normalize("NFC", storable("" if value is None else str(value))).strip()
@@ -38,7 +38,7 @@ def label_of(value: Any, where: str, decimal_comma: bool = False) -> str:
 
 
 def list_of(value: Any, of_labels: bool = False) -> list[Any] | None:
-    """A list, or a cell that spells one as JSON, Python or NumPy does. Labels need no quotes."""
+    """Returns the list that a cell holds or spells as JSON, Python or NumPy does, or None. Labels need no quotes."""
     if isinstance(value, list):
         return value
     text = value.strip() if isinstance(value, str) else ""

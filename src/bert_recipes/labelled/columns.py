@@ -1,4 +1,4 @@
-"""Which columns hold the texts and the label: those that the user names, else those with the usual names."""
+"""Chooses the columns for the texts and the label: those that the user names, else those with the usual names."""
 
 import re
 from collections.abc import Sequence
@@ -79,7 +79,7 @@ def _usual(names: Sequence[str], usual: Sequence[str]) -> str | None:
 
 
 def _find(names: Sequence[str], wanted: Wanted) -> tuple[list[str | None], list[str | None]]:
-    """None for each that is not there."""
+    """Returns the text columns and the label columns, with None for each one that is missing."""
     labels: list[str | None] = [find_column(names, name) for name in wanted.labels]
     texts: list[str | None] = [find_column(names, name) for name in (wanted.text, wanted.pair) if name]
     free = [name for name in names if name not in (*labels, *texts)]
@@ -92,7 +92,7 @@ def _find(names: Sequence[str], wanted: Wanted) -> tuple[list[str | None], list[
 
 
 def count_found(names: Sequence[str], wanted: Wanted) -> tuple[bool, int]:
-    """Whether `names` has all that is wanted, and how many of them."""
+    """Returns whether `names` has all the wanted columns, and how many of them it has."""
     found = [name for part in _find(names, wanted) for name in part]
     return all(found), sum(map(bool, found))
 
@@ -100,8 +100,9 @@ def count_found(names: Sequence[str], wanted: Wanted) -> tuple[bool, int]:
 def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
     texts, labels = _find(names, wanted)
     listed = ", ".join(f"'{name}'" for name in names)[:300]
-    for name in (name for name in wanted.named if find_column(names, name) is None):
-        raise UserError(f"{where} has no column '{name}', only {listed}. Name one of those.")
+    for name in wanted.named:
+        if find_column(names, name) is None:
+            raise UserError(f"{where} has no column '{name}', only {listed}. Name one of those.")
     missing = []
     if None in texts:
         missing.append(f"{wanted.text_setting}NAME")

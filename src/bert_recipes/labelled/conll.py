@@ -1,4 +1,4 @@
-"""Files with a word and its tags on each line, and a blank line after each sentence."""
+"""Reads CoNLL files, which have a word and its tags on each line, and a blank line after each sentence."""
 
 import re
 from collections import Counter
@@ -30,7 +30,7 @@ def _split(line: str, mark: str) -> list[str]:
 
 
 def _lines(path: Path, encoding: str) -> tuple[list[Line], int]:
-    """Without comments, and with the usual number of cells."""
+    """Returns the lines that are not comments, and the usual number of cells in a line."""
     lines = list(record_lines(path, encoding))
     filled = [line for line in lines[:2000] if line.strip()]
     mark = max("\t ,;", key=lambda mark: sum(mark in line.strip(" \n") for line in filled) > len(filled) / 2)
@@ -48,7 +48,8 @@ def _lines(path: Path, encoding: str) -> tuple[list[Line], int]:
 
 
 def _sentences(lines: Iterable[Line], word: int, tag: int, width: int, counter: int | None) -> Iterator[Row]:
-    row, number = None, ""
+    row = None
+    number = ""
     for where, cells in [*lines, ("", [])]:
         own = cells[counter].strip() if cells and counter is not None else ""
         if row and (not cells or own not in ("", number)):
@@ -57,13 +58,14 @@ def _sentences(lines: Iterable[Line], word: int, tag: int, width: int, counter: 
         if cells and (len(cells) > width or len(cells) <= max(word, tag) or not cells[tag].strip()):
             raise UserError(f"{where} must have a word and its tag, in {width} cells. Mend it, or remove it.")
         if cells:
-            row, number = row or Row(where, [[]], [[]]), own or number
+            row = row or Row(where, [[]], [[]])
+            number = own or number
             row.texts[0].append(cells[word].strip())
             row.labels[0].append(Tag(cells[tag], where))
 
 
 class Tag(str):
-    """It knows its own line, which a message about it should name."""
+    """A tag that knows its line in the file, so that an error message can name it."""
 
     where: str
 
@@ -81,7 +83,8 @@ def read_conll(path: Path, encoding: str, wanted: Wanted) -> Sheet:
     if width < 2:
         raise UserError(f"{path} has no tags. Each line must have a word and its tag, with a tab or a space between.")
     if not table and width == len(_CONLL_U) and not wanted.by_position:
-        names, lines = _CONLL_U, [line for line in lines if not line[1] or line[1][0].isdigit()]
+        names = _CONLL_U
+        lines = [line for line in lines if not line[1] or line[1][0].isdigit()]
     if names[0] == "1":
         is_numbered = width > 2 and all(cells[0].isdigit() for _, cells in lines if cells)
         wanted = Wanted(wanted.text or names[is_numbered], labels=wanted.labels or (names[-1],))

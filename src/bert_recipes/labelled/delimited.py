@@ -1,4 +1,4 @@
-"""CSV and TSV files, with a header or without."""
+"""Reads labelled CSV and TSV files, with a header or without."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ def _top(path: Path, encoding: str) -> list[str]:
 
 
 def table_with_header(path: Path, encoding: str, wanted: Wanted) -> Table | None:
-    """By the first line that names all the columns."""
+    """Returns the table whose header is the first line that names all the wanted columns, or None."""
     for number, line in enumerate(_top(path, encoding)[:LINES_ABOVE_HEADER], 1):
         for mark in DELIMITERS:
             if count_found(cells := split_line(line, mark), wanted)[0]:
@@ -32,7 +32,7 @@ def table_with_header(path: Path, encoding: str, wanted: Wanted) -> Table | None
 
 
 def _bare_table(path: Path, encoding: str) -> Table:
-    """By the delimiter that gives the most lines the same number of cells. Its columns are numbered."""
+    """Returns a table with numbered columns, split by the delimiter that gives the most lines the same width."""
     lines = [line for line in _top(path, encoding) if line.strip(" \n" + "".join(DELIMITERS))]
 
     def fit(mark: str) -> tuple[int, int]:
@@ -45,7 +45,7 @@ def _bare_table(path: Path, encoding: str) -> Table:
 
 
 def cells_of(table: Table) -> Iterator[tuple[str, list[str]]]:
-    """An empty row comes as an empty list."""
+    """Yields each row's place and cells. An empty row, or a repeated header, has no cells."""
     width = len(table.header)
     least = max(index + 1 for index, name in enumerate(table.header) if name.strip())
     for line, row in table.rows():
@@ -62,7 +62,7 @@ def cells_of(table: Table) -> Iterator[tuple[str, list[str]]]:
 
 
 def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Columns:
-    """For a file whose first line names none of the usual columns. It may be data, or a header in other words."""
+    """Guesses the columns from their content. It raises if the first line could be a header with unusual names."""
     columns = {name: [row[index].strip() for row in rows] for index, name in enumerate(table.header)}
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     for name, cells in list(columns.items())[:1]:
@@ -81,7 +81,8 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
         )
     if len(columns) not in (2, 3):
         raise ask
-    label, texts = columns[by_size[0]], sorted(by_size[1:], key=int)
+    label = columns[by_size[0]]
+    texts = sorted(by_size[1:], key=int)
     is_text = [any(" " in cell or not cell.isascii() for cell in columns[name]) for name in texts]
     is_data = (
         not label[0]
@@ -94,13 +95,13 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
 
 
 def _recurs(path: Path, encoding: str, table: Table, names: list[str]) -> bool:
-    """A label may be a word such as "quality", which is also a column's usual name."""
+    """Returns whether a name is in several rows. A label such as "quality" is also a column's usual name."""
     rows = [split_line(line, table.delimiter) for line in _top(path, encoding)]
     return any(sum(name in row for row in rows) > 1 for name in names if name)
 
 
 def _rows_of(table: Table, keep_empty: bool) -> list[tuple[str, list[str]]]:
-    """In a file of texts alone, an empty row is an empty text, and predictions must line up with the rows."""
+    """Returns the rows. `keep_empty` is for a file of texts alone, whose predictions must line up with its rows."""
     rows = [(where, row or [""]) for where, row in cells_of(table) if row or keep_empty]
     while rows and rows[-1][1] == [""]:
         rows.pop()

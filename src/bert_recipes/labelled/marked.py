@@ -1,4 +1,4 @@
-"""A row's label, labels or tags, each with its place in the file."""
+"""Reads a row's label, labels or tags, each with its place in the file."""
 
 import functools
 import re
@@ -15,7 +15,8 @@ from bert_recipes.labelled.rows import Row, Sheet
 Marked = tuple[str, str]  # A label, and where it stands.
 _NO_VALUE = re.compile(r"#?n/a|#[a-z/0]+[!?]|[-?]|-?inf", re.IGNORECASE)  # With a spreadsheet's errors.
 SEPARATORS = ",;|"
-_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
+_YES = ("1", "true", "yes")
+_NO = ("0", "false", "no")
 
 
 def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
@@ -24,13 +25,13 @@ def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
 
 @functools.cache
 def _declared(names: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The recipe's labels by how a cell would be read, and by their numbers unless they are numbers themselves."""
+    """Returns the recipe's labels by how a cell would be read, and by number unless any of them is a number."""
     by_reading = {label_of(name, "labels"): name for name in names}
     return by_reading, () if any(map(NUMBER.fullmatch, by_reading)) else names
 
 
 def _named(recipe: LabelledRecipe, sheet: Sheet, label: str) -> str:
-    """Numbers stand for the source's class names, or else for the recipe's."""
+    """Returns the label's name. A number stands for one of the source's class names, or else of the recipe's."""
     declared, by_number = _declared(tuple(recipe.labels or ()))
     names = sheet.label_names or by_number
     label = names[int(label)] if label.isdecimal() and int(label) < len(names) else label
@@ -55,7 +56,7 @@ def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
 
 
 def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
-    """Each row's labels, and their names if the source gives them."""
+    """Returns each row's labels, and the names of all labels if the source or the recipe gives them."""
     declared = recipe.labels or sheets[0].label_names
     if len(names := sheets[0].columns.labels) > 1:
         return [_flags(row.labels, row.where, names) for _, row in all_rows(sheets)], [*names]
@@ -84,13 +85,14 @@ def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[lis
 
 
 def items_of(value: Any) -> list[Any]:
-    """A sentence's words or tags."""
+    """Returns a sentence's words or tags, from a list or from a text with spaces between them."""
     listed = list_of(value)
     return str("" if value is None else value).split() if listed is None else listed
 
 
 def word_tags(recipe: LabelledRecipe, sheet: Sheet, row: Row) -> list[Marked]:
-    words, tags = len(items_of(row.texts[0])), items_of(row.labels[0])
+    words = len(items_of(row.texts[0]))
+    tags = items_of(row.labels[0])
     if words != len(tags):
         raise UserError(f"{row.where} has {words} words and {len(tags)} tags. Give each word one tag.")
     return [one_label(recipe, sheet, tag, row.where) for tag in tags]

@@ -1,4 +1,4 @@
-"""What every source of labelled data is read into."""
+"""Defines the rows and sheets that every source of labelled data is read into."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Which reader a file of labelled data gets, and hub data sets."""
+"""Reads labelled data from a hub data set, or from a file with the reader that suits it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +39,7 @@ def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
 
 
 def read_texts(name: str, encoding: str, column: str | None, pair_column: str | None) -> list[tuple[str, ...]]:
-    """For prediction: a plain file's lines, or a table's texts or pairs."""
+    """Returns the inputs for prediction: a plain file's lines, or a table's texts or pairs."""
     check_encoding(encoding)
     path = Path(name).expanduser()
     wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ")
@@ -98,7 +98,7 @@ def _read_columnar(path: Path, kind: str, wanted: Wanted) -> Sheet:
 
 
 def read_hub(name: str, subset: str | None, splits: Sequence[str], wanted: Wanted, validation: bool) -> list[Sheet]:
-    """`splits`, and with `validation` the data set's own development splits after them."""
+    """Returns a sheet for each of `splits`, followed by the data set's own validation splits if `validation`."""
     import datasets
 
     try:
@@ -109,8 +109,9 @@ def read_hub(name: str, subset: str | None, splits: Sequence[str], wanted: Wante
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
             "Check dataset and data_subset, and that the hub can be reached."
         ) from None
-    for split in (split for split in splits if split not in loaded):
-        raise UserError(f"{name} has no split '{split}'. {suggest(split, map(str, loaded), 'splits')}")
+    for split in splits:
+        if split not in loaded:
+            raise UserError(f"{name} has no split '{split}'. {suggest(split, map(str, loaded), 'splits')}")
     own = [split for split in loaded if validation and split.partition("_")[0] in VALIDATION_NAMES]
     chosen = [(f"{name} ({split})", loaded[split].with_format("arrow")) for split in [*splits, *own]]
     return [_from_arrow(title, "a data set", rows[:], rows.features, wanted) for title, rows in chosen]

@@ -1,4 +1,4 @@
-"""Entities from tags, as the CoNLL-2003 scorer reads them. It takes IO, IOB1, IOB2, IOBES, BILOU and BMES."""
+"""Finds entities in tags, as the CoNLL-2003 scorer does. It takes IO, IOB1, IOB2, IOBES, BILOU and BMES."""
 
 import re
 from collections.abc import Container, Iterator, Sequence
@@ -8,7 +8,7 @@ OUTSIDE = ("O", "o")
 
 
 def parse_tag(tag: str) -> tuple[str, str] | None:
-    """The role and the entity type of `B-PER`, `b_per` or `PER-B`."""
+    """Returns the role and the entity type of `B-PER`, `b_per` or `PER-B`, or None for a tag with no role."""
     found = _MARKED.fullmatch(tag)
     return found and ((found["role"] or found["role_last"]).upper(), found["kind"] or found["kind_first"] or "")
 
@@ -18,19 +18,22 @@ def has_entities(names: Sequence[str]) -> bool:
 
 
 def continuations(names: Sequence[str]) -> list[int]:
-    """For each tag, the one for a word's later tokens: `I-PER` after `B-PER`, if there is such a tag."""
+    """Returns for each tag the number of the tag for a word's later tokens: `I-PER` after `B-PER`, if it exists."""
     tags = [parse_tag(name) if has_entities(names) else None for name in names]
     inner = {tag[1]: number for number, tag in enumerate(tags) if tag and tag[0] in "IM"}
     return [inner.get(tag[1], number) if tag and tag[0] == "B" else number for number, tag in enumerate(tags)]
 
 
 def spans(tags: Sequence[str], sentence_starts: Container[int] = ()) -> Iterator[tuple[str, int, int]]:
-    """Each entity's type, its first word, and the word after its last."""
-    kind, start, closed = None, 0, False
+    """Yields each entity's type, the index of its first word, and the index after its last."""
+    kind = None
+    start = 0
+    closed = False
     for index, tag in enumerate([*tags, "O"]):
         role, own = parse_tag(tag) or ("I", None if tag in OUTSIDE else tag)
         if own != kind or role in "BSU" or closed or index in sentence_starts:
             if kind is not None:
                 yield kind, start, index
-            kind, start = own, index
+            kind = own
+            start = index
         closed = role in "ESLU"

@@ -1,1 +1,1 @@
-"""Files and hub data sets to documents. None of it imports torch."""
+"""Reads documents from files and hub data sets. It does not import torch."""

@@ -1,4 +1,4 @@
-"""A file's bytes to text: unpacked, decoded, and read in bounded pieces."""
+"""Decompresses and decodes a file, and reads its text in pieces of bounded size."""
 
 import bz2
 import codecs
@@ -30,7 +30,7 @@ _OTHER_FORMATS = {b"PK\3\4": "a zip archive or a spreadsheet", b"%PDF-": "a PDF"
 
 
 def _unpacker(file: IO[bytes]) -> Any:
-    """Told by the first bytes, since browsers unpack downloads and keep their names."""
+    """Returns a decompressing reader. It goes by the first bytes, since browsers unpack a file but keep its name."""
     start = file.read(10)
     file.seek(0)
     if start.startswith(b"\x1f\x8b"):
@@ -48,14 +48,14 @@ def _unpacker(file: IO[bytes]) -> Any:
 
 @contextlib.contextmanager
 def _unpacked(path: Path) -> Iterator[Any]:
-    """The file is opened through `path`, which lets the disk estimate see how much of it has been read."""
+    """Opens the file through `path.open`, which lets the disk estimate see how much of it has been read."""
     with path.open("rb") as file, _unpacker(file) as raw:
         yield raw
 
 
 @functools.lru_cache(16)
 def _is_utf8_anyway(path: Path, version: tuple[int, int], encoding: str) -> bool:
-    """`--encoding` is for all inputs. Legacy text is all but never valid UTF-8, so a file that is must be UTF-8."""
+    """Returns whether the file is UTF-8 despite `--encoding`. Non-ASCII legacy text is almost never valid UTF-8."""
     with _unpacked(path) as raw:
         while (block := raw.read(_PIECE)) and block.isascii():
             pass
@@ -69,7 +69,7 @@ def _is_utf8_anyway(path: Path, version: tuple[int, int], encoding: str) -> bool
 
 
 def _is_undecoded(text: str) -> bool:
-    """Whether it has a byte that did not decode, or the NULs of UTF-16 text that has no byte-order mark."""
+    """Returns whether `text` has a byte that did not decode, or the NULs of UTF-16 with no byte-order mark."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -92,7 +92,8 @@ class WrongEncoding(UserError):
 def _encoding_of(path: Path, start: bytes, asked: str) -> str:
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return marked
-    name, status = codecs.lookup(asked).name, path.stat()
+    name = codecs.lookup(asked).name
+    status = path.stat()
     if name.startswith(("utf-16", "utf-32")):
         return asked
     if len(re.findall(rb"[ \n]\0|\0[ \n]", start)) > max(len(re.findall(rb"[ \n]", start)) * 0.6, 2):
@@ -104,8 +105,9 @@ def _encoding_of(path: Path, start: bytes, asked: str) -> str:
 
 
 def pieces(path: Path, encoding: str) -> Iterator[str]:
-    """Each line with its line feed, a long one in several pieces. A byte-order mark overrules `encoding`."""
-    number, at_start = 0, True
+    """Yields each line with its line feed, a long one in several pieces. A byte-order mark overrules `encoding`."""
+    number = 0
+    at_start = True
     try:
         with _unpacked(path) as raw:
             start = raw.peek(262)
@@ -134,14 +136,16 @@ def too_long(where: str) -> UserError:
 
 
 def record_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Whole lines, with their line feeds."""
-    number, line = 1, ""
+    """Yields whole lines with their line feeds. It raises if one is longer than `LONGEST_RECORD`."""
+    number = 1
+    line = ""
     for piece in pieces(path, encoding):
         line += piece
         if len(line) > LONGEST_RECORD:
             raise too_long(f"{path}, line {number},")
         if line.endswith("\n"):
             yield line
-            number, line = number + 1, ""
+            number += 1
+            line = ""
     if line:
         yield line

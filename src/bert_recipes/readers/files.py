@@ -1,4 +1,4 @@
-"""Which reader a file gets."""
+"""Chooses the reader for a file."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def _unpacked_name(path: Path) -> Path:
 
 
 def file_kind(path: Path, named: bool = False) -> str | None:
-    """None for a file that is not read. One with no ending is text if the user has `named` it."""
+    """Returns the format that a file's name shows, or None. With no suffix it is text if the user has `named` it."""
     name = _unpacked_name(path)
     if re.fullmatch(r"wiki_\d+", name.name) or (named and not name.suffix):
         return "text"
@@ -40,7 +40,7 @@ def file_kind(path: Path, named: bool = False) -> str | None:
 
 
 def content_kind(path: Path, options: ReadOptions) -> str:
-    """WikiExtractor names its files alike whether they hold text or JSON."""
+    """Returns a file's format. With no suffix it looks inside, as WikiExtractor names text and JSON files alike."""
     if not _unpacked_name(path).suffix and records.first_characters(path, options.encoding) == '{"':
         return "json"
     return str(file_kind(path, named=True))

@@ -1,4 +1,4 @@
-"""NVIDIA's and DeepSpeed's BERT shards, of fixed or variable length, with their masking undone."""
+"""Reads NVIDIA's and DeepSpeed's BERT shards, of fixed or variable length, and undoes their masking."""
 
 import contextlib
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def _blocks(file: Any, names: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
 
 
 def sequence_length(path: Path) -> int:
-    """The rows' width. Where that varies, the number that names a folder above, or else a length that holds all."""
+    """Returns the rows' width. If it varies, returns the length that names a parent folder, or one that fits all."""
     with _opened(path) as file:
         if file["input_ids"].ndim == 2:
             return file["input_ids"].shape[1]
@@ -70,7 +70,8 @@ def read_hdf5(path: Path) -> Iterator[Framed]:
         names = (*_NEEDED, "input_mask") if "input_mask" in file else _NEEDED
         for row, (stored, segments, positions, originals, *mask) in enumerate(_blocks(file, names), 1):
             length = int(np.count_nonzero(mask[0])) if mask else len(np.trim_zeros(stored, "b"))
-            ids, count = stored.astype(np.int64), int(np.argmin(np.append(positions, 0) != 0))
+            ids = stored.astype(np.int64)
+            count = int(np.argmin(np.append(positions, 0) != 0))  # The positions are padded with zeros.
             positions = positions[:count]
             if count and not 0 < positions.min() <= positions.max() < length:
                 raise UserError(f"{path}, row {row}, has a masked position outside its text. Replace the file.")

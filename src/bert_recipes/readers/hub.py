@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face hub, or a local folder that is laid out like one.
+"""Opens a data set on the Hugging Face hub, or a local folder that is laid out like one.
 
 `datasets` says which files make up each split, and parses them. It never fetches them: its streaming takes dozens of
 requests for a file, and loses bytes when one of them fails.

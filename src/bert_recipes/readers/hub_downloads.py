@@ -1,4 +1,4 @@
-"""Whole files of one commit of a hub data set, each fetched once and checked against the hub's listing."""
+"""Downloads whole files of one commit of a hub data set, and checks them against the hub's listing."""
 
 import hashlib
 import shutil
@@ -17,7 +17,7 @@ _DOWNLOADS_OF_A_DAMAGED_FILE = 3
 
 @dataclass
 class Download:
-    """With no `folder` the file goes to the hub's cache. Nothing is ever deleted from that cache."""
+    """One file to download. With no `folder` it goes to the hub's cache, from which nothing is ever deleted."""
 
     dataset: str
     revision: str
@@ -77,7 +77,7 @@ class Download:
         raise UserError(f"{self} arrives damaged each time. Check your proxy or HF_ENDPOINT, and run the same command.")
 
     def _delete_unfinished_downloads(self) -> None:
-        """Newer clients give each try a file of its own, which a kill leaves behind."""
+        """Deletes the partial files that killed downloads leave, since newer clients give each try its own file."""
         for path in [*self.folder.rglob("*.incomplete")] if self.folder else ():
             path.unlink()
 

@@ -1,4 +1,4 @@
-"""Requests to the Hugging Face hub: waiting out rate limits and outages, and explaining refusals.
+"""Makes requests to the Hugging Face hub, waits out rate limits and outages, and explains refusals.
 
 Errors are told apart by their HTTP status and their package, since `huggingface_hub` changed its HTTP client at 1.0.
 """

@@ -1,4 +1,4 @@
-"""What a conversion reads: a source has splits, a split has inputs, and an input has files."""
+"""Describes what a conversion reads: a source has splits, a split has inputs, and an input has files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -65,5 +65,5 @@ class Source:
 
     @property
     def lengths(self) -> list[int]:
-        """Empty for text."""
+        """The sequence lengths of the tokenized inputs. The list is empty for a source of text."""
         return sorted({entry.length for inputs in self.splits.values() for entry in inputs if entry.length})

@@ -1,4 +1,4 @@
-"""Plain text and WikiExtractor output to documents, however long the lines are."""
+"""Reads documents from plain text and WikiExtractor output, however long the lines are."""
 
 import html
 import itertools
@@ -33,7 +33,7 @@ class Continuation(str):
 
 
 def cut_point(text: str, start: int, most: int) -> int:
-    """Where to end a part of at most `most` characters: before white space, if its second half has any."""
+    """Returns where to end a part of at most `most` characters: before white space, if its second half has any."""
     if len(text) - start <= most:
         return len(text)
     for space in " \n":
@@ -51,27 +51,33 @@ def parts(text: str, most: int) -> Iterator[str]:
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each line without the white space around it, and an overlong one in parts."""
-    line, kind = "", str
+    """Yields each line without the white space around it, and an overlong one in parts."""
+    line = ""
+    kind = str
     for piece in pieces(path, encoding):
         line += piece
         while (stop := cut_point(line, 0, LONGEST_DOCUMENT)) < len(line):
             yield kind(line[:stop].strip())
-            line, kind = line[stop:], Continuation
+            line = line[stop:]
+            kind = Continuation
         if line.endswith("\n"):
             yield kind(line.strip())
-            line, kind = "", str
+            line = ""
+            kind = str
     if line:
         yield kind(line.strip())
 
 
 def _joined(lines: Iterable[str]) -> Iterator[str]:
     held: list[str] = []
-    size, kind = 0, str
+    size = 0
+    kind = str
     for line in lines:
         if held and size + len(line) > LONGEST_DOCUMENT:
             yield kind("\n".join(held).strip())
-            held, size, kind = [], 0, Continuation
+            held = []
+            size = 0
+            kind = Continuation
         held.append(line)
         size += len(line) + 1
     if held:
@@ -79,7 +85,9 @@ def _joined(lines: Iterable[str]) -> Iterator[str]:
 
 
 def layout_of(path: Path, encoding: str, asked: str) -> str:
-    filled, size = [], 0
+    """Returns the file's layout, a key of `LAYOUTS`. WikiExtractor output is recognised whatever is `asked`."""
+    filled = []
+    size = 0
     for line in itertools.dropwhile(lambda line: not line, _lines(path, encoding)):
         if _WIKI_START.fullmatch(line):
             return "wiki"
@@ -104,7 +112,8 @@ def without_markup(text: str) -> str:
 
 
 def read_plain(path: Path, encoding: str, asked: str) -> Iterator[str]:
-    layout, lines = layout_of(path, encoding, asked), _lines(path, encoding)
+    layout = layout_of(path, encoding, asked)
+    lines = _lines(path, encoding)
     if layout == "line":
         yield from filter(None, lines)
     elif layout == "file":

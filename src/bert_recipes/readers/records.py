@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays to documents, and the choice of a record's text column."""
+"""Reads documents from JSON Lines and JSON arrays, and finds a record's text column."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
 
 
 def find_column(names: Iterable[str], wanted: str) -> str | None:
-    """Letter case and spaces around a name matter only where they tell two columns apart."""
+    """Returns the name that matches `wanted`, or None. Case and outer spaces matter only to tell two names apart."""
     alike = [name for name in names if name.strip().lower() == wanted.strip().lower()]
     return wanted if wanted in alike else next(iter(alike), None)
 
@@ -30,7 +30,7 @@ def no_column(where: str, names: Iterable[str], wanted: str) -> UserError:
 
 
 def text_of(row: Any, column: str, where: str, is_wiki: bool = False) -> str:
-    """The text in a JSON object or a data set's row. A null counts as an empty document."""
+    """Returns the text in a JSON object or a data set's row. A null counts as an empty document."""
     if not isinstance(row, dict):
         raise UserError(f'{where} is not a JSON object. Each record must look like {{"{column}": "..."}}.')
     name = column if column in row else find_column(row, column)
@@ -43,7 +43,7 @@ def text_of(row: Any, column: str, where: str, is_wiki: bool = False) -> str:
 
 
 def storable(text: str) -> str:
-    """JSON can escape half of a surrogate pair, which is no character."""
+    """Replaces lone surrogates, which JSON can escape but UTF-8 cannot store."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
@@ -59,8 +59,11 @@ class _Window:
     """The part of a file that has been read and not yet parsed."""
 
     def __init__(self, path: Path, encoding: str) -> None:
-        self._path, self._pieces = path, decoding.pieces(path, encoding)
-        self._text, self._at, self._line = "", 0, 1
+        self._path = path
+        self._pieces = decoding.pieces(path, encoding)
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     @property
     def where(self) -> str:
@@ -71,7 +74,7 @@ class _Window:
         self._at = to
 
     def _extend(self) -> bool:
-        """At least doubles it, so that a long record is not parsed over and over. False at the file's end."""
+        """At least doubles the window, so that a long record is parsed few times. Returns False at the file's end."""
         held = [self._text[self._at :]]
         if len(held[0]) > decoding.LONGEST_RECORD:
             raise decoding.too_long(self.where)
@@ -79,11 +82,12 @@ class _Window:
         while wanted > 0 and (piece := next(self._pieces, None)) is not None:
             held.append(piece)
             wanted -= len(piece)
-        self._text, self._at = "".join(held), 0
+        self._text = "".join(held)
+        self._at = 0
         return len(held) > 1
 
     def peek(self) -> str:
-        """The next character that is no white space. Empty at the file's end."""
+        """Returns the next character that is not white space, or an empty string at the file's end."""
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._extend():
@@ -112,7 +116,7 @@ class _Window:
 
 
 def json_records(path: Path, encoding: str, column: str) -> Iterator[tuple[str, Any]]:
-    """Objects one after another, on a line each or not, or in arrays, with their places. A bare text is `column`."""
+    """Yields the place and value of each record, at the top level or in an array. A bare string becomes `column`."""
     window = _Window(path, encoding)
     while window.peek():
         if not window.take("["):
@@ -121,7 +125,8 @@ def json_records(path: Path, encoding: str, column: str) -> Iterator[tuple[str, 
         while not window.take("]"):
             if not window.peek():
                 raise UserError(f"{window.where} ends inside a JSON array. The file is cut short: copy it again.")
-            where, row = window.where, window.value()
+            where = window.where
+            row = window.value()
             yield where, {column: row} if isinstance(row, str | None) else row
             if not window.take(",") and window.peek() not in ("]", ""):
                 raise UserError(f"{window.where} is not JSON (a comma is missing). Mend it.")

@@ -1,4 +1,4 @@
-"""A look at the start of a file, from which the size of its shards is estimated."""
+"""Samples the start of a file, so that the size of its shards can be estimated."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""What `--dataset` names: local files and folders, or a data set on the Hugging Face hub."""
+"""Opens what `--dataset` names: local files and folders, or a data set on the Hugging Face hub."""
 
 import glob
 import json
@@ -36,7 +36,7 @@ class _LocalFile(File):
 
 
 def _expand(name: str) -> list[Path]:
-    """A pattern that the shell left alone gives its matches."""
+    """Returns the path `name`, or its matches if it is a pattern that the shell did not expand."""
     path = Path(name).expanduser()
     if path.exists() or not re.search(r"[*?[]", name):
         return [path]
@@ -52,7 +52,7 @@ def _expand(name: str) -> list[Path]:
 
 
 def _is_data(name: str) -> bool:
-    """Not hidden, no description of a saved data set, and no lock file of a spreadsheet."""
+    """Returns False for a hidden file, the description of a saved data set, or a spreadsheet's lock file."""
     return name != "dataset_dict.json" and not name.startswith((".", "~$"))
 
 
@@ -84,7 +84,7 @@ def _looks_like_hub_id(name: str) -> bool:
 
 
 def _saved_data_set(folder: Path) -> list[Path] | None:
-    """The data files, if `datasets` saved this folder. Its caches and descriptions are no text."""
+    """Returns the data files if `datasets` saved this folder, or else None. Its caches are left out."""
     try:
         return [folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError):
@@ -95,7 +95,8 @@ def _files_in(folder: Path, out_root: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Mend that, or move it away.")
 
-    found, visited = [], {out_root.resolve(), folder.resolve()}
+    found = []
+    visited = {out_root.resolve(), folder.resolve()}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if name[0] != "."}
         folders[:] = sorted(name for path, name in real.items() if path not in visited)
@@ -127,7 +128,7 @@ def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
 
 
 def _named_split(path: Path) -> str | None:
-    """The split that the innermost part of `path` to name one stands for."""
+    """Returns the split that `path` names, or None. The innermost part that names one decides."""
     meanings = {"train": {"train"}, "val": {*VALIDATION_NAMES}, "test": {"test"}}
     if file_kind(path) == "HDF5":  # NVIDIA calls them training and test, and MLPerf has eval.
         meanings = {"train": {"train", "training"}, "val": {*VALIDATION_NAMES, "test", "eval"}}

@@ -1,4 +1,4 @@
-"""CSV, TSV, Parquet and Arrow files to documents."""
+"""Reads documents from CSV, TSV, Parquet and Arrow files."""
 
 import csv
 import itertools
@@ -71,13 +71,17 @@ class Table:
 
 
 def _has_bare_quotes(table: Table) -> bool:
-    """Spreadsheets quote a TSV file's cells, and most scripts do not."""
-    width, stray, lines, whole = len(table.header), False, 0, 0
+    """Returns whether a TSV file's quote marks are plain text. Spreadsheets quote cells, and most scripts do not."""
+    width = len(table.header)
+    stray = False
+    lines = 0
+    whole = 0
     for line in filter(str.strip, table.lines()):
         cells = line.rstrip("\n").split("\t")
         is_whole = len(cells) == width or (len(cells) > width and not any(cells[width:]))
         stray = stray or (is_whole and any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells))
-        lines, whole = lines + 1, whole + is_whole
+        lines += 1
+        whole += is_whole
     if not stray or (width > 1 and whole == lines):
         return stray
     try:  # A quoted cell may hold line breaks, but not what are plainly further rows.
@@ -94,13 +98,13 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def _cells(line: str, column: str) -> tuple[str, list[str]]:
-    """By the delimiter that gives a cell named `column`, or else the most cells."""
+    """Returns the delimiter that gives a cell named `column`, or else the most cells, and the line's cells."""
     splits = [(mark, split_line(line, mark)) for mark in DELIMITERS]
     return max(splits, key=lambda split: (find_column(split[1], column) is not None, len(split[1])))
 
 
 def open_table(path: Path, encoding: str, column: str) -> Table | None:
-    """The header is the first line that names `column`. None for a file with nothing in it."""
+    """Returns the table, whose header is the first line that names `column`, or None if the file is empty."""
     top = [_cells(line, column) for line in itertools.islice(record_lines(path, encoding), LINES_ABOVE_HEADER)]
     naming = [number for number, (_, cells) in enumerate(top) if find_column(cells, column) is not None]
     if not naming:
@@ -110,7 +114,8 @@ def open_table(path: Path, encoding: str, column: str) -> Table | None:
         return None
 
     def heads_several_columns(number: int) -> bool:
-        names, below = [*filter(None, top[number][1])], top[number + 1 : number + 2]
+        names = [*filter(None, top[number][1])]
+        below = top[number + 1 : number + 2]
         fits = number == naming[0] or (bool(below) and len(below[0][1]) >= len(names))
         return len(names) > 1 and fits and (number == naming[0] or not any(map(str.isdigit, names)))
 
@@ -127,10 +132,12 @@ def with_quoting(table: Table) -> Table:
 def read_table(path: Path, encoding: str, column: str) -> Iterator[str]:
     if (table := open_table(path, encoding, column)) is None:
         return
-    name, header = find_column(table.header, column), table.header
+    header = table.header
+    name = find_column(header, column)
     if header.count(str(name)) > 1:
         raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")
-    index, width = header.index(str(name)), len(header)
+    index = header.index(str(name))
+    width = len(header)
     for line, row in table.rows():
         if not any(map(str.strip, row)) or row == header:  # Joined files repeat their header.
             yield ""
