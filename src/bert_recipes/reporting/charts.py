@@ -4,14 +4,14 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from bert_recipes.reporting.runs import Run, series
@@ -54,7 +54,7 @@ def _finish(axes: Axes, title: str, x: str, runs: Sequence[tuple[int, Run]]) -> 
     axes.grid(alpha=0.2)
     if x != "hours":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+        cast(MaxNLocator, axes.xaxis.get_major_locator()).set_params(integer=True, nbins=6)
 
 
 def _curves(runs: Sequence[Run], title: str, x: str, trained: str | None, evaluated: str | None, axes: Axes) -> None:

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from torch.distributed import DistError, PrefixStore, TCPStore
 
@@ -23,7 +24,8 @@ class Coordinator:
         self._rank = rank
         self._others = range(1, ranks)
         client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_STORE_TIMEOUT)
-        self._store = PrefixStore(f"bert-recipes-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
+        # It is typed as `Any`, since torch's stubs lack `check`.
+        self._store: Any = PrefixStore(f"bert-recipes-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", client)
         self._lost = False
 
     def _get(self, *keys: str) -> Ending | None:
