@@ -1,6 +1,5 @@
-"""Which reader a file of labelled data gets, and hub data sets."""
+"""Reads labelled data from a hub data set, or from a file with the reader that suits it."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,17 +39,15 @@ def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
 
 
 def read_texts(name: str, encoding: str, column: str | None, pair_column: str | None) -> list[tuple[str, ...]]:
-    """For prediction: a plain file's lines, or a table's texts or pairs."""
+    """Returns the inputs for prediction: a plain file's lines, or a table's texts or pairs."""
     check_encoding(encoding)
-    path, wanted = Path(name).expanduser(), Wanted(column, pair_column, unlabelled=True)
+    path = Path(name).expanduser()
+    wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ")
     if path.is_file() and file_kind(path) in ("text", None) and not wanted.named:
         table = table_with_header(path, encoding, wanted)
         if not (table and table.delimiter == "\t"):
             return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
-    try:
-        rows = read_file(name, encoding, wanted).rows
-    except UserError as error:  # The readers advise in a recipe's terms.
-        raise UserError(re.sub(r"(text_column)=", r"--\1 ", str(error))) from None
+    rows = read_file(name, encoding, wanted).rows
     return [tuple(text_of(text, row.where) for text in row.texts) for row in rows]
 
 
@@ -101,7 +98,7 @@ def _read_columnar(path: Path, kind: str, wanted: Wanted) -> Sheet:
 
 
 def read_hub(name: str, subset: str | None, splits: Sequence[str], wanted: Wanted, validation: bool) -> list[Sheet]:
-    """`splits`, and with `validation` the data set's own development splits after them."""
+    """Returns a sheet for each of `splits`, followed by the data set's own validation splits if `validation`."""
     import datasets
 
     try:
@@ -112,8 +109,9 @@ def read_hub(name: str, subset: str | None, splits: Sequence[str], wanted: Wante
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
             "Check dataset and data_subset, and that the hub can be reached."
         ) from None
-    for split in (split for split in splits if split not in loaded):
-        raise UserError(f"{name} has no split '{split}'. {suggest(split, map(str, loaded), 'splits')}")
+    for split in splits:
+        if split not in loaded:
+            raise UserError(f"{name} has no split '{split}'. {suggest(split, map(str, loaded), 'splits')}")
     own = [split for split in loaded if validation and split.partition("_")[0] in VALIDATION_NAMES]
     chosen = [(f"{name} ({split})", loaded[split].with_format("arrow")) for split in [*splits, *own]]
     return [_from_arrow(title, "a data set", rows[:], rows.features, wanted) for title, rows in chosen]

@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face hub, or a local folder that is laid out like one.
+"""Opens a data set on the Hugging Face hub, or a local folder that is laid out like one.
 
 `datasets` says which files make up each split, and parses them. It never fetches them: its streaming takes dozens of
 requests for a file, and loses bytes when one of them fails.
@@ -6,13 +6,11 @@ requests for a file, and loses bytes when one of them fails.
 
 import copy
 import posixpath
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import huggingface_hub
@@ -108,8 +106,12 @@ class _Stream(File):
     def documents(self) -> Iterator[str]:
         fix = f"If the stream broke off, run the command again. For a higher rate limit, {LOG_IN}."
         # A second try would go on from the middle of the unpacked stream, and lose text.
-        with mock.patch.object(datasets.config, "STREAMING_READ_MAX_RETRIES", 1):
+        retries = datasets.config.STREAMING_READ_MAX_RETRIES
+        datasets.config.STREAMING_READ_MAX_RETRIES = 1
+        try:
             yield from _texts(lambda: self._rows, self._name, self._column, fix)
+        finally:
+            datasets.config.STREAMING_READ_MAX_RETRIES = retries
 
     def fill(self, sample: Sample) -> None:
         """Leaves the sample empty, since there is no size to scale it to."""
@@ -160,7 +162,14 @@ def _commit(name: str, hub: HubOptions) -> str:
 def _hub_builder(name: str, subset: str | None, commit: str) -> Any:
     # With an empty cache, `datasets` cannot answer an outage with a copy of some other revision.
     with tempfile.TemporaryDirectory() as empty:
-        return datasets.load_dataset_builder(name, subset, revision=commit, cache_dir=empty)
+        try:
+            return datasets.load_dataset_builder(name, subset, revision=commit, cache_dir=empty)
+        except ValueError:
+            where = {"path": name, "revision": commit, "cache_dir": empty}
+            if subset is None and datasets.get_dataset_default_config_name(**where) is None:
+                subsets = ", ".join(datasets.get_dataset_config_names(**where))
+                raise UserError(f"'{name}' has several subsets. Name one with --data_subset: {subsets}.") from None
+            raise
 
 
 def _list_files(name: str, subset: str | None, commit: str, folder: Path | None) -> tuple[Any, dict[str, Download]]:
@@ -231,9 +240,6 @@ def open_hub(name: str, subset: str | None, options: ReadOptions, hub: HubOption
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on whatever its many back ends raise.
-        if listed := re.match(r"Config name is missing.*?\[(.*?)\]", str(error), re.DOTALL):
-            subsets = listed[1].replace("'", "")
-            raise UserError(f"'{name}' has several subsets. Name one with --data_subset: {subsets}.") from None
         raise UserError(
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
             "Check --dataset and --data_subset, and that the hub can be reached."
