@@ -171,3 +171,10 @@ def test_data_that_cannot_be_scored_is_refused(tokenizer):
         WordOrder([Stream("text", ["w1 w2", "w1 w2 w2 w2"])], tokenizer, 16)
     with pytest.raises(UserError, match="fit in 4 tokens"):
         MinimalPairs([Pair("w1 w2 w3", "w1")], tokenizer, 4)
+
+
+def test_a_diverged_model_wins_nothing_and_raises_nothing(encoder, tokenizer):
+    encoder.model.get_input_embeddings().weight.data.fill_(math.nan)
+    scores = {key: score.value for scorer in all_scorers(tokenizer) for key, score in scorer.score(encoder).items()}
+    assert math.isnan(scores["loss"] + scores["probe_accuracy"])
+    assert scores["accuracy"] == scores["word_order"] == scores["pairs_accuracy"] == 0

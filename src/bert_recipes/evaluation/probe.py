@@ -106,6 +106,8 @@ class Probe:
 
     def score(self, encoder: Encoder, progress: Progress | None = None) -> dict[str, Estimate]:
         train, dev = self.features(encoder, progress)
+        if not (np.isfinite(train).all() and np.isfinite(dev).all()):  # The model has diverged.
+            return {"probe_accuracy": Estimate(np.nan, np.nan, np.nan)}
         with torch.autocast("cpu", enabled=False):
             predicted = fit_and_predict(train, self._train_labels, dev)
         scores = {"probe_accuracy": proportion(predicted == self._dev_labels, 1, self._dev_sentences)}

@@ -1,0 +1,188 @@
+"""`bert-recipes evaluate`."""
+
+import contextlib
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from bert_recipes.cli.export import SOURCES
+from bert_recipes.cli.messages import Parser, count, user_errors
+from bert_recipes.config.finetuning import check_encoding
+from bert_recipes.console import held_notices, notice, print_line
+from bert_recipes.errors import UserError
+
+if TYPE_CHECKING:
+    from bert_recipes.evaluation.measures import Measure
+    from bert_recipes.evaluation.results import Result
+    from bert_recipes.evaluation.streams import Stream
+    from bert_recipes.tokenization.tokenizer import Tokenizer
+
+_USUAL_PASSAGES = 500
+_MEASURES = ("text", "pairs", "probe")
+# Each of these flags needs one of the measures after it.
+_SERVES = {
+    "split": ("text",),
+    "documents": ("text",),
+    "text_column": ("text", "probe"),
+    "text_pair_column": ("probe",),
+    "label_column": ("probe",),
+    "labels": ("probe",),
+    "probe_task": ("probe",),
+}
+# The readers of labelled files give their advice in a recipe's terms. These patterns turn it into flags.
+_AS_FLAGS = {
+    r"labels=\[\.\.\.\]": "--labels A B ...",
+    r"(?<![\w-])(text_column|text_pair_column|label_column|encoding)=": r"--\1 ",
+    r"(?<![\w-])(text_column|text_pair_column|label_column)\b": r"--\1",
+    r"problem_type(=single_label| to \w+, \w+ or \w+)": "--probe_task classify",
+    r"the recipe finetuning/token-classification": "--probe_task tag",
+    r"the recipe finetuning/classification": "--probe_task classify",
+}
+
+
+def _parser(prog: str) -> Parser:
+    parser = Parser(prog=prog, description="Score models, and print a table with a column for each.")
+    add = parser.add_argument
+    add("models", nargs="+", metavar="model", help=f"{SOURCES}; random:MODEL is the same with random weights")
+    add("--text", nargs="+", action="extend", metavar="PATH", help="files, folders or corpora: loss and word order")
+    add(
+        "--pairs", nargs="+", action="extend", metavar="FILE", help="minimal pairs with BLiMP's or MultiBLiMP's columns"
+    )
+    add("--probe", nargs=2, metavar=("TRAIN", "DEV"), help="tagging or classification files, for a linear probe")
+    add("--json", action="store_true", help="print a line of JSON for each model instead of a table")
+    add("--limit", type=count, help=f"the most passages (default: {_USUAL_PASSAGES} a path), pairs and probe rows")
+    add("--max_seq_len", type=count, help="the default is 128 for --text, and else the most that a model takes")
+    add("--split", help="of a corpus (default: val)")
+    add("--documents", choices=["auto", "line", "block", "file"], help="what a document is in a .txt")
+    add("--probe_task", choices=["classify", "tag"], help="the default is what the training file shows")
+    add("--text_column", help="in the tables and JSON files of --text and --probe")
+    add("--text_pair_column")
+    add("--label_column")
+    add("--labels", nargs="+", help="all of the probe's classes, if TRAIN lacks some")
+    add("--encoding", help="of the files; the default is UTF-8")
+    add("--tokenizer", help="for a checkpoint that has none")
+    add("--device", choices=["cpu", "gpu"], help="the default is a GPU if there is one")
+    return parser
+
+
+def _check_flags(args: Namespace) -> None:
+    if not any(getattr(args, measure) for measure in _MEASURES):
+        raise UserError(f"There is nothing to score. Give {' or '.join(f'--{name}' for name in _MEASURES)}.")
+    for flag, measures in _SERVES.items():
+        if getattr(args, flag) and not any(getattr(args, measure) for measure in measures):
+            raise UserError(f"--{flag} is for {' or '.join(f'--{name}' for name in measures)}. Leave it out.")
+    for names in (args.text or [], args.pairs or []):
+        for name in [name for name in names if names.count(name) > 1]:
+            raise UserError(f"{name} is named twice. Name it once.")
+    check_encoding(args.encoding or "utf-8")
+
+
+def _with_flags(message: str) -> str:
+    for pattern, flag in _AS_FLAGS.items():
+        message = re.sub(pattern, flag, message)
+    return message
+
+
+@contextlib.contextmanager
+def _advice_as_flags() -> Iterator[None]:
+    try:
+        with held_notices() as notices:
+            yield
+    except UserError as error:
+        raise UserError(_with_flags(str(error))) from None
+    for message in notices:
+        notice(_with_flags(message))
+
+
+def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
+    from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
+    from bert_recipes.readers.files import ReadOptions, content_kind
+
+    options = ReadOptions(args.documents or "auto", args.text_column or "text", args.encoding or "utf-8")
+    corpora = [name for name in args.text if is_corpus(name)]
+    files = {name: files_of(name, args.split, bool(corpora)) for name in args.text if name not in corpora}
+    kinds = {content_kind(file, options) for own in files.values() for file in own}
+    if args.documents and "text" not in kinds:
+        raise UserError("--documents is for plain text, and there is none among the files. Leave it out.")
+    if args.text_column and not args.probe and kinds <= {"text"}:
+        raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
+    if args.encoding and not (args.probe or args.pairs or kinds & {"text", "json", "table"}):
+        raise UserError("--encoding has no effect on a corpus, or on Parquet and Arrow files. Leave it out.")
+    limit = args.limit or _USUAL_PASSAGES
+    return [
+        read_files(name, files[name], options, args.max_seq_len, limit)
+        if name in files
+        else read_corpus(name, args.split, args.max_seq_len, limit, tokenizer)
+        for name in args.text
+    ]
+
+
+def _measures(args: Namespace, tokenizer: "Tokenizer") -> "list[Measure]":
+    """Reads the data. `tokenizer` is the first model's, for shards that do not come with their own."""
+    from bert_recipes.evaluation.measures import PairsMeasure, ProbeMeasure, TextMeasure
+    from bert_recipes.evaluation.pair_files import read_pairs
+    from bert_recipes.evaluation.probe_files import read_probe_data
+
+    encoding = args.encoding or "utf-8"
+    measures: list[Measure] = []
+    if args.text:
+        measures.append(TextMeasure(_streams(args, tokenizer), args.max_seq_len))
+    if args.pairs:
+        pairs = [pair for name in args.pairs for pair in read_pairs(name, encoding)]
+        measures.append(PairsMeasure(pairs, args.max_seq_len, args.limit))
+    if args.probe:
+        train, dev = args.probe
+        tagging = None if args.probe_task is None else args.probe_task == "tag"
+        columns = (args.text_column, args.text_pair_column, args.label_column)
+        with _advice_as_flags():
+            data = read_probe_data(train, dev, tagging, *columns, args.labels, encoding)
+        measures.append(ProbeMeasure(data, args.max_seq_len, args.limit))
+    return measures
+
+
+def _results(args: Namespace) -> "Iterator[Result]":
+    """Yields each model's scores. Every model is checked first, so that a mistake does not show after an hour."""
+    import torch
+
+    from bert_recipes.evaluation.models import load_subject
+    from bert_recipes.evaluation.results import Result
+    from bert_recipes.training.hardware.cards import prediction_device
+
+    device = prediction_device(args.device)
+    torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
+    measures: list[Measure] = []
+    for name in args.models:
+        subject = load_subject(name, args.tokenizer)
+        subject.length(args.max_seq_len)  # It refuses a length beyond the position table.
+        measures = measures or _measures(args, subject.tokenizer)
+        for measure in measures:
+            measure.check(subject)
+    for name in args.models:
+        if name != subject.name:  # Models are loaded again and not kept, since they may not all fit in memory.
+            with held_notices():
+                subject = load_subject(name, args.tokenizer)
+        subject.trained.encoder.to(device)
+        result = Result(name)
+        for measure in measures:
+            measure.add_scores(subject, result)
+        yield result
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    with user_errors():
+        args = _parser(prog).parse_intermixed_args(argv)
+        _check_flags(args)
+
+        from bert_recipes.evaluation.results import as_json, as_table
+
+        stdout = sys.stdout
+        results = []
+        with contextlib.redirect_stdout(sys.stderr):
+            for result in _results(args):
+                results.append(result)
+                if args.json:
+                    print_line(as_json(result), stdout)
+        if not args.json:
+            print_line(as_table(results), stdout)
