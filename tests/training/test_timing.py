@@ -64,11 +64,28 @@ USUAL = Split(0.0, 0.2, 0.01, 0.0, 1000)
 )
 def test_ranks_compare_times_only_at_a_spike_and_name_its_cause(monkeypatch, splits, verdict):
     judge, exchanges = Stragglers(), []
-    monkeypatch.setattr(stragglers.dist, "all_gather_object", lambda own: exchanges.append(own) or [USUAL] * 2)
+    monkeypatch.setattr(stragglers.distributed, "all_gather", lambda own: exchanges.append(own) or [USUAL] * 2)
     assert not any(judge.judge(step, 0.21, USUAL) for step in range(1, 101))
     assert len(exchanges) == 6
-    monkeypatch.setattr(stragglers.dist, "all_gather_object", lambda own: splits)
-    assert judge.judge(101, 1.01, splits[0]) == verdict
+    monkeypatch.setattr(stragglers.distributed, "all_gather", lambda own: splits)
+    among = {"late_among": len(splits)} if "late_rank" in verdict else {}
+    assert judge.judge(101, 1.01, splits[0]) == verdict | among
+
+
+@pytest.mark.parametrize(
+    ("split", "verdict", "words"),
+    [
+        (USUAL._replace(data=0.8), {"late_rank": 0, "late_cause": "data"}, "0.21 s. It waited for its data loader"),
+        (USUAL, {"late_cause": "other"}, "0.21 s. The time went outside the loader"),
+    ],
+)
+def test_a_process_that_runs_alone_is_not_called_a_late_rank(capsys, split, verdict, words):
+    judge = Stragglers()
+    assert not any(judge.judge(step, 0.21, USUAL) for step in range(1, 10))
+    assert judge.judge(10, 1.01, split) == verdict
+    said = capsys.readouterr().err
+    assert words in said
+    assert "rank" not in said.lower()
 
 
 def test_counted_flops_are_those_of_the_formula_and_of_a_real_step():

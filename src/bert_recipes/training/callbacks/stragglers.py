@@ -91,7 +91,11 @@ class Stragglers:
         self._found += not is_normal
         if not is_normal and (self._found <= 4 or self._found.bit_count() == 1):
             who = f"Rank {rank} was {delay:.2f} s late" if is_one_rank else "No one rank was late"
+            why = f"{who}: {words}" if others else words[0].upper() + words[1:]
             against = f", against a usual {usual:.2f} s" if usual else ""
             count = f" That makes {self._found:,} slow steps; metrics.jsonl has all." if self._found > 4 else ""
-            notice(f"Step {step:,} took {seconds:.2f} s{against}. {who}: {words}.{count}")
-        return {"late_cause": cause, **({"late_rank": rank} if is_one_rank else {})}
+            notice(f"Step {step:,} took {seconds:.2f} s{against}. {why}.{count}")
+        if not is_one_rank:
+            return {"late_cause": cause}
+        # A process that runs alone is nobody's straggler. The report tells that from the lack of `late_among`.
+        return {"late_cause": cause, "late_rank": rank, **({"late_among": len(splits)} if others else {})}
