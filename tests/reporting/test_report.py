@@ -1,11 +1,13 @@
 import json
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import command, metrics, refusal, train, write_lines
+from helpers import command, metrics, refusal, results, train, write_lines
 from PIL import Image
 
+from bert_recipes.reporting import summary
 from bert_recipes.reporting.runs import load_runs
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_{$ &amp;"
@@ -48,6 +50,77 @@ def test_phases_restarts_and_differences_are_on_one_page_as_text(data, trained):
     assert all(link.startswith("#") for link in page.links)
     assert page.tags.count("svg") == 14
     assert len(Image.open("report.png").getcolors(1 << 20)) > 100
+
+
+def write_run(folder, *lines, steps=3, first=1, **recipe):
+    """Writes the log of some steps of 10 tokens and 36 seconds each, with `lines` after the steps that they name."""
+    log = [{"step": step, "loss": 5.0, "tokens": 10, "seconds": 36} for step in range(first, first + steps)]
+    write_lines(Path(folder, "metrics.jsonl"), map(json.dumps, sorted([*log, *lines], key=lambda line: line["step"])))
+    write_lines(Path(folder, "recipe.yaml"), [json.dumps({"save_folder": "runs/a", **recipe})])
+
+
+def test_four_phases_are_one_run_wherever_their_folders_lie(data):
+    short = [*data, "max_duration=2ba", "eval_loader=null"]
+    train(*short, "max_seq_len=16")
+    train(*short, "max_seq_len=64", "load_path=runs/test")
+    train(*short, "max_seq_len=128", f"load_path={Path.cwd()}/runs/test/phase2-64/latest-rank0.pt")
+    train(*short, "max_seq_len=512", "load_path=runs/test/phase2-128", "save_folder=runs/long")
+    shutil.move("runs", "copied")
+    (run,) = load_runs("copied/long", "copied/test")
+    assert [recipe["max_seq_len"] for recipe in run.recipes.values()] == [16, 64, 128, 512]
+    assert [line["steps"] for line in run.steps] == list(range(1, 9))
+
+
+def test_a_branch_is_a_run_of_its_own_that_begins_where_it_forks():
+    write_run("runs/a", load_path="runs/a")
+    write_run("runs/a/phase2-512", load_path="runs/a/ep0-ba3-rank0.pt")
+    write_run("runs/a/phase2-128", first=2, load_path="runs/a/ep0-ba1-rank0.pt")
+    write_run("runs/tuned", load_path="runs/a", save_folder="runs/tuned", train_file="train.csv")
+    runs = load_runs("runs/a", "runs/a/phase2-512", "runs/tuned")
+    assert {run.name: [line["tokens_seen"] for line in run.steps] for run in runs} == {
+        "runs/a": [10, 20, 30, 40, 50, 60],
+        "runs/a/phase2-128": [20, 30, 40],
+        "runs/tuned": [10, 20, 30],
+    }
+
+
+def test_probes_and_streams_get_charts_and_their_names_stay_text():
+    name = "<b>$a_{$ --> \x00"
+    order = {"probe/word_order": 0.71, "probe/word_order/low": 0.66, "probe/word_order/high": 0.76}
+    evaluation = {"step": 2, "eval_loss": 4.5, f"eval_loss/{name}": 4.0, "eval_accuracy": 0.25}
+    write_run("run", evaluation, {"step": 2, **order, f"probe/{name}": None, "probe_seconds": 36}, {"step": 3, **order})
+    (run,) = load_runs("run")
+    assert [(line["tokens_seen"], line["hours"]) for line in run.probes] == [(20, 0.03), (30, 0.04)]
+    command("report", "run")
+    page = Page("report.html")
+    assert {"4.5000", "25.00%", "0.710 (0.660 to 0.760)", "Validation loss: <b>$a_{$ --> ?"} <= {*page.texts}
+    titles = [text for text in page.texts if text.startswith("Probe: ")]
+    assert titles == ["Probe: word_order"] * 3 + ["Probe: <b>$a_{$ --> ?"] * 3
+    assert page.tags.count("b") == 1  # The page has one of its own.
+
+
+def test_a_finetuning_run_shows_its_own_metric_while_it_runs_and_afterwards(trained):
+    shutil.copytree(trained / "tagger", "tagger", ignore=shutil.ignore_patterns("*.pt", "results.json"))
+    assert load_runs("tagger")[0].metric == "f1"
+    best = results(trained / "tagger")
+    write_lines(Path("tagger/results.json"), [json.dumps({**best, "test": {"f1": 0.125, "samples": 9}})])
+    command("report", "tagger")
+    texts = Page("report.html").texts
+    assert {"Best validation f1", f"{best['f1']:.4f} at step {best['step']}", "Test f1", "0.1250"} <= {*texts}
+    assert not any("accuracy" in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("slow", "words"),
+    [
+        ([{"late_rank": 0}], "1 for data"),
+        ([{"late_rank": 0, "late_among": 2}], "1 for data on rank 0"),
+        ([{"late_rank": 0}, {"late_rank": 1}], "1 for data on rank 0; 1 for data on rank 1"),
+    ],
+)
+def test_a_late_rank_is_named_only_among_several(slow, words):
+    write_run("run", *({"step": 4, "loss": 5.0, "late_cause": "data", **line} for line in slow))
+    assert summary.speed(load_runs("run")[0])["Slow steps"] == words
 
 
 def test_a_run_with_no_step_yet_has_a_page():

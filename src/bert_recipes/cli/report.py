@@ -43,7 +43,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         from bert_recipes.reporting.page import as_html
         from bert_recipes.reporting.runs import load_runs
 
-        runs = [run for location in args.runs for run in load_runs(location)]
+        runs = load_runs(*args.runs)
         _write(page, as_html(runs).encode(errors="replace"))
         if args.png is not None:
             _write(picture, as_png(runs))

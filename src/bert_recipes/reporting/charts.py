@@ -1,6 +1,7 @@
 """Draws the charts. Each one draws on the axes that it is given, so the page and the picture share the code."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,27 +15,47 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from bert_recipes.reporting.runs import Run, series
+from bert_recipes.reporting.runs import PROBE, STREAM_LOSS, Run, probe_keys, series, stream_keys
 
 Chart = Callable[[Axes], None]
 KEY = "Lines are training and dots are validation. A dashed line is a new phase, and a dotted one a restart."
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999933")
+_COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#000000",
+    "#999933",
+    "#882255",
+    "#332288",
+)
+_FURTHER_COLOUR = "#b0b0b0"
 # Each part of a step's time has a label and a colour.
 _PARTS = {
     "compute": ("compute", "#7f9fbf"),
     "optimizer": ("optimizer", "#3d5a80"),
     "data": ("data wait", "#e69f00"),
-    "wait": ("other ranks, overhead", "#d55e00"),
+    "wait": ("waiting, overhead", "#d55e00"),
     "checkpoint": ("checkpoint", "#009e73"),
 }
 _AXES = {"steps": "steps", "tokens_seen": "real tokens", "hours": "hours"}
 _MOST_POINTS = 300
+_MOST_DOTS = 40
+_LONGEST_TITLE = 44
+_HIGHEST_LOSS_SHOWN = 3  # Times the first loss. Beyond that, one diverged run would flatten all the others.
 _STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.fonttype": "none"}
-_STYLE |= {"text.parse_math": False, "axes.titlelocation": "left", "axes.titleweight": "bold"}
+_STYLE |= {"text.parse_math": False, "axes.titlelocation": "left", "axes.titleweight": "bold", "lines.linewidth": 1}
 
 
 def colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+    return _COLOURS[index] if index < len(_COLOURS) else _FURTHER_COLOUR
+
+
+def _printable(text: str) -> str:
+    """Replaces what neither a font nor XML can hold, such as a control character in a name."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _thinned(values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -43,58 +64,111 @@ def _thinned(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.array([part.mean() for part in parts if len(part)])
 
 
-def _finish(axes: Axes, title: str, x: str, runs: Sequence[tuple[int, Run]]) -> None:
+def _finish(axes: Axes, title: str, x: str, runs: Sequence[Run]) -> None:
     """Marks the phases and restarts, and labels the axes."""
-    for index, run in runs:
+    for run in runs:
         for lines, style in ((run.phases, "--"), (run.restarts, ":")):
             for line in lines:
-                axes.axvline(line[x], color=colour(index), linestyle=style, linewidth=1, alpha=0.7)
-    axes.set(title=title, xlabel=_AXES[x])
+                axes.axvline(line[x], color=colour(run.colour), linestyle=style, linewidth=1, alpha=0.7)
+    if len(title) > _LONGEST_TITLE:
+        title = f"{title[: _LONGEST_TITLE // 2]}…{title[-_LONGEST_TITLE // 2 :]}"
+    axes.set(title=_printable(title), xlabel=_AXES[x])
     axes.set_xlim(left=0)
     axes.grid(alpha=0.2)
+    cast(MaxNLocator, axes.xaxis.get_major_locator()).set_params(integer=x != "hours", nbins=5 if x == "hours" else 6)
     if x != "hours":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        cast(MaxNLocator, axes.xaxis.get_major_locator()).set_params(integer=True, nbins=6)
 
 
-def _curves(runs: Sequence[Run], title: str, x: str, trained: str | None, evaluated: str | None, axes: Axes) -> None:
-    """Plots the key `trained` of the training steps and the key `evaluated` of the evaluations, against the key `x`."""
-    for index, run in enumerate(runs):
-        if trained:
-            points = (_thinned(series(run.steps, key)) for key in (x, trained))
-            axes.plot(*points, color=colour(index), linewidth=1, alpha=0.5 if evaluated else 1)
-        if evaluated:
-            points = (series(run.evaluations, key) for key in (x, evaluated))
-            axes.plot(*points, "o" if trained else "o-", color=colour(index), markersize=4, linewidth=1)
-    if not evaluated:
+def _draw_steps(axes: Axes, runs: Sequence[Run], x: str, key: str, alpha: float = 1) -> None:
+    for run in reversed(runs):  # The first run lies on top.
+        points = (_thinned(series(run.steps, name)) for name in (x, key))
+        axes.plot(*points, color=colour(run.colour), linewidth=1, alpha=alpha)
+
+
+def _loss(runs: Sequence[Run], x: str, axes: Axes) -> None:
+    _draw_steps(axes, runs, x, "loss", alpha=0.5 if len(runs) < 5 else 0.25)
+    for run in reversed(runs):
+        points = (series(run.evaluations, key) for key in (x, "eval_loss"))
+        axes.plot(*points, "o", color=colour(run.colour), markersize=4)
+    first = max(filter(math.isfinite, series([line for run in runs for line in run.steps[:1]], "loss")), default=0)
+    if 0 < (top := _HIGHEST_LOSS_SHOWN * first) < axes.get_ylim()[1]:
+        axes.set_ylim(min(axes.dataLim.ymin, 0), top)
+    _finish(axes, "Loss", x, runs)
+
+
+def _scores(runs: Sequence[Run], title: str, x: str, key: str, axes: Axes) -> None:
+    """Plots a key of the evaluations or of the probes, with a band where it has an interval."""
+    drawn = []
+    for run in reversed(runs):
+        if lines := [line for line in (run.probes if key.startswith(PROBE) else run.evaluations) if key in line]:
+            along, shade = series(lines, x), colour(run.colour)
+            axes.plot(along, series(lines, key), "o-", color=shade, markersize=4 if len(lines) <= _MOST_DOTS else 1.5)
+            if any(f"{key}/low" in line for line in lines):
+                band = (series(lines, f"{key}/{end}") for end in ("low", "high"))
+                axes.fill_between(along, *band, color=shade, alpha=0.15, linewidth=0 if len(lines) > 1 else 4)
+            drawn.append(run)
+    _finish(axes, title, x, drawn)
+
+
+def _of_steps(runs: Sequence[Run], title: str, key: str, axes: Axes) -> None:
+    _draw_steps(axes, runs, "steps", key)
+    values = np.concatenate([series(run.steps, key) for run in runs])
+    values = values[np.isfinite(values) & (values > 0)]
+    if len(values) and values.max() > 100 * np.median(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+    else:
         axes.set_ylim(bottom=0)
-    _finish(axes, title, x, list(enumerate(runs)))
+    _finish(axes, title, "steps", runs)
 
 
-def _step_time_breakdown(index: int, run: Run, axes: Axes) -> None:
+def _step_time_breakdown(run: Run, axes: Axes) -> None:
     lines = [line for line in run.steps if "compute_seconds" in line]
     layers = [_thinned(np.nan_to_num(series(lines, f"{part}_seconds"))) for part in _PARTS]
     labels, colours = zip(*_PARTS.values(), strict=True)
     axes.stackplot(_thinned(series(lines, "steps")), *layers, labels=labels, colors=colours, linewidth=0)
     axes.set_ylim(top=axes.get_ylim()[1] * 1.35)
-    axes.legend(loc="upper left", ncols=3, frameon=False, fontsize=7, columnspacing=1, handlelength=1)
-    _finish(axes, f"Seconds a step, run {index + 1}", "steps", [(index, run)])
+    axes.legend(loc="upper left", ncols=3, edgecolor="none", framealpha=1, fontsize=7, columnspacing=1, handlelength=1)
+    _finish(axes, f"Seconds a step, run {run.colour + 1}", "steps", [run])
 
 
-def charts(runs: Sequence[Run]) -> list[Chart]:
-    drawn: list[Chart] = [partial(_curves, runs, "Loss", x, "loss", "eval_loss") for x in _AXES]
-    logged = {key for run in runs for line in run.evaluations[-1:] for key in line}
-    for name in ("accuracy", "f1", "spearman"):
-        if f"eval_{name}" in logged:
-            drawn += [partial(_curves, runs, f"Validation {name}", x, None, f"eval_{name}") for x in _AXES]
-    for title, key in (
-        ("Learning rate", "lr"),
-        ("Real tokens a second", "tokens_per_second"),
-        ("Gradient norm", "grad_norm"),
-    ):
-        drawn.append(partial(_curves, runs, title, "steps", key, None))
-    timed = [(index, run) for index, run in enumerate(runs) if run.steps and "compute_seconds" in run.steps[-1]]
-    return drawn + [partial(_step_time_breakdown, index, run) for index, run in timed]
+def _metric_charts(runs: Sequence[Run], along: Sequence[str]) -> list[Chart]:
+    """A run appears only in the charts of its own metric. The loss has its charts already."""
+    drawn: list[Chart] = []
+    for metric in dict.fromkeys(run.metric for run in runs if run.evaluations and run.metric != "loss"):
+        own = [run for run in runs if run.metric == metric]
+        drawn += [partial(_scores, own, f"Validation {metric}", x, f"eval_{metric}") for x in along]
+    return drawn
+
+
+def _probe_charts(runs: Sequence[Run]) -> list[Chart]:
+    return [
+        partial(_scores, runs, f"Probe: {key.removeprefix(PROBE)}", x, key) for key in probe_keys(runs) for x in _AXES
+    ]
+
+
+def brief_charts(runs: Sequence[Run]) -> list[Chart]:
+    """Returns the few charts that one task of a suite gets."""
+    return [partial(_loss, runs, "steps"), *_metric_charts(runs, ("steps", "hours")), *_probe_charts(runs)]
+
+
+def charts(runs: Sequence[Run], with_step_times: bool = True) -> dict[str, list[Chart]]:
+    """Returns the charts under their headings."""
+    streams = {key: f"Validation loss: {key.removeprefix(STREAM_LOSS)}" for key in stream_keys(runs)}
+    of_steps = {"lr": "Learning rate", "tokens_per_second": "Real tokens a second", "grad_norm": "Gradient norm"}
+    timed = [run for run in runs if with_step_times and run.steps and "compute_seconds" in run.steps[-1]]
+    groups: dict[str, list[Chart]] = {
+        "Loss and validation": [*(partial(_loss, runs, x) for x in _AXES), *_metric_charts(runs, [*_AXES])],
+        "Probes": _probe_charts(runs),
+        "Streams": [partial(_scores, runs, title, "tokens_seen", key) for key, title in streams.items()],
+        "Training and speed": [
+            *(partial(_of_steps, runs, title, key) for key, title in of_steps.items()),
+            *(partial(_step_time_breakdown, run) for run in timed),
+        ],
+    }
+    return {heading: drawn for heading, drawn in groups.items() if drawn}
 
 
 def _saved(figure: Figure, **options: Any) -> bytes:
@@ -105,7 +179,7 @@ def _saved(figure: Figure, **options: Any) -> bytes:
 
 
 def as_svg(chart: Chart) -> str:
-    """Returns the chart as an `<svg>` element. It holds no text from the user, so it needs no escaping."""
+    """Returns the chart as an `<svg>` element. Matplotlib escapes the names of probes and streams in it."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((4.4, 2.9), layout="constrained")
         chart(figure.subplots())
@@ -114,13 +188,13 @@ def as_svg(chart: Chart) -> str:
 
 
 def as_png(runs: Sequence[Run]) -> bytes:
-    drawn = charts(runs)
-    rows = -(-len(drawn) // 3)
+    rows = [drawn[first : first + 3] for drawn in charts(runs).values() for first in range(0, len(drawn), 3)]
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((13, 2.8 * rows + 0.8), layout="constrained")
-        for place, chart in enumerate(drawn, 1):
-            chart(figure.add_subplot(rows, 3, place))
-        handles = [Line2D([], [], color=colour(index)) for index in range(len(runs))]
-        names = [f"{number}: {run.name}".encode(errors="replace").decode() for number, run in enumerate(runs, 1)]
+        figure = Figure((13, 2.8 * len(rows) + 0.8), layout="constrained")
+        for index, row in enumerate(rows):
+            for place, chart in enumerate(row, 3 * index + 1):
+                chart(figure.add_subplot(len(rows), 3, place))
+        handles = [Line2D([], [], color=colour(run.colour)) for run in runs]
+        names = [_printable(f"{run.colour + 1}: {run.name}") for run in runs]
         figure.legend(handles, names, loc="outside upper left", ncols=3, frameon=False, title=KEY, alignment="left")
         return _saved(figure, format="png", dpi=100)

@@ -1,109 +1,148 @@
-"""Builds one HTML page with no script and nothing to fetch. All text that comes from a run is escaped in `_table`."""
+"""Builds HTML pages with no script and nothing to fetch. All text that comes from a user is escaped here."""
 
-import html
-import math
-import statistics
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from html import escape
+from typing import Any, Protocol
 
-from bert_recipes.reporting.charts import KEY, as_svg, charts, colour
-from bert_recipes.reporting.runs import Run, number, series
+from bert_recipes.reporting import summary
+from bert_recipes.reporting.charts import KEY, Chart, as_svg, brief_charts, charts, colour
+from bert_recipes.reporting.runs import Run
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff }
-body { max-width: 1320px; margin: 24px auto; padding: 0 16px }
+body { max-width: 1320px; margin: 24px auto; padding: 0 16px; overflow-wrap: break-word }
 h2 { margin: 28px 0 8px }
+p { margin: 6px 0; max-width: 130ch }
+details { margin: 12px 0 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 8px }
 svg { width: 100%; height: auto }
-.scroll { overflow-x: auto }
+.scroll { overflow-x: auto; margin-bottom: 12px }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 4px 18px 4px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e4e4e4 }
-th, td { max-width: 46ch; overflow-wrap: break-word }
+th, td { max-width: 46ch }
+.swatch { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 5px }
+.legend > span { display: inline-block; margin-right: 18px }
 """
+_MOST_COLUMNS = 5  # With more runs than this, the summary has a row for each.
+_HOURS = "Hours count the steps that were kept, with checkpoints, evaluations and probes."
+_BAND = "A band is a score's interval."
+_Part = Callable[[Run], dict[str, str]]
+_ALL_PARTS: tuple[_Part, ...] = (summary.progress, summary.scores, summary.probes, summary.speed)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], coloured: bool = False) -> str:
-    def heading(index: int, text: str) -> str:
-        style = f' style="border-bottom: 4px solid {colour(index - 1)}"' if coloured and index else ""
-        return f"<th{style}>{html.escape(text)}</th>"
+class Table(Protocol):
+    """The table that a suite or a sweep ends in, with the sentences that follow it."""
 
-    head = "".join(heading(index, text) for index, text in enumerate(header))
-    body = "".join("<tr>" + "".join(f"<td>{html.escape(str(cell))}</td>" for cell in row) + "</tr>\n" for row in rows)
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+class _Html(str):
+    """Markup that was made here. Any other text is escaped."""
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, _Html) else escape(str(value))
+
+
+def _marked(text: str, index: int) -> _Html:
+    return _Html(f'<span class="swatch" style="background: {colour(index)}"></span>{escape(text)}')
+
+
+def _table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
+    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
+    body = "".join("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>\n" for row in rows)
     return f'<div class="scroll"><table><tr>{head}</tr>\n{body}</table></div>'
 
 
-def _shown(value: float, form: str) -> str:
-    return format(value, form) if math.isfinite(value) else "-"
+def _collapsed(title: str, content: str) -> str:
+    return f"<details><summary><b>{escape(title)}</b></summary>{content}</details>"
 
 
-def _state(run: Run) -> str:
-    if run.failure:
-        errors = [line for line in run.failure.splitlines() if line.startswith("error: ")]
-        return f"failed, {errors[-1] if errors else run.failure}"
-    if not run.steps:
-        return "no step yet"
-    seconds_left = number(run.steps[-1], "seconds_left")
-    if seconds_left == 0:
-        return "at its last step"
-    if seconds_left > 0:
-        return f"running or stopped, {seconds_left / 3600:.2f} hours left"
-    return "-"
+def _summaries(runs: Sequence[Run], names: Sequence[str], parts: Sequence[_Part] = _ALL_PARTS) -> str:
+    rows: list[list[str]] = [["", *(_marked(name, run.colour) for run, name in zip(runs, names, strict=True))]]
+    for part in parts:
+        values = [part(run) for run in runs]
+        for key in dict.fromkeys(key for own in values for key in own):
+            rows.append([key, *(own.get(key, summary.ABSENT) for own in values)])
+    header, *body = zip(*rows, strict=True) if len(runs) > _MOST_COLUMNS else rows
+    return _table(header, body)
 
 
-def _summary(run: Run) -> dict[str, str]:
-    last = run.steps[-1] if run.steps else {}
-    evaluation = run.evaluations[-1] if run.evaluations else {}
-
-    def median(key: str) -> float:
-        return statistics.median([value for value in series(run.steps, key) if math.isfinite(value)] or [math.nan])
-
-    late = Counter(
-        f"{line['late_cause']}" + (f" on rank {line['late_rank']}" if "late_rank" in line else "")
-        for line in run.steps
-        if "late_cause" in line
-    )
-    return {
-        "State": _state(run),
-        "Steps": _shown(number(last, "steps"), ",.0f"),
-        "Real tokens": _shown(number(last, "tokens_seen"), ",.0f"),
-        "Hours": _shown(number(last, "hours"), ".3g"),
-        "Phases, restarts": f"{len(run.phases) + 1}, {len(run.restarts)}",
-        "Last validation loss": _shown(number(evaluation, "eval_loss"), ".4f"),
-        "Last validation accuracy": _shown(number(evaluation, "eval_accuracy"), ".2%"),
-        "Tokens a second, median": _shown(median("tokens_per_second"), ",.0f"),
-        "FLOP utilisation, median": _shown(median("mfu"), ".0%"),
-        "Padding share, median": _shown(median("padding_share"), ".0%"),
-        "Slow steps": "; ".join(f"{count:,} for {what}" for what, count in late.most_common(5)) or "none",
-    }
+def _grid(drawn: Sequence[Chart]) -> str:
+    return f'<div class="charts">{"".join(map(as_svg, drawn))}</div>'
 
 
-def _recipes(runs: Sequence[Run]) -> str:
-    """Returns a table of the keys in which the recipes differ, and a collapsed one of the keys that they share."""
-    recipes = {name: recipe for run in runs for name, recipe in run.recipes.items() if recipe}
+def _legend(names: Mapping[int, str]) -> str:
+    return f'<p class="legend">{"".join(f"<span>{_marked(name, index)}</span>" for index, name in names.items())}</p>'
+
+
+def _curves(groups: Mapping[str, Sequence[Chart]], legend: str) -> str:
+    notes = {next(iter(groups)): f"<p>{KEY} {_HOURS}</p>", "Probes": f"<p>{_BAND}</p>"}
+    return "\n".join(f"<h2>{title}</h2>{notes.get(title, '')}{legend}{_grid(drawn)}" for title, drawn in groups.items())
+
+
+def _recipe_rows(recipes: Sequence[dict[str, Any]]) -> tuple[list[list[Any]], list[list[Any]]]:
+    """Returns the rows of the keys in which the recipes differ, and of those that they share."""
     rows = []
-    for key in dict.fromkeys(key for recipe in recipes.values() for key in recipe):
-        values = [recipe.get(key) for recipe in recipes.values()]
-        rows.append([key, *("-" if value is None else value for value in values)])
+    for key in dict.fromkeys(key for recipe in recipes for key in recipe):
+        values = [recipe.get(key) for recipe in recipes]
+        rows.append([key, *(summary.ABSENT if value is None else value for value in values)])
     different = [row for row in rows if any(cell != row[1] for cell in row[1:])]
-    shared = [row[:2] for row in rows if row not in different and row[1] != "-"]
-    text = f"<h2>Differences between the recipes</h2>{_table(['Key', *recipes], different)}" if different else ""
-    title = "Settings that all share" if len(recipes) > 1 else "Recipe"
-    return f"{text}<details><summary><b>{title}</b></summary>{_table(['Key', 'Value'], shared)}</details>"
+    return different, [row[:2] for row in rows if row not in different and row[1] != summary.ABSENT]
 
 
-def as_html(runs: Sequence[Run]) -> str:
-    summaries = [_summary(run) for run in runs]
-    names = [f"{index}: {run.name}" for index, run in enumerate(runs, 1)]
-    rows = [[key, *(summary[key] for summary in summaries)] for key in summaries[0]]
+def _recipes(runs: Sequence[Run], with_differences: bool = True) -> str:
+    recipes = {name: recipe for run in runs for name, recipe in run.recipes.items() if recipe}
+    different, shared = _recipe_rows([*recipes.values()])
+    text = _collapsed("Settings that all share" if len(recipes) > 1 else "Recipe", _table(["Key", "Value"], shared))
+    if different and with_differences:
+        return f"<h2>Differences between the recipes</h2>{_table(['Key', *recipes], different)}{text}"
+    return text
+
+
+def _page(title: str, *parts: str) -> str:
+    body = "\n".join(parts)
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Run report</title><style>{_STYLE}</style></head><body>
-<h1>Run report</h1>
-{_table(["", *names], rows, coloured=True)}
-<h2>Curves</h2><p>{KEY} Hours count the steps that were kept, with checkpoints and evaluations.</p>
-<div class="charts">{"".join(map(as_svg, charts(runs)))}</div>
-{_recipes(runs)}
+<title>{escape(title)}</title><style>{_STYLE}</style></head><body>
+<h1>{escape(title)}</h1>
+{body}
 </body></html>
 """
+
+
+def as_html(runs: Sequence[Run]) -> str:
+    names = {run.colour: f"{run.colour + 1}: {run.name}" for run in runs}
+    legend = _legend(names) if len(runs) > 1 else ""
+    return _page("Run report", _summaries(runs, [*names.values()]), _curves(charts(runs), legend), _recipes(runs))
+
+
+def _jobs(runs: Sequence[Run]) -> str:
+    table = _summaries(runs, [run.name for run in runs], (summary.progress, summary.scores, summary.probes))
+    return _collapsed("Jobs", table) + _recipes(runs, with_differences=False)
+
+
+def _with_notes(table: Table) -> str:
+    return _table(table.header, table.rows) + "".join(f"<p>{escape(note)}</p>" for note in table.notes)
+
+
+def suite_html(title: str, table: Table, models: Sequence[str], tasks: Mapping[str, Sequence[Run]]) -> str:
+    """Returns a suite's table, and a few charts for each task. A run's `colour` is its model's index."""
+    legend = _legend(dict(enumerate(models)))
+    sections = [
+        f"<h2>{escape(task)}</h2>{legend}{_grid(brief_charts(runs))}{_jobs(runs)}"
+        for task, runs in tasks.items()
+        if runs
+    ]
+    return _page(title, _with_notes(table), *sections, f"<p>{KEY} {_HOURS}</p>" if sections else "")
+
+
+def sweep_html(title: str, table: Table, settings: Sequence[str], runs: Sequence[Run]) -> str:
+    """Returns a sweep's ranking, and the charts of all its jobs. A run's `colour` is its setting's index."""
+    if not runs:
+        return _page(title, _with_notes(table))
+    curves = _curves(charts(runs, with_step_times=False), _legend(dict(enumerate(settings))))
+    return _page(title, _with_notes(table), curves, _jobs(runs))

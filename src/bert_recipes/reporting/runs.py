@@ -1,23 +1,20 @@
-"""Reads a run's folder and its later phases as series to draw. The run may be live, killed, or of an older release."""
+"""Joins the phases of runs into series to draw."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 
-from bert_recipes.config.parsing import flatten
-from bert_recipes.console import notice
-from bert_recipes.errors import UserError
-from bert_recipes.runlog import METRICS, RECIPE, parse_log
-from bert_recipes.supervision.endings import FAILURE_FILE
+from bert_recipes.reporting.folders import Folder, Line, has_run, parents_of, place_of, read_folders
 
-Line = dict[str, Any]
-_PAUSES = ("checkpoint_seconds", "evaluation_seconds")
+PROBE = "probe/"
+STREAM_LOSS = "eval_loss/"
+_PAUSES = ("checkpoint_seconds", "evaluation_seconds", "probe_seconds")
+_ORIGIN = {"steps": 0, "tokens_seen": 0, "hours": 0}
+_NOT_METRICS = ("eval_loss", "eval_samples", "eval_distinct_predictions")
 
 
 @dataclass
@@ -25,15 +22,26 @@ class Run:
     """The log of a run. Each line has `steps`, `tokens_seen` and `hours`, which are counted across all phases."""
 
     name: str
+    colour: int = 0  # Runs that are seeds of one setting share this number.
     steps: list[Line] = field(default_factory=list)
     evaluations: list[Line] = field(default_factory=list)
+    probes: list[Line] = field(default_factory=list)
     phases: list[Line] = field(default_factory=list)  # These are the positions where the later phases begin.
     recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
     failure: str = ""
 
     @property
     def restarts(self) -> list[Line]:
         return [line for line in self.steps if line.get("restart")]
+
+    @property
+    def metric(self) -> str:
+        """The run's own validation metric. Until results.json names it, it is the recipe's or the first in the log."""
+        recipe = next(reversed(self.recipes.values()), {})
+        logged = [key for line in self.evaluations[-1:] for key in line if key.startswith("eval_")]
+        first = next((key for key in logged if key not in _NOT_METRICS and "/" not in key), "loss")
+        return str(self.results.get("best_metric") or recipe.get("best_metric") or first.removeprefix("eval_"))
 
 
 def number(line: Line, key: str) -> float:
@@ -46,42 +54,31 @@ def series(lines: Sequence[Line], key: str) -> NDArray[np.float64]:
     return np.array([number(line, key) for line in lines], float)
 
 
-def _read(location: str, name: str) -> str:
-    if "://" in location:
-        from bert_recipes.stores.store import Store
-
-        return Store(location).read_text(name)
-    try:
-        return Path(location, name).read_text("utf-8-sig", "replace")
-    except FileNotFoundError:
-        return ""
-    except OSError as error:
-        raise UserError(f"{location}/{name} cannot be read: {error.strerror}. Give a run's save_folder.") from None
+def _keys_after(prefix: str, lines: Iterable[Line]) -> dict[str, None]:
+    return dict.fromkeys(key for line in lines for key in line if key.startswith(prefix))
 
 
-def _recipe(location: str) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(_read(location, RECIPE))
-    except yaml.YAMLError:
-        values = None
-    if not isinstance(values, dict):
-        notice(f"{location} has no readable {RECIPE}, so its recipe is left out.")
-        return {}
-    return flatten(values)
+def probe_keys(runs: Sequence[Run]) -> list[str]:
+    """Returns the keys of the probes' scores, without those of their intervals."""
+    keys = _keys_after(PROBE, (line for run in runs for line in run.probes))
+    return [key for key in keys if not (key.endswith(("/low", "/high")) and key.rpartition("/")[0] in keys)]
 
 
-def _add_phase(run: Run, location: str) -> None:
-    """Appends the log in `location` to `run`, and continues the counts where the previous phase ended."""
-    position = {key: run.steps[-1][key] if run.steps else 0 for key in ("steps", "tokens_seen", "hours")}
-    lines = parse_log(_read(location, METRICS))
-    steps_before_log = next((line["step"] - 1 for line in lines if "loss" in line), 0)
-    step_offset = 0
-    if run.steps:
-        step_offset = position["steps"] - steps_before_log
-        run.phases.append(position)
-    for line in lines:
+def stream_keys(runs: Sequence[Run]) -> list[str]:
+    return [*_keys_after(STREAM_LOSS, (line for run in runs for line in run.evaluations))]
+
+
+def _add_phase(run: Run, folder: Folder, start: Line | None) -> dict[int, Line]:
+    """Appends the folder's log to `run`, and continues the counts from `start`. Returns each step's position."""
+    steps_before_log = next((line["step"] - 1 for line in folder.lines if "loss" in line), 0)
+    step_offset = start["steps"] - steps_before_log if start else 0
+    position = start or _ORIGIN
+    if start:
+        run.phases.append(start)
+    positions = {steps_before_log: position}
+    for line in folder.lines:
         tokens, *seconds = np.nan_to_num([number(line, key) for key in ("tokens", "seconds", *_PAUSES)]).tolist()
-        position = {
+        position = positions[line["step"]] = {
             "steps": line["step"] + step_offset,
             "tokens_seen": position["tokens_seen"] + tokens,
             "hours": position["hours"] + sum(seconds) / 3600,
@@ -89,23 +86,49 @@ def _add_phase(run: Run, location: str) -> None:
         if "loss" in line:
             speed = tokens / seconds[0] if seconds[0] else math.nan
             run.steps.append({**line, **position, "tokens_per_second": speed})
-        else:
+        elif any(key.startswith("eval_") for key in line):
             run.evaluations.append({**line, **position})
-    run.recipes[location] = _recipe(location)
-    run.failure = _read(location, FAILURE_FILE).strip()
+        if any(key.startswith(PROBE) for key in line):
+            run.probes.append({**line, **position})
+    run.recipes[folder.location] = folder.recipe
+    run.results, run.failure = folder.results, folder.failure
+    return positions
 
 
-def load_runs(location: str) -> list[Run]:
-    """Returns the run in `location` with its later phases. Where several phases branch off, each is a further run."""
-    location = location.removesuffix(f"/{METRICS}").rstrip("/") or "/"
-    if "://" not in location:
-        location = str(Path(location).expanduser())
-    if not (_read(location, METRICS) or _read(location, RECIPE)):
-        raise UserError(f"{location} has no {METRICS}. Give a run's save_folder.")
-    run = Run(location)
+def _runs_from(folder: Folder, parents: dict[Folder, Folder], start: Line | None = None) -> list[Run]:
+    """Returns the run that begins in `folder`, and then its branches, whose counts begin where they fork."""
+    run = Run(folder.location)
+    branches = []
     while True:
-        _add_phase(run, location)
-        later = sorted(str(path.parent) for path in Path(location).glob(f"phase*/{RECIPE}"))
-        if len(later) != 1:
-            return [run, *(branch for folder in later for branch in load_runs(folder))]
-        location = later[0]
+        positions = _add_phase(run, folder, start)
+        last = max(positions)
+        forks = {later: min(later.loaded_step or last, last) for later in parents if parents[later] is folder}
+        sequels = [later for later, step in forks.items() if step == last]
+        sequel = sequels[0] if len(sequels) == 1 else None
+        for later, step in forks.items():
+            if later is not sequel:
+                branches += _runs_from(later, parents, positions.get(step))
+        if sequel is None:
+            return [run, *branches]
+        folder, start = sequel, positions[last]
+
+
+def load_runs(*locations: str) -> list[Run]:
+    """Returns the runs in the folders. A phase continues the run that it was loaded from, if that is among them."""
+    folders: dict[str, Folder] = {}
+    for folder in (folder for location in locations for folder in read_folders(location)):
+        folders.setdefault(place_of(folder.location), folder)
+    parents = parents_of([*folders.values()])
+    runs = [run for folder in folders.values() if folder not in parents for run in _runs_from(folder, parents)]
+    for index, run in enumerate(runs):
+        run.colour = index
+    return runs
+
+
+def load_job(location: str, name: str, colour: int) -> list[Run]:
+    """Returns the run of a suite's job, or nothing if the job has not got as far as writing its folder."""
+    if not has_run(location):
+        return []
+    run = Run(name, colour)
+    _add_phase(run, read_folders(location)[0], None)
+    return [run]
