@@ -1,8 +1,10 @@
+import json
+import shutil
 import statistics
 from pathlib import Path
 
 import pytest
-from helpers import command, labelled_rows, refusal, results, write_csv
+from helpers import ROOT, command, labelled_rows, refusal, results, write_csv, write_lines
 
 from bert_recipes.suites import runner
 from bert_recipes.suites.glue import load_suite
@@ -114,3 +116,21 @@ def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_le
 def test_a_mistake_is_named_before_any_job(suite, capsys, argument, message):
     assert message in refusal(capsys, command, *suite, argument)
     assert not OUT.exists()
+
+
+def test_a_folder_that_the_last_release_finished_is_skipped_although_recipes_have_gained_keys(capsys):
+    """released-job.json is RTE's job.json from commit ab7c6ac. It holds MNLI's as its `start`."""
+    files, rte = ROOT / "tests/release/ab7c6ac/files", json.loads(ORIGINAL.with_name("released-job.json").read_text())
+    for task, settings in (("mnli", rte["start"]), ("rte", rte)):
+        write_lines(Path(f"out/{task}-seed19/job.json"), [json.dumps(settings)])
+        shutil.copy(files / "tuned/results.json", f"out/{task}-seed19")
+        for name in (settings["train_file"], *settings["eval_file"]):
+            write_lines(Path(name), ["sentence1\tsentence2\tlabel"])
+    glue = ["glue", "mosaic-bert-base", f"load_path={files}/export", "data_local=glue", "device=cpu"]
+    glue += ["max_duration=1ba", "tasks.rte.seeds=[19]", "save_folder=out", "--tasks=mnli,rte"]
+    command(*glue)
+    assert "GLUE: 0 job(s) to run, 2 finished earlier" in capsys.readouterr().out
+    assert results("out")["tasks"]["rte"]["mean"] == 50
+    # A key that the release lacked may keep its default, but a value for it is a change like any other.
+    assert "classifier_dropout" in refusal(capsys, command, *glue, "model.model_config.classifier_dropout=0.3")
+    assert "clipping" in refusal(capsys, command, *glue, "algorithms.gradient_clipping.clipping_threshold=1")

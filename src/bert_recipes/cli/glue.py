@@ -1,10 +1,10 @@
-"""`bert-recipes glue`."""
+"""Implements `bert-recipes glue`, which runs the published suite."""
 
 import json
 from collections.abc import Sequence
 
 from bert_recipes.cli.messages import Parser, user_errors
-from bert_recipes.cli.train import run_rank
+from bert_recipes.cli.suite import run_jobs
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import RESULTS
@@ -21,19 +21,14 @@ def main(argv: Sequence[str], prog: str) -> None:
         suite = load_suite(args.recipe, args.overrides, args.tasks.replace(",", " ").split())
 
         from bert_recipes.checkpoints.folder import RunFolder
-        from bert_recipes.suites.runner import Runner
-        from bert_recipes.suites.table import as_table, summarise
+        from bert_recipes.suites.glue_table import as_table, summarise
 
-        runner = Runner(suite, run_rank)
-        runner.run()
-        if runner.signal:
-            say("Stopped. Run the same command to go on.")
-            raise SystemExit(128 + runner.signal)
+        runner = run_jobs(suite, rehearses=False)
         summary = summarise(suite.jobs, runner.finished)
         RunFolder(suite.folder).write_text(RESULTS, json.dumps(summary, indent=2) + "\n")
         say(f"\n{as_table(summary)}\n\nAs JSON: {suite.folder}/{RESULTS}")
         if runner.failed:
             raise UserError(
-                f"{len(summary['unfinished'])} job(s) are not finished, since {runner.failed[0].name} failed. "
+                f"{len(summary['unfinished'])} job(s) are not finished, since {next(iter(runner.failed)).name} failed. "
                 "Its output has the cause. Mend that, and run the same command."
             )

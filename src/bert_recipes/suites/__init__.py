@@ -1,1 +1,1 @@
-"""Many runs and one table. GLUE is such a suite of ordinary fine-tuning runs."""
+"""Many runs and one table: GLUE, the user's own tasks on several models, and sweeps."""

@@ -1,18 +1,18 @@
 """A GLUE recipe, ours or the original's, as a fine-tuning recipe for each task and seed."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from bert_recipes.config.files import GLUE_TASKS, read_yaml
-from bert_recipes.config.load import interpolate, read_values, to_recipe
+from bert_recipes.config.load import interpolate, read_values
 from bert_recipes.config.merging import merge
 from bert_recipes.config.parsing import all_keys, parse
 from bert_recipes.config.schema import LabelledRecipe, Seed
-from bert_recipes.console import held_notices, notice
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.suites.glue_data import data_keys
+from bert_recipes.suites.jobs import Job, Recipes, Suite
 
 _ORIGINAL_NAMES = {"starting_checkpoint_load_path": "load_path", "save_finetune_checkpoint_folder": "save_folder"}
 _PER_JOB = ("seed", "run_name", "task")
@@ -39,25 +39,10 @@ class _Task:
     evaluations: list[str] = field(default_factory=list)
 
 
-@dataclass
-class SuiteRun:
+@dataclass(eq=False, kw_only=True)
+class GlueJob(Job):
     task: str
-    seed: int
     metrics: list[str]
-    recipe: LabelledRecipe
-    after: "SuiteRun | None"
-    keeps_checkpoints: bool
-
-    @property
-    def name(self) -> str:
-        return f"{self.task}, seed {self.seed}"
-
-
-@dataclass
-class Suite:
-    folder: str
-    parallel: bool
-    jobs: list[SuiteRun]
 
 
 def _take(kind: Any, values: dict[str, Any], key: str = "") -> Any:
@@ -86,19 +71,7 @@ def _read(name: str, overrides: Sequence[str]) -> tuple[_Own, dict[str, Any]]:
     return own, values
 
 
-def _checked(values: dict[str, Any], said: set[str]) -> LabelledRecipe:
-    """Each notice is printed once, and not for every job."""
-    with held_notices() as notices:
-        recipe = to_recipe(copy.deepcopy(values))
-    for message in notices:
-        if message not in said:
-            notice(message)
-        said.add(message)
-    assert isinstance(recipe, LabelledRecipe)
-    return recipe
-
-
-def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) -> Suite:
+def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) -> Suite[GlueJob]:
     own, shared = _read(name, overrides)
     published = read_yaml(GLUE_TASKS)
     if unknown := [task for task in (*own.tasks, *only) if task not in published]:
@@ -106,8 +79,8 @@ def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) ->
     if not (chosen := [task for task in published if task in (only or own.tasks)]):
         raise UserError("No task is left to run. Name one under tasks.")
     defaults = {**read_values("finetuning/classification")[0], "save_interval": "2000ba"}
-    jobs: list[SuiteRun] = []
-    said: set[str] = set()
+    jobs: list[GlueJob] = []
+    recipes = Recipes()
     for task in chosen:
         stated = parse(dict[str, Any], own.tasks.get(task, {}), f"tasks.{task}")
         stated = merge(stated.pop("trainer_kwargs", None) or {}, stated)
@@ -132,7 +105,15 @@ def load_suite(name: str, overrides: Sequence[str], only: Sequence[str] = ()) ->
                 "save_folder": f"{shared['save_folder']}/{task}-seed{seed}",
                 "save_num_checkpoints_to_keep": keep or 1,
             }
-            jobs.append(
-                SuiteRun(task, seed, row.metrics, _checked({**values, **named, **saving}, said), after, keep != 0)
+            job = GlueJob(
+                name=f"{task}, seed {seed}",
+                recipe=recipes.checked({**values, **named, **saving}),
+                after=after,
+                keeps_checkpoints=keep != 0,
+                fate=task,  # A task's other seeds would fail as its first did.
+                may_stop_early=False,
+                task=task,
+                metrics=row.metrics,
             )
-    return Suite(shared["save_folder"], own.parallel, jobs)
+            jobs.append(job)
+    return Suite("GLUE", shared["save_folder"], own.parallel, jobs)

@@ -3,9 +3,11 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -13,68 +15,36 @@ from typing import Any
 import torch
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.config.components import TASKS
 from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.runlog import RESULTS
-from bert_recipes.suites.glue import Suite, SuiteRun
-from bert_recipes.supervision.endings import STOP_SIGNALS
+from bert_recipes.suites.finished import Records, results_of
+from bert_recipes.suites.jobs import Job, Suite
+from bert_recipes.suites.rehearsal import distinct, rehearse
+from bert_recipes.supervision.endings import FAILURE_FILE, STOP_SIGNALS
 
-_DONE = "job.json"  # In a finished job's folder: what it was run with.
-# These do not change a finished job's scores.
-_INCIDENTAL = (
-    "save_",
-    "load_path",
-    "device",
-    "log",
-    "console_",
-    "progress_",
-    "python_",
-    "grace_",
-    "store_",
-    "callbacks",
+_PRELOADED = (
+    *(target.rpartition(".")[0] for target in TASKS.values()),
+    "bert_recipes.labelled.load",
+    "bert_recipes.training.run",
 )
-_PRELOADED = ("bert_recipes.tasks.classification", "bert_recipes.labelled.load", "bert_recipes.training.run")
+_LOG_LINES_SHOWN = 20
 Train = Callable[[Sequence[str]], None]
 
 
-def _settings(job: SuiteRun, source: str | None) -> dict[str, Any]:
-    plain = {name: value for name, value in to_plain(job.recipe).items() if not name.startswith(_INCIDENTAL)}
-    return {**flatten(plain), "start": _settings(job.after, source) if job.after else source}
-
-
-def _folder(job: SuiteRun) -> RunFolder:
-    return RunFolder(str(job.recipe.save_folder))
-
-
-def results_of(job: SuiteRun) -> dict[str, Any]:
-    return json.loads(_folder(job).read_text(RESULTS))
-
-
-def _is_done(job: SuiteRun, settings: dict[str, Any]) -> bool:
-    folder = _folder(job)
-    if not (text := folder.read_text(_DONE)) or not folder.read_text(RESULTS):
-        return False
-    earlier = json.loads(text)
-    if changed := [key for key in settings if key in earlier and earlier[key] != settings[key]]:
-        what = ", ".join("the model that it starts from" if key == "start" else key for key in changed)
-        raise UserError(f"{folder.location} was finished with another {what}. Set another save_folder, or delete it.")
-    return True
-
-
-def _child(train: Train, recipe: Path, log: Path | None, environment: dict[str, str], place: Path) -> None:
+def _child(work: Callable[[], None], log: Path | None, environment: dict[str, str], place: Path) -> None:
     os.chdir(place)
     os.environ.update(environment)
     if log:
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
-    train([str(recipe)])
+    work()
 
 
-def _slots(suite: Suite) -> list[str | None]:
+def _slots(suite: Suite[Job]) -> list[str | None]:
     """Returns the GPUs as CUDA_VISIBLE_DEVICES names them, or one slot for the CPU."""
     count = 0 if all(job.recipe.device == "cpu" for job in suite.jobs) else torch.cuda.device_count()
     names = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in os.environ else range(count)
@@ -82,49 +52,96 @@ def _slots(suite: Suite) -> list[str | None]:
     return slots[: count if suite.parallel else min(count, 1)] or [None]
 
 
+def _command(job: Job, path: Path) -> list[str]:
+    """Writes the job's recipe to `path`, and returns the arguments that train it.
+
+    What was an override is passed as one again, since a run insists on those where a file's keys give way.
+    """
+    path.write_text(to_yaml(job.recipe), "utf-8")
+    values = flatten(to_plain(job.recipe))
+    keys = [key for key in values if key in job.recipe.overridden and re.fullmatch(r"[\w.-]+", key)]
+    return [str(path), *(f"{key}={json.dumps(values[key], ensure_ascii=False)}" for key in keys)]
+
+
+def _cause(job: Job, status: int) -> str:
+    errors = re.findall(r"^error: (?:rank 0: )?(.*)", RunFolder(job.folder).read_text(FAILURE_FILE), re.MULTILINE)
+    return errors[-1] if errors else f"It ended with exit status {status}. Its output has the cause."
+
+
 class Runner:
-    def __init__(self, suite: Suite, train: Train) -> None:
+    """With `rehearses`, no job starts until all have shown that they can."""
+
+    def __init__(self, suite: Suite[Job], train: Train, rehearses: bool = False) -> None:
         self._suite = suite
         self._train = train
+        self._rehearses = rehearses
         self._free = _slots(suite)
         self._is_parallel = len(self._free) > 1
         # A fork would save each job its imports, but CUDA does not survive one.
         self._context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
-        self._running: dict[Any, tuple[SuiteRun, str | None]] = {}
+        self._records = Records(suite.jobs)
+        self._running: dict[Any, str | None] = {}  # Each process has a slot.
         self.signal = 0
-        self.finished: list[SuiteRun] = []
-        self.failed: list[SuiteRun] = []
-        starts = {job.recipe.load_path for job in suite.jobs if not job.after}
-        identities = {path: open_model(path).identity if path else None for path in starts}
-        self._settings = {
-            job.name: _settings(job, identities[(job.after or job).recipe.load_path]) for job in suite.jobs
-        }
+        self.finished: list[Job] = []
+        self.failed: dict[Job, str] = {}  # Each has its cause.
 
-    def _launch(self, job: SuiteRun, scratch: Path) -> None:
+    def _start(self, work: Callable[[], None], log: Path | None) -> Any:
         slot = self._free.pop(0)
-        recipe = scratch / f"{job.recipe.run_name}.yaml".replace("/", "-")
-        recipe.write_text(to_yaml(job.recipe), "utf-8")
-        log = _folder(job).local / "log.txt" if self._is_parallel else None
+        environment = {**os.environ, **({} if slot is None else {"CUDA_VISIBLE_DEVICES": slot})}
+        process = self._context.Process(target=_child, args=(work, log, environment, Path.cwd()))
+        process.start()
+        self._running[process] = slot
+        if self.signal:  # It came while the process was starting, so `_stop` has missed this one.
+            process.terminate()
+        return process
+
+    def _join(self, process: Any) -> int:
+        process.join()
+        self._free.append(self._running.pop(process))
+        return process.exitcode
+
+    def _rehearse(self, commands: dict[Job, list[str]], scratch: Path) -> None:
+        say("Checking their data and models")
+        verdict, log = scratch / "verdict.txt", scratch / "rehearsal.txt"
+        named = {job.name: commands[job] for job in distinct([*commands])}
+        status = self._join(self._start(partial(rehearse, named, verdict), log))
+        if verdict.exists():
+            raise UserError(verdict.read_text("utf-8"))
+        if status and not self.signal:
+            say("\n".join(log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES_SHOWN:] if log.exists() else []))
+            raise UserError(f"The check of the jobs crashed with exit status {status}. Mend the cause that is above.")
+
+    def _launch(self, job: Job, command: list[str]) -> Any:
+        self._records.begin(job)
+        log = RunFolder(job.folder).local / "log.txt" if self._is_parallel else None
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
-        say(f"== {job.name}" + (f": on GPU {slot}, writing to {log}" if log else ""))
-        environment = {**os.environ, **({} if slot is None else {"CUDA_VISIBLE_DEVICES": slot})}
-        process = self._context.Process(target=_child, args=(self._train, recipe, log, environment, Path.cwd()))
-        process.start()
-        self._running[process] = (job, slot)
+        say(f"== {job.name}" + (f": on GPU {self._free[0]}, writing to {log}" if log else ""))
+        return self._start(partial(self._train, command), log)
 
-    def _collect(self, process: Any) -> None:
-        job, slot = self._running.pop(process)
-        self._free.append(slot)
-        if process.exitcode == 0 and results_of(job)["finished"]:
-            _folder(job).write_text(_DONE, json.dumps(self._settings[job.name]))
-            if not job.keeps_checkpoints:
-                _folder(job).remove_checkpoints()
+    def _collect(self, job: Job, status: int) -> None:
+        if status == 0 and (job.may_stop_early or results_of(job)["finished"]):
+            self._records.finish(job)
             self.finished.append(job)
             say(f"== {job.name}: finished")
         elif not self.signal:
-            self.failed.append(job)
-            say(f"== {job.name}: did not finish (exit status {process.exitcode})")
+            self.failed[job] = _cause(job, status)
+            say(f"== {job.name}: did not finish (exit status {status})")
+
+    def _is_ready(self, job: Job) -> bool:
+        is_doomed = job.fate is not None and any(job.fate == other.fate for other in self.failed)
+        return not (self.signal or is_doomed) and (job.after is None or job.after in self.finished)
+
+    def _work_through(self, waiting: dict[Job, list[str]]) -> None:
+        launched: dict[Any, Job] = {}
+        while True:
+            while self._free and (job := next(filter(self._is_ready, waiting), None)):
+                launched[self._launch(job, waiting.pop(job))] = job
+            if not launched:
+                return
+            ended = wait([process.sentinel for process in launched])
+            for process in [process for process in launched if process.sentinel in ended]:
+                self._collect(launched.pop(process), self._join(process))
 
     def _stop(self, number: int, frame: object) -> None:
         self.signal = number
@@ -132,26 +149,17 @@ class Runner:
             process.terminate()  # It saves first.
 
     def run(self) -> None:
-        self.finished = [job for job in self._suite.jobs if _is_done(job, self._settings[job.name])]
+        self.finished = [job for job in self._suite.jobs if self._records.is_finished(job)]
         waiting = [job for job in self._suite.jobs if job not in self.finished]
-        say(f"GLUE: {len(waiting)} job(s) to run, {len(self.finished)} finished earlier and skipped")
+        say(f"{self._suite.title}: {len(waiting)} job(s) to run, {len(self.finished)} finished earlier and skipped")
         multiprocessing.set_forkserver_preload([*_PRELOADED])
         handlers = {number: signal.signal(number, self._stop) for number in STOP_SIGNALS}
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                while True:
-                    ready = [job for job in waiting if job.after is None or job.after in self.finished]
-                    # A task's other seeds would fail as its first did.
-                    ready = [job for job in ready if all(job.task != other.task for other in self.failed)]
-                    for job in [] if self.signal else ready[: len(self._free)]:
-                        waiting.remove(job)
-                        self._launch(job, Path(scratch))
-                    if not self._running:
-                        return
-                    ended = wait([process.sentinel for process in self._running])
-                    for process in [process for process in self._running if process.sentinel in ended]:
-                        process.join()
-                        self._collect(process)
+                commands = {job: _command(job, Path(scratch, f"{index}.yaml")) for index, job in enumerate(waiting)}
+                if self._rehearses and commands:
+                    self._rehearse(commands, Path(scratch))
+                self._work_through(commands)
         finally:
             for process in self._running:
                 process.terminate()

@@ -1,4 +1,4 @@
-"""Summarises a suite's scores. Like the published ones, they come from each job's last step, and not its best."""
+"""Summarises GLUE's scores. Like the published ones, they come from each job's last step, and not its best."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,17 +6,15 @@ from typing import Any
 
 from tabulate import tabulate
 
-from bert_recipes.suites.glue import SuiteRun
-from bert_recipes.suites.runner import results_of
+from bert_recipes.suites.finished import results_of
+from bert_recipes.suites.glue import GlueJob
+from bert_recipes.suites.jobs import Job
+from bert_recipes.suites.noise import spread
 
 FORMAT_VERSION = 1
 
 
-def _spread(values: Sequence[float]) -> dict[str, float | None]:
-    return {"mean": statistics.mean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
-
-
-def summarise(jobs: Sequence[SuiteRun], finished: Sequence[SuiteRun]) -> dict[str, Any]:
+def summarise(jobs: Sequence[GlueJob], finished: Sequence[Job]) -> dict[str, Any]:
     """Returns the scores out of 100. A task's score is the mean of its metrics. An undefined correlation is 0."""
     results = {job.name: results_of(job) for job in finished}
     tasks: dict[str, Any] = {}
@@ -26,9 +24,9 @@ def summarise(jobs: Sequence[SuiteRun], finished: Sequence[SuiteRun]) -> dict[st
         metrics = {name: [100 * (scores.get(name) or 0) for scores in last] for name in task_jobs[0].metrics}
         scores = [statistics.mean(values) for values in zip(*metrics.values(), strict=True)]
         tasks[task] = {
-            **_spread(scores),
-            "seeds": {str(job.seed): score for job, score in zip(task_jobs, scores, strict=True)},
-            "metrics": {name: _spread(values) for name, values in metrics.items()},
+            **spread(scores),
+            "seeds": {str(job.recipe.seed): score for job, score in zip(task_jobs, scores, strict=True)},
+            "metrics": {name: spread(values) for name, values in metrics.items()},
         }
     unfinished = [job.name for job in jobs if job not in finished]
     average = None if unfinished else statistics.mean(task["mean"] for task in tasks.values())
