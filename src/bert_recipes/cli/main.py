@@ -15,6 +15,8 @@ from bert_recipes.cli import (
     report,
     sagemaker,
     serve,
+    suite,
+    sweep,
     tokenizer,
     train,
 )
@@ -29,6 +31,8 @@ _COMMANDS = {
     "plan": (plan.main, "check a recipe, and estimate its memory, disk, time and cost"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
     "report": (report.main, "draw what runs did, as one HTML page"),
+    "suite": (suite.main, "fine-tune several models on your own tasks, and compare them in one table"),
+    "sweep": (sweep.main, "run a recipe with each combination of some values, and rank them"),
     "glue": (glue.main, "fine-tune on the GLUE tasks, and print the table"),
     "export": (export.main, "write a checked Hugging Face folder, and ONNX"),
     "predict": (predict.main, "fill masks, classify, tag or embed"),
