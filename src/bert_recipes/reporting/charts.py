@@ -44,7 +44,7 @@ _AXES = {"steps": "steps", "tokens_seen": "real tokens", "hours": "hours"}
 _MOST_POINTS = 300
 _MOST_DOTS = 40
 _LONGEST_TITLE = 44
-_HIGHEST_LOSS_SHOWN = 3  # Times the first loss. Beyond that, one diverged run would flatten all the others.
+_DIVERGED = 3  # A loss of this many times the first counts as diverged.
 _STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.fonttype": "none"}
 _STYLE |= {"text.parse_math": False, "axes.titlelocation": "left", "axes.titleweight": "bold", "lines.linewidth": 1}
 
@@ -86,14 +86,23 @@ def _draw_steps(axes: Axes, runs: Sequence[Run], x: str, key: str, alpha: float 
         axes.plot(*points, color=colour(run.colour), linewidth=1, alpha=alpha)
 
 
+def _leave_out_divergence(axes: Axes, runs: Sequence[Run]) -> None:
+    """Fits the axis to the losses before any run diverged, since that run would flatten all the others."""
+    curves = [np.asarray(line.get_ydata()) for line in axes.lines]
+    first = max(filter(math.isfinite, series([line for run in runs for line in run.steps[:1]], "loss")), default=0)
+    sound = np.concatenate([curve[np.cumsum(curve > _DIVERGED * first) == 0] for curve in curves])
+    sound = sound[np.isfinite(sound)]
+    if len(sound) and axes.dataLim.ymax > sound.max() > 0:
+        margin = 0.05 * (np.ptp(sound) or sound.max())
+        axes.set_ylim(sound.min() - margin, sound.max() + margin)
+
+
 def _loss(runs: Sequence[Run], x: str, axes: Axes) -> None:
     _draw_steps(axes, runs, x, "loss", alpha=0.5 if len(runs) < 5 else 0.25)
     for run in reversed(runs):
         points = (series(run.evaluations, key) for key in (x, "eval_loss"))
         axes.plot(*points, "o", color=colour(run.colour), markersize=4)
-    first = max(filter(math.isfinite, series([line for run in runs for line in run.steps[:1]], "loss")), default=0)
-    if 0 < (top := _HIGHEST_LOSS_SHOWN * first) < axes.get_ylim()[1]:
-        axes.set_ylim(min(axes.dataLim.ymin, 0), top)
+    _leave_out_divergence(axes, runs)
     _finish(axes, "Loss", x, runs)
 
 

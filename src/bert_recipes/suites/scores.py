@@ -16,6 +16,7 @@ from bert_recipes.suites.jobs import Job
 from bert_recipes.tasks.catalog import build_task
 
 PROBE = "probe/"
+_LOWER_PROBES = ("loss", "bits_per_character")
 _NOT_SCORES = ("step", "samples", "format_version")
 
 
@@ -50,9 +51,11 @@ def scores_of(job: Job) -> Scores:
 
 
 def is_lower_better(job: Job, metric: str) -> bool:
+    if metric.startswith(PROBE):
+        return any(word in metric for word in _LOWER_PROBES)
     with held_notices():  # The job has printed them.
         task = build_task(copy.deepcopy(job.recipe))
-    return metric.removeprefix(PROBE).startswith(("loss", *task.lower_is_better))
+    return metric.startswith(("loss", *task.lower_is_better))
 
 
 def job_summaries(jobs: Sequence[Job], scores: Mapping[Job, Scores], failed: Mapping[Job, str]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ def remarks(summary: Mapping[str, Any]) -> list[str]:
         for warning in job["warnings"]:
             jobs_by_text.setdefault(warning, []).append(job["name"])
     failures = [f"Failed: {job['name']}: {job['failure']}" for job in summary["jobs"] if job["failure"]]
-    return [*failures, *(f"Warning: {'; '.join(names)}: {text}" for text, names in jobs_by_text.items())]
+    return [*failures, *(f"Warning: {text} ({'; '.join(names)})" for text, names in jobs_by_text.items())]
 
 
 @dataclass
