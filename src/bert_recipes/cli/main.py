@@ -16,6 +16,8 @@ from bert_recipes.cli import (
     report,
     sagemaker,
     serve,
+    suite,
+    sweep,
     tokenizer,
     train,
 )
@@ -31,6 +33,8 @@ _COMMANDS = {
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
     "report": (report.main, "draw what runs did, as one HTML page"),
     "evaluate": (evaluate.main, "score models: loss, word order, minimal pairs, a linear probe"),
+    "suite": (suite.main, "fine-tune several models on your own tasks, and compare them in one table"),
+    "sweep": (sweep.main, "run a recipe with each combination of some values, and rank them"),
     "glue": (glue.main, "fine-tune on the GLUE tasks, and print the table"),
     "export": (export.main, "write a checked Hugging Face folder, and ONNX"),
     "predict": (predict.main, "fill masks, classify, tag or embed"),
