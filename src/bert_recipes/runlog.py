@@ -34,3 +34,7 @@ def last_evaluation(text: str, step: int) -> dict[str, Any]:
 def last_loss(text: str, step: int) -> float | None:
     """Returns the training loss of the last step up to `step`, if the log has one."""
     return next((line["loss"] for line in reversed(lines_up_to(text, step)) if "loss" in line), None)
+
+
+def has_probes_at(text: str, step: int) -> bool:
+    return any(line["step"] == step and "probe_seconds" in line for line in parse_log(text))

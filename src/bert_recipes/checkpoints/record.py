@@ -39,7 +39,7 @@ class Record:
     health: dict[str, Any] = field(default_factory=dict)
     evaluation_due: bool = False  # An evaluation was to follow this step.
     checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
-    spared: list[str] = field(default_factory=list)  # Those among them that came before a rise in the loss.
+    spared: list[str] = field(default_factory=list)  # Those among them that are milestones, or came before a rise.
     scores: dict[str, Any] = field(default_factory=dict)  # In a fine-tuning run's best checkpoint: its evaluation.
     precision: str | None = None  # The one that the run used, also under `auto`.
     exported_extras: list[str] = field(default_factory=list)  # The objective's further models that go into exports.

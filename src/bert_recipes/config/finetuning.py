@@ -16,6 +16,8 @@ def resolve_finetuning(recipe: FinetuningRecipe) -> None:
     _resolve_source(recipe)
     if isinstance(recipe, LabelledRecipe):
         _check_data(recipe)
+    if recipe.test_file and not recipe.save_folder:
+        raise UserError("test_file is scored on the best checkpoint, which needs a save_folder. Set one.")
     if recipe.device == "tpu":
         raise UserError("Fine-tuning does not run on a TPU. Pass device=cpu or device=gpu.")
 

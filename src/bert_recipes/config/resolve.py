@@ -26,6 +26,8 @@ def resolve_run(recipe: Recipe) -> None:
         _resolve_optimizer(recipe, recipe.optimizer)
     if isinstance(recipe.scheduler, Scheduler):
         _resolve_scheduler(recipe, recipe.scheduler)
+    if recipe.save_keep_every and not recipe.save_folder:
+        raise UserError("save_keep_every has no effect without a save_folder. Set one, or leave it out.")
     for key in ("eval_interval", "save_interval", "console_log_interval"):
         if getattr(recipe, key).unit == "dur" and getattr(recipe, key).value > 1:
             raise UserError(f"{key} is {getattr(recipe, key)}, but must be at most 1dur, the whole run.")

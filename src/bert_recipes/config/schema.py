@@ -262,6 +262,22 @@ class Loggers(Extensible):
 
 
 @dataclass
+class Probes:
+    """The measures of `bert-recipes evaluate` that run during training."""
+
+    interval: Duration | None = None
+    word_order: bool | None = None  # Unset, it runs wherever it can.
+    text: list[str] | str | None = None
+    pairs: str | None = None
+    probe: tuple[str, str] | None = None
+    file: str | None = None
+    limit: Count | None = None
+    probe_task: Literal["classify", "tag"] | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+
+
+@dataclass
 class Recipe:
     """The keys that all tasks share."""
 
@@ -288,10 +304,12 @@ class Recipe:
     global_eval_batch_size: Count | None = None
     device_eval_batch_size: Count | Literal["auto"] = "auto"
     eval_subset_num_batches: Limit = -1
+    probes: Probes | None = field(default_factory=Probes)
 
     save_folder: str | None = "runs/{run_name}"
     save_interval: Duration = field(default_factory=lambda: Duration.parse("1000ba"))
     save_num_checkpoints_to_keep: Annotated[int, Rule("at least -1", lambda n: n >= -1)] = -1
+    save_keep_every: Annotated[Span, AboveZero] | None = None
     save_overwrite: bool = False
     autoresume: bool = True
     load_path: str | None = None
@@ -357,6 +375,7 @@ class FinetuningRecipe(Recipe):
 
     train_file: str | None = None
     eval_file: list[str] | str | None = None
+    test_file: str | None = None
     best_metric: str | None = None
     random_init: bool = False
 

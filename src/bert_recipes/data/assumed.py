@@ -1,5 +1,7 @@
 """A stand-in for a corpus that is not on this machine, so that a run can be planned without it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bert_recipes.data.batch import Batch, Request
@@ -14,6 +16,7 @@ class AssumedCorpus:
     """It has full rows without end."""
 
     predownload: int | None = 0
+    stream_names: Sequence[str] = ()
 
     def __init__(self, length: int, mask_rate: float, token: int, fingerprint: str) -> None:
         self.max_seq_len = length

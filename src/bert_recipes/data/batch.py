@@ -1,5 +1,6 @@
 """The one kind of batch that all tasks train on, and the request for one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +24,7 @@ class Batch:
     lengths: list[int]
     segments: NDArray[np.int64] | None = None
     packing: tuple[int, int] | None = None  # For packed samples: how many these sequences came from, and max_seq_len.
+    streams: list[str] | None = None  # Where the data mixes named streams: that of each sequence.
 
     @property
     def samples(self) -> int:
@@ -55,7 +57,22 @@ class Batch:
     def rows(self, start: int, stop: int) -> "Batch":
         tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
         segments = None if self.segments is None else self.segments[tokens]
-        return Batch(self.input_ids[tokens], self.labels[tokens], self.lengths[start:stop], segments)
+        streams = None if self.streams is None else self.streams[start:stop]
+        return Batch(self.input_ids[tokens], self.labels[tokens], self.lengths[start:stop], segments, streams=streams)
+
+    def by_stream(self) -> list["Batch"]:
+        """Returns a batch for each stream that this one has."""
+        if not self.streams:
+            return [self]
+        parts = []
+        for name in dict.fromkeys(self.streams):
+            is_own = np.array(self.streams) == name
+            tokens = np.repeat(is_own, self.lengths)
+            lengths = np.array(self.lengths)[is_own].tolist()
+            segments = None if self.segments is None else self.segments[tokens]
+            streams = [name] * len(lengths)
+            parts.append(Batch(self.input_ids[tokens], self.labels[tokens], lengths, segments, self.packing, streams))
+        return parts
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,7 @@ class Samples(Protocol):
     mix: Mix
     max_seq_len: int
     predownload: int | None
+    stream_names: Sequence[str]  # It is empty unless several streams are mixed.
 
     @property
     def fingerprint(self) -> str:

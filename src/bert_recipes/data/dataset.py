@@ -6,7 +6,7 @@ import json
 import shutil
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,8 +70,12 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
     def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int, patience: float = 0) -> None:
         """`patience` is the seconds to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
-        self.config, self.tokenizer, self.max_seq_len = config, tokenizer, config.max_seq_len
-        self.mask_rate, self.predownload = config.mlm_probability, config.predownload
+        self.config = config
+        self.tokenizer = tokenizer
+        self.max_seq_len = config.max_seq_len
+        self.mask_rate = config.mlm_probability
+        self.predownload = config.predownload
+        self.stream_names: Sequence[str] = [*config.streams] if len(config.streams) > 1 else []
         self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking))
         sources = config.sources
         self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
@@ -139,12 +143,12 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
 
     @property
     def bytes_on_disk(self) -> int:
-        """Once all that it may fetch or unpack is there."""
+        """The bytes that the shards take once all are fetched and unpacked."""
         files = (shard["raw_data"]["bytes"] for located in self._located for shard in located.shards)
         return min(sum(files), self._cache.cache_limit or sys.maxsize)
 
     def ids_in_first_shards(self, count: int) -> list[int]:
-        """Spread over each stream's first shard, in the streams' shares, and mixed."""
+        """Returns ids that are spread over each stream's first shard, in the streams' shares, and mixed."""
         ids = []
         for located, share, first in zip(
             self._located, self.mix.shares, self._cache.sample_offset_per_stream, strict=True
@@ -159,7 +163,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         return worst_case(rows, self.max_seq_len, self.mask_rate, self.tokenizer.mask_id)
 
     def shards_at(self, epoch: int, offset: int) -> set[int]:
-        """The shards that are being read at a position, if any would have to be fetched."""
+        """Returns the shards that are being read at a position, if any would have to be fetched."""
         if not self._cache.fetches:
             return set()
         laps, offset = divmod(offset, self.mix.size)
@@ -196,7 +200,13 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         batch = self._masker(_joined(row.ids for row in rows), lengths, [row.key for row in rows], request.step)
         segments = _joined(map(_segments, rows)) if self.has_segments else None
         packing = (len(samples), self.max_seq_len) if len(rows) > len(samples) else None
-        return replace(batch, segments=segments, packing=packing)
+        return replace(batch, segments=segments, packing=packing, streams=self._streams_of(rows))
+
+    def _streams_of(self, rows: Sequence[Row]) -> list[str] | None:
+        if not self.stream_names:
+            return None
+        firsts = self._cache.sample_offset_per_stream
+        return [self.stream_names[number] for number in firsts.searchsorted([row.sample for row in rows], "right") - 1]
 
     def __getitem__(self, request: Request) -> Batch | UserError:
         try:

@@ -28,6 +28,7 @@ class Examples:
     """
 
     predownload: int | None = 0
+    stream_names: Sequence[str] = ()
 
     def __init__(
         self,

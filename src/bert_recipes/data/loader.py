@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from bert_recipes.config import schema
 from bert_recipes.data.batch import Batch, Request, Samples
 from bert_recipes.data.order import Batching, Cursor
+from bert_recipes.data.subset import even_sample
 from bert_recipes.data.workers import obey_only, signals_held
 from bert_recipes.errors import UserError
 
@@ -46,8 +47,13 @@ class BatchLoader:
         ranks: int = 1,
         workers: int = 0,
     ) -> None:
-        self.dataset, self._training, self._rank, self._ranks = dataset, training, rank, ranks
+        self.dataset = dataset
+        self._training = training
+        self._rank = rank
+        self._ranks = ranks
         size = dataset.mix.size if max_batches < 0 else min(dataset.mix.size, max_batches * global_batch_size)
+        self._is_sampled = not training and size < dataset.mix.size
+        self._mix = even_sample(dataset.mix, size) if self._is_sampled else dataset.mix
         self.batching = Batching(size, global_batch_size, bool(config.drop_last))
         if not self.batching.steps():
             kind = "train" if training else "eval"
@@ -76,14 +82,15 @@ class BatchLoader:
         )
 
     def requests(self) -> Iterator[Request]:
-        cursor, step, size = self.cursor, self.step, self.batching.batch_size
+        cursor, step = self.cursor, self.step
+        size = self.batching.batch_size
         ahead = self.dataset.predownload
         ahead = _BATCHES_AHEAD * size if ahead is None else ahead * self._ranks
         fetched: set[int] = set()
         for index in range(self.batching.steps(cursor.offset)):
             start = cursor.offset + index * size
-            ids = self.dataset.mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
-            soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead else set()
+            ids = self._mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
+            soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead and not self._is_sampled else set()
             mask_step = step + index + 1 if self._training else 0
             yield Request(ids[self._rank :: self._ranks].tolist(), cursor.epoch, mask_step, tuple(soon - fetched))
             fetched = soon
@@ -100,6 +107,7 @@ class BatchLoader:
             if isinstance(batch, UserError):
                 raise batch
             if self._training:
-                self.cursor, self.step = self.batching.advance(self.cursor, 1)[0], self.step + 1
+                self.cursor, _ = self.batching.advance(self.cursor, 1)
+                self.step += 1
             yield batch
             began = time.perf_counter()

@@ -50,6 +50,10 @@ class Row(NamedTuple):
     key: int  # It seeds the mask. The low 44 bits are the sample's id, and the rest is the index in a packed sample.
     segments: Ids | None = None
 
+    @property
+    def sample(self) -> int:
+        return self.key % (1 << 44)
+
 
 def _stored_rows(sample: dict[str, Any], sample_id: int, tokenizer: Tokenizer) -> list[Row]:
     """Returns the sequences of a tokenized sample, of which a packed one has several."""

@@ -32,6 +32,13 @@ class Scorer(Protocol):
     def score(self, encoder: Encoder, progress: Progress | None = None) -> dict[str, Estimate]: ...
 
 
+class FileScorer(Scorer, Protocol):
+    """A scorer of a fine-tuned model on a labelled file."""
+
+    def judge(self, encoder: Encoder, progress: Progress | None = None) -> tuple[dict[str, Estimate], dict[str, Any]]:
+        """Returns the scores, and further values for the JSON, such as `per_class` and `confusion`."""
+
+
 @dataclass(slots=True)
 class Query:
     """One input sequence with its special tokens, and what to read from the model's output."""
@@ -108,6 +115,10 @@ class Runner:
             return [own.mean(0, keepdims=True) for own in states] if averaged else states
 
         return self._each(queries, self._tokens_a_batch, read)
+
+    def logits(self, queries: Iterable[Query]) -> Iterator[NDArray[Any]]:
+        """Yields the outputs of a classifier's or a tagger's head: (places, classes)."""
+        return self._each(queries, self._tokens_a_batch, lambda batch, rows: _by_query(self._encoder.logits(batch), rows))
 
     def predictions(self, queries: Iterable[Query], vocabulary: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         """Yields the log-probabilities of a query's tokens, (places, candidates), and the likeliest ids, (places,)."""

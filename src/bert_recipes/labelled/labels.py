@@ -65,7 +65,7 @@ def _guess_problem(recipe: LabelledRecipe, train: Sheet) -> str:
     return "single_label"
 
 
-def _spelling(label: str) -> str:
+def spelling(label: str) -> str:
     return "".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".,;")
 
 
@@ -75,13 +75,13 @@ def _natural(label: str) -> tuple[Any, ...]:
 
 
 def _name_classes(declared: list[str], train: list[Marked], others: list[Marked], tagging: bool) -> list[str]:
-    """Sorted, unless the recipe or the source gives an order."""
+    """Returns the classes' names. They are sorted, unless the recipe or the source gives an order."""
     first: dict[str, str] = {}
     for label, where in (*train, *others):
         first.setdefault(label, where)
     spellings: dict[str, str] = {}
     for label in (label for label in first if label not in declared):
-        if (other := spellings.setdefault(_spelling(label), label)) != label:
+        if (other := spellings.setdefault(spelling(label), label)) != label:
             raise UserError(
                 f"{first[label]} has the label '{label}', and {first[other]} has '{other}'. "
                 "Spell them alike. If they are two classes, list all in labels=[...]."
@@ -90,7 +90,7 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
     if tagging:  # An entity type may happen to have no I- tag in training.
         kinds = {entity[1] for entity in map(parse_tag, seen) if entity}
         seen |= {label for label in first if (entity := parse_tag(label)) and entity[1] in kinds}
-    for label in (label for label in first if label not in (declared or seen)):
+    if label := next((label for label in first if label not in (declared or seen)), ""):
         reason = "is not among labels" if declared else "no training row has"
         raise UserError(
             f"{first[label]} has the label '{label}', which {reason}. "
@@ -107,7 +107,7 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
     return declared or sorted(seen, key=_natural)
 
 
-def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
+def numbers_of(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> list[float]:
     values = []
     for sheet, row in all_rows(sheets):
         label, where = one_label(recipe, sheet, row.labels[0], row.where)
@@ -116,6 +116,11 @@ def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
         if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) and not sheet.decimal_comma:
             raise UserError(f"{where} has the label '{label}', whose comma may mark thousands. Write it without.")
         values.append(number)
+    return values
+
+
+def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
+    values = numbers_of(recipe, sheets)
     spread = float(np.std(values[: len(sheets[0].rows)]))
     if not spread:
         raise UserError(f"All labels in {sheets[0].name} are {values[0]:g}, so there is nothing to learn.")

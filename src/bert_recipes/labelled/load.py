@@ -18,19 +18,29 @@ _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
-def _read(recipe: LabelledRecipe, tagging: bool) -> list[Sheet]:
-    labels = tuple(as_list(recipe.label_column))
-    wanted = Wanted(recipe.text_column, recipe.text_pair_column, labels, tagging)
-    if recipe.dataset:
-        splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
-        return read_hub(
-            recipe.dataset, recipe.data_subset, splits, wanted, len(splits) < 2 and not recipe.eval_fraction
-        )
-    names = [str(recipe.train_file), *as_list(recipe.eval_file)]
+def _wanted(recipe: LabelledRecipe, tagging: bool) -> Wanted:
+    return Wanted(recipe.text_column, recipe.text_pair_column, tuple(as_list(recipe.label_column)), tagging)
+
+
+def read_sheet(recipe: LabelledRecipe, name: str, tagging: bool) -> Sheet:
+    """Reads one file, with the recipe's columns and encoding."""
     try:
-        return [read_file(name, recipe.encoding or "utf-8", wanted) for name in names]
+        sheet = read_file(name, recipe.encoding or "utf-8", _wanted(recipe, tagging))
     except WrongEncoding as error:
         raise UserError(error.message("encoding=")) from None
+    _refuse_total(sheet)
+    return sheet
+
+
+def _read(recipe: LabelledRecipe, tagging: bool) -> list[Sheet]:
+    if not recipe.dataset:
+        return [read_sheet(recipe, name, tagging) for name in (str(recipe.train_file), *as_list(recipe.eval_file))]
+    splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
+    finds_validation = len(splits) < 2 and not recipe.eval_fraction
+    sheets = read_hub(recipe.dataset, recipe.data_subset, splits, _wanted(recipe, tagging), finds_validation)
+    for sheet in sheets:
+        _refuse_total(sheet)
+    return sheets
 
 
 def _refuse_total(sheet: Sheet) -> None:
@@ -44,7 +54,7 @@ def _refuse_total(sheet: Sheet) -> None:
 
 
 def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
-    """The same rows for any seed, so that runs compare. Copies of a text stay on one side."""
+    """Holds out the same rows for any seed, so that runs compare. Copies of a text stay on one side."""
     texts = sorted({str(row.texts) for row in sheet.rows})
     if len(texts) < 2:
         raise UserError(f"{sheet.name} has too few rows to hold some out. Add more, or pass eval_file.")
@@ -56,8 +66,6 @@ def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
 
 def load_sheets(recipe: LabelledRecipe, tagging: bool = False) -> list[Sheet]:
     sheets = _read(recipe, tagging)
-    for sheet in sheets:
-        _refuse_total(sheet)
     sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT)
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:

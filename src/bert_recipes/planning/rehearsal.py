@@ -82,6 +82,9 @@ def rehearse(recipe: Recipe, gpu: Gpu | None, ranks: int) -> Rehearsal:
     else:
         describe_end(setup)
 
+    task.probes(setup)  # These two are called only to check their files.
+    task.test(setup)
+
     dataset = setup.train_loader.dataset
     ids = _typical_ids(dataset)
     rows = recipe.global_train_batch_size // ranks

@@ -19,6 +19,10 @@ def _task_class(target: str, key: str) -> type[Task]:
     return cls
 
 
+def built_in_tasks() -> list[type[Task]]:
+    return [_task_class(target, "task") for target in TASKS.values()]
+
+
 def build_task(recipe: Recipe) -> Task:
     component = task_component(recipe.task)
     cls = _task_class(str(component._target_), "task")
@@ -41,8 +45,7 @@ def predictor_for(trained: Trained, wanted: str | None = None) -> type[Predictor
     """`wanted` is a built-in kind of prediction, or a task's class as `package.Class`. It comes from the user alone."""
     if wanted and "." in wanted:
         return _custom_predictor(trained, wanted)
-    tasks = [_task_class(target, "task") for target in TASKS.values()]
-    by_head = {task.head: task.predictor for task in tasks if task.predictor}
+    by_head = {task.head: task.predictor for task in built_in_tasks() if task.predictor}
     known = [*(predictor.task for predictor in by_head.values()), Embedder.task]
     if wanted and wanted not in known:
         raise UserError(

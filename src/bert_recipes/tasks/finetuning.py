@@ -1,6 +1,9 @@
 """What all fine-tuning tasks share: they start from their own checkpoint, from `load_path`, or from random weights."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
+
+from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.checkpoints.reader import Checkpoint
@@ -17,9 +20,10 @@ from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, absolute, check_overwrite, restart
-from bert_recipes.training.task import Task
+from bert_recipes.training.task import ScheduledProbe, Scores, Task
 
 if TYPE_CHECKING:
+    from bert_recipes.evaluation.running import FileScorer
     from bert_recipes.training.setup import Setup
 
 
@@ -82,7 +86,7 @@ def _adopt_architecture(recipe: FinetuningRecipe, checkpoint: Checkpoint) -> Non
 class Finetuning(Task):
     """A subclass names its `head`, and defines `data` and `objective`."""
 
-    keys = FinetuningRecipe
+    keys: ClassVar[type[FinetuningRecipe]] = FinetuningRecipe
 
     recipe: FinetuningRecipe
 
@@ -103,6 +107,28 @@ class Finetuning(Task):
     @property
     def best_metric(self) -> str | None:
         return self.recipe.best_metric or "loss"
+
+    def file_scorer(self, file: str, tokenizer: Tokenizer, config: PretrainedConfig) -> "FileScorer":
+        """Reads a labelled file for the model with this config. `test_file` and `evaluate --file` both call this."""
+        raise UserError(f"{type(self).__name__} cannot score {file}, since it has no file_scorer. Leave the file out.")
+
+    def test(self, setup: "Setup") -> Callable[[Encoder], Scores] | None:
+        from bert_recipes.evaluation.results import plain_scores
+
+        if not (file := self.recipe.test_file):
+            return None
+        scorer = self.file_scorer(file, setup.tokenizer, setup.config)
+
+        def score(encoder: Encoder) -> Scores:
+            scores, breakdown = scorer.judge(encoder)
+            return {"file": file, **plain_scores(scores), **scorer.counts, **breakdown}
+
+        return score
+
+    def probes(self, setup: "Setup") -> list[ScheduledProbe]:
+        from bert_recipes.tasks.probes import finetuning_probes
+
+        return finetuning_probes(setup, lambda file: self.file_scorer(file, setup.tokenizer, setup.config))
 
     def source_labels(self, source: Checkpoint | None) -> list[str]:
         """Returns the names of the source's outputs, if it has this task's kind of head."""

@@ -1,5 +1,6 @@
 """What classification and tagging share: labelled files, their objective, and their scores."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -30,6 +31,8 @@ from bert_recipes.training.task import Feed, Scores
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+    from bert_recipes.evaluation.running import FileScorer
 
 _MANY_UNKNOWN = 0.05
 _LABELS_SHOWN = 30
@@ -78,6 +81,12 @@ class LabelledObjective(Objective):
 
     def metrics(self) -> "dict[str, Metric]":
         return self._metrics
+
+
+def _problem_of(config: PretrainedConfig) -> str:
+    """Returns a trained classifier's kind of problem. Other people's configs often leave it unset."""
+    stated = [problem for problem, name in _PROBLEM_TYPES.items() if name == config.problem_type]
+    return stated[0] if stated else "regression" if config.num_labels == 1 else "single_label"
 
 
 def _report_losses_of_text(sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, longest: int) -> None:
@@ -135,6 +144,28 @@ class Labelled(Finetuning):
         self.metrics = metrics_for(labels, target_counts, train.end)
         loader = Loader(drop_last=False, num_workers=0)
         return Feed(train, loader), Feed(evaluation, loader)
+
+    def file_scorer(self, file: str, tokenizer: Tokenizer, config: PretrainedConfig) -> "FileScorer":
+        from bert_recipes.evaluation.labelled_file import LabelledFile
+        from bert_recipes.labelled.known import number_by
+        from bert_recipes.labelled.load import read_sheet
+
+        problem = "tagging" if self.labels_each_word else _problem_of(config)
+        names = [str(config.id2label[number]) for number in range(config.num_labels)]
+        recipe = dataclasses.replace(self.recipe, labels=None if problem == "regression" else names)
+        sheet = read_sheet(recipe, file, self.labels_each_word)
+        say(f"scoring on: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})")
+        if (pairs := getattr(config, RECORD_KEY, {}).get("pairs")) not in (None, len(sheet.columns.texts) == 2):
+            raise UserError(
+                f"The model takes {'pairs of texts' if pairs else 'single texts'}, but {sheet.name} has {sheet.columns}. "
+                "Give it the training data's columns."
+            )
+        labels = number_by(recipe, sheet, problem)
+        sequences = self.encode(sheet, tokenizer)
+        if not sequences:
+            raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
+        _report_losses_of_text(sheet, sequences, tokenizer, recipe.max_seq_len)
+        return LabelledFile(sequences, labels)
 
     def _describe_in(self, config: PretrainedConfig, has_pairs: bool) -> None:
         config.id2label = dict(enumerate(self.labels.names))

@@ -13,7 +13,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.start import Start, choose_start
-from bert_recipes.training.task import Feed, Task
+from bert_recipes.training.task import Feed, ScheduledProbe, Task
 
 if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
@@ -65,6 +65,11 @@ class Pretraining(Task):
             load_weights(encoder.model, setup.start.checkpoint, setup.tokenizer.size)
         encoder.pin_memory = self.recipe.train_loader.pin_memory
         encoder.prepare_masked_lm(self.recipe, setup.tokenizer)
+
+    def probes(self, setup: "Setup") -> list[ScheduledProbe]:
+        from bert_recipes.tasks.probes import pretraining_probes
+
+        return [] if self._is_data_assumed else pretraining_probes(setup)
 
     def assume_absent_data(self) -> None:
         from bert_recipes.data.locate import Corpus, DataAbsent

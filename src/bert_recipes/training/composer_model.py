@@ -14,20 +14,22 @@ from bert_recipes.training.objective import Objective
 
 
 class MeanPerTarget(Metric):
-    """The mean of one of the sums that `Objective.evaluate` returns."""
+    """The mean of one of the sums that `Objective.evaluate` returns, over all data or over one stream."""
 
     total: Tensor
     count: Tensor
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, stream: str | None = None) -> None:
         super().__init__()
         self.key = key
+        self.stream = stream
         for name in ("total", "count"):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, sums: dict[str, Tensor], targets: int) -> None:
-        self.total += sums[self.key]
-        self.count += targets
+    def update(self, sums: dict[str, Tensor], batch: Batch) -> None:
+        if self.stream is None or self.stream in (batch.streams or ()):
+            self.total += sums[self.key]
+            self.count += batch.target_count
 
     def compute(self) -> Tensor:
         return self.total / self.count
@@ -38,11 +40,12 @@ class ObjectiveModel(ComposerModel):
 
     objective: Objective
 
-    def __init__(self, objective: Objective, means: Sequence[str]) -> None:
+    def __init__(self, objective: Objective, means: Sequence[str], streams: Sequence[str] = ()) -> None:
         super().__init__()
         shared = {name: vars(objective)[name] for name in ("_modules", "_parameters", "_buffers")}
         self.__dict__.update(shared, objective=objective)
         self._means = means
+        self._streams = streams
 
     def train(self, mode: bool = True) -> "ObjectiveModel":
         self.training = mode
@@ -63,21 +66,30 @@ class ObjectiveModel(ComposerModel):
         return self.objective.evaluation_forward(batch)
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
-        return {} if is_train else {**{name: MeanPerTarget(name) for name in self._means}, **self.objective.metrics()}
+        if is_train:
+            return {}
+        means = {name: MeanPerTarget(name) for name in self._means}
+        by_stream = {f"loss/{stream}": MeanPerTarget("loss", stream) for stream in self._streams}
+        return {**means, **self.objective.metrics(), **by_stream}
 
     def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
         if not batch.target_count:
             return
         if isinstance(metric, MeanPerTarget):
-            metric.update(outputs, batch.target_count)
+            metric.update(outputs, batch)
         else:
             metric.update(outputs["predictions"], outputs["targets"])
 
 
-def data_spec(loader: BatchLoader, objective: Objective) -> DataSpec:
+def data_spec(loader: BatchLoader, objective: Objective, by_stream: bool = False) -> DataSpec:
+    """With `by_stream`, no microbatch mixes streams, so that each stream's loss can be told from the sums."""
+
+    def split(batch: Batch, rows: int) -> list[Batch]:
+        return [micro for part in (batch.by_stream() if by_stream else [batch]) for micro in objective.split(part, rows)]
+
     return DataSpec(
         loader,
-        split_batch=objective.split,
+        split_batch=split,
         get_num_samples_in_batch=lambda batch: batch.samples,
         # Composer weights each microbatch by its share of the global batch's targets.
         # It divides by their number, which therefore must not be 0.

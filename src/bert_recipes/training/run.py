@@ -39,18 +39,20 @@ def train(task: Task, watch: BaseWatch, exports: int = 0) -> Outcome:
     evaluates_first = _evaluates_first(setup)
     if has_steps:
         describe_start(setup)
+    probes = task.probes(setup) if has_steps or evaluates_first else []
+    test = task.test(setup)
     if start.folder:
         _take_folder(setup, start.folder, watch)
 
     results = Results(setup, task.best_metric) if task.best_metric and distributed.rank() == 0 else None
     training = None
     if has_steps or evaluates_first:
-        training = build_trainer(setup, results, Stopper(watch, timeline.last_step), exports)
+        training = build_trainer(setup, results, Stopper(watch, timeline.last_step), exports, probes)
         watch.cleanup.callback(training.trainer.engine.close)  # `trainer.close` waits for ranks that may have died.
         _attach(training, watch)
         _fit(setup, training, evaluates_first)
     if results:
-        results.write()
+        results.write(test)
     outcome = _outcome(setup, training, results)
 
     distributed.barrier()
@@ -68,6 +70,9 @@ def train(task: Task, watch: BaseWatch, exports: int = 0) -> Outcome:
 
 def _fit(setup: Setup, training: Training, evaluates_first: bool) -> None:
     trainer, state = training.trainer, training.trainer.state
+    prober = training.callbacks.prober
+    if prober:
+        prober.make_up(state, trainer.logger)
     if evaluates_first:
         trainer.eval()
     if state.timestamp < state.max_duration:
@@ -77,6 +82,8 @@ def _fit(setup: Setup, training: Training, evaluates_first: bool) -> None:
         return
     # A callback has called `state.stop_training()`. This step gets what a last step gets.
     setup.timeline.end_at(step)
+    if prober:
+        prober.take_at_early_end(state, trainer.logger)
     if setup.eval_loader and training.callbacks.reporter.last_scores.get("step") != step:
         trainer.eval()
     if saver := training.callbacks.saver:
@@ -91,7 +98,7 @@ def _outcome(setup: Setup, training: Training | None, results: Results | None) -
         log = folder.read_text(METRICS)
         scores = scores or last_evaluation(log, step)
         loss = last_loss(log, step)
-    best = results.best if results else {}
+    best = {**results.best, **results.test_entry} if results else {}
     name = None
     if folder and distributed.rank() == 0:
         own = [name for name in folder.checkpoints() if step_of(name) == step]

@@ -50,6 +50,9 @@ def describe_end(setup: Setup) -> None:
     """Says why a run had no step left."""
     start, timeline = setup.start, setup.timeline
     where = f"at step {timeline.start.step:,}: {start.checkpoint and start.checkpoint.path}"
+    changed = changed_keys(setup.recipe, start.checkpoint) if start.checkpoint else {}
+    if any(key.startswith("probes.") and new is not None for key, (_, new) in changed.items()):
+        notice("Probes run during training, and no step is left. To score this model, use `bert-recipes evaluate`.")
     if timeline.ended_early:
         say(f"A callback has already ended the run, {where}. To go on, change or remove that callback.")
     elif timeline.total_steps <= timeline.start.step:

@@ -1,11 +1,12 @@
 """The interface between the trainer and a task. The trainer never asks which task it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from transformers import PretrainedConfig
 
+from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.data.batch import Samples
 from bert_recipes.encoders.heads import HeadName
@@ -26,6 +27,13 @@ class Feed(NamedTuple):
 
     samples: Samples
     loader: Loader
+
+
+class ScheduledProbe(NamedTuple):
+    """A measure that is taken during training. It must leave the encoder and the random generators as they were."""
+
+    interval: Duration
+    score: Callable[[Encoder], dict[str, float]]
 
 
 class Task(ABC):
@@ -71,6 +79,14 @@ class Task(ABC):
     @property
     def best_metric(self) -> str | None:
         """The metric that picks the best checkpoint. Without one, there is no best checkpoint and no results.json."""
+        return None
+
+    def probes(self, setup: "Setup") -> list[ScheduledProbe]:
+        """Reads the data of the recipe's `probes`, and returns them."""
+        return []
+
+    def test(self, setup: "Setup") -> Callable[[Encoder], Scores] | None:
+        """Reads the test data, if there is any, and returns the function that scores the best checkpoint on it."""
         return None
 
     def results(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From a checked `Setup` to Composer's Trainer. This is the one place where a Trainer is built."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,6 +41,8 @@ from bert_recipes.training.hardware.microbatch import choose_microbatches
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.records import health_of, new_record, prepare_folder, retention_of
 from bert_recipes.training.setup import Setup
+from bert_recipes.training.task import ScheduledProbe
+from bert_recipes.training.callbacks.probes import Prober
 
 
 class Trainer(composer.Trainer):
@@ -55,7 +58,7 @@ class Training:
 
 
 def build_trainer(
-    setup: Setup, results: Results | None = None, stopper: Stopper | None = None, exports: int = 0
+    setup: Setup, results: Results | None = None, stopper: Stopper | None = None, exports: int = 0, probes: Sequence[ScheduledProbe] = ()
 ) -> Training:
     """`exports` is the number of copies of the weights that will be written to the disk after the run."""
     recipe, start, hardware = setup.recipe, setup.start, setup.hardware
@@ -80,11 +83,11 @@ def build_trainer(
     record = new_record(setup, objective, microbatch)
     if results:
         results.attach(record, objective.saved_weights)
-    callbacks = _callbacks(setup, built, optimizer, added, record, retention, results, stopper)
+    callbacks = _callbacks(setup, built, optimizer, added, record, retention, results, stopper, probes)
     loggers = [*build_loggers(recipe, start.folder, record.run_id), *_instances(added, "loggers")]
     parameters = [*map(id, objective.parameters())]
     trainer = Trainer(
-        model=ObjectiveModel(objective, built.means),
+        model=ObjectiveModel(objective, built.means, setup.eval_loader.dataset.stream_names if setup.eval_loader else ()),
         optimizers=optimizer,
         train_dataloader=data_spec(setup.train_loader, objective),
         eval_dataloader=_evaluator(setup, objective, eval_microbatch),
@@ -130,6 +133,7 @@ def _callbacks(
     retention: Retention | None,
     results: Results | None,
     stopper: Stopper | None,
+    probes: Sequence[ScheduledProbe],
 ) -> Callbacks:
     recipe, start, timeline = setup.recipe, setup.start, setup.timeline
     stated_peak = recipe.callbacks.speed_monitor and recipe.callbacks.speed_monitor.gpu_flops_available
@@ -146,6 +150,7 @@ def _callbacks(
             timeline=timeline,
             due=every(recipe.save_interval, timeline),
             evaluation_due=_evaluation_due(setup),
+            keep_every=recipe.save_keep_every,
             retention=retention,
             health=health,
             replaces=[] if start.restarted else start.folder.checkpoints(),
@@ -154,6 +159,7 @@ def _callbacks(
             component_states=added.states if added else dict,
         )
     console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
+    reporter = Reporter(setup, console, timer, gradient)
     return Callbacks(
         garbage=GarbageCollector(),
         step_setup=StepSetup(setup.schedule, scheduled_shares(recipe, optimizer), recipe.seed),
@@ -163,11 +169,12 @@ def _callbacks(
         added=added,
         results=results,
         timer=timer,
-        reporter=Reporter(setup, console, timer, gradient),
+        reporter=reporter,
         divergence=DivergenceGuard(health, gradient, saver, timeline.last_step),
         saver=saver,
         failure=RaiseFailure(added) if added else None,
         stopper=stopper,
+        prober=Prober(setup, probes, built.objective.encoder, timer, reporter, saver) if probes else None,
     )
 
 
@@ -187,7 +194,7 @@ def _evaluator(setup: Setup, objective: Objective, microbatch: int) -> Evaluator
     due = _evaluation_due(setup)
     return Evaluator(
         label="eval",
-        dataloader=data_spec(setup.eval_loader, objective),
+        dataloader=data_spec(setup.eval_loader, objective, by_stream=True),
         eval_interval=lambda state, event: event == Event.BATCH_END and due(state),
         device_eval_microbatch_size=microbatch,
     )

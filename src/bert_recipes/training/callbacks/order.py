@@ -7,6 +7,7 @@ from composer import Callback
 
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
+from bert_recipes.training.callbacks.probes import Prober
 from bert_recipes.training.callbacks.progress import Reporter
 from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.callbacks.saving import Saver
@@ -40,6 +41,8 @@ class Callbacks:
     # These two end the run, and so come once the step is safe.
     failure: RaiseFailure | None
     stopper: Stopper | None
+    # It may take long, so it comes after the save and the stop. A restart makes up for what it has missed.
+    prober: Prober | None
 
     def in_order(self) -> list[Callback]:
         ordered: list[Callback] = []

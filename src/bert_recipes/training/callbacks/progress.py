@@ -20,7 +20,7 @@ from bert_recipes.training.callbacks.timing import StepTimer
 from bert_recipes.training.setup import Setup
 
 _UNSHOWN = ("step", "samples", "distinct_predictions")
-_ALREADY_REPORTED = ("time/", "loss/train/", "metrics/eval/", "trainer/", "step/")
+_ALREADY_REPORTED = ("time/", "loss/train/", "metrics/eval/", "trainer/", "step/", "probe/")
 
 
 class LoggedValues(LoggerDestination):
@@ -61,6 +61,11 @@ def describe_scores(scores: dict[str, Any]) -> str:
     return f"{'  '.join(parts)}  ({scores['samples']:,} samples)"
 
 
+def _with_interval(name: str, scores: dict[str, float]) -> str:
+    interval = f" ({scores[f'{name}/low']:.3f} to {scores[f'{name}/high']:.3f})" if f"{name}/low" in scores else ""
+    return f"{name} {scores[name]:.3f}{interval}"
+
+
 class Reporter(Callback):
     """Writes a line for each step and each evaluation."""
 
@@ -75,7 +80,7 @@ class Reporter(Callback):
         self._restarted = setup.start.restarted
         folder = setup.start.folder
         self._path = folder.local / METRICS if folder and distributed.rank() == 0 else None
-        self._own_names = {"step", "loss", "restart", "late_cause", "late_rank"}
+        self._own_names = {"step", "loss", "restart", "late_cause", "late_rank", "probe_seconds"}
         self._since_console: list[dict[str, Any]] = []
         self._first_step_ended = 0.0
 
@@ -126,6 +131,14 @@ class Reporter(Callback):
             f"{timedelta(seconds=round(last['seconds_left']))} left"
         )
         lines.clear()
+
+    def report_probes(self, step: int, scores: dict[str, float], seconds: float, logger: Logger) -> None:
+        values = {f"probe/{name}": value for name, value in scores.items()}
+        logger.log_metrics({name: value for name, value in values.items() if math.isfinite(value)})
+        self._write({"step": step, **values, "probe_seconds": seconds})
+        if self._console:
+            whole = [name for name in scores if "/" not in name]  # The others are parts and intervals.
+            say(f"step {step:,}  probes {'  '.join(_with_interval(name, scores) for name in whole)}")
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)

@@ -11,6 +11,9 @@ from torch import Tensor
 from bert_recipes.checkpoints.folder import BEST
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice, say
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.loading import load_encoder
+from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS, RESULTS, last_evaluation
 from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
 from bert_recipes.training.setup import Setup
@@ -29,6 +32,7 @@ class Results(Callback):
         self._saved: tuple[Record, Callable[[], dict[str, Tensor]]] | None = None
         self._best: Scores = {}
         self._last: Scores = {}
+        self.test_entry: dict[str, Scores] = {}  # It holds `test`, once that is scored.
         if self._folder and (own := setup.start.own_record):
             best = self._folder.best()
             self._best = best.record.scores if best and best.record and best.record.run_id == own.run_id else {}
@@ -69,8 +73,19 @@ class Results(Callback):
             content = {"model": weights(), "timestamp": {"Timestamp": state.timestamp.state_dict()}}
             self._folder.save(BEST, {"state": content}, record)
 
-    def write(self) -> None:
+    def _score_test(self, test: Callable[[Encoder], Scores]) -> None:
+        if self._setup.timeline.last_step < self._setup.timeline.total_steps:
+            say("test: it is scored once the run has finished")
+            return
+        if not (self._folder and self.has_checkpoint):
+            raise UserError(f"The run's {BEST} is gone, so the test data cannot be scored on it. Restore that file.")
+        encoder = load_encoder(f"{self._folder.location}/{BEST}").to(self._setup.hardware.device)
+        self.test_entry = {"test": {"step": self.best["step"], **test(encoder)}}
+
+    def write(self, test: Callable[[Encoder], Scores] | None = None) -> None:
         setup, best = self._setup, self.best
+        if test:
+            self._score_test(test)
         if not best:  # There is no evaluation data, or only the checkpoint of a finished run was copied here.
             return
         warnings = [*setup.task.warnings(best)]
@@ -78,6 +93,7 @@ class Results(Callback):
             **best,
             "best_metric": self._metric,
             "last": self._last,
+            **self.test_entry,
             **setup.task.results(),
             "finished": setup.timeline.last_step == setup.timeline.total_steps,
             "started_from": [dataclasses.asdict(origin) for origin in setup.start.origins],
@@ -85,6 +101,9 @@ class Results(Callback):
             "format_version": FORMAT_VERSION,
         }
         say(f"best by {self._metric}: step {best['step']:,}  {describe_scores(best)}")
+        if scores := self.test_entry.get("test"):
+            numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+            say(f"test: {describe_scores(numbers)}")
         for warning in warnings:
             notice(warning)
         if self._folder:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from bert_recipes.checkpoints.folder import RunFolder, step_of
 from bert_recipes.checkpoints.record import Record
+from bert_recipes.config.durations import Duration
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
@@ -85,6 +86,7 @@ class Saver(Callback):
     timeline: Timeline
     due: Due
     evaluation_due: Due
+    keep_every: Duration | None
     retention: Retention
     health: Health
     replaces: list[str]  # An overwritten run's checkpoints, which go once the first new one is safe.
@@ -101,6 +103,7 @@ class Saver(Callback):
         self._updating = False
         self._tried_step = self.timeline.start.step
         self._owed = False  # A checkpoint is due, and waits for a step with a finite loss.
+        self._owes_milestone = False  # That checkpoint is never to be pruned.
         self._composer: tuple[State, Logger] | None = None
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -123,8 +126,11 @@ class Saver(Callback):
             self._updated = torch.cuda.current_stream().record_event() if state.device.name == "gpu" else None
             self._turn.notify_all()
             self.record.evaluation_due = self.evaluation_due(state)
-            self._owed = self._owed or self.due(state)
-            is_last = int(state.timestamp.batch) == self.timeline.last_step
+            step = int(state.timestamp.batch)
+            if self.keep_every and self.timeline.crosses(self.keep_every, step):
+                self._owes_milestone = True
+            self._owed = self._owed or self._owes_milestone or self.due(state)
+            is_last = step == self.timeline.last_step
             began = time.monotonic()
             before = [*self.retention.names]
             self.retention.prune(self.health.sound_step)
@@ -136,6 +142,9 @@ class Saver(Callback):
                 self._prune_for_the_last_time()
 
     def eval_end(self, state: State, logger: Logger) -> None:
+        self.persist_log()
+
+    def persist_log(self) -> None:
         with self._turn:
             self.folder.persist(METRICS)
 
@@ -166,6 +175,9 @@ class Saver(Callback):
         earlier = [name for name in retention.names if step_of(name) != step]
         same_step = [name for name in retention.names if step_of(name) == step]  # An early end saves its step again.
         name = same_step[0] if same_step else f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt"
+        if self._owes_milestone:
+            retention.spared.append(name)
+            self._owes_milestone = False
         record = dataclasses.replace(
             self.record,
             progress=self.timeline.at(step).to_plain(),

@@ -32,7 +32,7 @@ class StepTimer(Callback):
         self._stragglers = Stragglers()
         self._marks: dict[str, Any] = {}
         self._began = self._evaluation_began = 0.0
-        self._checkpoint = self._evaluation = 0.0
+        self._checkpoint = self._evaluation = self._probes = 0.0
         self.values: dict[str, Any] = {}
         # This gradient is the last that a backward pass makes. What follows it is the wait for the other ranks'.
         table = objective.model.get_input_embeddings().weight
@@ -52,6 +52,10 @@ class StepTimer(Callback):
 
     def note_checkpoint(self, seconds: float) -> None:
         self._checkpoint += seconds
+
+    def note_probes(self, seconds: float) -> None:
+        """Composer counts these seconds with the next step, which must not pass for a slow one."""
+        self._probes += seconds
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         self._began = self._began or time.perf_counter()  # It comes twice where an epoch ends.
@@ -81,6 +85,7 @@ class StepTimer(Callback):
         split = Split(data, compute, optimizer, self._checkpoint, len(batch.input_ids))
         tokens = int(state.timestamp.token) - int(state.previous_timestamp.token)
         slots = (int(state.timestamp.sample) - int(state.previous_timestamp.sample)) * self._loader.dataset.max_seq_len
+        composer_seconds = max(state.timestamp.batch_wct.total_seconds() - self._probes, 0)
         self.values = {
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
@@ -92,9 +97,9 @@ class StepTimer(Callback):
             "optimizer_seconds": optimizer,
             "checkpoint_seconds": self._checkpoint,
             "evaluation_seconds": self._evaluation,
-            **self._stragglers.judge(int(state.timestamp.batch), state.timestamp.batch_wct.total_seconds(), split),
+            **self._stragglers.judge(int(state.timestamp.batch), composer_seconds, split),
         }
-        self._began = self._checkpoint = self._evaluation = self._loader.waited = 0.0
+        self._began = self._checkpoint = self._evaluation = self._probes = self._loader.waited = 0.0
         self._marks.clear()
 
 

@@ -57,8 +57,17 @@ def times_due(interval: Duration, timeline: Timeline) -> int | None:
     return min(after - before + 1, last - first)
 
 
-def checkpoints_at_once(recipe: Recipe, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
+def checkpoints_at_once(setup: Setup, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
     """Returns how many more the local disk must hold, and how to need less. The `present` ones will be pruned."""
+    count, fix = _regular_checkpoints(setup.recipe, in_store, saves, present)
+    keep_every = setup.recipe.save_keep_every
+    if in_store or not keep_every:
+        return count, fix
+    milestones = max((times_due(keep_every, setup.timeline) or 0) - 1, 0)  # The last step is counted already.
+    return count + milestones, f"{fix}, or raise save_keep_every"
+
+
+def _regular_checkpoints(recipe: Recipe, in_store: bool, saves: int | None, present: int) -> tuple[int, str]:
     keep = recipe.save_num_checkpoints_to_keep
     if in_store:
         return min(1, 1 if saves is None else saves), "Make room, or point TMPDIR at a larger disk"
@@ -79,7 +88,7 @@ def check_disk(
     beside = bytes_beside_checkpoints(setup, objective, exports)
     present = len({*retention.names} - {*retention.spared})
     saves = times_due(recipe.save_interval, setup.timeline)
-    count, fix = checkpoints_at_once(recipe, bool(folder.store), saves, present)
+    count, fix = checkpoints_at_once(setup, bool(folder.store), saves, present)
     usage = shutil.disk_usage(next(path for path in (folder.local, *folder.local.parents) if path.exists()))
     if not usage.total:
         return notice(f"The disk of {folder.local} does not tell its size. Checkpoints need {amount(count * size)}.")

@@ -1,0 +1,168 @@
+"""Turns a recipe's `probes` into scorers, each with its interval."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from bert_recipes import distributed
+from bert_recipes.config.durations import Duration
+from bert_recipes.config.finetuning import as_list
+from bert_recipes.config.schema import Probes
+from bert_recipes.console import notice, say
+from bert_recipes.data.batch import Request, Samples
+from bert_recipes.data.subset import even_sample
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.errors import UserError
+from bert_recipes.evaluation.pair_files import read_pairs
+from bert_recipes.evaluation.pairs import MinimalPairs
+from bert_recipes.evaluation.probe import Probe
+from bert_recipes.evaluation.probe_files import read_probe_data
+from bert_recipes.evaluation.running import Scorer
+from bert_recipes.evaluation.streams import Stream
+from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
+from bert_recipes.evaluation.text_loss import TextLoss
+from bert_recipes.evaluation.word_order import WordOrder
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.readers.files import ReadOptions
+from bert_recipes.tokenization.tokenizer import Ids
+from bert_recipes.training.setup import Setup
+from bert_recipes.training.task import ScheduledProbe
+
+_USUAL_LIMIT = 1000
+# Word order may pass this share of a rank's training tokens through the model, forward only and in fp32.
+_WORD_ORDER_SHARE = 0.015
+_TOKENS_A_SENTENCE = 30
+_FEWEST_SENTENCES = 32
+_USEFUL_SENTENCES = 200  # With fewer, the interval is wider than 7 points each way.
+_MOST_SENTENCES = 2000
+_MOST_TIMES = 50
+
+
+def _flat_scores(scorer: Scorer, encoder: Encoder) -> dict[str, float]:
+    """Returns each score, and the ends of its interval as `NAME/low` and `NAME/high`."""
+    return {
+        name + suffix: number
+        for name, estimate in scorer.score(encoder).items()
+        for suffix, number in (("", estimate.value), ("/low", estimate.low), ("/high", estimate.high))
+    }
+
+
+def _refuse(probes: Probes, reason: str, *keys: str) -> None:
+    if stated := [key for key in keys if getattr(probes, key)]:
+        raise UserError(f"probes.{stated[0]} {reason}. Leave it out.")
+
+
+def _held_out(data: Samples, count: int) -> list[Ids]:
+    """Returns the unmasked sequences of an even sample of the evaluation data."""
+    count = min(count, data.mix.size)
+    ids = even_sample(data.mix, count).take(0, 0, count)
+    batch = data.batch(Request(ids.tolist(), epoch=0, step=0))
+    tokens = np.where(batch.labels == IGNORED_LABEL, batch.input_ids, batch.labels)
+    return np.split(tokens, np.cumsum(batch.lengths)[:-1])
+
+
+def _word_order_schedule(setup: Setup, probes: Probes) -> tuple[Duration, int]:
+    """Returns the interval and the number of sentences that keep word order under 2% of the training time.
+
+    Both follow from the whole run's size and not from a clock, so a resumed run measures what an unbroken one does.
+    """
+    timeline, loader = setup.timeline, setup.eval_loader
+    whole = timeline.at(timeline.total_steps)
+    length = float(setup.recipe.training_length)
+    if loader:  # Short documents leave their rows partly empty.
+        count = min(_FEWEST_SENTENCES, loader.dataset.mix.size)
+        length = min(sum(map(len, _held_out(loader.dataset, count))) / count, length)
+    affordable = int(_WORD_ORDER_SHARE * whole.samples * length / distributed.world_size() / _TOKENS_A_SENTENCE)
+    if probes.interval is None:
+        times = min(max(affordable // (probes.limit or _USEFUL_SENTENCES), 1), _MOST_TIMES)
+        sentences = min(max(affordable // times, _FEWEST_SENTENCES), _MOST_SENTENCES)
+        return Duration(Fraction(1, times), "dur"), probes.limit or sentences
+    interval = timeline.absolute(probes.interval)
+    is_countable = interval.value and interval.unit != "sec"
+    sentences = int(affordable * interval.value / whole.value(interval.unit)) if is_countable else 0
+    return probes.interval, probes.limit or min(max(sentences, _USEFUL_SENTENCES), _MOST_SENTENCES)
+
+
+def _word_order(setup: Setup, probes: Probes, texts: list[Stream]) -> list[ScheduledProbe]:
+    """Scores the evaluation data, or else the text of `probes.text`."""
+    if probes.word_order is False or (probes.word_order is None and not (setup.eval_loader or texts)):
+        return []
+    if not (setup.eval_loader or texts):
+        raise UserError("probes.word_order needs held-out text. Add evaluation data or probes.text, or leave it out.")
+    interval, sentences = _word_order_schedule(setup, probes)
+    streams = [Stream("The evaluation data", _held_out(setup.eval_loader.dataset, sentences))] if setup.eval_loader else texts
+    try:
+        scorer = WordOrder(streams, setup.tokenizer, setup.recipe.training_length, sentences)
+    except UserError as error:
+        if probes.word_order:
+            raise
+        notice(f"Word order is not probed. {error} To say so yourself, pass probes.word_order=false.")
+        return []
+    say(f"probes: word order on {scorer.counts['word_order_sentences']:,} sentences, {_how_often(interval)}")
+    return [ScheduledProbe(interval, partial(_flat_scores, scorer))]
+
+
+def _how_often(interval: Duration) -> str:
+    return f"{round(1 / interval.value)} time(s)" if interval.unit == "dur" and interval.value else f"every {interval}"
+
+
+def _texts(setup: Setup, probes: Probes) -> list[Stream]:
+    length = setup.recipe.training_length
+    limit = probes.limit or _USUAL_LIMIT
+    return [
+        read_corpus(name, None, length, limit, setup.tokenizer)
+        if is_corpus(name)
+        else read_files(name, files_of(name, None), ReadOptions(), length, limit)
+        for name in as_list(probes.text)
+    ]
+
+
+def _linear_probe(setup: Setup, probes: Probes) -> list[Scorer]:
+    if not probes.probe:
+        _refuse(probes, "has no effect without probes.probe", "probe_task", "text_column", "label_column")
+        return []
+    tagging = None if probes.probe_task is None else probes.probe_task == "tag"
+    data = read_probe_data(*probes.probe, tagging, text_column=probes.text_column, label_column=probes.label_column)
+    return [Probe(data, setup.tokenizer, setup.recipe.training_length, probes.limit or _USUAL_LIMIT)]
+
+
+def _scheduled(setup: Setup, probes: Probes, scorers: list[Scorer], others: list[ScheduledProbe]) -> list[ScheduledProbe]:
+    if not (scorers or others):
+        _refuse(probes, "has no effect, since this run has no probe", "interval", "limit")
+    interval = probes.interval or setup.recipe.eval_interval
+    return [*others, *(ScheduledProbe(interval, partial(_flat_scores, scorer)) for scorer in scorers)]
+
+
+def pretraining_probes(setup: Setup) -> list[ScheduledProbe]:
+    probes = setup.recipe.probes
+    if probes is None:
+        return []
+    _refuse(probes, "is for fine-tuning", "file")
+    if setup.hardware.xla_cores:
+        _refuse(probes, "does not run on a TPU, which would compile a program for each batch", *vars(probes))
+        say("probes: none on a TPU")
+        return []
+    length = setup.recipe.training_length
+    texts = _texts(setup, probes)
+    scorers = _linear_probe(setup, probes)
+    if texts:
+        scorers.append(TextLoss(texts, setup.tokenizer, length))
+    if probes.pairs:
+        pairs = MinimalPairs(read_pairs(probes.pairs, "utf-8"), setup.tokenizer, length, probes.limit or _USUAL_LIMIT)
+        if left_out := pairs.counts["pairs_left_out"]:
+            notice(f"{left_out:,} pair(s) of {probes.pairs} are left out: a sentence has over {length} tokens, or none.")
+        scorers.append(pairs)
+    return _scheduled(setup, probes, scorers, _word_order(setup, probes, texts))
+
+
+def finetuning_probes(setup: Setup, file_scorer: Callable[[str], Scorer]) -> list[ScheduledProbe]:
+    probes = setup.recipe.probes
+    if probes is None:
+        return []
+    _refuse(probes, "needs a masked-LM head, which a fine-tuned model lacks", "word_order", "text", "pairs")
+    scorers = _linear_probe(setup, probes)
+    if probes.file:
+        scorers.append(file_scorer(probes.file))
+    return _scheduled(setup, probes, scorers, [])
