@@ -1,6 +1,6 @@
 """Records what scikit-learn, SciPy and seqeval give on random and degenerate cases. It imports nothing of ours.
 
-    pip install scikit-learn seqeval && python tests/evaluation/record_references.py
+pip install scikit-learn seqeval && python tests/evaluation/record_references.py
 """
 
 import json
@@ -94,4 +94,6 @@ for count in (2, 2, 3, 7):
     cases.append(numbers(true, noisy(true, (0.5, 2, 7.25))))
     true = [rng.choices(range(len(TAGS)), k=rng.randint(1, 9)) for _ in range(8)]
     cases.append(entities(true, [noisy(row, range(len(TAGS))) for row in true]))
-Path(__file__).with_name("references.jsonl").write_text("".join(json.dumps(case, default=float) + "\n" for case in cases))
+Path(__file__).with_name("references.jsonl").write_text(
+    "".join(json.dumps(case, default=float) + "\n" for case in cases)
+)

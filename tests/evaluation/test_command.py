@@ -108,6 +108,14 @@ def test_a_classifier_can_be_probed_beside_its_random_twin(capsys):
     assert "loss" not in own
 
 
+def test_the_readers_advice_works_as_it_is_written(capsys):
+    write_csv("odd.csv", labelled_rows(60, 0), ("body", "kind"))
+    Path("odd.csv").write_bytes(Path("odd.csv").read_text().encode("utf-16-le"))
+    keys = ["text_column=body", "label_column=kind", "labels=[high,low,unseen]", "encoding=utf-16-le"]
+    found, _ = evaluate(capsys, "--probe", "odd.csv", "odd.csv", *keys, "problem_type=single_label", "mosaic")
+    assert found == evaluate(capsys, "mosaic", "--probe", "train.csv", "train.csv")[0]
+
+
 def test_random_weights_are_new_and_the_same_each_time():
     for name in ("mosaic", "bert"):
         own, one, other = (load_subject(prefix + name, None).trained.model for prefix in ("", "random:", "random:"))
@@ -182,15 +190,16 @@ def test_tagging_files_are_told_from_classification_files():
         ("mosaic --text CORPUS --encoding cp1252", "--encoding has no effect"),
         ("mosaic --pairs pairs.jsonl --label_column x", "--label_column is for --probe"),
         ("mosaic --pairs train.csv", "has the columns 'text', 'label'. Minimal pairs need 'sentence_good'"),
+        ("mosaic --pairs empty.txt", "empty.txt has no pairs"),
         ("mosaic --pairs half.csv", "half.csv, line 2, has an empty sentence"),
         ("mosaic classifier --pairs pairs.jsonl --json", "classifier has no masked-LM head"),
         ("mosaic bert --text a.txt --max_seq_len 100", "table of bert ends at 64"),
         ("random: --text a.txt", "names no architecture"),
         ("mosaic --probe scores.csv scores.csv", "numbers on a scale"),
-        ("mosaic --probe half.csv half.csv", "--text_column NAME and --label_column NAME"),
-        ("mosaic --probe half.csv half.csv", "For a tag on each word, pass --probe_task tag"),
+        ("mosaic --probe half.csv half.csv", "text_column=NAME and label_column=NAME"),
+        ("mosaic --probe half.csv half.csv", "For a tag on each word, set --probe_task tag"),
         ("mosaic --probe words.txt words.txt", "--probe_task tag or classify"),
-        ("mosaic --probe train.conll dev.conll --probe_task classify", "Use --probe_task tag"),
+        ("mosaic --probe train.conll dev.conll --probe_task classify", "has a tag for each word"),
         ("mosaic --probe train.csv dev.csv --limit 1", "one class only"),
     ],
 )

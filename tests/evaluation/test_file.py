@@ -5,7 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import command, finetune, labelled_rows, metrics, predictions, refusal, results, tagged_sentences, write_conll, write_csv
+from helpers import (
+    command,
+    finetune,
+    labelled_rows,
+    metrics,
+    predictions,
+    refusal,
+    results,
+    tagged_sentences,
+    write_conll,
+    write_csv,
+)
 from ranks import finish_on_ranks
 
 
@@ -38,7 +49,9 @@ def test_the_validation_file_scores_as_in_results_json(trained, capsys, run, fil
 def test_regression_and_several_labels_score_as_in_results_json(trained, capsys, label):
     write_csv("a.csv", [(row[0], label(row)) for row in labelled_rows(40)])
     problem = "regression" if isinstance(label(("", "")), float) else "multi_label"
-    finetune(trained / "pretrained", "train_file=a.csv", "eval_file=a.csv", f"problem_type={problem}", "max_duration=6ba")
+    finetune(
+        trained / "pretrained", "train_file=a.csv", "eval_file=a.csv", f"problem_type={problem}", "max_duration=6ba"
+    )
     assert_same_scores(evaluate(capsys, "runs/classification", "--file", "a.csv"), results())
 
 
@@ -46,7 +59,9 @@ def test_the_confusion_matrix_counts_the_predictions_and_follows_the_models_labe
     # Only `low` rows are labelled, half of them wrongly, so the file alone would give other numbers to the classes.
     texts = [text for text, _ in labelled_rows(30, seed=5)]
     write_csv("a.csv", [(text, "low") for text in texts], header=("body", "class_name"))
-    found = evaluate(capsys, trained / "classifier", "--file", "a.csv", "--text_column", "body", "--label_column", "class_name")
+    found = evaluate(
+        capsys, trained / "classifier", "--file", "a.csv", "--text_column", "body", "--label_column", "class_name"
+    )
     lows = sum(own["label"] == "low" for own in predictions(capsys, trained / "classifier", *texts))
     assert 0 < lows < 30
     assert found["confusion"] == {"labels": ["high", "low"], "counts": [[0, 0], [30 - lows, lows]]}

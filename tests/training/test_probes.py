@@ -5,7 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, command, convert, make_documents, metrics, refusal, saved_steps, train, untimed, write_lines
+from helpers import (
+    assert_same_run,
+    command,
+    convert,
+    make_documents,
+    metrics,
+    refusal,
+    saved_steps,
+    train,
+    untimed,
+    write_lines,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from ranks import Fault, finish_on_ranks, run_ranks
@@ -46,14 +57,24 @@ def test_probes_give_the_scores_of_evaluate_reach_the_loggers_and_change_nothing
     assert_same_run("runs/test", "plain")
     assert [line["step"] for line in probes()] == [4, 8, 10]
     capsys.readouterr()
-    files = ["--text", "held-out.txt", "--pairs", "pairs.jsonl", "--probe", trained / "train.conll", trained / "dev.conll"]
+    files = [
+        "--text",
+        "held-out.txt",
+        "--pairs",
+        "pairs.jsonl",
+        "--probe",
+        trained / "train.conll",
+        trained / "dev.conll",
+    ]
     command("evaluate", "runs/test", *files, "--json")
     scores = json.loads(capsys.readouterr().out)
     for name in ("loss", "accuracy", "pairs_accuracy", "probe_accuracy"):
         assert probes()[-1][f"probe/{name}"] == pytest.approx(scores[name], abs=1e-5)
     (events,) = Path("runs/test/tensorboard").rglob("events*")
     logged = EventAccumulator(str(events)).Reload().Scalars("probe/loss")
-    assert [(event.step, event.value) for event in logged] == [(own["step"], pytest.approx(own["probe/loss"])) for own in probes()]
+    assert [(event.step, event.value) for event in logged] == [
+        (own["step"], pytest.approx(own["probe/loss"])) for own in probes()
+    ]
 
 
 @pytest.mark.parametrize("failing_call", [1, 3])

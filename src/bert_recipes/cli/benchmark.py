@@ -59,9 +59,9 @@ def _parser(prog: str | None) -> Parser:
 
 def _check(args: Namespace) -> None:
     own = _BENCHMARKS[args.what].flags
-    for flag in {flag for benchmark in _BENCHMARKS.values() for flag in benchmark.flags} - set(own):
-        if getattr(args, flag):
-            raise UserError(f"--{flag} has no effect on the {args.what} benchmark. Leave it out.")
+    others = [flag for benchmark in _BENCHMARKS.values() for flag in benchmark.flags if flag not in own]
+    if flag := next((flag for flag in others if getattr(args, flag)), None):
+        raise UserError(f"--{flag} has no effect on the {args.what} benchmark. Leave it out.")
     if args.what != "step" and not getattr(args, own[0]):
         raise UserError(f"The {args.what} benchmark needs --{own[0]}.")
     if args.rounds is not None and args.rounds < 1:

@@ -1,7 +1,6 @@
 """`bert-recipes evaluate`."""
 
 import contextlib
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,9 @@ from typing import TYPE_CHECKING
 from bert_recipes.cli.export import SOURCES
 from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.config.finetuning import check_encoding
-from bert_recipes.console import held_notices, notice, print_line
+from bert_recipes.config.load import read_override
+from bert_recipes.config.parsing import parse
+from bert_recipes.console import held_notices, print_line
 from bert_recipes.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,26 +21,20 @@ if TYPE_CHECKING:
     from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _USUAL_PASSAGES = 500
-_MEASURES = ("text", "pairs", "probe")
+_MEASURES = ("text", "pairs", "probe", "file")
 # Each of these flags needs one of the measures after it.
 _SERVES = {
     "split": ("text",),
     "documents": ("text",),
-    "text_column": ("text", "probe"),
-    "text_pair_column": ("probe",),
-    "label_column": ("probe",),
+    "limit": ("text", "pairs", "probe"),
+    "text_column": ("text", "probe", "file"),
+    "text_pair_column": ("probe", "file"),
+    "label_column": ("probe", "file"),
     "labels": ("probe",),
     "probe_task": ("probe",),
 }
-# The readers of labelled files give their advice in a recipe's terms. These patterns turn it into flags.
-_AS_FLAGS = {
-    r"labels=\[\.\.\.\]": "--labels A B ...",
-    r"(?<![\w-])(text_column|text_pair_column|label_column|encoding)=": r"--\1 ",
-    r"(?<![\w-])(text_column|text_pair_column|label_column)\b": r"--\1",
-    r"problem_type(=single_label| to \w+, \w+ or \w+)": "--probe_task classify",
-    r"the recipe finetuning/token-classification": "--probe_task tag",
-    r"the recipe finetuning/classification": "--probe_task classify",
-}
+# These flags are keys of a fine-tuning recipe too.
+_READER_KEYS = ("text_column", "text_pair_column", "label_column", "encoding")
 
 
 def _parser(prog: str) -> Parser:
@@ -51,13 +46,14 @@ def _parser(prog: str) -> Parser:
         "--pairs", nargs="+", action="extend", metavar="FILE", help="minimal pairs with BLiMP's or MultiBLiMP's columns"
     )
     add("--probe", nargs=2, metavar=("TRAIN", "DEV"), help="tagging or classification files, for a linear probe")
+    add("--file", help="a labelled file, for a fine-tuned model's metrics")
     add("--json", action="store_true", help="print a line of JSON for each model instead of a table")
     add("--limit", type=count, help=f"the most passages (default: {_USUAL_PASSAGES} a path), pairs and probe rows")
     add("--max_seq_len", type=count, help="the default is 128 for --text, and else the most that a model takes")
     add("--split", help="of a corpus (default: val)")
     add("--documents", choices=["auto", "line", "block", "file"], help="what a document is in a .txt")
     add("--probe_task", choices=["classify", "tag"], help="the default is what the training file shows")
-    add("--text_column", help="in the tables and JSON files of --text and --probe")
+    add("--text_column", help="in the tables and JSON files of --text, --probe and --file")
     add("--text_pair_column")
     add("--label_column")
     add("--labels", nargs="+", help="all of the probe's classes, if TRAIN lacks some")
@@ -74,26 +70,23 @@ def _check_flags(args: Namespace) -> None:
         if getattr(args, flag) and not any(getattr(args, measure) for measure in measures):
             raise UserError(f"--{flag} is for {' or '.join(f'--{name}' for name in measures)}. Leave it out.")
     for names in (args.text or [], args.pairs or []):
-        for name in [name for name in names if names.count(name) > 1]:
+        if name := next((name for name in names if names.count(name) > 1), None):
             raise UserError(f"{name} is named twice. Name it once.")
     check_encoding(args.encoding or "utf-8")
 
 
-def _with_flags(message: str) -> str:
-    for pattern, flag in _AS_FLAGS.items():
-        message = re.sub(pattern, flag, message)
-    return message
-
-
-@contextlib.contextmanager
-def _advice_as_flags() -> Iterator[None]:
-    try:
-        with held_notices() as notices:
-            yield
-    except UserError as error:
-        raise UserError(_with_flags(str(error))) from None
-    for message in notices:
-        notice(_with_flags(message))
+def _with_keys_as_flags(argv: Sequence[str]) -> list[str]:
+    """The readers of labelled files advise a recipe's keys, such as text_column=body. This lets them work here."""
+    words, last = [], []
+    for word in argv:
+        key, equals, _ = word.partition("=")
+        if equals and key == "labels":
+            last = ["--labels", *parse(list[str], read_override(word)[key], key)]
+        elif word == "problem_type=single_label":
+            words.append("--probe_task=classify")
+        else:
+            words.append(f"--{word}" if equals and key in _READER_KEYS else word)
+    return [*words, *last]
 
 
 def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
@@ -106,9 +99,9 @@ def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
     kinds = {content_kind(file, options) for own in files.values() for file in own}
     if args.documents and "text" not in kinds:
         raise UserError("--documents is for plain text, and there is none among the files. Leave it out.")
-    if args.text_column and not args.probe and kinds <= {"text"}:
+    if args.text_column and not (args.probe or args.file) and kinds <= {"text"}:
         raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
-    if args.encoding and not (args.probe or args.pairs or kinds & {"text", "json", "table"}):
+    if args.encoding and not (args.probe or args.pairs or args.file or kinds & {"text", "json", "table"}):
         raise UserError("--encoding has no effect on a corpus, or on Parquet and Arrow files. Leave it out.")
     limit = args.limit or _USUAL_PASSAGES
     return [
@@ -124,6 +117,7 @@ def _measures(args: Namespace, tokenizer: "Tokenizer") -> "list[Measure]":
     from bert_recipes.evaluation.measures import PairsMeasure, ProbeMeasure, TextMeasure
     from bert_recipes.evaluation.pair_files import read_pairs
     from bert_recipes.evaluation.probe_files import read_probe_data
+    from bert_recipes.tasks.file_measure import FileMeasure
 
     encoding = args.encoding or "utf-8"
     measures: list[Measure] = []
@@ -136,9 +130,11 @@ def _measures(args: Namespace, tokenizer: "Tokenizer") -> "list[Measure]":
         train, dev = args.probe
         tagging = None if args.probe_task is None else args.probe_task == "tag"
         columns = (args.text_column, args.text_pair_column, args.label_column)
-        with _advice_as_flags():
-            data = read_probe_data(train, dev, tagging, *columns, args.labels, encoding)
+        data = read_probe_data(train, dev, tagging, *columns, args.labels, encoding)
         measures.append(ProbeMeasure(data, args.max_seq_len, args.limit))
+    if args.file:
+        keys = {key: getattr(args, key) for key in _READER_KEYS if getattr(args, key)}
+        measures.append(FileMeasure(args.file, keys, args.max_seq_len))
     return measures
 
 
@@ -172,10 +168,11 @@ def _results(args: Namespace) -> "Iterator[Result]":
 
 def main(argv: Sequence[str], prog: str) -> None:
     with user_errors():
-        args = _parser(prog).parse_intermixed_args(argv)
+        args = _parser(prog).parse_intermixed_args(_with_keys_as_flags(argv))
         _check_flags(args)
 
-        from bert_recipes.evaluation.results import as_json, as_table
+        from bert_recipes.evaluation.results import as_json
+        from bert_recipes.evaluation.tables import as_tables
 
         stdout = sys.stdout
         results = []
@@ -185,4 +182,4 @@ def main(argv: Sequence[str], prog: str) -> None:
                 if args.json:
                     print_line(as_json(result), stdout)
         if not args.json:
-            print_line(as_table(results), stdout)
+            print_line(as_tables(results), stdout)

@@ -34,7 +34,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     parser.add_argument("--png", nargs="?", const="", metavar="FILE", help="a picture too; by default beside the page")
     with user_errors():
         args = parser.parse_intermixed_args(_with_bare_png_marked(argv))
-        page = args.out.expanduser() / "report.html" if args.out.is_dir() else args.out.expanduser()
+        out = args.out.expanduser()
+        page = out / "report.html" if out.is_dir() else out
         picture = Path(args.png).expanduser() if args.png else page.with_suffix(".png")
         if page.suffix.lower() not in (".html", ".htm") or picture.suffix.lower() != ".png":
             raise UserError("--out must end in .html, and --png in .png.")

@@ -48,7 +48,7 @@ def _check(args: Namespace, out: Path) -> None:
     if args.vocab_size is not None and not 0 < args.vocab_size <= 2_000_000:
         raise UserError("--vocab_size must be from 1 to 2000000.")
     if args.sample_mb is not None and not 0 < args.sample_mb < 1e6:
-        raise UserError("--sample_mb must be above 0.")
+        raise UserError("--sample_mb must be above 0 and below a million. It counts megabytes.")
     if "://" in args.out:
         raise UserError("--out must be a local folder. The converter stores a copy of the tokenizer with the shards.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):

@@ -60,7 +60,7 @@ def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) 
 def read_values(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> tuple[dict[str, Any], frozenset[str]]:
     """Returns the recipe's values before any check, and the dotted keys that the overrides set."""
     values = _read_with_ancestors(find_recipe(name), ())
-    changes = [_read_override(override) if isinstance(override, str) else override for override in overrides]
+    changes = [read_override(override) if isinstance(override, str) else override for override in overrides]
     # A change of class drops the options before it. It goes first, so that it keeps those on the same command line.
     for change in sorted(changes, key=lambda change: not any(key.endswith(_CLASS_KEYS) for key in flatten(change))):
         values = merge(values, change)
@@ -96,7 +96,7 @@ def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _read_override(override: str) -> dict[str, Any]:
+def read_override(override: str) -> dict[str, Any]:
     key, equals, _ = override.partition("=")
     if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key):
         example = f"{key.lstrip('-+')}=VALUE" if key.startswith(("-", "+")) else "optimizer.lr=1e-4"

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from bert_recipes.labelled.spans import has_entities, spans
 
 Weights = NDArray[np.int64]  # How often each row or sentence counts.
-Events = tuple[NDArray[np.int64], NDArray[np.int64]]  # For each occurrence of a class: its row or sentence, and the class.
+Events = tuple[
+    NDArray[np.int64], NDArray[np.int64]
+]  # For each occurrence of a class: its row or sentence, and the class.
 
 
 def _ratio(numerator: Any, denominator: Any) -> Any:
@@ -50,7 +52,11 @@ class _Counts:
     @staticmethod
     def rates(counts: NDArray[np.float64]) -> dict[str, Any]:
         right, predicted, true = counts
-        return {"f1": _ratio(2 * right, predicted + true), "precision": _ratio(right, predicted), "recall": _ratio(right, true)}
+        return {
+            "f1": _ratio(2 * right, predicted + true),
+            "precision": _ratio(right, predicted),
+            "recall": _ratio(right, true),
+        }
 
     def per_class(self, units: int) -> dict[str, dict[str, float]]:
         counts = self.by_class(np.ones(units, np.int64))
@@ -70,7 +76,9 @@ def _confusion(names: Sequence[str], predicted: Any, true: Any) -> dict[str, Any
 class Classes(Comparison):
     """One class for each row, or for each word. `unit_of` numbers the rows or sentences, from 0."""
 
-    def __init__(self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]) -> None:
+    def __init__(
+        self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]
+    ) -> None:
         self.units = int(unit_of[-1]) + 1
         self._pairs = (predicted, true)
         is_right = predicted == true
@@ -90,33 +98,47 @@ class Classes(Comparison):
         }
 
     def breakdown(self) -> dict[str, Any]:
-        return {"per_class": self._counts.per_class(self.units), "confusion": _confusion(self._counts.names, *self._pairs)}
+        return {
+            "per_class": self._counts.per_class(self.units),
+            "confusion": _confusion(self._counts.names, *self._pairs),
+        }
 
 
 class Entities(Comparison):
     """Tags that mark entities. An entity is right only if its type, its first word and its last word are."""
 
-    def __init__(self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]) -> None:
+    def __init__(
+        self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]
+    ) -> None:
         self._words = Classes(names, predicted, true, unit_of)
         self.units = self._words.units
         starts = {*np.flatnonzero(np.diff(unit_of, prepend=-1)).tolist()}
-        self._found, self._true = ({*spans([names[tag] for tag in tags.tolist()], starts)} for tags in (predicted, true))
+        self._found, self._true = (
+            {*spans([names[tag] for tag in tags.tolist()], starts)} for tags in (predicted, true)
+        )
         kinds = sorted({kind for kind, _, _ in self._found | self._true})
 
         def events(entities: set[tuple[str, int, int]]) -> Events:
-            rows = np.array([(unit_of[start], kinds.index(kind)) for kind, start, _ in entities], np.int64).reshape(-1, 2)
+            rows = np.array([(unit_of[start], kinds.index(kind)) for kind, start, _ in entities], np.int64).reshape(
+                -1, 2
+            )
             return rows[:, 0], rows[:, 1]
 
         self._counts = _Counts(kinds, events(self._found & self._true), events(self._found), events(self._true))
 
     def weighted_scores(self, weights: Weights) -> dict[str, float]:
         rates = _Counts.rates(self._counts.by_class(weights).sum(1))
-        return {**{name: float(rate) for name, rate in rates.items()}, "accuracy": self._words.weighted_scores(weights)["accuracy"]}
+        return {
+            **{name: float(rate) for name, rate in rates.items()},
+            "accuracy": self._words.weighted_scores(weights)["accuracy"],
+        }
 
     def breakdown(self) -> dict[str, Any]:
         """In the matrix, `O` stands for there being no entity with just those words."""
         names = [*self._counts.names, "O"]
-        found, true = ({(start, stop): names.index(kind) for kind, start, stop in side} for side in (self._found, self._true))
+        found, true = (
+            {(start, stop): names.index(kind) for kind, start, stop in side} for side in (self._found, self._true)
+        )
         places = sorted({*found, *true})
         sides = ([side.get(place, len(names) - 1) for place in places] for side in (found, true))
         return {"per_class": self._counts.per_class(self.units), "confusion": _confusion(names, *sides)}
@@ -183,7 +205,9 @@ def first_targets(counts: Sequence[int]) -> NDArray[np.bool_]:
     return begins
 
 
-def compare(problem: str, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], begins: NDArray[Any]) -> Comparison:
+def compare(
+    problem: str, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], begins: NDArray[Any]
+) -> Comparison:
     """`begins` says of each target whether it is the first of its row or sentence. There is at least one target."""
     if problem == "regression":
         return Numbers(predicted, true)

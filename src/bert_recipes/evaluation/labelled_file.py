@@ -48,11 +48,13 @@ class LabelledFile:
         if self._labels.problem == "regression":
             return ((logits - targets) ** 2).mean(1), logits
         if self._labels.problem == "multi_label":
-            sides = (torch.from_numpy(side) for side in (logits, targets[:, :classes]))
-            losses = F.binary_cross_entropy_with_logits(*sides, reduction="none").mean(1).numpy()
+            outputs, wanted = (torch.from_numpy(side) for side in (logits, targets[:, :classes]))
+            losses = F.binary_cross_entropy_with_logits(outputs, wanted, reduction="none").mean(1).numpy()
             return losses, np.pad(logits > 0, ((0, 0), (0, targets.shape[1] - classes)))
         is_known = targets < classes
-        losses = F.cross_entropy(torch.from_numpy(logits), torch.from_numpy(targets * is_known), reduction="none").numpy()
+        losses = F.cross_entropy(
+            torch.from_numpy(logits), torch.from_numpy(targets * is_known), reduction="none"
+        ).numpy()
         return np.where(is_known, losses, np.nan), logits.argmax(1)
 
     def judge(self, encoder: Encoder, progress: Progress | None = None) -> tuple[dict[str, Estimate], dict[str, Any]]:

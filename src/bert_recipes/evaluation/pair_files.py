@@ -5,8 +5,8 @@ from pathlib import Path
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.pairs import Pair
 from bert_recipes.labelled.cells import label_of, text_of
-from bert_recipes.labelled.columns import Wanted
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.columns import MissingColumns, Wanted
+from bert_recipes.labelled.rows import NoRows, Sheet
 from bert_recipes.labelled.sources import read_file
 
 # Each has the columns of the acceptable sentence, the unacceptable one and the paradigm, which a file may lack.
@@ -14,17 +14,17 @@ _LAYOUTS = (("sentence_good", "sentence_bad", "UID"), ("sen", "wrong_sen", "phen
 
 
 def _sheet(name: str, encoding: str) -> Sheet:
+    """Reads the file in the first layout that fits it."""
+    wanted = ", or ".join(f"'{good}' and '{bad}'" for good, bad, _ in _LAYOUTS)
     found = ""
     for good, bad, paradigm in _LAYOUTS:
         for labels in ((paradigm,), ()):
             try:
                 return read_file(name, encoding, Wanted(good, bad, labels, unlabelled=True))
-            except UserError as error:
-                _, is_missing, rest = str(error).partition(" has no column '")
-                if not is_missing:
-                    raise
-                found = rest.partition(", only ")[2].rpartition(". ")[0]
-    wanted = ", or ".join(f"'{good}' and '{bad}'" for good, bad, _ in _LAYOUTS)
+            except MissingColumns as error:
+                found = error.listed
+            except NoRows:
+                raise UserError(f"{name} has no pairs. Give a file with the columns {wanted}.") from None
     raise UserError(f"{name} has the columns {found}. Minimal pairs need {wanted}. Rename the columns.")
 
 

@@ -10,7 +10,7 @@ from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.probe import Example, ProbeData
 from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.columns import Wanted
+from bert_recipes.labelled.columns import MissingColumns, Wanted
 from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.marked import items_of
@@ -47,8 +47,12 @@ def read_probe_data(
     label_column: str | None = None,
     labels: list[str] | None = None,
     encoding: str = "utf-8",
+    task_setting: str = "--probe_task ",
 ) -> ProbeData:
-    """Says how the files are read. Unless `tagging` is given, the training file shows whether it has word tags."""
+    """Reads both files. Unless `tagging` is given, the training file shows whether it has a tag for each word.
+
+    `task_setting` is what the user writes before `tag` or `classify`. Messages quote it.
+    """
     recipe = LabelledRecipe(
         max_duration=Duration.parse("1ep"),  # Every recipe needs these two, and the readers use neither.
         global_train_batch_size=1,
@@ -69,9 +73,9 @@ def read_probe_data(
         raise UserError("Tagging takes no pairs of texts. Leave out text_pair_column.")
     try:
         sheets = load_sheets(recipe, tagging)
-    except UserError as error:
-        if is_guessed and not tagging and "not the usual" in str(error):
-            raise UserError(f"{error} For a tag on each word, pass --probe_task tag.") from None
+    except MissingColumns as error:
+        if is_guessed and not tagging:
+            raise UserError(f"{error} For a tag on each word, set {task_setting}tag.") from None
         raise
     texts = [
         [text_of(text, row.where) for text in (items_of(row.texts[0]) if tagging else row.texts)]
@@ -79,7 +83,7 @@ def read_probe_data(
         for row in sheet.rows
     ]
     if is_guessed and not tagging and _are_single_words(texts):
-        raise UserError(f"{train} has one word a row. Say how to read it, with --probe_task tag or classify.")
+        raise UserError(f"{train} has one word a row. Say how to read it, with {task_setting}tag or classify.")
     numbered = number_labels(recipe, sheets, tagging=tagging)
     if numbered.problem not in ("single_label", "tagging"):
         what = "numbers on a scale" if numbered.problem == "regression" else "several for each row"

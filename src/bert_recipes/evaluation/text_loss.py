@@ -69,7 +69,7 @@ class TextLoss:
         if per_character:
             self._mask_words(tokenizer)
         scored = {self._windows[number].stream for number, _ in self._token_queries}
-        for name in [stream.name for stream in streams if stream.name not in scored]:
+        if name := next((stream.name for stream in streams if stream.name not in scored), None):
             raise UserError(f"{name} has too little text that {tokenizer.name} knows to mask any of it. Give more.")
         framing = len(tokenizer.prefix) + len(tokenizer.suffix)
         self.counts = {

@@ -40,6 +40,14 @@ _WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
 _TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos")
 
 
+class MissingColumns(UserError):
+    """A file lacks the columns that were named, or the usual ones. `listed` has those that it has, in quotes."""
+
+    def __init__(self, message: str, listed: str) -> None:
+        super().__init__(message)
+        self.listed = listed
+
+
 @dataclass(frozen=True)
 class Wanted:
     """The user's choices. A number stands for a position, from 1, in a file with no header."""
@@ -102,14 +110,15 @@ def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
     listed = ", ".join(f"'{name}'" for name in names)[:300]
     for name in wanted.named:
         if find_column(names, name) is None:
-            raise UserError(f"{where} has no column '{name}', only {listed}. Name one of those.")
+            raise MissingColumns(f"{where} has no column '{name}', only {listed}. Name one of those.", listed)
     missing = []
     if None in texts:
         missing.append(f"{wanted.text_setting}NAME")
     if None in labels:
         missing.append("label_column=NAME")
     if missing:
-        raise UserError(f"{where} has the columns {listed}, which are not the usual ones. Set {' and '.join(missing)}.")
+        fix = f"Set {' and '.join(missing)}."
+        raise MissingColumns(f"{where} has the columns {listed}, which are not the usual ones. {fix}", listed)
     chosen = Columns(tuple(map(str, texts)), tuple(map(str, labels)))
     used = [*chosen.texts, *chosen.labels]
     for name in used:

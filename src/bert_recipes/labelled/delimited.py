@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.columns import Columns, Wanted, choose_columns, count_found
-from bert_recipes.labelled.rows import Sheet, pick
+from bert_recipes.labelled.columns import Columns, MissingColumns, Wanted, choose_columns, count_found
+from bert_recipes.labelled.rows import NoRows, Sheet, pick
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.tables import DELIMITERS, LINES_ABOVE_HEADER, NO_DELIMITER, Table, split_line, with_quoting
 
@@ -70,9 +70,10 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
             del columns[name]  # Row numbers.
     by_size = sorted(columns, key=lambda name: sum(map(len, {*columns[name]})))
     first_line = ", ".join(f"'{cell[:40]}'" for cell in rows[0])
-    ask = UserError(
+    ask = MissingColumns(
         f"{table.path} begins with {first_line}, which are not the usual column names. If that is its header, set "
-        "text_column=NAME and label_column=NAME. If it has none, number them, as in text_column=2 label_column=1."
+        "text_column=NAME and label_column=NAME. If it has none, number them, as in text_column=2 label_column=1.",
+        first_line,
     )
     if wanted.unlabelled:
         raise UserError(
@@ -121,7 +122,7 @@ def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
     if wanted.by_position and filled and count_found(filled[0][1], Wanted(unlabelled=wanted.unlabelled))[0]:
         raise UserError(f"{filled[0][0]} is a header, so give its columns by name and not by number.")
     if not filled:
-        raise UserError(f"{path} has no rows. Give a file with a text and a label in each.")
+        raise NoRows(path)
     if table.header_line or wanted.by_position:
         columns = _numbered(table, wanted) if wanted.by_position else choose_columns(str(path), table.header, wanted)
     else:

@@ -9,6 +9,11 @@ from bert_recipes.labelled.columns import Columns
 from bert_recipes.readers.records import find_column
 
 
+class NoRows(UserError):
+    def __init__(self, file: object) -> None:
+        super().__init__(f"{file} has no rows. Give a file with a text and a label in each.")
+
+
 @dataclass(slots=True)
 class Row:
     where: str  # Such as "train.csv, line 7,".

@@ -11,7 +11,7 @@ from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.columns import Wanted, choose_columns
 from bert_recipes.labelled.conll import read_conll
 from bert_recipes.labelled.delimited import cells_of, read_delimited, table_with_header
-from bert_recipes.labelled.rows import Sheet, pick
+from bert_recipes.labelled.rows import NoRows, Sheet, pick
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.files import file_kind
 from bert_recipes.readers.records import json_records
@@ -34,7 +34,7 @@ def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
     else:
         sheet = read_delimited(path, encoding, wanted)
     if not sheet.rows:
-        raise UserError(f"{name} has no rows. Give a file with a text and a label in each.")
+        raise NoRows(name)
     return sheet
 
 
@@ -60,7 +60,9 @@ def _has_a_sentence_a_row(path: Path, encoding: str, wanted: Wanted) -> bool:
 
 def _read_json(path: Path, encoding: str, wanted: Wanted) -> Sheet:
     records = list(json_records(path, encoding, wanted.text or "text"))
-    where, first = records[0] if records else (str(path), None)
+    if not records:
+        raise NoRows(path)
+    where, first = records[0]
     if not isinstance(first, dict):
         raise UserError(f'{where} has no JSON object. Each row must look like {{"text": "...", "label": "..."}}.')
     columns = choose_columns(str(path), [*first], wanted)

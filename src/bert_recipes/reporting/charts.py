@@ -114,8 +114,8 @@ def _scores(runs: Sequence[Run], title: str, x: str, key: str, axes: Axes) -> No
             along, shade = series(lines, x), colour(run.colour)
             axes.plot(along, series(lines, key), "o-", color=shade, markersize=4 if len(lines) <= _MOST_DOTS else 1.5)
             if any(f"{key}/low" in line for line in lines):
-                band = (series(lines, f"{key}/{end}") for end in ("low", "high"))
-                axes.fill_between(along, *band, color=shade, alpha=0.15, linewidth=0 if len(lines) > 1 else 4)
+                low, high = (series(lines, f"{key}/{end}") for end in ("low", "high"))
+                axes.fill_between(along, low, high, color=shade, alpha=0.15, linewidth=0 if len(lines) > 1 else 4)
             drawn.append(run)
     _finish(axes, title, x, drawn)
 

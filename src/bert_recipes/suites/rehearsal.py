@@ -16,7 +16,7 @@ def distinct(jobs: Sequence[Job]) -> list[Job]:
     """Returns one of each group of jobs that differ only in what cannot keep a run from starting."""
     groups: dict[str, Job] = {}
     for job in jobs:
-        plain = {**to_plain(job.recipe), "seed": None, "run_name": None, "save_folder": None}
+        plain: dict[str, Any] = {**to_plain(job.recipe), "seed": None, "run_name": None, "save_folder": None}
         plain["optimizer"]["lr"] = None
         groups.setdefault(json.dumps(plain, default=str), job)
     return [*groups.values()]

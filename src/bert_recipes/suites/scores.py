@@ -45,7 +45,7 @@ def scores_of(job: Job) -> Scores:
     if results := results_of(job):
         test = _numbers(results.get("test") or {})
         return Scores(results["best_metric"], _numbers(results) | probes, test, results["warnings"])
-    last = next((line for line in reversed(lines) if "eval_loss" in line), {})
+    last: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
     evaluation = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
     return Scores("loss", _numbers(evaluation) | probes, {}, [])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.config.files import find_recipe
-from bert_recipes.config.load import _read_override, interpolate, read_values
+from bert_recipes.config.load import interpolate, read_override, read_values
 from bert_recipes.config.merging import merge
 from bert_recipes.config.parsing import all_keys, parse
 from bert_recipes.config.schema import LabelledRecipe
@@ -52,7 +52,7 @@ class SuiteFile:
 def _read_section(values: Any, where: str) -> Section:
     """Returns the keys under their own names, with dotted ones such as `optimizer.lr` made into sections."""
     if isinstance(values, list) and all(isinstance(item, str) for item in values):  # As on the command line.
-        changes = [_read_override(item) for item in values]
+        changes = [read_override(item) for item in values]
         values = {}
         for change in changes:
             values = merge(values, change)
@@ -133,7 +133,7 @@ def _without(section: Section, change: Section) -> Section:
 
 def _overridden(values: Section, overrides: Sequence[str]) -> Section:
     """A key on the command line holds for every job, also where the file gives a task or a model its own value."""
-    changes = [_read_layer(_read_override(override), "The command line") for override in overrides]
+    changes = [_read_layer(read_override(override), "The command line") for override in overrides]
     for kind in _SHORT_FOR:
         entries = {name: settings or {} for name, settings in values.get(kind, {}).items()}
         for change in changes:

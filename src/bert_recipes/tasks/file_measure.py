@@ -1,11 +1,10 @@
 """`evaluate --file`: the task that a model's head is for reads the file, and scores the model on it."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 from bert_recipes.config.durations import Duration
-from bert_recipes.console import held_notices, notice
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.measures import Measure
 from bert_recipes.evaluation.models import Subject

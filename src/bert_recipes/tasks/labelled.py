@@ -156,9 +156,9 @@ class Labelled(Finetuning):
         sheet = read_sheet(recipe, file, self.labels_each_word)
         say(f"scoring on: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})")
         if (pairs := getattr(config, RECORD_KEY, {}).get("pairs")) not in (None, len(sheet.columns.texts) == 2):
+            kind = "pairs of texts" if pairs else "single texts"
             raise UserError(
-                f"The model takes {'pairs of texts' if pairs else 'single texts'}, but {sheet.name} has {sheet.columns}. "
-                "Give it the training data's columns."
+                f"The model takes {kind}, but {sheet.name} has {sheet.columns}. Give it the training data's columns."
             )
         labels = number_by(recipe, sheet, problem)
         sequences = self.encode(sheet, tokenizer)

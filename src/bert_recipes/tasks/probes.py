@@ -92,7 +92,9 @@ def _word_order(setup: Setup, probes: Probes, texts: list[Stream]) -> list[Sched
     if not (setup.eval_loader or texts):
         raise UserError("probes.word_order needs held-out text. Add evaluation data or probes.text, or leave it out.")
     interval, sentences = _word_order_schedule(setup, probes)
-    streams = [Stream("The evaluation data", _held_out(setup.eval_loader.dataset, sentences))] if setup.eval_loader else texts
+    streams = (
+        [Stream("The evaluation data", _held_out(setup.eval_loader.dataset, sentences))] if setup.eval_loader else texts
+    )
     try:
         scorer = WordOrder(streams, setup.tokenizer, setup.recipe.training_length, sentences)
     except UserError as error:
@@ -124,11 +126,19 @@ def _linear_probe(setup: Setup, probes: Probes) -> list[Scorer]:
         _refuse(probes, "has no effect without probes.probe", "probe_task", "text_column", "label_column")
         return []
     tagging = None if probes.probe_task is None else probes.probe_task == "tag"
-    data = read_probe_data(*probes.probe, tagging, text_column=probes.text_column, label_column=probes.label_column)
+    data = read_probe_data(
+        *probes.probe,
+        tagging,
+        text_column=probes.text_column,
+        label_column=probes.label_column,
+        task_setting="probes.probe_task=",
+    )
     return [Probe(data, setup.tokenizer, setup.recipe.training_length, probes.limit or _USUAL_LIMIT)]
 
 
-def _scheduled(setup: Setup, probes: Probes, scorers: list[Scorer], others: list[ScheduledProbe]) -> list[ScheduledProbe]:
+def _scheduled(
+    setup: Setup, probes: Probes, scorers: list[Scorer], others: list[ScheduledProbe]
+) -> list[ScheduledProbe]:
     if not (scorers or others):
         _refuse(probes, "has no effect, since this run has no probe", "interval", "limit")
     interval = probes.interval or setup.recipe.eval_interval
@@ -152,7 +162,9 @@ def pretraining_probes(setup: Setup) -> list[ScheduledProbe]:
     if probes.pairs:
         pairs = MinimalPairs(read_pairs(probes.pairs, "utf-8"), setup.tokenizer, length, probes.limit or _USUAL_LIMIT)
         if left_out := pairs.counts["pairs_left_out"]:
-            notice(f"{left_out:,} pair(s) of {probes.pairs} are left out: a sentence has over {length} tokens, or none.")
+            notice(
+                f"{left_out:,} pair(s) of {probes.pairs} are left out: a sentence has over {length} tokens, or none."
+            )
         scorers.append(pairs)
     return _scheduled(setup, probes, scorers, _word_order(setup, probes, texts))
 

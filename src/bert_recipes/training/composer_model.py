@@ -85,7 +85,9 @@ def data_spec(loader: BatchLoader, objective: Objective, by_stream: bool = False
     """With `by_stream`, no microbatch mixes streams, so that each stream's loss can be told from the sums."""
 
     def split(batch: Batch, rows: int) -> list[Batch]:
-        return [micro for part in (batch.by_stream() if by_stream else [batch]) for micro in objective.split(part, rows)]
+        return [
+            micro for part in (batch.by_stream() if by_stream else [batch]) for micro in objective.split(part, rows)
+        ]
 
     return DataSpec(
         loader,

@@ -18,6 +18,7 @@ from bert_recipes.training.building import Built, build_objective
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
 from bert_recipes.training.callbacks.order import Callbacks
+from bert_recipes.training.callbacks.probes import Prober
 from bert_recipes.training.callbacks.progress import Reporter
 from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.callbacks.saving import Retention, Saver
@@ -42,7 +43,6 @@ from bert_recipes.training.objective import Objective
 from bert_recipes.training.records import health_of, new_record, prepare_folder, retention_of
 from bert_recipes.training.setup import Setup
 from bert_recipes.training.task import ScheduledProbe
-from bert_recipes.training.callbacks.probes import Prober
 
 
 class Trainer(composer.Trainer):
@@ -58,7 +58,11 @@ class Training:
 
 
 def build_trainer(
-    setup: Setup, results: Results | None = None, stopper: Stopper | None = None, exports: int = 0, probes: Sequence[ScheduledProbe] = ()
+    setup: Setup,
+    results: Results | None = None,
+    stopper: Stopper | None = None,
+    exports: int = 0,
+    probes: Sequence[ScheduledProbe] = (),
 ) -> Training:
     """`exports` is the number of copies of the weights that will be written to the disk after the run."""
     recipe, start, hardware = setup.recipe, setup.start, setup.hardware
@@ -87,7 +91,9 @@ def build_trainer(
     loggers = [*build_loggers(recipe, start.folder, record.run_id), *_instances(added, "loggers")]
     parameters = [*map(id, objective.parameters())]
     trainer = Trainer(
-        model=ObjectiveModel(objective, built.means, setup.eval_loader.dataset.stream_names if setup.eval_loader else ()),
+        model=ObjectiveModel(
+            objective, built.means, setup.eval_loader.dataset.stream_names if setup.eval_loader else ()
+        ),
         optimizers=optimizer,
         train_dataloader=data_spec(setup.train_loader, objective),
         eval_dataloader=_evaluator(setup, objective, eval_microbatch),

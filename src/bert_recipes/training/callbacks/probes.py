@@ -18,7 +18,13 @@ from bert_recipes.training.task import ScheduledProbe
 
 class Prober(Callback):
     def __init__(
-        self, setup: Setup, probes: Sequence[ScheduledProbe], encoder: Encoder, timer: StepTimer, reporter: Reporter, saver: Saver | None
+        self,
+        setup: Setup,
+        probes: Sequence[ScheduledProbe],
+        encoder: Encoder,
+        timer: StepTimer,
+        reporter: Reporter,
+        saver: Saver | None,
     ) -> None:
         self._setup = setup
         self._probes = probes
