@@ -91,7 +91,7 @@ def test_no_code_runs_from_a_checkpoint(data, capsys):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda content: content["bert_recipes"].update(format_version=4), "format_version 4"),
+        (lambda content: content["bert_recipes"].update(format_version=99), "format_version 99"),
         (lambda content: content["state"]["model"].pop("model.bert.encoder.layer.0.mlp.wo.bias"), "lacks 1 of"),
         (lambda content: content["state"].pop("optimizers"), "has only weights"),
         (lambda content: content["state"].pop("model"), "no model weights"),

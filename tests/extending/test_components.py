@@ -48,7 +48,7 @@ def test_a_resume_takes_new_options_and_refuses_another_optimizer(short, capsys)
 def test_a_scheduler_of_composer_gives_its_rates(short):
     scheduler = [
         "_target_=composer.optim.MultiStepWithWarmupScheduler",
-        "milestones=[1ba]",
+        "milestones=[4ba]",
         "gamma=0.5",
         "t_warmup=2ba",
     ]
@@ -68,7 +68,7 @@ def test_an_algorithm_keeps_its_state_and_a_logger_gets_the_losses(short):
     ("overrides", "message"),
     [
         ("optimizer._target_=torch.optim.RAdm", "Did you mean 'RAdam'?"),
-        ("optimizer._target_=torch.optim.SGD optimizer.momentun=0.9", "Did you mean 'optimizer.momentum'?"),
+        ("optimizer._target_=torch.optim.SGD optimizer.momentun=0.9", "Did you mean 'momentum'?"),
         ("optimizer._target_=torch.optim.SGD optimizer.momentum=-1", "SGD refuses the options of optimizer"),
         ("optimizer._target_=torch.optim.SparseAdam", "cannot take a step"),
         ("optimizer._target_=torch.nn.Linear", "not a torch.optim.Optimizer"),
@@ -76,10 +76,10 @@ def test_an_algorithm_keeps_its_state_and_a_logger_gets_the_losses(short):
         ("optimizer._target_=os.system", "not a class"),
         ("scheduler._target_=torch.optim.lr_scheduler.StepLR", "keeps a state"),
         (f"callbacks.mine._target_={OWN}.Options", "callbacks.mine.needed is not set"),
-        (f"callbacks.mine._target_={OWN}.Options callbacks.mine.neded=x", "Did you mean 'callbacks.mine.needed'?"),
+        (f"callbacks.mine._target_={OWN}.Options callbacks.mine.neded=x", "Did you mean 'needed'?"),
         (f"callbacks.mine={{_target_:\t{OWN}.Options,needed:\tx,every:\toften}}", "callbacks.mine.every is 'often'"),
         (f"callbacks.mine._target_={OWN}.Collects", "Put it under `loggers`"),
-        ("callbacks.early_stoper.monitor=loss", "Did you mean 'callbacks.early_stopper'?"),
+        ("callbacks.early_stoper.monitor=loss", "Did you mean 'early_stopper'?"),
         ("callbacks.early_stopper.monitor=acuracy", "Did you mean 'accuracy'?"),
         ("callbacks.early_stopper.monitor=loss eval_loader=null", "this run has none"),
         ("callbacks.saver._target_=composer.callbacks.CheckpointSaver", "Use save_folder and load_path"),
@@ -118,7 +118,7 @@ def test_one_rank_can_end_the_run_for_all(data):
 
 
 def test_logged_values_never_replace_the_runs_own(data, capsys):
-    train(*data, "max_duration=2ba", f"callbacks.mine._target_={OWN}.LogsOddly")
+    train(*data, "max_duration=2ba", "probes=null", f"callbacks.mine._target_={OWN}.LogsOddly")
     assert capsys.readouterr().err.count("'word' is not a single number") == 1
     *steps, evaluation = metrics("runs/test", "step")
     assert [(line["logged/loss"], line["logged/eval_loss"], line["tensor"]) for line in steps] == [(-1, -2, 3)] * 2

@@ -130,7 +130,7 @@ def test_the_task_trains_its_projection_and_leaves_its_teacher_out(data, capsys)
 
 
 def test_the_task_can_be_planned(data, capsys):
-    command("plan", recipe_with("MatchTeacher"), *data, "--gpu", "a100-80gb", "--json")
+    command("plan", recipe_with("MatchTeacher"), *data, "device=gpu", "--gpu", "a100-80gb", "--json")
     planned = json.loads(capsys.readouterr().out)["checkpoint_bytes"]
     train(*data, "max_duration=1ba", recipe="mine.yaml")
     assert planned == pytest.approx(Path("runs/test/latest-rank0.pt").stat().st_size, rel=0.05)
@@ -150,9 +150,10 @@ def test_the_task_and_the_callback_resume_on_two_ranks_after_a_signal(data):
 def test_the_scorer_fine_tunes_resumes_and_predicts(capsys):
     fast = ["load_path=runs/teacher", "device=cpu", "global_train_batch_size=8", "optimizer.lr=5e-3"]
     whole_and_resumed("Scoring", *fast, "max_duration=10ba")
+    train(*fast, "max_duration=60ba", "eval_interval=60ba", "save_folder=longer", recipe="mine.yaml")
     assert json.loads(Path("resumed/results.json").read_text())["best_metric"] == "loss"
-    command("export", "resumed", "out")
+    command("export", "longer", "out")
     low, high = predictions(capsys, "out", "w1 w2 w3 w4", "w11 w12 w13 w14", "--task", "my_scorer.Scoring")
-    assert low < high
+    assert low < 0.25 < 0.75 < high
     command("predict", "out", "w1")
     assert "my_scorer.Scoring trained this model" in capsys.readouterr().err

@@ -80,7 +80,7 @@ def test_the_card_has_the_runs_recipe_and_metrics(trained):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("F.gelu(gate), value", "F.relu(gate), value", "outputs differ"), ("self.layernorm", "self.norm", "missing keys")],
+    [("F.gelu(gate)", "F.relu(gate)", "outputs differ"), ("self.layernorm", "self.norm", "missing keys")],
 )
 def test_an_export_that_fails_its_check_leaves_nothing(trained, capsys, monkeypatch, old, new, message):
     broken = {name: text.replace(old, new) for name, text in remote_code.model_code().items()}

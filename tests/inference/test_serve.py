@@ -61,7 +61,7 @@ def test_the_containers_server_answers_as_predict_does_under_load(trained, capsy
 
 def test_it_pings_while_busy_and_refuses_past_its_queue(trained):
     predictor, busy, done = Tagger(restore(str(trained / "tagger"))), threading.Event(), threading.Event()
-    predictor._model.register_forward_pre_hook(lambda *_: busy.set() or (done.wait(60) and None))
+    predictor.trained.model.register_forward_pre_hook(lambda *_: busy.set() or (done.wait(60) and None))
     with serving(predictor, waiting=1) as client, ThreadPoolExecutor(1) as pool:
         slow = pool.submit(client.post, "/invocations", json={"inputs": ["w3", ""]})
         assert busy.wait(60)

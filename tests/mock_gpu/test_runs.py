@@ -36,8 +36,8 @@ def assert_job_ran(counts, said, card):
     assert said.count(f"precision: {PRECISIONS[card]} (") == 4
     assert {tensor.device.type for tensor in state("runs/test")["model"].values()} == {"cpu"}
     for name, run in counts.items():
-        # Under fp16, Composer reads the loss once less. The loss scaler takes that read, unless AdamW is fused.
-        assert run["steps"][2]["syncs"] == (7 if (card, name) == ("t4", "fine-tuning") else 8), name
+        # Under fp16 the loss scaler reads once more, unless AdamW is fused.
+        assert run["steps"][2]["syncs"] == (8 if card == "t4" and name != "fine-tuning" else 7), name
         assert sum(step["graphs"] for step in run["steps"]) == 0, name  # Nor does an evaluation compile.
 
 
@@ -78,7 +78,7 @@ def test_a_base_step_on_an_h100_has_few_calls_and_the_memory_that_was_planned(on
     step = counts["base"]["steps"][2]
     assert "microbatch: 512" in said
     graphs = 5 if IS_LATEST else 4  # The latest torch has a training graph for large batches, and one for small ones.
-    assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (graphs, 0, 8)
+    assert (counts["base"]["start"]["graphs"], step["graphs"], step["syncs"]) == (graphs, 0, 7)
     assert (step["optimizer_matrix_calls"], step["matrix_calls"]) == (30, 192)
     assert "SoftMaxBackward" not in counts["base"]["launched"]  # The loss keeps no logits for a backward pass.
     capsys.readouterr()

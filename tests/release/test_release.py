@@ -75,7 +75,8 @@ def test_no_flag_or_choice_is_lost(recorded):
     flags = record.flags()
     assert lost(recorded["flags"], flags) == []
     for command, choices in recorded["flags"].items():
-        assert lost(choices, flags[command]) == []
+        # A flag that lists no choices today passes any value on.
+        assert lost({flag: names for flag, names in choices.items() if flags[command][flag]}, flags[command]) == []
 
 
 def test_no_recipe_or_key_is_lost(recorded):

@@ -48,7 +48,7 @@ def test_phases_restarts_and_differences_are_on_one_page_as_text(data, trained):
     }
     assert not {"img", "script", "link"} & {*page.tags}
     assert all(link.startswith("#") for link in page.links)
-    assert page.tags.count("svg") == 14
+    assert page.tags.count("svg") == 20  # Six are of word order and its ties.
     assert len(Image.open("report.png").getcolors(1 << 20)) > 100
 
 

@@ -91,7 +91,7 @@ def test_a_run_resumes_past_a_page_with_no_keys(bucket, s3, data, capsys):
 def test_a_checkpoint_that_is_refused_is_not_passed_over(root, bucket, s3, status, code):
     for name in (STOPPED.name, "ep0-ba9-rank0.pt"):
         bucket.upload_file(str(STOPPED), f"run/{name}")
-    intercept(s3, refusing("ba9", status, code))
+    intercept(s3, refusing("-ba9-", status, code))
     for location in (f"{root}/run", f"{root}/run/ep0-ba9-rank0.pt"):
         with pytest.raises(UserError, match=rf"refuses access: .*\({code}\).* Renew the credentials"):
             open_checkpoint(location)
@@ -112,7 +112,7 @@ def test_a_denied_object_is_missing_only_if_a_listing_says_so(bucket, s3):
 def test_a_checkpoint_that_is_listed_but_gone_is_told_of(bucket, s3, capsys):
     for name in (STOPPED.name, "ep0-ba9-rank0.pt"):
         bucket.upload_file(str(STOPPED), f"run/{name}")
-    intercept(s3, refusing("ba9", 404, "NoSuchKey"))
+    intercept(s3, refusing("-ba9-", 404, "NoSuchKey"))
     assert open_checkpoint(f"s3://{bucket.name}/run").step == 3
     assert "ep0-ba9-rank0.pt is listed but is not there" in capsys.readouterr().err
 

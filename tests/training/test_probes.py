@@ -70,8 +70,7 @@ def test_probes_give_the_scores_of_evaluate_reach_the_loggers_and_change_nothing
     scores = json.loads(capsys.readouterr().out)
     for name in ("loss", "accuracy", "pairs_accuracy", "probe_accuracy"):
         assert probes()[-1][f"probe/{name}"] == pytest.approx(scores[name], abs=1e-5)
-    (events,) = Path("runs/test/tensorboard").rglob("events*")
-    logged = EventAccumulator(str(events)).Reload().Scalars("probe/loss")
+    logged = EventAccumulator("runs/test/tensorboard/test").Reload().Scalars("probe/loss")
     assert [(event.step, event.value) for event in logged] == [
         (own["step"], pytest.approx(own["probe/loss"])) for own in probes()
     ]
@@ -110,7 +109,7 @@ def test_probes_on_two_ranks_survive_a_stop(data, all_probes):
     ("overrides", "message"),
     [
         ("probes.pairs=nowhere.jsonl", "nowhere.jsonl"),
-        ("probes.word_ordr=true", "Did you mean 'probes.word_order'"),
+        ("probes.word_ordr=true", "Did you mean 'word_order'"),
         ("probes.word_order=true eval_loader=null", "needs held-out text"),
         ("probes.interval=2ba eval_loader=null", "this run has no probe"),
         ("probes.file=a.csv", "is for fine-tuning"),
@@ -130,12 +129,12 @@ def test_each_evaluation_stream_has_its_own_loss(data, corpus, tokenizer_dir):
     streams = {"usual": corpus, "dull": "dull"}
     both = [f"eval_loader.dataset.streams.{name}.local={place}" for name, place in streams.items()]
     train(*data, "precision=fp32", *both, "device_eval_batch_size=3")
-    (line,) = metrics("runs/test", "eval_loss")
+    line = metrics("runs/test", "eval_loss")[-1]
     low, high = sorted(line[f"eval_loss/{name}"] for name in streams)
     assert low < line["eval_loss"] < high
     # The first stream's samples have the same numbers alone, and so the same masks.
     train(*data, "precision=fp32", "save_folder=alone")
-    (alone,) = metrics("alone", "eval_loss")
+    alone = metrics("alone", "eval_loss")[-1]
     assert line["eval_loss/usual"] == pytest.approx(alone["eval_loss"], abs=1e-5)
     assert not any("/" in key for key in alone if key.startswith("eval_"))
 

@@ -23,7 +23,7 @@ from helpers import (
     train,
     write_lines,
 )
-from transformers import BertConfig, BertForObjectiveModel
+from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.training import trainer
 from bert_recipes.training.composer_model import ObjectiveModel
@@ -121,7 +121,7 @@ def test_durations_in_each_unit(data, overrides, steps):
 
 def test_use_pretrained_starts_from_that_model_and_its_tokenizer(data, capsys):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    pretrained = BertForObjectiveModel(BertConfig(vocab_size=100, **sizes))
+    pretrained = BertForMaskedLM(BertConfig(vocab_size=100, **sizes))
     pretrained.save_pretrained("hub")
     make_tokenizer("hub")
     start = [*data, "model.name=hf_bert", "model.use_pretrained=true", "model.pretrained_model_name=hub"]
@@ -191,7 +191,7 @@ def test_shipped_recipes_train_when_shrunk(data, name):
 )
 def test_a_mistake_stops_the_run_before_a_model_is_built(data, capsys, monkeypatch, overrides, message):
     make_tokenizer("other", ["a", "b"])
-    monkeypatch.setattr(trainer, "build_model", lambda *_: pytest.fail("a model was built"))
+    monkeypatch.setattr(trainer, "build_objective", lambda *_: pytest.fail("a model was built"))
     assert message in refusal(capsys, train, *data, *overrides.split())
     assert not Path("runs").exists()
 

@@ -171,7 +171,7 @@ def test_wandb_goes_on_with_the_same_run(data, monkeypatch):
         train(*options)
     train(*options)
     assert len(metrics(RUN)) == 10
-    runs = [path.name.rpartition("-")[2] for path in Path("wandb").glob("offline-run-*")]
+    runs = [path.name.split("-")[3] for path in Path("wandb").glob("offline-run-*")]
     assert len(runs) == 2
     assert runs[0] == runs[1]
 

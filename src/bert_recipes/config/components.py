@@ -50,6 +50,10 @@ def task_component(task: str | Component) -> Component:
     task = Component(name=task) if isinstance(task, str) else task
     if task._target_:
         return task
+    if task.name is None and task.others:
+        raise UserError(
+            f"task.{next(iter(task.others))} is set, but the task has no name. Set task.name or task.{TARGET} too."
+        )
     if (name := str(task.name).lower()) not in TASKS:
         hint = f"Did you mean '{match}'?" if (match := nearest(name, TASKS)) else f"Or give a class as task.{TARGET}."
         raise UserError(f"task is {task.name!r}, but must be {' or '.join(TASKS)}. {hint}")

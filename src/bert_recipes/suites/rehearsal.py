@@ -4,6 +4,7 @@ import json
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.parsing import to_plain

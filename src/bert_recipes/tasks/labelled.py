@@ -27,7 +27,7 @@ from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import NEW_RUN, Start
-from bert_recipes.training.task import Feed, Scores
+from bert_recipes.training.task import Feed, Scores, check_best_metric
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -142,6 +142,7 @@ class Labelled(Finetuning):
         self.training_answers = labels.targets[: train.end]
         target_counts = [[len(sequence.places) for sequence in sequences] for sequences in encoded[1:]]
         self.metrics = metrics_for(labels, target_counts, train.end)
+        check_best_metric(self.best_metric, ["loss", *self.metrics])  # Here, the run's folder does not exist yet.
         loader = Loader(drop_last=False, num_workers=0)
         return Feed(train, loader), Feed(evaluation, loader)
 

@@ -15,6 +15,7 @@ from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.training.hardware.flops import Flops, count_flops
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.setup import Setup
+from bert_recipes.training.task import check_best_metric
 
 _PROBE_LENGTH = 8
 _FOR_METRICS = ("predictions", "targets")
@@ -134,7 +135,5 @@ def build_objective(setup: Setup) -> Built:
         built = Built(objective, count_flops(objective), _evaluation_means(objective))
     objective.train().to(setup.hardware.device)
 
-    if (wanted := setup.task.best_metric) and wanted not in built.metric_names:
-        hint = suggest(wanted, built.metric_names, "ones")
-        raise UserError(f"There is no best_metric '{wanted}' for this task and its labels. {hint}")
+    check_best_metric(setup.task.best_metric, built.metric_names)
     return built

@@ -11,6 +11,7 @@ from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.data.batch import Samples
 from bert_recipes.encoders.heads import HeadName
 from bert_recipes.encoders.interface import Encoder
+from bert_recipes.errors import UserError, suggest
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
@@ -34,6 +35,12 @@ class ScheduledProbe(NamedTuple):
 
     interval: Duration
     score: Callable[[Encoder], dict[str, float]]
+
+
+def check_best_metric(wanted: str | None, names: Sequence[str]) -> None:
+    if wanted and wanted not in names:
+        hint = suggest(wanted, names, "ones")
+        raise UserError(f"There is no best_metric '{wanted}' for this task and its labels. {hint}")
 
 
 class Task(ABC):

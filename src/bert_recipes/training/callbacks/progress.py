@@ -80,7 +80,7 @@ class Reporter(Callback):
         self._restarted = setup.start.restarted
         folder = setup.start.folder
         self._path = folder.local / METRICS if folder and distributed.rank() == 0 else None
-        self._own_names = {"step", "loss", "restart", "late_cause", "late_rank", "probe_seconds"}
+        self._own_names = {"step", "loss", "restart", "late_cause", "late_rank", "late_among", "probe_seconds"}
         self._since_console: list[dict[str, Any]] = []
         self._first_step_ended = 0.0
 
