@@ -16,7 +16,7 @@ SUPPORTED := import sys; sys.exit(not (3, $(OLDEST_PYTHON)) <= sys.version_info[
 PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install install-latest demo test test-cuda test-latest test-transformers5 test-tpu lint lock
+.PHONY: install install-latest demo test test-cuda test-latest test-quick test-transformers5 test-tpu lint lock
 
 install: $(READY)
 
@@ -53,6 +53,13 @@ lint: $(READY)
 # Three processes for two cores: a third of the time goes to waiting for signals and outages.
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
+
+# The parts that take seconds: the model, recipes, readers, the pinned curves, and one-process runs of each task.
+QUICK := config curves data/test_order.py encoders evaluation/test_comparisons.py evaluation/test_scorers.py \
+	inference/test_predict.py labelled model optim readers suites/test_suite_file.py suites/test_tables.py \
+	training/test_guards.py training/test_microbatch.py
+test-quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal $(addprefix tests/,$(QUICK))
 
 # The compiled GPU path, on a mock CUDA driver. It needs gcc and no GPU.
 test-cuda: $(READY)
