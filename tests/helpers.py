@@ -34,6 +34,11 @@ SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK = range(5)
 WORDS = [f"w{number}" for number in range(92)] + ["[", "]", "mask"]  # 100 tokens with the special ones.
 NO_DROPOUT = ["model.model_config.hidden_dropout_prob=0", "model.model_config.attention_probs_dropout_prob=0"]
+# These shrink any encoder recipe to the size and the length of `test/main`.
+SMALL_ENCODER = [
+    *(f"model.model_config.{size}" for size in ("num_hidden_layers=2", "hidden_size=32", "num_attention_heads=2")),
+    *("model.model_config.intermediate_size=64", "max_duration=10ba", "global_train_batch_size=8", "run_name=test"),
+]
 
 
 def make_tokenizer(folder, words=WORDS, lowercase=True):

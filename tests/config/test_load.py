@@ -69,7 +69,7 @@ def test_every_key_is_documented(kind, pages):
         ("device_train_microbatch_size=0", "at least 1 or auto"),
         ("train_loader.dataset.cache_limit=-5", "at least 1"),
         ("max_duration=10steps", "such as 500ba"),
-        ("max_duration=2h", "not in time"),
+        ("stop_at=2h", "not in time"),
         ("max_duration=0ba", "above 0"),
         ("max_duration=null", "max_duration is not set"),
         ("stop_at=1.5dur", "at most 1dur"),

@@ -30,7 +30,9 @@ def test_a_sound_machine_passes_without_the_training_stack():
 
 def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
     monkeypatch.setattr(examine, "_CPU_CASE", step.Case(1, 128, 16, 2))
-    monkeypatch.setitem(attention.BACKENDS, "sdpa", lambda lengths, slopes: attention.sdpa(lengths, 0 * slopes))
+    monkeypatch.setitem(
+        attention.BACKENDS, "sdpa", lambda lengths, slopes, window: attention.sdpa(lengths, 0 * slopes, window)
+    )
     with pytest.raises(SystemExit, match="1"):
         command("doctor", "--device", "cpu")
     said = capsys.readouterr().out

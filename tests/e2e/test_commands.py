@@ -101,7 +101,7 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path):
     for line in commands:
         shorter = " max_duration=2ba global_train_batch_size=4 device=cpu" if " train " in line else ""
         shell(*(line + shorter).split(), env=env)
-    assert len(metrics("runs/mosaic-bert-small/phase2-512")) == 2
+    assert len(metrics("runs/encoder-512")) == 2
 
 
 def test_the_page_on_your_own_language_works_as_written():
@@ -116,5 +116,5 @@ def test_the_page_on_your_own_language_works_as_written():
             train(*arguments[1:], "max_duration=2ba", "global_train_batch_size=2", "device=cpu", recipe=arguments[0])
         else:
             command(name, *arguments)
-    kinds = [open_checkpoint(f"runs/{run}").model_config["model_type"] for run in ("albert", "mosaic/phase2-512")]
+    kinds = [open_checkpoint(f"runs/{run}").model_config["model_type"] for run in ("albert", "encoder/phase2-512")]
     assert kinds == ["albert", "mosaic_bert"]

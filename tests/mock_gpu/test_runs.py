@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import command, convert, make_documents, make_tokenizer, metrics, saved_steps, shell, state, write_lines
+from helpers import (
+    SMALL_ENCODER,
+    command,
+    convert,
+    make_documents,
+    make_tokenizer,
+    metrics,
+    saved_steps,
+    shell,
+    state,
+    write_lines,
+)
 from mock_gpu import driver
 
 # Heads of 64 channels, as all shipped models have.
@@ -62,6 +73,16 @@ def test_the_whole_job_compiles_only_before_its_first_step(on_card, corpus, trai
     assert "uncompiled" not in said
     # The blocks and FlexAttention each have a graph for training and one for evaluation.
     assert [counts[name]["start"]["graphs"] for name in ("pre-training", "resume", "phase 2")] == [graphs] * 3
+
+
+@pytest.mark.compiled
+def test_the_encoder_recipe_compiles_nothing_when_its_causal_stage_ends(on_card, corpus):
+    run = ["train", "encoder-tiny", f"data_local={corpus}", *SMALL_ENCODER, *SMALL, "eval_interval=0ba", "probes=null"]
+    counts, said = on_card("h100", {"run": run})
+    assert "attention: flex (" in said
+    assert "uncompiled" not in said
+    assert [step["graphs"] for step in counts["run"]["steps"]] == [0] * 10
+    assert [counts["run"]["steps"][index]["syncs"] for index in (2, 5)] == [7, 7]
 
 
 @pytest.mark.compiled

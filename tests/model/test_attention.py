@@ -8,26 +8,37 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bert_recipes.model import attention, backends
-from bert_recipes.model.attention import alibi_slopes, textbook
+from bert_recipes.model.attention import WHOLE, Window, alibi_slopes, textbook
 from bert_recipes.model.backends import Workload, verified_backend
 
 CPU = torch.device("cpu")
 WORK = Workload(CPU, torch.float32, 6, 16, 0.0)
 LENGTHS = [9, 9, 4, 1, 140]
+WINDOWS = [WHOLE, Window(right=0), Window(3, 3), Window(5, 0)]
 
 
 def assert_matches_textbook(backend, device=CPU, dtype=torch.float32, tolerance=1e-5):
     torch.manual_seed(0)
     qkv = torch.randn(sum(LENGTHS), 3, 6, 16, device=device).to(dtype).float().requires_grad_()
     upstream, slopes = torch.randn(sum(LENGTHS), 6, 16, device=device), alibi_slopes(6, device)
-    outputs = backend(LENGTHS, slopes)(qkv.to(dtype), 0.0).float(), textbook(LENGTHS, slopes)(qkv, 0.0)
-    actual, expected = ((output, *torch.autograd.grad(output, qkv, upstream)) for output in outputs)
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    for window in WINDOWS:
+        outputs = (
+            backend(LENGTHS, slopes, window)(qkv.to(dtype), 0.0).float(),
+            textbook(LENGTHS, slopes, window)(qkv, 0.0),
+        )
+        actual, expected = ((output, *torch.autograd.grad(output, qkv, upstream)) for output in outputs)
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_slopes_are_the_published_ones():
     published = [2**-e for e in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5)]
     assert alibi_slopes(12, CPU).tolist() == pytest.approx(published)
+
+
+def test_stated_slopes_are_taken_as_they_are_or_as_the_ends_of_a_series():
+    assert alibi_slopes(4, CPU, [0.5, 0.0625]).tolist() == pytest.approx([0.5, 0.25, 0.125, 0.0625])
+    assert alibi_slopes(3, CPU, [1, 0, 0.5]).tolist() == [1, 0, 0.5]
+    assert alibi_slopes(2, CPU, []).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
@@ -37,20 +48,22 @@ def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tole
     assert_matches_textbook(backend, dtype=dtype, tolerance=tolerance)
 
 
-@given(st.lists(st.integers(1, 300), min_size=1, max_size=6))
-def test_flex_visits_exactly_the_tiles_that_hold_a_sequence(lengths):
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=6), st.sampled_from(WINDOWS))
+def test_flex_visits_exactly_the_tiles_in_which_a_query_sees_a_key(lengths, window):
     """Only the GPU kernel reads the tiles, so the outputs on a CPU do not show a mistake in them."""
     same = torch.block_diag(*(torch.ones(n, n) for n in lengths))
+    same = same.triu(-(window.left or len(same))).tril(len(same) if window.right is None else window.right)
     expected = torch.nn.functional.max_pool2d(same[None], attention.FLEX_BLOCK, ceil_mode=True)[0]
-    assert torch.equal(attention.flex_block_mask(lengths, CPU).to_dense()[0, 0].float(), expected)
+    assert torch.equal(attention.flex_block_mask(lengths, CPU, window).to_dense()[0, 0].float(), expected)
 
 
 def test_flash_is_called_as_its_documentation_says(monkeypatch):
     """The kernel needs a GPU, so a stand-in with its signature checks the arguments and what they mean."""
 
-    def varlen(qkv, cu_seqlens, max_seqlen, dropout_p=0.0, *, alibi_slopes=None):
+    def varlen(qkv, cu_seqlens, max_seqlen, dropout_p=0.0, *, window_size=(-1, -1), alibi_slopes=None):
         assert (cu_seqlens.dtype, alibi_slopes.dtype, max_seqlen, dropout_p) == (torch.int32, torch.float32, 140, 0)
-        return textbook(cu_seqlens.diff().tolist(), alibi_slopes)(qkv, dropout_p)
+        window = Window(*(None if side == -1 else side + 0 for side in window_size))
+        return textbook(cu_seqlens.diff().tolist(), alibi_slopes, window)(qkv, dropout_p)
 
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_qkvpacked_func=varlen))
     assert_matches_textbook(attention.flash)
@@ -86,9 +99,11 @@ def test_an_unavailable_backend_is_an_error(name, changes, reason):
             choose(name, dataclasses.replace(WORK, **changes))
 
 
-def forgets_the_keys_gradient(lengths, slopes):
+def forgets_the_keys_gradient(lengths, slopes, window):
     def attend(qkv, dropout):
-        return attention.sdpa(lengths, slopes)(torch.stack([qkv[:, 0], qkv[:, 1].detach(), qkv[:, 2]], 1), dropout)
+        return attention.sdpa(lengths, slopes, window)(
+            torch.stack([qkv[:, 0], qkv[:, 1].detach(), qkv[:, 2]], 1), dropout
+        )
 
     return attend
 
@@ -96,11 +111,12 @@ def forgets_the_keys_gradient(lengths, slopes):
 @pytest.mark.parametrize(
     ("faulty", "symptom"),
     [
-        (lambda lengths, slopes: attention.sdpa(lengths, slopes / 2), "wrong outputs"),
-        (lambda lengths, slopes: attention.sdpa([sum(lengths)], slopes), "wrong outputs"),
-        (lambda lengths, slopes: attention.sdpa(lengths, slopes * torch.nan), "wrong outputs"),
+        (lambda lengths, slopes, window: attention.sdpa(lengths, slopes / 2, window), "wrong outputs"),
+        (lambda lengths, slopes, window: attention.sdpa([sum(lengths)], slopes, window), "wrong outputs"),
+        (lambda lengths, slopes, window: attention.sdpa(lengths, slopes * torch.nan, window), "wrong outputs"),
+        (lambda lengths, slopes, window: attention.sdpa(lengths, slopes), "wrong outputs"),
         (forgets_the_keys_gradient, "wrong gradients"),
-        (lambda lengths, slopes: 1 / 0, "crashed"),
+        (lambda lengths, slopes, window: 1 / 0, "crashed"),
     ],
 )
 def test_a_faulty_kernel_is_passed_over_loudly_under_auto_and_is_otherwise_an_error(monkeypatch, faulty, symptom):

@@ -11,9 +11,11 @@ from bert_recipes.training.hardware.xla import FixedGrid, open_xla
 
 open_xla()  # Before any backward pass, as in a real run: autograd counts the devices only once.
 ALBERT = ["model.name=hf_bert", "model.model_type=albert", "model.model_config.embedding_size=16"]
+OPTIONS = ["pre_norm=true", "rope_theta=10000", "layer_windows=[0,4]", "input_mixing=true", "neighbour_mixing=true"]
+ENCODER = [*(f"model.model_config.{option}" for option in OPTIONS), "causal_until=3ba"]
 
 
-@pytest.mark.parametrize("model", [[], ALBERT, ["optimizer.name=muon"], ["optimizer.name=lamb"]])
+@pytest.mark.parametrize("model", [[], ENCODER, ALBERT, ["optimizer.name=muon"], ["optimizer.name=lamb"]])
 def test_it_follows_the_cpu_stops_compiling_and_resumes(corpus, model, capsys):
     run = [f"data_local={corpus}", "max_seq_len=64", "max_duration=18ba", *NO_DROPOUT, *model]
     train(*run, "device=cpu", "save_folder=cpu")

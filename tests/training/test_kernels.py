@@ -1,5 +1,6 @@
 """The GPU path, as far as a CPU can show it. Graphs are traced for real, but no code is generated from them."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.batch import Batch
-from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, modeling
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, blocks
 from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.hardware import kernels
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.setup import make_setup
+
+OPTIONS = {"pre_norm": True, "rope_theta": 1e4, "layer_windows": [0, 8], "input_mixing": True, "neighbour_mixing": True}
 
 
 @pytest.fixture
@@ -27,10 +30,12 @@ def graphs(monkeypatch):
     torch._dynamo.reset()
 
 
-def tiny(backend):
+def tiny(backend, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
-    config = MosaicBertConfig.for_vocabulary(100, **sizes, hidden_dropout_prob=0.0, attention_backend=backend)
+    config = MosaicBertConfig.for_vocabulary(
+        100, **sizes, hidden_dropout_prob=0.0, attention_backend=backend, **options
+    )
     return masked_lm(MosaicBertForMaskedLM(config))
 
 
@@ -55,11 +60,22 @@ def test_compiled_blocks_have_no_graph_break_are_compiled_once_and_give_the_same
     assert counts[0] == counts[-1] == 1
 
 
+def test_with_options_one_more_graph_serves_both_stages(graphs):
+    plain, compiled = tiny("sdpa", **OPTIONS), tiny("sdpa", **OPTIONS)
+    compiled.encoder.set_compiled(True)
+    for seed in range(6):
+        batch = dataclasses.replace(random_batch(seed), is_causal=seed < 3)
+        results = [(loss := m(batch), *torch.autograd.grad(loss, m.parameters())) for m in (plain, compiled)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+        assert graphs.frame_count == 2
+
+
+@pytest.mark.parametrize("options", [{}, OPTIONS])
 @pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded])
-def test_forward_and_backward_never_read_a_value_back_from_the_device(monkeypatch, backend):
+def test_forward_and_backward_never_read_a_value_back_from_the_device(monkeypatch, backend, options):
     """Fake tensors have no values, so `item`, `nonzero` or a boolean index would raise."""
     monkeypatch.setitem(attention.BACKENDS, "sdpa", backend)
-    objective = tiny("sdpa")
+    objective = tiny("sdpa", **options)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cpu", torch.bfloat16):
         gradients = torch.autograd.grad(objective(random_batch(0)), objective.parameters())
     assert [g.shape for g in gradients] == [p.shape for p in objective.parameters()]
@@ -83,11 +99,11 @@ def test_flex_trains_as_sdpa_does(data, capsys, flex_on_cpu):
 
 
 def without_attention(block, x, context, rate):
-    return modeling._tail(block, x, 0 * context, rate)
+    return blocks._tail(block, x, 0 * context, rate)
 
 
 def wrong_in_evaluation(block, x, context, rate):
-    return modeling._tail(block, x, context, rate) * (1 if torch.is_grad_enabled() else 2)
+    return blocks._tail(block, x, context, rate) * (1 if torch.is_grad_enabled() else 2)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +127,7 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, c
 @pytest.mark.parametrize("is_wrong", [lambda rows: rows > 256, lambda rows: rows <= 256])
 def test_a_graph_that_is_wrong_only_at_one_size_is_found(monkeypatch, is_wrong):
     def compiled(block, x, context, rate):
-        return (without_attention if is_wrong(len(x)) else modeling._tail)(block, x, context, rate)
+        return (without_attention if is_wrong(len(x)) else blocks._tail)(block, x, context, rate)
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
     assert "other gradients" in kernels.compile_and_check(tiny("sdpa").encoder, torch.float32, [100] * 9)

@@ -45,6 +45,8 @@ class Record:
     exported_extras: list[str] = field(default_factory=list)  # The objective's further models that go into exports.
     components: dict[str, Any] = field(default_factory=dict)  # The states of added callbacks and algorithms, by key.
     ended_early: bool = False  # A callback ended the run at this step.
+    causal_steps: int = 0  # The run's first steps, which predict the next token.
+    time_budget: str | None = None  # The time that the recipe's `max_duration` in steps was fitted to.
 
     def class_name(self, key: str) -> str:
         """Returns the name or the `_target_` of the task or the optimizer. It is only ever compared and shown."""

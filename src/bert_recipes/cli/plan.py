@@ -12,7 +12,8 @@ from typing import Any
 from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.resolve import check_batches_divide
-from bert_recipes.console import amount
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import amount, notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.training.hardware.gpus import GPUS, Gpu, gpu_key
 
@@ -50,6 +51,15 @@ def _span(hours: dict[str, float]) -> str:
     return f"{hours['low'] * factor:,.1f} to {hours['high'] * factor:,.1f} {unit}"
 
 
+def _advice(chosen: dict[str, Any]) -> list[str]:
+    wanted, own = chosen["vocab_size"], chosen["corpus_vocab_size"]
+    vocabulary = f"A vocabulary of {wanted:,} suits it."
+    if own and not wanted / 1.5 <= own <= wanted * 1.5:
+        vocabulary += f" The corpus has {own:,}: run `bert-recipes tokenizer --vocab_size {wanted}`, and convert again."
+    summary = f"Recommended: {chosen['recipe']} for {chosen['max_duration']}, with a dropout of {chosen['dropout']:g}."
+    return [summary, vocabulary, "", f"  {chosen['command']}"]
+
+
 def as_text(found: dict[str, Any]) -> str:
     disk, cost = ", ".join(f"{name} {amount(size)}" for name, size in found["disk"].items()), found["cost"]
     rows = {
@@ -66,22 +76,48 @@ def as_text(found: dict[str, Any]) -> str:
         "cost": f"{cost['low']:,.2f} to {cost['high']:,.2f}" if cost else "give --price",
     }
     table = [f"  {name:<14}{value}" for name, value in rows.items()]
-    return "\n".join(["", "Estimates:", *table, "", "They assume:", *(f"  - {text}" for text in found["assumptions"])])
+    assumptions = [f"  - {text}" for text in found["assumptions"]]
+    advice = _advice(found["recommendation"]) if "recommendation" in found else []
+    return "\n".join([*advice, "", "Estimates:", *table, "", "They assume:", *assumptions])
+
+
+def _named_recipe(args: Namespace) -> Recipe:
+    if not args.recipe:
+        raise UserError("Name a recipe, or give --hours or --budget to have one recommended.")
+    return load_recipe(args.recipe, args.overrides)
+
+
+def _recipe_to_advise_on(args: Namespace) -> Recipe:
+    """Leaves all the words in `args.overrides`, and returns the smallest of the recipes that are chosen from."""
+    if args.hours and args.budget:
+        raise UserError("--hours and --budget say the same thing in two ways. Keep one of them.")
+    if args.budget and not args.price:
+        raise UserError("--budget needs --price, which is that of one GPU for an hour.")
+    if args.recipe and "=" in args.recipe:
+        args.overrides = [args.recipe, *args.overrides]
+    elif args.recipe:
+        notice(f"The recommendation is one of the encoder recipes, so {args.recipe} is not used.")
+    return load_recipe("encoder-tiny", args.overrides)
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     description = "Make a run's checks, and estimate what it takes. Without a GPU's name, for this machine."
     parser = Parser(prog=prog, description=description)
-    parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
+    parser.add_argument("recipe", nargs="?", help="a YAML file, or the name of a shipped recipe")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     add_gpu_flags(parser)
     parser.add_argument("--price", type=_positive, help="of one GPU for an hour")
+    parser.add_argument("--hours", type=_positive, help="recommend a recipe for this much time, and data_local=CORPUS")
+    parser.add_argument("--budget", type=_positive, metavar="DOLLARS", help="the same for this much money, at --price")
     parser.add_argument("--json", action="store_true", help="print JSON, and all else to stderr")
     with user_errors():
         args = parser.parse_intermixed_args(argv)
-        recipe, gpu = load_recipe(args.recipe, args.overrides), chosen_gpu(args)
+        is_advice = bool(args.hours or args.budget)
+        recipe = _recipe_to_advise_on(args) if is_advice else _named_recipe(args)
+        gpu = chosen_gpu(args)
         check_batches_divide(recipe, args.gpus or 1)
 
+        from bert_recipes.planning.advice import recommend
         from bert_recipes.planning.estimate import estimate
         from bert_recipes.planning.speed import own_gpus
 
@@ -91,5 +127,9 @@ def main(argv: Sequence[str], prog: str) -> None:
         if args.gpus and gpu is None:
             raise UserError("--gpus needs a --gpu, since this run would be on a CPU.")
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-            found = estimate(recipe, gpu, ranks, args.price)
+            if is_advice:
+                hours = args.hours or args.budget / args.price / ranks
+                found = recommend(args.overrides, hours, gpu, ranks, args.price)
+            else:
+                found = estimate(recipe, gpu, ranks, args.price)
         print(json.dumps(found, indent=2) if args.json else as_text(found))

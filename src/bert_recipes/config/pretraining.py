@@ -29,6 +29,8 @@ def resolve_pretraining(recipe: PretrainingRecipe) -> None:
     resolve_tokenizer(recipe)
     _resolve_loading(recipe)
     resolve_model(recipe)
+    if recipe.causal_until and recipe.causal_until.value and recipe.model.name != "mosaic_bert":
+        raise UserError("causal_until needs model.name=mosaic_bert. For hf_bert, pass causal_until=null.")
     if recipe.device == "tpu":
         _check_tpu(recipe)
 

@@ -49,6 +49,10 @@ def _check_components(recipe: Recipe) -> None:
 
 def _resolve_optimizer(recipe: Recipe, optimizer: Optimizer) -> None:
     fill(optimizer, decay_biases_and_norms=optimizer.name != "lamb")
+    if optimizer.momentum is not None and optimizer.name != "muon":
+        if "optimizer.momentum" in recipe.overridden:
+            raise UserError(f"optimizer.momentum is Muon's. For {optimizer.name}, set optimizer.betas.")
+        notice(f"optimizer.momentum is Muon's, and has no effect on {optimizer.name}.")
     if optimizer.name != "lamb":
         return
     if 0 < optimizer.weight_decay < 1e-4 and "optimizer.weight_decay" not in recipe.overridden:
@@ -73,8 +77,9 @@ def _resolve_scheduler(recipe: Recipe, scheduler: Scheduler) -> None:
     for key in applies:
         if getattr(scheduler, key) and not applies[key]:
             raise UserError(f"scheduler.{key} has no effect on {scheduler.name}. Pass scheduler.{key}=null.")
-    if scheduler.t_decay and scheduler.t_decay.unit not in ("dur", recipe.max_duration.unit):
-        raise UserError(f"scheduler.t_decay must be in dur, or in {recipe.max_duration.unit} as max_duration is.")
+    unit = "ba" if recipe.max_duration.unit == "sec" else recipe.max_duration.unit  # A time becomes a number of steps.
+    if scheduler.t_decay and scheduler.t_decay.unit not in ("dur", unit):
+        raise UserError(f"scheduler.t_decay must be in dur, or in {unit} as max_duration is.")
 
 
 def check_batches_divide(recipe: Recipe, ranks: int) -> None:

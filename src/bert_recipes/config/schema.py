@@ -71,11 +71,21 @@ class ModelConfig:
     attention_probs_dropout_prob: BelowOne | None = None
     max_position_embeddings: Count | None = None
     position_embedding_type: Literal["absolute", "relative_key", "relative_key_query"] | None = None
-    type_vocab_size: Count | None = None
+    type_vocab_size: Natural | None = None
     initializer_range: Positive | None = None
     layer_norm_eps: Positive | None = None
     classifier_dropout: BelowOne | None = None
     tie_word_embeddings: bool | None = None
+    pre_norm: bool | None = None
+    use_bias: bool | None = None
+    rope_theta: Positive | None = None
+    local_rope_theta: Positive | None = None
+    alibi_slopes: list[NonNegative] | None = None
+    layer_windows: list[Natural] | None = None
+    input_mixing: bool | None = None
+    neighbour_mixing: bool | None = None
+    classifier_pooling: Literal["cls", "mean"] | None = None
+    classifier_transform: bool | None = None
     # Not a key: all other keys, which are for other architectures and are checked against their config class.
     others: dict[str, Any] = field(default_factory=dict, init=False)
 
@@ -156,6 +166,10 @@ class Optimizer:
     eps: Positive = 1e-6
     weight_decay: BelowOne = 1e-5
     decay_biases_and_norms: bool | None = None
+    momentum: BelowOne | None = None
+    lr_width: Count | None = None
+    embedding_lr_scale: Positive | None = None
+    vector_lr_scale: Positive | None = None
 
 
 @dataclass
@@ -281,7 +295,7 @@ class Probes:
 class Recipe:
     """The keys that all tasks share."""
 
-    max_duration: Annotated[Span, AboveZero, Rule("in ba, sp, ep or tok", lambda d: d.unit != "dur")]
+    max_duration: Annotated[Duration, AboveZero, Rule("in ba, sp, ep, tok or time", lambda d: d.unit != "dur")]
     global_train_batch_size: Count
 
     task: str | Component = "mlm"
@@ -323,6 +337,8 @@ class Recipe:
     callbacks: Callbacks = field(default_factory=Callbacks)
     loggers: Loggers = field(default_factory=Loggers)
 
+    # Not a key: a `max_duration` that was given as a time. That key then holds the number of steps.
+    time_budget: Duration | None = field(default=None, init=False, compare=False)
     # Not a key: the dotted names that the command line set.
     overridden: frozenset[str] = field(default=frozenset(), init=False, compare=False)
 
@@ -354,7 +370,11 @@ class PretrainingRecipe(Recipe):
     data_local: str | None = None
     data_remote: str | None = None
     mlm_probability: MaskRate = 0.3
+    final_mlm_probability: MaskRate | None = None
+    mlm_span_length: Annotated[float, Rule("at least 1", lambda x: x >= 1)] | None = None
     whole_word_masking: bool = False
+    causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
+    unigram_bias: bool | None = None
     train_loader: Loader = field(default_factory=Loader)
     eval_loader: Loader | None = field(default_factory=Loader)
     load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"

@@ -25,6 +25,7 @@ class Batch:
     segments: NDArray[np.int64] | None = None
     packing: tuple[int, int] | None = None  # For packed samples: how many these sequences came from, and max_seq_len.
     streams: list[str] | None = None  # Where the data mixes named streams: that of each sequence.
+    is_causal: bool = False  # Each label is the next token, so no token may see those that follow it.
 
     @property
     def samples(self) -> int:
@@ -58,7 +59,8 @@ class Batch:
         tokens = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
         segments = None if self.segments is None else self.segments[tokens]
         streams = None if self.streams is None else self.streams[start:stop]
-        return Batch(self.input_ids[tokens], self.labels[tokens], self.lengths[start:stop], segments, streams=streams)
+        arrays = (self.input_ids[tokens], self.labels[tokens])
+        return Batch(*arrays, self.lengths[start:stop], segments, streams=streams, is_causal=self.is_causal)
 
     def by_stream(self) -> list["Batch"]:
         """Returns a batch for each stream that this one has."""
@@ -76,6 +78,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """How one step's text becomes inputs and targets."""
+
+    is_causal: bool = False
+    mask_rate: float | None = None  # None stands for the dataset's own.
+
+
+@dataclass(frozen=True)
 class Request:
     """One rank's part of a batch. The main process makes these, so workers need no state."""
 
@@ -83,6 +93,7 @@ class Request:
     epoch: int
     step: int
     predownload: tuple[int, ...] = ()  # Shards to start fetching in the background.
+    stage: Stage = Stage()
 
 
 class Samples(Protocol):

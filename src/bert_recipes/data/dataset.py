@@ -20,7 +20,7 @@ from bert_recipes.console import amount, notice, say
 from bert_recipes.data.batch import Batch, Request
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
-from bert_recipes.data.masking import Masker, worst_case
+from bert_recipes.data.masking import Masker, next_token_batch, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.data.samples import Row, to_rows
 from bert_recipes.data.streaming_patches import ShardCache
@@ -28,6 +28,7 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _SAMPLES_CHECKED = 64
+_SHORT_SHARE = 0.2  # Of max_seq_len.
 
 
 def _stream(source: schema.Source, located: Located) -> Stream:
@@ -67,16 +68,19 @@ def _segments(row: Row) -> Ids:
 
 
 class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
-    def __init__(self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int, patience: float = 0) -> None:
+    def __init__(
+        self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int, patience: float = 0, span_length: float = 1
+    ) -> None:
         """`patience` is the seconds to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
         self.config = config
         self.tokenizer = tokenizer
         self.max_seq_len = config.max_seq_len
-        self.mask_rate = config.mlm_probability
+        self.mask_rate = config.mlm_probability  # A task whose rate moves sets this to the highest.
+        self.has_causal_stage = False
         self.predownload = config.predownload
         self.stream_names: Sequence[str] = [*config.streams] if len(config.streams) > 1 else []
-        self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking))
+        self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking), span_length)
         sources = config.sources
         self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
         columns = {name for located in self._located for name in located.shards[0]["column_names"]}
@@ -131,6 +135,12 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             say(line)
             if located.remote and not self._cache.cache_limit:
                 _warn_of_a_small_disk(located)
+            if label == "train" and located.mean_length and located.mean_length < _SHORT_SHARE * self.max_seq_len:
+                notice(
+                    f"max_seq_len is {self.max_seq_len}, but the sequences of {located.name} have "
+                    f"{located.mean_length:.0f} tokens on average, so the model learns little of that length. "
+                    "Convert longer documents, or lower max_seq_len."
+                )
             if not located.view and not located.is_text:
                 first = int(self._cache.sample_offset_per_stream[number])
                 ids = list(range(first, first + min(size, _SAMPLES_CHECKED)))
@@ -160,7 +170,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         return np.random.RandomState(0).permutation(ids).tolist()
 
     def worst_case(self, rows: int) -> Batch:
-        return worst_case(rows, self.max_seq_len, self.mask_rate, self.tokenizer.mask_id)
+        share_of_targets = 1.0 if self.has_causal_stage else self.mask_rate
+        return worst_case(rows, self.max_seq_len, share_of_targets, self.tokenizer.mask_id)
 
     def shards_at(self, epoch: int, offset: int) -> set[int]:
         """Returns the shards that are being read at a position, if any would have to be fetched."""
@@ -197,7 +208,11 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         # Longest first: attention then runs on groups of equal length, and padded models pad little.
         rows.sort(key=lambda row: -len(row.ids))
         lengths = [len(row.ids) for row in rows]
-        batch = self._masker(_joined(row.ids for row in rows), lengths, [row.key for row in rows], request.step)
+        tokens = _joined(row.ids for row in rows)
+        if request.stage.is_causal:
+            batch = next_token_batch(tokens, lengths)
+        else:
+            batch = self._masker(tokens, lengths, [row.key for row in rows], request.step, request.stage.mask_rate)
         segments = _joined(map(_segments, rows)) if self.has_segments else None
         packing = (len(samples), self.max_seq_len) if len(rows) > len(samples) else None
         return replace(batch, segments=segments, packing=packing, streams=self._streams_of(rows))

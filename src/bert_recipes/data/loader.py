@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from torch import Generator
 from torch.utils.data import DataLoader
 
 from bert_recipes.config import schema
-from bert_recipes.data.batch import Batch, Request, Samples
+from bert_recipes.data.batch import Batch, Request, Samples, Stage
 from bert_recipes.data.order import Batching, Cursor
 from bert_recipes.data.subset import even_sample
 from bert_recipes.data.workers import obey_only, signals_held
@@ -63,6 +63,7 @@ class BatchLoader:
             )
         self.cursor = Cursor()
         self.step = 0  # Batches taken so far in training.
+        self.stage_of: Callable[[int], Stage] = lambda step: Stage()
         self.waited = 0.0  # Seconds spent on getting batches, until someone resets it.
         options: dict[str, Any] = {
             "prefetch_factor": config.prefetch_factor,
@@ -92,7 +93,8 @@ class BatchLoader:
             ids = self._mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
             soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead and not self._is_sampled else set()
             mask_step = step + index + 1 if self._training else 0
-            yield Request(ids[self._rank :: self._ranks].tolist(), cursor.epoch, mask_step, tuple(soon - fetched))
+            own_ids = ids[self._rank :: self._ranks].tolist()
+            yield Request(own_ids, cursor.epoch, mask_step, tuple(soon - fetched), self.stage_of(mask_step))
             fetched = soon
 
     def __len__(self) -> int:

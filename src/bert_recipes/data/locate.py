@@ -34,6 +34,7 @@ class Located:
     path: str
     view: View | None  # It is None for shards that no manifest describes.
     shards: list[dict[str, Any]]  # The entries of `index.json`.
+    mean_length: float | None = None  # The tokens of text in a sequence, where a manifest tells.
 
     @property
     def name(self) -> str:
@@ -128,7 +129,10 @@ class Corpus:
             index = self._read(f"{path}/index.json")
         except OSError as error:
             raise UserError(self._missing_split_message(split, error)) from None
-        located = Located(str(self.local), self.remote, path, view, _parse_index(index, f"{self.name}/{path}"))
+        tokens = manifest.splits[split].tokens if manifest and view else None
+        mean_length = tokens / view.sequences if tokens and view and view.sequences else None
+        shards = _parse_index(index, f"{self.name}/{path}")
+        located = Located(str(self.local), self.remote, path, view, shards, mean_length)
         if not self.remote:
             _check_files(located)
             if any(shard["compression"] for shard in located.shards) and not os.access(self.local / path, os.W_OK):

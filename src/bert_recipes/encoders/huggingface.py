@@ -222,5 +222,5 @@ class HuggingFaceEncoder(Encoder):
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
         return iter(self._all_masked_lm_logits(batch).split(ROWS_OF_LOGITS))
 
-    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
+    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor, is_causal: bool = False) -> Tensor:
         return self._logits_at(inputs, places, self.sparse_head)

@@ -33,6 +33,7 @@ class Encoder(nn.Module, ABC):
     kind: ClassVar[str]  # The recipe's `model.name`.
     pads_batches: ClassVar[bool]
     can_compile: ClassVar[bool] = False
+    shapeless_settings: ClassVar[tuple[str, ...]] = ()  # They shape no weight, so a new phase may change them.
 
     def __init__(self, model: PreTrainedModel, head: Head, pad_id: int = 0) -> None:
         super().__init__()
@@ -42,6 +43,11 @@ class Encoder(nn.Module, ABC):
         self.pin_memory = True
 
     # The config and the attention kernel.
+
+    @classmethod
+    def completed(cls, settings: Settings) -> Settings:
+        """Returns a stored config with the settings that it leaves to their defaults, where a recipe may differ."""
+        return settings
 
     @classmethod
     def adapt_to_tokenizer(cls, settings: Settings, tokenizer: Tokenizer) -> None:
@@ -123,6 +129,10 @@ class Encoder(nn.Module, ABC):
         """Within this, the model runs on a few tokens on the CPU, and is left as it was."""
         yield
 
+    def stock_model(self, tokenizer: Tokenizer | None) -> PreTrainedModel | None:
+        """Returns the same model as a class that `transformers` has built in, if it is not one and there is one."""
+        return None
+
     def remote_code(self) -> dict[str, str]:
         """Returns the Python files that an export needs, by name."""
         return {}
@@ -150,7 +160,7 @@ class Encoder(nn.Module, ABC):
         """Yields the logits of `ROWS_OF_LOGITS` targets at a time."""
 
     @abstractmethod
-    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
+    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor, is_causal: bool = False) -> Tensor:
         """Returns the masked-LM logits of padded inputs at `places` of each row: (rows, places, vocabulary)."""
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
@@ -163,7 +173,7 @@ class Encoder(nn.Module, ABC):
     def usable(self, batch: Batch) -> Batch:
         """Returns the batch with at least one token, and without segment ids that the model has no table for."""
         if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.
-            return Batch(np.array([self.pad_id]), np.array([IGNORED_LABEL]), [1])
+            return Batch(np.array([self.pad_id]), np.array([IGNORED_LABEL]), [1], is_causal=batch.is_causal)
         return batch if getattr(self.config, "type_vocab_size", 0) > 1 else replace(batch, segments=None)
 
 

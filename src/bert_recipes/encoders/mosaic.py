@@ -7,7 +7,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
@@ -15,7 +17,7 @@ from bert_recipes import model as mosaic
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
-from bert_recipes.encoders import remote_code
+from bert_recipes.encoders import modernbert, remote_code
 from bert_recipes.encoders.heads import HEADS, Head
 from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
 from bert_recipes.errors import UserError
@@ -27,6 +29,7 @@ from bert_recipes.tokenization.tokenizer import Tokenizer
 
 # These describe where a config was stored, or a setting that the recipe has a key of its own for.
 _NOT_OF_THE_MODEL = ("auto_map", "_name_or_path", "attention_backend", "gradient_checkpointing", "tokenizer_class")
+_SHAPING_OPTIONS = ("pre_norm", "use_bias", "input_mixing", "neighbour_mixing", "classifier_transform")
 
 
 def _class_for(head: Head) -> type[PreTrainedModel]:
@@ -37,6 +40,13 @@ class MosaicEncoder(Encoder):
     kind = "mosaic_bert"
     pads_batches = False
     can_compile = True
+    shapeless_settings = ("rope_theta", "local_rope_theta", "alibi_slopes", "layer_windows", "classifier_pooling")
+
+    @classmethod
+    def completed(cls, settings: Settings) -> Settings:
+        """Another architecture's config gives its sizes alone, even where one of its keys is named like an option."""
+        defaults = {name: getattr(MosaicBertConfig(), name) for name in (*_SHAPING_OPTIONS, *cls.shapeless_settings)}
+        return {**defaults, **settings} if settings.get("model_type") == cls.kind else {**settings, **defaults}
 
     @classmethod
     def training_config(
@@ -45,7 +55,10 @@ class MosaicEncoder(Encoder):
         if settings.get("hidden_act", "gelu") != "gelu":
             notice("hidden_act applies to the masked-LM head only: as in the original, the blocks gate with GELU.")
         kept = {name: value for name, value in settings.items() if name not in _NOT_OF_THE_MODEL}
-        return cls.stored_config({**kept, "vocab_size": padded_vocab_size(kept["vocab_size"])}, tokenizer)
+        try:
+            return cls.stored_config({**kept, "vocab_size": padded_vocab_size(kept["vocab_size"])}, tokenizer)
+        except ValueError as error:
+            raise UserError(f"{error} Change model.model_config.") from None
 
     @classmethod
     def stored_config(cls, settings: Settings, tokenizer: Tokenizer | None) -> PretrainedConfig:
@@ -112,6 +125,9 @@ class MosaicEncoder(Encoder):
         finally:
             self.config.attention_backend = chosen
 
+    def stock_model(self, tokenizer: Tokenizer | None) -> PreTrainedModel | None:
+        return modernbert.stock_model(self.model, self.head, tokenizer)
+
     def remote_code(self) -> dict[str, str]:
         return remote_code.model_code()
 
@@ -124,14 +140,31 @@ class MosaicEncoder(Encoder):
             settings["tokenizer_class"] = class_name(tokenizer.pretrained)
         return settings
 
+    def _states_at(self, batch: Batch, positions: NDArray[np.int64]) -> Tensor:
+        ids = self.to_device(batch.input_ids)
+        segments = None if batch.segments is None else self.to_device(batch.segments)
+        return self.model._states_at(ids, batch.lengths, self.to_device(positions), segments, batch.is_causal)
+
     def states(self, batch: Batch) -> Tensor:
         batch = self.usable(batch)
-        segments = None if batch.segments is None else self.to_device(batch.segments)
-        positions = self.to_device(batch.positions)
-        return self.model._states_at(self.to_device(batch.input_ids), batch.lengths, positions, segments)
+        return self._states_at(batch, batch.positions)
+
+    def _mean_states(self, batch: Batch) -> Tensor:
+        """Returns the mean state of each sequence. The stand-in for an empty batch has no target, and gives no row."""
+        batch = self.usable(batch)
+        states = self._states_at(batch, np.arange(len(batch.input_ids))).float()
+        lengths = np.array(batch.lengths)
+        is_real = np.arange(lengths.max()) < lengths[:, None]
+        # The sum goes over a padded grid, since `index_add_` on a GPU would sum in no fixed order.
+        grid = states.new_zeros(is_real.size, states.shape[1]).index_copy(
+            0, self.to_device(np.flatnonzero(is_real)), states
+        )
+        means = grid.unflatten(0, is_real.shape).sum(1) / self.to_device(lengths)[:, None]
+        return means[: batch.target_count]
 
     def logits(self, batch: Batch) -> Tensor:
-        return self.model._head(self.states(batch))
+        is_averaged = self.head.is_per_sequence and self.config.classifier_pooling == "mean"
+        return self.model._head(self._mean_states(batch) if is_averaged else self.states(batch))
 
     def masked_lm_loss(self, batch: Batch) -> Tensor:
         targets = self.to_device(batch.targets)
@@ -140,5 +173,8 @@ class MosaicEncoder(Encoder):
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
         return map(self.model._head, self.states(batch).split(ROWS_OF_LOGITS))
 
-    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
-        return self.model._head(gather_in_rows(self.model.base_model(**inputs).last_hidden_state, places))
+    def grid_logits(self, inputs: dict[str, Tensor], places: Tensor, is_causal: bool = False) -> Tensor:
+        base = self.model.base_model
+        x, layout = base._embed(inputs["input_ids"], inputs["attention_mask"], inputs.get("token_type_ids"), None)
+        states = layout.restore(base.encoder(x, layout.rows, is_causal=is_causal)[-1])
+        return self.model._head(gather_in_rows(states, places))

@@ -7,7 +7,8 @@ from bert_recipes import model
 
 CONFIGURATION = "configuration_mosaic_bert"
 MODELING = "modeling_mosaic_bert"
-_PARTS = ("products", "ops", "attention", "backends", "layouts", "modeling", "heads")  # Each needs only earlier ones.
+# Each of these needs only earlier ones.
+_PARTS = ("products", "ops", "attention", "backends", "layouts", "positions", "blocks", "modeling", "heads")
 
 
 def model_code() -> dict[str, str]:

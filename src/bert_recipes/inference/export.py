@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
 from bert_recipes.console import notice, say
+from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.remote_code import model_code
 from bert_recipes.errors import UserError, first_line
@@ -26,6 +27,7 @@ from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, 
 from bert_recipes.tokenization.files import save_tokenizer
 
 TOLERANCE = 1e-5
+_STOCK_TOLERANCE = 1e-4  # Of the largest output. Another implementation sums in another order.
 _REPLACED = ("config.json", "model*.safetensors*", EXTRAS_FILE, "model.onnx*", "*_mosaic_bert.py", "tokenizer*.json")
 _PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
 
@@ -73,6 +75,23 @@ def _verify(trained: Trained, folder: Path) -> float:
         if again(*_PROBE).input_ids != trained.tokenizer.pretrained(*_PROBE).input_ids:
             raise fail("its tokenizer gives other ids")
     return gap
+
+
+def _as_stock_class(trained: Trained) -> Trained:
+    """Returns the model as a class that needs no remote code, where `transformers` has the same architecture."""
+    if (model := trained.encoder.stock_model(trained.tokenizer)) is None:
+        return trained
+    inputs = trial_inputs(trained, (300, 7, 16))  # The longest goes beyond a usual window.
+    with torch.no_grad():
+        theirs = outputs_of(model, inputs)
+        ours = {name: own[..., : theirs[name].shape[-1]] for name, own in outputs_of(trained.model, inputs).items()}
+    gap = largest_gap(ours, theirs, inputs)
+    if not gap <= _STOCK_TOLERANCE * max(*(float(own.abs().max()) for own in theirs.values()), 1):
+        raise UserError(
+            f"{type(model).__name__} differs from {trained.source.path} by {gap:.2g}, so nothing is written."
+        )
+    say(f"checked: as {type(model).__name__}, its outputs differ by {gap:.1g}")
+    return Trained(trained.source, HuggingFaceEncoder(model, trained.head, trained.encoder.pad_id), trained.tokenizer)
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:
@@ -128,6 +147,7 @@ def export(location: str, out: Path, tokenizer: str | None = None, onnx: bool = 
         )
     if trained.tokenizer is None:
         notice(f"{trained.source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
+    trained = _as_stock_class(trained)
     with _staged(out) as folder:
         _write(trained, folder)
         say(f"checked: loaded again, no key is missing and outputs differ by {_verify(trained, folder):.1g}")

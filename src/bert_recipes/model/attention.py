@@ -1,9 +1,9 @@
-"""ALiBi self-attention over flat tokens.
+"""Self-attention over flat tokens.
 
-A back end is a function `(lengths, slopes) -> attend`. It is called once a forward pass, and builds its indices
-from host integers, so nothing waits for the device. Each block then calls `attend(qkv, dropout)`, which takes
-(tokens, 3, heads, size) and gives (tokens, heads, size). A token attends to its own sequence only, with a bias of
-`-slope * distance`.
+A back end is a function `(lengths, slopes, window) -> attend`. It is called once a forward pass for each window, and
+builds its indices from host integers, so nothing waits for the device. Each block then calls `attend(qkv, dropout)`,
+which takes (tokens, 3, heads, size) and gives (tokens, heads, size). A token attends to the part of its own sequence
+that is within the window, with ALiBi's bias of `-slope * distance`.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +23,20 @@ from .products import is_emulated
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
+
+class Window(NamedTuple):
+    """How many tokens to its left and to its right a token sees. With 0 to the right, attention is causal."""
+
+    left: int | None = None  # None sets no limit.
+    right: int | None = None
+
+
+WHOLE = Window()
 Attend = Callable[[Tensor, float], Tensor]
-Backend = Callable[[Sequence[int], Tensor], Attend]
+Backend = Callable[[Sequence[int], Tensor, Window], Attend]
 
 FLEX_BLOCK = 128  # FlexAttention works on square tiles of this many tokens a side.
-_PADDING_BIAS = -3e4  # It hides a padding key from the softmax, and is still finite in fp16.
+_HIDDEN = -3e4  # It hides a key from the softmax, and is still finite in fp16.
 # In bf16 on a CPU, plain matrix products beat the fused kernel up to this length, and from this many scores a head.
 _LONGEST_BY_PRODUCTS = 512
 _FEWEST_SCORES_BY_PRODUCTS = 1 << 15
@@ -38,18 +47,39 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def alibi_slopes(heads: int, device: torch.device) -> Tensor:
-    """Returns each head's slope: 2^-1 ... 2^-8 for 8 heads. Heads beyond a power of two get the slopes in between."""
+def _published_slopes(heads: int) -> list[float]:
+    """Returns 2^-1 ... 2^-8 for 8 heads. Heads beyond a power of two get the slopes in between."""
     power_of_two = 1 << (heads.bit_length() - 1)
     exponents = [i + 1.0 for i in range(power_of_two)] + [i + 0.5 for i in range(heads - power_of_two)]
-    slopes = [2 ** (-8 * exponent / power_of_two) for exponent in exponents]
+    return [2 ** (-8 * exponent / power_of_two) for exponent in exponents]
+
+
+def alibi_slopes(heads: int, device: torch.device, stated: Sequence[float] | None = None) -> Tensor:
+    """Returns each head's slope. `stated` is the config's `alibi_slopes`."""
+    if stated is None:
+        slopes = _published_slopes(heads)
+    elif len(stated) in (0, heads):
+        slopes = [*stated] or [0.0] * heads
+    else:
+        first, last = stated
+        slopes = [first * (last / first) ** (head / max(heads - 1, 1)) for head in range(heads)]
     return to_device(torch.tensor(slopes, dtype=torch.float32), device)
 
 
-def _bias(length: int, slopes: Tensor) -> Tensor:
-    """Returns the ALiBi bias, of shape (1, heads, length, length). A shorter sequence uses its top left corner."""
+def _bias_at(offsets: Tensor, slopes: Tensor, window: Window) -> Tensor:
+    """Turns each key's offset from its query, (rows, 1, queries, keys), into a bias for each head."""
+    bias = -slopes.view(1, -1, 1, 1) * offsets.abs()
+    if window.left is not None:
+        bias = bias.masked_fill(offsets < -window.left, _HIDDEN)
+    if window.right is not None:
+        bias = bias.masked_fill(offsets > window.right, _HIDDEN)
+    return bias
+
+
+def _bias(length: int, slopes: Tensor, window: Window) -> Tensor:
+    """Returns the bias, of shape (1, heads, length, length). A shorter sequence uses its top left corner."""
     position = torch.arange(length, device=slopes.device)
-    return -slopes.view(1, -1, 1, 1) * (position[:, None] - position).abs()
+    return _bias_at((position - position[:, None])[None, None], slopes, window)
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -61,27 +91,28 @@ def _heads_first(qkv: Tensor) -> list[Tensor]:
     return [part.transpose(1, 2) for part in qkv.unbind(2)]
 
 
-def textbook(lengths: Sequence[int], slopes: Tensor) -> Attend:
+def textbook(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Computes attention by its definition, without dropout. The kernels are checked against this."""
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         contexts = []
         for sequence in qkv.split(list(lengths)):
             q, k, v = _heads_first(sequence[None])  # Each is (1, heads, length, size).
-            scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(len(sequence), slopes)
+            scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(len(sequence), slopes, window)
             contexts.append((scores.softmax(-1) @ v)[0].transpose(0, 1))  # (length, heads, size)
         return torch.cat(contexts)
 
     return attend
 
 
-def flash(lengths: Sequence[int], slopes: Tensor) -> Attend:
+def flash(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Calls FlashAttention's kernel for sequences of different lengths, which has ALiBi built in."""
     # transformers would take an import statement for a requirement of the exported model.
     kernel = importlib.import_module("flash_attn").flash_attn_varlen_qkvpacked_func
     boundaries = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), slopes.device)
     longest = max(lengths)
-    return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, alibi_slopes=slopes)
+    options = {"window_size": tuple(-1 if side is None else side for side in window), "alibi_slopes": slopes}
+    return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, **options)
 
 
 def _by_products(group: Tensor, bias: Tensor, dropout: float) -> Tensor:
@@ -92,7 +123,7 @@ def _by_products(group: Tensor, bias: Tensor, dropout: float) -> Tensor:
     return drop(scores.softmax(-1), dropout) @ v
 
 
-def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
+def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Makes one call for each group of adjacent, equally long sequences, so it needs no padding.
 
     A CPU's fused kernel is slow in bf16. Plain bf16 products are three times as fast, but keep the attention matrix,
@@ -100,7 +131,7 @@ def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
     """
     groups = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
     group_tokens = [length * rows for length, rows in groups]
-    bias = functools.cache(_bias(max(lengths), slopes).to)  # It is cast once for each dtype, not once for each block.
+    bias = functools.cache(_bias(max(lengths), slopes, window).to)  # It is cast once, and not in each block.
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         is_cpu_bf16 = qkv.is_cpu and qkv.dtype == torch.bfloat16
@@ -122,7 +153,7 @@ def sdpa_by_length(lengths: Sequence[int], slopes: Tensor) -> Attend:
     return attend
 
 
-def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
+def sdpa_padded(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Pads the sequences to one length and makes one call. Each row has its own bias, which also hides its padding."""
     rows = len(lengths)
     longest = -(-max(lengths) // 8) * 8  # Fused kernels want a multiple of 8.
@@ -134,7 +165,7 @@ def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
     def bias(dtype: torch.dtype) -> Tensor:
         """Returns the bias that all blocks share, of shape (rows, heads, longest, longest)."""
         is_real_key = to_device(real, slopes.device)[:, None, None]  # (rows, 1, 1, longest)
-        return torch.where(is_real_key, _bias(longest, slopes).to(dtype), _PADDING_BIAS)
+        return torch.where(is_real_key, _bias(longest, slopes, window).to(dtype), _HIDDEN)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         # (tokens, 3, heads, size) -> (rows * longest, 3, heads, size) -> 3 x (rows, heads, longest, size)
@@ -147,23 +178,27 @@ def sdpa_padded(lengths: Sequence[int], slopes: Tensor) -> Attend:
     return attend
 
 
-def sdpa(lengths: Sequence[int], slopes: Tensor) -> Attend:
+def sdpa(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Uses PyTorch's `scaled_dot_product_attention`, which runs on any device."""
     # On a CPU, arithmetic on padding costs more than extra calls do. On a GPU it is the other way round.
     if slopes.device.type == "cpu":
-        return sdpa_by_length(lengths, slopes)
-    return sdpa_padded(lengths, slopes)
+        return sdpa_by_length(lengths, slopes, window)
+    return sdpa_padded(lengths, slopes, window)
 
 
-def on_grid(real: Tensor, slopes: Tensor) -> Attend:
+def offsets_on_grid(real: Tensor) -> Tensor:
+    """Returns how far each key is to the right of each query: (rows, queries, keys). Padding takes up no distance."""
+    position = real.float().cumsum(1)
+    return position[:, None] - position[:, :, None]
+
+
+def on_grid(real: Tensor, slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Attends over tokens that still have their padding. No shape depends on a value, so it can be traced.
 
     `real` is (rows, length), and is False at padding.
     """
-    position = real.to(slopes.dtype).cumsum(1)  # Padding takes up no distance.
-    distance = (position[:, :, None] - position[:, None]).abs()  # (rows, length, length)
     # The bias is (rows, heads, length, length).
-    bias = (-slopes[:, None, None] * distance[:, None]).masked_fill(~real[:, None, None], _PADDING_BIAS)
+    bias = _bias_at(offsets_on_grid(real)[:, None], slopes, window).masked_fill(~real[:, None, None], _HIDDEN)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         # (rows * length, 3, heads, size) -> 3 x (rows, heads, length, size)
@@ -174,28 +209,39 @@ def on_grid(real: Tensor, slopes: Tensor) -> Attend:
     return attend
 
 
-def flex_block_mask(lengths: Sequence[int], device: torch.device) -> "BlockMask":
-    """Finds the tiles of the tokens x tokens matrix that hold two tokens of one sequence, without forming it."""
+def places_in_sequences(lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Returns for each token how many of its sequence come before it, and how many after it. Both are on the host."""
+    tokens = sum(lengths)
+    counts = torch.tensor(lengths)
+    owner = torch.repeat_interleave(counts, output_size=tokens)  # The sequence that each token belongs to.
+    after = counts.cumsum(0)[owner] - 1 - torch.arange(tokens)
+    return counts[owner] - 1 - after, after
+
+
+def flex_block_mask(lengths: Sequence[int], device: torch.device, window: Window = WHOLE) -> "BlockMask":
+    """Finds the tiles of the tokens x tokens matrix in which a query sees a key, without forming the matrix.
+
+    Each query's range of keys is data, so one compiled kernel serves all lengths and windows.
+    """
     from torch.nn.attention.flex_attention import BlockMask
 
     tokens = sum(lengths)
     tiles = -(-tokens // FLEX_BLOCK)
-    counts = torch.tensor(lengths)
-    ends = counts.cumsum(0)
-    owner = torch.repeat_interleave(counts, output_size=tokens)  # The sequence that each token belongs to.
-    # A tile of queries needs the keys from the start of its first sequence to the end of its last.
+    before, after = places_in_sequences(lengths)
+    first_key = torch.arange(tokens) - (before if window.left is None else before.clamp(max=window.left))
+    last_key = torch.arange(tokens) + (after if window.right is None else after.clamp(max=window.right))
+    # A tile of queries needs the keys from its first query's first to its last query's last.
     tile_starts = torch.arange(tiles) * FLEX_BLOCK
     tile_ends = (tile_starts + FLEX_BLOCK).clamp(max=tokens)
-    first_key_tile = (ends - counts)[owner[tile_starts]] // FLEX_BLOCK
-    last_key_tile = (ends[owner[tile_ends - 1]] - 1) // FLEX_BLOCK
-    key_tile_counts = last_key_tile - first_key_tile + 1  # (tiles,)
+    first_key_tile = first_key[tile_starts] // FLEX_BLOCK
+    key_tile_counts = last_key[tile_ends - 1] // FLEX_BLOCK - first_key_tile + 1  # (tiles,)
     key_tiles = (first_key_tile[:, None] + torch.arange(tiles)) % tiles  # (tiles, tiles), with the needed ones first
-    owner = to_device(F.pad(owner, (0, tiles * FLEX_BLOCK - tokens), value=-1), device)
+    first, last = (to_device(F.pad(keys, (0, tiles * FLEX_BLOCK - tokens)), device) for keys in (first_key, last_key))
     return BlockMask.from_kv_blocks(
         to_device(key_tile_counts.int(), device)[None, None],  # The two new axes are for the batch and the heads.
         to_device(key_tiles.int(), device)[None, None],
         BLOCK_SIZE=FLEX_BLOCK,
-        mask_mod=lambda batch, head, query, key: owner[query] == owner[key],
+        mask_mod=lambda batch, head, query, key: (first[query] <= key) & (key <= last[query]),
         seq_lengths=(tokens, tokens),
     )
 
@@ -227,9 +273,9 @@ def _compiled_flex_kernel() -> Callable[..., Tensor]:
     return torch.compile(_flex_kernel, dynamic=True, fullgraph=True)
 
 
-def flex(lengths: Sequence[int], slopes: Tensor) -> Attend:
+def flex(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Treats all tokens as one long sequence, masked at the boundaries. On a CPU it is slow, and only tests use it."""
-    mask = flex_block_mask(lengths, slopes.device)
+    mask = flex_block_mask(lengths, slopes.device, window)
 
     def attend(qkv: Tensor, dropout: float) -> Tensor:
         with _without_autocast(qkv):  # The self-test and the run can then share their compiled graphs.

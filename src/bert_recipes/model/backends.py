@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .attention import BACKENDS, Backend, alibi_slopes, textbook
+from .attention import BACKENDS, WHOLE, Backend, Window, alibi_slopes, textbook
 
 # The allowed error, as a share of the reference's largest value. A wrong bias or boundary gives ten times as much.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32 may be TF32 on a GPU.
@@ -72,9 +72,11 @@ def relative_error(actual: Tensor, expected: Tensor, order: float = math.inf) ->
     return float((actual - expected).norm(order) / expected.norm(order))
 
 
-def _outputs_and_gradients(backend: Backend, lengths: list[int], qkv: Tensor, upstream: Tensor) -> dict[str, Tensor]:
+def _outputs_and_gradients(
+    backend: Backend, lengths: list[int], window: Window, qkv: Tensor, upstream: Tensor
+) -> dict[str, Tensor]:
     """Calls a back end with and without gradients, as a run does, so that a compiled one needs no other graph later."""
-    attend = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device))
+    attend = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device), window)
     qkv = qkv.clone().requires_grad_()
     outputs = attend(qkv, 0.0)
     with torch.no_grad():
@@ -87,13 +89,15 @@ def self_test(name: str, work: Workload) -> str | None:
     """Compares a back end's outputs and gradients with the textbook's. Returns what is wrong, or None."""
     generator = torch.Generator().manual_seed(0)
     # There are two shapes, since a compiled kernel must also survive a change of shape.
-    for lengths in ([150, 70, 33, 3], [130, 130, 123, 1]):
+    uneven, even = [150, 70, 33, 3], [130, 130, 123, 1]
+    for lengths, window in ((uneven, WHOLE), (even, WHOLE), (uneven, Window(right=0)), (even, Window(2, 2))):
         values = torch.randn(sum(lengths), 4, work.heads, work.head_size, generator=generator).to(work.dtype)
         qkv = values[:, :3].contiguous()
         upstream = values[:, 3].contiguous()  # This stands for the gradient of the outputs.
-        expected = _outputs_and_gradients(textbook, lengths, qkv.float(), upstream.float())
+        expected = _outputs_and_gradients(textbook, lengths, window, qkv.float(), upstream.float())
         try:
-            actual = _outputs_and_gradients(BACKENDS[name], lengths, qkv.to(work.device), upstream.to(work.device))
+            inputs = (qkv.to(work.device), upstream.to(work.device))
+            actual = _outputs_and_gradients(BACKENDS[name], lengths, window, *inputs)
             errors = {what: relative_error(actual[what], expected[what]) for what in expected}
         except Exception as error:  # Compilers and kernels fail in ways of their own.
             return f"{name} crashed on a test input ({type(error).__name__}: {str(error).strip()[:200]!r})"

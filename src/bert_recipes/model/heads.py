@@ -5,12 +5,22 @@ from torch.nn import functional as F
 from transformers.modeling_outputs import QuestionAnsweringModelOutput, SequenceClassifierOutput, TokenClassifierOutput
 
 from .configuration import MosaicBertConfig
-from .modeling import MosaicBertModel, MosaicBertPreTrainedModel, wants_hidden_states
+from .modeling import HeadTransform, MosaicBertModel, MosaicBertPreTrainedModel, wants_hidden_states
 
 
 def _dropout(config: MosaicBertConfig) -> nn.Dropout:
     rate = getattr(config, "classifier_dropout", None)
     return nn.Dropout(config.hidden_dropout_prob if rate is None else rate)
+
+
+class _WithTaskHead(MosaicBertPreTrainedModel):
+    def _add_transform(self) -> None:
+        """Gives the transform the name that it has in the masked-LM head, so that its weights load from there."""
+        if self.config.classifier_transform:
+            self.cls = nn.ModuleDict({"predictions": nn.ModuleDict({"transform": HeadTransform(self.config)})})
+
+    def _transformed(self, states: Tensor) -> Tensor:
+        return self.get_submodule("cls.predictions.transform")(states) if self.config.classifier_transform else states
 
 
 def sequence_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:
@@ -22,19 +32,20 @@ def sequence_loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> T
     return F.cross_entropy(logits.float(), labels.view(-1))
 
 
-class MosaicBertForSequenceClassification(MosaicBertPreTrainedModel):
-    """Classifies each row by its first token, so after its attention the last block runs on that token alone."""
+class MosaicBertForSequenceClassification(_WithTaskHead):
+    """Where a row is classified by its first token, the last block's tail runs on that token alone."""
 
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
-        self.bert = MosaicBertModel(config, add_pooling_layer=True)
+        self.bert = MosaicBertModel(config, add_pooling_layer=not config.classifier_transform)
+        self._add_transform()
         self.dropout = _dropout(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
     def _head(self, states: Tensor) -> Tensor:
-        return self.classifier(self.dropout(self.bert._pool(states)))
+        return self.classifier(self.dropout(self._transformed(self.bert._pool(states))))
 
     def forward(
         self,
@@ -49,9 +60,9 @@ class MosaicBertForSequenceClassification(MosaicBertPreTrainedModel):
     ) -> SequenceClassifierOutput:
         keep_all = wants_hidden_states(self.config, output_attentions, output_hidden_states)
         x, layout = self.bert._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        first = layout.first_tokens()
-        states = self.bert.encoder(x, layout.rows, None if keep_all else first, keep_all)
-        logits = self._head(states[-1][first] if keep_all else states[-1])
+        needs_all_tokens = keep_all or self.config.classifier_pooling == "mean"
+        states = self.bert.encoder(x, layout.rows, None if needs_all_tokens else layout.first_tokens(), keep_all)
+        logits = self._head(self.bert._summaries(states[-1], layout) if needs_all_tokens else states[-1])
         output = SequenceClassifierOutput(
             loss=None if labels is None else sequence_loss(logits, labels, self.config.problem_type),
             logits=logits,
@@ -60,17 +71,18 @@ class MosaicBertForSequenceClassification(MosaicBertPreTrainedModel):
         return self._result(output, return_dict)
 
 
-class MosaicBertForTokenClassification(MosaicBertPreTrainedModel):
+class MosaicBertForTokenClassification(_WithTaskHead):
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
         self.bert = MosaicBertModel(config)
+        self._add_transform()
         self.dropout = _dropout(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
     def _head(self, states: Tensor) -> Tensor:
-        return self.classifier(self.dropout(states))
+        return self.classifier(self.dropout(self._transformed(states)))
 
     def forward(
         self,
@@ -98,10 +110,11 @@ def _position_loss(logits: Tensor, positions: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), positions.view(-1).clamp(0, length), ignore_index=length)
 
 
-class MosaicBertForQuestionAnswering(MosaicBertPreTrainedModel):
+class MosaicBertForQuestionAnswering(_WithTaskHead):
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__(config)
         self.bert = MosaicBertModel(config)
+        self._add_transform()
         self.qa_outputs = nn.Linear(config.hidden_size, 2)
         self.post_init()
 
@@ -119,8 +132,8 @@ class MosaicBertForQuestionAnswering(MosaicBertPreTrainedModel):
     ) -> QuestionAnsweringModelOutput:
         inputs = (input_ids, attention_mask, token_type_ids, inputs_embeds, output_attentions, output_hidden_states)
         encoded = self.bert(*inputs, return_dict=True)
-        # (batch, length, 2) -> 2 x (batch, length)
-        starts, ends = (logits.contiguous() for logits in self.qa_outputs(encoded.last_hidden_state).unbind(2))
+        both = self.qa_outputs(self._transformed(encoded.last_hidden_state))
+        starts, ends = (logits.contiguous() for logits in both.unbind(2))  # (batch, length, 2) -> 2 x (batch, length)
         loss = None
         if start_positions is not None and end_positions is not None:
             loss = _position_loss(starts, start_positions) / 2 + _position_loss(ends, end_positions) / 2

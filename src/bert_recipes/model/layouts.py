@@ -39,6 +39,10 @@ class Unpadding:
         starts = (self._lengths.cumsum(0) - self._lengths).clamp(max=len(self._index) - 1)
         return to_device(starts[self._order.argsort()], self._device)
 
+    def counts(self) -> Tensor:
+        """Returns each row's number of tokens."""
+        return to_device(self._lengths[self._order.argsort()], self._device)
+
 
 class Grid:
     """Keeps the padding, for tracers and for XLA, which cannot follow shapes that depend on values."""
@@ -57,6 +61,9 @@ class Grid:
     def first_tokens(self) -> Tensor:
         count, length = self.rows.shape
         return torch.arange(count, device=self.rows.device) * length + self.rows.int().argmax(1)
+
+    def counts(self) -> Tensor:
+        return self.rows.int().sum(1)
 
 
 Layout = Unpadding | Grid

@@ -6,9 +6,11 @@
 - In training, all that follows the last block's attention runs on the masked positions only.
 - Under autocast on a GPU, LayerNorm runs in the low precision too.
 
-Modules are named so that parameters have the keys of the published checkpoints.
+The config's options add pre-norm, rotary positions, attention windows and the mixing of neighbours. One choice of
+them is ModernBERT. Modules are named so that parameters have the keys of the published MosaicBERT checkpoints.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -19,113 +21,45 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling, MaskedLMOutput
 
-from .attention import BACKENDS, Attend, alibi_slopes, on_grid, with_any_rows
+from .attention import BACKENDS, Attend, Window, alibi_slopes, on_grid
 from .backends import Workload, usable_backend
+from .blocks import PLAIN_PARTS, Block, LowPrecisionLayerNorm, NeighbourMixing, Parts, Surroundings, compile_parts
 from .configuration import MosaicBertConfig
 from .layouts import Layout, Rows, layout_of
-from .ops import Rate, decoder_logits, decoder_loss, dropout, gated_unit
-from .products import product_dtype, project, project_halves
+from .ops import Rate, decoder_logits, decoder_loss, dropout
+from .positions import Neighbours, Rotation, neighbours_of, rotation_of
+from .products import product_dtype, project
 
 IGNORED_LABEL = -100
 _BUCKET = 128  # For compiled code, token counts are rounded up to a multiple of this.
 _FEWEST_TOKENS = 2 * _BUCKET  # FlexAttention would compile another graph for a single tile.
 
 
-class LowPrecisionLayerNorm(nn.LayerNorm):
-    """LayerNorm in autocast's low precision. Autocast itself would run it in fp32, which doubles its memory traffic.
-
-    On a CPU it does run in fp32. The bf16 kernel there sums its gradients in bf16, and is off by a third on 8,192 rows.
-    """
-
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__(config.hidden_size, eps=config.layer_norm_eps)
-
-    def forward(self, x: Tensor) -> Tensor:
-        dtype = product_dtype(x)
-        if x.is_cpu and dtype == torch.bfloat16:
-            dtype = self.weight.dtype
-        if dtype == self.weight.dtype:
-            return super().forward(x.to(dtype))
-        with torch.autocast(x.device.type, enabled=False):
-            weight = self.weight.to(dtype)
-            bias = self.bias.to(dtype)
-            return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
-
-
 class Embeddings(nn.Module):
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__()
         self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size, padding_idx=config.pad_token_id)
-        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
+        types = config.type_vocab_size
+        self.token_type_embeddings = nn.Embedding(types, config.hidden_size) if types else None
         self.LayerNorm = LowPrecisionLayerNorm(config)
         self.dropout = config.hidden_dropout_prob
 
     def forward(self, words: Tensor, token_type_ids: Tensor | None) -> Tensor:
-        table = self.token_type_embeddings
-        x = words + (table.weight[0] if token_type_ids is None else table(token_type_ids))
+        x = words
+        if (table := self.token_type_embeddings) is not None:
+            x = x + (table.weight[0] if token_type_ids is None else table(token_type_ids))
         return dropout(self.LayerNorm(x), self.dropout if self.training else 0.0)
 
 
-class Attention(nn.Module):
+class InputMixing(nn.ModuleList):
+    """Gives each token its neighbours' embeddings. A masked word's best clues then need no attention to be learnt."""
+
     def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__()
-        self.config = config
-        width = config.hidden_size
-        self.self = nn.ModuleDict({"Wqkv": nn.Linear(width, 3 * width)})
-        self.output = nn.ModuleDict({"dense": nn.Linear(width, width), "LayerNorm": LowPrecisionLayerNorm(config)})
+        super().__init__(nn.Linear(config.hidden_size, config.hidden_size, bias=False) for _ in ("left", "right"))
 
-    def context(self, x: Tensor, attend: Attend) -> Tensor:
-        """Returns what each token gathers from its sequence, of shape (tokens, hidden)."""
-        config = self.config
-        heads = config.num_attention_heads
-        # (tokens, 3 * hidden) -> (tokens, 3, heads, size)
-        qkv = project(self.self["Wqkv"], x).reshape(-1, 3, heads, config.hidden_size // heads)
-        context = attend(qkv, config.attention_probs_dropout_prob if self.training else 0.0)
-        return context.flatten(1)  # (tokens, heads, size) -> (tokens, hidden)
-
-    def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
-        """Projects the result of `context`, adds it to the residual stream `x`, and normalizes the sum."""
-        return self.output["LayerNorm"](x + dropout(project(self.output["dense"], context), rate))
-
-
-class GatedMlp(nn.Module):
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__()
-        self.gated_layers = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
-        self.wo = nn.Linear(config.intermediate_size, config.hidden_size)
-        self.layernorm = LowPrecisionLayerNorm(config)
-
-    def forward(self, x: Tensor, rate: Rate) -> Tensor:
-        gate, value = project_halves(self.gated_layers, x)
-        return self.layernorm(x + project(self.wo, gated_unit(gate, value, rate)))
-
-
-Tail = Callable[["Block", Tensor, Tensor, Rate], Tensor]
-
-
-def _tail(block: "Block", x: Tensor, context: Tensor, rate: Rate) -> Tensor:
-    """Runs the part of a block after attention. It treats each token alone, so one compiled graph serves any batch."""
-    return block.mlp(block.attention(x, context, rate), rate)
-
-
-def _compile_tail() -> Tail:
-    compiled = torch.compile(_tail, fullgraph=True)
-    return lambda block, x, context, rate: compiled(block, with_any_rows(x), with_any_rows(context), rate)
-
-
-class Block(nn.Module):
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__()
-        self.attention = Attention(config)
-        self.mlp = GatedMlp(config)
-
-    def forward(self, x: Tensor, attend: Attend, positions: Tensor | None, tail: Tail, rate: Rate) -> Tensor:
-        """With `positions`, attention still sees all tokens, but only those rows are computed further and returned."""
-        context = self.attention.context(x, attend)
-        if positions is not None:
-            x = x.index_select(0, positions)
-            context = context.index_select(0, positions)
-        return tail(self, x, context, rate)
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        left, right = neighbours.of(x.to(product_dtype(x)))
+        return x + project(self[0], left) + project(self[1], right)
 
 
 class Encoder(nn.Module):
@@ -134,9 +68,15 @@ class Encoder(nn.Module):
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__()
         self.config = config
-        self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.input_mixing = InputMixing(config) if config.input_mixing else None
+        # The embeddings end with a norm, so the first block needs none unless something comes in between.
+        self.layer = nn.ModuleList(
+            Block(config, is_input_normalized=number == 0 and not config.input_mixing)
+            for number in range(config.num_hidden_layers)
+        )
+        self.final_norm = LowPrecisionLayerNorm(config) if config.pre_norm else None
         self.gradient_checkpointing = False
-        self.compiled_tail: Tail | None = None  # One compiled function serves all blocks.
+        self.compiled_parts: Parts | None = None
 
     def _backend(self, x: Tensor) -> str:
         config = self.config
@@ -151,42 +91,68 @@ class Encoder(nn.Module):
         Gradients in evaluation mode then come from that same graph with a rate of 0, which lets it be checked.
         """
         rate = self.config.hidden_dropout_prob if self.training else 0.0
-        if self.compiled_tail and self.config.hidden_dropout_prob and (self.training or torch.is_grad_enabled()):
+        if self.compiled_parts and self.config.hidden_dropout_prob and (self.training or torch.is_grad_enabled()):
             return torch.full((), rate, dtype=torch.float32, device=x.device)
         return rate
 
-    def forward(
-        self, x: Tensor, lengths: Rows, positions: Tensor | None = None, keep_all: bool = False
-    ) -> list[Tensor]:
-        """Returns a list that ends with the last block's output, at `positions` if they are given.
+    def _surroundings(self, x: Tensor, rows: Rows, backend: str, is_causal: bool) -> list[Surroundings]:
+        """Returns those of each block. Blocks with the same window or rotation share it."""
+        config = self.config
+        heads, dtype = config.num_attention_heads, product_dtype(x)
+        slopes = alibi_slopes(heads, x.device, config.alibi_slopes)
 
-        With `keep_all`, the input and the output of every earlier block come before it.
+        @functools.cache
+        def attend(reach: int) -> Attend:
+            window = Window(reach or None, 0 if is_causal else reach or None)
+            return (
+                on_grid(rows, slopes, window) if isinstance(rows, Tensor) else BACKENDS[backend](rows, slopes, window)
+            )
+
+        @functools.cache
+        def rotation(theta: float | None) -> Rotation | None:
+            return rotation_of(rows, theta, config.hidden_size // heads, dtype, x.device) if theta else None
+
+        is_mixed = config.input_mixing or config.neighbour_mixing
+        neighbours = neighbours_of(rows, is_causal, dtype, x.device) if is_mixed else None
+        return [
+            Surroundings(attend(config.window_of(number)), rotation(config.rope_theta_of(number)), neighbours)
+            for number in range(len(self.layer))
+        ]
+
+    def forward(
+        self, x: Tensor, rows: Rows, positions: Tensor | None = None, keep_all: bool = False, is_causal: bool = False
+    ) -> list[Tensor]:
+        """Returns a list that ends with the final states, at `positions` if they are given.
+
+        With `keep_all`, the input and the output of every earlier block come before them.
+        With `is_causal`, no token sees any that follows it.
         """
         token_count = x.shape[0]
         output_count = token_count if positions is None else positions.shape[0]
-        slopes = alibi_slopes(self.config.num_attention_heads, x.device)
+        backend = ""
         has_filler = False
-        if isinstance(lengths, Tensor):
-            attend = on_grid(lengths, slopes)
-        else:
+        if not isinstance(rows, Tensor):
             backend = self._backend(x)
-            has_filler = bool(self.compiled_tail) or (backend == "flex" and x.is_cuda)
+            has_filler = bool(self.compiled_parts) or (backend == "flex" and x.is_cuda)
             if has_filler:
-                x, lengths, positions = _bucketed(x, lengths, positions)
-            attend = BACKENDS[backend](lengths, slopes)
-        tail = self.compiled_tail or _tail
+                x, rows, positions = _bucketed(x, rows, positions)
+        surroundings = self._surroundings(x, rows, backend, is_causal)
+        if self.input_mixing is not None:
+            x = self.input_mixing(x, surroundings[0].neighbours)
+        parts = self.compiled_parts or PLAIN_PARTS
         rate = self._dropout_rate(x)
         earlier_states = []
-        for number, block in enumerate(self.layer, 1):
+        for number, (block, around) in enumerate(zip(self.layer, surroundings, strict=True), 1):
             if keep_all:
                 earlier_states.append(x[:token_count] if has_filler else x)
             is_last = number == len(self.layer)
-            arguments = (x, attend, positions if is_last else None, tail, rate)
+            arguments = (x, around, positions if is_last else None, parts, rate)
             if self.gradient_checkpointing and self.training:
                 x = self._gradient_checkpointing_func(block.__call__, *arguments)
             else:
                 x = block(*arguments)
-        return [*earlier_states, x[:output_count] if has_filler else x]
+        x = x[:output_count] if has_filler else x
+        return [*earlier_states, x if self.final_norm is None else self.final_norm(x)]
 
 
 def _bucketed(x: Tensor, lengths: Sequence[int], positions: Tensor | None) -> tuple[Tensor, list[int], Tensor | None]:
@@ -217,17 +183,23 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
             nn.init.normal_(module.weight, std=self.config.initializer_range)
         elif isinstance(module, nn.LayerNorm):
             nn.init.ones_(module.weight)
+        elif isinstance(module, NeighbourMixing):
+            nn.init.zeros_(module.left)
+            nn.init.zeros_(module.right)
         if isinstance(module, nn.Linear | nn.LayerNorm) and module.bias is not None:
             nn.init.zeros_(module.bias)
 
     def _compile_blocks(self, enabled: bool) -> None:
-        """Turns compilation of the blocks' tails on or off. Parameters and their names stay as they are."""
-        self.base_model.encoder.compiled_tail = _compile_tail() if enabled else None
+        """Turns compilation of the blocks on or off. Parameters and their names stay as they are."""
+        self.base_model.encoder.compiled_parts = compile_parts(self.config) if enabled else None
 
-    def _states_at(self, input_ids: Tensor, rows: Rows, positions: Tensor, types: Tensor | None = None) -> Tensor:
+    def _states_at(
+        self, input_ids: Tensor, rows: Rows, positions: Tensor, types: Tensor | None = None, is_causal: bool = False
+    ) -> Tensor:
         """Returns the final hidden states at `positions`. It serves the trainer, whose tokens are flat already."""
         embeddings = self.base_model.embeddings
-        return self.base_model.encoder(embeddings(embeddings.word_embeddings(input_ids), types), rows, positions)[-1]
+        x = embeddings(embeddings.word_embeddings(input_ids), types)
+        return self.base_model.encoder(x, rows, positions, is_causal=is_causal)[-1]
 
     def _result(self, output: Any, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
@@ -245,8 +217,14 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
         self.pooler: Any = nn.ModuleDict({"dense": nn.Linear(width, width)}) if add_pooling_layer else None
         self.post_init()
 
-    def _pool(self, first_states: Tensor) -> Tensor:
-        return torch.tanh(self.pooler["dense"](first_states))
+    def _pool(self, summaries: Tensor) -> Tensor:
+        return summaries if self.pooler is None else torch.tanh(self.pooler["dense"](summaries))
+
+    def _summaries(self, states: Tensor, layout: Layout) -> Tensor:
+        """Turns the flat final states into one for each row."""
+        if self.config.classifier_pooling == "mean":
+            return layout.restore(states).sum(1) / layout.counts().clamp(min=1)[:, None].to(states.dtype)
+        return states[layout.first_tokens()]
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.embeddings.word_embeddings
@@ -288,7 +266,7 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
         fields = {"last_hidden_state": states[-1], "hidden_states": states if keep_all else None}
         if self.pooler is None:
             return self._result(BaseModelOutput(**fields), return_dict)
-        pooled = self._pool(flat[-1][layout.first_tokens()])
+        pooled = self._pool(self._summaries(flat[-1], layout))
         return self._result(BaseModelOutputWithPooling(pooler_output=pooled, **fields), return_dict)
 
 
@@ -299,22 +277,29 @@ def wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidde
     return config.output_hidden_states if hidden_states is None else hidden_states
 
 
+class HeadTransform(nn.Module):
+    """The layer between the encoder and the decoder. With `classifier_transform`, fine-tuning keeps it."""
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size, config.use_bias)
+        self.activation = ACT2FN[config.hidden_act]
+        self.LayerNorm = LowPrecisionLayerNorm(config)
+
+    def forward(self, states: Tensor) -> Tensor:
+        is_flat_bf16 = states.ndim == 2 and product_dtype(states) == torch.bfloat16
+        return self.LayerNorm(self.activation(project(self.dense, states) if is_flat_bf16 else self.dense(states)))
+
+
 class MaskedLMHead(nn.Module):
     def __init__(self, config: MosaicBertConfig) -> None:
         super().__init__()
         self.config = config
-        dense = nn.Linear(config.hidden_size, config.hidden_size)
-        self.transform = nn.ModuleDict({"dense": dense, "LayerNorm": LowPrecisionLayerNorm(config)})
-        self.activation = ACT2FN[config.hidden_act]
+        self.transform = HeadTransform(config)
         self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
 
-    def _dense(self, states: Tensor) -> Tensor:
-        layer = self.transform["dense"]
-        return project(layer, states) if product_dtype(states) == torch.bfloat16 else layer(states)
-
     def _decoder_inputs(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        states = self.transform["LayerNorm"](self.activation(self._dense(states)))
-        return states, self.decoder.weight, self.decoder.bias
+        return self.transform(states), self.decoder.weight, self.decoder.bias
 
     @property
     def _real_vocab_size(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from bert_recipes.optim.groups import decay_groups
+from bert_recipes.optim.groups import Scales, decay_groups
 
 
 class FusedDecoupledAdamW(torch.optim.AdamW):
@@ -19,8 +19,11 @@ class FusedDecoupledAdamW(torch.optim.AdamW):
         eps: float,
         weight_decay: float,
         decay_vectors: bool = True,
+        lr_scales: Scales | None = None,
     ) -> None:
-        groups = decay_groups(params, weight_decay / lr, decay_vectors)
+        groups = decay_groups(params, lr, weight_decay, decay_vectors, lr_scales)
+        for group in groups:
+            group["weight_decay"] /= group["lr"]
         is_xla = groups[0]["params"][0].device.type == "xla"  # XLA does its own fusing.
         super().__init__(groups, lr, betas, eps, fused=not is_xla)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
+from bert_recipes.optim.groups import Scales
 
 MOMENTUM = 0.95
 _NEWTON_SCHULZ_STEPS = 5
@@ -64,7 +65,10 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float,
         decay_vectors: bool = True,
         in_bf16: bool = False,
+        lr_scales: Scales | None = None,
+        momentum: float = MOMENTUM,
     ) -> None:
+        self._momentum = momentum
         self._in_bf16 = in_bf16
         # This maps each weight that Muon updates to the number of matrices that are stacked in it.
         self._stacked: dict[Tensor, int] = {
@@ -73,7 +77,7 @@ class Muon(torch.optim.Optimizer):
             if _is_block_matrix(name, parameter)
         }
         others = [parameter for parameter in model.parameters() if parameter not in self._stacked]
-        self._adamw = FusedDecoupledAdamW(others, lr, betas, eps, weight_decay, decay_vectors)
+        self._adamw = FusedDecoupledAdamW(others, lr, betas, eps, weight_decay, decay_vectors, lr_scales)
         matrices = {"params": list(self._stacked), "lr": lr, "weight_decay": weight_decay / lr}
         # The inner optimizer shares its groups and the state with this one, so schedules and checkpoints see both.
         super().__init__([*self._adamw.param_groups, matrices], {})
@@ -108,8 +112,8 @@ class Muon(torch.optim.Optimizer):
         grads: list[Any] = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum"] for weight in weights]
         counts = [self._stacked[weight] for weight in weights]
-        torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
-        nesterov = [*map(_wide, torch._foreach_lerp(grads, momenta, MOMENTUM), counts)]
+        torch._foreach_lerp_(momenta, grads, 1 - self._momentum)
+        nesterov = [*map(_wide, torch._foreach_lerp(grads, momenta, self._momentum), counts)]
         updates = orthogonalise(torch.cat(nesterov) if len(weights) > 1 else nesterov[0], self._in_bf16)
         scale = _ADAMW_RMS * updates.shape[2] ** 0.5
         torch._foreach_mul_(weights, 1 - lr * weight_decay)

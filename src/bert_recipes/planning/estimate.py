@@ -10,6 +10,7 @@ from bert_recipes.console import notice
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
+from bert_recipes.training.clock import Costs, seconds_spent, steps_within
 from bert_recipes.training.hardware.disk import (
     bytes_beside_checkpoints,
     check_disk,
@@ -33,13 +34,30 @@ def _times(interval: Duration, setup: Setup, seconds: float) -> int:
     return math.ceil(seconds / interval.value) if due is None else due
 
 
+def _steps_an_evaluation(setup: Setup) -> float:
+    """Returns an evaluation's cost in training steps. A forward pass is a third of a step's work."""
+    if (loader := setup.eval_loader) is None:
+        return 0.0
+    longer = loader.dataset.max_seq_len / setup.train_loader.dataset.max_seq_len
+    return longer * loader.batching.samples / setup.recipe.global_train_batch_size / 3
+
+
+def _fit_to_clock(setup: Setup, speed: Speed, size: int) -> None:
+    """Gives a run whose length is a time the steps that it would take at the middle of the estimated speeds."""
+    recipe, timeline = setup.recipe, setup.timeline
+    assert recipe.time_budget
+    step = math.sqrt(speed.slow * speed.fast)
+    costs = Costs(step, step * _steps_an_evaluation(setup), size / _SAVED_BYTES_A_SECOND[0])
+    seconds = float(recipe.time_budget.value) - seconds_spent(setup)
+    steps = max(steps_within(seconds, costs, timeline, recipe.eval_interval, recipe.save_interval), 1)
+    recipe.max_duration = Duration.parse(f"{timeline.start.step + steps}ba")
+    timeline.follow_recipe()
+
+
 def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
     recipe = setup.recipe
     steps = setup.timeline.last_step - setup.timeline.start.step
-    evaluation = 0.0
-    if loader := setup.eval_loader:  # In steps. A forward pass is a third of a step's work.
-        longer = loader.dataset.max_seq_len / setup.train_loader.dataset.max_seq_len
-        evaluation = longer * loader.batching.samples / recipe.global_train_batch_size / 3
+    evaluation = _steps_an_evaluation(setup)
     typical = steps * math.sqrt(speed.slow * speed.fast)
     evaluations, saves = (_times(due, setup, typical) for due in (recipe.eval_interval, recipe.save_interval))
     saved = saves * size * bool(setup.start.folder)
@@ -76,12 +94,14 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
     check_batches_divide(recipe, ranks)
     rehearsal = rehearse(recipe, gpu, ranks)
     setup, objective = rehearsal.setup, rehearsal.objective
-    first, last = setup.timeline.start, setup.timeline.at(setup.timeline.last_step)
     size = checkpoint_bytes(setup, objective, rehearsal.optimizer)
-    if gpu is None:
-        check_disk(setup, objective, rehearsal.optimizer, retention_of(setup), exports=0)
     memory = estimate_memory(rehearsal, gpu, ranks)
     speed = estimate_speed(rehearsal, memory, gpu, ranks)
+    if setup.timeline.awaits_clock:
+        _fit_to_clock(setup, speed, size)
+    if gpu is None:
+        check_disk(setup, objective, rehearsal.optimizer, retention_of(setup), exports=0)
+    first, last = setup.timeline.start, setup.timeline.at(setup.timeline.last_step)
     hours = _hours(setup, speed, size)
     disk = _disk(rehearsal, size, hours["high"] * 3600)
     loader = setup.train_loader

@@ -2,23 +2,38 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+import torch
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
-from bert_recipes.console import notice
+from bert_recipes.console import notice, say
 from bert_recipes.data.assumed import AssumedCorpus
+from bert_recipes.data.batch import Request, Samples, Stage
+from bert_recipes.data.curriculum import Curriculum
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
-from bert_recipes.training.start import Start, choose_start
+from bert_recipes.training.start import Start, changed_keys, choose_start
 from bert_recipes.training.task import Feed, ScheduledProbe, Task
+from bert_recipes.training.timeline import Timeline
 
 if TYPE_CHECKING:
+    from bert_recipes.data.dataset import MaskedDataset
     from bert_recipes.training.setup import Setup
 
 _EVAL_MASK_SEED = 0  # It is not the recipe's seed, so that all runs are scored on the same masks.
+_SAMPLES_COUNTED = 4096
+
+
+def _log_frequencies(data: Samples, ids: list[int], vocabulary: int) -> torch.Tensor:
+    counts = np.ones(vocabulary)
+    for first in range(0, len(ids), 256):
+        batch = data.batch(Request(ids[first : first + 256], epoch=0, step=0, stage=Stage(is_causal=True)))
+        counts += np.bincount(batch.input_ids, minlength=vocabulary)  # A causal batch's inputs are not masked.
+    return torch.from_numpy(np.log(counts / counts.sum()))
 
 
 class Pretraining(Task):
@@ -27,10 +42,18 @@ class Pretraining(Task):
     keys = PretrainingRecipe
     head = "fill-mask"
     evaluates_loaded_weights = True
-    loss_level_keys = ("task", "train_loader.dataset.mlm_probability", "train_loader.dataset.whole_word_masking")
+    loss_level_keys = (
+        "task",
+        "causal_until",
+        "final_mlm_probability",
+        "mlm_span_length",
+        "train_loader.dataset.mlm_probability",
+        "train_loader.dataset.whole_word_masking",
+    )
 
     recipe: PretrainingRecipe
     _is_data_assumed = False
+    _training_data: "MaskedDataset | None" = None
 
     def start(self) -> Start:
         return choose_start(self.recipe)
@@ -49,20 +72,62 @@ class Pretraining(Task):
         if self._is_data_assumed:
             return Feed(self._assumed_corpus(start, tokenizer), recipe.train_loader), None
 
-        def feed(label: str, loader: Loader, mask_seed: int) -> Feed:
-            dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, float(recipe.store_timeout.value))
+        def opened(label: str, loader: Loader, mask_seed: int, span_length: float = 1) -> MaskedDataset:
+            patience = float(recipe.store_timeout.value)
+            dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, patience, span_length)
             dataset.describe(label)
             if label == "train" and dataset.has_segments and getattr(config, "type_vocab_size", 0) < 2:
                 kind = config.model_type
                 notice(f"The shards have segment ids, which this {kind} model has no place for. They are unused.")
-            return Feed(dataset, loader)
+            return dataset
 
-        train = feed("train", recipe.train_loader, recipe.seed)
-        return train, feed("eval", recipe.eval_loader, _EVAL_MASK_SEED) if recipe.eval_loader else None
+        self._training_data = opened("train", recipe.train_loader, recipe.seed, recipe.mlm_span_length or 1)
+        train = Feed(self._training_data, recipe.train_loader)
+        if recipe.eval_loader is None:
+            return train, None
+        return train, Feed(opened("eval", recipe.eval_loader, _EVAL_MASK_SEED), recipe.eval_loader)
+
+    def _causal_steps(self, start: Start, timeline: Timeline) -> int:
+        """A run that has left its causal stage does not go back to it when it is made longer."""
+        recipe, resumed = self.recipe, start.resumed
+        if not (recipe.causal_until and recipe.causal_until.value):
+            return 0
+        is_over = resumed and resumed.record and timeline.start.step >= resumed.record.causal_steps
+        if resumed and resumed.record and is_over and "causal_until" not in changed_keys(recipe, resumed):
+            return resumed.record.causal_steps
+        if start.checkpoint and not resumed and "causal_until" not in recipe.overridden:
+            say("causal stage: none, as the weights are trained already. To have one, pass causal_until yourself.")
+            return 0
+        steps = timeline.first_step_at(recipe.causal_until)
+        if steps >= timeline.total_steps and recipe.causal_until.unit != "dur":
+            raise UserError(f"causal_until={recipe.causal_until} leaves no step for masked-LM. Lower it.")
+        return min(steps, timeline.total_steps - 1)
+
+    def curriculum(self, start: Start, timeline: Timeline) -> Curriculum:
+        recipe = self.recipe
+        first_rate = recipe.train_loader.dataset.mlm_probability or recipe.mlm_probability
+        rates = (first_rate, recipe.final_mlm_probability) if recipe.final_mlm_probability else None
+        curriculum = Curriculum(timeline.total_steps, self._causal_steps(start, timeline), rates)
+        if data := self._training_data:  # The microbatch must suit the step with the most targets.
+            data.mask_rate = max(rates or [first_rate])
+            data.has_causal_stage = timeline.start.step < curriculum.causal_steps
+        return curriculum
+
+    def _start_from_frequencies(self, encoder: Encoder, tokenizer: Tokenizer) -> None:
+        """Gives the decoder's bias the tokens' log-frequencies, which the first steps would otherwise go to learn."""
+        bias = getattr(encoder.model.get_output_embeddings(), "bias", None)
+        if bias is None:
+            raise UserError("unigram_bias needs a decoder with a bias, which this model lacks. Leave it out.")
+        if data := self._training_data:
+            ids = data.mix.take(0, 0, min(_SAMPLES_COUNTED, data.mix.size)).tolist()
+            with torch.no_grad():
+                bias[: tokenizer.size] = _log_frequencies(data, ids, tokenizer.size)
 
     def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
         if setup.start.checkpoint:
             load_weights(encoder.model, setup.start.checkpoint, setup.tokenizer.size)
+        elif self.recipe.unigram_bias and not self.recipe.model.use_pretrained:
+            self._start_from_frequencies(encoder, setup.tokenizer)
         encoder.pin_memory = self.recipe.train_loader.pin_memory
         encoder.prepare_masked_lm(self.recipe, setup.tokenizer)
 

@@ -4,9 +4,11 @@ from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
 
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
+from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.kinds import ENCODERS
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
@@ -50,6 +52,12 @@ def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
         ) from None
 
 
+def _may_move(recipe: Recipe, start: Start, insists: bool) -> bool:
+    """Returns whether a setting that shapes no weight takes effect. A recipe file for a later phase insists too."""
+    is_later_phase = getattr(recipe, "load_mode", None) == "new_phase" and "load_mode" not in recipe.overridden
+    return start.mode != "resume" and (insists or is_later_phase)
+
+
 def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
     """Takes out of `stated` what the weights have already settled, or refuses where the user insists on it."""
     checkpoint = start.checkpoint
@@ -66,6 +74,10 @@ def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any
             insists = key in changed
         else:  # A general recipe, pointed at a checkpoint from the command line, takes on its architecture.
             insists = key in recipe.overridden or "load_path" not in recipe.overridden
+        if name in ENCODERS[recipe.model.name].shapeless_settings and _may_move(recipe, start, insists):
+            notice(f"{key} changes from {base[name]} in the checkpoint to {value}.")
+            stated[name] = value
+            continue
         if insists:
             raise UserError(f"{key} is {value}, but {where} has {base[name]}. Set it to that, or to null. {NEW_RUN}")
         notice(f"{key} is {base[name]} as in the checkpoint, not the recipe's {value}.")
@@ -77,9 +89,22 @@ def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) ->
     return recipe.model.use_pretrained and tokenizer.name == recipe.model.pretrained_model_name
 
 
+def _convert_modernbert(start: Start, checkpoint: Checkpoint) -> None:
+    if (checkpoint.model_config or {}).get("model_type") != modernbert.MODEL_TYPE or start.restarted:
+        return
+    if start.mode != "weights":
+        raise UserError(
+            f"{checkpoint.path} holds the ModernBERT of transformers, whose optimizer state mosaic_bert cannot use. "
+            "Pass load_mode=weights, or model.name=hf_bert."
+        )
+    modernbert.convert_to_ours(checkpoint)
+
+
 def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
     model, checkpoint = recipe.model, start.checkpoint
     kind = ENCODERS[model.name]
+    if checkpoint and checkpoint.model_name != model.name:
+        _convert_modernbert(start, checkpoint)
     if checkpoint and checkpoint.model_name != model.name:
         raise UserError(
             f"{checkpoint.path} holds a {checkpoint.model_name} model, but model.name is {model.name}. "
@@ -91,7 +116,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             raise UserError(
                 f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Keep it so."
             )
-    base = _base_settings(recipe, start)
+    base = kind.completed(_base_settings(recipe, start))
     if model.model_type not in (None, base.get("model_type", "bert")):
         where = checkpoint.path if checkpoint else model.pretrained_model_name
         raise UserError(

@@ -46,6 +46,8 @@ def new_record(setup: Setup, objective: Objective, microbatch: int) -> Record:
         length=setup.recipe.training_length,
         precision=setup.hardware.precision,
         exported_extras=list(objective.exported),
+        causal_steps=setup.curriculum.causal_steps,
+        time_budget=str(setup.recipe.time_budget) if setup.recipe.time_budget else None,
     )
 
 

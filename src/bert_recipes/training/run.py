@@ -1,5 +1,8 @@
 """A run: everything is checked first, then the Trainer is built, and only then is anything written."""
 
+import copy
+import gc
+import time
 from dataclasses import dataclass
 
 from bert_recipes import distributed
@@ -10,6 +13,7 @@ from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.watch import BaseWatch
 from bert_recipes.training.callbacks.guards import Stopper
 from bert_recipes.training.callbacks.results import Results
+from bert_recipes.training.clock import fit_to_clock, quietly
 from bert_recipes.training.records import repeats_evaluation
 from bert_recipes.training.setup import Setup, make_setup
 from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
@@ -32,7 +36,8 @@ class Outcome:
 
 def train(task: Task, watch: BaseWatch, exports: int = 0) -> Outcome:
     """`exports` is the number of copies of the weights that will be written to the disk after the run."""
-    setup = make_setup(task, watch.join_ranks)
+    setup = _settled_setup(task, watch)
+    task = setup.task
     start, timeline = setup.start, setup.timeline
     check_steps_left(setup)
     has_steps = timeline.last_step > timeline.start.step
@@ -66,6 +71,21 @@ def train(task: Task, watch: BaseWatch, exports: int = 0) -> Outcome:
     else:
         describe_end(setup)
     return outcome
+
+
+def _settled_setup(task: Task, watch: BaseWatch) -> Setup:
+    """Returns a setup whose length is in steps, also where the recipe gives a time."""
+    began = time.monotonic()
+    untouched = copy.deepcopy(task) if task.recipe.max_duration.unit == "sec" else task
+    setup = make_setup(task, watch.join_ranks)
+    if not setup.timeline.awaits_clock:
+        return setup
+    untouched.recipe.time_budget = untouched.recipe.max_duration
+    untouched.recipe.max_duration = fit_to_clock(setup, began)
+    del setup
+    gc.collect()  # The timed model must leave the device before the real one is built.
+    with quietly():
+        return make_setup(untouched)
 
 
 def _fit(setup: Setup, training: Training, evaluates_first: bool) -> None:

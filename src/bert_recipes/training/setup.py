@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from transformers import PretrainedConfig
 
 from bert_recipes import distributed
+from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
+from bert_recipes.data.curriculum import Curriculum
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -29,6 +31,8 @@ from bert_recipes.training.start import Start, check_same_components, starting_p
 from bert_recipes.training.task import Feed, Task
 from bert_recipes.training.timeline import Timeline
 
+_STAND_IN_STEPS = 10**8
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -42,6 +46,7 @@ class Setup:
     eval_loader: BatchLoader | None
     timeline: Timeline
     schedule: Schedule
+    curriculum: Curriculum
 
 
 def make_setup(task: Task, once_ranks_meet: Callable[[], None] = lambda: None) -> Setup:
@@ -85,13 +90,32 @@ def with_data(task: Task, hardware: Hardware, start: Start, tokenizer: Tokenizer
     eval_loader = _loader(recipe, eval_feed, hardware, training=False) if eval_feed else None
 
     progress = starting_progress(recipe, start, train_loader.dataset.fingerprint)
+    awaits_clock = _count_in_steps(recipe, start)
     timeline = Timeline(recipe, train_loader.batching, train_loader.dataset.max_seq_len, progress)
+    timeline.awaits_clock = awaits_clock
+    curriculum = task.curriculum(start, timeline)
+    train_loader.stage_of = curriculum.stage
     schedule = Schedule(recipe, timeline)
     if stays_ended(recipe, start):
         timeline.end_at(progress.step)
     train_loader.step = progress.step
     train_loader.cursor = timeline.at(progress.step).cursor
-    return Setup(task, recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline, schedule)
+    return Setup(
+        task, recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline, schedule, curriculum
+    )
+
+
+def _count_in_steps(recipe: Recipe, start: Start) -> bool:
+    """Replaces a `max_duration` in time by the steps that it was once fitted to. Returns True if there are none yet."""
+    if recipe.max_duration.unit != "sec":
+        return False
+    recipe.time_budget = recipe.max_duration
+    record = start.resumed.record if start.resumed else None
+    if record and record.time_budget == str(recipe.time_budget):
+        recipe.max_duration = Duration.parse(record.recipe["max_duration"])
+        return False
+    recipe.max_duration = Duration.parse(f"{_STAND_IN_STEPS}ba")
+    return True
 
 
 def _loader(recipe: Recipe, feed: Feed, hardware: Hardware, training: bool) -> BatchLoader:

@@ -156,6 +156,8 @@ def _mode(recipe: PretrainingRecipe, source: Checkpoint) -> str:
         return recipe.load_mode
     if source.record:
         finished = source.step >= source.record.total_steps
+    elif recipe.max_duration.unit == "sec":
+        finished = True
     else:  # Stock Composer does not store its max_duration, so this recipe's has to stand in.
         finished = _stored_progress(source).value(recipe.max_duration.unit) >= recipe.max_duration.value
     return "new_phase" if finished else "resume"

@@ -3,6 +3,7 @@
 from bert_recipes.console import notice, say
 from bert_recipes.data.assumed import AssumedCorpus
 from bert_recipes.errors import UserError
+from bert_recipes.training.components.optimizer import width_scale
 from bert_recipes.training.setup import Setup
 from bert_recipes.training.start import NEW_RUN, changed_keys, keeps_data_position
 
@@ -10,8 +11,11 @@ from bert_recipes.training.start import NEW_RUN, changed_keys, keeps_data_positi
 _TRAINING_KEYS = (
     "algorithms",
     "best_metric",
+    "causal_until",
+    "final_mlm_probability",
     "global_train_batch_size",
     "max_duration",
+    "mlm_span_length",
     "model.model_config",
     "optimizer",
     "random_init",
@@ -96,14 +100,19 @@ def _describe_source(setup: Setup) -> None:
 
 def _describe_steps(setup: Setup) -> None:
     recipe, timeline, schedule = setup.recipe, setup.timeline, setup.schedule
+    if timeline.awaits_clock:
+        return say("steps: as many as fit into max_duration")
     is_known = not isinstance(setup.train_loader.dataset, AssumedCorpus)
     first, last, total = timeline.start.step + 1, timeline.last_step, timeline.total_steps
+    scale = width_scale(recipe, setup.config.hidden_size)
     passes = float(timeline.at(last).epochs - timeline.start.epochs)
     say(
         f"steps: {last - first + 1:,} steps will follow ({first:,} to {last:,} of {total:,}), "
         f"{f'{passes:.3g}' if is_known else 'an unknown number of'} passes over the data; "
-        f"learning rate {schedule.learning_rate(first):.3g} now, {recipe.optimizer.lr:.3g} at its peak"
+        f"learning rate {scale * schedule.learning_rate(first):.3g} now, {scale * recipe.optimizer.lr:.3g} at its peak"
     )
+    if first <= setup.curriculum.causal_steps:
+        say(f"causal stage: up to step {setup.curriculum.causal_steps:,}, whose evaluations say little of the model")
     warmup = timeline.absolute(schedule.warmup)
     if warmup.value > timeline.at(total).value(warmup.unit):
         notice(f"scheduler.t_warmup={schedule.warmup} outlasts the run, so the peak rate is never reached.")

@@ -9,6 +9,7 @@ from transformers import PretrainedConfig
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.data.batch import Samples
+from bert_recipes.data.curriculum import Curriculum
 from bert_recipes.encoders.heads import HeadName
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError, suggest
@@ -16,6 +17,7 @@ from bert_recipes.inference.predictor import Predictor
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
+from bert_recipes.training.timeline import Timeline
 
 if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
@@ -87,6 +89,10 @@ class Task(ABC):
     def best_metric(self) -> str | None:
         """The metric that picks the best checkpoint. Without one, there is no best checkpoint and no results.json."""
         return None
+
+    def curriculum(self, start: Start, timeline: Timeline) -> Curriculum:
+        """Returns what changes from step to step in the making of a batch."""
+        return Curriculum()
 
     def probes(self, setup: "Setup") -> list[ScheduledProbe]:
         """Reads the data of the recipe's `probes`, and returns them."""

@@ -42,8 +42,13 @@ class Timeline:
         self._max_seq_len = max_seq_len
         self.start = start
         self.ended_early = False
-        self.total_steps = self._first_step_at(recipe.max_duration)
-        self.last_step = min(self._first_step_at(recipe.stop_at or recipe.max_duration), self.total_steps)
+        self.awaits_clock = False  # The length is a stand-in, until the steps have been timed.
+        self.follow_recipe()
+
+    def follow_recipe(self) -> None:
+        recipe = self._recipe
+        self.total_steps = self.first_step_at(recipe.max_duration)
+        self.last_step = min(self.first_step_at(recipe.stop_at or recipe.max_duration), self.total_steps)
 
     @property
     def steps_an_epoch(self) -> int:
@@ -66,7 +71,7 @@ class Timeline:
         whole = self._recipe.max_duration
         return Duration(duration.value * whole.value, whole.unit) if duration.unit == "dur" else duration
 
-    def _first_step_at(self, duration: Duration) -> int:
+    def first_step_at(self, duration: Duration) -> int:
         duration = self.absolute(duration)
         steps = range(self.start.step, 2**60)
         return steps[bisect.bisect_left(steps, duration.value, key=lambda step: self.at(step).value(duration.unit))]

@@ -55,6 +55,7 @@ class Trainer(composer.Trainer):
 class Training:
     trainer: Trainer
     callbacks: Callbacks
+    objective: Objective
 
 
 def build_trainer(
@@ -119,7 +120,7 @@ def build_trainer(
         )
     _choose_serialized(trainer.state, optimizer)
     _restore_clock(setup, trainer.state)
-    return Training(trainer, callbacks)
+    return Training(trainer, callbacks, objective)
 
 
 def _instances(added: list[Added], section: str) -> list[Any]:
@@ -176,7 +177,7 @@ def _callbacks(
         results=results,
         timer=timer,
         reporter=reporter,
-        divergence=DivergenceGuard(health, gradient, saver, timeline.last_step),
+        divergence=DivergenceGuard(health, gradient, saver, timeline.last_step, setup.curriculum.causal_steps),
         saver=saver,
         failure=RaiseFailure(added) if added else None,
         stopper=stopper,

@@ -56,8 +56,11 @@ class GradientGuard(Callback):
 class DivergenceGuard(Callback):
     """Ends a run whose loss stays infinite, and warns of one whose loss stays high. Rank 0 judges for all ranks."""
 
-    def __init__(self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int) -> None:
+    def __init__(
+        self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int, causal_steps: int = 0
+    ) -> None:
         self._health = health
+        self._causal_steps = causal_steps
         self._gradient = gradient
         self._saver = saver
         self._last_step = last_step
@@ -84,6 +87,8 @@ class DivergenceGuard(Callback):
             return
         health = self._health
         step = int(state.timestamp.batch)
+        if step == self._causal_steps + 1:
+            health.forget_level()  # The masked loss starts far above the causal one.
         was_high = health.high_steps
         loss = state.total_loss_dict["loss/train/total"]
         health.observe(step, loss, self._gradient.is_finite or self._gradient.has_overflowed)

@@ -21,6 +21,11 @@ class Health:
     lowest: float = math.inf  # The lowest that `average` has been.
     watches_level: bool = True  # If false, only non-finite values count, and a rising loss does not.
 
+    def forget_level(self) -> None:
+        self.high_steps = 0
+        self.average = self.weight = 0.0
+        self.lowest = math.inf
+
     def observe(self, step: int, loss: float, finite_gradient: bool) -> None:
         self.bad_steps = 0 if math.isfinite(loss) and finite_gradient else self.bad_steps + 1
         if self.bad_steps:

@@ -74,6 +74,7 @@ class Reporter(Callback):
         self.last_loss: float | None = None
         self.last_scores: dict[str, float] = {}
         self._timeline = setup.timeline
+        self._causal_steps = setup.curriculum.causal_steps
         self._console = console
         self._timer = timer
         self._gradient = gradient
@@ -110,6 +111,7 @@ class Reporter(Callback):
             "lr": float(state.optimizers[0].param_groups[0]["lr"]),
             "tokens": int(state.timestamp.token) - int(state.previous_timestamp.token),
             **diagnosis,
+            **({"causal": True} if step <= self._causal_steps else {}),
             **({"restart": True} if is_first and self._restarted else {}),
         }
         self.last_loss = line["loss"]
@@ -123,9 +125,10 @@ class Reporter(Callback):
     def _print_steps(self, step: int) -> None:
         lines, last = self._since_console, self._since_console[-1]
         loss, tokens, seconds = (sum(line[key] for line in lines) for key in ("loss", "tokens", "seconds"))
+        kind = "causal loss" if "causal" in last else "loss"
         mfu = sum(line["mfu"] * line["seconds"] for line in lines) / seconds
         say(
-            f"step {step:,}/{self._timeline.total_steps:,}  loss {loss / len(lines):.3f}  lr {last['lr']:.2e}  "
+            f"step {step:,}/{self._timeline.total_steps:,}  {kind} {loss / len(lines):.3f}  lr {last['lr']:.2e}  "
             f"grad {last['grad_norm']:.2f}  {tokens / seconds:,.0f} tokens/s  "
             f"{f'MFU {mfu:.0%}  ' if math.isfinite(mfu) else ''}"
             f"{timedelta(seconds=round(last['seconds_left']))} left"

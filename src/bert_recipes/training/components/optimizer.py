@@ -20,23 +20,40 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import products
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
-from bert_recipes.optim.groups import Resumable, decay_groups
-from bert_recipes.optim.muon import Muon
+from bert_recipes.optim.groups import Resumable, Scales, decay_groups
+from bert_recipes.optim.muon import MOMENTUM, Muon
 from bert_recipes.training.objective import Objective
 
 _NAMES = "parameter_names"  # Beside a custom optimizer's state in a checkpoint, which only numbers them.
 
 
-def _built_in(settings: schema.Optimizer, model: nn.Module, is_cpu_bf16: bool) -> Optimizer:
-    decay_vectors = bool(settings.decay_biases_and_norms)
-    options = (settings.lr, settings.betas, settings.eps)
+def width_scale(recipe: Recipe, width: int) -> float:
+    """Returns the factor on all learning rates. An update's spectral norm grows as the root of the width."""
+    stated_for = recipe.optimizer.lr_width if isinstance(recipe.optimizer, schema.Optimizer) else None
+    return math.sqrt(stated_for / width) if stated_for else 1.0
+
+
+def _lr_scales(settings: schema.Optimizer, model: nn.Module) -> Scales:
+    vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    return {
+        **dict.fromkeys(vectors, settings.vector_lr_scale or 1.0),
+        **dict.fromkeys(tables, settings.embedding_lr_scale or 1.0),
+    }
+
+
+def _built_in(settings: schema.Optimizer, lr: float, model: nn.Module, is_cpu_bf16: bool) -> Optimizer:
+    decay, decay_vectors = settings.weight_decay, bool(settings.decay_biases_and_norms)
+    options = (lr, settings.betas, settings.eps)
+    scales = _lr_scales(settings, model)
     if settings.name == "lamb":
         from bert_recipes.optim.lamb import Lamb  # timm takes seconds to import.
 
-        return Lamb(decay_groups(model.parameters(), settings.weight_decay, decay_vectors), *options)
+        return Lamb(decay_groups(model.parameters(), lr, decay, decay_vectors, scales), *options)
     if settings.name == "muon":
-        return Muon(model, *options, settings.weight_decay, decay_vectors, is_cpu_bf16 and products.NATIVE_BF16)
-    return FusedDecoupledAdamW(model.parameters(), *options, settings.weight_decay, decay_vectors)
+        momentum = MOMENTUM if settings.momentum is None else settings.momentum
+        return Muon(model, *options, decay, decay_vectors, is_cpu_bf16 and products.NATIVE_BF16, scales, momentum)
+    return FusedDecoupledAdamW(model.parameters(), *options, decay, decay_vectors, scales)
 
 
 def _one_iteration_a_step(options: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +119,8 @@ def state_copies(recipe: Recipe) -> int:
 def build_optimizer(recipe: Recipe, model: nn.Module, is_cpu_bf16: bool = False) -> Optimizer:
     if isinstance(recipe.optimizer, CustomOptimizer):
         return _custom(recipe.optimizer, (parameter for parameter in model.parameters() if parameter.requires_grad))
-    return _built_in(recipe.optimizer, model, is_cpu_bf16)
+    scale = width_scale(recipe, model.encoder.config.hidden_size) if isinstance(model, Objective) else 1.0
+    return _built_in(recipe.optimizer, scale * recipe.optimizer.lr, model, is_cpu_bf16)
 
 
 def scheduled_shares(recipe: Recipe, optimizer: Optimizer) -> list[float]:

@@ -65,7 +65,7 @@ class FixedGrid:
 
         labels = grid(batch.labels, IGNORED_LABEL)
         is_masked = labels != IGNORED_LABEL
-        # The rare row with more masks than slots gets one more program, and no target is dropped.
+        # The causal stage, and the rare row with more masks than slots, get one more program, and no target is dropped.
         slots = self._slots if is_masked.sum(1).max() <= self._slots else self._length
         places = np.argsort(~is_masked, axis=1, kind="stable")[:, :slots]
         inputs = {"input_ids": grid(batch.input_ids, self._encoder.pad_id), "attention_mask": grid(1, 0)}
@@ -74,5 +74,5 @@ class FixedGrid:
             inputs["token_type_ids"] = grid(batch.segments, 0)
         spread = {name: self._spread(array) for name, array in inputs.items()}
         targets = self._spread(np.take_along_axis(labels, places, 1))
-        logits = self._encoder.grid_logits(spread, self._spread(places))
+        logits = self._encoder.grid_logits(spread, self._spread(places), batch.is_causal)
         return rearrange(logits, "rows slots vocabulary -> (rows slots) vocabulary").float(), targets.flatten()

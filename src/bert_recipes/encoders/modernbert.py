@@ -1,0 +1,161 @@
+"""ModernBERT is one choice of our model's options. This converts its weights and its config, in both directions."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+from transformers import ModernBertConfig, PretrainedConfig, PreTrainedModel
+
+from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.encoders.heads import Head
+from bert_recipes.encoders.huggingface_config import follow_tokenizer
+from bert_recipes.encoders.interface import Settings
+from bert_recipes.encoders.versions import IN_FP32
+from bert_recipes.errors import UserError
+from bert_recipes.tokenization.tokenizer import Tokenizer
+
+MODEL_TYPE = "modernbert"
+# Its names of modules, and ours. N stands for a block's number.
+_MODULES = {
+    "model.embeddings.tok_embeddings": "bert.embeddings.word_embeddings",
+    "model.embeddings.norm": "bert.embeddings.LayerNorm",
+    "model.layers.N.attn_norm": "bert.encoder.layer.N.attention.norm",
+    "model.layers.N.attn.Wqkv": "bert.encoder.layer.N.attention.self.Wqkv",
+    "model.layers.N.attn.Wo": "bert.encoder.layer.N.attention.output.dense",
+    "model.layers.N.mlp_norm": "bert.encoder.layer.N.mlp.layernorm",
+    "model.layers.N.mlp.Wi": "bert.encoder.layer.N.mlp.gated_layers",
+    "model.layers.N.mlp.Wo": "bert.encoder.layer.N.mlp.wo",
+    "model.final_norm": "bert.encoder.final_norm",
+    "head.dense": "cls.predictions.transform.dense",
+    "head.norm": "cls.predictions.transform.LayerNorm",
+    "decoder": "cls.predictions.decoder",
+    "classifier": "classifier",
+}
+_SHARED_SETTINGS = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "initializer_range",
+    "classifier_pooling",
+    "tie_word_embeddings",
+    "pad_token_id",
+    "id2label",
+    "label2id",
+    "problem_type",
+    RECORD_KEY,
+)
+_RENAMED_SETTINGS = {
+    "norm_eps": "layer_norm_eps",
+    "classifier_activation": "hidden_act",
+    "mlp_dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+}
+_OUR_OPTIONS = {
+    "pre_norm": True,
+    "use_bias": False,
+    "type_vocab_size": 0,
+    "alibi_slopes": [],
+    "input_mixing": False,
+    "neighbour_mixing": False,
+}
+# Ours has only these values, which are those of all published ModernBERT models.
+_ITS_OPTIONS = {
+    "hidden_activation": "gelu",
+    "decoder_bias": True,
+    **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), False),
+}
+
+
+def _renamed(weights: dict[str, Tensor], modules: dict[str, str]) -> dict[str, Tensor]:
+    renamed = {}
+    for key, weight in weights.items():
+        module, _, kind = key.rpartition(".")
+        number = re.search(r"(?<=\.)\d+(?=\.)", module)
+        pattern = module.replace(number[0], "N", 1) if number else module
+        name = modules.get(pattern, pattern)
+        renamed[f"{name.replace('.N.', f'.{number[0]}.') if number else name}.{kind}"] = weight
+    return renamed
+
+
+def _positions(config: Settings) -> tuple[list[bool], float, float]:
+    """Returns which layers are global, and the two bases of RoPE. transformers 5 stores them under other keys."""
+    layers, period = config["num_hidden_layers"], config.get("global_attn_every_n_layers", 3)
+    kinds = config.get("layer_types")
+    is_global = [kind == "full_attention" for kind in kinds] if kinds else [n % period == 0 for n in range(layers)]
+    if not (rope := config.get("rope_parameters")):
+        theta = config["global_rope_theta"]
+        return is_global, theta, config["local_rope_theta"] or theta
+    if any(own.get("rope_type", "default") != "default" for own in rope.values()):
+        raise UserError("This ModernBERT scales its RoPE, which mosaic_bert cannot. Use model.name=hf_bert.")
+    return is_global, rope["full_attention"]["rope_theta"], rope["sliding_attention"]["rope_theta"]
+
+
+def _our_settings(stored: Settings, path: str) -> Settings:
+    config = ModernBertConfig(**{name: value for name, value in stored.items() if name != "model_type"}).to_dict()
+    config = {**config, **stored}
+    if name := next((name for name, value in _ITS_OPTIONS.items() if config[name] != value), None):
+        raise UserError(f"{path} has {name}={config[name]}, which mosaic_bert has not. Use model.name=hf_bert.")
+    is_global, theta, local_theta = _positions(config)
+    return {
+        "model_type": "mosaic_bert",
+        **{name: config[name] for name in ("vocab_size", "classifier_dropout", *_SHARED_SETTINGS) if name in config},
+        **{ours: config[its] for its, ours in _RENAMED_SETTINGS.items()},
+        **_OUR_OPTIONS,
+        "classifier_transform": True,
+        "layer_windows": [0 if own else config["local_attention"] // 2 for own in is_global],
+        "rope_theta": theta,
+        "local_rope_theta": None if all(is_global) else local_theta,
+    }
+
+
+def convert_to_ours(checkpoint: Checkpoint) -> None:
+    """Turns a ModernBERT checkpoint into one of `mosaic_bert`, in place. Its identity stays what it was."""
+    _ = checkpoint.identity
+    checkpoint.model_config = _our_settings(checkpoint.model_config or {}, checkpoint.path)
+    bare = {its.removeprefix("model."): ours for its, ours in _MODULES.items()}  # An encoder with no head has these.
+    checkpoint.weights = _renamed(checkpoint.weights, {**bare, **_MODULES})
+    checkpoint.model_name = "mosaic_bert"
+
+
+def _its_settings(config: PretrainedConfig, head: Head) -> Settings | None:
+    """Returns None where the options are not ModernBERT's."""
+    has_other_head = head.name not in ("fill-mask", "embed") and not config.classifier_transform
+    if has_other_head or any(getattr(config, name) != value for name, value in _OUR_OPTIONS.items()):
+        return None
+    windows = [config.window_of(layer) for layer in range(config.num_hidden_layers)]
+    period = [*windows, 0].index(0, 1)
+    if windows != [max(windows) if layer % period else 0 for layer in range(len(windows))]:
+        return None
+    dropout = config.hidden_dropout_prob
+    classifier_dropout = getattr(config, "classifier_dropout", None)
+    settings: dict[str, Any] = {name: getattr(config, name) for name in _SHARED_SETTINGS if hasattr(config, name)}
+    return settings | {
+        **{its: getattr(config, ours) for its, ours in _RENAMED_SETTINGS.items()},
+        "vocab_size": config.real_vocab_size or config.vocab_size,
+        "embedding_dropout": dropout,
+        "classifier_dropout": dropout if classifier_dropout is None else classifier_dropout,
+        "global_attn_every_n_layers": period,
+        "local_attention": 2 * max(windows) or 128,
+        "global_rope_theta": config.rope_theta,
+        "local_rope_theta": config.local_rope_theta or config.rope_theta,
+    }
+
+
+def stock_model(model: PreTrainedModel, head: Head, tokenizer: Tokenizer | None) -> PreTrainedModel | None:
+    """Returns our model as the ModernBERT class of `transformers`, or None if it is no ModernBERT."""
+    if (settings := _its_settings(model.config, head)) is None:
+        return None
+    if tokenizer:
+        settings["model_type"] = MODEL_TYPE
+        follow_tokenizer(settings, tokenizer)
+        del settings["model_type"]
+    stock = head.auto_class.from_config(ModernBertConfig(**settings), **IN_FP32)
+    prefix = "bert." if model.base_model is model else ""
+    ours = {prefix + key.replace("qa_outputs", "classifier"): value for key, value in model.state_dict().items()}
+    weights = _renamed(ours, {ours: its for its, ours in _MODULES.items()})
+    if prefix:
+        weights = {key.removeprefix("model."): value for key, value in weights.items()}
+    # The slice drops the rows that only pad the vocabulary.
+    stock.load_state_dict({key: weights[key][: len(own)] for key, own in stock.state_dict().items()})
+    return stock.eval()

@@ -1,0 +1,156 @@
+"""One transformer block, in three parts: the opening that makes queries, keys and values, attention, and the tail.
+
+Only attention needs to know the sequences' lengths, so one compiled graph of each other part serves any batch.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .attention import Attend, with_any_rows
+from .configuration import MosaicBertConfig
+from .ops import Rate, dropout, gated_unit
+from .positions import FlatNeighbours, Neighbours, Rotation, rotate
+from .products import product_dtype, project, project_halves
+
+
+class LowPrecisionLayerNorm(nn.LayerNorm):
+    """LayerNorm in autocast's low precision. Autocast itself would run it in fp32, which doubles its memory traffic.
+
+    On a CPU it does run in fp32. The bf16 kernel there sums its gradients in bf16, and is off by a third on 8,192 rows.
+    So it does in a pre-norm model, whose residual stream may grow beyond the range of fp16.
+    """
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__(config.hidden_size, eps=config.layer_norm_eps, bias=config.use_bias)
+        self._keeps_precision = config.pre_norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = product_dtype(x)
+        if self._keeps_precision or (x.is_cpu and dtype == torch.bfloat16):
+            dtype = self.weight.dtype
+        if dtype == self.weight.dtype:
+            return super().forward(x.to(dtype))
+        with torch.autocast(x.device.type, enabled=False):
+            weight = self.weight.to(dtype)
+            bias = None if self.bias is None else self.bias.to(dtype)
+            return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
+
+
+class NeighbourMixing(nn.Module):
+    """Lets one attention layer match a pair of adjacent tokens, which otherwise takes two layers."""
+
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.left = nn.Parameter(torch.zeros(config.hidden_size))
+        self.right = nn.Parameter(torch.zeros(config.hidden_size))
+
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        x = x.to(product_dtype(x))
+        left, right = neighbours.of(x)
+        return x + left * self.left.to(x.dtype) + right * self.right.to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: MosaicBertConfig, is_input_normalized: bool) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_size
+        self.norm = LowPrecisionLayerNorm(config) if config.pre_norm and not is_input_normalized else None
+        self.mixing = NeighbourMixing(config) if config.neighbour_mixing else None
+        self.self = nn.ModuleDict({"Wqkv": nn.Linear(width, 3 * width, config.use_bias)})
+        self.output = nn.ModuleDict({"dense": nn.Linear(width, width, config.use_bias)})
+        if not config.pre_norm:
+            self.output["LayerNorm"] = LowPrecisionLayerNorm(config)
+
+    def qkv(self, x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
+        """Returns the queries, keys and values: (tokens, 3, heads, size)."""
+        if self.norm is not None:
+            x = self.norm(x)
+        if self.mixing is not None:
+            x = self.mixing(x, neighbours)
+        heads = self.config.num_attention_heads
+        qkv = project(self.self["Wqkv"], x).reshape(-1, 3, heads, self.config.hidden_size // heads)
+        return qkv if rotation is None else rotate(qkv, rotation)
+
+    def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+        """Projects what each token has gathered from its sequence, and adds it to the residual stream `x`."""
+        x = x + dropout(project(self.output["dense"], context), rate)
+        return x if self.config.pre_norm else self.output["LayerNorm"](x)
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, config: MosaicBertConfig) -> None:
+        super().__init__()
+        self.pre_norm = config.pre_norm
+        self.gated_layers = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
+        self.wo = nn.Linear(config.intermediate_size, config.hidden_size, config.use_bias)
+        self.layernorm = LowPrecisionLayerNorm(config)
+
+    def forward(self, x: Tensor, rate: Rate) -> Tensor:
+        gate, value = project_halves(self.gated_layers, self.layernorm(x) if self.pre_norm else x)
+        x = x + project(self.wo, gated_unit(gate, value, rate))
+        return x if self.pre_norm else self.layernorm(x)
+
+
+def _opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
+    return block.attention.qkv(x, rotation, neighbours)
+
+
+def _tail(block: "Block", x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+    return block.mlp(block.attention(x, context, rate), rate)
+
+
+class Parts(NamedTuple):
+    """The opening and the tail, plain or compiled. One pair serves all blocks."""
+
+    opening: Callable[["Block", Tensor, Rotation | None, Neighbours | None], Tensor]
+    tail: Callable[["Block", Tensor, Tensor, Rate], Tensor]
+
+
+PLAIN_PARTS = Parts(_opening, _tail)
+
+
+def compile_parts(config: MosaicBertConfig) -> Parts:
+    compiled_opening = torch.compile(_opening, fullgraph=True)
+    compiled_tail = torch.compile(_tail, fullgraph=True)
+
+    def opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
+        if isinstance(neighbours, FlatNeighbours):
+            neighbours = FlatNeighbours(*map(with_any_rows, neighbours))
+        rotation = None if rotation is None else Rotation(*map(with_any_rows, rotation))
+        return compiled_opening(block, with_any_rows(x), rotation, neighbours)
+
+    def tail(block: "Block", x: Tensor, context: Tensor, rate: Rate) -> Tensor:
+        return compiled_tail(block, with_any_rows(x), with_any_rows(context), rate)
+
+    has_anything_to_fuse = config.pre_norm or config.neighbour_mixing or config.rope_theta
+    return Parts(opening if has_anything_to_fuse else _opening, tail)
+
+
+class Surroundings(NamedTuple):
+    """All that a block knows of the sequences in a batch."""
+
+    attend: Attend
+    rotation: Rotation | None
+    neighbours: Neighbours | None
+
+
+class Block(nn.Module):
+    def __init__(self, config: MosaicBertConfig, is_input_normalized: bool = False) -> None:
+        super().__init__()
+        self.attention = Attention(config, is_input_normalized)
+        self.mlp = GatedMlp(config)
+
+    def forward(self, x: Tensor, around: Surroundings, positions: Tensor | None, parts: Parts, rate: Rate) -> Tensor:
+        """With `positions`, attention still sees all tokens, but only those rows are computed further and returned."""
+        qkv = parts.opening(self, x, around.rotation, around.neighbours)
+        attention_rate = self.attention.config.attention_probs_dropout_prob if self.training else 0.0
+        context = around.attend(qkv, attention_rate).flatten(1)  # (tokens, heads, size) -> (tokens, hidden)
+        if positions is not None:
+            x = x.index_select(0, positions)
+            context = context.index_select(0, positions)
+        return parts.tail(self, x, context, rate)

@@ -1,0 +1,104 @@
+"""What a token learns of its place outside attention's bias: its rotation, and its two neighbours."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .attention import offsets_on_grid, places_in_sequences, to_device
+from .layouts import Rows
+from .products import has_cpu_form
+
+
+class Rotation(NamedTuple):
+    """Rotary position embeddings (Su et al., 2021). Channel i of a head's first half pairs with i of its second."""
+
+    cos: Tensor  # Both are (tokens, 1, size).
+    sin: Tensor  # Its first half is negated.
+
+
+def rotation_of(rows: Rows, theta: float, size: int, dtype: torch.dtype, device: torch.device) -> Rotation:
+    if isinstance(rows, Tensor):
+        places = (rows.float().cumsum(1) - 1).flatten()
+    else:
+        places = torch.arange(max(rows), device=device, dtype=torch.float32)
+    frequencies = 1 / theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
+    angles = places[:, None, None] * frequencies  # (places, 1, size / 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    tables = Rotation(torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2))
+    if isinstance(rows, Tensor):
+        return tables
+    place_of_token = to_device(places_in_sequences(rows)[0], device)
+    return Rotation(*(table.index_select(0, place_of_token) for table in tables))
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([second, first], -1) * sin
+
+
+def _turned_in_one_buffer(qkv: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    out = torch.empty_like(qkv)
+    out[:, 2] = qkv[:, 2]
+    qk = qkv[:, :2]
+    swapped = qk.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    torch.mul(qk, cos[:, None], out=out[:, :2]).addcmul_(swapped, sin[:, None], value=direction)
+    return out
+
+
+class _Rotate(torch.autograd.Function):
+    """The gradient of a rotation is the opposite rotation. Autograd would make several copies on the way."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned_in_one_buffer(qkv, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned_in_one_buffer(grad.contiguous(), cos, sin, -1), None, None
+
+
+def rotate(qkv: Tensor, rotation: Rotation) -> Tensor:
+    """Turns the queries and the keys of (tokens, 3, heads, size)."""
+    cos, sin = rotation.cos.to(qkv.dtype), rotation.sin.to(qkv.dtype)
+    if has_cpu_form(qkv):
+        return _Rotate.apply(qkv, cos, sin)
+    q, k, v = qkv.unbind(1)
+    return torch.stack([_turned(q, cos, sin), _turned(k, cos, sin), v], 1)
+
+
+class FlatNeighbours(NamedTuple):
+    has_left: Tensor  # Both are (tokens, 1), and are 0 where a token has no such neighbour.
+    has_right: Tensor
+
+    def of(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the states of each token's left and right neighbour, or zeros."""
+        return x.roll(1, 0) * self.has_left, x.roll(-1, 0) * self.has_right
+
+
+class GridNeighbours(NamedTuple):
+    """Finds them by a product, which a tracer and a TPU both take, and which passes over padding anywhere."""
+
+    is_left: Tensor  # Both are (rows, tokens, tokens), and are 1 where the last axis is that neighbour.
+    is_right: Tensor
+
+    def of(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        grid = x.reshape(self.is_left.shape[0], self.is_left.shape[1], x.shape[1])
+        return (self.is_left.to(x.dtype) @ grid).flatten(0, 1), (self.is_right.to(x.dtype) @ grid).flatten(0, 1)
+
+
+Neighbours = FlatNeighbours | GridNeighbours
+
+
+def neighbours_of(rows: Rows, is_causal: bool, dtype: torch.dtype, device: torch.device) -> Neighbours:
+    """A causal pass has no right neighbours. Their weights then get a gradient of zero, which DDP needs."""
+    right_weight = 0.0 if is_causal else 1.0
+    if isinstance(rows, Tensor):
+        offsets = offsets_on_grid(rows)
+        is_left, is_right = (((offsets == side) & rows[:, None]).to(dtype) for side in (-1, 1))
+        return GridNeighbours(is_left, is_right * right_weight)
+    has_left, has_right = ((count > 0)[:, None].to(dtype) for count in places_in_sequences(rows))
+    return FlatNeighbours(to_device(has_left, device), to_device(has_right * right_weight, device))

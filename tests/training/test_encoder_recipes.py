@@ -1,0 +1,161 @@
+"""The encoder recipes, shrunk, through every stage of a model's life."""
+
+import json
+import math
+from collections import Counter
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from helpers import (
+    SMALL_ENCODER,
+    assert_same_run,
+    command,
+    finetune,
+    metrics,
+    moments,
+    predictions,
+    refusal,
+    results,
+    state,
+    stored,
+    train,
+)
+from ranks import finish_on_ranks
+
+from bert_recipes.data.dataset import MaskedDataset
+from bert_recipes.encoders.loading import restore
+
+C = "model.model_config"
+
+
+def train_encoder(*overrides, recipe="encoder-tiny", **options):
+    train(*SMALL_ENCODER, *overrides, recipe=recipe, **options)
+
+
+def causal_steps(folder="runs/test"):
+    return [line["step"] for line in metrics(folder, "causal")]
+
+
+@pytest.fixture(scope="module")
+def pretrained(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    train_encoder(f"data_local={corpus}", "device=cpu", "max_duration=80ba", f"save_folder={folder}")
+    return folder
+
+
+def test_it_learns_to_tell_left_from_right(pretrained, capsys):
+    assert causal_steps(pretrained) == [*range(1, 25)]
+    assert metrics(pretrained, "eval_loss")[-1]["eval_loss"] < 1.5  # Word frequencies give 4.5.
+    assert predictions(capsys, pretrained, "w10 w11 [MASK]")[0][0]["token_str"] == "w12"
+    assert predictions(capsys, pretrained, "[MASK] w10 w11")[0][0]["token_str"] == "w9"
+
+
+def test_a_resume_is_exact_within_the_causal_stage_at_its_end_and_after_it(data):
+    run = [*data, "final_mlm_probability=0.1", "mlm_span_length=2", f"{C}.hidden_dropout_prob=0.1", "eval_interval=0ba"]
+    train_encoder(*run, "save_folder=whole")
+    for stop in ("stop_at=2ba", "stop_at=3ba", "stop_at=6ba", "stop_at=null"):
+        train_encoder(*run, stop)
+    assert causal_steps() == [1, 2, 3]
+    assert_same_run("whole", "runs/test", evaluations=slice(-1, None))
+
+
+def test_ranks_and_microbatches_change_neither_stage(data):
+    run = [*data, "precision=fp32", "max_duration=2ba", "causal_until=1ba", "optimizer.lr=1e-6", "probes=null"]
+    train_encoder(*run, "save_folder=one")
+    finish_on_ranks(*SMALL_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
+    torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
+
+
+def test_a_longer_run_and_a_later_phase_do_not_go_back_to_the_causal_stage(data, capsys):
+    train_encoder(*data, "max_duration=4ba", "causal_until=0.5dur")
+    train_encoder(*data, "max_duration=12ba", "causal_until=0.5dur")
+    assert causal_steps() == [1, 2]
+    train_encoder(*data, "load_path=runs/test", "save_folder=next")
+    assert causal_steps("next") == []
+    assert "causal stage: none" in capsys.readouterr().out
+
+
+def test_the_masking_rate_moves_in_a_line_after_the_causal_stage(data, monkeypatch):
+    shares, make = {}, MaskedDataset.batch
+
+    def watched(dataset, request):
+        batch = make(dataset, request)
+        shares[request.step] = batch.target_count / (len(batch.input_ids) - 2 * len(batch.lengths))
+        return batch
+
+    monkeypatch.setattr(MaskedDataset, "batch", watched)
+    rates = ["mlm_probability=0.7", "final_mlm_probability=0.1"]
+    train_encoder(*data, *rates, "max_duration=4ba", "causal_until=1ba", "global_train_batch_size=50")
+    assert shares[1] > 1  # Each token but the last is a target, special ones too.
+    assert [shares[step] for step in (2, 3, 4)] == pytest.approx([0.7, 0.4, 0.1], abs=0.04)
+
+
+def test_the_decoder_starts_at_the_corpus_frequencies(data, corpus):
+    train_encoder(*data, "max_duration=1ba")  # The first step has a rate of 0.
+    counts = Counter(token for ids in stored(corpus / "train/128", "input_ids") for token in ids.tolist())
+    expected = [math.log((counts[token] + 1) / (counts.total() + 100)) for token in range(100)]
+    assert restore("runs/test").model.get_output_embeddings().bias[:100].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "decoupled_adamw", "lamb"])
+def test_each_kind_of_parameter_has_its_rate_scaled_to_the_width(data, optimizer):
+    rates = ["optimizer.lr=1e-3", "optimizer.embedding_lr_scale=3", "optimizer.vector_lr_scale=5"]
+    constant = ["scheduler.alpha_f=1", "max_duration=3ba"]
+    train_encoder(*data, f"optimizer.name={optimizer}", "optimizer.momentum=null", *rates, *constant)
+    (saved,) = state("runs/test")["optimizers"].values()
+    rate_of = {name.split("bert.")[-1]: group["lr"] for group in saved["param_groups"] for name in group["params"]}
+    names = ("encoder.layer.0.mlp.wo.weight", "embeddings.word_embeddings.weight", "encoder.final_norm.weight")
+    assert [rate_of[name] for name in names] == pytest.approx([2e-3, 6e-3, 1e-2])  # 32 is a quarter of lr_width.
+    assert metrics("runs/test")[-1]["lr"] == pytest.approx(2e-3)
+
+
+def test_later_phases_keep_the_model_and_the_long_one_changes_its_reach(pretrained, data, capsys):
+    short = [*data, "max_duration=2ba", "global_train_batch_size=4"]
+    train(*short, f"load_path={pretrained}", recipe="encoder-512")
+    said = capsys.readouterr().err
+    assert "model_config" not in said
+    assert "max_seq_len is 512, but the sequences" in said
+    before = metrics("runs/encoder-512", "eval_loss")[0]
+    assert (before["step"], before["eval_loss"] < 1.5) == (0, True)
+    train(*short, "load_path=runs/encoder-512", "max_seq_len=512", recipe="encoder-long")
+    assert "rope_theta changes from 10000" in capsys.readouterr().err
+    config = restore("runs/encoder-long").model.config
+    assert (config.hidden_size, config.rope_theta, config.layer_windows) == (32, 160000, [0, 128, 128])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["causal_until=10ba"], "leaves no step for masked-LM"),
+        (["causal_until=1dur"], "below 1dur"),
+        (["model.name=hf_bert"], "causal_until=null"),
+        (["optimizer.name=lamb", "optimizer.momentum=0.9"], "optimizer.betas"),
+        ([f"{C}.alibi_slopes=[1,2,3]"], "needs 2 slopes"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(data, capsys, overrides, message):
+    assert message in refusal(capsys, train_encoder, *data, *overrides)
+
+
+@pytest.mark.parametrize("change", [f"{C}.rope_theta=500", f"{C}.input_mixing=false"])
+def test_a_resume_refuses_other_options(data, capsys, change):
+    train_encoder(*data, "stop_at=1ba")
+    assert change.partition("=")[0] in refusal(capsys, train_encoder, *data, change)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kind", "metric"), [("classification", "csv", "accuracy"), ("token-classification", "conll", "f1")]
+)
+def test_it_is_fine_tuned_and_exported_with_onnx(pretrained, trained, capsys, recipe, kind, metric):
+    files = [f"train_file={trained}/train.{kind}", f"eval_file={trained}/dev.{kind}"]
+    finetune(pretrained, *files, "max_duration=4ep", "save_folder=tuned", recipe=recipe)
+    assert results("tuned")[metric] == 1
+    command("export", "tuned", "out", "--onnx")
+    assert json.loads(Path("out/config.json").read_text())["neighbour_mixing"]
+    ids = torch.randint(5, 100, (3, 70))
+    mask = torch.stack([torch.arange(70) >= start for start in (0, 1, 50)]).long()
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
+    (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    torch.testing.assert_close(torch.tensor(logits), restore("tuned").model(**inputs).logits, atol=1e-4, rtol=1e-4)
