@@ -83,7 +83,7 @@ def main() -> None:
     run(
         "Phase 2: 512 tokens",
         "composer -n 1 main.py yamls/test/demo.yaml load_path=demo/run/latest-rank0.pt max_seq_len=512 "
-        "global_train_batch_size=4 max_duration=150ba optimizer.lr=1e-3",
+        "global_train_batch_size=4 max_duration=100ba optimizer.lr=1.5e-3",
     )
     run(
         "Fine-tuning: does a sentence come from the language reference or from the library?",
@@ -91,7 +91,7 @@ def main() -> None:
         "train_file=demo/labelled.csv eval_fraction=0.2 max_duration=2ep optimizer.lr=5e-4 save_folder=demo/classifier",
     )
     run("Export", "bert-recipes export demo/run/phase2-512 demo/model")
-    run("Filling a mask", "bert-recipes predict demo/model 'Return the [MASK] of the file.'")
+    run("Filling a mask", "bert-recipes predict demo/model 'Return the [MASK] of bytes written.'")
     run("A report of both phases", "bert-recipes report demo/run -o demo/report.html")
     first, second = validation_losses("run"), validation_losses("run/phase2-512")
     print(f"\nValidation loss at 128 tokens: {' -> '.join(f'{loss:.2f}' for loss in first)}")

@@ -1,96 +1,114 @@
-"""The trials behind the fast recipes: `python scripts/time_to_quality.py CORPUS OUT [--only NAME...] [--plot FILE]`.
+"""Repeats the trials in docs/performance.md: `python scripts/time_to_quality.py CORPUS OUT --data FOLDER`.
 
-Runs each trial that OUT does not hold yet, on one thread, and prints a table. All of them take about three hours.
+Each trial is a run on one thread, followed by `bert-recipes evaluate`.
+A finished trial is skipped, and an interrupted one resumes.
+To use more cores, start more copies with different `--only`.
 """
 
 import argparse
-import itertools
+import fnmatch
 import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-MAIN = Path(__file__).resolve().parents[1] / "main.py"
-CONFIG = "model.model_config"
-SHARED = (
-    f"{CONFIG}.num_hidden_layers=2 {CONFIG}.hidden_size=128 {CONFIG}.num_attention_heads=2 "
-    f"{CONFIG}.intermediate_size=512 global_train_batch_size=32 eval_interval=0.25dur device=cpu"
-)
-BASELINE = "hf-bert-base device_train_microbatch_size=2"  # Small microbatches pad less, and are its fastest here.
-SPARSE = "hf-bert-base model.sparse_head=true device_train_microbatch_size=8"
-PUBLISHED = "mosaic-bert-base optimizer.lr=4e-3 max_duration=160ba"
-NO_DROPOUT = f"{PUBLISHED} {CONFIG}.hidden_dropout_prob=0"
-MUON = f"{NO_DROPOUT} optimizer.name=muon optimizer.lr=8e-3"
-FAST = f"{MUON} {CONFIG}.initializer_range=0.08"
-TRIALS = {
-    **{f"hf-lr{lr}": f"{BASELINE} optimizer.lr={lr} max_duration=900ba" for lr in ("1e-3", "2e-3", "4e-3")},
-    **{f"fast-lr{lr}": f"{MUON} optimizer.lr={lr} max_duration=450ba" for lr in ("4e-3", "8e-3", "1.6e-2")},
-    **{f"fast-seed{seed}": f"{FAST} seed={seed} max_duration=400ba" for seed in (17, 18, 19)},
-    "sparse-hf": f"{SPARSE} optimizer.lr=2e-3 max_duration=900ba",
-    "a-published": PUBLISHED,
-    "a-nodrop": NO_DROPOUT,
-    "a-muon": MUON,
-    "a-batch": f"{MUON} global_train_batch_size=16 max_duration=300ba",
-    "a-heads": f"{MUON} {CONFIG}.num_attention_heads=8",
-    "a-init": FAST,
-    "a-init-batch": f"{FAST} global_train_batch_size=16 max_duration=300ba",
-    "a-init-mask": f"{FAST} mlm_probability=0.15 max_duration=240ba",
-    # Schedules: the run stops half-way, and is resumed with what follows `then`.
-    "a-init-batch-up": f"{FAST} max_duration=5120sp global_train_batch_size=16 then global_train_batch_size=32",
-    "a-init-mask-down": f"{FAST} mlm_probability=0.45 then mlm_probability=0.15",
-}
-Curve = list[tuple[float, float]]  # Minutes of training, without evaluation, and the validation loss then.
+from trials import TRIALS
+
+SHARED = "device=cpu eval_interval=0.25dur eval_subset_num_batches=16 save_interval=200ba probes=null"
+PROBE_SENTENCES = 1500
 
 
-def run(name: str, corpus: str, out: Path) -> Curve:
+@dataclass(frozen=True)
+class Result:
+    minutes: float  # Of training alone.
+    tokens: int
+    scores: dict[str, float]
+    curve: list[tuple[float, float]]  # The minutes so far, and the validation loss then.
+
+
+def bert_recipes(*words: object) -> str:
+    command = [Path(sys.executable).parent / "bert-recipes", *map(str, words)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
+
+
+def run(name: str, corpus: Path, data: Path, out: Path) -> None:
     folder = out / name
-    if not (folder / "done").exists():
-        first, _, later = TRIALS[name].partition(" then ")
-        recipe, *overrides = first.split()
-        command = [sys.executable, MAIN, recipe, *SHARED.split(), *overrides, f"data_local={corpus}"]
-        for stage in (["stop_at=0.5dur"], [later]) if later else ([],):
-            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-            subprocess.run([*command, *stage, f"save_folder={folder}"], check=True, stdout=sys.stderr, env=environment)
-        (folder / "done").touch()
+    recipe, *overrides = TRIALS[name].split()
+    bert_recipes("train", recipe, *SHARED.split(), *overrides, f"data_local={corpus}", f"save_folder={folder}")
+    tagged = [data / "labelled" / "ud-ewt" / f"{split}.conllu.xz" for split in ("train", "dev")]
+    measures = ["--text", corpus, "--probe", *tagged, "--pairs", data / "pairs" / "blimp.jsonl"]
+    scores = bert_recipes("evaluate", folder, *measures, "--limit", PROBE_SENTENCES, "--json")
+    (folder / "scores.json").write_text(scores)
+
+
+def result(folder: Path) -> Result:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    elapsed = itertools.accumulate(line.get("seconds", 0) / 60 for line in lines)
-    return [(minutes, line["eval_loss"]) for minutes, line in zip(elapsed, lines, strict=True) if "eval_loss" in line]
+    steps = {line["step"]: line for line in lines if "seconds" in line}  # A step that was repeated counts once.
+
+    def minutes_until(last: int) -> float:
+        return sum(line["seconds"] for step, line in steps.items() if step <= last) / 60
+
+    curve = [(minutes_until(line["step"]), line["eval_loss"]) for line in lines if "eval_loss" in line]
+    tokens = sum(line["tokens"] for line in steps.values())
+    return Result(minutes_until(max(steps)), tokens, json.loads((folder / "scores.json").read_text()), curve)
 
 
-def plot(curves: dict[str, Curve], path: str) -> None:
+def print_table(results: dict[str, Result]) -> None:
+    print(f"{'trial':<28} minutes  tokens/s   loss  word order  POS probe  BLiMP")
+    for name, own in results.items():
+        order, probe, pairs = (100 * own.scores[key] for key in ("word_order", "probe_accuracy", "pairs_accuracy"))
+        print(
+            f"{name:<28}{own.minutes:8.2f}{own.tokens / own.minutes / 60:10,.0f}{own.scores['loss']:7.3f}"
+            f"{order:12.1f}{probe:11.1f}{pairs:7.1f}"
+        )
+
+
+def plot(results: dict[str, Result], path: str) -> None:
+    """Each marker is a finished run, since a run that is stopped early has not had its learning rate's decay."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="minutes of training on one core", ylabel="validation loss")
-    for prefix, label, colours in (
-        ("hf-lr", "hf_bert, lr", ("#e08214", "#b35806", "#7f3b08")),
-        ("fast-seed", "fast recipe, seed", ("#2166ac", "#4393c3", "#92c5de")),
-    ):
-        for name, colour in zip((name for name in curves if name.startswith(prefix)), colours, strict=False):
-            axes.plot(*zip(*curves[name], strict=True), "o-", color=colour, label=f"{label} {name[len(prefix) :]}")
-    if "sparse-hf" in curves:
-        axes.plot(*zip(*curves["sparse-hf"], strict=True), "o--", color="#e08214", label="hf_bert, sparse head")
-    target = min(curve[-1][1] for name, curve in curves.items() if name.startswith("hf-"))
-    axes.axhline(target, color="grey", linestyle=":", label="stock hf_bert's best")
-    axes.set_xlim(left=0)
-    axes.set_ylim(6.1, 7.2)
-    axes.legend(ncols=2, loc="lower right", fontsize="small")
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    groups = {
+        "encoder-tiny": ("encoder-*-seed*", "o", "#2166ac"),
+        "ModernBERT": ("peer-modernbert", "s", "#1b7837"),
+        "mosaic-bert-small-fast": ("peer-mosaic", "D", "#b35806"),
+        "Stock BERT": ("peer-bert", "^", "#762a83"),
+    }
+    panels = (("loss", "masked-LM loss", 1), ("probe_accuracy", "POS probe, %", 100))
+    for axes, (key, title, factor) in zip(figure.subplots(1, 2), panels, strict=True):
+        for label, (pattern, marker, colour) in groups.items():
+            runs = [results[name] for name in fnmatch.filter(results, pattern)]
+            scores = [factor * own.scores[key] for own in runs]
+            axes.plot([own.minutes for own in runs], scores, marker, color=colour, label=label)
+            if len(runs) == 1:
+                axes.axhline(scores[0], color=colour, linestyle=":", linewidth=1)
+        axes.set(xlabel="minutes of training on one core", ylabel=title, xlim=(0, None))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(groups), frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus")
+    parser.add_argument("corpus", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--plot", help="a PNG file for the loss against time")
-    parser.add_argument("--only", nargs="+", choices=list(TRIALS), default=list(TRIALS), metavar="NAME")
+    parser.add_argument("--data", type=Path, help="has pairs/blimp.jsonl and labelled/ud-ewt. Without it, nothing runs")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the names in trials.py")
+    parser.add_argument("--plot", help="a PNG file for quality against time")
     args = parser.parse_args()
-    curves = {name: run(name, args.corpus, args.out) for name in args.only}
-    for name, curve in curves.items():
-        print(f"{name:<16}{curve[-1][0]:6.1f} min  {curve[-1][1]:.3f}")
+    if unknown := [pattern for pattern in args.only if not fnmatch.filter(TRIALS, pattern)]:
+        parser.error(f"No trial matches {unknown[0]}. They are: {', '.join(TRIALS)}")
+    names = [name for pattern in args.only for name in fnmatch.filter(TRIALS, pattern)]
+    for name in names:
+        if args.data and not (args.out / name / "scores.json").exists():
+            print(f"running {name}", file=sys.stderr)
+            run(name, args.corpus, args.data, args.out)
+    results = {name: result(args.out / name) for name in names if (args.out / name / "scores.json").exists()}
+    print_table(results)
     if args.plot:
-        plot(curves, args.plot)
+        plot(results, args.plot)
 
 
 if __name__ == "__main__":

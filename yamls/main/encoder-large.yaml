@@ -1,0 +1,13 @@
+# The recommended encoder at 24 x 1024. Its settings are extrapolated from 4 x 128.
+extends: encoder-base.yaml
+run_name: encoder-large
+
+model:
+  model_config:
+    num_hidden_layers: 24
+    hidden_size: 1024
+    num_attention_heads: 16
+    intermediate_size: 4096
+    initializer_range: 0.018
+
+global_train_batch_size: 2048
