@@ -124,3 +124,10 @@ def test_logged_values_never_replace_the_runs_own(data, capsys):
     assert [(line["logged/loss"], line["logged/eval_loss"], line["tensor"]) for line in steps] == [(-1, -2, 3)] * 2
     assert min(steps[0]["loss"], evaluation["eval_loss"]) > 0
     assert evaluation["in_evaluation"] == 4
+
+
+def test_composers_threshold_stopper_and_monitors_work(data):
+    monitors = ["callbacks.nan_monitor=true", "callbacks.system_metrics_monitor=true"]
+    train(*data, *monitors, "callbacks.threshold_stopper={monitor: loss, threshold: 100}")
+    assert saved_steps("runs/test") == [5]  # That of the first evaluation.
+    assert any("cpu" in key for key in metrics("runs/test")[-1])
