@@ -17,7 +17,7 @@ from pathlib import Path
 from trials import TRIALS
 
 SHARED = "device=cpu eval_interval=0.25dur eval_subset_num_batches=16 save_interval=200ba probes=null"
-PROBE_SENTENCES = 1500
+LIMIT = 1000  # Of passages, of pairs, and of the probe's sentences.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def run(name: str, corpus: Path, data: Path, out: Path) -> None:
     bert_recipes("train", recipe, *SHARED.split(), *overrides, f"data_local={corpus}", f"save_folder={folder}")
     tagged = [data / "labelled" / "ud-ewt" / f"{split}.conllu.xz" for split in ("train", "dev")]
     measures = ["--text", corpus, "--probe", *tagged, "--pairs", data / "pairs" / "blimp.jsonl"]
-    scores = bert_recipes("evaluate", folder, *measures, "--limit", PROBE_SENTENCES, "--json")
+    scores = bert_recipes("evaluate", folder, *measures, "--limit", LIMIT, "--json")
     (folder / "scores.json").write_text(scores)
 
 

@@ -20,7 +20,8 @@ def write(text, name="recipe.yaml", encoding="utf-8"):
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "glue" not in name])
 def test_a_shipped_recipe_loads_quietly_saves_and_survives_being_written_out(name, capsys):
-    needed = ["load_path=ckpt"] * ("512" in name or "finetuning" in name) + ["train_file=a"] * ("finetuning" in name)
+    goes_on = any(part in name for part in ("512", "long", "finetuning"))
+    needed = ["load_path=ckpt"] * goes_on + ["train_file=a"] * ("finetuning" in name)
     recipe = load_recipe(name, needed)
     assert capsys.readouterr().err == ""
     assert recipe.autoresume
@@ -50,7 +51,7 @@ def test_every_key_is_documented(kind, pages):
     ("override", "message"),
     [
         ("max_seq_length=512", "Did you mean 'max_seq_len'"),
-        ("optimizer.learning_rate=1", "Valid keys: betas, decay_biases_and_norms, eps, lr, name, weight_decay"),
+        ("optimizer.learning_rate=1", "Valid keys: betas, decay_biases_and_norms, embedding_lr_scale, eps, lr, "),
         ("lr=1e-4", "Did you mean 'optimizer.lr'"),
         ("model.hidden_size=8", "Did you mean 'model.model_config.hidden_size'"),
         ("model.model_config.hiden_size=8", "Did you mean 'hidden_size'"),
