@@ -12,7 +12,7 @@ BERT = f"{MOSAIC} model.name=hf_bert model.sparse_head=true"
 MODERNBERT = f"{BERT} model.model_type=modernbert {C}.hidden_dropout_prob=null {C}.attention_probs_dropout_prob=null"
 PEERS = {"mosaic": MOSAIC, "bert": BERT, "modernbert": MODERNBERT}
 
-SHORT = "max_duration=150ba"
+SHORT = "max_duration=130ba"
 ENCODER = f"encoder-tiny {SHORT}"
 ABLATIONS = {
     "no-causal": "causal_until=null",
@@ -36,7 +36,7 @@ def _at_width(width: int) -> str:
 
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
-    **{f"encoder-150-seed{seed}": f"{ENCODER} seed={seed}" for seed in SEEDS},
+    **{f"encoder-130-seed{seed}": f"{ENCODER} seed={seed}" for seed in SEEDS},
     **{f"encoder-900-seed{seed}": f"encoder-tiny max_duration=900ba seed={seed}" for seed in SEEDS},
     **{f"lr-{name}-{lr}": f"{words} {SHORT} optimizer.lr={lr}" for name, words in PEERS.items() for lr in RATES},
     **{f"lr-encoder-{lr}": f"{ENCODER} optimizer.lr={lr}" for lr in RATES},

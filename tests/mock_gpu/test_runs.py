@@ -70,7 +70,7 @@ def test_the_whole_job_compiles_only_before_its_first_step(on_card, corpus, trai
     counts, said = on_card(card, whole_job(corpus, trained, "model.compile=auto"))
     assert_job_ran(counts, said, card)
     assert f"attention: {backend} (" in said
-    assert "uncompiled" not in said
+    assert "uncompiled" not in said, said
     # The blocks and FlexAttention each have a graph for training and one for evaluation.
     assert [counts[name]["start"]["graphs"] for name in ("pre-training", "resume", "phase 2")] == [graphs] * 3
 
@@ -80,9 +80,9 @@ def test_the_encoder_recipe_compiles_nothing_when_its_causal_stage_ends(on_card,
     run = ["train", "encoder-tiny", f"data_local={corpus}", *SMALL_ENCODER, *SMALL, "eval_interval=0ba", "probes=null"]
     counts, said = on_card("h100", {"run": run})
     assert "attention: flex (" in said
-    assert "uncompiled" not in said
+    assert "uncompiled" not in said, said
     assert [step["graphs"] for step in counts["run"]["steps"]] == [0] * 10
-    assert [counts["run"]["steps"][index]["syncs"] for index in (2, 5)] == [7, 7]
+    assert [counts["run"]["steps"][index]["syncs"] for index in (2, 4)] == [7, 7]  # A causal step, and a masked one.
 
 
 @pytest.mark.compiled

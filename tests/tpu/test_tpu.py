@@ -4,7 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import NO_DROPOUT, assert_same_weights, convert, make_documents, metrics, state, train, write_lines
+from helpers import (
+    NO_DROPOUT,
+    assert_same_weights,
+    convert,
+    make_documents,
+    metrics,
+    refusal,
+    state,
+    train,
+    write_lines,
+)
 from torch_xla import _XLAC
 
 from bert_recipes.training.hardware.xla import FixedGrid, open_xla
@@ -50,3 +60,8 @@ def test_rows_are_spread_over_the_cores_and_dropout_resumes(tokenizer_dir, monke
     train(*run, "precision=amp_bf16", "save_folder=half")
     losses = [torch.tensor([line["loss"] for line in metrics(folder)]) for folder in ("whole", "half")]
     torch.testing.assert_close(*losses, atol=0.05, rtol=0)
+
+
+def test_a_probe_that_was_asked_for_is_refused(corpus, capsys):
+    run = [f"data_local={corpus}", "device=tpu", "probes.word_order=true"]
+    assert "does not run on a TPU" in refusal(capsys, train, *run)

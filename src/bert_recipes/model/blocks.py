@@ -40,6 +40,11 @@ class LowPrecisionLayerNorm(nn.LayerNorm):
             return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
 
 
+def _added(stream: Tensor, update: Tensor) -> Tensor:
+    """Without the cast, torch 2.7's compiler joins a bf16 product and an fp32 sum into one call, which then fails."""
+    return stream + update.to(torch.promote_types(stream.dtype, update.dtype))
+
+
 class NeighbourMixing(nn.Module):
     """Lets one attention layer match a pair of adjacent tokens, which otherwise takes two layers."""
 
@@ -78,7 +83,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
         """Projects what each token has gathered from its sequence, and adds it to the residual stream `x`."""
-        x = x + dropout(project(self.output["dense"], context), rate)
+        x = _added(x, dropout(project(self.output["dense"], context), rate))
         return x if self.config.pre_norm else self.output["LayerNorm"](x)
 
 
@@ -92,7 +97,7 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor, rate: Rate) -> Tensor:
         gate, value = project_halves(self.gated_layers, self.layernorm(x) if self.pre_norm else x)
-        x = x + project(self.wo, gated_unit(gate, value, rate))
+        x = _added(x, project(self.wo, gated_unit(gate, value, rate)))
         return x if self.pre_norm else self.layernorm(x)
 
 
