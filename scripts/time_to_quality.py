@@ -25,7 +25,6 @@ class Result:
     minutes: float  # Of training alone.
     tokens: int
     scores: dict[str, float]
-    curve: list[tuple[float, float]]  # The minutes so far, and the validation loss then.
 
 
 def bert_recipes(*words: object) -> str:
@@ -47,13 +46,8 @@ def run(name: str, corpus: Path, data: Path, out: Path) -> None:
 def result(folder: Path) -> Result:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     steps = {line["step"]: line for line in lines if "seconds" in line}  # A step that was repeated counts once.
-
-    def minutes_until(last: int) -> float:
-        return sum(line["seconds"] for step, line in steps.items() if step <= last) / 60
-
-    curve = [(minutes_until(line["step"]), line["eval_loss"]) for line in lines if "eval_loss" in line]
-    tokens = sum(line["tokens"] for line in steps.values())
-    return Result(minutes_until(max(steps)), tokens, json.loads((folder / "scores.json").read_text()), curve)
+    seconds, tokens = (sum(line[key] for line in steps.values()) for key in ("seconds", "tokens"))
+    return Result(seconds / 60, tokens, json.loads((folder / "scores.json").read_text()))
 
 
 def print_table(results: dict[str, Result]) -> None:
@@ -81,6 +75,8 @@ def plot(results: dict[str, Result], path: str) -> None:
     for axes, (key, title, factor) in zip(figure.subplots(1, 2), panels, strict=True):
         for label, (pattern, marker, colour) in groups.items():
             runs = [results[name] for name in fnmatch.filter(results, pattern)]
+            if not runs:
+                continue
             scores = [factor * own.scores[key] for own in runs]
             axes.plot([own.minutes for own in runs], scores, marker, color=colour, label=label)
             if len(runs) == 1:
