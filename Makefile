@@ -55,9 +55,9 @@ test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
 
 # The parts that take seconds: the model, recipes, readers, the pinned curves, and one-process runs of each task.
-QUICK := config curves data/test_order.py encoders evaluation/test_comparisons.py evaluation/test_scorers.py \
-	inference/test_predict.py labelled model optim readers suites/test_suite_file.py suites/test_tables.py \
-	training/test_guards.py training/test_microbatch.py
+QUICK := config curves data/test_order.py encoders/test_interface.py evaluation/test_comparisons.py \
+	evaluation/test_scorers.py inference/test_predict.py labelled model optim/test_muon.py readers \
+	suites/test_suite_file.py suites/test_tables.py training/test_guards.py
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal $(addprefix tests/,$(QUICK))
 

@@ -19,7 +19,7 @@ from bert_recipes.tokenization.tokenizer import Ids
 
 Progress = Callable[[int, int], None]  # It is called after each batch with the tokens done, and the tokens in all.
 
-TOKENS_A_BATCH = {"cpu": 2048, "other": 8192}  # A CPU is fastest when a batch's states fit in its cache.
+TOKENS_A_BATCH = {"cpu": 4096, "other": 8192}  # A CPU gains little from more, as the states outgrow its cache.
 _MOST_LOGITS = 1 << 26  # This bounds a head that makes logits for every position, to 256 MB.
 _ROWS_SORTED_AT_ONCE = 16384
 
