@@ -15,12 +15,15 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 
+import functools
+import gc
 import sys
 import uuid
 
 import boto3
 import pytest
 import torch
+from composer.utils import collect_env
 from helpers import (
     convert,
     finetune,
@@ -37,6 +40,11 @@ from hypothesis import settings
 from moto.server import ThreadedMotoServer
 
 from bert_recipes.model import products
+
+# Each of these would otherwise take about a tenth of a tiny run: Python going through all the libraries' objects, and
+# Composer going through its own files at every save.
+gc.set_threshold(20_000, 20, 100)
+collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

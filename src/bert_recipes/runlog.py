@@ -31,6 +31,13 @@ def last_evaluation(text: str, step: int) -> dict[str, Any]:
     return {name.removeprefix("eval_"): last[name] for name in last if name == "step" or name.startswith("eval_")}
 
 
+def last_probes(text: str, step: int) -> dict[str, float]:
+    """Returns the scores of the probes that were taken at `step`, without their intervals."""
+    logged = {name: value for line in parse_log(text) if line["step"] == step for name, value in line.items()}
+    scores = {name.removeprefix("probe/"): value for name, value in logged.items() if name.startswith("probe/")}
+    return {name: value for name, value in scores.items() if "/" not in name}
+
+
 def last_loss(text: str, step: int) -> float | None:
     """Returns the training loss of the last step up to `step`, if the log has one."""
     return next((line["loss"] for line in reversed(lines_up_to(text, step)) if "loss" in line), None)

@@ -73,7 +73,7 @@ def test_the_card_has_the_runs_recipe_and_metrics(trained):
         command("export", trained / run, run)
         card = Path(run, "README.md").read_text()
         assert f"{loss:.4f}" in card
-        assert f"save_folder: {trained / run}" in card
+        assert "global_train_batch_size: 8" in card
     command("export", "classifier", "again")
     assert all(tree("again")[name] == tree("classifier")[name] for name in ("README.md", "model.safetensors"))
 

@@ -15,7 +15,7 @@ from bert_recipes.training.timeline import Progress, Timeline
 def test_the_update_is_nvidias():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.LayerNorm(4)).double()
-    optimizer = build_optimizer(load_recipe("bert-large-lamb"), model)
+    optimizer = build_optimizer(load_recipe("bert-large-lamb"), model, width=1024)
     weights = [parameter.detach().numpy().copy() for parameter in model.parameters()]
     first, second = ([np.zeros_like(w) for w in weights] for _ in range(2))
     for step, scale in enumerate((5, 0.01, 1), 1):
@@ -59,7 +59,7 @@ def test_adamws_decay_is_not_carried_over_to_lamb(capsys):
 def test_biases_and_norms_can_be_spared_from_decay(name):
     model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm(3))))
     overrides = [f"optimizer.name={name}", "optimizer.weight_decay=0.5", "optimizer.decay_biases_and_norms=false"]
-    optimizer, before = build_optimizer(load_recipe("test/main", overrides), model), []
+    optimizer, before = build_optimizer(load_recipe("test/main", overrides), model, width=32), []
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
         before.append(parameter.detach() * (0.5 if parameter.ndim > 1 else 1))

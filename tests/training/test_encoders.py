@@ -104,7 +104,7 @@ def test_a_mistake_is_named(data, capsys, recipe, override, message):
 
 
 def test_domain_adaptation_starts_at_the_models_own_loss(data, tokenizer_dir):
-    config = transformers.RobertaConfig(vocab_size=200, pad_token_id=PAD, initializer_range=0.5, **SIZES)
+    config = transformers.RobertaConfig(vocab_size=128, pad_token_id=PAD, initializer_range=0.5, **SIZES)
     model = transformers.RobertaForMaskedLM(config).eval()
     model.save_pretrained("published")
     transformers.AutoTokenizer.from_pretrained(tokenizer_dir).save_pretrained("published")

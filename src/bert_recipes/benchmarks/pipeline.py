@@ -35,7 +35,7 @@ class _BareTwin(Callback):
 
     def __init__(self, recipe: PretrainingRecipe, state: State) -> None:
         self._objective = copy.deepcopy(state.model.objective)
-        self._optimizer = build_optimizer(recipe, self._objective)
+        self._optimizer = build_optimizer(recipe, self._objective, self._objective.encoder.config.hidden_size)
         self.speeds: dict[str, list[float]] = {"trainer": [], "bare": []}
         self.bare_seconds: dict[int, float] = {}
         self._handed_back = time.perf_counter()

@@ -5,7 +5,7 @@ from typing import Any
 
 from bert_recipes.config.parsing import TARGET
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass
@@ -47,6 +47,9 @@ class Record:
     ended_early: bool = False  # A callback ended the run at this step.
     causal_steps: int = 0  # The run's first steps, which predict the next token.
     time_budget: str | None = None  # The time that the recipe's `max_duration` in steps was fitted to.
+    frozen_steps: int = 0  # The run's first steps, in which `freeze` holds.
+    has_frozen: bool = False  # Then the optimizer may have no state for some parameters.
+    history: list[dict[str, Any]] | None = None  # The phases before this run's. Before format 5, it is None.
 
     def class_name(self, key: str) -> str:
         """Returns the name or the `_target_` of the task or the optimizer. It is only ever compared and shown."""

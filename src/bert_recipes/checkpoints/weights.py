@@ -114,6 +114,8 @@ def load_moments(objective: nn.Module, optimizer: Resumable, checkpoint: Checkpo
     moments = checkpoint.moments
     for key, parameter in objective.named_parameters():
         stored = moments.get(key, {})
+        if not stored and checkpoint.record and checkpoint.record.has_frozen:
+            continue  # It has not been trained yet.
         for name in optimizer.moment_names(parameter) if parameter.requires_grad else ():
             if name not in stored:
                 weight = key.removeprefix("model.")

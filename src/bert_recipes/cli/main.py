@@ -1,10 +1,13 @@
 """Runs the `bert-recipes` command, by handing its arguments to a subcommand."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from bert_recipes.cli import (
+    adapt,
     benchmark,
     convert,
     doctor,
@@ -28,6 +31,7 @@ _COMMANDS = {
     "tokenizer": (tokenizer.main, "train a tokenizer on your text, or import a vocabulary"),
     "convert": (convert.main, "turn text into MDS shards"),
     "merge": (convert.merge, "join the parts of a conversion that several machines shared"),
+    "adapt": (adapt.main, "give a trained model your vocabulary, more positions or fewer layers"),
     "doctor": (doctor.main, "check this machine's card, driver and kernels, and time a step"),
     "plan": (plan.main, "check a recipe, and estimate its memory, disk, time and cost"),
     "train": (train.launch, "start or resume a run, with a rank for each GPU"),
@@ -58,4 +62,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise UserError(f"There is no command '{command}'. {suggest(command, _COMMANDS, 'commands')}")
     run, _ = _COMMANDS[command]
+    atexit.register(gc.freeze)  # Python would spend a second of its exit on collecting the libraries' objects.
     run(arguments[1:], f"bert-recipes {command}")

@@ -18,12 +18,14 @@ TASKS = {
     "mlm": "bert_recipes.tasks.mlm.MaskedLM",
     "classification": "bert_recipes.tasks.classification.Classification",
     "token_classification": "bert_recipes.tasks.tagging.Tagging",
+    "distillation": "bert_recipes.tasks.distillation.Distillation",
 }
 # Each task names its own `keys`. They are repeated here so that a misspelt key is reported without importing torch.
 KEYS_OF_TASKS: dict[str, type[Recipe]] = {
     "mlm": PretrainingRecipe,
     "classification": LabelledRecipe,
     "token_classification": LabelledRecipe,
+    "distillation": PretrainingRecipe,
 }
 
 # More of Composer's components, beside those whose options the schema spells out.

@@ -1,6 +1,7 @@
 """The keys of a recipe's `model` that suit only one kind of model."""
 
 import difflib
+from typing import Literal
 
 from bert_recipes.config.parsing import all_keys, unknown_key
 from bert_recipes.config.schema import ModelConfig, Recipe
@@ -54,5 +55,9 @@ def _resolve_mosaic_bert(recipe: Recipe) -> None:
             setattr(model.model_config, name, None)
 
 
-def resolve_model(recipe: Recipe) -> None:
-    {"mosaic_bert": _resolve_mosaic_bert, "hf_bert": _resolve_hf_bert}[recipe.model.name](recipe)
+def resolve_model(recipe: Recipe, stored_kind: Literal["mosaic_bert", "hf_bert"] | None = None) -> None:
+    """`stored_kind` is that of the model that the run starts from, if there is one."""
+    model = recipe.model
+    if model.name == "auto":
+        model.name = stored_kind or ("hf_bert" if model.model_type or model.use_pretrained else "mosaic_bert")
+    {"mosaic_bert": _resolve_mosaic_bert, "hf_bert": _resolve_hf_bert}[model.name](recipe)

@@ -1,7 +1,6 @@
 """A component's options, checked against the arguments of its class."""
 
 import contextlib
-import dataclasses
 import inspect
 import types
 from collections.abc import Collection
@@ -38,7 +37,7 @@ def _checkable(hint: Any) -> Any:
 
 def _hints(cls: type) -> dict[str, Any]:
     with contextlib.suppress(NameError, TypeError):  # A hint may name something that only a type checker imports.
-        return get_type_hints(cls if dataclasses.is_dataclass(cls) else cls.__init__, include_extras=True)  # type: ignore[misc]
+        return get_type_hints(cls.__init__, include_extras=True)  # type: ignore[misc]
     return {}
 
 

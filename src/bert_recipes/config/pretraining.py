@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Literal
 
 from bert_recipes.config.model import resolve_model
 from bert_recipes.config.resolve import expand, fill, resolve_tokenizer
@@ -28,11 +29,18 @@ def resolve_pretraining(recipe: PretrainingRecipe) -> None:
         _resolve_loader(recipe, "eval_loader", recipe.eval_loader)
     resolve_tokenizer(recipe)
     _resolve_loading(recipe)
-    resolve_model(recipe)
-    if recipe.causal_until and recipe.causal_until.value and recipe.model.name != "mosaic_bert":
-        raise UserError("causal_until needs model.name=mosaic_bert. For hf_bert, pass causal_until=null.")
+    if recipe.model.name != "auto":  # Otherwise, it has to wait until the checkpoint has been read.
+        resolve_pretrained_model(recipe)
     if recipe.device == "tpu":
         _check_tpu(recipe)
+
+
+def resolve_pretrained_model(
+    recipe: PretrainingRecipe, stored_kind: Literal["mosaic_bert", "hf_bert"] | None = None
+) -> None:
+    resolve_model(recipe, stored_kind)
+    if recipe.causal_until and recipe.causal_until.value and recipe.model.name != "mosaic_bert":
+        raise UserError("causal_until needs model.name=mosaic_bert. For hf_bert, pass causal_until=null.")
 
 
 def _check_tpu(recipe: PretrainingRecipe) -> None:

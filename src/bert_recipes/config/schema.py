@@ -92,7 +92,7 @@ class ModelConfig:
 
 @dataclass
 class Model:
-    name: Literal["mosaic_bert", "hf_bert"] = "mosaic_bert"
+    name: Literal["mosaic_bert", "hf_bert", "auto"] = "mosaic_bert"
     model_type: str | None = None
     pretrained_model_name: str | None = None
     tokenizer_name: str | None = None
@@ -170,6 +170,7 @@ class Optimizer:
     lr_width: Count | None = None
     embedding_lr_scale: Positive | None = None
     vector_lr_scale: Positive | None = None
+    layer_lr_decay: Annotated[Positive, Rule("at most 1", lambda x: x <= 1)] | None = None
 
 
 @dataclass
@@ -292,6 +293,12 @@ class Probes:
 
 
 @dataclass
+class Freeze:
+    patterns: Annotated[list[str], Rule("a list that is not empty", bool)] | str
+    until: Span | None = None  # Unset, they stay frozen for the whole run.
+
+
+@dataclass
 class Recipe:
     """The keys that all tasks share."""
 
@@ -305,6 +312,7 @@ class Recipe:
     optimizer: Optimizer | CustomOptimizer = field(default_factory=Optimizer)
     scheduler: Scheduler | CustomScheduler = field(default_factory=Scheduler)
     algorithms: Algorithms = field(default_factory=Algorithms)
+    freeze: Freeze | None = None
 
     run_name: str | None = None
     seed: Seed = 17
@@ -421,6 +429,7 @@ class LabelledRecipe(FinetuningRecipe):
     label_column: list[str] | str | None = None
     label_separator: str | None = None
     labels: list[str] | None = None
+    class_weights: Literal["balanced"] | dict[str, Positive] | None = None
 
 
 def class_name(component: str | Component | Optimizer | Scheduler) -> str:

@@ -121,7 +121,9 @@ class Corpus:
         if manifest and manifest.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
             raise UserError(
                 f"The shards in {self.name} were made with the tokenizer {manifest.tokenizer_name}, which does not "
-                f"match {tokenizer.name}. Train with theirs (leave tokenizer_name unset), or convert the text again."
+                f"match {tokenizer.name}. Convert the text again with that one, or train with theirs. From random "
+                "weights, that takes leaving tokenizer_name unset. A trained model must first be moved to it: "
+                f"`bert-recipes adapt MODEL OUT --tokenizer {self.name}/{TOKENIZER_FOLDER}`."
             )
         view = self._view(manifest.splits[split].views, max_seq_len) if manifest and split in manifest.splits else None
         path = view.path if view else split

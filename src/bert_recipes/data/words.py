@@ -1,28 +1,15 @@
 """Finds where words begin from token ids alone, for whole-word masking."""
 
-import json
-import re
 import unicodedata
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bert_recipes.errors import UserError
+from bert_recipes.tokenization.spelling import BYTE_OF, FALLBACK_BYTE, HAN, Spelling
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _INCOMPLETE = "\ufffd"  # Decoding gives this for an incomplete UTF-8 character.
-
-
-def _component_types(node: Any) -> set[str]:
-    """Returns every `type` that is named in a part of `tokenizer.json`, at any depth."""
-    if isinstance(node, dict):
-        return {node.get("type", ""), *(kind for value in node.values() for kind in _component_types(value))}
-    return {kind for value in node for kind in _component_types(value)} if isinstance(node, list) else set()
 
 
 def _decode_completed(data: bytes) -> str:
@@ -44,30 +31,28 @@ class Words:
     """Groups tokens into words as BERT does: white space and punctuation end a word, and a Chinese token is one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        stored = json.loads(tokenizer.pretrained.backend_tokenizer.to_str())
-        prefix = stored["model"].get("continuing_subword_prefix")
-        components = _component_types([stored["pre_tokenizer"], stored["decoder"]])
+        spelling = Spelling(tokenizer)
+        prefix = spelling.prefix
         self._begins = np.ones(tokenizer.size, bool)  # Whether each token always begins a word.
         self._ends = np.zeros(tokenizer.size, bool)  # Whether each token always ends one.
-        vocabulary = tokenizer.pretrained.get_vocab()
-        if not prefix and "ByteLevel" not in components and not any(token.startswith("▁") for token in vocabulary):
+        if not prefix and not spelling.marks_spaces:
             raise UserError(f"The tokens of {tokenizer.name} do not show where words begin. Drop whole_word_masking.")
-        for token, number in vocabulary.items():
+        for token, number in spelling.vocabulary.items():
             if prefix:
                 self._begins[number] = not token.startswith(prefix) or token == prefix
                 continue
-            if "ByteLevel" in components and {*token} <= _BYTE_OF.keys():
-                text = _decode_completed(bytes(map(_BYTE_OF.__getitem__, token)))
-                is_cut = not text.encode().endswith(bytes([_BYTE_OF[token[-1]]])) or len(text.encode()) != len(token)
-            elif byte := _FALLBACK_BYTE.fullmatch(token):
+            if spelling.is_byte_level and {*token} <= BYTE_OF.keys():
+                text = _decode_completed(bytes(map(BYTE_OF.__getitem__, token)))
+                is_cut = not text.encode().endswith(bytes([BYTE_OF[token[-1]]])) or len(text.encode()) != len(token)
+            elif byte := FALLBACK_BYTE.fullmatch(token):
                 text = _decode_completed(bytes.fromhex(byte[1]))
                 is_cut = int(byte[1], 16) > 127
             else:
                 text = token.replace("▁", " ")
                 is_cut = False
-            self._begins[number] = not _in_word(text[0]) or bool(_HAN.match(text))
+            self._begins[number] = not _in_word(text[0]) or bool(HAN.match(text))
             self._ends[number] = (
-                not is_cut and text[-1] != " " and (not _in_word(text[-1]) or bool(_HAN.match(text[-1])))
+                not is_cut and text[-1] != " " and (not _in_word(text[-1]) or bool(HAN.match(text[-1])))
             )
         self._begins[tokenizer.special_ids] = self._ends[tokenizer.special_ids] = True
 

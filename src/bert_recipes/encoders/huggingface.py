@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,8 @@ def _load_pretrained(name: str, config: PretrainedConfig, head: Head, options: d
 class HuggingFaceEncoder(Encoder):
     kind = "hf_bert"
     pads_batches = True
+    # These are ModernBERT's. transformers 5 keeps both thetas in `rope_parameters`.
+    shapeless_settings = ("global_rope_theta", "local_rope_theta", "rope_parameters", "local_attention")
 
     sparse_head = False  # Whether the masked-LM head sees the targets alone.
     _training_width: int | None = None  # Under Composer's ALiBi, rows are cut into pieces of this length.
@@ -121,6 +123,12 @@ class HuggingFaceEncoder(Encoder):
     @property
     def longest_input(self) -> int | None:
         return huggingface_config.longest_input(self.config)
+
+    @property
+    def layer_kinds(self) -> list[Hashable]:
+        period = getattr(self.config, "global_attn_every_n_layers", 1)
+        is_global = [layer % period == 0 for layer in range(self.config.num_hidden_layers)]
+        return [*(getattr(self.config, "layer_types", None) or is_global)]
 
     def prepare_cpu_bf16(self) -> None:
         adapt_to_cpu_bf16(self.model)

@@ -81,6 +81,7 @@ def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> Pret
     if limit is not None and recipe.longest > limit:
         raise UserError(
             f"max_seq_len is {recipe.longest}, but the model's position table ends at {limit}. Lower max_seq_len, "
+            f"extend a trained model with `bert-recipes adapt MODEL OUT --max_positions {recipe.longest}`, "
             f"train from scratch with a larger {key}, or use mosaic_bert, which has no such limit."
         )
     return config

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -110,6 +110,11 @@ class Encoder(nn.Module, ABC):
     def longest_input(self) -> int | None:
         """The most tokens that the position table has rows for. It is None if there is no such table."""
         return None
+
+    @property
+    @abstractmethod
+    def layer_kinds(self) -> list[Hashable]:
+        """A value for each layer. It is the same for layers that attend alike, and can take each other's place."""
 
     def prepare_cpu_bf16(self) -> None:
         """Makes the model safe to run under a CPU's bf16 autocast."""

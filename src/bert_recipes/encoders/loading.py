@@ -12,6 +12,7 @@ from bert_recipes.config.components import TASKS
 from bert_recipes.encoders.heads import HEADS, Head
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.swaps import refuse_recorded_swap, swap_advice, way_to_adapt
 from bert_recipes.encoders.versions import no_init_weights
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE
@@ -78,21 +79,31 @@ def tokenizer_of(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:
     """Returns the checkpoint's own tokenizer, else the named one, else the one that its vocabulary's size implies."""
     own = checkpoint.tokenizer()
     named = Tokenizer(name) if name else None
-    if own and named and own.fingerprint != named.fingerprint:
-        raise UserError(f"{checkpoint.path} was trained with another tokenizer than {name}. Leave out --tokenizer.")
+    if own and name and named and own.fingerprint != named.fingerprint:
+        raise UserError(
+            f"{checkpoint.path} was trained with another tokenizer than {name}. "
+            f"Leave out --tokenizer, or move the model to it with {way_to_adapt(checkpoint.path, name)}."
+        )
+    if (given := own or named) and checkpoint.record is None:
+        refuse_recorded_swap(checkpoint.model_config or {}, given, checkpoint.path)
     tokenizer = own or named or assumed_tokenizer(checkpoint)
     rows = (checkpoint.model_config or {})["vocab_size"]
     if tokenizer and (rows < tokenizer.size or (not own and rows >= tokenizer.size + VOCAB_MULTIPLE)):
+        fix = swap_advice(checkpoint.path) if own else "Give the model's own with --tokenizer."
         raise UserError(
             f"{checkpoint.path} has a vocabulary of {rows:,}, but the tokenizer {tokenizer.name} has "
-            f"{tokenizer.size:,} tokens. Give the model's own with --tokenizer."
+            f"{tokenizer.size:,} tokens. {fix}"
         )
     return tokenizer
 
 
 def restore(location: str, tokenizer_name: str | None = None) -> Trained:
     checkpoint = open_model(location)
-    tokenizer = tokenizer_of(checkpoint, tokenizer_name)
+    return build_trained(checkpoint, tokenizer_of(checkpoint, tokenizer_name))
+
+
+def build_trained(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Trained:
+    """Builds the checkpoint's model, and frees the checkpoint's own copy of the weights."""
     head = head_of(checkpoint)
     kind = ENCODERS[checkpoint.model_name]
     try:

@@ -4,7 +4,7 @@ This is the only module outside `model/` that uses the model's private methods.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,10 @@ class MosaicEncoder(Encoder):
     @classmethod
     def model_to_fill(cls, config: PretrainedConfig, head: Head, surgery: dict[str, Any]) -> PreTrainedModel:
         return _class_for(head)(config)
+
+    @property
+    def layer_kinds(self) -> list[Hashable]:
+        return [self.config.window_of(layer) for layer in range(self.config.num_hidden_layers)]
 
     def set_compiled(self, enabled: bool) -> None:
         self.model._compile_blocks(enabled)

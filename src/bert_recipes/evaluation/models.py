@@ -52,11 +52,12 @@ def load_subject(name: str, tokenizer_name: str | None) -> Subject:
     if name == RANDOM:
         raise UserError(f"{RANDOM} names no architecture. Put a model after it, as in {RANDOM}bert-base-uncased.")
     trained = restore(name.removeprefix(RANDOM), tokenizer_name)
-    if trained.tokenizer is None:
+    return as_subject(name, with_random_weights(trained) if name.startswith(RANDOM) else trained)
+
+
+def as_subject(name: str, trained: Trained) -> Subject:
+    if (tokenizer := trained.tokenizer) is None:
         raise UserError(f"{name} has no tokenizer. Name its own with --tokenizer.")
-    tokenizer = trained.tokenizer
-    if name.startswith(RANDOM):
-        trained = with_random_weights(trained)
     if trained.head.name == "fill-mask":
         # This lets a `transformers` head run on the masked positions alone, and says so in training's words.
         with contextlib.redirect_stdout(io.StringIO()):

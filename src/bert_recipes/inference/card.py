@@ -1,86 +1,116 @@
-"""An export's model card, from what its run recorded."""
+"""An export's model card: what the user says of the model, the phases that it went through, and its scores."""
 
+import json
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import ModelCard
 from tabulate import tabulate
 
 from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.checkpoints.history import Phase
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
 from bert_recipes.checkpoints.record import Record
-from bert_recipes.config.parsing import TARGET
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
-from bert_recipes.errors import UserError
-from bert_recipes.runlog import METRICS, RECIPE, last_evaluation
+from bert_recipes.errors import UserError, first_line
+from bert_recipes.inference.public_recipe import public_recipe, without_folders
+from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, last_probes
 
-_PRIVATE = ("loggers",)  # They name accounts, and may hold keys.
-_SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?\S*=\S*")
-
-
-def _stated(values: Any) -> Any:
-    if not isinstance(values, dict):
-        return _SECRET_IN_URL.sub("", values) if isinstance(values, str) else values
-    kept = {name: _stated(value) for name, value in values.items() if value is not None and name not in _PRIVATE}
-    return {name: value for name, value in kept.items() if value != {} or values[name] == {}}
+_RECIPE_BLOCK = re.compile(r"(?<=## Recipe\n\n```yaml\n).*?(?=^```$)", re.DOTALL | re.MULTILINE)
+_OLD_ORIGIN = re.compile(r"(?<=It began from `)(/|\w+://)[^`]*")  # Cards of earlier releases have its whole path.
 
 
-def _public(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the options of the user's own callbacks, which may hold an address or a key to report to."""
-    callbacks = {
-        name: {TARGET: options[TARGET]} if isinstance(options, dict) and TARGET in options else options
-        for name, options in recipe.get("callbacks", {}).items()
-    }
-    return _stated({**recipe, "callbacks": callbacks})
+@dataclass(frozen=True)
+class Facts:
+    """What only the user knows."""
+
+    languages: Sequence[str] = ()
+    license: str | None = None
+    corpus: str | None = None
+    scores: dict[str, Any] | None = None  # A line of `evaluate --json`.
 
 
-def _scores(source: Checkpoint, record: Record) -> dict[str, Any]:
+def read_scores(file: str, source: str) -> dict[str, Any]:
+    """Returns the line of `evaluate --json` that is about `source`."""
+    fix = "Write it with `bert-recipes evaluate MODEL ... --json > FILE`."
+    try:
+        lines = [json.loads(line) for line in Path(file).read_text("utf-8-sig").splitlines() if line.strip()]
+        by_model = {str(line["model"]): line for line in lines}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"--scores {file} cannot be read: {first_line(error)}. {fix}") from None
+    own = [line for model, line in by_model.items() if Path(model).resolve() == Path(source).resolve()]
+    if not own:
+        raise UserError(f"{file} has the scores of {', '.join(by_model) or 'no model'}, not of {source}. {fix}")
+    return own[-1]
+
+
+def _literal(text: object) -> str:
+    """Returns the user's text as inline code, so that no markup in it takes effect."""
+    line = " ".join(str(text).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def _told(phase: Phase) -> str:
+    if phase["kind"] == "source":
+        return f"It began as {_literal(phase['name'])}."
+    if phase["kind"] == "adapted":
+        return f"It was adapted, to have {' and '.join(phase['changes'])}."
+    return (
+        f"It was {phase['kind']} on the task {_literal(phase['task'])}, up to step {phase['step']:,} of "
+        f"{phase['total_steps']:,}. A step had {phase['batch_size']:,} samples of up to {phase['max_seq_len']} tokens."
+    )
+
+
+def _logged_scores(source: Checkpoint, record: Record) -> dict[str, Any]:
     """Returns the checkpoint's own scores, or else the last ones up to its step in the log of its run's folder."""
     if record.scores:
         return record.scores
     folder = RunFolder(source.path.rpartition("/")[0] or ".")
     try:
-        is_its_own = yaml.safe_load(folder.read_text(RECIPE) or "{}").get("run_name") == record.recipe["run_name"]
-        return last_evaluation(folder.read_text(METRICS), source.step) if is_its_own else {}
+        if yaml.safe_load(folder.read_text(RECIPE) or "{}").get("run_name") != record.recipe["run_name"]:
+            return {}
+        log = folder.read_text(METRICS)
     except UserError:
         return {}
+    scores = last_evaluation(log, source.step)
+    return {**scores, **last_probes(log, scores["step"])} if scores else {}
 
 
-def _training(source: Checkpoint) -> str:
-    if (record := source.record) is None:
-        steps = f" after {source.step:,} steps" if source.step else ""
-        return f"It was exported from `{Path(source.path).name}`{steps}, which holds no recipe or metrics."
-    done = "fine-tuned" if record.is_finetuning else "pre-trained"
-    text = f"It was {done} for {source.step:,} of {record.total_steps:,} steps, at up to {record.length} tokens."
-    if record.origins and not record.recipe.get("random_init"):
-        text += f" It began from `{_stated(record.origins[0].path)}`."
-    if scores := {name: value for name, value in _scores(source, record).items() if name != "distinct_predictions"}:
-        text += f"\n\nOn its evaluation data:\n\n{tabulate([scores], 'keys', 'github', floatfmt='.4f')}"
+def _last_phase(source: Checkpoint, record: Record) -> str:
+    scores = _logged_scores(source, record)
+    if shown := {name: value for name, value in scores.items() if name != "distinct_predictions"}:
+        text = f"On the last phase's evaluation data:\n\n{tabulate([shown], 'keys', 'github', floatfmt='.4f')}"
     else:
-        text += " No evaluation is on record."
+        text = "No evaluation of the last phase is on record."
         notice(f"No evaluation is on record beside {source.path}, so the model card has no metrics.")
-    recipe = yaml.safe_dump(_public(record.recipe), sort_keys=False, allow_unicode=True)
-    return f"{text}\n\n## Recipe\n\n```yaml\n{recipe}```"
+    return f"\n{text}\n\n## Recipe\n\n```yaml\n{public_recipe(record.recipe)}```\n"
 
 
-def model_card(trained: Trained) -> str:
+def _new_card(trained: Trained, phases: Sequence[Phase]) -> str:
     source, config = trained.source, trained.model.config
-    earlier = Path(source.path, "README.md")
-    if RECORD_KEY in (source.model_config or {}) and earlier.is_file():  # An export of an export.
-        return earlier.read_text("utf-8")
+    record = None if phases[-1]["kind"] == "adapted" else source.record
     trust = ", trust_remote_code=True" if trained.encoder.remote_code() else ""
-    front = {"library_name": "transformers", "pipeline_tag": trained.head.pipeline, "tags": ["bert-recipes"]}
-    parameters = trained.model.num_parameters()
+    front: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": trained.head.pipeline}
+    front["tags"] = ["bert-recipes"]
+    if "/" in phases[0].get("name", ""):  # Only a hub id has kept its slash.
+        front["base_model"] = phases[0]["name"]
+    title = _literal(without_folders(record.recipe["run_name"]) if record else config.model_type)
+    size = f"{config.num_hidden_layers} layers and {trained.model.num_parameters():,} parameters"
     has_labels = trained.head.name in ("classify", "tag")
-    labels = f" Its outputs are: {', '.join(map(str, config.id2label.values()))}." if has_labels else ""
+    labels = f" Its outputs are: {', '.join(map(_literal, config.id2label.values()))}." if has_labels else ""
+    history = "\n".join(f"{number}. {_told(phase)}" for number, phase in enumerate(phases, 1))
     return f"""---
 {yaml.safe_dump(front, sort_keys=False)}---
 
-# {source.record.recipe["run_name"] if source.record else config.model_type}
+# {title}
 
-A `{type(trained.model).__name__}` with {config.num_hidden_layers} layers and {parameters:,} parameters.{labels}
+A `{type(trained.model).__name__}` with {size}.{labels}
 
 ```python
 from transformers import pipeline
@@ -90,5 +120,52 @@ predict = pipeline("{trained.head.pipeline}", "PATH_TO_THIS_FOLDER"{trust})
 
 ## Training
 
-{_training(source)}
-"""
+{history}
+{_last_phase(source, record) if record else ""}"""
+
+
+def _earlier_card(source: Checkpoint) -> str | None:
+    """Returns the card of an export that is exported again. It has the recipe, which the config has not."""
+    path = Path(source.path, "README.md")
+    if RECORD_KEY not in (source.model_config or {}) or not path.is_file():
+        return None
+    text = _OLD_ORIGIN.sub(lambda origin: without_folders(origin[0]), path.read_text("utf-8"))
+    return _RECIPE_BLOCK.sub(lambda block: public_recipe(yaml.safe_load(block[0])), text)
+
+
+def _with_section(text: str, title: str, content: str) -> str:
+    """Puts a section before the one on training, in place of any that has its title."""
+    text = re.sub(rf"^## {title}\n.*?(?=^## |\Z)", "", text, flags=re.DOTALL | re.MULTILINE)
+    before, heading, after = text.partition("## Training\n")
+    return f"{before.rstrip()}\n\n## {title}\n\n{content}\n\n{heading}{after}"
+
+
+def _score_table(scores: dict[str, Any]) -> str:
+    rows = [
+        [f"`{name}`", value, *scores[f"{name}_interval"]]
+        for name, value in scores.items()
+        if f"{name}_interval" in scores
+    ]
+    table = tabulate(rows, ["Measure", "Score", "From", "To"], "github", floatfmt=".4f")
+    return f"These are from `bert-recipes evaluate`, with 95% intervals.\n\n{table}"
+
+
+def model_card(trained: Trained, phases: Sequence[Phase], facts: Facts) -> str:
+    is_unchanged = phases == (trained.source.model_config or {}).get(RECORD_KEY, {}).get("history")
+    is_older = phases[-1]["kind"] == "source"
+    try:
+        earlier = _earlier_card(trained.source) if is_unchanged or is_older else None
+        card = ModelCard(earlier or _new_card(trained, phases))
+    except (yaml.YAMLError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"The README.md in {trained.source.path} cannot be read: {first_line(error)}. Mend it, or move it away."
+        ) from None
+    if facts.languages:
+        card.data.language = [*facts.languages]
+    if facts.license:
+        card.data.license = facts.license
+    if facts.corpus:
+        card.text = _with_section(card.text, "Corpus", _literal(facts.corpus))
+    if facts.scores:
+        card.text = _with_section(card.text, "Scores", _score_table(facts.scores))
+    return card.content

@@ -16,13 +16,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from bert_recipes.checkpoints.history import Phase, phases_of
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
 from bert_recipes.console import notice, say
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.remote_code import model_code
+from bert_recipes.encoders.swaps import sign_of_swap, swap_advice, vocabulary_record
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.inference.card import model_card
+from bert_recipes.inference.card import Facts, model_card
+from bert_recipes.inference.publishing import Repository
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
 from bert_recipes.tokenization.files import save_tokenizer
 
@@ -37,13 +40,14 @@ def _update_json(path: Path, **values: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def _write(trained: Trained, folder: Path) -> None:
+def _write(trained: Trained, folder: Path, phases: list[Phase], facts: Facts) -> None:
     trained.model.save_pretrained(folder)
     for name, text in trained.encoder.remote_code().items():
         (folder / name).write_text(text, "utf-8")
     if extras := trained.source.exported_extras:
         save_file({key: weight.clone().contiguous() for key, weight in extras.items()}, folder / EXTRAS_FILE)
-    usage = {**trained.usage, "format_version": EXPORT_VERSION}
+    usage = {**trained.usage, "history": phases, "format_version": EXPORT_VERSION}
+    usage["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
     settings = {RECORD_KEY: usage, **trained.encoder.export_settings(trained.tokenizer)}
     _update_json(folder / "config.json", **settings)
     if trained.tokenizer:
@@ -51,7 +55,7 @@ def _write(trained: Trained, folder: Path) -> None:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
         save_tokenizer(tokenizer, folder, model_max_length=trained.usual_limit, model_input_names=input_names(trained))
-    (folder / "README.md").write_text(model_card(trained), "utf-8")
+    (folder / "README.md").write_text(model_card(trained, phases, facts), "utf-8")
 
 
 def _verify(trained: Trained, folder: Path) -> float:
@@ -94,7 +98,7 @@ def _as_stock_class(trained: Trained) -> Trained:
     return Trained(trained.source, HuggingFaceEncoder(model, trained.head, trained.encoder.pad_id), trained.tokenizer)
 
 
-def _check_destination(out: Path, overwrite: bool) -> None:
+def check_destination(out: Path, overwrite: bool) -> None:
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Name a new or empty folder.")
     if out.is_dir() and any(not path.name.startswith(".") and path.name != "lost+found" for path in out.iterdir()):
@@ -137,22 +141,48 @@ def local_folder(out: str) -> Path:
     return Path(out).expanduser()
 
 
-def export(location: str, out: Path, tokenizer: str | None = None, onnx: bool = False, overwrite: bool = False) -> None:
-    _check_destination(out, overwrite)
-    trained = restore(location, tokenizer)
+def refuse_surgery(trained: Trained, done: str) -> None:
     if surgery := trained.source.surgery:
         raise UserError(
             f"{trained.source.path} is a BERT changed by Composer's {' and '.join(surgery)}, which no class of "
-            "transformers matches, so it cannot be exported. Fine-tuning and prediction take it as it is."
+            f"transformers matches, so it cannot be {done}. Fine-tuning and prediction take it as it is."
         )
-    if trained.tokenizer is None:
-        notice(f"{trained.source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
+
+
+def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False) -> list[str]:
+    """Returns the names of the files."""
     trained = _as_stock_class(trained)
     with _staged(out) as folder:
-        _write(trained, folder)
+        _write(trained, folder, phases, facts)
         say(f"checked: loaded again, no key is missing and outputs differ by {_verify(trained, folder):.1g}")
         if onnx:
             from bert_recipes.inference.onnx_graph import write_onnx
 
             say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / 'model.onnx'):.1g}")
+        files = sorted(path.name for path in folder.iterdir())
     say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")
+    return files
+
+
+def export(
+    location: str,
+    out: Path,
+    tokenizer: str | None = None,
+    onnx: bool = False,
+    overwrite: bool = False,
+    facts: Facts | None = None,
+    repository: Repository | None = None,
+) -> None:
+    check_destination(out, overwrite)
+    if repository:
+        repository.check()
+    trained = restore(location, tokenizer)
+    source = trained.source
+    refuse_surgery(trained, "exported")
+    if trained.tokenizer is None:
+        notice(f"{source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
+    elif sign := sign_of_swap(trained.encoder, trained.tokenizer, source):
+        notice(f"The tokenizer may not be that of {source.path}: {sign}. If it is not: {swap_advice(source.path)}")
+    files = write_export(trained, out, phases_of(source), facts or Facts(), onnx)
+    if repository:
+        repository.upload(out, files, _REPLACED)

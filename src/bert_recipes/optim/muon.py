@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
-from bert_recipes.optim.groups import Scales
+from bert_recipes.optim.groups import Scales, decay_groups
 
 MOMENTUM = 0.95
 _NEWTON_SCHULZ_STEPS = 5
@@ -78,9 +78,11 @@ class Muon(torch.optim.Optimizer):
         }
         others = [parameter for parameter in model.parameters() if parameter not in self._stacked]
         self._adamw = FusedDecoupledAdamW(others, lr, betas, eps, weight_decay, decay_vectors, lr_scales)
-        matrices = {"params": list(self._stacked), "lr": lr, "weight_decay": weight_decay / lr}
+        matrices = decay_groups(self._stacked, lr, weight_decay, True, lr_scales)
+        for group in matrices:
+            group["weight_decay"] /= group["lr"]
         # The inner optimizer shares its groups and the state with this one, so schedules and checkpoints see both.
-        super().__init__([*self._adamw.param_groups, matrices], {})
+        super().__init__([*self._adamw.param_groups, *matrices], {})
         self._adamw.state = self.state
 
     def moment_names(self, parameter: Tensor) -> tuple[str, ...]:
@@ -93,16 +95,16 @@ class Muon(torch.optim.Optimizer):
         norms = {"moment": self.state[param]["momentum"].norm(), "param": param.detach().norm()}
         return metrics | {f"l2_norm/{kind}/{name}": norm for kind, norm in norms.items()}
 
-    def _stacks(self) -> Iterator[list[Tensor]]:
+    def _stacks(self, weights: list[Tensor]) -> Iterator[list[Tensor]]:
         """Yields the weights that have a gradient, in groups whose matrices have one shape."""
         by_shape: dict[torch.Size, list[Tensor]] = {}
-        for weight, count in self._stacked.items():
+        for weight in weights:
             if weight.grad is not None:
-                by_shape.setdefault(_wide(weight, count).shape[1:], []).append(weight)
-        for weights in by_shape.values():
-            most = _ELEMENTS_PER_STACK.get(weights[0].device.type, _ELEMENTS_PER_STACK_ELSEWHERE)
-            size = max(most // max(weight.numel() for weight in weights), 1)
-            yield from (weights[first : first + size] for first in range(0, len(weights), size))
+                by_shape.setdefault(_wide(weight, self._stacked[weight]).shape[1:], []).append(weight)
+        for alike in by_shape.values():
+            most = _ELEMENTS_PER_STACK.get(alike[0].device.type, _ELEMENTS_PER_STACK_ELSEWHERE)
+            size = max(most // max(weight.numel() for weight in alike), 1)
+            yield from (alike[first : first + size] for first in range(0, len(alike), size))
 
     @torch.no_grad()
     def _update(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
@@ -122,7 +124,7 @@ class Muon(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = self._adamw.step(closure)
-        group = self.param_groups[-1]  # The last group holds Muon's matrices.
-        for weights in self._stacks():
-            self._update(weights, group["lr"], group["weight_decay"])
+        for group in self.param_groups[len(self._adamw.param_groups) :]:  # These hold Muon's matrices.
+            for weights in self._stacks(group["params"]):
+                self._update(weights, group["lr"], group["weight_decay"])
         return loss

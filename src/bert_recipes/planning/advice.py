@@ -9,20 +9,19 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.config.schema import PretrainingRecipe
 from bert_recipes.data.locate import Corpus
 from bert_recipes.errors import UserError
-from bert_recipes.planning.estimate import estimate
+from bert_recipes.planning.estimate import MANY_PASSES, estimate
 from bert_recipes.training.clock import quietly
 from bert_recipes.training.hardware.gpus import Gpu
 
 _TOKENS_A_PARAMETER = 20  # The fewest that justify a size. They are counted for the blocks, without the embeddings.
 _PARAMETERS_A_CORPUS_TOKEN = 1  # The most. A larger model only learns its corpus by heart.
-_PASSES_WITHOUT_DROPOUT = 10
 _DROPOUT = 0.1
 _CORPUS_TOKENS_A_VOCABULARY_ENTRY = 1000  # The fewest. With less, rare tokens are hardly seen.
 _SMALLEST_VOCABULARY = 2048
 _ASSUMPTIONS = (
     f"A size needs {_TOKENS_A_PARAMETER} training tokens for each parameter of its blocks, and a corpus with as many "
     "tokens as those parameters.",
-    f"Dropout helps beyond {_PASSES_WITHOUT_DROPOUT} passes over the corpus.",
+    f"Dropout helps beyond {MANY_PASSES} passes over the corpus.",
     f"The vocabulary grows with the model, as far as the corpus has {_CORPUS_TOKENS_A_VOCABULARY_ENTRY:,} tokens "
     "for each entry.",
     "These are rules of thumb from published work. No comparison of sizes here has checked them.",
@@ -91,7 +90,7 @@ def recommend(
         if larger_plan["tokens"] < needed:
             break
         size, plan = larger, larger_plan
-    dropout = _DROPOUT if plan["passes"] > _PASSES_WITHOUT_DROPOUT else 0.0
+    dropout = _DROPOUT if plan["passes"] > MANY_PASSES else 0.0
     words += [f"model.model_config.hidden_dropout_prob={dropout}"] if dropout else []
     tokenizer = corpora[0].tokenizer()
     recommendation = {

@@ -10,7 +10,7 @@ from bert_recipes.console import notice
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
-from bert_recipes.training.clock import Costs, seconds_spent, steps_within
+from bert_recipes.training.clock import SAVED_BYTES_A_SECOND, Costs, seconds_spent, steps_within
 from bert_recipes.training.hardware.disk import (
     bytes_beside_checkpoints,
     check_disk,
@@ -23,8 +23,7 @@ from bert_recipes.training.records import retention_of
 from bert_recipes.training.setup import Setup
 
 FORMAT_VERSION = 1
-_MANY_PASSES = 10
-_SAVED_BYTES_A_SECOND = (200e6, 500e6)
+MANY_PASSES = 10
 _SOFTWARE_BYTES = 8 * 10**9
 _LOG_BYTES_A_STEP = 500
 
@@ -47,7 +46,7 @@ def _fit_to_clock(setup: Setup, speed: Speed, size: int) -> None:
     recipe, timeline = setup.recipe, setup.timeline
     assert recipe.time_budget
     step = math.sqrt(speed.slow * speed.fast)
-    costs = Costs(step, step * _steps_an_evaluation(setup), size / _SAVED_BYTES_A_SECOND[0])
+    costs = Costs(step, step * _steps_an_evaluation(setup), size / SAVED_BYTES_A_SECOND[0])
     seconds = float(recipe.time_budget.value) - seconds_spent(setup)
     steps = max(steps_within(seconds, costs, timeline, recipe.eval_interval, recipe.save_interval), 1)
     recipe.max_duration = Duration.parse(f"{timeline.start.step + steps}ba")
@@ -62,7 +61,7 @@ def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
     evaluations, saves = (_times(due, setup, typical) for due in (recipe.eval_interval, recipe.save_interval))
     saved = saves * size * bool(setup.start.folder)
     work = steps + evaluations * evaluation
-    slow_disk, fast_disk = _SAVED_BYTES_A_SECOND
+    slow_disk, fast_disk = SAVED_BYTES_A_SECOND
     return {
         "low": (work * speed.fast + saved / fast_disk) / 3600,
         "high": (work * speed.slow + saved / slow_disk) / 3600,
@@ -108,7 +107,7 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
     share_read = loader.batching.samples / loader.dataset.mix.size  # Below 1 under train_subset_num_batches.
     passes = float(last.epochs - first.epochs) * share_read if rehearsal.has_data else None
     warnings = []
-    if passes and passes > _MANY_PASSES and isinstance(recipe, PretrainingRecipe):
+    if passes and passes > MANY_PASSES and isinstance(recipe, PretrainingRecipe):
         warnings.append(f"The run makes {passes:,.0f} passes over the corpus. Add text, or lower max_duration.")
         notice(warnings[-1])
     if gpu and gpu.needs_latest_stack:

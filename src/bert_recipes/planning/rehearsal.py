@@ -96,7 +96,7 @@ def rehearse(recipe: Recipe, gpu: Gpu | None, ranks: int) -> Rehearsal:
         objective.compute_on_cpu_in(torch.float16)  # A CPU has no tuned forms for fp16, so it takes a GPU's.
     elif setup.hardware.is_cpu_bf16:
         objective.compute_on_cpu_in(torch.bfloat16)
-    optimizer = build_optimizer(recipe, objective, setup.hardware.is_cpu_bf16)
+    optimizer = build_optimizer(recipe, objective, setup.config.hidden_size, setup.hardware.is_cpu_bf16)
     checkpoint = setup.start.checkpoint
     if checkpoint and setup.start.mode != "weights":  # The state is loaded only to check it.
         restore_optimizer(objective, optimizer, checkpoint, setup.tokenizer.size)

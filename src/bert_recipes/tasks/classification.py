@@ -63,4 +63,4 @@ class Classification(Labelled):
                 encoder.model.get_parameter(in_head[-1]).fill_(float(self.training_answers.mean()))
 
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
-        return LabelledObjective(encoder, self.labels.targets, self.metrics)
+        return LabelledObjective(encoder, self.labels.targets, self.metrics, self.class_weights)

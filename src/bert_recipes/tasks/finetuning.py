@@ -74,7 +74,7 @@ def _choose(recipe: FinetuningRecipe) -> Start:
 
 def _adopt_architecture(recipe: FinetuningRecipe, checkpoint: Checkpoint) -> None:
     """Gives the recipe the checkpoint's kind of model, and the algorithms that changed its layers."""
-    if "model.name" not in recipe.overridden:
+    if "model.name" not in recipe.overridden or recipe.model.name == "auto":
         recipe.model.name = checkpoint.model_name
     for name, kind in (("alibi", Alibi), ("gated_linear_units", GatedLinearUnits)):
         if name in checkpoint.surgery:

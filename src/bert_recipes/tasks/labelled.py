@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.reader import RECORD_KEY
@@ -20,6 +21,7 @@ from bert_recipes.data.inputs import Encoded
 from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
+from bert_recipes.labelled.class_weights import class_weights
 from bert_recipes.labelled.labels import Labels, number_labels
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.model.heads import sequence_loss
@@ -48,15 +50,27 @@ _PROBLEM_TYPES = {
 class LabelledObjective(Objective):
     """The loss and the predictions of a classifier or a tagger. A batch's labels are indices into `answers`."""
 
-    def __init__(self, encoder: Encoder, answers: NDArray[Any], metrics: "dict[str, Metric]") -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        answers: NDArray[Any],
+        metrics: "dict[str, Metric]",
+        class_weights: NDArray[np.float32] | None = None,
+    ) -> None:
         super().__init__(encoder)
+        self.class_weights = class_weights
         self.answers = answers
         self._metrics = metrics
         self._problem_type = encoder.config.problem_type or _SINGLE_LABEL
 
     def loss_of(self, logits: Tensor, answers: Tensor) -> Tensor:
-        """Returns the mean loss. There is at least one answer."""
-        return sequence_loss(logits, answers, self._problem_type)
+        """Returns the mean loss. There is at least one answer. Class weights count in training only."""
+        if self.class_weights is None or not self.training:
+            return sequence_loss(logits, answers, self._problem_type)
+        weights = self.encoder.to_device(self.class_weights)
+        if self._problem_type == _SINGLE_LABEL:
+            return F.cross_entropy(logits.float(), answers, weights, reduction="none").mean()
+        return F.binary_cross_entropy_with_logits(logits.float(), answers, pos_weight=weights)
 
     def _mean_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         if not batch.target_count:
@@ -110,6 +124,7 @@ class Labelled(Finetuning):
     labels: Labels
     metrics: "dict[str, Metric]"
     training_answers: NDArray[Any]
+    class_weights: NDArray[np.float32] | None = None
 
     @abstractmethod
     def encode(self, sheet: Sheet, tokenizer: Tokenizer) -> list[Encoded]:
@@ -140,6 +155,8 @@ class Labelled(Finetuning):
             raise UserError(f"{recipe.save_folder} holds a run on other data or labels. Restore them. {NEW_RUN}")
 
         self.training_answers = labels.targets[: train.end]
+        if recipe.class_weights:
+            self.class_weights = class_weights(recipe.class_weights, labels, self.training_answers)
         target_counts = [[len(sequence.places) for sequence in sequences] for sequences in encoded[1:]]
         self.metrics = metrics_for(labels, target_counts, train.end)
         check_best_metric(self.best_metric, ["loss", *self.metrics])  # Here, the run's folder does not exist yet.

@@ -7,6 +7,7 @@ import torch
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_weights
+from bert_recipes.config.pretraining import resolve_pretrained_model
 from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.assumed import AssumedCorpus
@@ -56,7 +57,10 @@ class Pretraining(Task):
     _training_data: "MaskedDataset | None" = None
 
     def start(self) -> Start:
-        return choose_start(self.recipe)
+        start = choose_start(self.recipe)
+        if self.recipe.model.name == "auto":
+            resolve_pretrained_model(self.recipe, start.checkpoint.model_name if start.checkpoint else None)
+        return start
 
     def tokenizer(self, start: Start) -> Tokenizer:
         from bert_recipes.data.locate import Corpus
@@ -92,9 +96,10 @@ class Pretraining(Task):
         recipe, resumed = self.recipe, start.resumed
         if not (recipe.causal_until and recipe.causal_until.value):
             return 0
-        is_over = resumed and resumed.record and timeline.start.step >= resumed.record.causal_steps
-        if resumed and resumed.record and is_over and "causal_until" not in changed_keys(recipe, resumed):
-            return resumed.record.causal_steps
+        if resumed and resumed.record:
+            is_over = timeline.start.step >= resumed.record.causal_steps
+            if is_over and "causal_until" not in changed_keys(recipe, resumed):
+                return resumed.record.causal_steps
         if start.checkpoint and not resumed and "causal_until" not in recipe.overridden:
             say("causal stage: none, as the weights are trained already. To have one, pass causal_until yourself.")
             return 0

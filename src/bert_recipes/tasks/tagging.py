@@ -104,4 +104,5 @@ class Tagging(Labelled):
         names = self.labels.names
         if all(map(str.isdigit, names)):
             notice("The tags are numbers, so entities cannot be scored. To name them, pass labels=[O,B-PER,...].")
-        return LabelledObjective(encoder, np.concatenate([self.labels.targets, continuations(names)]), self.metrics)
+        answers = np.concatenate([self.labels.targets, continuations(names)])
+        return LabelledObjective(encoder, answers, self.metrics, self.class_weights)

@@ -11,7 +11,9 @@ from bert_recipes.console import say
 from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.swaps import sign_of_swap, swap_advice
 from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.training.freezing import freeze
 from bert_recipes.training.hardware.flops import Flops, count_flops
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.setup import Setup
@@ -26,6 +28,7 @@ class Built:
     objective: Objective  # On the run's device.
     flops: Flops
     means: list[str]  # The sums that an evaluation turns into means.
+    thawing: list[torch.nn.Parameter]  # They are frozen for the run's first steps.
 
     @property
     def metric_names(self) -> list[str]:
@@ -44,6 +47,20 @@ def _build_encoder(setup: Setup) -> Encoder:
             raise UserError(f"{config.model_type} models have no gradient checkpointing. Switch that setting off.")
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return kind(model, head, setup.tokenizer.pad_id)
+
+
+def _check_tokenizer_is_its_own(setup: Setup, encoder: Encoder) -> None:
+    """Stating the model's vocab_size says that its rows are meant to be as they are."""
+    recipe, source = setup.recipe, setup.start.checkpoint
+    is_trained = (source or recipe.model.use_pretrained) and not recipe.discards_weights
+    if not is_trained or recipe.model.model_config.vocab_size:
+        return
+    if sign := sign_of_swap(encoder, setup.tokenizer, source):
+        model = source.path if source else str(recipe.model.pretrained_model_name)
+        raise UserError(
+            f"The tokenizer does not seem to be the one that {model} was trained with: {sign}. {swap_advice(model)} "
+            f"If it is the right one, pass model.model_config.vocab_size={setup.config.vocab_size}."
+        )
 
 
 def _check_model_runs(encoder: Encoder) -> None:
@@ -120,6 +137,7 @@ def build_objective(setup: Setup) -> Built:
     reproducibility.seed_all(recipe.seed)
     encoder = _build_encoder(setup)
     setup.task.load_weights(setup, encoder)
+    _check_tokenizer_is_its_own(setup, encoder)
     size = f"{config.num_hidden_layers} x {config.hidden_size}"
     say(f"model: {recipe.model.name}, {size}, {encoder.model.num_parameters():,} parameters")
     _check_model_runs(encoder)
@@ -132,7 +150,8 @@ def build_objective(setup: Setup) -> Built:
     objective.eval()
     with encoder.probing():
         _freeze_unreached(objective)
-        built = Built(objective, count_flops(objective), _evaluation_means(objective))
+        thawing = freeze(objective, recipe.freeze, setup.frozen_steps, setup.timeline.start.step + 1)
+        built = Built(objective, count_flops(objective), _evaluation_means(objective), thawing)
     objective.train().to(setup.hardware.device)
 
     check_best_metric(setup.task.best_metric, built.metric_names)

@@ -25,7 +25,7 @@ from bert_recipes.training.trainer import build_trainer
 _TIMED_SHARE = 0.01  # Of the budget, for the timed steps.
 _MOST_TIMED_SECONDS = 120
 _RESERVE = 0.03  # Of the budget, for the probes and for a machine that slows down.
-_SAVED_BYTES_A_SECOND = 200e6
+SAVED_BYTES_A_SECOND = (200e6, 500e6)  # To a slow disk, and to a fast one.
 _GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly from 0 to 1, however few they are.
 
 
@@ -69,7 +69,7 @@ def _measure(setup: Setup, budget: float) -> Costs:
         size = checkpoint_bytes(setup, training.objective, state.optimizers[0]) if setup.start.folder else 0
     finally:
         trainer.engine.close()
-    return Costs(stopwatch.seconds_a_step, evaluation, size / _SAVED_BYTES_A_SECOND)
+    return Costs(stopwatch.seconds_a_step, evaluation, size / SAVED_BYTES_A_SECOND[0])
 
 
 def steps_within(seconds: float, costs: Costs, timeline: Timeline, evaluating: Duration, saving: Duration) -> int:

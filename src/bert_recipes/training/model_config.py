@@ -10,10 +10,15 @@ from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.swaps import refuse_recorded_swap, way_to_adapt
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
+
+
+def _source(recipe: Recipe, start: Start) -> str:
+    return start.checkpoint.path if start.checkpoint else str(recipe.model.pretrained_model_name)
 
 
 def stated_tokenizer(recipe: Recipe, start: Start) -> Tokenizer | None:
@@ -30,7 +35,8 @@ def stated_tokenizer(recipe: Recipe, start: Start) -> Tokenizer | None:
     if named and trained and named.fingerprint != trained.fingerprint:
         raise UserError(
             f"tokenizer_name={named.name} does not match the tokenizer that the weights were trained with "
-            f"({trained.name}). Leave tokenizer_name unset."
+            f"({trained.name}). To train on it, first move the model there: "
+            f"{way_to_adapt(_source(recipe, start), named.name)}. To keep the model's, leave tokenizer_name unset."
         )
     return named or trained
 
@@ -61,7 +67,7 @@ def _may_move(recipe: Recipe, start: Start, insists: bool) -> bool:
 def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
     """Takes out of `stated` what the weights have already settled, or refuses where the user insists on it."""
     checkpoint = start.checkpoint
-    where = checkpoint.path if checkpoint else recipe.model.pretrained_model_name
+    where = _source(recipe, start)
     changed = changed_keys(recipe, checkpoint) if checkpoint and start.restarted else {}
     for key in ("model.pretrained_model_name", "model.use_pretrained"):
         if key in changed:
@@ -118,7 +124,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             )
     base = kind.completed(_base_settings(recipe, start))
     if model.model_type not in (None, base.get("model_type", "bert")):
-        where = checkpoint.path if checkpoint else model.pretrained_model_name
+        where = _source(recipe, start)
         raise UserError(
             f"model.model_type is {model.model_type}, but {where} is of type {base.get('model_type', 'bert')}. "
             "Use a recipe for that, or pass model.model_type=null."
@@ -126,6 +132,8 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
     stated = {name: value for name, value in to_plain(model.model_config).items() if value is not None}
     trained = bool(checkpoint.model_config) if checkpoint else model.use_pretrained
     spare_rows_intended = "vocab_size" in stated or _brings_its_tokenizer(recipe, start, tokenizer)
+    if trained and not (checkpoint and checkpoint.record):
+        refuse_recorded_swap(base, tokenizer, _source(recipe, start))
     if trained:
         _keep_trained_architecture(recipe, start, base, stated)
     else:
@@ -136,6 +144,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
         raise UserError(
             f"The model's vocab_size is {settings['vocab_size']:,}, but the tokenizer {tokenizer.name} has "
             f"{tokenizer.size:,} tokens. Set tokenizer_name to the model's own, or leave vocab_size unset."
+            + (f" To move the model to that tokenizer, run {way_to_adapt(_source(recipe, start))}." if trained else "")
         )
     width, heads = settings.get("hidden_size", 768), settings.get("num_attention_heads", 12)
     if width % heads and settings.get("model_type", "bert") in ("bert", "mosaic_bert"):

@@ -7,6 +7,7 @@ import uuid
 import torch
 
 from bert_recipes import distributed
+from bert_recipes.checkpoints.history import Phase, phases_before, phases_of_source
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import parse, to_plain
@@ -19,6 +20,15 @@ from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.setup import Setup
 from bert_recipes.training.start import changed_keys
+
+
+def _history(setup: Setup) -> list[Phase]:
+    recipe, start = setup.recipe, setup.start
+    if start.checkpoint and (start.restarted or not recipe.discards_weights):
+        return phases_before(start.checkpoint, start.mode, recipe.training_length)
+    if recipe.model.use_pretrained:
+        return phases_of_source(str(recipe.model.pretrained_model_name), vars(setup.config))
+    return []
 
 
 def new_record(setup: Setup, objective: Objective, microbatch: int) -> Record:
@@ -48,6 +58,9 @@ def new_record(setup: Setup, objective: Objective, microbatch: int) -> Record:
         exported_extras=list(objective.exported),
         causal_steps=setup.curriculum.causal_steps,
         time_budget=str(setup.recipe.time_budget) if setup.recipe.time_budget else None,
+        frozen_steps=setup.frozen_steps,
+        has_frozen=setup.recipe.freeze is not None,
+        history=_history(setup),
     )
 
 

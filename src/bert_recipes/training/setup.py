@@ -17,6 +17,7 @@ from bert_recipes.training.components.added import check_added
 from bert_recipes.training.components.loggers import check_loggers
 from bert_recipes.training.components.optimizer import check_optimizer
 from bert_recipes.training.components.schedule import Schedule
+from bert_recipes.training.freezing import frozen_steps
 from bert_recipes.training.hardware.device import (
     Hardware,
     choose_hardware,
@@ -47,6 +48,7 @@ class Setup:
     timeline: Timeline
     schedule: Schedule
     curriculum: Curriculum
+    frozen_steps: int  # The last step of `freeze.until`.
 
 
 def make_setup(task: Task, once_ranks_meet: Callable[[], None] = lambda: None) -> Setup:
@@ -96,12 +98,24 @@ def with_data(task: Task, hardware: Hardware, start: Start, tokenizer: Tokenizer
     curriculum = task.curriculum(start, timeline)
     train_loader.stage_of = curriculum.stage
     schedule = Schedule(recipe, timeline)
+    frozen = frozen_steps(recipe, start, timeline)
     if stays_ended(recipe, start):
         timeline.end_at(progress.step)
     train_loader.step = progress.step
     train_loader.cursor = timeline.at(progress.step).cursor
     return Setup(
-        task, recipe, hardware, start, tokenizer, config, train_loader, eval_loader, timeline, schedule, curriculum
+        task,
+        recipe,
+        hardware,
+        start,
+        tokenizer,
+        config,
+        train_loader,
+        eval_loader,
+        timeline,
+        schedule,
+        curriculum,
+        frozen,
     )
 
 

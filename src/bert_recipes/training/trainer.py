@@ -16,6 +16,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
 from bert_recipes.training.building import Built, build_objective
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
+from bert_recipes.training.callbacks.freezer import Freezer
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
 from bert_recipes.training.callbacks.order import Callbacks
 from bert_recipes.training.callbacks.probes import Prober
@@ -71,8 +72,8 @@ def build_trainer(
     objective = built.objective
     if hardware.is_cpu_bf16:
         objective.compute_on_cpu_in(torch.bfloat16)
-    optimizer = build_optimizer(recipe, objective, hardware.is_cpu_bf16)
-    added = build_added(recipe, built.metric_names if setup.eval_loader else (), setup.task.lower_is_better)
+    optimizer = build_optimizer(recipe, objective, setup.config.hidden_size, hardware.is_cpu_bf16)
+    added = build_added(recipe, built.metric_names if setup.eval_loader else (), setup.task)
     retention = retention_of(setup) if distributed.rank() == 0 else None
     check_disk(setup, objective, optimizer, retention, exports)
 
@@ -170,6 +171,7 @@ def _callbacks(
     return Callbacks(
         garbage=GarbageCollector(),
         step_setup=StepSetup(setup.schedule, scheduled_shares(recipe, optimizer), recipe.seed),
+        freezer=Freezer(built.thawing, setup.frozen_steps) if built.thawing else None,
         gradient=gradient,
         xla=XlaPrograms(optimizer) if setup.hardware.xla_cores else None,
         monitors=build_monitors(recipe, setup.hardware),

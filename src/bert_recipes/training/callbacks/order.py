@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from composer import Callback
 
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
+from bert_recipes.training.callbacks.freezer import Freezer
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
 from bert_recipes.training.callbacks.probes import Prober
 from bert_recipes.training.callbacks.progress import Reporter
@@ -23,6 +24,8 @@ class Callbacks:
     garbage: GarbageCollector
     # It sets the learning rate and the seed, which later callbacks read.
     step_setup: StepSetup
+    # It drops the frozen parameters' gradients, so that they do not count when the gradient is clipped.
+    freezer: Freezer | None
     # It waits for the other ranks' gradients. If a rank is gone, the step stops here, before any weight has changed.
     gradient: GradientGuard
     xla: XlaPrograms | None

@@ -13,6 +13,7 @@ from bert_recipes.config.options import check_options, construct, require_subcla
 from bert_recipes.config.schema import Component, Recipe
 from bert_recipes.errors import UserError
 from bert_recipes.training.components.stoppers import ResumableEarlyStopper, stopper_options
+from bert_recipes.training.task import Task
 
 _BASES = {
     "callbacks": (Callback, "composer.Callback"),
@@ -66,7 +67,8 @@ def _refuse_unworkable(cls: type, key: str) -> None:
             raise UserError(f"{key} cannot be Composer's {base.__name__}: {reason}. Leave it out.")
 
 
-def _class_and_options(key: str, component: Component) -> tuple[type, dict[str, Any]]:
+def _class_and_options(key: str, component: Component, monitor: str = "loss") -> tuple[type, dict[str, Any]]:
+    """`monitor` is the metric that a stopper watches unless the recipe names another."""
     cls = import_class(str(component._target_), key)
     section = key.partition(".")[0]
     _refuse_unworkable(cls, key)
@@ -76,6 +78,7 @@ def _class_and_options(key: str, component: Component) -> tuple[type, dict[str, 
     defaults: dict[str, Any] = {}
     if issubclass(cls, EarlyStopper | ThresholdStopper):
         defaults["dataloader_label"] = "eval"
+        defaults["monitor"] = monitor
     if cls is MLFlowLogger:
         defaults["resume"] = True  # A restart then goes on in the same MLflow run.
     return cls, check_options(cls, {**defaults, **component.others}, key)
@@ -87,13 +90,13 @@ def check_added(recipe: Recipe) -> None:
         _class_and_options(key, component)
 
 
-def build_added(recipe: Recipe, metrics: Collection[str], lower_is_better: tuple[str, ...]) -> list[Added]:
+def build_added(recipe: Recipe, metrics: Collection[str], task: Task) -> list[Added]:
     """Returns them in the recipe's order. `metrics` are the names of those that an evaluation gives."""
     built = []
     for key, component in added_components(recipe).items():
-        cls, options = _class_and_options(key, component)
+        cls, options = _class_and_options(key, component, task.best_metric or "loss")
         if cls in (EarlyStopper, ThresholdStopper):
-            options = stopper_options(key, options, metrics, lower_is_better)
+            options = stopper_options(key, options, metrics, task.lower_is_better)
         instance: object = construct(ResumableEarlyStopper if cls is EarlyStopper else cls, key, **options)
         built.append(Added(key, str(component._target_), instance))
     return built

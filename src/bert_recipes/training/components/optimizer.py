@@ -17,6 +17,7 @@ from bert_recipes.config.components import import_class
 from bert_recipes.config.options import check_options, construct, require_subclass
 from bert_recipes.config.schema import CustomOptimizer, Recipe
 from bert_recipes.console import notice
+from bert_recipes.encoders.layers import block_of
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import products
 from bert_recipes.optim.adamw import FusedDecoupledAdamW
@@ -33,13 +34,30 @@ def width_scale(recipe: Recipe, width: int) -> float:
     return math.sqrt(stated_for / width) if stated_for else 1.0
 
 
+def _layer_scales(decay: float, model: nn.Module) -> dict[Tensor, float]:
+    """The head has the full rate. Each block below it, and then the embeddings, has `decay` times the rate above."""
+    parameters = {name: own for name, own in model.named_parameters() if name.startswith("model.")}
+    layers = max((block + 1 for name in parameters if (block := block_of(name)) is not None), default=0)
+    if not layers:
+        raise UserError("optimizer.layer_lr_decay needs numbered layers, which this model has not. Leave it out.")
+    scales: dict[Tensor, float] = {}
+    for name, parameter in parameters.items():
+        if (block := block_of(name)) is not None:
+            scales[parameter] = decay ** (layers - block)
+        elif "embedding" in name or "input_mixing" in name:
+            scales[parameter] = decay ** (layers + 1)
+    return scales
+
+
 def _lr_scales(settings: schema.Optimizer, model: nn.Module) -> Scales:
     vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    return {
+    scales: dict[Tensor, float] = {
         **dict.fromkeys(vectors, settings.vector_lr_scale or 1.0),
         **dict.fromkeys(tables, settings.embedding_lr_scale or 1.0),
     }
+    by_layer = _layer_scales(settings.layer_lr_decay, model) if settings.layer_lr_decay else {}
+    return scales | {parameter: scale * scales.get(parameter, 1.0) for parameter, scale in by_layer.items()}
 
 
 def _built_in(settings: schema.Optimizer, lr: float, model: nn.Module, is_cpu_bf16: bool) -> Optimizer:
@@ -116,10 +134,10 @@ def state_copies(recipe: Recipe) -> int:
     return math.ceil(round(state_bytes / weight_bytes, 1)) + history
 
 
-def build_optimizer(recipe: Recipe, model: nn.Module, is_cpu_bf16: bool = False) -> Optimizer:
+def build_optimizer(recipe: Recipe, model: nn.Module, width: int, is_cpu_bf16: bool = False) -> Optimizer:
     if isinstance(recipe.optimizer, CustomOptimizer):
         return _custom(recipe.optimizer, (parameter for parameter in model.parameters() if parameter.requires_grad))
-    scale = width_scale(recipe, model.encoder.config.hidden_size) if isinstance(model, Objective) else 1.0
+    scale = width_scale(recipe, width)
     return _built_in(recipe.optimizer, scale * recipe.optimizer.lr, model, is_cpu_bf16)
 
 

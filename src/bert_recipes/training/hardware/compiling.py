@@ -47,6 +47,8 @@ def _gradients(encoder: Encoder, dtype: torch.dtype, batch: list[_Sequence]) -> 
     states = _states(encoder, dtype, batch)
     upstream = _UPSTREAM_SIZE * torch.cat([row.upstream for row in batch])
     parameters = [parameter for parameter in encoder.block_parameters() if parameter.requires_grad]
+    if not parameters:  # All blocks are frozen.
+        return []
     return [gradient.cpu() for gradient in torch.autograd.grad(states, parameters, upstream.to(states))]
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+from bert_recipes.data.batch import Batch
+from bert_recipes.encoders.interface import Encoder
 from bert_recipes.model.products import product
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.gpus import by_device_name
@@ -34,15 +37,21 @@ def _cpu_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
     return sdpa_flop_count(query, key, value)  # The counter knows only the GPU's kernels.
 
 
+@torch.no_grad()
+def _forward_flops(run: Callable[[Batch], object], batch: Batch) -> int:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    with FlopCounterMode(display=False, custom_mapping={kernel: _cpu_attention}) as counter:
+        run(batch)
+    return counter.get_total_flops()
+
+
 def count_flops(objective: Objective) -> Flops:
     """Three sequences of a few tokens settle the three terms. The objective must be on the CPU, and probing."""
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    teachers = [part for name in objective.frozen if isinstance(part := getattr(objective, name), Encoder)]
     counts = []
-    for length in _PROBE_LENGTHS:
-        counter = FlopCounterMode(display=False, custom_mapping={kernel: _cpu_attention})
-        with torch.no_grad(), counter:
-            objective(objective.probe_batch(length))
-        counts.append(3.0 * counter.get_total_flops())
+    for batch in map(objective.probe_batch, _PROBE_LENGTHS):
+        without_backward = sum(_forward_flops(teacher.states, batch) for teacher in teachers)
+        counts.append(3.0 * _forward_flops(objective, batch) - 2 * without_backward)
     return Flops(*map(float, np.linalg.solve([[n, n * n, 1] for n in _PROBE_LENGTHS], counts)))
 
 

@@ -1,0 +1,83 @@
+"""The part of the Hugging Face hub that takes a model's upload, on loopback. Weights go through Git LFS."""
+
+import base64
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+TOKEN = "hf_testing"
+
+
+class ModelHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # Each has `private` and `files`.
+        self.large_files = {}
+        self.refuses_commits = False
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def create(self, request):
+        name = f"{request.get('organization') or 'me'}/{request['name']}"
+        if name in self.repositories:
+            return 409, {"error": "You already created this model repo", "url": f"{self.url}/{name}"}
+        is_private = request.get("private", request.get("visibility") == "private")
+        self.repositories[name] = {"private": is_private, "files": {}}
+        return 200, {"url": f"{self.url}/{name}"}
+
+    def commit(self, name, lines):
+        if self.refuses_commits:
+            return 400, {"error": "Storage limit reached"}
+        files = self.repositories[name]["files"]
+        for line in lines:
+            value = line["value"]
+            if line["key"] == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif line["key"] == "lfsFile":
+                files[value["path"]] = self.large_files[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del files[value["path"]]
+        return 200, {"commitUrl": f"{self.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
+
+    def answer(self, path, body):
+        if path == "/api/repos/create":
+            return self.create(json.loads(body))
+        if path in ("/api/validate-yaml", "/api/whoami-v2"):
+            return 200, {"name": "me"}
+        if path.endswith("/info/lfs/objects/batch"):
+            wanted = json.loads(body)["objects"]
+            links = [{**own, "actions": {"upload": {"href": f"{self.url}/large/{own['oid']}"}}} for own in wanted]
+            return 200, {"transfer": "basic", "objects": links}
+        name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(\w+)/main)?", path).groups()
+        if action == "preupload":
+            paths = [file["path"] for file in json.loads(body)["files"]]
+            modes = {path: "lfs" if path.endswith((".safetensors", ".onnx")) else "regular" for path in paths}
+            return 200, {"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]}
+        if action == "commit":
+            return self.commit(name, map(json.loads, body.splitlines()))
+        own = self.repositories[name]
+        return 200, {"id": name, "private": own["private"], "siblings": [{"rfilename": file} for file in own["files"]]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path = self.path.partition("?")[0]
+        if path.startswith("/large/"):
+            self.server.large_files[path.removeprefix("/large/")] = body
+            status, answer = 200, {}
+        elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            status, answer = 401, {"error": "Invalid username or password."}
+        else:
+            status, answer = self.server.answer(path, body)
+        content = json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_POST = do_PUT = do_GET

@@ -1,0 +1,115 @@
+"""The model card, and `export --push_to_hub`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, command, finetune, metrics, refusal, train, tree, write_csv
+from huggingface_hub import ModelCard, constants
+from inference.mock_model_hub import TOKEN, ModelHub
+
+RELEASE = ROOT / "tests/release/ab7c6ac/files"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    server = ModelHub()
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)  # The client reads HF_ENDPOINT when it is imported.
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", "no-token")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    yield server
+    server.shutdown()
+
+
+def test_the_export_alone_is_uploaded_to_a_private_repository(hub, trained):
+    Path("out").mkdir()
+    Path("out/.env").write_text("a secret")
+    command("export", trained / "pretrained", "out", "--push_to_hub", "us/model")
+    files = {name: content for name, content in tree("out").items() if name != ".env"}
+    assert hub.repositories == {"us/model": {"private": True, "files": files}}
+
+
+def test_a_repository_is_public_or_replaced_only_when_asked(hub, trained, capsys):
+    push = ["--push_to_hub", "model"]
+    command("export", trained / "pretrained", "first", *push, "--public")
+    repository = hub.repositories["me/model"]
+    assert not repository["private"]
+    repository["files"] |= {"model.onnx": b"of the earlier model", "LICENSE": b"the user's"}
+    before = dict(repository["files"])
+    assert "add --public" in refusal(capsys, command, "export", trained / "tagger", "second", *push)
+    assert "already holds a model" in refusal(capsys, command, "export", trained / "tagger", "out", *push, "--public")
+    assert repository["files"] == before
+    command("export", trained / "tagger", "out", *push, "--public", "--overwrite")
+    assert repository["files"] == {**tree("out"), "LICENSE": b"the user's"}
+
+
+def test_a_failed_upload_keeps_the_export_and_its_advice_works(hub, trained, capsys, monkeypatch):
+    words = ["export", trained / "pretrained", "out", "--push_to_hub"]
+    assert "USER/NAME" in refusal(capsys, command, *words, "a/b/c")
+    monkeypatch.delenv("HF_TOKEN")
+    assert "there is no token. Set HF_TOKEN" in refusal(capsys, command, *words, "us/model")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.refuses_commits = True
+    message = refusal(capsys, command, *words, "us/model", "--overwrite")
+    assert "Storage limit reached" in message
+    assert "The export is in out" in message
+    hub.refuses_commits = False
+    command(*words, "us/model", "--overwrite")
+    assert hub.repositories["us/model"]["files"] == tree("out")
+
+
+def test_the_card_tells_every_phase_once_its_checkpoints_are_gone_and_no_file_has_a_path(trained, data, tmp_path):
+    run = [*data, f"load_path={trained}/pretrained", "load_mode=new_phase", "max_seq_len=512", "max_duration=3ba"]
+    for stop in ("1ba", "null"):
+        train(*run, f"stop_at={stop}")
+    command("adapt", tmp_path / "runs/test", "student", "--layers", 1)
+    shutil.rmtree("runs")
+    write_csv("rows.csv", [("w1", "Sci/Tech"), ("w2", "<b>`x`</b>")] * 5)
+    files = [f"train_file={tmp_path}/rows.csv", f"eval_file=[{tmp_path}/rows.csv]"]
+    finetune(tmp_path / "student", *files, "max_duration=1ba", "labels=['Sci/Tech','<b>`x`</b>']")
+    shutil.rmtree("student")
+    command("export", tmp_path / "runs/classification", "out")
+    card = Path("out/README.md").read_text()
+    assert card.partition("## Training\n\n")[2].splitlines()[:5] == [
+        "1. It was pre-trained on the task `mlm`, up to step 2 of 2. A step had 8 samples of up to 128 tokens.",
+        "2. It was pre-trained on the task `mlm`, up to step 3 of 3. A step had 8 samples of up to 512 tokens.",
+        "3. It was adapted, to have 1 of its 2 layers.",
+        "4. It was fine-tuned on the task `classification`, up to step 1 of 1. "
+        "A step had 8 samples of up to 256 tokens.",
+        "",
+    ]
+    assert "outputs are: `Sci/Tech`, `` <b>`x`</b> ``." in card
+    assert "train_file: rows.csv" in card
+    assert "- Sci/Tech" in card
+    assert not [name for name, content in tree("out").items() if tmp_path.parent.name.encode() in content]
+
+
+def test_the_card_has_what_the_user_states_and_evaluates_scores(trained, corpus, capsys):
+    source = trained / "pretrained"
+    capsys.readouterr()
+    command("evaluate", source, f"random:{source}", "--text", corpus, "--json")
+    Path("scores.json").write_text(capsys.readouterr().out)
+    scores = json.loads(Path("scores.json").read_text().splitlines()[0])
+    facts = ["--language", "no", "nb", "--license", "mit", "--corpus", "Aviser, 2020: <i>alle</i>"]
+    command("export", source, "out", *facts, "--scores", "scores.json")
+    command("export", "out", "again", "--license", "apache-2.0")
+    for folder, license in (("out", "mit"), ("again", "apache-2.0")):
+        card = ModelCard.load(f"{folder}/README.md")
+        assert (card.data.language, card.data.license) == (["no", "nb"], license)
+        assert "## Corpus\n\n`Aviser, 2020: <i>alle</i>`\n" in card.text
+        (row,) = (line for line in card.text.splitlines() if line.startswith("| `loss`"))
+        assert row.replace("|", "").split()[1:] == [f"{x:.4f}" for x in (scores["loss"], *scores["loss_interval"])]
+        assert f"{metrics(source, 'probe/word_order')[-1]['probe/word_order']:.4f}" in card.text
+    assert "not of out" in refusal(capsys, command, "export", "out", "other", "--scores", "scores.json")
+    assert "cannot be read" in refusal(capsys, command, "export", "out", "other", "--scores", "out/README.md")
+
+
+@pytest.mark.parametrize("source", ["export", "tuned"])
+def test_what_the_release_stored_gets_a_card_without_paths(source):
+    command("export", RELEASE / source, "out")
+    card = Path("out/README.md").read_text()
+    assert "max_duration:" in card
+    assert "save_folder" not in card
+    assert "`/" not in card

@@ -1,0 +1,6 @@
+# `token-classification`, for a model from the encoder recipes.
+extends: encoder-classification.yaml
+task: token_classification
+run_name: encoder-token-classification
+
+global_train_batch_size: 16
