@@ -223,6 +223,17 @@ def test_a_student_computes_what_its_teacher_would_with_those_layers_alone(token
     torch.testing.assert_close(logits_of("student", ids), expected, atol=1e-5, rtol=1e-5)
 
 
+def test_a_new_phase_may_change_modernberts_window(tokenizers, capsys):
+    published(tokenizers, "modernbert")
+    convert(tokenizers / "old.txt", "shards", "--tokenizer", "old", "--max_seq_len", 32, "--val_fraction", 0.1)
+    run = ["load_path=old", "data_local=shards", "max_seq_len=32", "max_duration=1ba", "global_train_batch_size=4"]
+    for window in (4, 16):
+        changes = [f"model.model_config.local_attention={window}", f"save_folder={window}-tokens"]
+        train(*run, *changes, "device=cpu", recipe="language-transfer")
+    assert restore("16-tokens").model.config.local_attention == 16
+    assert metrics("16-tokens", "eval_loss")[0]["eval_loss"] != metrics("4-tokens", "eval_loss")[0]["eval_loss"]
+
+
 def test_layers_are_spread_evenly_and_keep_their_kind():
     assert spread([0] * 12, 4) == [0, 4, 7, 11]
     assert spread([0] * 6, 1) == [0]

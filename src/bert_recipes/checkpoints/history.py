@@ -4,7 +4,7 @@ A phase is a dict with a `kind`:
 
 - `source` is someone else's model, with its `name`.
 - `adapted` has the `changes` of `bert-recipes adapt`.
-- `pre-trained` and `fine-tuned` have `task`, `step`, `total_steps`, `batch_size` and `max_seq_len`.
+- `pre-trained` and `fine-tuned` have `task`, `optimizer`, `step`, `total_steps`, `batch_size` and `max_seq_len`.
 """
 
 import contextlib
@@ -48,6 +48,7 @@ def phases_of(checkpoint: Checkpoint) -> list[Phase]:
     own = {
         "kind": "fine-tuned" if record.is_finetuning else "pre-trained",
         "task": record.class_name("task"),
+        "optimizer": record.class_name("optimizer"),
         "step": checkpoint.step,
         "total_steps": record.total_steps,
         "batch_size": record.recipe["global_train_batch_size"],

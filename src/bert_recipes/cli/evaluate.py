@@ -145,9 +145,11 @@ def _results(args: Namespace) -> "Iterator[Result]":
     from bert_recipes.evaluation.models import load_subject
     from bert_recipes.evaluation.results import Result
     from bert_recipes.training.hardware.cards import prediction_device
+    from bert_recipes.training.hardware.tensor_memory import keep_freed_memory
 
     device = prediction_device(args.device)
     torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
+    keep_freed_memory()
     measures: list[Measure] = []
     for name in args.models:
         subject = load_subject(name, args.tokenizer)

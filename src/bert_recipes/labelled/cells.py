@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import math
 import re
 import unicodedata
@@ -31,7 +32,12 @@ def label_of(value: Any, where: str, decimal_comma: bool = False) -> str:
     """Returns the cell's label, or "" if it has none. `1`, `1.0` and ` 1` are one label, as are `true` and `TRUE`."""
     if isinstance(value, list | dict):
         raise UserError(f"{where} has a {type(value).__name__} where one label should be. Check problem_type and task.")
-    label = unicodedata.normalize("NFC", storable("" if value is None else str(value))).strip()
+    return _label("" if value is None else str(value), decimal_comma)
+
+
+@functools.lru_cache(1 << 12)  # A tagged file repeats a few labels for each of its words.
+def _label(cell: str, decimal_comma: bool) -> str:
+    label = unicodedata.normalize("NFC", storable(cell)).strip()
     if re.fullmatch(r"[-+]?(0|[1-9][0-9]*)" + (r"([.,]0*)?" if decimal_comma else r"(\.0*)?"), label):
         return str(int(re.split("[.,]", label)[0]))
     return label.lower() if label.lower() in ("true", "false") else "" if label.lower() in _MISSING else label

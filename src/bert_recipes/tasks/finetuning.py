@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.checkpoints.history import phases_of
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin
 from bert_recipes.checkpoints.sources import NoSuchModel, assumed_tokenizer, is_hub_id, open_model
@@ -25,6 +26,8 @@ from bert_recipes.training.task import ScheduledProbe, Scores, Task
 if TYPE_CHECKING:
     from bert_recipes.evaluation.running import FileScorer
     from bert_recipes.training.setup import Setup
+
+_HIGHEST_USUAL_RATE = 1e-4
 
 
 def _path(location: str) -> str:
@@ -83,6 +86,18 @@ def _adopt_architecture(recipe: FinetuningRecipe, checkpoint: Checkpoint) -> Non
             raise UserError(f"{checkpoint.path} was trained without algorithms.{name}. Leave it out.")
 
 
+def _warn_of_low_rate(recipe: FinetuningRecipe, source: Checkpoint) -> None:
+    """Muon leaves large weights, which the rate for a published BERT hardly moves."""
+    is_usual = class_name(recipe.optimizer) == "decoupled_adamw" and recipe.optimizer.lr <= _HIGHEST_USUAL_RATE
+    if not is_usual or "optimizer.lr" in recipe.overridden or recipe.random_init:
+        return
+    if any(phase.get("optimizer") == "muon" for phase in phases_of(source)):
+        notice(
+            f"{source.path} was trained with Muon, and optimizer.lr={recipe.optimizer.lr:g} is likely far too low for "
+            "it. Use the recipe encoder-classification or encoder-token-classification, or state a rate."
+        )
+
+
 class Finetuning(Task):
     """A subclass names its `head`, and defines `data` and `objective`."""
 
@@ -94,6 +109,8 @@ class Finetuning(Task):
         start = _choose(self.recipe)
         if start.checkpoint:
             _adopt_architecture(self.recipe, start.checkpoint)
+        if start.checkpoint and not start.restarted:
+            _warn_of_low_rate(self.recipe, start.checkpoint)
         resolve_model(self.recipe)
         return start
 

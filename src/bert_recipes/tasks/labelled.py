@@ -185,6 +185,13 @@ class Labelled(Finetuning):
         _report_losses_of_text(sheet, sequences, tokenizer, recipe.max_seq_len)
         return LabelledFile(sequences, labels)
 
+    def check_objective(self, objective: Objective) -> None:
+        if self.class_weights is not None and getattr(objective, "class_weights", None) is None:
+            raise UserError(
+                f"class_weights would have no effect on {type(objective).__name__}. "
+                "Leave it out, or give that objective the task's `class_weights`."
+            )
+
     def _describe_in(self, config: PretrainedConfig, has_pairs: bool) -> None:
         config.id2label = dict(enumerate(self.labels.names))
         config.label2id = {name: number for number, name in enumerate(self.labels.names)}

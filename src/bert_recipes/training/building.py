@@ -143,6 +143,7 @@ def build_objective(setup: Setup) -> Built:
     _check_model_runs(encoder)
 
     objective = setup.task.objective(setup, encoder)
+    setup.task.check_objective(objective)
     _apply_roles(objective)
     _load_further_models(setup, objective)
     if setup.start.checkpoint:

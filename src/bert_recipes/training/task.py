@@ -85,6 +85,10 @@ class Task(ABC):
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
         """Returns the objective, on the CPU."""
 
+    def check_objective(self, objective: Objective) -> None:
+        """Refuses settings that a subclass's own objective would ignore."""
+        return
+
     @property
     def best_metric(self) -> str | None:
         """The metric that picks the best checkpoint. Without one, there is no best checkpoint and no results.json."""
