@@ -51,7 +51,7 @@ def prepare(data: Path, out: Path) -> None:
     wikipedia = data / "prose" / "wikipedia-00.jsonl.xz"
     commands = {
         "tokenizer": f"tokenizer --dataset {text} --vocab_size 4000 --out",
-        "moved-start": f"adapt --tokenizer {out}/tokenizer --dataset {text} {TEACHER}",
+        "moved-start": f"adapt --dataset {text} --tokenizer {out}/tokenizer {TEACHER}",
         "norwegian": f"convert --dataset {text} --tokenizer {out}/tokenizer --pack --val_fraction 0.1 --out_root",
         "student": f"adapt --layers 2 {TEACHER}",
         "english": f"convert --dataset {wikipedia} --tokenizer {TEACHER} --val_fraction 0.05 --out_root",

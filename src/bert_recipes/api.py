@@ -155,7 +155,8 @@ def predict(
     Args:
         model: Any source, or a model from `load_model`. That one stays on its device unless `device` is given.
         texts: A list of texts, or of pairs of texts. One text alone gives one prediction.
-        task: `fill-mask`, `classify`, `tag`, `embed` or a task's class. The default is what the model's head is for.
+        task: `fill-mask`, `classify`, `tag`, `answer`, `summarize`, `embed` or a task's class.
+            The default is what the model's head is for.
     """
     from bert_recipes.config.python_values import target_of
     from bert_recipes.tasks.catalog import predictor_for

@@ -51,7 +51,10 @@ def test_every_key_is_documented(kind, pages):
     ("override", "message"),
     [
         ("max_seq_length=512", "Did you mean 'max_seq_len'"),
-        ("optimizer.learning_rate=1", "Valid keys: betas, decay_biases_and_norms, embedding_lr_scale, eps, lr, "),
+        (
+            "optimizer.learning_rate=1",
+            "Valid keys: betas, decay_biases_and_norms, embedding_lr_scale, eps, layer_lr_decay, lr, ",
+        ),
         ("lr=1e-4", "Did you mean 'optimizer.lr'"),
         ("model.hidden_size=8", "Did you mean 'model.model_config.hidden_size'"),
         ("model.model_config.hiden_size=8", "Did you mean 'hidden_size'"),

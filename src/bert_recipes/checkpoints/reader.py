@@ -79,6 +79,11 @@ class Checkpoint:
     tokenizer_files: dict[str, str]  # Empty if the checkpoint has no tokenizer.
     record: Record | None = None  # None unless this package wrote it.
     extras: dict[str, Tensor] = field(default_factory=dict)  # The weights of the objective's further models.
+    folder: Path | None = None  # Where a model folder's files are on this machine.
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool((self.model_config or {}).get("is_encoder_decoder"))
 
     def release_weights(self) -> None:
         """Frees the model's weights. What is known from them stays known."""
@@ -128,7 +133,8 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer | None:
         name = self.record.tokenizer_name if self.record else f"the one in {self.path}"
-        return Tokenizer.from_files(name, self.tokenizer_files) if self.tokenizer_files else None
+        files = self.tokenizer_files
+        return Tokenizer.from_files(name, files, needs_mask=not self.is_encoder_decoder) if files else None
 
     @property
     def precision(self) -> str | None:
@@ -228,7 +234,7 @@ def _check_version(name: str, version: int, newest: int) -> None:
         )
 
 
-def _folder_weights(folder: Path, name: str) -> dict[str, Tensor]:
+def folder_weights(folder: Path, name: str) -> dict[str, Tensor]:
     for first in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{first}.index.json"
         files = {*json.loads(index.read_bytes())["weight_map"].values()} if index.exists() else {first}
@@ -245,9 +251,10 @@ def _read_model_folder(folder: Path, name: str) -> Checkpoint:
     names = (*_TOKENIZER_FILES, "config.json")  # An older tokenizer's class is told by the model's type.
     files = {file: (folder / file).read_text("utf-8") for file in names if (folder / file).exists()}
     if not files.keys() & _VOCABULARIES:
-        files = Tokenizer(str(folder)).to_files() if any(folder.glob("*.model")) else {}  # SentencePiece's.
+        has_sentencepiece = any(folder.glob("*.model"))
+        files = Tokenizer(str(folder), needs_mask=False).to_files() if has_sentencepiece else {}
     extras = load_file(folder / EXTRAS_FILE) if (folder / EXTRAS_FILE).exists() else {}
-    return Checkpoint(name, _folder_weights(folder, name), config, {}, files, extras=extras)
+    return Checkpoint(name, folder_weights(folder, name), config, {}, files, extras=extras, folder=folder)
 
 
 def _composer_tokenizer(stored: dict[str, Any]) -> dict[str, str]:

@@ -22,6 +22,7 @@ def _from_hub(name: str) -> Checkpoint:
     from huggingface_hub import snapshot_download
 
     small = ["config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
+    small += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_*/*"]
     try:
         for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
             folder = Path(snapshot_download(name, allow_patterns=[*small, "*.model", EXTRAS_FILE, weights]))

@@ -53,7 +53,13 @@ def load_weights(model: PreTrainedModel, checkpoint: Checkpoint, tokens: int, ne
     for key, tensor in wanted.items():
         if not key.endswith(_DERIVED):
             names.setdefault(id(tensor), []).append(key)
+    # An architecture names the weights that its published files may lack, or have beyond it.
+    optional, spare = (
+        getattr(model, f"_keys_to_ignore_on_load_{kind}", None) or () for kind in ("missing", "unexpected")
+    )
     absent = [keys[0] for keys in names.values() if not stored.keys() & keys]
+    absent = [key for key in absent if not (key == "final_logits_bias" and key in optional)]
+    stored = {key: value for key, value in stored.items() if key in wanted or key not in spare}
     if missing := [key for key in absent if not (new_head and _is_head(model, key))]:
         raise UserError(
             f"{checkpoint.path} lacks {len(missing)} of this model's weights, such as {missing[0]}. "

@@ -41,7 +41,7 @@ _COMMANDS = {
     "sweep": (sweep.main, "run a recipe with each combination of some values, and rank them"),
     "glue": (glue.main, "fine-tune on the GLUE tasks, and print the table"),
     "export": (export.main, "write a checked Hugging Face folder, and ONNX"),
-    "predict": (predict.main, "fill masks, classify, tag or embed"),
+    "predict": (predict.main, "fill masks, classify, tag, answer questions, summarize or embed"),
     "serve": (serve.main, "do the same over HTTP"),
     "sagemaker": (sagemaker.main, "submit a spot job, or run inside one"),
     "benchmark": (

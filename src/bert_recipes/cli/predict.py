@@ -22,7 +22,10 @@ _TEXTS_AT_ONCE = 2048
 
 def add_model_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--task", help="fill-mask, classify, tag, embed, or package.Class; the default is what its head is for")
+    add(
+        "--task",
+        help="fill-mask, classify, tag, answer, summarize, embed, or a class; the default is what its head is for",
+    )
     add("--tokenizer", help="for a checkpoint that has none")
     add("--batch_size", type=count, default=32)
     add("--max_seq_len", type=count, help="the default is what it was fine-tuned at, or the most that it takes")
@@ -44,11 +47,11 @@ def load_predictor(args: Namespace) -> "Predictor":
 
 
 def _parser(prog: str) -> Parser:
-    parser = Parser(prog=prog, description="Fill masks, classify, tag or embed.")
+    parser = Parser(prog=prog, description="Fill masks, classify, tag, answer questions, summarize or embed.")
     add = parser.add_argument
     add("checkpoint", help=SOURCES)
     add("texts", nargs="*", default=[], metavar="text", help="write [MASK] for a word to fill in")
-    add("--pair", action="append", help="a text's second text; give it once for each")
+    add("--pair", "--context", action="append", help="a text's second text, or a question's context; one for each")
     add("--file", help="a text a line (- for stdin), or CSV, TSV, JSON Lines or Parquet")
     add("--text_column", help="in --file; the default is found by its name")
     add("--text_pair_column")
@@ -59,7 +62,7 @@ def _parser(prog: str) -> Parser:
     return parser
 
 
-def _texts(args: Namespace) -> list[tuple[str, ...]]:
+def _check_inputs(args: Namespace) -> None:
     if bool(args.texts) == bool(args.file):
         raise UserError("Give either texts as arguments, or --file.")
     is_table = args.file not in (None, "-")
@@ -68,10 +71,14 @@ def _texts(args: Namespace) -> list[tuple[str, ...]]:
             raise UserError(f"--{flag} is for a --file. Leave it out.")
     if args.pair and len(args.pair) != len(args.texts):
         raise UserError("Give one --pair for each text among the arguments.")
-    if is_table:
+
+
+def _texts(args: Namespace, predictor: "Predictor") -> list[tuple[str, ...]]:
+    if args.file not in (None, "-"):
         from bert_recipes.labelled.sources import read_texts
 
-        return read_texts(args.file, args.encoding or "utf-8", args.text_column, args.text_pair_column)
+        columns = (args.text_column, args.text_pair_column, predictor.columns)
+        return read_texts(args.file, args.encoding or "utf-8", *columns)
     if args.file:
         return [(storable(line.strip()),) for line in sys.stdin if line.strip()]
     if len(args.texts) == 1 and os.path.isfile(args.texts[0]):  # noqa: PTH113 (Path raises on a long text.)
@@ -79,16 +86,17 @@ def _texts(args: Namespace) -> list[tuple[str, ...]]:
     return [tuple(map(storable, text)) for text in zip(args.texts, *filter(None, [args.pair]), strict=True)]
 
 
-def _as_json(text: Sequence[str], result: Any) -> str:
-    line = {**dict(zip(("text", "text_pair"), text, strict=False)), "prediction": result}
+def _as_json(keys: Sequence[str], text: Sequence[str], result: Any) -> str:
+    line = {**dict(zip(keys, text, strict=False)), "prediction": result}
     return json.dumps(line, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     with user_errors():
         args = _parser(prog).parse_intermixed_args(argv)
-        texts = _texts(args)
+        _check_inputs(args)
         predictor = load_predictor(args)
+        texts = _texts(args, predictor)
 
         from bert_recipes.inference.tables import as_table
 
@@ -96,7 +104,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         for start in range(0, len(texts), step):
             chunk = texts[start : start + step]
             results = predictor(chunk, args.top_k, first=start + 1)
-            lines = (_as_json(text, result) for text, result in zip(chunk, results, strict=True))
+            lines = (_as_json(predictor.input_keys, text, result) for text, result in zip(chunk, results, strict=True))
             print_line("\n".join(lines) if args.json else as_table(predictor, chunk, results), sys.stdout)
         if predictor.rows_cut:
             notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.longest} tokens. See --max_seq_len.")

@@ -19,6 +19,9 @@ TASKS = {
     "classification": "bert_recipes.tasks.classification.Classification",
     "token_classification": "bert_recipes.tasks.tagging.Tagging",
     "distillation": "bert_recipes.tasks.distillation.Distillation",
+    "question_answering": "bert_recipes.tasks.question_answering.QuestionAnswering",
+    "embedding": "bert_recipes.tasks.embedding.Embedding",
+    "summarization": "bert_recipes.tasks.summarization.Summarization",
 }
 # Each task names its own `keys`. They are repeated here so that a misspelt key is reported without importing torch.
 KEYS_OF_TASKS: dict[str, type[Recipe]] = {
@@ -26,6 +29,9 @@ KEYS_OF_TASKS: dict[str, type[Recipe]] = {
     "classification": LabelledRecipe,
     "token_classification": LabelledRecipe,
     "distillation": PretrainingRecipe,
+    "question_answering": LabelledRecipe,
+    "embedding": LabelledRecipe,
+    "summarization": LabelledRecipe,
 }
 
 # More of Composer's components, beside those whose options the schema spells out.
@@ -56,7 +62,7 @@ def task_component(task: str | Component) -> Component:
         raise UserError(
             f"task.{next(iter(task.others))} is set, but the task has no name. Set task.name or task.{TARGET} too."
         )
-    if (name := str(task.name).lower()) not in TASKS:
+    if (name := str(task.name).lower().replace("-", "_")) not in TASKS:
         hint = f"Did you mean '{match}'?" if (match := nearest(name, TASKS)) else f"Or give a class as task.{TARGET}."
         raise UserError(f"task is {task.name!r}, but must be {' or '.join(TASKS)}. {hint}")
     return Component.of(TASKS[name], task.others, name)

@@ -39,6 +39,8 @@ def resolve_pretrained_model(
     recipe: PretrainingRecipe, stored_kind: Literal["mosaic_bert", "hf_bert"] | None = None
 ) -> None:
     resolve_model(recipe, stored_kind)
+    if recipe.sentence_loss and recipe.algorithms.alibi:
+        raise UserError("algorithms.alibi cuts sequences into pieces, which sentence_loss cannot read. Keep one.")
     if recipe.causal_until and recipe.causal_until.value and recipe.model.name != "mosaic_bert":
         raise UserError("causal_until needs model.name=mosaic_bert. For hf_bert, pass causal_until=null.")
 

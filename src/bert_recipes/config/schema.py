@@ -383,6 +383,7 @@ class PretrainingRecipe(Recipe):
     whole_word_masking: bool = False
     causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
     unigram_bias: bool | None = None
+    sentence_loss: Literal["order", "next"] | None = None
     train_loader: Loader = field(default_factory=Loader)
     eval_loader: Loader | None = field(default_factory=Loader)
     load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"

@@ -141,10 +141,11 @@ class _Packed(_Windows):
 class _Imported(_Windows):
     """Writes sequences from HDF5 shards, which have their special tokens and segment ids already."""
 
-    more_columns: ClassVar = {"token_type_ids": "ndarray:uint8"}
+    more_columns: ClassVar = {"token_type_ids": "ndarray:uint8", "next_sentence_label": "int8"}
 
     def add(self, sequence: Framed) -> None:
-        self._shards.write(input_ids=sequence.ids.astype(self._tokenizer.dtype), token_type_ids=sequence.segments)
+        ids, label = sequence.ids.astype(self._tokenizer.dtype), sequence.next_sentence_label
+        self._shards.write(input_ids=ids, token_type_ids=sequence.segments, next_sentence_label=label)
 
 
 class _Concatenated:

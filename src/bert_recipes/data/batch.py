@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from bert_recipes.data.order import Mix
 from bert_recipes.model.modeling import IGNORED_LABEL
 
+NO_SENTENCE_LABEL = -1
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -26,6 +28,13 @@ class Batch:
     packing: tuple[int, int] | None = None  # For packed samples: how many these sequences came from, and max_seq_len.
     streams: list[str] | None = None  # Where the data mixes named streams: that of each sequence.
     is_causal: bool = False  # Each label is the next token, so no token may see those that follow it.
+    sentence_labels: NDArray[np.int64] | None = None  # For a `sentence_loss`: that of each sequence.
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        """Where each sequence begins."""
+        lengths = np.array(self.lengths, np.int64)
+        return np.cumsum(lengths) - lengths
 
     @property
     def samples(self) -> int:
@@ -50,7 +59,7 @@ class Batch:
         parts: list[Batch] = []
         row = 0
         while row < len(self.lengths) or not parts:
-            count = max(rows * self.packing[1] // self.lengths[row], 1) if self.packing else rows
+            count = max(rows * self.packing[1] // self.lengths[row], 1) if self.packing and self.lengths else rows
             parts.append(self.rows(row, row + count))
             row += count
         return parts
@@ -60,7 +69,8 @@ class Batch:
         segments = None if self.segments is None else self.segments[tokens]
         streams = None if self.streams is None else self.streams[start:stop]
         arrays = (self.input_ids[tokens], self.labels[tokens])
-        return Batch(*arrays, self.lengths[start:stop], segments, streams=streams, is_causal=self.is_causal)
+        of_sentences = None if self.sentence_labels is None else self.sentence_labels[start:stop]
+        return Batch(*arrays, self.lengths[start:stop], segments, None, streams, self.is_causal, of_sentences)
 
     def by_stream(self) -> list["Batch"]:
         """Returns a batch for each stream that this one has."""
@@ -73,7 +83,9 @@ class Batch:
             lengths = np.array(self.lengths)[is_own].tolist()
             segments = None if self.segments is None else self.segments[tokens]
             streams = [name] * len(lengths)
-            parts.append(Batch(self.input_ids[tokens], self.labels[tokens], lengths, segments, self.packing, streams))
+            of_sentences = None if self.sentence_labels is None else self.sentence_labels[is_own]
+            arrays = (self.input_ids[tokens], self.labels[tokens])
+            parts.append(Batch(*arrays, lengths, segments, self.packing, streams, sentence_labels=of_sentences))
         return parts
 
 

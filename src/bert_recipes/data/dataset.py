@@ -17,18 +17,24 @@ from streaming import Stream
 
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
-from bert_recipes.data.batch import Batch, Request
+from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Request
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Masker, next_token_batch, worst_case
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.data.samples import Row, to_rows
+from bert_recipes.data.sentence_order import SentenceOrder
 from bert_recipes.data.streaming_patches import ShardCache
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _SAMPLES_CHECKED = 64
 _SHORT_SHARE = 0.2  # Of max_seq_len.
+_SENTENCE_NEEDS = {
+    "order": "A sequence needs three ends of sentences. Convert whole documents, or raise max_seq_len.",
+    "next": "Its labels come from HDF5 shards with next_sentence_labels. Convert those again, and train at their "
+    "length. For your own text, use sentence_loss=order.",
+}
 
 
 def _stream(source: schema.Source, located: Located) -> Stream:
@@ -78,6 +84,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         self.max_seq_len = config.max_seq_len
         self.mask_rate = config.mlm_probability  # A task whose rate moves sets this to the highest.
         self.has_causal_stage = False
+        self._has_sentence_loss = False
+        self._sentence_order: SentenceOrder | None = None
         self.predownload = config.predownload
         self.stream_names: Sequence[str] = [*config.streams] if len(config.streams) > 1 else []
         self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking), span_length)
@@ -95,6 +103,21 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         orders = [self._order(number, located) for number, located in enumerate(self._located)]
         self.mix = Mix(orders, [int(stream.choose) for stream in streams], config.sampling_method == "fixed")
         self._check_cache_limit()
+
+    def add_sentence_labels(self, kind: str, seed: int) -> None:
+        """Makes batches for `sentence_loss=order` or `next`. It raises if the first samples would have no label."""
+        name = self._located[0].name
+        if kind == "order" and self.has_segments:
+            raise UserError(f"{name} holds pairs of sentences already. Use sentence_loss=next for it.")
+        self._has_sentence_loss = True
+        if kind == "order":
+            self._sentence_order = SentenceOrder(self.tokenizer, self.max_seq_len, seed)
+            self.has_segments = "token_type_ids" in self.tokenizer.pretrained.model_input_names
+        labels = self.batch(Request(self.ids_in_first_shards(_SAMPLES_CHECKED), 0, 0)).sentence_labels
+        assert labels is not None
+        if not (share := float(np.mean(labels != NO_SENTENCE_LABEL))):
+            raise UserError(f"{name} gives no example for sentence_loss={kind}. {_SENTENCE_NEEDS[kind]}")
+        say(f"sentence loss: {share:.0%} of the first sequences of {name} are pairs with a label")
 
     def _is_cut(self, located: Located) -> bool:
         return located.view is None or located.view.max_seq_len != self.max_seq_len
@@ -205,6 +228,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             threading.Thread(target=self._predownload, args=[request.predownload], daemon=True).start()
         samples = [self._read(sample_id) for sample_id in request.sample_ids]
         rows = to_rows(samples, request.sample_ids, request.epoch, self.tokenizer, self.max_seq_len)
+        if self._sentence_order and not request.stage.is_causal:
+            rows = [self._sentence_order(row, request.step) for row in rows]
         # Longest first: attention then runs on groups of equal length, and padded models pad little.
         rows.sort(key=lambda row: -len(row.ids))
         lengths = [len(row.ids) for row in rows]
@@ -215,6 +240,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             batch = self._masker(tokens, lengths, [row.key for row in rows], request.step, request.stage.mask_rate)
         segments = _joined(map(_segments, rows)) if self.has_segments else None
         packing = (len(samples), self.max_seq_len) if len(rows) > len(samples) else None
+        if self._has_sentence_loss and not request.stage.is_causal:
+            batch = replace(batch, sentence_labels=np.array([row.sentence_label for row in rows], np.int64))
         return replace(batch, segments=segments, packing=packing, streams=self._streams_of(rows))
 
     def _streams_of(self, rows: Sequence[Row]) -> list[str] | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bert_recipes.data.batch import NO_SENTENCE_LABEL
 from bert_recipes.data.masking import scramble
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
@@ -49,6 +50,7 @@ class Row(NamedTuple):
     ids: Ids
     key: int  # It seeds the mask. The low 44 bits are the sample's id, and the rest is the index in a packed sample.
     segments: Ids | None = None
+    sentence_label: int = NO_SENTENCE_LABEL
 
     @property
     def sample(self) -> int:
@@ -62,7 +64,8 @@ def _stored_rows(sample: dict[str, Any], sample_id: int, tokenizer: Tokenizer) -
         pieces = np.split(ids, np.cumsum(sample["lengths"], dtype=np.int64)[:-1])
         return [Row(piece, sample_id + (place << 44)) for place, piece in enumerate(pieces)]
     segments = sample.get("token_type_ids")
-    return [Row(ids, sample_id, segments[: len(ids)] if isinstance(segments, np.ndarray) else None)]
+    segments = segments[: len(ids)] if isinstance(segments, np.ndarray) else None
+    return [Row(ids, sample_id, segments, int(sample.get("next_sentence_label", NO_SENTENCE_LABEL)))]
 
 
 def _fitted(row: Row, epoch: int, tokenizer: Tokenizer, max_seq_len: int) -> Row:

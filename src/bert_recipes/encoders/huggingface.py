@@ -208,7 +208,11 @@ class HuggingFaceEncoder(Encoder):
         is_flat = places.ndim == 1
         gather = _gather_flat if is_flat else gather_in_rows
         if not is_sparse:
-            return gather(self.model(**inputs).logits, places)
+            output = self.model(**inputs)
+            is_span = self.head.name == "answer"
+            return gather(
+                torch.stack([output.start_logits, output.end_logits], 2) if is_span else output.logits, places
+            )
 
         def keep_places(module: torch.nn.Module, arguments: object, output: dict[str, Tensor]) -> None:
             states = gather(output["last_hidden_state"], places)
@@ -226,6 +230,11 @@ class HuggingFaceEncoder(Encoder):
         targets = self.to_device(batch.targets)
         logits = self._all_masked_lm_logits(batch)
         return F.cross_entropy(logits.float(), targets, reduction="sum") / max(len(targets), 1)
+
+    def masked_lm_loss_and_first_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        firsts = []
+        with self.model.base_model.register_forward_hook(lambda _, __, output: firsts.append(output[0][:, 0])):
+            return self.masked_lm_loss(batch), firsts[0]
 
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
         return iter(self._all_masked_lm_logits(batch).split(ROWS_OF_LOGITS))

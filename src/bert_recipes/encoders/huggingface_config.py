@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PretrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    PretrainedConfig,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
@@ -35,6 +43,10 @@ def config_class(kind: str) -> type[PretrainedConfig]:
     return CONFIG_MAPPING[kind]
 
 
+def _writes_text(kind: str) -> bool:
+    return kind in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+
 def follow_tokenizer(settings: Settings, tokenizer: Tokenizer) -> None:
     """Gives a new model the tokenizer's special ids, and a position table that allows for its padding id."""
     kind = settings.get("model_type", "bert")
@@ -54,7 +66,7 @@ def follow_tokenizer(settings: Settings, tokenizer: Tokenizer) -> None:
 
 def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> PretrainedConfig:
     kind = settings.pop("model_type", "bert")
-    defaults = config_class(kind)()
+    defaults = (CONFIG_MAPPING[kind] if _writes_text(kind) else config_class(kind))()
     if unknown := [name for name in stated if not hasattr(defaults, name)]:
         name = unknown[0]
         own = defaults.to_dict().keys() - PretrainedConfig().to_dict().keys()
@@ -90,7 +102,8 @@ def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> Pret
 def attention_for(recipe: Recipe, config: PretrainedConfig) -> Choice:
     """Returns the attention implementation to ask `transformers` for, and why it was chosen."""
     plain = recipe.algorithms.alibi or getattr(config, "position_embedding_type", "absolute") != "absolute"
-    if not plain and MODEL_FOR_MASKED_LM_MAPPING[type(config)]._supports_sdpa:
+    classes = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if _writes_text(config.model_type) else MODEL_FOR_MASKED_LM_MAPPING
+    if not plain and classes[type(config)]._supports_sdpa:
         return "sdpa", "the fastest that transformers has for this model"
     if recipe.model.attention_backend == "sdpa":
         raise UserError("model.attention_backend=sdpa is unavailable for this model in transformers. Use auto.")

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from bert_recipes.config.schema import Recipe
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.heads import Head
+from bert_recipes.encoders.sentence import SentenceHead
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -41,6 +42,8 @@ class Encoder(nn.Module, ABC):
         self.head = head
         self.pad_id = pad_id
         self.pin_memory = True
+        # It returns the modules that turn this model's states into a vector, if it has any of its own.
+        self.find_sentence_head: Callable[[], SentenceHead | None] = lambda: None
 
     # The config and the attention kernel.
 
@@ -159,6 +162,10 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def masked_lm_loss(self, batch: Batch) -> Tensor:
         """Returns the mean cross-entropy of the targets, which are token ids. It is 0 if there are none."""
+
+    @abstractmethod
+    def masked_lm_loss_and_first_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns from one pass `masked_lm_loss`, and the final state of each sequence's first token."""
 
     @abstractmethod
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:

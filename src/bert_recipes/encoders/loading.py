@@ -1,6 +1,7 @@
 """A trained model from any source, for export and prediction."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -9,6 +10,7 @@ from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
 from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.components import TASKS
+from bert_recipes.encoders import sentence
 from bert_recipes.encoders.heads import HEADS, Head
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.kinds import ENCODERS
@@ -22,11 +24,23 @@ _LENGTH_WITHOUT_A_TABLE = 2048  # Such a model has no limit, but its attention n
 _MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transform.", "decoder.", "generator_")
 
 
+def _summarizes(checkpoint: Checkpoint) -> bool:
+    """BART has one class for masked-LM and for writing, so our own models say which they were trained for."""
+    config = checkpoint.model_config or {}
+    if checkpoint.record or RECORD_KEY in config:
+        return bool(config.get(RECORD_KEY, {}).get("summarizes"))
+    return checkpoint.is_encoder_decoder and "ForConditionalGeneration" in str(config.get("architectures"))
+
+
 def head_of(checkpoint: Checkpoint) -> Head:
     """Tells the head by the weights, since a config may name the class of the model that it was first made for."""
     keys = checkpoint.weights.keys()
+    classes = str((checkpoint.model_config or {}).get("architectures"))
+    if _summarizes(checkpoint):
+        return HEADS["summarize"]
+    if any(key.startswith("classifier.") for key in keys) and HEADS["answer"].suffix in classes:  # ModernBERT's name.
+        return HEADS["answer"]
     if any(key.startswith("classifier.") for key in keys):
-        classes = str((checkpoint.model_config or {}).get("architectures"))
         return HEADS["tag" if HEADS["tag"].suffix in classes else "classify"]
     if any(key.startswith("qa_outputs.") for key in keys):
         return HEADS["answer"]
@@ -53,6 +67,10 @@ class Trained:
     def usage(self) -> dict[str, Any]:
         """How it was trained: `max_seq_len`, a classifier's `pairs`, and a custom `task`. Others' models have none."""
         usage = dict(getattr(self.model.config, RECORD_KEY, {}))
+        if self.head.name == "summarize":
+            usage["summarizes"] = True
+        if length := sentence.stated_length(self.source):
+            usage["max_seq_len"] = min(length, self.longest_input or length)
         if record := self.source.record:
             usage["max_seq_len"] = record.length
             usage.pop("task", None)
@@ -118,6 +136,7 @@ def build_trained(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Traine
     load_weights(model, checkpoint, tokenizer.size if tokenizer else config.vocab_size)
     checkpoint.release_tensors()
     encoder = kind(model, head, tokenizer.pad_id if tokenizer else config.pad_token_id or 0)
+    encoder.find_sentence_head = partial(sentence.sentence_head_of, checkpoint)
     return Trained(checkpoint, encoder.eval(), tokenizer)
 
 

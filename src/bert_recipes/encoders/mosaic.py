@@ -137,7 +137,7 @@ class MosaicEncoder(Encoder):
 
     def export_settings(self, tokenizer: Tokenizer | None) -> Settings:
         classes = {"AutoConfig": f"{remote_code.CONFIGURATION}.MosaicBertConfig"}
-        for head in HEADS.values():
+        for head in (head for head in HEADS.values() if head.name != "summarize"):
             classes[f"AutoModel{head.suffix}"] = f"{remote_code.MODELING}.{_class_for(head).__name__}"
         settings: Settings = {"auto_map": classes}
         if tokenizer:  # Without this, `pipeline` loads no tokenizer for a type of model that it does not know.
@@ -173,6 +173,12 @@ class MosaicEncoder(Encoder):
     def masked_lm_loss(self, batch: Batch) -> Tensor:
         targets = self.to_device(batch.targets)
         return self.model._head.loss(self.states(batch), targets)
+
+    def masked_lm_loss_and_first_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        batch = self.usable(batch)
+        states = self._states_at(batch, np.concatenate([batch.positions, batch.starts]))
+        masked, firsts = states.split([batch.target_count, len(batch.lengths)])
+        return self.model._head.loss(masked, self.to_device(batch.targets)), firsts
 
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
         return map(self.model._head, self.states(batch).split(ROWS_OF_LOGITS))

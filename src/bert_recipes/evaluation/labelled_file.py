@@ -18,7 +18,7 @@ from bert_recipes.labelled.labels import Labels
 _RESAMPLES = 1000
 
 
-def _resampled(comparison: Comparison) -> dict[str, Estimate]:
+def resampled(comparison: Comparison) -> dict[str, Estimate]:
     """Returns each score with the middle 95% of its values when the rows or sentences are drawn again."""
     generator = np.random.RandomState(0)
     units = comparison.units
@@ -66,7 +66,7 @@ class LabelledFile:
         units = np.cumsum(self._begins) - 1
         has_loss = ~np.isnan(losses) | np.isnan(logits).any(1)
         comparison = compare(labels.problem, labels.names, predicted, labels.targets, self._begins)
-        scores = {"loss": mean_loss(losses[has_loss], 1, units[has_loss]), **_resampled(comparison)}
+        scores = {"loss": mean_loss(losses[has_loss], 1, units[has_loss]), **resampled(comparison)}
         if "accuracy" in scores:  # Resampling would give no width where all rows are right.
             is_right = (predicted == labels.targets).reshape(len(units), -1).all(1)
             scores["accuracy"] = proportion(is_right, 1, units)

@@ -118,9 +118,11 @@ class Runner:
 
     def logits(self, queries: Iterable[Query]) -> Iterator[NDArray[Any]]:
         """Yields the outputs of a classifier's or a tagger's head: (places, classes)."""
-        return self._each(
-            queries, self._tokens_a_batch, lambda batch, rows: _by_query(self._encoder.logits(batch), rows)
-        )
+        return self.outputs(queries, self._encoder.logits)
+
+    def outputs(self, queries: Iterable[Query], run: Callable[[Batch], Tensor]) -> Iterator[NDArray[Any]]:
+        """Yields each query's rows of what `run` returns, which has a row for each of a batch's targets."""
+        return self._each(queries, self._tokens_a_batch, lambda batch, rows: _by_query(run(batch), rows))
 
     def predictions(self, queries: Iterable[Query], vocabulary: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         """Yields the log-probabilities of a query's tokens, (places, candidates), and the likeliest ids, (places,)."""

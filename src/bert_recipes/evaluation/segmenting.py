@@ -16,7 +16,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, the kana, Han and Yi.
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\ua000-\ua48f\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
 )
 _INCOMPLETE = "\ufffd"  # Decoding gives this for a part of a UTF-8 character.
@@ -59,7 +59,7 @@ class Segmenter:
         for size in range(1, _MOST_BYTES_A_CHARACTER + 1):
             text, _ = self._text(tuple(ids[place : place + size]))
             if not text.startswith(_INCOMPLETE):
-                return bool(_UNSPACED.match(text)) and unicodedata.category(text[0])[0] != "M"
+                return bool(UNSPACED.match(text)) and unicodedata.category(text[0])[0] != "M"
         return False
 
     def _form(self, token: int) -> tuple[bool, bool]:

@@ -33,7 +33,14 @@ _FINETUNED_TITLES = {
     "spearman": ("Spearman", False),
     "pearson": ("Pearson", False),
     "mse": ("Mean squared error", False),
+    "ndcg_at_10": ("nDCG@10", True),
+    "recall_at_10": ("Recall@10", True),
+    "mrr_at_10": ("MRR@10", True),
+    "rouge1": ("ROUGE-1", True),
+    "rouge2": ("ROUGE-2", True),
+    "rougeL": ("ROUGE-L", True),
 }
+_SQUAD_TITLES = {"exact_match": ("Exact match, %", False), "f1": ("F1, %", False)}  # These are in percent already.
 _RATES = ("precision", "recall", "f1")
 _MOST_CLASSES_IN_A_MATRIX = 20
 _BLANK = "\u2800"
@@ -58,6 +65,7 @@ def _place_in_table(key: str, keys: Sequence[str]) -> tuple[int, bool, int, int]
 
 def _scores(results: Sequence[Result]) -> str:
     titles = _TITLES | (_FINETUNED_TITLES if results[0].is_finetuned else {})
+    titles |= _SQUAD_TITLES if "exact_match" in results[0].scores else {}
     keys = [*dict.fromkeys(key for result in results for key in result.scores)]
     rows = []
     for key in sorted(keys, key=lambda key: _place_in_table(key, keys)):

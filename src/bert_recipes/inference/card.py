@@ -17,10 +17,12 @@ from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
+from bert_recipes.encoders.sentence import sentence_head_of
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.public_recipe import public_recipe, without_folders
 from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, last_probes
 
+_HERE = '"PATH_TO_THIS_FOLDER"'
 _RECIPE_BLOCK = re.compile(r"(?<=## Recipe\n\n```yaml\n).*?(?=^```$)", re.DOTALL | re.MULTILINE)
 _OLD_ORIGIN = re.compile(r"(?<=It began from `)(/|\w+://)[^`]*")  # Cards of earlier releases have its whole path.
 
@@ -105,6 +107,10 @@ def _new_card(trained: Trained, phases: Sequence[Phase]) -> str:
     has_labels = trained.head.name in ("classify", "tag")
     labels = f" Its outputs are: {', '.join(map(_literal, config.id2label.values()))}." if has_labels else ""
     history = "\n".join(f"{number}. {_told(phase)}" for number, phase in enumerate(phases, 1))
+    usage = f'from transformers import pipeline\n\npredict = pipeline("{trained.head.pipeline}", {_HERE}{trust})'
+    if sentence_head_of(source):
+        front |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
+        usage = f"from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer({_HERE}{trust})"
     return f"""---
 {yaml.safe_dump(front, sort_keys=False)}---
 
@@ -113,9 +119,7 @@ def _new_card(trained: Trained, phases: Sequence[Phase]) -> str:
 A `{type(trained.model).__name__}` with {size}.{labels}
 
 ```python
-from transformers import pipeline
-
-predict = pipeline("{trained.head.pipeline}", "PATH_TO_THIS_FOLDER"{trust})
+{usage}
 ```
 
 ## Training

@@ -19,6 +19,7 @@ from transformers import AutoTokenizer
 from bert_recipes.checkpoints.history import Phase, phases_of
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
 from bert_recipes.console import notice, say
+from bert_recipes.encoders import sentence
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.remote_code import model_code
@@ -31,7 +32,15 @@ from bert_recipes.tokenization.files import save_tokenizer
 
 TOLERANCE = 1e-5
 _STOCK_TOLERANCE = 1e-4  # Of the largest output. Another implementation sums in another order.
-_REPLACED = ("config.json", "model*.safetensors*", EXTRAS_FILE, "model.onnx*", "*_mosaic_bert.py", "tokenizer*.json")
+_REPLACED = (
+    "config.json",
+    "model*.safetensors*",
+    EXTRAS_FILE,
+    "model.onnx*",
+    "*_mosaic_bert.py",
+    "tokenizer*.json",
+    *sentence.FILES,
+)
 _PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
 
 
@@ -47,6 +56,9 @@ def _write(trained: Trained, folder: Path, phases: list[Phase], facts: Facts) ->
     if extras := trained.source.exported_extras:
         save_file({key: weight.clone().contiguous() for key, weight in extras.items()}, folder / EXTRAS_FILE)
     usage = {**trained.usage, "history": phases, "format_version": EXPORT_VERSION}
+    usage.pop(sentence.KEY, None)  # In a folder, the modules' own files say it.
+    if head := sentence.sentence_head_of(trained.source):
+        head.save(folder, trained.model.config.hidden_size, trained.finetuned_length or trained.usual_limit)
     usage["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
     settings = {RECORD_KEY: usage, **trained.encoder.export_settings(trained.tokenizer)}
     _update_json(folder / "config.json", **settings)
@@ -109,6 +121,10 @@ def check_destination(out: Path, overwrite: bool) -> None:
             raise UserError(f"{out} holds an earlier export. Pass --overwrite to replace it, or name another folder.")
 
 
+def _files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
 @contextlib.contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     """`out` may be a mount point, so files are moved into it. config.json, which makes it a model, comes last."""
@@ -124,9 +140,11 @@ def _staged(out: Path) -> Iterator[Path]:
             for pattern in _REPLACED:
                 for old in out.glob(pattern):
                     old.unlink()
-            for path in sorted(Path(scratch, name).iterdir(), key=lambda path: path.name == "config.json"):
+            for file in sorted(_files_in(Path(scratch, name)), key=lambda file: file == "config.json"):
+                path = Path(scratch, name, file)
                 path.chmod(out.stat().st_mode & 0o666)  # safetensors writes for its owner alone.
-                path.replace(out / path.name)
+                (out / file).parent.mkdir(exist_ok=True)
+                path.replace(out / file)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{out} cannot be written: {first_line(error)}. Make room, or name another folder.") from None
     finally:
@@ -159,7 +177,7 @@ def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts,
             from bert_recipes.inference.onnx_graph import write_onnx
 
             say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / 'model.onnx'):.1g}")
-        files = sorted(path.name for path in folder.iterdir())
+        files = _files_in(folder)
     say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")
     return files
 
@@ -179,6 +197,8 @@ def export(
     trained = restore(location, tokenizer)
     source = trained.source
     refuse_surgery(trained, "exported")
+    if onnx and source.is_encoder_decoder and trained.head.name == "summarize":
+        raise UserError("A model that writes text is no single graph, so it has no ONNX export. Leave out --onnx.")
     if trained.tokenizer is None:
         notice(f"{source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
     elif sign := sign_of_swap(trained.encoder, trained.tokenizer, source):

@@ -12,10 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.loading import Trained
+from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
 from bert_recipes.inference.trials import input_names
+from bert_recipes.labelled.columns import Usual
 
 Text = tuple[str, ...]  # One text, or a pair.
+_TEXT_AND_PAIR = ("text", "text_pair")
 _TOKENS_A_ROW = 256  # Batches of longer rows have fewer of them.
 
 
@@ -27,6 +30,10 @@ class Predictor(ABC):
     takes_top_k: ClassVar[bool] = False
     null_top_k_is_all: ClassVar[bool] = False  # Whether a request's `"top_k": null` asks for all classes.
     takes_pairs: ClassVar[bool] = False
+    # The keys of an input in a request and in `predict --json`. A task with names of its own always takes both.
+    input_keys: ClassVar[tuple[str, str]] = _TEXT_AND_PAIR
+    columns: ClassVar[Usual | None] = None  # The usual names in a file of inputs, if they are not classification's.
+    lone_result_is_bare: ClassVar[bool] = False  # Whether the server answers one input without a list around it.
 
     def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:
         if trained.tokenizer is None:
@@ -40,6 +47,8 @@ class Predictor(ABC):
         self.longest: int = longest or trained.finetuned_length or trained.usual_limit
         self.tokenizer.room(self.longest)  # It refuses a length that leaves no room for text.
         self.pairs: bool | None = trained.usage.get("pairs") if self.takes_pairs else False  # None allows both.
+        if self.input_keys != _TEXT_AND_PAIR:
+            self.pairs = True
         self.rows_cut = 0
         self._batch_size = batch_size
         trained.model.to(device)
@@ -101,23 +110,33 @@ class Predictor(ABC):
         if top_k and not self.takes_top_k:
             raise UserError(f"--top_k has no effect on --task {self.task}. Leave it out.")
         if unfit := [number for number, text in enumerate(texts, first) if self.pairs not in (None, len(text) == 2)]:
-            wanted = "a pair of texts" if self.pairs else "one text, not a pair"
+            wanted = f"a pair of texts, {' and '.join(self.input_keys)}" if self.pairs else "one text, not a pair"
             reason = "the model was trained that way" if self.takes_pairs else f"the task is {self.task}"
             raise UserError(f"Input {unfit[0]} must be {wanted}, since {reason}.")
         return self.predict(texts, top_k, first)
 
 
 class Embedder(Predictor):
-    """Gives each text the mean of its final states. It needs no head, so it serves every model."""
+    """Gives each text the vector of the model's sentence-transformers modules, or else the mean of its final states.
+
+    It needs no head, so it serves every encoder.
+    """
 
     task = "embed"
     headers = ("size", "embedding")
 
+    def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:
+        super().__init__(trained, device, batch_size, longest)
+        if trained.tokenizer and trained.tokenizer.mask_id < 0:
+            raise UserError(f"{trained.source.path} writes text, and has no states to embed. Use an encoder.")
+        self._head = (sentence_head_of(trained.source) or SentenceHead()).to(device)
+
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self.trained.model.base_model(**inputs)[0]
+        return self._head(self.trained.model.base_model(**inputs)[0], inputs["attention_mask"].sum(1))
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        return self.run(self.encode(texts), lambda states, row: states[: len(row.ids)].mean(0).tolist())
+        sequences = self.encode([(self._head.prepared(text),) for (text,) in texts])
+        return self.run(sequences, lambda vector, row: vector.tolist())
 
     def rows(self, result: Any) -> list[list[Any]]:
         return [[len(result), " ".join(f"{value:.3f}" for value in result[:6]) + " ... (--json has all)"]]

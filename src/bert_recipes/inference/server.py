@@ -62,13 +62,13 @@ def _json(data: bytes) -> Any:
         raise HTTPException(400, f"The body is not JSON ({str(error)[:100]}). {fix}") from None
 
 
-def _text(value: Any, number: int) -> Text:
-    if isinstance(value, dict) and value.keys() in ({"text"}, {"text", "text_pair"}):
-        parts = [value[key] for key in ("text", "text_pair") if key in value]
+def _text(value: Any, number: int, keys: tuple[str, str]) -> Text:
+    if isinstance(value, dict) and value.keys() in ({keys[0]}, {*keys}):
+        parts = [value[key] for key in keys if key in value]
     else:
         parts = [value]
     if not all(isinstance(part, str) for part in parts):
-        raise HTTPException(400, f"Input {number} is not a text. {_SHAPE}")
+        raise HTTPException(400, f"Input {number} is not a text, or an object with {' and '.join(keys)}. {_SHAPE}")
     return tuple(map(storable, parts))
 
 
@@ -95,7 +95,7 @@ def _parse(body: Any, predictor: Predictor, most: int) -> _Query:
             400, f'The body has something that would have no effect. This model takes "inputs" {takes}.'
         )
     top_k = parameters.get("top_k")
-    texts = [_text(value, number) for number, value in enumerate(inputs, 1)]
+    texts = [_text(value, number, predictor.input_keys) for number, value in enumerate(inputs, 1)]
     if predictor.null_top_k_is_all and parameters.get("top_k", 1) is None:  # As in a pipeline, that is all labels.
         top_k = sys.maxsize
     if top_k is not None and (type(top_k) is not int or top_k < 1):
@@ -136,7 +136,7 @@ def _answers(predictor: Predictor, queries: list[_Query]) -> Iterator[bytes]:
     for query in queries:
         own = list(itertools.islice(results, len(query.texts)))
         # As from a pipeline, one text gives a list too: of its candidates, of its entities, or of its one label.
-        is_bare = not query.is_list and isinstance(own[0], list)
+        is_bare = not query.is_list and (isinstance(own[0], list) or predictor.lone_result_is_bare)
         yield bytes(JSONResponse(own[0] if is_bare else own).body)
 
 

@@ -29,7 +29,7 @@ def trial_inputs(trained: Trained, lengths: Sequence[int]) -> dict[str, Tensor]:
         "token_type_ids": (real & (place >= sizes // 2)).long(),
         "attention_mask": real.long(),
     }
-    return {name: inputs[name] for name in input_names(trained)}
+    return {name: inputs[name] for name in input_names(trained)} | trained.head.further_inputs(inputs["input_ids"])
 
 
 def outputs_of(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,8 +1,9 @@
 """Chooses the columns for the texts and the label: those that the user names, else those with the usual names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
@@ -48,6 +49,20 @@ class MissingColumns(UserError):
         self.listed = listed
 
 
+Records = Iterable[tuple[str, Any]]  # Each has its place in the file.
+
+
+@dataclass(frozen=True)
+class Usual:
+    """The usual names of a task's columns, in lower case and without punctuation. Earlier names come first."""
+
+    texts: tuple[str, ...]
+    seconds: tuple[str, ...] = ()  # Those of the second text, if the task has one.
+    labels: tuple[str, ...] = ()
+    optional: tuple[tuple[str, ...], ...] = ()  # Further columns, which follow the labels where a file has them.
+    flattened: Callable[[Records], Records] = iter  # It turns a JSON file's nested records into rows.
+
+
 @dataclass(frozen=True)
 class Wanted:
     """The user's choices. A number stands for a position, from 1, in a file with no header."""
@@ -58,6 +73,7 @@ class Wanted:
     tagging: bool = False
     unlabelled: bool = False
     text_setting: str = "text_column="  # What the user writes before the text column's name. Messages quote it.
+    usual: Usual | None = None  # Without it, the names are those of classification or tagging.
 
     @property
     def named(self) -> list[str]:
@@ -86,8 +102,27 @@ def _usual(names: Sequence[str], usual: Sequence[str]) -> str | None:
     return next((name for wanted in usual for name in names if _bare(name) == wanted), None)
 
 
+def _find_for_task(names: Sequence[str], wanted: Wanted, usual: Usual) -> tuple[list[str | None], list[str | None]]:
+    taken = [find_column(names, name) for name in wanted.named]
+
+    def take(stated: str | None, candidates: Sequence[str]) -> str | None:
+        taken.append(find_column(names, stated) if stated else _usual([n for n in names if n not in taken], candidates))
+        return taken[-1]
+
+    texts = [take(wanted.text, usual.texts)]
+    if usual.seconds or wanted.pair:
+        texts.append(take(wanted.pair, usual.seconds))
+    if wanted.unlabelled:
+        return texts, []
+    labels = [take(name, ()) for name in wanted.labels] or [take(None, usual.labels) for _ in usual.labels[:1]]
+    is_complete = wanted.labels and not usual.labels  # The user's choice then stands for all further columns.
+    return texts, [*labels, *filter(None, (take(None, own) for own in usual.optional if not is_complete))]
+
+
 def _find(names: Sequence[str], wanted: Wanted) -> tuple[list[str | None], list[str | None]]:
     """Returns the text columns and the label columns, with None for each one that is missing."""
+    if wanted.usual:
+        return _find_for_task(names, wanted, wanted.usual)
     labels: list[str | None] = [find_column(names, name) for name in wanted.labels]
     texts: list[str | None] = [find_column(names, name) for name in (wanted.text, wanted.pair) if name]
     free = [name for name in names if name not in (*labels, *texts)]
@@ -112,8 +147,10 @@ def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
         if find_column(names, name) is None:
             raise MissingColumns(f"{where} has no column '{name}', only {listed}. Name one of those.", listed)
     missing = []
-    if None in texts:
+    if texts[0] is None:
         missing.append(f"{wanted.text_setting}NAME")
+    if None in texts[1:]:
+        missing.append(f"{wanted.text_setting.replace('text_', 'text_pair_')}NAME")
     if None in labels:
         missing.append("label_column=NAME")
     if missing:
@@ -126,7 +163,7 @@ def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
             raise UserError(f"{where} has two columns named '{name}'. Rename one.")
         if used.count(name) > 1:
             raise UserError(f"In {where}, column '{name}' is named for two purposes. Give each its own.")
-    if not wanted.tagging:
+    if not (wanted.tagging or wanted.usual):
         for keys, is_named, usual in (
             ("label_column", wanted.labels or wanted.unlabelled, _LABELS),
             ("text_column and text_pair_column", wanted.text, (*_TEXTS, *(name for _, name in _PAIRS))),

@@ -90,6 +90,10 @@ def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Colum
         or label[0] in label[1:]
         or (NUMBER.fullmatch(label[0]) and not all(map(NUMBER.fullmatch, rows[0])))
     )
+    # Of a task with columns of its own, only two texts and a score can be told by their content.
+    is_scored = len(texts) == 2 and all(map(NUMBER.fullmatch, label))
+    if wanted.usual and not (is_scored and wanted.usual.seconds):
+        raise ask
     if not is_data or (len(texts) > 1 and not all(is_text)):
         raise ask
     return Columns(tuple(texts), (by_size[0],))
@@ -132,6 +136,6 @@ def read_delimited(path: Path, encoding: str, wanted: Wanted) -> Sheet:
 
 
 def _numbered(table: Table, wanted: Wanted) -> Columns:
-    if not wanted.text or not (wanted.labels or wanted.unlabelled):
+    if not wanted.text or not (wanted.labels or wanted.unlabelled or (wanted.usual and not wanted.usual.labels)):
         raise UserError(f"For {table.path}, which has no header, number both text_column and label_column.")
     return choose_columns(str(table.path), table.header, wanted)

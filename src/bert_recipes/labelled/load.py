@@ -9,7 +9,7 @@ from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import number_of
-from bert_recipes.labelled.columns import Wanted
+from bert_recipes.labelled.columns import Usual, Wanted
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.sources import read_file, read_hub
 from bert_recipes.readers.decoding import WrongEncoding
@@ -18,26 +18,28 @@ _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
-def _wanted(recipe: LabelledRecipe, tagging: bool) -> Wanted:
-    return Wanted(recipe.text_column, recipe.text_pair_column, tuple(as_list(recipe.label_column)), tagging)
+def _wanted(recipe: LabelledRecipe, tagging: bool, usual: Usual | None) -> Wanted:
+    labels = tuple(as_list(recipe.label_column))
+    return Wanted(recipe.text_column, recipe.text_pair_column, labels, tagging, usual=usual)
 
 
-def read_sheet(recipe: LabelledRecipe, name: str, tagging: bool) -> Sheet:
+def read_sheet(recipe: LabelledRecipe, name: str, tagging: bool = False, usual: Usual | None = None) -> Sheet:
     """Reads one file, with the recipe's columns and encoding."""
     try:
-        sheet = read_file(name, recipe.encoding or "utf-8", _wanted(recipe, tagging))
+        sheet = read_file(name, recipe.encoding or "utf-8", _wanted(recipe, tagging, usual))
     except WrongEncoding as error:
         raise UserError(error.message("encoding=")) from None
     _refuse_total(sheet)
     return sheet
 
 
-def _read(recipe: LabelledRecipe, tagging: bool) -> list[Sheet]:
+def _read(recipe: LabelledRecipe, tagging: bool, usual: Usual | None) -> list[Sheet]:
     if not recipe.dataset:
-        return [read_sheet(recipe, name, tagging) for name in (str(recipe.train_file), *as_list(recipe.eval_file))]
+        files = (str(recipe.train_file), *as_list(recipe.eval_file))
+        return [read_sheet(recipe, name, tagging, usual) for name in files]
     splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
     finds_validation = len(splits) < 2 and not recipe.eval_fraction
-    sheets = read_hub(recipe.dataset, recipe.data_subset, splits, _wanted(recipe, tagging), finds_validation)
+    sheets = read_hub(recipe.dataset, recipe.data_subset, splits, _wanted(recipe, tagging, usual), finds_validation)
     for sheet in sheets:
         _refuse_total(sheet)
     return sheets
@@ -45,7 +47,7 @@ def _read(recipe: LabelledRecipe, tagging: bool) -> list[Sheet]:
 
 def _refuse_total(sheet: Sheet) -> None:
     """A spreadsheet's sum would be learnt as one more class, or as a score that outweighs all the others."""
-    if len(sheet.rows) < _FEWEST_ROWS_SUMMED:
+    if len(sheet.rows) < _FEWEST_ROWS_SUMMED or not sheet.columns.labels:
         return
     numbers = [number_of(str(row.labels[0]).strip(), decimal_comma=True) for row in sheet.rows]
     *others, last = [math.nan if number is None else number for number in numbers]
@@ -53,20 +55,23 @@ def _refuse_total(sheet: Sheet) -> None:
         raise UserError(f"{sheet.rows[-1].where} has the sum of the labels above it, so it is a total. Remove it.")
 
 
-def _hold_out(sheet: Sheet, fraction: float) -> list[Sheet]:
-    """Holds out the same rows for any seed, so that runs compare. Copies of a text stay on one side."""
-    texts = sorted({str(row.texts) for row in sheet.rows})
+def _hold_out(sheet: Sheet, fraction: float, kept_together: slice) -> list[Sheet]:
+    """Holds out the same rows for any seed, so that runs compare. Rows that share those texts stay on one side."""
+    texts = sorted({str(row.texts[kept_together]) for row in sheet.rows})
     if len(texts) < 2:
         raise UserError(f"{sheet.name} has too few rows to hold some out. Add more, or pass eval_file.")
     held = set(random.Random(0).sample(texts, min(max(round(len(texts) * fraction), 1), len(texts) - 1)))
-    train, evaluation = ([row for row in sheet.rows if (str(row.texts) in held) == side] for side in (False, True))
+    train, evaluation = (
+        [row for row in sheet.rows if (str(row.texts[kept_together]) in held) == side] for side in (False, True)
+    )
     notice(f"No evaluation data is named, so {len(evaluation):,} rows of {sheet.name} are held out for it.")
     return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation)]
 
 
-def load_sheets(recipe: LabelledRecipe, tagging: bool = False) -> list[Sheet]:
-    sheets = _read(recipe, tagging)
-    sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT)
+def load_sheets(recipe: LabelledRecipe, tagging: bool = False, usual: Usual | None = None) -> list[Sheet]:
+    sheets = _read(recipe, tagging, usual)
+    together = slice(-1, None) if usual else slice(None)  # All questions on a context are then held out together.
+    sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT, together)
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:
         role = "train" if sheet is train else "eval"

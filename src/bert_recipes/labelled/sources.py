@@ -8,13 +8,13 @@ from bert_recipes.config.finetuning import check_encoding
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.columns import Wanted, choose_columns
+from bert_recipes.labelled.columns import Usual, Wanted, choose_columns
 from bert_recipes.labelled.conll import read_conll
 from bert_recipes.labelled.delimited import cells_of, read_delimited, table_with_header
 from bert_recipes.labelled.rows import NoRows, Sheet, pick
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.files import file_kind
-from bert_recipes.readers.records import json_records
+from bert_recipes.readers.records import json_records, storable
 from bert_recipes.readers.sources import VALIDATION_NAMES
 
 
@@ -38,16 +38,20 @@ def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
     return sheet
 
 
-def read_texts(name: str, encoding: str, column: str | None, pair_column: str | None) -> list[tuple[str, ...]]:
+def read_texts(
+    name: str, encoding: str, column: str | None, pair_column: str | None, usual: Usual | None = None
+) -> list[tuple[str, ...]]:
     """Returns the inputs for prediction: a plain file's lines, or a table's texts or pairs."""
     check_encoding(encoding)
     path = Path(name).expanduser()
-    wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ")
+    wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ", usual=usual)
     if path.is_file() and file_kind(path) in ("text", None) and not wanted.named:
         table = table_with_header(path, encoding, wanted)
         if not (table and table.delimiter == "\t"):
             return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
     rows = read_file(name, encoding, wanted).rows
+    if usual and usual.seconds:  # An answer's offsets count the white space of its context.
+        return [(text_of(row.texts[0], row.where), storable(str(row.texts[1] or ""))) for row in rows]
     return [tuple(text_of(text, row.where) for text in row.texts) for row in rows]
 
 
@@ -59,7 +63,8 @@ def _has_a_sentence_a_row(path: Path, encoding: str, wanted: Wanted) -> bool:
 
 
 def _read_json(path: Path, encoding: str, wanted: Wanted) -> Sheet:
-    records = list(json_records(path, encoding, wanted.text or "text"))
+    stored = json_records(path, encoding, wanted.text or "text")
+    records = list(wanted.usual.flattened(stored) if wanted.usual else stored)
     if not records:
         raise NoRows(path)
     where, first = records[0]

@@ -118,6 +118,9 @@ class MosaicBertForQuestionAnswering(_WithTaskHead):
         self.qa_outputs = nn.Linear(config.hidden_size, 2)
         self.post_init()
 
+    def _head(self, states: Tensor) -> Tensor:
+        return self.qa_outputs(self._transformed(states))
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -132,7 +135,7 @@ class MosaicBertForQuestionAnswering(_WithTaskHead):
     ) -> QuestionAnsweringModelOutput:
         inputs = (input_ids, attention_mask, token_type_ids, inputs_embeds, output_attentions, output_hidden_states)
         encoded = self.bert(*inputs, return_dict=True)
-        both = self.qa_outputs(self._transformed(encoded.last_hidden_state))
+        both = self._head(encoded.last_hidden_state)
         starts, ends = (logits.contiguous() for logits in both.unbind(2))  # (batch, length, 2) -> 2 x (batch, length)
         loss = None
         if start_positions is not None and end_positions is not None:

@@ -23,6 +23,7 @@ class Framed:
     ids: NDArray[np.int64]
     segments: NDArray[np.uint8]
     masked_with: int | None  # The id that stood at most of the masked positions, which tells the tokenizer.
+    next_sentence_label: int = -1  # 0 if the second segment follows the first, 1 if not, and -1 if the file has none.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -68,6 +69,7 @@ def row_count(path: Path) -> int:
 def read_hdf5(path: Path) -> Iterator[Framed]:
     with _opened(path) as file:
         names = (*_NEEDED, "input_mask") if "input_mask" in file else _NEEDED
+        labels = np.ravel(file["next_sentence_labels"]) if "next_sentence_labels" in file else None
         for row, (stored, segments, positions, originals, *mask) in enumerate(_blocks(file, names), 1):
             length = int(np.count_nonzero(mask[0])) if mask else len(np.trim_zeros(stored, "b"))
             ids = stored.astype(np.int64)
@@ -78,4 +80,5 @@ def read_hdf5(path: Path) -> Iterator[Framed]:
             values, times = np.unique(ids[positions], return_counts=True)
             masked_with = int(values[times.argmax()]) if count > 9 and times.max() > 0.7 * count else None
             ids[positions] = originals[:count]
-            yield Framed(ids[:length], segments[:length].astype(np.uint8), masked_with)
+            label = -1 if labels is None else int(labels[row - 1])
+            yield Framed(ids[:length], segments[:length].astype(np.uint8), masked_with, label)

@@ -18,7 +18,10 @@ from bert_recipes.errors import UserError, first_line
 GRACE_PERIOD = "100s"  # Of SageMaker's 120. The rest is for its upload of the checkpoint.
 RECIPE_FILE = "recipe.yaml"
 _WAIT_FOR_HOSTS_SECONDS = 600
-PATH_KEYS = ("train_file", "eval_file", "load_path", "tokenizer_name", "dataset", "data_local", "data_remote", "local")
+PATH_KEYS = (
+    *("train_file", "eval_file", "test_file", "dataset", "data_local", "data_remote", "local"),
+    *("load_path", "tokenizer_name", "teacher"),
+)
 _EVALUATION = ("eval", "validation", "valid", "val", "dev")
 
 
@@ -63,6 +66,8 @@ def _unpacked(channel: Path, scratch: Path) -> Path:
 def _labelled_file(channels: dict[str, Path], names: tuple[str, ...]) -> tuple[str, Path] | None:
     """The one file of a channel with such a name, or a file with such a name in the channel `data`."""
     for name, channel in channels.items():
+        if name in names and (channel / "qrels").is_dir():  # A BEIR folder counts as one file.
+            return name, channel
         files = sorted(path for path in channel.rglob("[!.]*") if path.is_file()) if name in (*names, "data") else []
         files = [path for path in files if name != "data" or path.name.lower().partition(".")[0] in names]
         if len(files) > 1:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.config.components import TASKS
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import keys_of, read_values
 from bert_recipes.config.merging import merge
@@ -102,10 +101,8 @@ def _shipped_for(task: Any) -> str | None:
 def _base_recipe(stated: Section) -> Section:
     """Takes `recipe` out of `stated`, and returns that recipe's values. The default is the task's shipped recipe."""
     recipe, task = parse(str | None, stated.pop("recipe", None), "recipe"), stated.get("task")
-    if isinstance(task, str) and task.endswith((".yaml", ".yml")) and not recipe:
+    if isinstance(task, str) and not recipe:  # It names a file.
         recipe = stated.pop("task")
-    elif isinstance(task, str) and (respelt := task.lower().replace("-", "_")) in TASKS:
-        stated["task"] = respelt
     if recipe:
         return read_values(recipe if Path(recipe).is_file() else _shipped_for(recipe) or recipe)[0]
     return read_values(_shipped_for(task.get("name") if isinstance(task, dict) else task) or _GENERAL_RECIPE)[0]

@@ -67,6 +67,8 @@ def _read_section(values: Any, where: str) -> Section:
             raise UserError(f"{where} has both {written[name]} and {key}, which are one setting. Keep one of them.")
         if key == "seed" and isinstance(value, int):  # It is one seed, where `seeds: 3` is three.
             value = [value]
+        if key == "task" and isinstance(value, str) and not value.endswith((".yaml", ".yml")):
+            value = {"name": value}  # In this form, `task.OPTION` can be added to it.
         for part in reversed(name.split(".")):
             value = {part: value}
         section = merge(section, _read_section(value[key], f"{where}.{key}") if key in _WRAPPERS else value)

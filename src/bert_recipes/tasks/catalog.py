@@ -46,7 +46,7 @@ def predictor_for(trained: Trained, wanted: str | None = None) -> type[Predictor
     if wanted and "." in wanted:
         return _custom_predictor(trained, wanted)
     by_head = {task.head: task.predictor for task in built_in_tasks() if task.predictor}
-    known = [*(predictor.task for predictor in by_head.values()), Embedder.task]
+    known = [predictor.task for predictor in by_head.values()]
     if wanted and wanted not in known:
         raise UserError(
             f"--task is {wanted}, but must be {', '.join(known)} or a class. {suggest(wanted, known, 'ones')}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from bert_recipes.config.components import TASKS
 from bert_recipes.config.durations import Duration
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
@@ -11,6 +12,7 @@ from bert_recipes.evaluation.models import Subject
 from bert_recipes.evaluation.progress_bar import ProgressBar
 from bert_recipes.evaluation.results import Result
 from bert_recipes.evaluation.running import FileScorer
+from bert_recipes.labelled.retrieval import is_beir
 from bert_recipes.tasks.catalog import built_in_tasks
 from bert_recipes.tasks.finetuning import Finetuning
 
@@ -29,16 +31,19 @@ class FileMeasure(Measure):
 
     def check(self, subject: Subject) -> None:
         trained = subject.trained
-        kinds = [kind for kind in built_in_tasks() if issubclass(kind, Finetuning) and kind.head == trained.head.name]
+        head = "embed" if is_beir(self.file) else trained.head.name  # Any model can rank documents.
+        kinds = [kind for kind in built_in_tasks() if issubclass(kind, Finetuning) and kind.head == head]
         if not kinds:
             raise UserError(f"{subject.name} is not fine-tuned, which --file needs. Fine-tune it, or use --probe.")
         if custom := trained.usage.get("task"):
             notice(f"{custom} trained {subject.name}, which is scored as {kinds[0].__name__} would be.")
         stored = trained.source.record.recipe if trained.source.record else {}
-        keys = {key: stored[key] for key in _KEYS_OF_THE_RUN if stored.get(key)} | self.keys
+        keys = {key: stored[key] for key in _KEYS_OF_THE_RUN if stored.get(key) and head == trained.head.name}
+        keys |= self.keys
         length = subject.length(self.max_seq_len, trained.finetuned_length)
         task = kinds[0]()
-        task.recipe = kinds[0].keys(Duration.parse("1ep"), 1, max_seq_len=length, **keys)
+        task_name = next(name for name, target in TASKS.items() if target.endswith(f".{kinds[0].__name__}"))
+        task.recipe = kinds[0].keys(Duration.parse("1ep"), 1, task_name, max_seq_len=length, **keys)
         task.check_recipe()
         self._scorers[subject.name] = task.file_scorer(self.file, subject.tokenizer, trained.model.config)
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
 
 _HIGHEST_USUAL_RATE = 1e-4
+_WITH_MUON = "optimizer.name=muon optimizer.lr=2e-3 optimizer.lr_width=128 optimizer.embedding_lr_scale=4"
 
 
 def _path(location: str) -> str:
@@ -94,7 +95,8 @@ def _warn_of_low_rate(recipe: FinetuningRecipe, source: Checkpoint) -> None:
     if any(phase.get("optimizer") == "muon" for phase in phases_of(source)):
         notice(
             f"{source.path} was trained with Muon, and optimizer.lr={recipe.optimizer.lr:g} is likely far too low for "
-            "it. Use the recipe encoder-classification or encoder-token-classification, or state a rate."
+            "it. Use the recipe encoder-classification or encoder-token-classification, or for any task pass "
+            f"{_WITH_MUON}. To keep that rate, state it."
         )
 
 

@@ -118,5 +118,14 @@ class MaskFiller(Predictor):
 class MaskedLM(Pretraining):
     predictor = MaskFiller
 
+    def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
+        from bert_recipes.tasks.sentence_loss import adopt_published_head
+
+        if self.recipe.sentence_loss and setup.start.checkpoint:
+            adopt_published_head(setup.start.checkpoint)
+        super().load_weights(setup, encoder)
+
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
-        return MaskedLMObjective(encoder)
+        from bert_recipes.tasks.sentence_loss import WithSentenceLoss  # It builds on this module.
+
+        return WithSentenceLoss(encoder) if self.recipe.sentence_loss else MaskedLMObjective(encoder)

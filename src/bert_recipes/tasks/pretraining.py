@@ -17,6 +17,7 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
+from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start, changed_keys, choose_start
 from bert_recipes.training.task import Feed, ScheduledProbe, Task
 from bert_recipes.training.timeline import Timeline
@@ -48,6 +49,7 @@ class Pretraining(Task):
         "causal_until",
         "final_mlm_probability",
         "mlm_span_length",
+        "sentence_loss",
         "train_loader.dataset.mlm_probability",
         "train_loader.dataset.whole_word_masking",
     )
@@ -80,6 +82,8 @@ class Pretraining(Task):
             patience = float(recipe.store_timeout.value)
             dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, patience, span_length)
             dataset.describe(label)
+            if recipe.sentence_loss:
+                dataset.add_sentence_labels(recipe.sentence_loss, mask_seed)
             if label == "train" and dataset.has_segments and getattr(config, "type_vocab_size", 0) < 2:
                 kind = config.model_type
                 notice(f"The shards have segment ids, which this {kind} model has no place for. They are unused.")
@@ -135,6 +139,10 @@ class Pretraining(Task):
             self._start_from_frequencies(encoder, setup.tokenizer)
         encoder.pin_memory = self.recipe.train_loader.pin_memory
         encoder.prepare_masked_lm(self.recipe, setup.tokenizer)
+
+    def check_objective(self, objective: Objective) -> None:
+        if self.recipe.sentence_loss and not hasattr(objective, "sentence_head"):
+            raise UserError(f"sentence_loss would have no effect on {type(objective).__name__}. Leave it out.")
 
     def probes(self, setup: "Setup") -> list[ScheduledProbe]:
         from bert_recipes.tasks.probes import pretraining_probes

@@ -52,7 +52,7 @@ def _with_special_names_as_text(backend: Backend, special_ids: set[int]) -> Back
 
 
 class Tokenizer:
-    def __init__(self, name: str, folder: Path | None = None) -> None:
+    def __init__(self, name: str, folder: Path | None = None, needs_mask: bool = True) -> None:
         """Loads `name`, a hub id or a folder. If `folder` is given it is loaded instead, and `name` is for messages."""
         self.name = name
         try:
@@ -64,10 +64,10 @@ class Tokenizer:
             ) from None
         if not self.pretrained.is_fast:
             raise UserError(f"The tokenizer '{name}' has no fast form. Use one that comes with a tokenizer.json.")
-        for role in ("mask", "pad"):
+        for role in ("mask", "pad") if needs_mask else ("pad",):  # T5's has no mask token.
             if getattr(self.pretrained, f"{role}_token_id") is None:
                 raise UserError(f"The tokenizer '{name}' has no {role} token. Use one made for masked-LM training.")
-        self.mask_id: int = self.pretrained.mask_token_id
+        self.mask_id: int = -1 if self.pretrained.mask_token_id is None else self.pretrained.mask_token_id
         self.pad_id: int = self.pretrained.pad_token_id
         self.size: int = max(self.pretrained.get_vocab().values()) + 1
 
@@ -111,6 +111,27 @@ class Tokenizer:
         """Returns `ids` with the special tokens before and after them."""
         return np.concatenate([self._before, ids, self._after], dtype=self.dtype, casting="unsafe")
 
+    @functools.cached_property
+    def _pair_template(self) -> tuple[list[int], list[int], list[int], int | None]:
+        """The ids before, between and after a pair's texts, and how many of those between still have segment 0."""
+        pair = self.pretrained("a", "a").encodings[0]
+        first, second = ([n for n, own in enumerate(pair.sequence_ids) if own == text] for text in (0, 1))
+        between = slice(first[-1] + 1, second[0])
+        has_segments = "token_type_ids" in self.pretrained.model_input_names and pair.type_ids[second[0]] == 1
+        in_first = pair.type_ids[between].count(0) if has_segments else None
+        return pair.ids[: first[0]], pair.ids[between], pair.ids[second[-1] + 1 :], in_first
+
+    def frame_pair(self, first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], int]:
+        """Returns the ids of two texts with their special tokens, and the position where segment 1 begins."""
+        before, between, after, in_first = self._pair_template
+        ids = np.concatenate([before, first, between, second, after], dtype=self.dtype, casting="unsafe")
+        return ids, len(ids) if in_first is None else len(before) + len(first) + in_first
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Encodes like `encode`, and gives the characters of `text` that each token stands for."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """Returns each text's ids, without special tokens around them. A `[MASK]` written in a text stays text."""
         short = iter(self._encode([text for text in texts if len(text) <= _CHARACTERS_AT_ONCE]))
@@ -146,10 +167,10 @@ class Tokenizer:
             return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.json"))}
 
     @classmethod
-    def from_files(cls, name: str, files: dict[str, str]) -> "Tokenizer":
+    def from_files(cls, name: str, files: dict[str, str], needs_mask: bool = True) -> "Tokenizer":
         with tempfile.TemporaryDirectory() as folder:
             for file_name, text in files.items():
                 (Path(folder) / Path(file_name).name).write_text(text, "utf-8")
-            tokenizer = cls(folder)
+            tokenizer = cls(folder, needs_mask=needs_mask)
         tokenizer.name = name
         return tokenizer

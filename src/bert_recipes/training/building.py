@@ -68,7 +68,7 @@ def _check_model_runs(encoder: Encoder) -> None:
     ids = torch.ones(2, _PROBE_LENGTH, dtype=torch.long)
     try:
         with encoder.probing(), torch.no_grad():
-            encoder.eval().model(input_ids=ids, attention_mask=ids)
+            encoder.eval().model(input_ids=ids, attention_mask=ids, **encoder.head.further_inputs(ids))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         kind = encoder.config.model_type
         raise UserError(f"This {kind} model does not run: {first_line(error)}. Check model.model_config.") from None
@@ -113,7 +113,9 @@ def _freeze_unreached(objective: Objective) -> None:
 def _evaluation_means(objective: Objective) -> list[str]:
     outputs = objective.evaluate(objective.probe_batch(_PROBE_LENGTH))
     method = f"{type(objective).__name__}.evaluate"
-    if missing := [name for name in ("loss", *(_FOR_METRICS if objective.metrics() else ())) if name not in outputs]:
+    metrics = objective.metrics()
+    needed = [*(() if "loss" in metrics else ("loss",)), *(_FOR_METRICS if metrics else ())]
+    if missing := [name for name in needed if name not in outputs]:
         raise UserError(f"{method} returns no '{missing[0]}'. Add it.")
     means = [name for name in outputs if name not in _FOR_METRICS]
     if unsummed := [name for name in means if torch.as_tensor(outputs[name]).ndim]:

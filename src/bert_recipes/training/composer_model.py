@@ -73,7 +73,8 @@ class ObjectiveModel(ComposerModel):
         return {**means, **self.objective.metrics(), **by_stream}
 
     def update_metric(self, batch: Batch, outputs: dict[str, Tensor], metric: Metric) -> None:
-        if not batch.target_count:
+        has_sentence_labels = batch.sentence_labels is not None and len(batch.sentence_labels) > 0
+        if not (batch.target_count or has_sentence_labels):
             return
         if isinstance(metric, MeanPerTarget):
             metric.update(outputs, batch)

@@ -23,6 +23,7 @@ _TRAINING_KEYS = (
     "random_init",
     "scheduler",
     "seed",
+    "sentence_loss",
     "task",
     "train_loader.dataset.mlm_probability",
     "train_loader.dataset.whole_word_masking",

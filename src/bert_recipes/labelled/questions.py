@@ -1,0 +1,92 @@
+"""Reads questions with their contexts and answers: SQuAD 1.1 and 2.0, and the hub's flat form."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bert_recipes.errors import UserError
+from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.readers.records import storable
+
+Record = tuple[str, Any]  # Its place, and its value.
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str  # Its id, or its place in a file that has no ids.
+    text: str
+    context: str
+    answers: list[tuple[str, int]]  # Each has its text and its first character's offset. An unanswerable one has none.
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """The characters of the first answer that is where it says, without white space around it."""
+        for text, start in self.answers:
+            if start >= 0 and self.context.startswith(text, start):
+                return start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+        return None
+
+
+def _questions_of(where: str, article: Any) -> Iterator[Record]:
+    if "paragraphs" not in article:  # transformers' examples keep flat rows under `data`.
+        yield where, article
+        return
+    for paragraph in article["paragraphs"]:
+        for entry in paragraph["qas"]:
+            answers = [] if entry.get("is_impossible") else entry["answers"]
+            row = {"question": entry["question"], "context": paragraph["context"], "answers": answers}
+            yield f"{where.rpartition(', line')[0]}, question {entry.get('id')},", {**row, "id": entry.get("id")}
+
+
+def _flattened(records: Iterable[Record]) -> Iterator[Record]:
+    for where, record in records:
+        if not isinstance(record, dict):
+            yield where, record
+            continue
+        try:
+            for article in record["data"] if isinstance(record.get("data"), list) else [record]:
+                yield from _questions_of(where, article)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{where} is not in SQuAD's form ({type(error).__name__}: {error}). "
+                "Each paragraph needs `context` and `qas`, and each of those `question` and `answers`."
+            ) from None
+
+
+QUESTIONS = Usual(
+    texts=("question", "query"),
+    seconds=("context", "passage", "paragraph"),
+    labels=("answers",),
+    optional=(("id", "qid"),),
+    flattened=_flattened,
+)
+
+
+def _answers(row: Row) -> list[tuple[str, int]]:
+    try:
+        cell = json.loads(row.labels[0]) if isinstance(row.labels[0], str) else row.labels[0]
+        if isinstance(cell, dict):
+            texts, starts = (own if isinstance(own, list) else [own] for own in (cell["text"], cell["answer_start"]))
+            pairs = [*zip(texts, starts, strict=True)]
+        else:
+            pairs = [(answer["text"], answer["answer_start"]) for answer in cell]
+        return [(storable(text), int(start)) for text, start in pairs if text.strip()]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(
+            f'{row.where} has answers in an unknown form. Write them as {{"text": ["Oslo"], "answer_start": [17]}}, '
+            "with empty lists for an unanswerable question."
+        ) from None
+
+
+def questions_of(sheet: Sheet) -> list[Question]:
+    """A context keeps its white space, since the offsets count it."""
+    questions = []
+    for row in sheet.rows:
+        if not all(isinstance(text, str) and text.strip() for text in row.texts):
+            raise UserError(f"{row.where} lacks a question or a context. Add it, or remove the row.")
+        has_id = len(row.labels) > 1 and row.labels[1] is not None
+        name = f"id {row.labels[1]}" if has_id else row.where.rstrip(",")
+        questions.append(Question(name, storable(row.texts[0]).strip(), storable(row.texts[1]), _answers(row)))
+    return questions

@@ -1,0 +1,163 @@
+"""Reads the data of embedding models: pairs, triplets, scored pairs, and BEIR folders."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.errors import UserError
+from bert_recipes.labelled.cells import number_of, text_of
+from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.readers.decoding import record_lines
+from bert_recipes.readers.records import json_records
+
+_MOST_NEGATIVE_COLUMNS = 50
+PAIRS = Usual(
+    texts=("query", "anchor", "question", "sentence1", "text1", "texta", "sentencea", "title"),
+    seconds=(
+        *("positive", "pos", "positives", "passage", "document", "answer", "context"),
+        *("sentence2", "text2", "textb", "sentenceb", "text"),
+    ),
+    optional=(
+        ("negative", "neg", "negatives", "hardnegative", "hardnegatives"),
+        *((f"negative{number}",) for number in range(_MOST_NEGATIVE_COLUMNS + 1)),
+        ("score", "similarity", "similarityscore", "label"),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    query: str
+    positive: str
+    negatives: list[str]
+
+
+@dataclass
+class Retrieval:
+    """Queries that are each ranked against all documents."""
+
+    name: str
+    queries: list[str]
+    documents: list[str]
+    gains: list[dict[int, float]]  # For each query: its relevant documents' numbers, and how relevant they are.
+
+    @property
+    def texts(self) -> list[str]:
+        return [*self.queries, *self.documents]
+
+
+@dataclass
+class ScoredPairs:
+    name: str
+    texts: list[str] = field(default_factory=list)  # Each pair's two, in turn.
+    scores: list[float] = field(default_factory=list)
+
+
+def _texts(cell: Any, where: str) -> list[str]:
+    return [text for item in (cell if isinstance(cell, list) else [cell]) if (text := text_of(item, where))]
+
+
+def _numbers(sheet: Sheet, column: int) -> list[float | None]:
+    return [number_of(str(row.labels[column]).strip(), sheet.decimal_comma) for row in sheet.rows]
+
+
+def _score_column(sheet: Sheet) -> int | None:
+    """Returns the further column that holds numbers and not negatives, if there is one."""
+    for column in range(len(sheet.columns.labels)):
+        if sum(number is not None for number in _numbers(sheet, column)) > len(sheet.rows) / 2:
+            return column
+    return None
+
+
+def examples_of(sheet: Sheet) -> list[Example]:
+    """A row with several positives gives an example for each."""
+    if (column := _score_column(sheet)) is not None:
+        raise UserError(
+            f"{sheet.name} has scores in '{sheet.columns.labels[column]}', and training takes every pair as a match. "
+            "Keep only the matching pairs, without that column. Scored pairs can be the eval_file."
+        )
+    examples = []
+    for row in sheet.rows:
+        query, positives = text_of(row.texts[0], row.where), _texts(row.texts[1], row.where)
+        if not (query and positives):
+            raise UserError(f"{row.where} lacks its query or its positive. Add it, or remove the row.")
+        negatives = [text for cell in row.labels for text in _texts(cell, row.where)]
+        examples += [Example(query, positive, negatives) for positive in positives]
+    return examples
+
+
+def _as_retrieval(name: str, examples: Sequence[Example]) -> Retrieval:
+    documents: dict[str, int] = {}
+    gains: dict[str, dict[int, float]] = {}
+    for example in examples:
+        gains.setdefault(example.query, {})[documents.setdefault(example.positive, len(documents))] = 1
+        for negative in example.negatives:
+            documents.setdefault(negative, len(documents))
+    return Retrieval(name, [*gains], [*documents], [*gains.values()])
+
+
+def evaluation_of(sheet: Sheet) -> Retrieval | ScoredPairs:
+    """Without scores, each query is ranked against all the file's positives and negatives."""
+    if (column := _score_column(sheet)) is None:
+        return _as_retrieval(sheet.name, examples_of(sheet))
+    pairs = ScoredPairs(sheet.name)
+    for row, score in zip(sheet.rows, _numbers(sheet, column), strict=True):
+        if score is None:
+            raise UserError(f"{row.where} has no number in '{sheet.columns.labels[column]}'. Mend it, or remove it.")
+        pairs.texts += [text_of(text, row.where) for text in row.texts]
+        pairs.scores.append(score)
+    return pairs
+
+
+def is_beir(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.is_dir() or path.parent.name == "qrels"
+
+
+def _judgements_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    splits = [file for file in sorted(path.glob("qrels/*.tsv")) if file.stem != "train"]
+    if len(splits) > 1:
+        raise UserError(f"{path} has several splits. Name one: {' or '.join(map(str, splits))}.")
+    if not splits:
+        raise UserError(f"{path} is no BEIR folder, with corpus.jsonl, queries.jsonl and qrels/test.tsv. Give one.")
+    return splits[0]
+
+
+def _by_id(folder: Path, stem: str, encoding: str) -> dict[str, str]:
+    if (path := next(iter(sorted(folder.glob(f"{stem}.jsonl*"))), None)) is None:
+        raise UserError(f"{folder} has no {stem}.jsonl. A BEIR folder needs it.")
+    texts = {}
+    for where, record in json_records(path, encoding, "text"):
+        if not (isinstance(record, dict) and {"_id", "text"} <= record.keys()):
+            raise UserError(f'{where} must look like {{"_id": "...", "text": "..."}}. Mend it.')
+        if (name := str(record["_id"])) in texts:
+            raise UserError(f"{where} has the _id {name} again. Give each its own.")
+        texts[name] = f"{text_of(record.get('title'), where)} {text_of(record['text'], where)}".strip()
+    return texts
+
+
+def read_beir(name: str, encoding: str) -> Retrieval:
+    """A document is its title and its text. Only the queries that have a relevant document are taken."""
+    path = _judgements_file(Path(name).expanduser())
+    queries, documents = (_by_id(path.parent.parent, stem, encoding) for stem in ("queries", "corpus"))
+    numbers = {document: number for number, document in enumerate(documents)}
+    gains: dict[str, dict[int, float]] = {}
+    for line, cells in enumerate(csv.reader(record_lines(path, encoding), delimiter="\t"), 1):
+        gain = number_of(cells[-1]) if len(cells) == 3 else None
+        if not any(cells) or (line == 1 and len(cells) == 3 and gain is None):  # That is the header.
+            continue
+        if gain is None or cells[0] not in queries or cells[1] not in numbers:
+            raise UserError(
+                f"{path}, line {line}, must have the _id of a query, that of a document, and a score, with tabs "
+                "between them. Mend it, or remove it."
+            )
+        if gain > 0:
+            gains.setdefault(cells[0], {})[numbers[cells[1]]] = gain
+    if not gains:
+        raise UserError(f"{path} marks no document as relevant. Give a split that does.")
+    return Retrieval(name, [queries[query] for query in gains], [*documents.values()], [*gains.values()])
