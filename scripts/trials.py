@@ -38,7 +38,6 @@ TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-130-seed{seed}": f"{ENCODER} seed={seed}" for seed in SEEDS},
     **{f"encoder-900-seed{seed}": f"encoder-tiny max_duration=900ba seed={seed}" for seed in SEEDS},
-    "encoder-1800-seed17": "encoder-tiny max_duration=1800ba causal_until=0.15dur",
     "encoder-200": "encoder-tiny max_duration=200ba",
     "modernbert-200": f"{MODERNBERT} max_duration=200ba optimizer.lr=8e-3",
     **{f"lr-{name}-{lr}": f"{words} {SHORT} optimizer.lr={lr}" for name, words in PEERS.items() for lr in RATES},

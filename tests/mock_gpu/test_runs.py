@@ -19,6 +19,7 @@ from helpers import (
     write_lines,
 )
 from mock_gpu import driver
+from tasks.cases import pairs, questions, write_rows
 
 # Heads of 64 channels, as all shipped models have.
 SMALL = ["model.model_config.hidden_size=128", "optimizer.name=muon", "device_train_microbatch_size=auto"]
@@ -139,3 +140,21 @@ def test_the_doctor_finds_that_the_mock_computes_nothing(built_driver):
     report = json.loads(shell(*doctor, env=driver.variables(built_driver, "t4"), status=1, timeout=1200).stdout)
     passed = [check["name"] for check in report["checks"] if check["status"] == "ok"]
     assert (passed, report["results"]) == (["card, driver and torch"], [])
+
+
+@pytest.mark.compiled
+def test_the_other_tasks_keep_their_tensors_on_the_card(on_card, corpus, trained):
+    source = f"load_path={trained}/pretrained"
+    runs = {}
+    for recipe, rows, keys in (
+        ("question-answering", questions, [source, "max_seq_len=32"]),
+        ("embedding", pairs, [source, "device_train_microbatch_size=2"]),
+    ):
+        write_rows(f"{recipe}.jsonl", rows(12))
+        files = [f"{key}_file={recipe}.jsonl" for key in ("train", "eval", "test")]
+        runs[recipe] = ["train", recipe, *files, *keys]
+    teacher = [f"task.teacher={trained}/pretrained", "load_mode=weights", "freeze={patterns: '*.layer.*', until: 1ba}"]
+    runs["distillation"] = ["train", "distillation", source, f"data_local={corpus}", *teacher, "probes=null"]
+    short = ["max_duration=2ba", "global_train_batch_size=4", "eval_interval=0ba", *UNCOMPILED]
+    counts, _ = on_card("h100", {name: [*words, *short] for name, words in runs.items()})
+    assert [len(run["steps"]) for run in counts.values()] == [2, 2, 2]
