@@ -90,6 +90,19 @@ def test_the_same_spelling_at_another_place_in_a_word_is_another_token(tokenizer
     assert [old.pretrained.convert_ids_to_tokens(ids) for ids in match_tokens(old, new).sources[5:]] == [["Ġa"], ["a"]]
 
 
+def test_tokens_that_the_old_tokenizer_never_made_are_passed_over(tokenizers):
+    """BERT's vocabulary has `##,`, although it cuts every comma off. SentencePiece's may have a byte for it."""
+    new = Tokenizer(str(tokenizers / "new-bpe"))
+    comma = new.pretrained.convert_tokens_to_ids(",")
+    assert match_tokens(Tokenizer(str(make_tokenizer(Path("bert"), ["##,", ","]))), new).sources[comma] == [6]
+    shutil.copytree(tokenizers / "old-unigram", "bytes")
+    stored = json.loads(Path("bytes/tokenizer.json").read_text())
+    stored["model"]["vocab"].insert(5, ["<0x2C>", 0.0])
+    Path("bytes/tokenizer.json").write_text(json.dumps(stored))
+    old = Tokenizer("bytes")
+    assert old.pretrained.convert_ids_to_tokens(match_tokens(old, new).sources[comma]) == [","]
+
+
 def test_an_uncased_model_gives_a_cased_word_its_row():
     old = Tokenizer(str(make_tokenizer(Path("old"), ["bla", "##bær", "##s"])))
     new = Tokenizer(str(make_tokenizer(Path("new"), ["Blå", "blåbær", "##S", "中"], lowercase=False)))

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import WORDS, command, convert, finetune, make_documents, make_tokenizer, refusal, train, write_lines
+from helpers import (
+    SMALL_ENCODER,
+    WORDS,
+    command,
+    convert,
+    finetune,
+    make_documents,
+    make_tokenizer,
+    refusal,
+    train,
+    write_lines,
+)
 from transformers import AutoModelForMaskedLM, AutoTokenizer, BertConfig, BertForMaskedLM
 
 from bert_recipes.encoders.loading import restore
@@ -68,6 +79,8 @@ def test_a_smaller_tokenizer_in_a_published_folder_is_refused_unless_the_rows_ar
     message = refusal(capsys, train, *run, recipe=recipe)
     assert "300 embeddings, and the tokenizer has 100 tokens" in message
     assert "adapt published OUT" in message
+    teaching = [*data, *SHORT, "task.teacher=published", *SMALL_ENCODER]
+    assert "300 embeddings" in refusal(capsys, train, *teaching, recipe="distillation")
     train(*run, message.removesuffix(".").split()[-1], recipe=recipe)
 
 
@@ -90,4 +103,4 @@ def test_a_swap_of_the_same_size_shows_in_trained_embeddings(capsys, is_trained)
     assert "do not have similar embeddings" in refusal(capsys, train, *run, recipe="language-transfer")
     assert "similar embeddings" in refusal(capsys, command, "adapt", "published", "out", "--max_positions", 600)
     command("export", "published", "out")
-    assert "The tokenizer may not be that of published" in capsys.readouterr().err
+    assert "notice: The tokenizer does not seem to be the one that published" in capsys.readouterr().err

@@ -12,6 +12,7 @@ from helpers import (
     refusal,
     results,
     train,
+    write_conll,
     write_csv,
 )
 from torch.nn import functional as F
@@ -77,6 +78,13 @@ def test_a_tagger_takes_class_weights(trained):
     for folder, more in (("plain", []), ("weighted", ["class_weights.O=0.1"])):
         finetune(trained / "tagger", *run, *more, f"save_folder={folder}", recipe="token-classification")
     assert metrics("weighted")[0]["loss"] != pytest.approx(metrics("plain")[0]["loss"], rel=0.01)
+
+
+def test_a_taggers_balanced_weights_count_the_later_tokens_of_words(trained, capsys):
+    write_conll("rows.conll", [[("[w5]", "B-LOC"), ("w4", "O")], [("w1", "B-LOC"), ("w2", "I-LOC")]])
+    run = ["train_file=rows.conll", "eval_file=rows.conll", "max_duration=1ba", "class_weights=balanced"]
+    finetune(trained / "pretrained", *run, recipe="token-classification")
+    assert "class weights: O 2, B-LOC 1, I-LOC 0.667" in capsys.readouterr().out  # `[w5]` has three tokens.
 
 
 def test_class_weights_that_cannot_act_are_refused(trained, capsys):

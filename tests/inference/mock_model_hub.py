@@ -56,7 +56,8 @@ class ModelHub(ThreadingHTTPServer):
             return 200, {"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]}
         if action == "commit":
             return self.commit(name, map(json.loads, body.splitlines()))
-        own = self.repositories[name]
+        if (own := self.repositories.get(name)) is None:
+            return 404, {"error": "Repository not found"}
         return 200, {"id": name, "private": own["private"], "siblings": [{"rfilename": file} for file in own["files"]]}
 
 

@@ -50,9 +50,10 @@ def test_a_failed_upload_keeps_the_export_and_its_advice_works(hub, trained, cap
     assert "USER/NAME" in refusal(capsys, command, *words, "a/b/c")
     monkeypatch.delenv("HF_TOKEN")
     assert "there is no token. Set HF_TOKEN" in refusal(capsys, command, *words, "us/model")
+    assert not Path("out").exists()
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     hub.refuses_commits = True
-    message = refusal(capsys, command, *words, "us/model", "--overwrite")
+    message = refusal(capsys, command, *words, "us/model")
     assert "Storage limit reached" in message
     assert "The export is in out" in message
     hub.refuses_commits = False
@@ -102,7 +103,10 @@ def test_the_card_has_what_the_user_states_and_evaluates_scores(trained, corpus,
         (row,) = (line for line in card.text.splitlines() if line.startswith("| `loss`"))
         assert row.replace("|", "").split()[1:] == [f"{x:.4f}" for x in (scores["loss"], *scores["loss_interval"])]
         assert f"{metrics(source, 'probe/word_order')[-1]['probe/word_order']:.4f}" in card.text
-    assert "not of out" in refusal(capsys, command, "export", "out", "other", "--scores", "scores.json")
+    command("export", source / "ep0-ba2-rank0.pt", "by-its-file", "--scores", "scores.json")
+    assert "none of the weights" in refusal(
+        capsys, command, "export", trained / "tagger", "other", "--scores", "scores.json"
+    )
     assert "cannot be read" in refusal(capsys, command, "export", "out", "other", "--scores", "out/README.md")
 
 

@@ -47,7 +47,7 @@ def summaries(count, seed=0):
     ]
 
 
-def writer(kind, folder="writer"):
+def writer(kind, folder="writer", **changes):
     """Writes a tiny encoder-decoder. As T5's, its tokenizer has no mask token."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(make_tokenizer(Path(folder)))
     tokenizer.mask_token = None
@@ -55,11 +55,13 @@ def writer(kind, folder="writer"):
     tokenizer.save_pretrained(folder)
     shared = {"vocab_size": 100, "d_model": 32, "pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 0}
     own = {"d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.05}
-    if kind == "bart":
+    if kind != "t5":
         sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
         own = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
         own |= {"bos_token_id": 2, "forced_eos_token_id": None, "max_position_embeddings": 512, "init_std": 0.2}
     torch.manual_seed(0)
-    model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(kind, **shared, **own))
+    model = transformers.AutoModelForSeq2SeqLM.from_config(
+        transformers.AutoConfig.for_model(kind, **shared | own | changes)
+    )
     model.save_pretrained(folder)
     return model.eval()

@@ -26,6 +26,8 @@ from transformers import BertConfig, BertModel
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.evaluation.ranking import ranked_scores
+from bert_recipes.labelled.load import read_sheet
+from bert_recipes.labelled.retrieval import PAIRS, examples_of
 from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.building import build_objective
 from bert_recipes.training.setup import make_setup
@@ -170,7 +172,24 @@ def test_scored_pairs_give_spearman_also_without_a_header(trained, capsys):
     expected = np.corrcoef((first * second).sum(1).argsort().argsort(), range(9))[0, 1]
     assert results(RUN)["spearman"] == pytest.approx(expected)
     assert scores_of(capsys, RUN, "scored.csv")["spearman"] == pytest.approx(expected)
-    assert "has scores in '3'" in refusal(capsys, embed, RUN, "train_file=scored.csv", "save_folder=other")
+    assert "has scores or labels in '3'" in refusal(capsys, embed, RUN, "train_file=scored.csv", "save_folder=other")
+
+
+def test_negatives_are_read_in_any_row_and_form_and_a_label_is_none(trained, capsys):
+    recipe = load_recipe("embedding", ["load_path=model", "train_file=rows"])
+    write_rows("rows.jsonl", [{"query": "a", "pos": "b"}, {"query": "c", "pos": "d", "neg": ["e", "f"]}])
+    write_csv("rows.csv", [("a", "b", "[]"), ("c", "d", "['e', 'f']")], header=("query", "pos", "neg"))
+    for name in ("rows.jsonl", "rows.csv"):
+        assert [own.negatives for own in examples_of(read_sheet(recipe, name, usual=PAIRS))] == [[], ["e", "f"]]
+    write_rows("train.jsonl", [{"sentence1": "w1", "sentence2": f"w{n}", "label": "contradiction"} for n in range(9)])
+    assert "labels in 'label'" in refusal(capsys, embed, trained / "pretrained")
+
+
+def test_a_query_that_is_in_the_corpus_does_not_find_itself(trained, capsys):
+    write_rows("beir/corpus.jsonl", [{"_id": "a", "text": "w1 w2"}, {"_id": "b", "text": "w3"}])
+    write_rows("beir/queries.jsonl", [{"_id": "a", "text": "w1 w2"}])
+    write_lines(Path("beir/qrels/test.tsv"), ["a\tb\t1", "a\tgone\t1"])
+    assert scores_of(capsys, trained / "pretrained", "beir")["mrr_at_10"] == 1
 
 
 def test_mistakes_in_a_beir_folder_and_in_modules_are_named(trained, capsys):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from tasks.cases import questions, write_rows
 from torchmetrics.functional.text import squad
+from transformers import BertConfig, BertForTokenClassification, ModernBertConfig, ModernBertForQuestionAnswering
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.windows import Windowing
@@ -78,6 +80,20 @@ def test_the_loss_is_that_of_the_models_own_head(data, kind):
         positions = {"start_positions": torch.tensor([start]), "end_positions": torch.tensor([start and start + 1])}
         losses.append(trained.model(**inputs, **positions).loss.item())
     assert metrics(RUN)[0]["loss"] == pytest.approx(sum(losses) / 4, rel=1e-4)
+
+
+def test_a_tagger_gets_a_new_head_and_a_modernbert_that_answers_keeps_its_own(tokenizer_dir, capsys):
+    write_rows("train.jsonl", questions(4, longest=5))
+    write_rows("dev.jsonl", questions(4, longest=5))
+    sizes = {"vocab_size": 100, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
+    for folder, model, new in (
+        ("tagger", BertForTokenClassification(BertConfig(**sizes, num_labels=5)), "qa_outputs.weight"),
+        ("answerer", ModernBertForQuestionAnswering(ModernBertConfig(**sizes)), "none"),
+    ):
+        shutil.copytree(tokenizer_dir, folder)
+        model.save_pretrained(folder)
+        answer(folder, "max_duration=1ba", f"save_folder=runs/{folder}")
+        assert f"new weights: {new}" in capsys.readouterr().out
 
 
 TEXTS = {

@@ -1,10 +1,15 @@
+import json
+from pathlib import Path
+
 import pytest
+import torch
 from helpers import command, finetune, locked_only, metrics, predictions, refusal, results, write_csv
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from tasks.cases import summaries, write_rows, writer
 from torchmetrics.functional.text.rouge import rouge_score
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig, pipeline
 
 from bert_recipes.evaluation.overlap import ROUGE, rouge_scores
 
@@ -63,6 +68,39 @@ def test_the_pipeline_of_transformers_writes_the_same_from_an_export(capsys):
     (ours,) = predictions(capsys, "model", "w1 w1")
     assert ours["summary_text"]
     assert pipeline("summarization", "model")("w1 w1", max_new_tokens=None) == [ours]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("t5", {"feed_forward_proj": "gated-gelu"}), ("pegasus", {}), ("bart", {})],
+)
+def test_the_forms_of_published_folders_write_what_transformers_does(kind, changes, capsys):
+    """Flan-T5 has its own output layer, Pegasus stores no positions, and BART lacks a row for its mask token."""
+    writer(kind, **changes)
+    weights, config = load_file("writer/model.safetensors"), json.loads(Path("writer/config.json").read_text())
+    weights = {key: value for key, value in weights.items() if kind != "pegasus" or "embed_positions" not in key}
+    if kind == "t5":
+        weights["lm_head.weight"] = torch.randn(100, 32)
+        config.pop("scale_decoder_outputs", None)
+        Path("writer/config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    save_file(weights, "writer/model.safetensors", {"format": "pt"})
+    tokenizer = AutoTokenizer.from_pretrained("writer")
+    if kind == "bart":
+        tokenizer.add_special_tokens({"mask_token": "<mask>"})
+        tokenizer.save_pretrained("writer")
+    ids = {"decoder_start_token_id": 0, "eos_token_id": 3, "pad_token_id": 0, "forced_bos_token_id": 9}
+    GenerationConfig(**ids, max_length=7, num_beams=2, no_repeat_ngram_size=1).save_pretrained("writer")
+    written = AutoModelForSeq2SeqLM.from_pretrained("writer").generate(torch.tensor([tokenizer("w1 w2 w3").input_ids]))
+    expected = tokenizer.decode(written[0], skip_special_tokens=True)
+    assert expected.startswith("w4 ")
+    command("export", "writer", "model")
+    for source in ("writer", "model"):
+        assert predictions(capsys, source, "w1 w2 w3") == [{"summary_text": expected}]
+    write_rows("train.jsonl", summaries(8))
+    summarize("max_duration=1ba")
+    command("export", RUN, "tuned")
+    assert predictions(capsys, "tuned", "w1") == predictions(capsys, RUN, "w1")
+    assert predictions(capsys, "tuned", "w1")[0]["summary_text"].startswith("w4")
 
 
 def test_mistakes_are_named(trained, capsys):

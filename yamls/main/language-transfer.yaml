@@ -10,7 +10,7 @@ model:
 
 # The embeddings and the head settle first, while the blocks keep what they know.
 freeze:
-  patterns: ["*.layer*.[0-9]*"]
+  patterns: ["*layer*.[0-9]*"]
   until: 0.2dur
 
 max_duration: 10000ba

@@ -11,7 +11,7 @@ from bert_recipes.adapting.vocabulary import with_vocabulary
 from bert_recipes.checkpoints.history import phases_of
 from bert_recipes.console import say
 from bert_recipes.encoders.loading import Trained, restore
-from bert_recipes.encoders.swaps import sign_of_swap, swap_advice
+from bert_recipes.encoders.swaps import check_before_use
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts
 from bert_recipes.inference.export import check_destination, refuse_surgery, write_export
@@ -36,11 +36,8 @@ def _original(location: str, needs_tokenizer: bool) -> Trained:
             f"{location} has no tokenizer, so it is not known what its embeddings stand for. "
             f"Add its own first: `bert-recipes export {location} FOLDER --tokenizer ITS_OWN`."
         )
-    if trained.tokenizer and (sign := sign_of_swap(trained.encoder, trained.tokenizer, trained.source)):
-        raise UserError(
-            f"The tokenizer in {location} does not seem to be its own: {sign}. {swap_advice(location)} "
-            f"If it is its own, adapt the result of `bert-recipes export {location} FOLDER`."
-        )
+    if trained.tokenizer:
+        check_before_use(trained.encoder, trained.tokenizer, trained.source)
     return trained
 
 

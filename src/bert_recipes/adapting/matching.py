@@ -44,7 +44,11 @@ class _OldVocabulary:
         self.spelling = _spelling(tokenizer)
         self._special = {*tokenizer.special_ids}
         entries = sorted(self.spelling.vocabulary.items(), key=lambda entry: -entry[1])  # The lowest id wins a tie.
-        self._ids = {self.spelling.piece(token): number for token, number in entries if number not in self._special}
+        self._ids = {
+            self.spelling.piece(token): number
+            for token, number in entries
+            if number not in self._special and not self.spelling.is_hardly_used(token)
+        }
         self._bare_space = self._ids.get(Piece(b"", True))
 
     def id_of(self, piece: Piece) -> int | None:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from bert_recipes.checkpoints.encoder_decoders import complete_encoder_decoder
 from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import EXTRAS_FILE, Checkpoint, read_checkpoint
 from bert_recipes.config.schema import DEFAULT_TOKENIZER
@@ -22,6 +23,7 @@ def _from_hub(name: str) -> Checkpoint:
     from huggingface_hub import snapshot_download
 
     small = ["config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
+    small += ["generation_config.json"]
     small += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_*/*"]
     try:
         for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
@@ -59,6 +61,8 @@ def open_model(location: str) -> Checkpoint:
     if later := sorted({str(path.parent) for path in Path(location).glob("phase*/**/ep*-rank0.pt")}):
         notice(f"{location} stands for its own phase only. For a later one, name {' or '.join(later)}.")
     _complete_config(checkpoint)
+    if checkpoint.is_encoder_decoder and not checkpoint.record:
+        complete_encoder_decoder(checkpoint)
     return checkpoint
 
 

@@ -45,21 +45,37 @@ def _is_head(model: PreTrainedModel, key: str) -> bool:
     return not key.startswith(f"{model.base_model_prefix}.") or ".pooler." in key
 
 
+def _is_made_anew(model: PreTrainedModel, key: str) -> bool:
+    """Published encoder-decoders leave out what is never trained: a bias of zeros, and sinusoidal positions."""
+    module = model.get_submodule(key.rpartition(".")[0])
+    if is_sinusoidal := type(module).__name__.endswith("SinusoidalPositionalEmbedding"):
+        model._init_weights(module)
+    return is_sinusoidal or key == "final_logits_bias"
+
+
+def _untie_t5(model: PreTrainedModel, stored: dict[str, Tensor]) -> None:
+    """transformers 5 ties every T5's output layer, and unties it while loading where the stored one differs."""
+    keys = ("lm_head.weight", "shared.weight")
+    if not (hasattr(model.config, "scale_decoder_outputs") and stored.keys() >= {*keys}):
+        return
+    if not torch.equal(*(stored[key] for key in keys)):
+        model.lm_head.weight = nn.Parameter(model.shared.weight.detach().clone())
+        model.all_tied_weights_keys.pop(keys[0], None)
+
+
 def load_weights(model: PreTrainedModel, checkpoint: Checkpoint, tokens: int, new_head: bool = False) -> list[str]:
     """`tokens` is the size of the tokenizer. With `new_head`, the head may lack weights, whose names are returned."""
     stored = _named_for(model, checkpoint.weights)
+    _untie_t5(model, stored)
     wanted = model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = {}  # A tied parameter has several names, and a file may hold only one of them.
     for key, tensor in wanted.items():
         if not key.endswith(_DERIVED):
             names.setdefault(id(tensor), []).append(key)
-    # An architecture names the weights that its published files may lack, or have beyond it.
-    optional, spare = (
-        getattr(model, f"_keys_to_ignore_on_load_{kind}", None) or () for kind in ("missing", "unexpected")
-    )
-    absent = [keys[0] for keys in names.values() if not stored.keys() & keys]
-    absent = [key for key in absent if not (key == "final_logits_bias" and key in optional)]
+    spare = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()  # T5's first files have one too many.
     stored = {key: value for key, value in stored.items() if key in wanted or key not in spare}
+    absent = [keys[0] for keys in names.values() if not stored.keys() & keys]
+    absent = [key for key in absent if not _is_made_anew(model, key)]
     if missing := [key for key in absent if not (new_head and _is_head(model, key))]:
         raise UserError(
             f"{checkpoint.path} lacks {len(missing)} of this model's weights, such as {missing[0]}. "

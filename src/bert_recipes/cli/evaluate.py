@@ -162,7 +162,7 @@ def _results(args: Namespace) -> "Iterator[Result]":
             with held_notices():
                 subject = load_subject(name, args.tokenizer)
         subject.trained.encoder.to(device)
-        result = Result(name)
+        result = Result(name, extras={"weights_id": None if subject.is_random else subject.trained.source.identity})
         for measure in measures:
             measure.add_scores(subject, result)
         yield result

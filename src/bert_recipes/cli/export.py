@@ -27,11 +27,10 @@ def main(argv: Sequence[str], prog: str) -> None:
         if args.public and not args.push_to_hub:
             raise UserError("--public has no effect without --push_to_hub. Leave it out.")
 
-        from bert_recipes.inference.card import Facts, read_scores
+        from bert_recipes.inference.card import Facts
         from bert_recipes.inference.export import export, local_folder
         from bert_recipes.inference.publishing import Repository
 
-        scores = read_scores(args.scores, args.checkpoint) if args.scores else None
-        facts = Facts(args.language, args.license, args.corpus, scores)
+        facts = Facts(args.language, args.license, args.corpus, args.scores)
         repository = Repository(args.push_to_hub, args.public, args.overwrite) if args.push_to_hub else None
         export(args.checkpoint, local_folder(args.out), args.tokenizer, args.onnx, args.overwrite, facts, repository)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.console import notice
 from bert_recipes.encoders.interface import Encoder, Settings
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.spelling import Spelling
@@ -21,6 +22,7 @@ from bert_recipes.tokenization.tokenizer import Tokenizer
 _MOST_PADDING = 128  # Tables are often rounded up to a multiple of 8, 64 or 128 rows.
 _ROWS_COMPARED = 32768
 _WORDS_SAMPLED = 400
+_COMMON_DIRECTIONS = 16
 _FEWEST_WORDS = 2000
 _SHORTEST_WORD = 5
 _STEM = 3  # In letters.
@@ -69,7 +71,10 @@ def share_of_relatives(table: Tensor, tokenizer: Tokenizer) -> float | None:
         return None
     sample = words[:: len(words) // _WORDS_SAMPLED]
     vectors = table[:rows].detach().float()
-    vectors = F.normalize(vectors - vectors.mean(0))
+    vectors = vectors - vectors.mean(0)
+    # Early in training, all rows move along a few directions, such as that of frequency. Those are taken out.
+    common = torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -_COMMON_DIRECTIONS:]
+    vectors = F.normalize(vectors - vectors @ common @ common.T)
     similarities = vectors[sample] @ vectors.T
     similarities[range(len(sample)), sample] = -1
     cosines, nearest = similarities.max(1)
@@ -81,14 +86,7 @@ def share_of_relatives(table: Tensor, tokenizer: Tokenizer) -> float | None:
 
 
 @torch.no_grad()
-def sign_of_swap(encoder: Encoder, tokenizer: Tokenizer, source: Checkpoint | None) -> str | None:
-    """Returns why the tokenizer does not seem to be that of someone else's model, if it does not.
-
-    `source` is None where transformers has loaded the weights.
-    """
-    settings = (source.model_config or {}) if source else vars(encoder.config)
-    if RECORD_KEY in settings or (source and source.record):
-        return None
+def _sign_of_swap(encoder: Encoder, tokenizer: Tokenizer) -> str | None:
     table = encoder.model.get_input_embeddings().weight
     rows, spare = len(table), len(table) - tokenizer.size
     is_padding = rows % 8 == 0 and spare < _MOST_PADDING
@@ -98,3 +96,30 @@ def sign_of_swap(encoder: Encoder, tokenizer: Tokenizer, source: Checkpoint | No
     if share is not None and share < _FEWEST_RELATIVES:
         return "words that are spelt alike do not have similar embeddings, as they would after training"
     return None
+
+
+def check_for_swap(
+    encoder: Encoder, tokenizer: Tokenizer, source: Checkpoint | str, if_its_own: str | None = None
+) -> None:
+    """Judges a model that does not record its vocabulary. `source` is a name where transformers has loaded the weights.
+
+    With `if_its_own`, which tells the user how to go on regardless, a sign of a swap is an error. Without it, or for
+    an earlier export of ours, which must still open, it is a notice.
+    """
+    if isinstance(source, str):
+        model, settings = source, vars(encoder.config)
+    elif source.record:
+        return
+    else:
+        model, settings = source.path, source.model_config or {}
+    if settings.get(RECORD_KEY, {}).get("vocabulary") or not (sign := _sign_of_swap(encoder, tokenizer)):
+        return
+    problem = f"The tokenizer does not seem to be the one that {model} was trained with: {sign}. {swap_advice(model)}"
+    if if_its_own and RECORD_KEY not in settings:
+        raise UserError(f"{problem} If it is the right one, {if_its_own}.")
+    notice(problem)
+
+
+def check_before_use(encoder: Encoder, tokenizer: Tokenizer, source: Checkpoint) -> None:
+    """Refuses a model that is to be adapted, or to teach. An export of it records its tokenizer as the right one."""
+    check_for_swap(encoder, tokenizer, source, f"use the result of `bert-recipes export {source.path} FOLDER`")

@@ -58,6 +58,9 @@ def _by_query(data: Retrieval, vectors: Tensor, scale: float) -> NDArray[np.floa
     rows = []
     for first in range(0, len(queries), size):
         similarities, gains = queries[first : first + size] @ documents.T, data.gains[first : first + size]
+        for row, query in enumerate(range(first, first + len(gains))):
+            if query in data.own_entries:
+                similarities[row, data.own_entries[query]] = -torch.inf
         probabilities = (scale * similarities).log_softmax(1)
         losses = [-float(row[[*own]].logsumexp(0)) for row, own in zip(probabilities, gains, strict=True)]
         rows += [(*scores, loss) for scores, loss in zip(ranked_scores(similarities, gains), losses, strict=True)]

@@ -34,20 +34,19 @@ class Facts:
     languages: Sequence[str] = ()
     license: str | None = None
     corpus: str | None = None
-    scores: dict[str, Any] | None = None  # A line of `evaluate --json`.
+    scores: str | None = None  # A file with the output of `evaluate --json`.
 
 
-def read_scores(file: str, source: str) -> dict[str, Any]:
-    """Returns the line of `evaluate --json` that is about `source`."""
-    fix = "Write it with `bert-recipes evaluate MODEL ... --json > FILE`."
+def _read_scores(file: str, source: Checkpoint) -> dict[str, Any]:
+    """Returns the line that is about these very weights. A run's folder may since have come to stand for others."""
+    fix = f"Write it with `bert-recipes evaluate {source.path} ... --json > FILE`."
     try:
         lines = [json.loads(line) for line in Path(file).read_text("utf-8-sig").splitlines() if line.strip()]
-        by_model = {str(line["model"]): line for line in lines}
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        own = [line for line in lines if line.get("weights_id") == source.identity]
+    except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"--scores {file} cannot be read: {first_line(error)}. {fix}") from None
-    own = [line for model, line in by_model.items() if Path(model).resolve() == Path(source).resolve()]
     if not own:
-        raise UserError(f"{file} has the scores of {', '.join(by_model) or 'no model'}, not of {source}. {fix}")
+        raise UserError(f"{file} has scores of other models, but none of the weights in {source.path}. {fix}")
     return own[-1]
 
 
@@ -171,5 +170,5 @@ def model_card(trained: Trained, phases: Sequence[Phase], facts: Facts) -> str:
     if facts.corpus:
         card.text = _with_section(card.text, "Corpus", _literal(facts.corpus))
     if facts.scores:
-        card.text = _with_section(card.text, "Scores", _score_table(facts.scores))
+        card.text = _with_section(card.text, "Scores", _score_table(_read_scores(facts.scores, trained.source)))
     return card.content

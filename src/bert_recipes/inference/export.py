@@ -23,7 +23,7 @@ from bert_recipes.encoders import sentence
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.remote_code import model_code
-from bert_recipes.encoders.swaps import sign_of_swap, swap_advice, vocabulary_record
+from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.publishing import Repository
@@ -201,8 +201,8 @@ def export(
         raise UserError("A model that writes text is no single graph, so it has no ONNX export. Leave out --onnx.")
     if trained.tokenizer is None:
         notice(f"{source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
-    elif sign := sign_of_swap(trained.encoder, trained.tokenizer, source):
-        notice(f"The tokenizer may not be that of {source.path}: {sign}. If it is not: {swap_advice(source.path)}")
+    else:
+        check_for_swap(trained.encoder, trained.tokenizer, source)
     files = write_export(trained, out, phases_of(source), facts or Facts(), onnx)
     if repository:
         repository.upload(out, files, _REPLACED)

@@ -1,6 +1,7 @@
 """Uploads an export to the Hugging Face hub. The repository is private unless the user says otherwise."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from http import HTTPStatus
@@ -26,15 +27,15 @@ class Repository:
     is_public: bool = False
     overwrite: bool = False
 
-    def check(self) -> None:
-        """Refuses now what would otherwise show only after the export."""
+    def _existing_files(self, api: HfApi) -> list[str] | None:
+        """Returns None if there is no such repository. It raises if the upload would do what was not asked for."""
+        name = self._full_name(api)
         try:
-            validate_repo_id(self.name)
-        except HFValidationError:
-            raise UserError(f"'{self.name}' is no name of a repository. Give --push_to_hub as USER/NAME.") from None
-
-    def _files_in_existing(self, api: HfApi, name: str) -> list[str]:
-        info = api.model_info(name)
+            info = api.model_info(name)
+        except HfHubHTTPError as error:
+            if _status(error) != HTTPStatus.NOT_FOUND:
+                raise
+            return None
         if info.private and self.is_public:
             raise UserError(f"{name} exists, and is private. Make it public on the hub, or leave out --public.")
         if not info.private and not self.is_public:
@@ -44,35 +45,42 @@ class Repository:
             raise UserError(f"{name} already holds a model. Pass --overwrite to replace it, or name another.")
         return files
 
-    def _upload(self, folder: Path, files: Sequence[str], replaced: Sequence[str]) -> str:
-        api = HfApi()
+    def _full_name(self, api: HfApi) -> str:
+        return self.name if "/" in self.name else f"{api.whoami()['name']}/{self.name}"
+
+    @contextlib.contextmanager
+    def _explained(self, outcome: str) -> Iterator[HfApi]:
         try:
-            name, present = api.create_repo(self.name, private=not self.is_public).repo_id, []
-        except HfHubHTTPError as error:
-            if _status(error) not in (HTTPStatus.CONFLICT, HTTPStatus.FORBIDDEN):  # A token may serve one repository.
-                raise
-            name = self.name if "/" in self.name else f"{api.whoami()['name']}/{self.name}"
-            if _status(error) == HTTPStatus.FORBIDDEN and not api.repo_exists(name):
-                raise
-            present = self._files_in_existing(api, name)
-        stale = [file for file in present if file not in files and any(fnmatch(file, old) for old in replaced)]
-        additions = [CommitOperationAdd(file, folder / file) for file in files]
-        api.create_commit(name, [*additions, *map(CommitOperationDelete, stale)], commit_message="Upload the model")
-        return name
+            yield HfApi()
+        except UserError as error:
+            raise UserError(f"{error} {outcome}") from None
+        except Exception as error:  # The hub's client and its HTTP library each raise their own kinds.
+            if _status(error) in _REFUSED or not get_token():
+                cause = "the token may not write there" if get_token() else "there is no token"
+                raise UserError(
+                    f"The hub refuses {self.name}, as {cause}. Set HF_TOKEN to one with write access. {outcome}"
+                ) from None
+            reason = getattr(error, "server_message", None) or first_line(error)
+            raise UserError(f"The upload to {self.name} failed: {reason.rstrip('.')}. {outcome}") from None
+
+    def check(self) -> None:
+        """Refuses before the export what would otherwise show only after it."""
+        try:
+            validate_repo_id(self.name)
+        except HFValidationError:
+            raise UserError(f"'{self.name}' is no name of a repository. Give --push_to_hub as USER/NAME.") from None
+        with self._explained("Nothing is written.") as api:
+            self._existing_files(api)
 
     def upload(self, folder: Path, files: Sequence[str], replaced: Sequence[str]) -> None:
         """Uploads `files` in one commit, which also deletes an earlier model's files that match `replaced`."""
-        again = f"The export is in {folder}. To upload it, run the same command with --overwrite."
-        try:
-            name = self._upload(folder, files, replaced)
-        except UserError as error:
-            raise UserError(f"{error} {again}") from None
-        except Exception as error:  # The hub's client and its HTTP library each raise their own kinds.
-            if _status(error) in _REFUSED:
-                cause = "the token may not write there" if get_token() else "there is no token"
-                raise UserError(
-                    f"The hub refuses {self.name}, as {cause}. Set HF_TOKEN to one with write access. {again}"
-                ) from None
-            reason = getattr(error, "server_message", None) or first_line(error)
-            raise UserError(f"The upload to {self.name} failed: {reason.rstrip('.')}. {again}") from None
+        with self._explained(f"The export is in {folder}. To upload it, run the same command with --overwrite.") as api:
+            name, present = self._full_name(api), self._existing_files(api)
+            if present is None:
+                api.create_repo(name, private=not self.is_public)
+            stale = [
+                file for file in present or () if file not in files and any(fnmatch(file, old) for old in replaced)
+            ]
+            additions = [CommitOperationAdd(file, folder / file) for file in files]
+            api.create_commit(name, [*additions, *map(CommitOperationDelete, stale)], commit_message="Upload the model")
         say(f"Uploaded {len(files)} files to {name}, which is {'public' if self.is_public else 'private'}.")

@@ -94,12 +94,12 @@ class Columns:
         return f"text in column {texts}" + (f", label in {labels}" if labels else "")
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def _usual(names: Sequence[str], usual: Sequence[str]) -> str | None:
-    return next((name for wanted in usual for name in names if _bare(name) == wanted), None)
+    return next((name for wanted in usual for name in names if bare_name(name) == wanted), None)
 
 
 def _find_for_task(names: Sequence[str], wanted: Wanted, usual: Usual) -> tuple[list[str | None], list[str | None]]:

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.cells import number_of, text_of
-from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.cells import list_of, number_of, text_of
+from bert_recipes.labelled.columns import Usual, bare_name
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.records import json_records
 
 _MOST_NEGATIVE_COLUMNS = 50
+_SCORES = ("score", "similarity", "similarityscore", "label")
 PAIRS = Usual(
     texts=("query", "anchor", "question", "sentence1", "text1", "texta", "sentencea", "title"),
     seconds=(
@@ -23,7 +25,7 @@ PAIRS = Usual(
     optional=(
         ("negative", "neg", "negatives", "hardnegative", "hardnegatives"),
         *((f"negative{number}",) for number in range(_MOST_NEGATIVE_COLUMNS + 1)),
-        ("score", "similarity", "similarityscore", "label"),
+        _SCORES,
     ),
 )
 
@@ -43,6 +45,7 @@ class Retrieval:
     queries: list[str]
     documents: list[str]
     gains: list[dict[int, float]]  # For each query: its relevant documents' numbers, and how relevant they are.
+    own_entries: dict[int, int] = field(default_factory=dict)  # The document that a query itself is, as in ArguAna.
 
     @property
     def texts(self) -> list[str]:
@@ -57,7 +60,10 @@ class ScoredPairs:
 
 
 def _texts(cell: Any, where: str) -> list[str]:
-    return [text for item in (cell if isinstance(cell, list) else [cell]) if (text := text_of(item, where))]
+    """A cell has a text or a list of them. In a CSV file, such a list is spelt with quotes."""
+    is_spelt = isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]"))
+    items = cell if isinstance(cell, list) else list_of(cell) if is_spelt else None
+    return [text for item in ([cell] if items is None else items) if (text := text_of(item, where))]
 
 
 def _numbers(sheet: Sheet, column: int) -> list[float | None]:
@@ -65,9 +71,10 @@ def _numbers(sheet: Sheet, column: int) -> list[float | None]:
 
 
 def _score_column(sheet: Sheet) -> int | None:
-    """Returns the further column that holds numbers and not negatives, if there is one."""
-    for column in range(len(sheet.columns.labels)):
-        if sum(number is not None for number in _numbers(sheet, column)) > len(sheet.rows) / 2:
+    """Returns the further column that judges each pair, and so holds no negatives, if there is one."""
+    for column, name in enumerate(sheet.columns.labels):
+        has_numbers = sum(number is not None for number in _numbers(sheet, column)) > len(sheet.rows) / 2
+        if has_numbers or bare_name(name) in _SCORES:
             return column
     return None
 
@@ -76,7 +83,8 @@ def examples_of(sheet: Sheet) -> list[Example]:
     """A row with several positives gives an example for each."""
     if (column := _score_column(sheet)) is not None:
         raise UserError(
-            f"{sheet.name} has scores in '{sheet.columns.labels[column]}', and training takes every pair as a match. "
+            f"{sheet.name} has scores or labels in '{sheet.columns.labels[column]}', "
+            "and training takes every pair as a match. "
             "Keep only the matching pairs, without that column. Scored pairs can be the eval_file."
         )
     examples = []
@@ -117,6 +125,13 @@ def is_beir(name: str) -> bool:
     return path.is_dir() or path.parent.name == "qrels"
 
 
+def beir_files(name: str) -> list[Path]:
+    """Returns every file that may be read for this folder, or for this split of one."""
+    path = Path(name).expanduser()
+    folder = path if path.is_dir() else path.parent.parent
+    return sorted([*folder.glob("*.jsonl*"), *folder.glob("qrels/*.tsv")])
+
+
 def _judgements_file(path: Path) -> Path:
     if not path.is_dir():
         return path
@@ -147,17 +162,30 @@ def read_beir(name: str, encoding: str) -> Retrieval:
     queries, documents = (_by_id(path.parent.parent, stem, encoding) for stem in ("queries", "corpus"))
     numbers = {document: number for number, document in enumerate(documents)}
     gains: dict[str, dict[int, float]] = {}
+    absent = []
     for line, cells in enumerate(csv.reader(record_lines(path, encoding), delimiter="\t"), 1):
         gain = number_of(cells[-1]) if len(cells) == 3 else None
         if not any(cells) or (line == 1 and len(cells) == 3 and gain is None):  # That is the header.
             continue
-        if gain is None or cells[0] not in queries or cells[1] not in numbers:
+        if gain is None or cells[0] not in queries:
             raise UserError(
                 f"{path}, line {line}, must have the _id of a query, that of a document, and a score, with tabs "
                 "between them. Mend it, or remove it."
             )
-        if gain > 0:
+        if cells[1] not in numbers:
+            absent.append(line)
+        elif gain > 0:
             gains.setdefault(cells[0], {})[numbers[cells[1]]] = gain
+    if absent:
+        problem = f"{path}, line {absent[0]}, names a document that the corpus lacks. {len(absent):,} line(s) do."
+        if len(absent) > len(gains):
+            raise UserError(f"{problem} Give the corpus that goes with it.")
+        notice(f"{problem} They are left out.")
     if not gains:
         raise UserError(f"{path} marks no document as relevant. Give a split that does.")
-    return Retrieval(name, [queries[query] for query in gains], [*documents.values()], [*gains.values()])
+    own_entries = {
+        number: numbers[query]
+        for number, query in enumerate(gains)
+        if query in documents and documents[query].endswith(queries[query]) and numbers[query] not in gains[query]
+    }
+    return Retrieval(name, [queries[query] for query in gains], [*documents.values()], [*gains.values()], own_entries)

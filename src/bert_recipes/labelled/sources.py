@@ -70,7 +70,14 @@ def _read_json(path: Path, encoding: str, wanted: Wanted) -> Sheet:
     where, first = records[0]
     if not isinstance(first, dict):
         raise UserError(f'{where} has no JSON object. Each row must look like {{"text": "...", "label": "..."}}.')
-    columns = choose_columns(str(path), [*first], wanted)
+    if not (wanted.usual and wanted.usual.optional):
+        columns = choose_columns(str(path), [*first], wanted)
+        return Sheet(str(path), "JSON", columns, pick(records, columns))
+    # Any row may be the first to have an optional key, and any may lack it.
+    names = dict.fromkeys(name for _, record in records if isinstance(record, dict) for name in record)
+    columns = choose_columns(str(path), [*names], wanted)
+    absent = dict.fromkeys(columns.labels[len(wanted.usual.labels[:1]) :])
+    records = [(where, absent | record if isinstance(record, dict) else record) for where, record in records]
     return Sheet(str(path), "JSON", columns, pick(records, columns))
 
 

@@ -12,6 +12,7 @@ from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import FinetuningRecipe, Recipe
 from bert_recipes.errors import UserError
+from bert_recipes.labelled.retrieval import beir_files, is_beir
 from bert_recipes.runlog import METRICS, RESULTS
 from bert_recipes.suites.jobs import Job
 
@@ -50,9 +51,10 @@ def _digest(name: str) -> str | None:
     """Returns None for a file that cannot be read here, which the job itself reports if it needs the file."""
     digest = hashlib.sha256()
     try:
-        with Path(name).expanduser().open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        for path in beir_files(name) if is_beir(name) else [Path(name).expanduser()]:
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
     except OSError:
         return None
     return digest.hexdigest()

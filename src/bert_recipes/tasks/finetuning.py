@@ -156,6 +156,10 @@ class Finetuning(Task):
         names = (source.model_config or {}).get("id2label", {})
         return [names[number] for number in sorted(names, key=int)]
 
+    def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
+        """A classifier for other labels would mean other things, even if it had the right shape."""
+        return self.source_labels(source) == [*config.id2label.values()]
+
     def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
         """May give better starting values to the weights that did not come from the source."""
 
@@ -168,8 +172,7 @@ class Finetuning(Task):
             say("new weights: all")
             self.start_new_weights(encoder, [name for name, _ in model.named_parameters()])
             return
-        # A classifier for other labels would mean other things, even if it had the right shape.
-        if self.source_labels(source) != [*setup.config.id2label.values()]:
+        if not self.keeps_head(source, setup.config):
             for key in [key for key in source.weights if key.startswith("classifier.")]:
                 del source.weights[key]
         new = load_weights(model, source, setup.tokenizer.size, new_head=True)

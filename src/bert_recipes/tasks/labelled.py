@@ -156,7 +156,7 @@ class Labelled(Finetuning):
 
         self.training_answers = labels.targets[: train.end]
         if recipe.class_weights:
-            self.class_weights = class_weights(recipe.class_weights, labels, self.training_answers)
+            self.class_weights = class_weights(recipe.class_weights, labels, self.trained_answers(train))
         target_counts = [[len(sequence.places) for sequence in sequences] for sequences in encoded[1:]]
         self.metrics = metrics_for(labels, target_counts, train.end)
         check_best_metric(self.best_metric, ["loss", *self.metrics])  # Here, the run's folder does not exist yet.
@@ -184,6 +184,10 @@ class Labelled(Finetuning):
             raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
         _report_losses_of_text(sheet, sequences, tokenizer, recipe.max_seq_len)
         return LabelledFile(sequences, labels)
+
+    def trained_answers(self, train: Examples) -> NDArray[Any]:
+        """Returns the answer of every target that an epoch trains on."""
+        return self.training_answers
 
     def check_objective(self, objective: Objective) -> None:
         if self.class_weights is not None and getattr(objective, "class_weights", None) is None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch, Samples
 from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Encoder
 from bert_recipes.errors import UserError
@@ -123,6 +124,8 @@ class MaskedLM(Pretraining):
 
         if self.recipe.sentence_loss and setup.start.checkpoint:
             adopt_published_head(setup.start.checkpoint)
+        elif self.recipe.sentence_loss and self.recipe.model.use_pretrained:
+            notice("The sentence classifier starts from random weights. To load the model's own, use load_path.")
         super().load_weights(setup, encoder)
 
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:

@@ -12,13 +12,14 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.reader import RECORD_KEY
+from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
 from bert_recipes.config.schema import Count, Natural
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.data.windows import Window, Windowing
 from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.answers import SCORES, QuestionFile, Span, answer_of, best_span
 from bert_recipes.inference.predictor import Predictor, Text
@@ -163,6 +164,8 @@ class QuestionAnswering(FromTables):
         self.describe_in(
             config, overlap=self.overlap, longest_answer=self.longest_answer, unanswerable=unanswerable > 0
         )
+        config.num_labels = 2  # The heads of transformers have an output for each label: here, a start and an end.
+        config.problem_type = None
         held_out = [_checked_questions(sheet, "They are scored by their text.") for sheet in sheets]
         files = [self._file(own, tokenizer, config) for own in (questions, *held_out)]
 
@@ -178,6 +181,9 @@ class QuestionAnswering(FromTables):
         sequences = [window.sequence for window in self._windows]
         train = Examples(sequences[:count], self._answers, 0, self.recipe.seed)
         return self.feeds(start, train, Examples(sequences[count:], self._answers, count))
+
+    def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
+        return head_of(source).name == self.head
 
     @property
     def best_metric(self) -> str:

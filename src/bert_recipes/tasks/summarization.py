@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
 
+from bert_recipes.checkpoints.encoder_decoders import FORCED_TOKENS
 from bert_recipes.config.schema import Count, Length
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch, Request
@@ -227,13 +228,16 @@ class Summarization(FromTables):
         """A published model's own settings, such as a least length of 56 tokens, suit the data that it was made for."""
         if (limit := longest_input(config)) and self.max_summary_len >= limit:
             raise UserError(f"task.max_summary_len must be below {limit}, where the position table ends. Lower it.")
+        own = _settings(config)
         settings = {
-            "prefix": _settings(config)["prefix"] if self.prefix is None else self.prefix,
+            **{name: own[name] for name in FORCED_TOKENS if name in own},
+            "prefix": own["prefix"] if self.prefix is None else self.prefix,
             "max_length": self.max_summary_len + 1,  # The decoder's first token counts.
             "min_length": 0,
             "num_beams": self.beams,
             "length_penalty": 1.0,
             "no_repeat_ngram_size": 0,
+            "repetition_penalty": 1.0,
             "early_stopping": False,
         }
         config.task_specific_params = {"summarization": settings}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bert_recipes.config.finetuning import as_list, refuse_keys
 from bert_recipes.console import notice
+from bert_recipes.data.batch import Request
 from bert_recipes.data.examples import Examples
 from bert_recipes.data.inputs import Encoded, encode_words, in_windows
 from bert_recipes.encoders.interface import Encoder
@@ -100,9 +101,14 @@ class Tagging(Labelled):
         sentences = ([text_of(word, row.where) for word in items_of(row.texts[0])] for row in sheet.rows)
         return [window for words in sentences for window in encode_words(tokenizer, words, self.recipe.max_seq_len)]
 
+    def _answers(self) -> NDArray[np.int64]:
+        return np.concatenate([self.labels.targets, continuations(self.labels.names)])
+
+    def trained_answers(self, train: Examples) -> NDArray[Any]:
+        return self._answers()[train.batch(Request([*range(train.mix.size)], 0, 0)).targets]
+
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
         names = self.labels.names
         if all(map(str.isdigit, names)):
             notice("The tags are numbers, so entities cannot be scored. To name them, pass labels=[O,B-PER,...].")
-        answers = np.concatenate([self.labels.targets, continuations(names)])
-        return LabelledObjective(encoder, answers, self.metrics, self.class_weights)
+        return LabelledObjective(encoder, self._answers(), self.metrics, self.class_weights)

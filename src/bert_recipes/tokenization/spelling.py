@@ -47,6 +47,14 @@ class Spelling:
             self.is_byte_level or any(token.startswith("▁") for token in self.vocabulary)
         )
 
+    def is_hardly_used(self, token: str) -> bool:
+        """Returns whether another token takes this one's place in any text: `.` that of `##.`, or of `<0x2E>`."""
+        is_inner = bool(self.prefix) and token.startswith(self.prefix)
+        byte = FALLBACK_BYTE.fullmatch(token)
+        if byte and int(byte[1], 16) < 128:
+            return chr(int(byte[1], 16)).replace(" ", "▁") in self.vocabulary
+        return is_inner and _stands_alone(bare := token.removeprefix(self.prefix)) and bare in self.vocabulary
+
     def piece(self, token: str) -> Piece:
         if not self.marks_spaces:
             if self.prefix and token.startswith(self.prefix) and token != self.prefix:

@@ -11,7 +11,7 @@ from bert_recipes.console import say
 from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.kinds import ENCODERS
-from bert_recipes.encoders.swaps import sign_of_swap, swap_advice
+from bert_recipes.encoders.swaps import check_for_swap
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.training.freezing import freeze
 from bert_recipes.training.hardware.flops import Flops, count_flops
@@ -55,12 +55,8 @@ def _check_tokenizer_is_its_own(setup: Setup, encoder: Encoder) -> None:
     is_trained = (source or recipe.model.use_pretrained) and not recipe.discards_weights
     if not is_trained or recipe.model.model_config.vocab_size:
         return
-    if sign := sign_of_swap(encoder, setup.tokenizer, source):
-        model = source.path if source else str(recipe.model.pretrained_model_name)
-        raise UserError(
-            f"The tokenizer does not seem to be the one that {model} was trained with: {sign}. {swap_advice(model)} "
-            f"If it is the right one, pass model.model_config.vocab_size={setup.config.vocab_size}."
-        )
+    if_its_own = f"pass model.model_config.vocab_size={setup.config.vocab_size}"
+    check_for_swap(encoder, setup.tokenizer, source or str(recipe.model.pretrained_model_name), if_its_own)
 
 
 def _check_model_runs(encoder: Encoder) -> None:

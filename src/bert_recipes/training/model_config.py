@@ -5,6 +5,7 @@ from typing import Any
 from transformers import AutoConfig, PretrainedConfig
 
 from bert_recipes.checkpoints.reader import Checkpoint
+from bert_recipes.config.merging import merge
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
@@ -138,7 +139,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
         _keep_trained_architecture(recipe, start, base, stated)
     else:
         kind.adapt_to_tokenizer(base, tokenizer)
-    settings = {**base, **stated}
+    settings = merge(base, stated)  # A section such as `rope_parameters` may be stated in part.
     spare_rows = settings["vocab_size"] - tokenizer.size
     if spare_rows < 0 or (spare_rows >= VOCAB_MULTIPLE and not spare_rows_intended):
         raise UserError(
