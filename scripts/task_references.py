@@ -21,6 +21,7 @@ import torch
 
 from bert_recipes.evaluation.ranking import RANKING, ranked_scores
 from bert_recipes.labelled.retrieval import read_beir
+from bert_recipes.readers.options import ReadOptions
 
 QUESTIONS = Path("squad-1000.jsonl")
 BM25_K1 = 1.2
@@ -59,7 +60,7 @@ def pipeline(model: str) -> None:
 def sentence_transformers(model: str, folder: str) -> None:
     from sentence_transformers import SentenceTransformer, evaluation
 
-    data = read_beir(folder, "utf-8")
+    data = read_beir(folder, ReadOptions())
     queries, corpus = ({str(n): text for n, text in enumerate(texts)} for texts in (data.queries, data.documents))
     relevant = {str(number): {*map(str, gains)} for number, gains in enumerate(data.gains)}
     scores = evaluation.InformationRetrievalEvaluator(queries, corpus, relevant)(SentenceTransformer(model))
@@ -68,7 +69,7 @@ def sentence_transformers(model: str, folder: str) -> None:
 
 def bm25(folder: str) -> None:
     """Words are lower-cased, and not stemmed."""
-    data = read_beir(folder, "utf-8")
+    data = read_beir(folder, ReadOptions())
     bags = [Counter(re.findall(r"\w+", text.lower())) for text in data.documents]
     mean_length = sum(bag.total() for bag in bags) / len(bags)
     postings: dict[str, dict[int, float]] = {}

@@ -9,7 +9,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CLS, MASK, PAD, SEP, WORDS, convert, ids_of, make_documents, make_tokenizer, stored, write_lines
+from helpers import (
+    CLS,
+    MASK,
+    PAD,
+    SEP,
+    WORDS,
+    convert,
+    full_disk,
+    ids_of,
+    make_documents,
+    make_tokenizer,
+    stored,
+    write_lines,
+)
 from streaming import MDSWriter
 
 from bert_recipes.config.load import load_recipe
@@ -174,6 +187,16 @@ def test_s3_gives_the_same_batches(open_loader, data, corpus, bucket):
         bucket.upload_file(str(path), f"corpus/{path.relative_to(corpus)}")
     remote = open_loader("data_local=cache", f"data_remote=s3://{bucket.name}/corpus", workers=1)
     assert rows(remote, masked=True) == rows(open_loader(*data), masked=True)
+
+
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_a_full_cache_is_not_blamed_on_the_shard(open_loader, corpus, bucket, on_s3):
+    for path in filter(Path.is_file, corpus.rglob("*")):
+        bucket.upload_file(str(path), f"corpus/{path.relative_to(corpus)}")
+    remote = f"s3://{bucket.name}/corpus" if on_s3 else corpus
+    loader = open_loader("data_local=cache", f"data_remote={remote}")
+    with pytest.raises(UserError, match="Make room in data_local"), full_disk(1000):
+        rows(loader)
 
 
 def test_compressed_local_shards_are_read(open_loader, tokenizer_dir):

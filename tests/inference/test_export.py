@@ -1,13 +1,14 @@
 import ast
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, command, metrics, predictions, refusal, results, shell, tree
+from helpers import ROOT, command, finetune, metrics, predictions, refusal, results, shell, tree, write_csv
 from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
 from transformers.dynamic_module_utils import get_imports
@@ -24,6 +25,9 @@ def test_exports_work_without_this_package(trained, capsys):
     for run, text in texts.items():
         command("export", trained / run, run)
         expected[run] = {"text": text, "prediction": predictions(capsys, trained / run, text)[0]}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    BertForMaskedLM(BertConfig(vocab_size=100, **sizes)).save_pretrained("bert")
+    command("export", "bert", "stock")
     expected["embed"] = {
         "text": "w7 w8",
         "prediction": predictions(capsys, "pretrained", "w7 w8", "--task", "embed")[0],
@@ -98,6 +102,42 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(trained, capsys)
     config = Path("out/config.json")
     config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
     assert "Upgrade" in refusal(capsys, command, "predict", "out", "w1")
+
+
+def test_overwriting_removes_only_what_the_earlier_export_wrote(trained, capsys):
+    command("export", trained / "tagger", "out", "--onnx")
+    theirs = dict.fromkeys(["model_v1_backup.safetensors", "tokenizer_notes.json", "extras.safetensors"], b"mine")
+    for name, content in theirs.items():
+        Path("out", name).write_bytes(content)
+    command("export", trained / "classifier", "out", "--overwrite")
+    command("export", trained / "classifier", "fresh")
+    assert tree("out") == tree("fresh") | theirs
+    Path("out/model.onnx").write_text("mine")
+    before = tree("out")
+    assert "model.onnx is no file of the earlier export" in refusal(
+        capsys, command, "export", trained / "tagger", "out", "--overwrite", "--onnx"
+    )
+    assert tree("out") == before
+
+
+def test_an_export_without_a_list_of_files_is_replaced_by_their_usual_names(trained):
+    command("export", trained / "tagger", "out")
+    config = json.loads(Path("out/config.json").read_text())
+    del config["bert_recipes"]["files"]
+    Path("out/config.json").write_text(json.dumps(config))
+    Path("out/model_v1_backup.safetensors").write_text("mine")
+    command("export", REFERENCE, "out", "--overwrite")
+    command("export", REFERENCE, "fresh")
+    assert tree("out") == tree("fresh") | {"model_v1_backup.safetensors": b"mine"}
+
+
+def test_labels_stay_text_in_the_card(trained):
+    labels = ["<img src=x onerror=alert(1)>", "[a](http://example.invalid)", "__label__pos__"]
+    write_csv("a.csv", [("w1 w2", label) for label in labels] * 3)
+    finetune(trained / "pretrained", "train_file=a.csv", "eval_file=a.csv", "max_duration=1ba")
+    command("export", "runs/classification", "out")
+    prose = re.sub(r"```.*?```|`[^`]*`", "", Path("out/README.md").read_text(), flags=re.DOTALL)
+    assert all(f"`{label}`" in Path("out/README.md").read_text() and label not in prose for label in labels)
 
 
 def test_sharded_weights_with_googles_names_export_as_a_stock_class(tokenizer_dir):

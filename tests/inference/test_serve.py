@@ -13,10 +13,11 @@ import httpx
 import pytest
 import torch
 import uvicorn
-from helpers import command, predictions, refusal, started
+from helpers import BIN, command, predictions, refusal, started
 
 from bert_recipes.cli.container import enter
 from bert_recipes.encoders.loading import restore
+from bert_recipes.inference.connections import build_server
 from bert_recipes.inference.server import Limits, build_app
 from bert_recipes.tasks.mlm import MaskFiller
 from bert_recipes.tasks.tagging import Tagger
@@ -29,8 +30,8 @@ def serving(predictor, waiting=8):
 
 
 @contextlib.contextmanager
-def client_of(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+def client_of(app, header_seconds=60):
+    server = build_server(app, header_seconds, log_config=None)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -176,3 +177,66 @@ def test_it_binds_to_loopback_and_names_a_port_that_is_taken(trained, capsys):
         assert f"127.0.0.1:{port} cannot be served" in refusal(
             capsys, command, "serve", trained / "tagger", "--port", port
         )
+
+
+def address_of(client):
+    return client.base_url.host, client.base_url.port
+
+
+def request_for(inputs):
+    body = json.dumps({"inputs": inputs})
+    return f"POST /invocations HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+def test_stalled_uploads_are_dropped(trained):
+    app = build_app(Tagger(restore(str(trained / "tagger"))), Limits(2000, 3, 8, upload_seconds=0.2))
+    with client_of(app, header_seconds=0.2) as client:
+        for sent, answer in ((b"", b""), (request_for("w1")[:30], b""), (request_for("w1")[:-3], b"HTTP/1.1 408")):
+            with socket.create_connection(address_of(client), 60) as connection:
+                connection.sendall(sent)
+                assert connection.makefile("rb").read()[:12] == answer
+
+
+def test_no_work_is_done_for_clients_that_have_left(trained):
+    predictor = Tagger(restore(str(trained / "tagger")), batch_size=1)
+    batches, busy, done = [], threading.Event(), threading.Event()
+
+    def hold(_, __, inputs):
+        batches.append(inputs["input_ids"].shape[1])
+        busy.set()
+        done.wait(60)
+
+    predictor.trained.model.register_forward_pre_hook(hold, with_kwargs=True)
+    with serving(predictor, waiting=2) as client:
+        with socket.create_connection(address_of(client)) as one, socket.create_connection(address_of(client)) as two:
+            one.sendall(request_for(["w1 w2 w3"] * 3))
+            assert busy.wait(60)
+            two.sendall(request_for("w1 w2"))
+            client.get("/ping")
+        for _ in range(5):  # Each is a turn of the server's loop, which so gets to see that both have left.
+            client.get("/ping")
+        done.set()
+        assert client.post("/invocations", json={"inputs": "w1"}).status_code == 200
+    assert batches == [5, 3]
+
+
+@pytest.mark.parametrize(("run", "kind"), [("pretrained", MaskFiller), ("tagger", Tagger)])
+def test_an_answer_has_a_limit(trained, run, kind):
+    with client_of(build_app(kind(restore(str(trained / run))), Limits(2000, 3, 8, answer_bytes=1000))) as client:
+        assert client.post("/invocations", json={"inputs": "[MASK] w3"}).status_code == 200
+        answer = client.post("/invocations", json={"inputs": "[MASK]" + " w3 w1" * 100})
+        assert (answer.status_code, "over the limit of 1,000 bytes" in answer.json()["error"]) == (413, True)
+
+
+def test_sigterm_does_not_wait_for_an_upload(trained):
+    with started(BIN / "bert-recipes", "serve", trained / "tagger", "--port", 0, "--upload_timeout", 999) as server:
+        address = next(line for line in server.stdout if line.startswith("Serving")).split()[3].rstrip(",")
+        with (
+            httpx.Client(base_url=address, timeout=60, trust_env=False) as client,
+            socket.create_connection(address_of(client), 60) as connection,
+        ):
+            connection.sendall(request_for("w1")[:-3])
+            client.get("/ping")
+            server.terminate()
+            assert "Traceback" not in server.communicate(timeout=60)[0]
+            assert connection.recv(12) == b"HTTP/1.1 503"

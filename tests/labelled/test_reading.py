@@ -8,15 +8,13 @@ import pytest
 from helpers import ROOT, write_csv, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
+from labelled_files import read, table, write
 
-from bert_recipes.config.load import load_recipe
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.labels import number_labels
-from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.sources import read_texts
 from bert_recipes.labelled.spans import spans
-from bert_recipes.tasks.catalog import build_task
+from bert_recipes.readers.options import ReadOptions
 
 ROWS = [
     ('a "fine" film, truly', "pos"),
@@ -25,24 +23,6 @@ ROWS = [
     ("no way", "neg"),
 ]
 SHARED = ROOT.parent / "shared/data/labelled"
-
-
-def read(name, *overrides, evaluation=None, recipe="classification"):
-    files = [f"train_file={name}", f"eval_file={evaluation or name}"] if name else []
-    recipe = load_recipe(recipe, ["load_path=x", *files, *overrides])
-    tagging = build_task(recipe).labels_each_word
-    sheets = load_sheets(recipe, tagging)
-    return sheets, number_labels(recipe, sheets, tagging=tagging)
-
-
-def table(name, *overrides, **options):
-    sheets, labels = read(name, *overrides, **options)
-    return [(*row.texts, labels.names[target]) for row, target in zip(sheets[0].rows, labels.targets, strict=False)]
-
-
-def write(name, text, encoding="utf-8"):
-    Path(name).write_bytes(text.encode(encoding))
-    return name
 
 
 def bare(rows, header=""):
@@ -87,7 +67,7 @@ def test_columns_are_set_by_name_or_by_number():
 @pytest.mark.parametrize(
     ("cells", "overrides", "problem", "names", "targets"),
     [
-        (["10", "2.0", " 2", "-1"], [], "single_label", ["-1", "2", "10"], [2, 1, 1, 0]),
+        (["10", "2.0", " 2", "-2"], [], "single_label", ["-2", "2", "10"], [2, 1, 1, 0]),
         (["TRUE", "false"], [], "single_label", ["false", "true"], [1, 0]),
         (["1", "0"], ["labels=[no way,sure]"], "single_label", ["no way", "sure"], [1, 0]),
         (["a", "A"], ["labels=[a,A]"], "single_label", ["a", "A"], [0, 1]),
@@ -270,8 +250,8 @@ def test_public_files_read_as_they_are(train, rows, texts, problem, classes):
 
 def test_advice_for_a_file_to_predict_on_names_flags_and_not_recipe_keys():
     with pytest.raises(UserError, match="Set --text_column NAME, or for a file with no header --text_column 1"):
-        read_texts(write("a.csv", "yorum,not\niyi,1\n"), "utf-8", None, None)
+        read_texts(write("a.csv", "yorum,not\niyi,1\n"), ReadOptions(), None, None)
     with pytest.raises(UserError, match=r"not the usual ones\. Set --text_column NAME"):
-        read_texts(write("a.jsonl", '{"yorum": "iyi"}'), "utf-8", None, None)
+        read_texts(write("a.jsonl", '{"yorum": "iyi"}'), ReadOptions(), None, None)
     with pytest.raises(UserError, match="as in --encoding cp1252"):
-        read_texts(write("b.csv", "text\ncaf\xe9\n", "cp1252"), "utf-8", None, None)
+        read_texts(write("b.csv", "text\ncaf\xe9\n", "cp1252"), ReadOptions(), None, None)

@@ -40,7 +40,7 @@ def test_what_a_document_is(text, options, documents):
     assert read(text, **options) == documents
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_read_alike_however_they_were_saved(encoding, newline):
     assert read(f"blåbær{newline}ışık".encode(encoding), "IN.TXT") == ["blåbær", "ışık"]
@@ -61,8 +61,8 @@ def test_a_legacy_encoding_is_named_with_its_line_and_flag():
         ('{"body": "a"}', "has no 'text', only body.*--text_column"),
         ('{"text": 3}', "has int"),
         ('"a"', "not a JSON object"),
-        ('[\n{"text": "a"},\n', "line 3, ends inside a JSON array"),
-        ('[\n{"text": "a"}\n{"text": "b"}]', "line 3, is not JSON .a comma"),
+        ('[\n{"text": "a"},\n', "line 2, is not JSON .*if it is cut"),
+        ('[\n{"text": "a"}\n{"text": "b"}]', "line 3, is not JSON .Expecting ','"),
     ],
 )
 def test_bad_json_is_named(data, message):
@@ -152,9 +152,10 @@ FILES = {
 }
 
 
+@pytest.mark.parametrize("small", [0, 1000])
 @pytest.mark.parametrize("name", FILES)
-def test_every_form_gives_the_same_documents(name, monkeypatch):
-    monkeypatch.setattr(records, "_READ_AHEAD", 3)
+def test_every_form_gives_the_same_documents(name, small, monkeypatch):
+    monkeypatch.setattr(records, "_SMALL_FILE", small)
     monkeypatch.setattr(decoding, "_PIECE", 7)
     assert list(filter(None, read(FILES[name], name))) == TEXTS
 
@@ -177,7 +178,7 @@ def test_bare_quote_marks_in_a_tsv_are_text(header):
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "id,text\n1," + "x" * 200, "line 2, starts a record of over 100 "),
         ("a.jsonl", '{"text": "' + "x" * 900, "line 1, starts a record of over 100 "),
-        ("a.csv", b"PK\3\4....", "spreadsheet"),
+        ("a.csv", b"PK\3\4\x14\0\0\0\x08\0\xb7", "spreadsheet"),
         ("a.parquet", b"PAR1", "cannot be read"),
         ("a.txt.zst", pyarrow.compress(bytes(range(32, 127)) * 9, "zstd", True)[:-9], "cannot be read"),
         ("a.txt.xz", lzma.compress(b"a")[:-9], "cannot be read"),
@@ -185,7 +186,7 @@ def test_bare_quote_marks_in_a_tsv_are_text(header):
 )
 def test_a_file_that_cannot_be_read_is_named(name, data, message, monkeypatch):
     monkeypatch.setattr(decoding, "LONGEST_RECORD", 100)
-    monkeypatch.setattr(records, "_READ_AHEAD", 30)
+    monkeypatch.setattr(records, "_SMALL_FILE", 0)
     monkeypatch.setattr(decoding, "_PIECE", 30)
     with pytest.raises(UserError, match=message):
         read(data, name)
@@ -231,11 +232,12 @@ def test_a_ragged_row_does_not_make_bare_quotes_join_rows(last):
     assert read(text, "a.tsv") == ['"Hello, he said', "middle", 'bye"', "last"]
 
 
-def test_a_legacy_encoding_leaves_the_utf_8_files_beside_it_whole(capsys):
-    assert (
-        read("avstår", encoding="cp1252") == read("avstår".encode("cp1252"), "b.txt", encoding="cp1252") == ["avstår"]
-    )
-    assert capsys.readouterr().err.count("in.txt is valid UTF-8") == 1
+def test_a_stated_encoding_is_believed_unless_the_file_has_a_byte_order_mark():
+    assert read("谢谢".encode("gbk"), encoding="gbk") == ["谢谢"]  # These bytes are valid UTF-8 too.
+    assert read("avstår".encode("utf-8-sig"), encoding="cp1252") == ["avstår"]
+    assert read("avstår".encode("utf-32"), encoding="utf-32") == ["avstår"]
+    with pytest.raises(UserError, match="--encoding"):
+        read("avstår".encode("utf-32"))
 
 
 @pytest.mark.parametrize("pattern", ["g/*", "g/**"])

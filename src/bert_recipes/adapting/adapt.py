@@ -14,7 +14,8 @@ from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.swaps import check_before_use
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts
-from bert_recipes.inference.export import check_destination, refuse_surgery, write_export
+from bert_recipes.inference.export import refuse_surgery, write_export
+from bert_recipes.inference.replacing import check_destination
 from bert_recipes.readers.inputs import Source
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.hardware.cards import prediction_device

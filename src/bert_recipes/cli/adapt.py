@@ -7,9 +7,10 @@ from bert_recipes.cli.export import SOURCES
 from bert_recipes.cli.messages import Parser, count, user_errors
 from bert_recipes.cli.reading import add_reading_flags, open_dataset
 from bert_recipes.errors import UserError
+from bert_recipes.readers.options import TABLE_SETTINGS
 
 _CHANGES = ("tokenizer", "add_tokens", "max_positions", "layers")
-_READING_FLAGS = ("data_subset", "data_revision", "documents", "text_column", "encoding")
+_READING_FLAGS = ("data_subset", "data_revision", "documents", "text_column", "encoding", *TABLE_SETTINGS)
 _EXAMPLES = """examples:
   %(prog)s FacebookAI/xlm-roberta-base norwegian-start --tokenizer my-tokenizer --dataset my-text/
   %(prog)s google-bert/bert-base-cased clinical-start --add_tokens 2000 --dataset notes/ --max_positions 2048

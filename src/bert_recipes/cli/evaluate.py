@@ -4,15 +4,19 @@ import contextlib
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bert_recipes.cli.export import SOURCES
 from bert_recipes.cli.messages import Parser, count, user_errors
+from bert_recipes.cli.reading import add_table_flags, table_settings
 from bert_recipes.config.finetuning import check_encoding
 from bert_recipes.config.load import read_override
 from bert_recipes.config.parsing import parse
 from bert_recipes.console import held_notices, print_line
 from bert_recipes.errors import UserError
+from bert_recipes.readers.files import check_table_settings
+from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
 
 if TYPE_CHECKING:
     from bert_recipes.evaluation.measures import Measure
@@ -32,9 +36,10 @@ _SERVES = {
     "label_column": ("probe", "file"),
     "labels": ("probe",),
     "probe_task": ("probe",),
+    "tag_kind": ("probe", "file"),
 }
 # These flags are keys of a fine-tuning recipe too.
-_READER_KEYS = ("text_column", "text_pair_column", "label_column", "encoding")
+_READER_KEYS = ("text_column", "text_pair_column", "label_column", "encoding", "tag_kind", *TABLE_SETTINGS)
 
 
 def _parser(prog: str) -> Parser:
@@ -57,9 +62,11 @@ def _parser(prog: str) -> Parser:
     add("--text_pair_column")
     add("--label_column")
     add("--labels", nargs="+", help="all of the probe's classes, if TRAIN lacks some")
+    add("--tag_kind", choices=["entities", "words"], help="what is scored; the default is what the tags show")
     add("--encoding", help="of the files; the default is UTF-8")
     add("--tokenizer", help="for a checkpoint that has none")
     add("--device", choices=["cpu", "gpu"], help="the default is a GPU if there is one")
+    add_table_flags(parser)
     return parser
 
 
@@ -89,11 +96,16 @@ def _with_keys_as_flags(argv: Sequence[str]) -> list[str]:
     return [*words, *last]
 
 
+def _options(args: Namespace) -> ReadOptions:
+    stated = (args.documents or "auto", args.text_column or "text", args.encoding or "utf-8")
+    return ReadOptions(*stated, **table_settings(args))
+
+
 def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
     from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
-    from bert_recipes.readers.files import ReadOptions, content_kind
+    from bert_recipes.readers.files import content_kind, file_kind
 
-    options = ReadOptions(args.documents or "auto", args.text_column or "text", args.encoding or "utf-8")
+    options = _options(args)
     corpora = [name for name in args.text if is_corpus(name)]
     files = {name: files_of(name, args.split, bool(corpora)) for name in args.text if name not in corpora}
     kinds = {content_kind(file, options) for own in files.values() for file in own}
@@ -101,8 +113,10 @@ def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
         raise UserError("--documents is for plain text, and there is none among the files. Leave it out.")
     if args.text_column and not (args.probe or args.file) and kinds <= {"text"}:
         raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
-    if args.encoding and not (args.probe or args.pairs or args.file or kinds & {"text", "json", "table"}):
+    if args.encoding and not (args.probe or args.pairs or args.file or kinds & {"text", "json", "table", "FASTA"}):
         raise UserError("--encoding has no effect on a corpus, or on Parquet and Arrow files. Leave it out.")
+    if not (args.probe or args.pairs or args.file):
+        check_table_settings((file for own in files.values() for file in own if file_kind(file) == "table"), options)
     limit = args.limit or _USUAL_PASSAGES
     return [
         read_files(name, files[name], options, args.max_seq_len, limit)
@@ -119,21 +133,23 @@ def _measures(args: Namespace, tokenizer: "Tokenizer") -> "list[Measure]":
     from bert_recipes.evaluation.probe_files import read_probe_data
     from bert_recipes.tasks.file_measure import FileMeasure
 
-    encoding = args.encoding or "utf-8"
+    keys = {key: getattr(args, key) for key in _READER_KEYS if getattr(args, key) is not None}
+    if not args.text:
+        check_table_settings(
+            map(Path, filter(None, [*(args.pairs or ()), *(args.probe or ()), args.file])), _options(args)
+        )
     measures: list[Measure] = []
     if args.text:
         measures.append(TextMeasure(_streams(args, tokenizer), args.max_seq_len))
     if args.pairs:
-        pairs = [pair for name in args.pairs for pair in read_pairs(name, encoding)]
+        pairs = [pair for name in args.pairs for pair in read_pairs(name, _options(args))]
         measures.append(PairsMeasure(pairs, args.max_seq_len, args.limit))
     if args.probe:
         train, dev = args.probe
         tagging = None if args.probe_task is None else args.probe_task == "tag"
-        columns = (args.text_column, args.text_pair_column, args.label_column)
-        data = read_probe_data(train, dev, tagging, *columns, args.labels, encoding)
+        data = read_probe_data(train, dev, tagging, labels=args.labels, **keys)
         measures.append(ProbeMeasure(data, args.max_seq_len, args.limit))
     if args.file:
-        keys = {key: getattr(args, key) for key in _READER_KEYS if getattr(args, key)}
         measures.append(FileMeasure(args.file, keys, args.max_seq_len))
     return measures
 

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from bert_recipes.cli.export import SOURCES
 from bert_recipes.cli.messages import Parser, count, user_errors
+from bert_recipes.cli.reading import add_table_flags, table_settings
 from bert_recipes.console import notice, print_line
 from bert_recipes.errors import UserError
+from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
 from bert_recipes.readers.records import storable
 
 if TYPE_CHECKING:
@@ -52,13 +54,14 @@ def _parser(prog: str) -> Parser:
     add("checkpoint", help=SOURCES)
     add("texts", nargs="*", default=[], metavar="text", help="write [MASK] for a word to fill in")
     add("--pair", "--context", action="append", help="a text's second text, or a question's context; one for each")
-    add("--file", help="a text a line (- for stdin), or CSV, TSV, JSON Lines or Parquet")
+    add("--file", help="a text a line (- for stdin), or CSV, TSV, .xlsx, JSON Lines or Parquet")
     add("--text_column", help="in --file; the default is found by its name")
     add("--text_pair_column")
     add("--encoding", help="of --file; the default is UTF-8")
     add("--top_k", type=count, help="the number of candidates or classes to show")
     add("--json", action="store_true", help="print a line of JSON for each input instead of a table")
     add_model_flags(parser)
+    add_table_flags(parser)
     return parser
 
 
@@ -66,8 +69,8 @@ def _check_inputs(args: Namespace) -> None:
     if bool(args.texts) == bool(args.file):
         raise UserError("Give either texts as arguments, or --file.")
     is_table = args.file not in (None, "-")
-    for flag in ("text_column", "text_pair_column", "encoding"):
-        if getattr(args, flag) and not is_table:
+    for flag in ("text_column", "text_pair_column", "encoding", *TABLE_SETTINGS):
+        if getattr(args, flag) is not None and not is_table:
             raise UserError(f"--{flag} is for a --file. Leave it out.")
     if args.pair and len(args.pair) != len(args.texts):
         raise UserError("Give one --pair for each text among the arguments.")
@@ -75,10 +78,16 @@ def _check_inputs(args: Namespace) -> None:
 
 def _texts(args: Namespace, predictor: "Predictor") -> list[tuple[str, ...]]:
     if args.file not in (None, "-"):
+        from bert_recipes.data.inputs import encode_texts
         from bert_recipes.labelled.sources import read_texts
+        from bert_recipes.tokenization.preview import show_first
 
-        columns = (args.text_column, args.text_pair_column, predictor.columns)
-        return read_texts(args.file, args.encoding or "utf-8", *columns)
+        options = ReadOptions(encoding=args.encoding or "utf-8", **table_settings(args))
+        with contextlib.redirect_stdout(sys.stderr):
+            texts = read_texts(args.file, options, args.text_column, args.text_pair_column, predictor.columns)
+            for first in encode_texts(predictor.tokenizer, texts[:1], predictor.longest):
+                show_first(predictor.tokenizer, first.ids)
+        return texts
     if args.file:
         return [(storable(line.strip()),) for line in sys.stdin if line.strip()]
     if len(args.texts) == 1 and os.path.isfile(args.texts[0]):  # noqa: PTH113 (Path raises on a long text.)
@@ -100,11 +109,15 @@ def main(argv: Sequence[str], prog: str) -> None:
 
         from bert_recipes.inference.tables import as_table
 
-        step = _TEXTS_AT_ONCE if args.json else max(len(texts), 1)
-        for start in range(0, len(texts), step):
-            chunk = texts[start : start + step]
-            results = predictor(chunk, args.top_k, first=start + 1)
-            lines = (_as_json(predictor.input_keys, text, result) for text, result in zip(chunk, results, strict=True))
-            print_line("\n".join(lines) if args.json else as_table(predictor, chunk, results), sys.stdout)
+        results = (
+            result
+            for start in range(0, len(texts), _TEXTS_AT_ONCE)
+            for result in predictor(texts[start : start + _TEXTS_AT_ONCE], args.top_k, first=start + 1)
+        )
+        if args.json:
+            for text, result in zip(texts, results, strict=True):
+                print_line(_as_json(predictor.input_keys, text, result), sys.stdout)
+        elif texts:
+            print_line(as_table(predictor, texts, results), sys.stdout)
         if predictor.rows_cut:
             notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.longest} tokens. See --max_seq_len.")

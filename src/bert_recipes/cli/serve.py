@@ -34,6 +34,8 @@ def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
     add("--max_body_bytes", type=count, default=1_000_000)
     add("--max_batch", type=count, default=64, help="inputs in a request")
     add("--max_waiting", type=count, default=64, help="requests")
+    add("--max_answer_bytes", type=count, help="the default is ten times --max_body_bytes, and at least 10 MB")
+    add("--upload_timeout", type=count, default=20, help="seconds for a request's headers, and again for its body")
     add_model_flags(parser)
     with user_errors():
         args = parser.parse_args(argv)
@@ -48,14 +50,16 @@ def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
                 f"{args.host}:{args.port} cannot be served: {first_line(error)}. Try another --port."
             ) from None
 
-    import uvicorn
-
+    from bert_recipes.inference.connections import build_server
     from bert_recipes.inference.server import Limits, build_app
 
-    app = build_app(predictor, Limits(args.max_body_bytes, args.max_batch, args.max_waiting))
+    answer_bytes = args.max_answer_bytes or max(10 * args.max_body_bytes, Limits.answer_bytes)
+    app = build_app(
+        predictor, Limits(args.max_body_bytes, args.max_batch, args.max_waiting, answer_bytes, args.upload_timeout)
+    )
     host = f"[{args.host}]" if is_v6 else args.host
     address = f"http://{host}:{listener.getsockname()[1]}"
     limits = f"for up to {args.max_batch} inputs and {args.max_body_bytes:,} bytes"
     say(f"Serving {predictor.task} at {address}, {limits}, on {predictor.device}")
     with listener, contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        build_server(app, args.upload_timeout, log_level="warning").run([listener])

@@ -1,5 +1,6 @@
 """Implements `bert-recipes tokenizer`, which trains a tokenizer or imports a vocabulary."""
 
+import os
 import shutil
 from argparse import Namespace
 from collections.abc import Sequence
@@ -7,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bert_recipes.cli.messages import Parser, user_errors
-from bert_recipes.cli.reading import add_reading_flags, open_dataset
+from bert_recipes.cli.reading import add_reading_flags, open_dataset, table_settings
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+_INCOMPLETE = ".incomplete"
 _DEFAULT_SIZE = 32768
 _DEFAULT_SAMPLE_MB = 100
 _EXAMPLES = """examples:
@@ -41,7 +43,7 @@ def _check(args: Namespace, out: Path) -> None:
         raise UserError("Pass --dataset to train a tokenizer, or --import_file to import one.")
     unused = ["type", "vocab_size"] if args.import_file else []
     if not args.dataset:
-        unused += ["sample_mb", "seed", "data_subset", "data_revision"]
+        unused += ["sample_mb", "seed", "data_subset", "data_revision", *table_settings(args)]
     for flag in unused:
         if getattr(args, flag) is not None:
             raise UserError(f"--{flag} has no effect on an import. Leave it out.")
@@ -51,23 +53,26 @@ def _check(args: Namespace, out: Path) -> None:
         raise UserError("--sample_mb must be above 0 and below a million. It counts megabytes.")
     if "://" in args.out:
         raise UserError("--out must be a local folder. The converter stores a copy of the tokenizer with the shards.")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    is_taken = out.is_dir() and any(path.name != "lost+found" for path in out.iterdir())
+    if out.is_file() or (is_taken and not (out / _INCOMPLETE).exists()):
         raise UserError(f"{out} already exists, and shards or models may depend on it. Use another --out.")
+    folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"{out} cannot be written, as {folder} takes no new files. Use another --out.")
 
 
 def _save(tokenizer: "PreTrainedTokenizerFast", out: Path) -> None:
-    """Saves into a temporary folder and renames it, so that `out` is never incomplete."""
+    """`out` may be a mount point, so whole files are moved into it. The one with the vocabulary comes last."""
     from bert_recipes.tokenization.files import save_tokenizer
 
-    out = out.resolve()
-    temporary = out.with_name(f".{out.name}.incomplete")
     try:
-        save_tokenizer(tokenizer, temporary)
-        temporary.replace(out)
+        save_tokenizer(tokenizer, out / _INCOMPLETE)
+        for path in sorted((out / _INCOMPLETE).iterdir(), key=lambda path: path.name == "tokenizer.json"):
+            path.replace(out / path.name)
     except OSError as error:
-        raise UserError(f"{out} cannot be written: {first_line(error)}. Use another --out.") from None
+        raise UserError(f"{out} cannot be written: {first_line(error)}. Make room, or use another --out.") from None
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(out / _INCOMPLETE, ignore_errors=True)
 
 
 def _report(out: Path, held_out: Sequence[str]) -> None:

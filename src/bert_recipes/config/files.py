@@ -8,6 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bert_recipes.config.yaml_text import with_spellings_kept
 from bert_recipes.errors import UserError, first_line, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -40,7 +41,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise UserError(f"{path} is not a recipe: it must hold lines of the form `key: value`.")
-        values: Any = OmegaConf.to_container(OmegaConf.create(text))
+        values: Any = OmegaConf.to_container(OmegaConf.create(with_spellings_kept(text)))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise UserError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None

@@ -51,7 +51,7 @@ def _check_data(recipe: LabelledRecipe) -> None:
     if bool(recipe.train_file) == bool(recipe.dataset):
         raise UserError("Name the labelled data once: train_file=FILE eval_file=FILE, or dataset=HUB_ID.")
     if recipe.dataset:
-        refuse_keys(recipe, "on a hub data set", "eval_file", "encoding")
+        refuse_keys(recipe, "on a hub data set", "eval_file", "encoding", "delimiter", "header_line", "quotes", "sheet")
     else:
         refuse_keys(recipe, "on files", "data_subset", "train_split", "eval_split")
     if recipe.eval_file or recipe.eval_split:

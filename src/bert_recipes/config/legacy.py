@@ -56,6 +56,12 @@ def default_task(values: dict[str, Any]) -> str:
 
 def modernise(values: dict[str, Any]) -> None:
     """Rewrites a recipe in place, with a notice for each change."""
+    if "task" not in values and "num_labels" in _section(values, "model"):
+        raise UserError(
+            "This recipe has model.num_labels, as the original's for sequence classification do. Those read their data "
+            "with code of your own. Here, run `bert-recipes train classification load_path=MODEL train_file=FILE`, or "
+            "start your recipe with `extends: classification`. The labels are counted from the file."
+        )
     values["task"] = values.get("task") or default_task(values)
     for key, reason in _WITHOUT_EFFECT.items():
         parent, name = key.rsplit(".", 1)

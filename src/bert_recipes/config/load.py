@@ -16,8 +16,9 @@ from bert_recipes.config.legacy import default_task, modernise
 from bert_recipes.config.merging import merge
 from bert_recipes.config.parsing import TARGET, all_keys, flatten, parse, to_plain
 from bert_recipes.config.pretraining import resolve_pretraining
-from bert_recipes.config.resolve import resolve_run
+from bert_recipes.config.resolve import resolve_run, resolve_weight_decay
 from bert_recipes.config.schema import Component, FinetuningRecipe, PretrainingRecipe, Recipe
+from bert_recipes.config.yaml_text import to_text, with_spellings_kept
 from bert_recipes.errors import UserError, first_line
 
 _CLASS_KEYS = (TARGET, "optimizer.name", "scheduler.name")
@@ -49,6 +50,7 @@ def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) 
     modernise(values)
     recipe: Recipe = parse(kind, values)
     recipe.overridden = overridden
+    resolve_weight_decay(recipe, is_stated=flatten(values).get("optimizer.weight_decay") is not None)
     resolve_run(recipe)
     if isinstance(recipe, PretrainingRecipe):
         resolve_pretraining(recipe)
@@ -93,16 +95,16 @@ def to_yaml(recipe: Recipe) -> str:
     for _, section, name in _components(values):
         if section[name] is None:
             del section[name]
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return to_text(values)
 
 
 def read_override(override: str) -> dict[str, Any]:
-    key, equals, _ = override.partition("=")
+    key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key):
         example = f"{key.lstrip('-+')}=VALUE" if key.startswith(("-", "+")) else "optimizer.lr=1e-4"
         raise UserError(f"'{override}' is not an override. Write KEY=VALUE with no spaces or dashes, as in {example}.")
     try:
-        change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
+        change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={with_spellings_kept(text)}"]))
     except (yaml.YAMLError, OmegaConfBaseException):
         raise UserError(f"The value in '{override}' is not valid YAML. If it is text, put it in quotes.") from None
     return change

@@ -7,6 +7,8 @@ from bert_recipes.console import notice
 
 _NAMED_SECTIONS = ("task", "optimizer", "scheduler")  # In these, `name` picks a built-in class.
 _KEPT = {"optimizer": ("lr",)}  # Every optimizer has a learning rate.
+LAMB_DECAY = 0.01
+LEAST_USUAL_LAMB_DECAY = 1e-4
 
 
 def _changes_class(base: dict[str, Any], change: dict[str, Any], key: str) -> bool:
@@ -17,6 +19,11 @@ def _changes_class(base: dict[str, Any], change: dict[str, Any], key: str) -> bo
 
 def _inherited(base: dict[str, Any], change: dict[str, Any], key: str) -> dict[str, Any]:
     """Options that were written for one class are not given to another, where they may mean something else."""
+    decay = base.get("weight_decay")
+    is_new_lamb = key == "optimizer" and str(change.get("name")).lower() == "lamb" != base.get("name")
+    if is_new_lamb and "weight_decay" not in change and isinstance(decay, float) and 0 < decay < LEAST_USUAL_LAMB_DECAY:
+        notice(f"The inherited weight_decay={decay:g} is not on LAMB's scale, where the default is {LAMB_DECAY}.")
+        base = {name: value for name, value in base.items() if name != "weight_decay"}
     if not _changes_class(base, change, key):
         return base
     kept = {name: value for name, value in base.items() if name in _KEPT.get(key, ())}

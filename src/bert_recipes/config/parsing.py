@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from bert_recipes.errors import UserError, nearest, suggest
 
 TARGET = "_target_"  # The key that names a class, as `package.Class`.
 _OTHERS = "others"  # A section with this field collects its unknown keys there.
+_SPELT_NUMBER = re.compile(r"[-+]?[1-9]\d{0,2}(_\d{3})+|\+[1-9]\d*")
 _DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -42,7 +44,7 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
     """Returns `value` as an instance of the type `kind`. `key` is its dotted name."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
-        return value
+        return _untyped(value)
     if origin is Annotated:
         parsed = parse(arguments[0], value, key)
         for rule in arguments[1:]:
@@ -72,10 +74,19 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
     return _parse_scalar(kind, value, key)
 
 
+def _untyped(value: Any) -> Any:
+    """Where no type tells a name from a number, `10_000` and `+1` are numbers, and `2024_01` and `007` are names."""
+    if isinstance(value, list):
+        return [*map(_untyped, value)]
+    if isinstance(value, dict):
+        return {name: _untyped(item) for name, item in value.items()}
+    return int(value) if isinstance(value, str) and _SPELT_NUMBER.fullmatch(value) else value
+
+
 def _parse_scalar(kind: type, value: Any, key: str) -> Any:
-    if kind in (int, float) and isinstance(value, str):  # In quotes, or from ${oc.env:NAME}.
+    if kind in (int, float) and isinstance(value, str):  # Such as 10_000, or from ${oc.env:NAME}.
         with contextlib.suppress(ValueError):
-            value = float(value)
+            value = int(value, 0) if value.startswith(("0x", "0b")) else float(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     if is_number and (kind is float or (kind is int and value == int(value))):
         return kind(value)

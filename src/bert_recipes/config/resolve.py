@@ -6,6 +6,7 @@ from typing import Any
 
 from bert_recipes.config.components import added_components, task_component
 from bert_recipes.config.durations import Duration
+from bert_recipes.config.merging import LAMB_DECAY, LEAST_USUAL_LAMB_DECAY
 from bert_recipes.config.parsing import TARGET
 from bert_recipes.config.schema import Component, Optimizer, Recipe, Scheduler
 from bert_recipes.console import notice
@@ -53,13 +54,19 @@ def _resolve_optimizer(recipe: Recipe, optimizer: Optimizer) -> None:
         if "optimizer.momentum" in recipe.overridden:
             raise UserError(f"optimizer.momentum is Muon's. For {optimizer.name}, set optimizer.betas.")
         notice(f"optimizer.momentum is Muon's, and has no effect on {optimizer.name}.")
-    if optimizer.name != "lamb":
+
+
+def resolve_weight_decay(recipe: Recipe, is_stated: bool) -> None:
+    """LAMB's decay is on another scale than the other optimizers', so it has a default of its own."""
+    optimizer = recipe.optimizer
+    if not isinstance(optimizer, Optimizer) or optimizer.name != "lamb":
         return
-    if 0 < optimizer.weight_decay < 1e-4 and "optimizer.weight_decay" not in recipe.overridden:
-        notice(f"optimizer.weight_decay={optimizer.weight_decay:g} is on decoupled_adamw's scale, so LAMB takes 0.01.")
-        optimizer.weight_decay = 0.01
-    if not optimizer.weight_decay:
+    if not is_stated:
+        optimizer.weight_decay = LAMB_DECAY
+    elif not optimizer.weight_decay:
         notice("With no weight decay, NVIDIA's LAMB applies no trust ratio, and is Adam.")
+    elif optimizer.weight_decay < LEAST_USUAL_LAMB_DECAY:
+        notice(f"optimizer.weight_decay={optimizer.weight_decay:g} is next to nothing on LAMB's scale.")
 
 
 def _resolve_scheduler(recipe: Recipe, scheduler: Scheduler) -> None:

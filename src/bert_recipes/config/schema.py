@@ -419,6 +419,10 @@ class LabelledRecipe(FinetuningRecipe):
 
     problem_type: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
     encoding: str | None = None
+    delimiter: Literal["tab", "semicolon", "comma", "bar"] | None = None
+    header_line: Natural | None = None
+    quotes: Literal["csv", "text"] | None = None
+    sheet: str | None = None
     dataset: str | None = None
     data_subset: str | None = None
     train_split: str | None = None
@@ -430,6 +434,7 @@ class LabelledRecipe(FinetuningRecipe):
     label_column: list[str] | str | None = None
     label_separator: str | None = None
     labels: list[str] | None = None
+    tag_kind: Literal["entities", "words"] | None = None
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
 
 

@@ -9,6 +9,7 @@ from bert_recipes.corpus.routing import Item
 from bert_recipes.errors import UserError
 from bert_recipes.readers.inputs import Input
 from bert_recipes.readers.plain import LONGEST_DOCUMENT
+from bert_recipes.tokenization.preview import show_first
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 MOST_UNKNOWN = 0.05
@@ -96,11 +97,15 @@ def with_tokenizer_check(items: Iterator[Item], tokenizer: Tokenizer) -> Iterato
         return strips
 
     has_reported = False
+    has_shown = False
     for name, of_input in itertools.groupby(items, lambda item: item.input):
         first = []
         for item in itertools.islice(of_input, _DOCUMENTS_LOOKED_AT):
             if isinstance(item.document, str):
                 first.append(item.document[:2000])
+                if not has_shown:
+                    show_first(tokenizer, tokenizer.frame(tokenizer.encode(first)[0]))
+                    has_shown = True
             elif not has_reported:
                 say(f"Check that this reads as text: {tokenizer.pretrained.decode(item.document.ids[:40])}")
                 has_reported = True

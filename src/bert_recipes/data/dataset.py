@@ -29,6 +29,8 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _SAMPLES_CHECKED = 64
+_MOSTLY_UNKNOWN = 0.5
+_NOTEWORTHY_UNKNOWN = 0.05
 _SHORT_SHARE = 0.2  # Of max_seq_len.
 _SENTENCE_NEEDS = {
     "order": "A sequence needs three ends of sentences. Convert whole documents, or raise max_seq_len.",
@@ -173,6 +175,26 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
                 )
                 if longest <= self.max_seq_len // 2:
                     notice(f"max_seq_len is {self.max_seq_len}, but its first samples have at most {longest} tokens.")
+
+    def check_unknown_tokens(self) -> None:
+        """Shards of text meet their tokenizer only now. An unknown token is never masked, and so teaches nothing."""
+        for located, first in zip(self._located, self._cache.sample_offset_per_stream, strict=True):
+            if not located.is_text:
+                continue
+            size = located.shards[0]["samples"]
+            ids = np.linspace(first, first + size - 1, min(size, _SAMPLES_CHECKED), dtype=int).tolist()
+            rows = to_rows([*map(self._read, ids)], ids, 0, self.tokenizer, self.max_seq_len)
+            tokens = _joined(row.ids for row in rows)
+            unknown = np.count_nonzero(tokens == self.tokenizer.unknown_id)
+            share = unknown / max(unknown + np.count_nonzero(~np.isin(tokens, self.tokenizer.special_ids)), 1)
+            finding = (
+                f"{share:.0%} of the tokens of {located.name} are unknown to {self.tokenizer.name}. "
+                "Set tokenizer_name to one for this text, which `bert-recipes tokenizer` can train."
+            )
+            if share > _MOSTLY_UNKNOWN:
+                raise UserError(finding)
+            if share > _NOTEWORTHY_UNKNOWN:
+                notice(finding)
 
     @property
     def bytes_on_disk(self) -> int:

@@ -54,14 +54,20 @@ def download_file(remote: str, local: str, timeout: float) -> None:
     Downloader(remote.rpartition("/")[0]).download(remote, local, timeout)
 
 
+def _is_disk_full(error: BaseException | None) -> bool:
+    """The stores' clients wrap a failed write in exceptions of their own."""
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return error is not None and (is_full or _is_disk_full(error.__cause__ or error.__context__))
+
+
 def remedy(error: Exception) -> str:
     """Returns the sentence that tells the user what to do about a shard that cannot be read."""
+    if _is_disk_full(error):
+        return "Make room in data_local or set the dataset's cache_limit, then run the same command."
     if is_outage(error):
         return "Once the store is back, run the same command."
     if is_refusal(error):
         return "Renew the credentials or give them access, then run the same command."
     if isinstance(error, PermissionError):
         return "Check that it exists and that this account has access, then run the same command."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "Make room in data_local or set the dataset's cache_limit, then run the same command."
     return "Restore it, then run the same command."

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from bert_recipes.readers.plain import cut_point
 from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
 
-_TEXTS_AT_ONCE = 4096
+_SPACE_TOKENS = ("▁", "Ġ")  # Those of SentencePiece and of byte-level BPE.
+_ROWS_AT_ONCE = 128
+_CHARACTERS_READ_FIRST = 20_000  # Encoding takes over 100 bytes a character.
 
 
 @dataclass(slots=True)
@@ -27,21 +31,68 @@ class Encoded:
         return (np.arange(len(self.ids)) >= self.second_from).astype(np.int64)
 
 
+def _token_ids(tokenizer: Tokenizer, texts: Sequence[str], longest: int) -> list[list[int]]:
+    """Returns each text's tokens. Of a long text, only a start that has more than `longest` is encoded."""
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        encodings = tokenizer.pretrained([*texts], add_special_tokens=False, verbose=False).encodings
+        return [encoding.ids for encoding in encodings]
+
+    most = max(_CHARACTERS_READ_FIRST, 32 * longest)
+    keeps_start = tokenizer.pretrained.truncation_side == "right"
+    starts = [text[: cut_point(text, 0, most)] if keeps_start else text for text in texts]
+    return [
+        ids if len(ids) > longest or len(start) == len(text) else encode([text])[0]
+        for text, start, ids in zip(texts, starts, encode(starts), strict=True)
+    ]
+
+
+def _truncated(tokenizer: Tokenizer, texts: list[list[int]], longest: int) -> Encoded:
+    """Cuts as the tokenizer's `longest_first` does. That also builds every pair of the parts that it cuts off."""
+    if len(texts) == 1:
+        sizes = [tokenizer.room(longest)]
+    else:
+        room = max(longest - len(tokenizer.frame_pair(np.zeros(0), np.zeros(0))[0]), 0)
+        shorter = min(*map(len, texts), room // 2)
+        sizes = [shorter, room - shorter] if len(texts[0]) <= len(texts[1]) else [room - shorter, shorter]
+    keeps_start = tokenizer.pretrained.truncation_side == "right"
+    kept = [
+        np.array(ids[:size] if keeps_start else ids[max(len(ids) - size, 0) :], np.int32)
+        for ids, size in zip(texts, sizes, strict=True)
+    ]
+    if len(kept) == 1:
+        framed = tokenizer.frame(kept[0])
+        second_from = len(framed)
+    else:
+        framed, second_from = tokenizer.frame_pair(*kept)
+    return Encoded(framed.astype(np.int32), second_from, is_cut=sum(map(len, kept)) < sum(map(len, texts)))
+
+
 def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], longest: int) -> Iterator[Encoded]:
     """Encodes rows of one or two texts. Overlong rows are truncated, starting with the longer text of a pair."""
-    has_segments = "token_type_ids" in tokenizer.pretrained.model_input_names
-    for start in range(0, len(rows), _TEXTS_AT_ONCE):
-        chunk = [row[0] if len(row) == 1 else tuple(row) for row in rows[start : start + _TEXTS_AT_ONCE]]
-        for encoding in tokenizer.pretrained(chunk, truncation=True, max_length=longest).encodings:
-            ids = np.array(encoding.ids, np.int32)
-            second_from = encoding.type_ids.index(1) if has_segments and 1 in encoding.type_ids else len(ids)
-            yield Encoded(ids, second_from, is_cut=bool(encoding.overflowing))
-    tokenizer.pretrained.backend_tokenizer.no_truncation()  # Otherwise the setting is saved with the tokenizer.
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        chunk = rows[start : start + _ROWS_AT_ONCE]
+        ids = iter(_token_ids(tokenizer, [text for row in chunk for text in row], longest))
+        yield from (_truncated(tokenizer, [next(ids) for _ in row], longest) for row in chunk)
 
 
-def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int) -> list[Encoded]:
-    """Encodes a sentence for tagging. A long one becomes several sequences, so that no word is left out."""
-    pieces = tokenizer.encode([f" {word}" if number else word for number, word in enumerate(words)])
+def without_bare_spaces(tokenizer: Tokenizer, word: str, ids: NDArray[np.integer]) -> NDArray[np.integer]:
+    """In a script without spaces, a word's first token would often be only the space that was put before it."""
+    if not UNSPACED.search(word):
+        return ids
+    tokens = tokenizer.pretrained.convert_ids_to_tokens(ids.tolist())
+    return ids[np.array([token not in _SPACE_TOKENS for token in tokens], bool)]
+
+
+def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int, is_unspaced: bool = False) -> list[Encoded]:
+    """Encodes a sentence for tagging. A long one becomes several sequences, so that no word is left out.
+
+    With `is_unspaced`, words of a script without spaces are divided as prediction divides a raw text.
+    """
+    spaced = [with_spaces(word, missing_spaces(word)) for word in words] if is_unspaced else words
+    pieces = tokenizer.encode([f" {word}" if number else word for number, word in enumerate(spaced)])
+    if is_unspaced:
+        pieces = [without_bare_spaces(tokenizer, word, ids) for word, ids in zip(words, pieces, strict=True)]
     # A word that the normalizer removes completely still needs a token to predict at.
     placeholder = np.array([tokenizer.mask_id if tokenizer.unknown_id < 0 else tokenizer.unknown_id])
     return in_windows(tokenizer, [piece if len(piece) else placeholder for piece in pieces], longest)

@@ -141,6 +141,10 @@ class Encoder(nn.Module, ABC):
         """Returns the same model as a class that `transformers` has built in, if it is not one and there is one."""
         return None
 
+    def drop_padding_rows(self) -> None:
+        """Shrinks the embedding table to the tokenizer's size, if training has padded it with ids that are masked."""
+        return
+
     def remote_code(self) -> dict[str, str]:
         """Returns the Python files that an export needs, by name."""
         return {}

@@ -132,6 +132,11 @@ class MosaicEncoder(Encoder):
     def stock_model(self, tokenizer: Tokenizer | None) -> PreTrainedModel | None:
         return modernbert.stock_model(self.model, self.head, tokenizer)
 
+    def drop_padding_rows(self) -> None:
+        if (self.config.real_vocab_size or self.config.vocab_size) < self.config.vocab_size:
+            with torch.random.fork_rng(devices=[]):
+                self.model.resize_token_embeddings(self.config.real_vocab_size)
+
     def remote_code(self) -> dict[str, str]:
         return remote_code.model_code()
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bert_recipes.labelled.spans import has_entities, spans
+from bert_recipes.labelled.spans import spans
 
 Weights = NDArray[np.int64]  # How often each row or sentence counts.
 Events = tuple[
@@ -206,12 +206,17 @@ def first_targets(counts: Sequence[int]) -> NDArray[np.bool_]:
 
 
 def compare(
-    problem: str, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], begins: NDArray[Any]
+    problem: str,
+    names: Sequence[str],
+    predicted: NDArray[Any],
+    true: NDArray[Any],
+    begins: NDArray[Any],
+    are_entities: bool = False,
 ) -> Comparison:
     """`begins` says of each target whether it is the first of its row or sentence. There is at least one target."""
     if problem == "regression":
         return Numbers(predicted, true)
     if problem == "multi_label":
         return LabelSets(names, predicted, true)
-    kind = Entities if problem == "tagging" and has_entities(names) else Classes
+    kind = Entities if are_entities else Classes
     return kind(names, predicted.astype(np.int64), true, np.cumsum(begins) - 1)

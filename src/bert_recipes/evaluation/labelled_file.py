@@ -65,7 +65,7 @@ class LabelledFile:
         losses, predicted = self._losses_and_predictions(logits)
         units = np.cumsum(self._begins) - 1
         has_loss = ~np.isnan(losses) | np.isnan(logits).any(1)
-        comparison = compare(labels.problem, labels.names, predicted, labels.targets, self._begins)
+        comparison = compare(labels.problem, labels.names, predicted, labels.targets, self._begins, labels.are_entities)
         scores = {"loss": mean_loss(losses[has_loss], 1, units[has_loss]), **resampled(comparison)}
         if "accuracy" in scores:  # Resampling would give no width where all rows are right.
             is_right = (predicted == labels.targets).reshape(len(units), -1).all(1)

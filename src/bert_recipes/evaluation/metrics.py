@@ -1,6 +1,7 @@
 """The scores of labelled data, as the `torchmetrics` objects that an evaluation during training updates."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ class Collected(Metric):
         predicted, labels = self.predicted.cpu().numpy()[seen], self._labels
         if self._name == _DISTINCT:
             return torch.tensor(len(np.unique(predicted.round(4), axis=0)))
-        comparison = compare(labels.problem, labels.names, predicted, labels.targets[seen], self._begins[seen])
+        true = labels.targets[seen]
+        comparison = compare(labels.problem, labels.names, predicted, true, self._begins[seen], labels.are_entities)
         return torch.tensor(comparison.scores()[self._name], dtype=torch.float64)
 
 
@@ -54,10 +56,10 @@ def metrics_for(labels: Labels, sheets: Sequence[Sequence[int]], first: int) -> 
     `sheets` has the number of targets in each sequence of each sheet. `first` is the index of the first of them all.
     """
     one = labels.targets[:1]
-    names = compare(labels.problem, labels.names, one, one, np.ones(1, bool)).scores()
+    names = compare(labels.problem, labels.names, one, one, np.ones(1, bool), labels.are_entities).scores()
     metrics: dict[str, Metric] = {}
     for number, counts in enumerate(sheets, 1):
-        own = Labels(labels.problem, labels.names, labels.targets[first : first + sum(counts)])
+        own = replace(labels, targets=labels.targets[first : first + sum(counts)])
         begins = first_targets(counts)
         for name in names:
             metrics[name if number == 1 else f"{name}_{number}"] = Collected(name, own, first, begins)

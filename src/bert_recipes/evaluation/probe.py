@@ -19,7 +19,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import Estimate, proportion
 from bert_recipes.evaluation.running import Progress, Query, Runner, evaluating, token_count
 from bert_recipes.evaluation.sampling import spread_numbers
-from bert_recipes.labelled.spans import has_entities, spans
+from bert_recipes.labelled.spans import spans
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 INVERSE_PENALTY = 0.1  # This is scikit-learn's C.
@@ -37,6 +37,7 @@ class ProbeData:
     dev: Sequence[Example]
     names: Sequence[str]  # The classes, by their numbers.
     tagging: bool
+    are_entities: bool = False
 
 
 def fit_and_predict(train: NDArray[Any], labels: NDArray[np.int64], dev: NDArray[Any]) -> NDArray[np.int64]:
@@ -78,6 +79,7 @@ class Probe:
         train, dev = ([rows[i] for i in spread_numbers(len(rows), limit)] for rows in (data.train, data.dev))
         self._tagging = data.tagging
         self._names = data.names
+        self._are_entities = data.are_entities
         self._train_labels, self._dev_labels = (
             np.array([label for row in rows for label in row.labels], np.int64) for rows in (train, dev)
         )
@@ -111,7 +113,7 @@ class Probe:
         with torch.autocast("cpu", enabled=False):
             predicted = fit_and_predict(train, self._train_labels, dev)
         scores = {"probe_accuracy": proportion(predicted == self._dev_labels, 1, self._dev_sentences)}
-        if self._tagging and has_entities(self._names) and (f1 := self._entity_f1(predicted)):
+        if self._are_entities and (f1 := self._entity_f1(predicted)):
             scores["probe_f1"] = f1
         commonest = np.bincount(self._train_labels).argmax()
         return {**scores, "probe_majority": proportion(self._dev_labels == commonest, 1, self._dev_sentences)}

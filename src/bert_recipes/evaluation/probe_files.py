@@ -3,8 +3,10 @@
 import itertools
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bert_recipes.config.durations import Duration
+from bert_recipes.config.finetuning import refuse_keys
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
@@ -12,20 +14,21 @@ from bert_recipes.evaluation.probe import Example, ProbeData
 from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.columns import MissingColumns, Wanted
 from bert_recipes.labelled.labels import number_labels
-from bert_recipes.labelled.load import load_sheets
+from bert_recipes.labelled.load import load_sheets, read_options
 from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.sources import read_file
+from bert_recipes.readers.options import ReadOptions
 
 _LONGEST_USUAL_SENTENCE = 100  # Words. Longer runs of lines are a table of texts with a stray empty line.
 
 
-def _has_a_tag_a_word(name: str, encoding: str, wanted: Wanted) -> bool:
+def _has_a_tag_a_word(name: str, options: ReadOptions, wanted: Wanted) -> bool:
     """Returns whether the reader for tagging finds sentences of several words, with a tag for each."""
     if ".conll" in Path(name).name.lower():
         return True
     try:
         with held_notices():
-            rows = read_file(name, encoding, replace(wanted, tagging=True)).rows
+            rows = read_file(name, options, replace(wanted, tagging=True)).rows
     except UserError:
         return False
     sizes = [(len(items_of(row.texts[0])), len(items_of(row.labels[0]))) for row in rows]
@@ -46,12 +49,13 @@ def read_probe_data(
     text_pair_column: str | None = None,
     label_column: str | None = None,
     labels: list[str] | None = None,
-    encoding: str = "utf-8",
     task_setting: str = "--probe_task ",
+    **keys: Any,
 ) -> ProbeData:
     """Reads both files. Unless `tagging` is given, the training file shows whether it has a tag for each word.
 
     `task_setting` is what the user writes before `tag` or `classify`. Messages quote it.
+    `keys` are further keys of a fine-tuning recipe, such as `encoding`.
     """
     recipe = LabelledRecipe(
         max_duration=Duration.parse("1ep"),  # Every recipe needs these two, and the readers use neither.
@@ -63,12 +67,14 @@ def read_probe_data(
         text_pair_column=text_pair_column,
         label_column=label_column,
         labels=labels,
-        encoding=encoding,
+        **keys,
     )
     is_guessed = tagging is None
     if tagging is None:
         wanted = Wanted(text_column, labels=(label_column,) if label_column else ())
-        tagging = not text_pair_column and _has_a_tag_a_word(train, encoding, wanted)
+        tagging = not text_pair_column and _has_a_tag_a_word(train, read_options(recipe), wanted)
+    if not tagging:
+        refuse_keys(recipe, "on a class for each text", "tag_kind")
     if tagging and text_pair_column:
         raise UserError("Tagging takes no pairs of texts. Leave out text_pair_column.")
     try:
@@ -94,4 +100,4 @@ def read_probe_data(
     train_rows, dev_rows = ([row for row in side if row.labels] for side in sides)
     if not dev_rows:
         raise UserError(f"{dev} has no words. Give a file with sentences and their tags.")
-    return ProbeData(train_rows, dev_rows, numbered.names, tagging)
+    return ProbeData(train_rows, dev_rows, numbered.names, tagging, numbered.are_entities)

@@ -23,6 +23,20 @@ from bert_recipes.inference.public_recipe import public_recipe, without_folders
 from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, last_probes
 
 _HERE = '"PATH_TO_THIS_FOLDER"'
+_LORA = """
+To train a classifier on it with LoRA:
+
+```python
+import peft
+from transformers import AutoModelForSequenceClassification
+
+base = AutoModelForSequenceClassification.from_pretrained({here}{trust})
+model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear"))
+```
+
+After training, save it with `model.save_pretrained("adapter")`.
+Load it with `peft.PeftModel.from_pretrained(base, "adapter")`.
+"""
 _RECIPE_BLOCK = re.compile(r"(?<=## Recipe\n\n```yaml\n).*?(?=^```$)", re.DOTALL | re.MULTILINE)
 _OLD_ORIGIN = re.compile(r"(?<=It began from `)(/|\w+://)[^`]*")  # Cards of earlier releases have its whole path.
 
@@ -120,7 +134,7 @@ A `{type(trained.model).__name__}` with {size}.{labels}
 ```python
 {usage}
 ```
-
+{"" if trained.head.name == "summarize" else _LORA.format(here=_HERE, trust=trust)}
 ## Training
 
 {history}

@@ -1,17 +1,12 @@
 """A trained model as a Hugging Face folder, which is loaded again and compared before it gets its name."""
 
-import contextlib
 import copy
 import hashlib
 import json
-import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -24,23 +19,16 @@ from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.remote_code import model_code
 from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
-from bert_recipes.errors import UserError, first_line
+from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.publishing import Repository
+from bert_recipes.inference.replacing import USUAL_FILES, check_destination, files_in, replacing_export
+from bert_recipes.inference.stand_ins import stand_in_weights
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
 from bert_recipes.tokenization.files import save_tokenizer
 
 TOLERANCE = 1e-5
 _STOCK_TOLERANCE = 1e-4  # Of the largest output. Another implementation sums in another order.
-_REPLACED = (
-    "config.json",
-    "model*.safetensors*",
-    EXTRAS_FILE,
-    "model.onnx*",
-    "*_mosaic_bert.py",
-    "tokenizer*.json",
-    *sentence.FILES,
-)
 _PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
 
 
@@ -50,7 +38,7 @@ def _update_json(path: Path, **values: Any) -> None:
 
 
 def _write(trained: Trained, folder: Path, phases: list[Phase], facts: Facts) -> None:
-    trained.model.save_pretrained(folder)
+    trained.model.save_pretrained(folder, state_dict={**trained.model.state_dict(), **stand_in_weights(trained)})
     for name, text in trained.encoder.remote_code().items():
         (folder / name).write_text(text, "utf-8")
     if extras := trained.source.exported_extras:
@@ -77,7 +65,8 @@ def _verify(trained: Trained, folder: Path) -> float:
         return UserError(f"The export of {trained.source.path} failed its check, so nothing is written: {problem}.")
 
     loaded, report = trained.head.auto_class.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
-    spared = ("pooler.",) if getattr(trained.model, "pooler", True) is None else ()
+    spared: tuple[str, ...] = ("pooler.",) if getattr(trained.model, "pooler", True) is None else ()
+    spared = (*stand_in_weights(trained), *spared)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if keys := [key for key in report[kind] if not str(key).startswith(spared)]:
             raise fail(f"it has {kind.replace('_', ' ')}, such as {keys[0]}")
@@ -110,49 +99,6 @@ def _as_stock_class(trained: Trained) -> Trained:
     return Trained(trained.source, HuggingFaceEncoder(model, trained.head, trained.encoder.pad_id), trained.tokenizer)
 
 
-def check_destination(out: Path, overwrite: bool) -> None:
-    if out.exists() and not out.is_dir():
-        raise UserError(f"{out} is a file. Name a new or empty folder.")
-    if out.is_dir() and any(not path.name.startswith(".") and path.name != "lost+found" for path in out.iterdir()):
-        config = out / "config.json"
-        if not (config.is_file() and f'"{RECORD_KEY}"' in config.read_text("utf-8", "replace")):
-            raise UserError(f"{out} holds files that are no earlier export. Name a new or empty folder.")
-        if not overwrite:
-            raise UserError(f"{out} holds an earlier export. Pass --overwrite to replace it, or name another folder.")
-
-
-def _files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-
-
-@contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """`out` may be a mount point, so files are moved into it. config.json, which makes it a model, comes last."""
-    is_new = not out.exists()
-    # transformers keeps a copy of remote code under its folder's name, so that name is the code's own.
-    name = "mosaic_bert_" + hashlib.sha256(repr(model_code()).encode()).hexdigest()[:12]
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for leftover in out.glob(".export-*"):
-            shutil.rmtree(leftover)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as scratch:
-            yield Path(scratch, name)
-            for pattern in _REPLACED:
-                for old in out.glob(pattern):
-                    old.unlink()
-            for file in sorted(_files_in(Path(scratch, name)), key=lambda file: file == "config.json"):
-                path = Path(scratch, name, file)
-                path.chmod(out.stat().st_mode & 0o666)  # safetensors writes for its owner alone.
-                (out / file).parent.mkdir(exist_ok=True)
-                path.replace(out / file)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{out} cannot be written: {first_line(error)}. Make room, or name another folder.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            if is_new:
-                out.rmdir()
-
-
 def local_folder(out: str) -> Path:
     if "://" in out:
         raise UserError(f"{out} is no local folder. Export to one, and upload that.")
@@ -170,14 +116,19 @@ def refuse_surgery(trained: Trained, done: str) -> None:
 def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False) -> list[str]:
     """Returns the names of the files."""
     trained = _as_stock_class(trained)
-    with _staged(out) as folder:
+    trained.encoder.drop_padding_rows()  # Otherwise a token that a user adds would get an id that is never predicted.
+    # transformers keeps a copy of remote code under its folder's name, so that name is the code's own.
+    name = "mosaic_bert_" + hashlib.sha256(repr(model_code()).encode()).hexdigest()[:12]
+    with replacing_export(out, name) as folder:
         _write(trained, folder, phases, facts)
         say(f"checked: loaded again, no key is missing and outputs differ by {_verify(trained, folder):.1g}")
         if onnx:
             from bert_recipes.inference.onnx_graph import write_onnx
 
             say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / 'model.onnx'):.1g}")
-        files = _files_in(folder)
+        files = files_in(folder)
+        record = json.loads((folder / "config.json").read_bytes())[RECORD_KEY]
+        _update_json(folder / "config.json", **{RECORD_KEY: {**record, "files": files}})
     say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")
     return files
 
@@ -205,4 +156,4 @@ def export(
         check_for_swap(trained.encoder, trained.tokenizer, source)
     files = write_export(trained, out, phases_of(source), facts or Facts(), onnx)
     if repository:
-        repository.upload(out, files, _REPLACED)
+        repository.upload(out, files, USUAL_FILES)

@@ -50,6 +50,8 @@ class Predictor(ABC):
         if self.input_keys != _TEXT_AND_PAIR:
             self.pairs = True
         self.rows_cut = 0
+        self.before_batch: Callable[[], None] = lambda: None  # The server raises from it to abandon a request.
+        self.most_tokens = batch_size * _TOKENS_A_ROW  # In one padded batch.
         self._batch_size = batch_size
         trained.model.to(device)
 
@@ -84,6 +86,7 @@ class Predictor(ABC):
         """Returns `read(output, sequence)` for each sequence, in their order. Rows of like length share a batch."""
         results: list[Any] = [None] * len(sequences)
         for numbers in self._batches(sequences):
+            self.before_batch()
             rows = [sequences[number] for number in numbers]
             for number, row, output in zip(numbers, rows, self.forward(self._inputs(rows)), strict=True):
                 results[number] = read(output, row)
@@ -92,7 +95,7 @@ class Predictor(ABC):
     def _batches(self, sequences: Sequence[Encoded]) -> Iterator[list[int]]:
         order = sorted(range(len(sequences)), key=lambda number: len(sequences[number].ids))
         while order:
-            rows = self._batch_size * _TOKENS_A_ROW // max(len(sequences[order[-1]].ids), _TOKENS_A_ROW)
+            rows = min(self.most_tokens // len(sequences[order[-1]].ids), self._batch_size)
             yield [order.pop() for _ in range(min(max(rows, 1), len(order)))]
 
     def _inputs(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:

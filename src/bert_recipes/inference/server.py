@@ -1,10 +1,12 @@
 """`/ping` and `/invocations`, as SageMaker calls them, with the requests of Hugging Face's inference containers."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +23,7 @@ from bert_recipes.readers.records import storable
 
 _SHAPE = 'Send {"inputs": TEXT}, where TEXT may also be {"text": ..., "text_pair": ...} or a list of either.'
 _MOST_CANDIDATES = 100  # For one text: its masks times top_k.
-_TEXTS_AT_ONCE = 1024  # The scores of a whole vocabulary are held for each of their masks.
+_TEXTS_AT_ONCE = 1024
 _JSON_LINES = ("application/jsonlines", "application/x-jsonlines", "application/jsonl", "application/x-ndjson")
 
 
@@ -30,6 +32,8 @@ class Limits:
     body_bytes: int
     batch: int
     waiting: int  # Requests, with the one being answered.
+    answer_bytes: int = 10_000_000
+    upload_seconds: float = 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class _Query:
     is_list: bool  # Whether its `inputs` was a list.
 
 
-async def _body(request: Request, limit: int) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     try:
         async for chunk in request.stream():
@@ -51,6 +55,14 @@ async def _body(request: Request, limit: int) -> bytes:
     except ClientDisconnect:
         raise HTTPException(400, "The body was broken off. Send it again.") from None
     return bytes(body)
+
+
+async def _body(request: Request, limits: Limits) -> bytes:
+    try:
+        return await asyncio.wait_for(_read_body(request, limits.body_bytes), limits.upload_seconds)
+    except asyncio.TimeoutError:
+        message = f"The body did not arrive within {limits.upload_seconds:g} s. Send it again."
+        raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
 def _json(data: bytes) -> Any:
@@ -115,13 +127,24 @@ def _parse_lines(body: bytes, predictor: Predictor, most: int) -> list[_Query]:
     return queries
 
 
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise HTTPException(413, f"The answer would be over the limit of {most:,} bytes. Ask for less at a time.")
+
+
+def _check_candidates(predictor: Predictor, queries: list[_Query], answer_bytes: int) -> None:
+    """Each candidate repeats its whole text, so such an answer is measured before it is made."""
+    counts = [(predictor.candidate_count(text, query.top_k), text) for query in queries for text in query.texts]
+    if max(count for count, _ in counts) > _MOST_CANDIDATES:
+        raise HTTPException(413, f"An input's masks times top_k is over the limit of {_MOST_CANDIDATES}.")
+    _check_size(sum(count * len(text[0].encode()) for count, text in counts), answer_bytes)
+
+
 def _results(predictor: Predictor, queries: list[_Query]) -> Iterator[Any]:
     """Yields a result for each text. Neighbouring queries with the same `top_k` share the model's batches."""
     first = 1
     for top_k, group in itertools.groupby(queries, lambda query: query.top_k):
         texts = [text for query in group for text in query.texts]
-        if max(predictor.candidate_count(text, top_k) for text in texts) > _MOST_CANDIDATES:
-            raise HTTPException(413, f"An input's masks times top_k is over the limit of {_MOST_CANDIDATES}.")
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             try:
                 yield from predictor(texts[start : start + _TEXTS_AT_ONCE], top_k, first + start)
@@ -144,17 +167,62 @@ def build_app(predictor: Predictor, limits: Limits) -> Starlette:
     """One thread runs the model, so the event loop is always free for `/ping`."""
     worker = ThreadPoolExecutor(1)
     waiting = 0
+    unanswered: set[Any] = set()
 
-    def answer(queries: list[_Query], ending: bytes) -> tuple[bytes, int]:
+    def answer(queries: list[_Query], ending: bytes, unwanted: threading.Event) -> tuple[bytes, int]:
+        def stop_if_unwanted() -> None:
+            if unwanted.is_set():
+                raise ClientDisconnect
+
+        _check_candidates(predictor, queries, limits.answer_bytes)
         predictor.rows_cut = 0
-        return b"".join(line + ending for line in _answers(predictor, queries)), predictor.rows_cut
+        predictor.before_batch = stop_if_unwanted
+        content = bytearray()
+        try:
+            for line in _answers(predictor, queries):
+                content += line + ending
+                _check_size(len(content), limits.answer_bytes)
+        finally:
+            predictor.before_batch = lambda: None
+        return bytes(content), predictor.rows_cut
+
+    async def answer_while_wanted(request: Request, queries: list[_Query], ending: bytes) -> tuple[bytes, int]:
+        """If the client leaves, a request that waits is dropped, and one that has begun ends after its batch."""
+        unwanted = threading.Event()
+        work = asyncio.wrap_future(worker.submit(answer, queries, ending, unwanted))
+        # After the body, the only message that can come is that of the disconnection.
+        leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise HTTPException(400, "The client has left.")
+            return work.result()
+        finally:
+            unwanted.set()
+            work.cancel()
+            leaving.cancel()
 
     async def invocations(request: Request) -> Response:
+        unanswered.add(task := asyncio.current_task())
+        try:
+            return await invoke(request)
+        except asyncio.CancelledError:
+            raise HTTPException(503, "The server is shutting down. Try again.", {"Retry-After": "1"}) from None
+        finally:
+            unanswered.discard(task)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        yield
+        if unanswered:  # The server has cancelled them, and would exit before their refusals are sent.
+            await asyncio.wait(unanswered, timeout=1)
+
+    async def invoke(request: Request) -> Response:
         nonlocal waiting
         kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
         if kind not in ("application/json", *_JSON_LINES):
             raise HTTPException(415, f"The content type is {kind}, but must be application/json or {_JSON_LINES[0]}.")
-        body = await _body(request, limits.body_bytes)
+        body = await _body(request, limits)
         if kind in _JSON_LINES:  # Parsing megabytes of lines would hold up /ping.
             queries, ending = await asyncio.to_thread(_parse_lines, body, predictor, limits.batch), b"\n"
         else:
@@ -163,7 +231,7 @@ def build_app(predictor: Predictor, limits: Limits) -> Starlette:
             raise HTTPException(429, f"{waiting} requests are waiting already. Try again.", {"Retry-After": "1"})
         waiting += 1
         try:
-            content, cut = await asyncio.wrap_future(worker.submit(answer, queries, ending))
+            content, cut = await answer_while_wanted(request, queries, ending)
         finally:
             waiting -= 1
         return Response(content, headers={"X-Inputs-Cut": str(cut)}, media_type=kind)
@@ -175,4 +243,4 @@ def build_app(predictor: Predictor, limits: Limits) -> Starlette:
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
     routes = [Route("/ping", ping, methods=["GET", "POST"]), Route("/invocations", invocations, methods=["POST"])]
-    return Starlette(routes=routes, exception_handlers={HTTPException: refuse})
+    return Starlette(routes=routes, exception_handlers={HTTPException: refuse}, lifespan=lifespan)

@@ -1,6 +1,6 @@
 """Predictions as a table for people."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tabulate import tabulate
@@ -10,7 +10,7 @@ from bert_recipes.inference.predictor import Predictor
 _WIDEST = 60
 
 
-def as_table(predictor: Predictor, texts: Sequence[Sequence[str]], results: Sequence[Any]) -> str:
+def as_table(predictor: Predictor, texts: Sequence[Sequence[str]], results: Iterable[Any]) -> str:
     lines = []
     for text, result in zip(texts, results, strict=True):
         shown = " ".join(" | ".join(text).split())

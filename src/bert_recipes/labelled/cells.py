@@ -9,9 +9,9 @@ import unicodedata
 from typing import Any
 
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.delimited import NUMBER
 from bert_recipes.readers.records import storable
 
+NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 _QUOTED_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _MISSING = ("", "nan", "null", "<na>")
 

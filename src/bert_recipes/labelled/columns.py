@@ -36,9 +36,9 @@ _LABELS: tuple[str, ...] = (
     "isduplicate",
     "quality",
 )
-_LABELS += ("intent", "topic", "score", "similarity", "rating", "tags")
+_LABELS += ("intent", "topic", "score", "similarity", "rating", "tags", "cats")
 _WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
-_TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos")
+_TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos", "spans", "entities")
 
 
 class MissingColumns(UserError):

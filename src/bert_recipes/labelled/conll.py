@@ -8,33 +8,39 @@ from pathlib import Path
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import Wanted, choose_columns
-from bert_recipes.labelled.delimited import cells_of, table_with_header
+from bert_recipes.labelled.delimited import cells_of
 from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.labelled.spans import parse_tag
 from bert_recipes.readers.decoding import record_lines
-from bert_recipes.readers.tables import split_line
+from bert_recipes.readers.headers import split_line
+from bert_recipes.readers.options import DELIMITERS, ReadOptions
+from bert_recipes.readers.tables import Table
 
 Line = tuple[str, list[str]]  # Its place, and its cells. A sentence's end has none.
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _QUOTED_BY_SPREADSHEET = re.compile(r'"[^"\t]*(""[^"\t]*)+"\t')
+_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
+_NO_WORD = re.compile(r"\d+[-.]\d+|#.*")
 _LONGEST_SENTENCE = 500
 _SENTENCE_NUMBER = re.compile(r"sent(ence)?[\W_]*(id|idx|no|num|number)?", re.IGNORECASE)
 
 
-def _split(line: str, mark: str) -> list[str]:
+def _split(line: str, mark: str, quotes: str | None) -> list[str]:
     cells = re.split(" +", line.strip(" \n")) if mark == " " else line.rstrip("\n").split(mark)
-    if mark in ",;" or (mark == "\t" and _QUOTED_BY_SPREADSHEET.match(line)):
+    if quotes == "csv" or (not quotes and (mark in ",;" or (mark == "\t" and _QUOTED_BY_SPREADSHEET.match(line)))):
         cells = split_line(line, mark)
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
 
 
-def _lines(path: Path, encoding: str) -> tuple[list[Line], int]:
+def _lines(path: Path, options: ReadOptions) -> tuple[list[Line], int]:
     """Returns the lines that are not comments, and the usual number of cells in a line."""
-    lines = list(record_lines(path, encoding))
+    lines = list(record_lines(path, options))
     filled = [line for line in lines[:2000] if line.strip()]
     mark = max("\t ,;", key=lambda mark: sum(mark in line.strip(" \n") for line in filled) > len(filled) / 2)
-    split = [(f"{path}, line {number},", _split(line, mark)) for number, line in enumerate(lines, 1)]
+    mark = DELIMITERS.get(options.delimiter or "", mark)
+    split = [(f"{path}, line {number},", _split(line, mark, options.quotes)) for number, line in enumerate(lines, 1)]
     widths = Counter(len(cells) for _, cells in split if cells and not cells[0].startswith("#"))
     width = max(widths, key=widths.__getitem__, default=0)
     tags = {cells[-1] for _, cells in split if cells and not cells[0].startswith("#")}
@@ -75,18 +81,33 @@ class Tag(str):
         return tag
 
 
-def read_conll(path: Path, encoding: str, wanted: Wanted) -> Sheet:
+def _check_one_tag_column(path: Path, lines: list[Line], first: int, width: int) -> None:
+    """Raises if several columns hold entity tags, as with nested entities. CoNLL-2003's phrase chunks are none."""
+    columns = ({cells[index] for _, cells in lines if len(cells) > index} for index in range(first, width))
+    choices = [
+        f"label_column={number} for {', '.join(sorted(tags)[:4])}"
+        for number, tags in enumerate(columns, first + 1)
+        if not tags & {"B-NP", "I-NP"} and all(parse_tag(tag) or tag == "O" for tag in tags)
+    ]
+    if len(choices) > 1:
+        raise UserError(f"{path} has entity tags in several columns. Set {', or '.join(choices)}.")
+
+
+def read_conll(path: Path, options: ReadOptions, wanted: Wanted, table: Table | None) -> Sheet:
+    """`table` is the file as a table, if it has a header or is a spreadsheet."""
     named_tag = bool(wanted.labels)
-    table = None if wanted.by_position else table_with_header(path, encoding, wanted)
-    lines, width = ([*cells_of(table)], len(table.header)) if table else _lines(path, encoding)
-    names = table.header if table else [str(number + 1) for number in range(width)]
+    lines, width = ([*cells_of(table)], len(table.header)) if table else _lines(path, options)
+    names = table.header if table and not wanted.by_position else [str(number + 1) for number in range(width)]
     if width < 2:
         raise UserError(f"{path} has no tags. Each line must have a word and its tag, with a tab or a space between.")
+    is_numbered = width > 2 and all(_WORD_NUMBER.fullmatch(cells[0]) for _, cells in lines if cells)
+    if not table and (is_numbered or width == len(_CONLL_U)):  # `2-3` joins words that follow, and `2.1` is no word.
+        lines = [(where, cells) for where, cells in lines if not cells or not _NO_WORD.fullmatch(cells[0])]
     if not table and width == len(_CONLL_U) and not wanted.by_position:
         names = _CONLL_U
-        lines = [line for line in lines if not line[1] or line[1][0].isdigit()]
     if names[0] == "1":
-        is_numbered = width > 2 and all(cells[0].isdigit() for _, cells in lines if cells)
+        if not named_tag:
+            _check_one_tag_column(path, lines, 1 + is_numbered, width)
         wanted = Wanted(wanted.text or names[is_numbered], labels=wanted.labels or (names[-1],))
     columns = choose_columns(str(path), names, wanted)
     word, tag = names.index(columns.texts[0]), names.index(columns.labels[0])

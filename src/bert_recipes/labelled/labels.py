@@ -14,6 +14,7 @@ from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.labelled.cells import list_of, number_of
+from bert_recipes.labelled.doubts import check_minus_one, check_spellings_of_numbers, tags_are_entities
 from bert_recipes.labelled.marked import SEPARATORS, Marked, all_rows, one_label, several_labels, word_tags
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import OUTSIDE, parse_tag
@@ -24,6 +25,7 @@ class Labels:
     problem: str  # single_label, multi_label, regression or tagging.
     names: list[str]
     targets: NDArray[Any]  # For all sheets end to end: an entry for each row, or in tagging for each word.
+    are_entities: bool = False  # Whether tags mark spans, which are then scored whole.
 
 
 def _is_list(row: Row) -> bool:
@@ -31,7 +33,11 @@ def _is_list(row: Row) -> bool:
 
 
 def _guess_problem(recipe: LabelledRecipe, train: Sheet) -> str:
-    if len(train.columns.labels) > 1 or recipe.label_separator or all(map(_is_list, train.rows[:20])):
+    if len(train.columns.labels) > 1 or recipe.label_separator:
+        return "multi_label"
+    if all(map(_is_list, train.rows[:20])):
+        if all(len(list_of(row.labels[0], of_labels=True) or ()) == 1 for row in train.rows):
+            notice(f"Each row of {train.name} lists one label. If none can have more, set problem_type=single_label.")
         return "multi_label"
     if recipe.labels or train.label_names:
         return "single_label"
@@ -66,7 +72,8 @@ def _guess_problem(recipe: LabelledRecipe, train: Sheet) -> str:
 
 
 def spelling(label: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".,;")
+    folded = "".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return folded.rstrip(".,;") if any(map(str.isalnum, folded)) else folded  # Some tags are punctuation marks.
 
 
 def _natural(label: str) -> tuple[Any, ...]:
@@ -136,6 +143,8 @@ def number_labels(
     """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
     problem: str = "tagging" if tagging else recipe.problem_type
     problem = _guess_problem(recipe, sheets[0]) if problem == "auto" else problem
+    if not tagging and recipe.problem_type != "regression" and len(sheets[0].columns.labels) == 1:
+        check_spellings_of_numbers(recipe, sheets, problem == "regression")
     if problem == "regression":
         return _numbers(recipe, sheets)
     declared = recipe.labels or sheets[0].label_names
@@ -147,11 +156,14 @@ def number_labels(
         rows = [[one_label(recipe, sheet, row.labels[0], row.where)] for sheet, row in all_rows(sheets)]
     count = len(sheets[0].rows)
     train, others = ([label for row in part for label in row] for part in (rows[:count], rows[count:]))
+    if problem == "single_label" and not declared:
+        check_minus_one(train)
     names = _name_classes(declared, train, others, problem == "tagging")
     names = [*known] if sorted(known) == sorted(names) and not recipe.labels else names
     number = {name: index for index, name in enumerate(names)}
     if problem != "multi_label":
-        return Labels(problem, names, np.array([number[label] for label, _ in (*train, *others)], np.int64))
+        numbers = np.array([number[label] for label, _ in (*train, *others)], np.int64)
+        return Labels(problem, names, numbers, tagging and tags_are_entities(recipe, names, train))
     targets = np.zeros((len(rows), len(names)), np.float32)
     for index, row in enumerate(rows):
         targets[index, [number[label] for label, _ in row]] = 1

@@ -3,16 +3,18 @@
 import dataclasses
 import math
 import random
+from pathlib import Path
 
 from bert_recipes.config.finetuning import as_list
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.cells import number_of
+from bert_recipes.labelled.cells import label_of, number_of
 from bert_recipes.labelled.columns import Usual, Wanted
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.sources import read_file, read_hub
-from bert_recipes.readers.decoding import WrongEncoding
+from bert_recipes.readers.files import check_table_settings
+from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
 
 _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
@@ -23,26 +25,43 @@ def _wanted(recipe: LabelledRecipe, tagging: bool, usual: Usual | None) -> Wante
     return Wanted(recipe.text_column, recipe.text_pair_column, labels, tagging, usual=usual)
 
 
+def read_options(recipe: LabelledRecipe) -> ReadOptions:
+    settings = {name: getattr(recipe, name) for name in TABLE_SETTINGS}
+    return ReadOptions(encoding=recipe.encoding or "utf-8", from_recipe=True, **settings)
+
+
 def read_sheet(recipe: LabelledRecipe, name: str, tagging: bool = False, usual: Usual | None = None) -> Sheet:
     """Reads one file, with the recipe's columns and encoding."""
-    try:
-        sheet = read_file(name, recipe.encoding or "utf-8", _wanted(recipe, tagging, usual))
-    except WrongEncoding as error:
-        raise UserError(error.message("encoding=")) from None
+    sheet = read_file(name, read_options(recipe), _wanted(recipe, tagging, usual))
     _refuse_total(sheet)
+    _drop_unlabelled(recipe, sheet)
     return sheet
 
 
 def _read(recipe: LabelledRecipe, tagging: bool, usual: Usual | None) -> list[Sheet]:
     if not recipe.dataset:
         files = (str(recipe.train_file), *as_list(recipe.eval_file))
+        check_table_settings(map(Path, files), read_options(recipe))
         return [read_sheet(recipe, name, tagging, usual) for name in files]
     splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
     finds_validation = len(splits) < 2 and not recipe.eval_fraction
     sheets = read_hub(recipe.dataset, recipe.data_subset, splits, _wanted(recipe, tagging, usual), finds_validation)
     for sheet in sheets:
         _refuse_total(sheet)
+        _drop_unlabelled(recipe, sheet)
     return sheets
+
+
+def _drop_unlabelled(recipe: LabelledRecipe, sheet: Sheet) -> None:
+    """Data sets mark a row without a label as -1. Such rows are left out if the recipe's labels lack it."""
+    if not recipe.labels or "-1" in (label_of(name, "labels") for name in recipe.labels):
+        return
+    kept = [row for row in sheet.rows if str(row.labels[0]).strip() not in ("-1", "-1.0")]
+    if not kept:
+        raise UserError(f"All labels in {sheet.name} are -1, as is usual for a test split. Use another file.")
+    if len(kept) < len(sheet.rows):
+        notice(f"{len(sheet.rows) - len(kept):,} row(s) of {sheet.name} have the label -1, and are left out.")
+        sheet.rows = kept
 
 
 def _refuse_total(sheet: Sheet) -> None:
@@ -65,7 +84,7 @@ def _hold_out(sheet: Sheet, fraction: float, kept_together: slice) -> list[Sheet
         [row for row in sheet.rows if (str(row.texts[kept_together]) in held) == side] for side in (False, True)
     )
     notice(f"No evaluation data is named, so {len(evaluation):,} rows of {sheet.name} are held out for it.")
-    return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation)]
+    return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation, lines=None)]
 
 
 def load_sheets(recipe: LabelledRecipe, tagging: bool = False, usual: Usual | None = None) -> list[Sheet]:
@@ -75,7 +94,7 @@ def load_sheets(recipe: LabelledRecipe, tagging: bool = False, usual: Usual | No
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:
         role = "train" if sheet is train else "eval"
-        say(f"{role}: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})")
+        say(f"{role}: {sheet}")
         if len(sheet.columns.texts) != len(train.columns.texts):
             raise UserError(
                 f"{train.name} has {train.columns}, but {sheet.name} has {sheet.columns}. Give both the same columns."

@@ -8,8 +8,7 @@ from typing import Any
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.cells import label_of, list_of, number_of
-from bert_recipes.labelled.delimited import NUMBER
+from bert_recipes.labelled.cells import NUMBER, label_of, list_of, number_of
 from bert_recipes.labelled.rows import Row, Sheet
 
 Marked = tuple[str, str]  # A label, and where it stands.
@@ -26,7 +25,7 @@ def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
 @functools.cache
 def _declared(names: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
     """Returns the recipe's labels by how a cell would be read, and by number unless any of them is a number."""
-    by_reading = {label_of(name, "labels"): name for name in names}
+    by_reading = {reading: name for name in names if (reading := label_of(name, "labels"))}
     return by_reading, () if any(map(NUMBER.fullmatch, by_reading)) else names
 
 
@@ -40,6 +39,10 @@ def _named(recipe: LabelledRecipe, sheet: Sheet, label: str) -> str:
 
 def one_label(recipe: LabelledRecipe, sheet: Sheet, value: Any, where: str) -> Marked:
     where = getattr(value, "where", where)
+    if isinstance(value, list) and len(value) == 1:  # Annotation tools store one class as a list too.
+        (value,) = value
+    if isinstance(value, str) and not sheet.label_names and value.strip() in (recipe.labels or ()):
+        return value.strip(), where
     label = _named(recipe, sheet, label_of(value, where, sheet.decimal_comma))
     if not label or (_NO_VALUE.fullmatch(label) and label not in (*(recipe.labels or ()), *sheet.label_names)):
         unless = f" If '{label}' is a class, list all in labels=[...]." if label else ""
@@ -55,6 +58,10 @@ def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
     return [(name, where) for name, flag in zip(names, flags, strict=True) if flag in _YES]
 
 
+def _as_declared(cell: Any, where: str, declared: list[str]) -> str:
+    return cell.strip() if isinstance(cell, str) and cell.strip() in declared else label_of(cell, where)
+
+
 def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
     """Returns each row's labels, and the names of all labels if the source or the recipe gives them."""
     declared = recipe.labels or sheets[0].label_names
@@ -66,8 +73,8 @@ def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[lis
     for _, row in rows:
         cells = list_of(row.labels[0], of_labels=True)
         cells = re.split(marks, label_of(row.labels[0], row.where)) if cells is None else cells
-        lists.append([label_of(cell, row.where) for cell in cells if str(cell).strip()])
-        if fractions := [cell for cell in lists[-1] if (number_of(cell) or 0) % 1]:
+        lists.append([_as_declared(cell, row.where, declared) for cell in cells if str(cell).strip()])
+        if fractions := [cell for cell in lists[-1] if (number_of(cell) or 0) % 1 and cell not in declared]:
             raise UserError(f"{row.where} has the fraction {fractions[0]} among its labels. Write names, or 0 and 1.")
     width = len(lists[0])
     if width > 1 and all(len(cells) == width and {*map(str.lower, cells)} <= {*_YES, *_NO} for cells in lists):

@@ -37,7 +37,7 @@ def _questions_of(where: str, article: Any) -> Iterator[Record]:
         for entry in paragraph["qas"]:
             answers = [] if entry.get("is_impossible") else entry["answers"]
             row = {"question": entry["question"], "context": paragraph["context"], "answers": answers}
-            yield f"{where.rpartition(', line')[0]}, question {entry.get('id')},", {**row, "id": entry.get("id")}
+            yield f"{where.rsplit(', ', 1)[0]}, question {entry.get('id')},", {**row, "id": entry.get("id")}
 
 
 def _flattened(records: Iterable[Record]) -> Iterator[Record]:

@@ -1,6 +1,5 @@
 """Reads the data of embedding models: pairs, triplets, scored pairs, and BEIR folders."""
 
-import csv
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,8 @@ from bert_recipes.labelled.cells import list_of, number_of, text_of
 from bert_recipes.labelled.columns import Usual, bare_name
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.readers.decoding import record_lines
+from bert_recipes.readers.headers import split_line
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.records import json_records
 
 _MOST_NEGATIVE_COLUMNS = 50
@@ -143,11 +144,11 @@ def _judgements_file(path: Path) -> Path:
     return splits[0]
 
 
-def _by_id(folder: Path, stem: str, encoding: str) -> dict[str, str]:
+def _by_id(folder: Path, stem: str, options: ReadOptions) -> dict[str, str]:
     if (path := next(iter(sorted(folder.glob(f"{stem}.jsonl*"))), None)) is None:
         raise UserError(f"{folder} has no {stem}.jsonl. A BEIR folder needs it.")
     texts = {}
-    for where, record in json_records(path, encoding, "text"):
+    for where, record in json_records(path, options, "text"):
         if not (isinstance(record, dict) and {"_id", "text"} <= record.keys()):
             raise UserError(f'{where} must look like {{"_id": "...", "text": "..."}}. Mend it.')
         if (name := str(record["_id"])) in texts:
@@ -156,14 +157,15 @@ def _by_id(folder: Path, stem: str, encoding: str) -> dict[str, str]:
     return texts
 
 
-def read_beir(name: str, encoding: str) -> Retrieval:
+def read_beir(name: str, options: ReadOptions) -> Retrieval:
     """A document is its title and its text. Only the queries that have a relevant document are taken."""
     path = _judgements_file(Path(name).expanduser())
-    queries, documents = (_by_id(path.parent.parent, stem, encoding) for stem in ("queries", "corpus"))
+    queries, documents = (_by_id(path.parent.parent, stem, options) for stem in ("queries", "corpus"))
     numbers = {document: number for number, document in enumerate(documents)}
     gains: dict[str, dict[int, float]] = {}
     absent = []
-    for line, cells in enumerate(csv.reader(record_lines(path, encoding), delimiter="\t"), 1):
+    for line, text in enumerate(record_lines(path, options), 1):
+        cells = split_line(text, "\t")
         gain = number_of(cells[-1]) if len(cells) == 3 else None
         if not any(cells) or (line == 1 and len(cells) == 3 and gain is None):  # That is the header.
             continue

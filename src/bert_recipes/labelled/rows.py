@@ -28,11 +28,16 @@ class Sheet:
     columns: Columns
     rows: list[Row]
     label_names: list[str] = field(default_factory=list)  # The source's own, which its numbers stand for.
-    delimiter: str = ","
+    delimiter: str = ""  # A table has one. In other formats, a number and a text differ by their type.
+    lines: int | None = None  # Those of a text file.
 
     @property
     def decimal_comma(self) -> bool:
-        return self.delimiter != ","
+        return self.delimiter not in ("", ",")
+
+    def __str__(self) -> str:
+        lines = "" if self.lines is None else f"{self.lines:,} lines, "
+        return f"{self.name}, {len(self.rows):,} rows ({lines}{self.form}; {self.columns})"
 
 
 def pick(records: Iterable[tuple[str, Any]], columns: Columns) -> list[Row]:

@@ -1,84 +1,111 @@
 """Reads labelled data from a hub data set, or from a file with the reader that suits it."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bert_recipes.config.finetuning import check_encoding
-from bert_recipes.console import notice
+from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext, spans_to_tags
 from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.columns import Usual, Wanted, choose_columns
+from bert_recipes.labelled.columns import Usual, Wanted, choose_columns, count_found
 from bert_recipes.labelled.conll import read_conll
-from bert_recipes.labelled.delimited import cells_of, read_delimited, table_with_header
+from bert_recipes.labelled.delimited import cells_of, labelled_table, read_delimited
 from bert_recipes.labelled.rows import NoRows, Sheet, pick
-from bert_recipes.readers.decoding import record_lines
-from bert_recipes.readers.files import file_kind
+from bert_recipes.readers.decoding import line_count, record_lines
+from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
+from bert_recipes.readers.headers import split_line
+from bert_recipes.readers.options import DELIMITERS, ReadOptions
 from bert_recipes.readers.records import json_records, storable
 from bert_recipes.readers.sources import VALIDATION_NAMES
+from bert_recipes.readers.spreadsheets import is_spreadsheet
+from bert_recipes.readers.tables import Table
 
 
-def read_file(name: str, encoding: str, wanted: Wanted) -> Sheet:
+def _read_lines(path: Path, options: ReadOptions, wanted: Wanted) -> Sheet:
+    """Reads a table, or a text file in one of the formats with a text or a word on each line."""
+    is_conll = ".conll" in path.name.lower()
+    if is_conll and not wanted.tagging:
+        raise UserError(f"{path} has a tag for each word. Use the recipe finetuning/token-classification for it.")
+    is_table = file_kind(path) == "table"
+    if not (is_table or wanted.tagging or wanted.usual) and is_fasttext(path, options):
+        return read_fasttext(path, options, wanted)
+    if not wanted.tagging:
+        return read_delimited(labelled_table(path, options, wanted), wanted)
+    # Outside a table, `word` and `pos` below the first line are a word and its tag.
+    top = [] if is_table else [*itertools.islice(filter(str.strip, record_lines(path, options)), 1)]
+    has_names = any(count_found(split_line(line, mark), wanted)[0] for line in top for mark in DELIMITERS.values())
+    if not (is_table or has_names or options.header_line):
+        return read_conll(path, options, wanted, None)
+    table = labelled_table(path, options, wanted)
+    if table.header_line and not wanted.by_position and _has_a_sentence_a_row(table, wanted):
+        return read_delimited(table, wanted)
+    return read_conll(path, options, wanted, table if table.header_line or is_spreadsheet(path) else None)
+
+
+def read_file(name: str, options: ReadOptions, wanted: Wanted) -> Sheet:
     path = Path(name).expanduser()
     if not path.is_file():
-        raise UserError(f"{name} is no file. Give a CSV, TSV, JSON Lines, Parquet or CoNLL file on this machine.")
-    kind = file_kind(path)
+        raise UserError(f"{name} is no file. Give a CSV, TSV, .xlsx, JSON, Parquet or CoNLL file on this machine.")
+    kind = content_kind(path, options)
     if kind in ("Parquet", "Arrow"):
         sheet = _read_columnar(path, kind, wanted)
-    elif kind == "json":
-        sheet = _read_json(path, encoding, wanted)
-    elif wanted.tagging and not _has_a_sentence_a_row(path, encoding, wanted):
-        sheet = read_conll(path, encoding, wanted)
-    elif ".conll" in path.name.lower() and not wanted.tagging:
-        raise UserError(f"{name} has a tag for each word. Use the recipe finetuning/token-classification for it.")
     else:
-        sheet = read_delimited(path, encoding, wanted)
+        sheet = _read_json(path, options, wanted) if kind == "json" else _read_lines(path, options, wanted)
+        sheet.lines = None if is_spreadsheet(path) else line_count(path, options)
     if not sheet.rows:
         raise NoRows(name)
+    if wanted.tagging:
+        spans_to_tags(sheet)
     return sheet
 
 
 def read_texts(
-    name: str, encoding: str, column: str | None, pair_column: str | None, usual: Usual | None = None
+    name: str, options: ReadOptions, column: str | None, pair_column: str | None, usual: Usual | None = None
 ) -> list[tuple[str, ...]]:
     """Returns the inputs for prediction: a plain file's lines, or a table's texts or pairs."""
-    check_encoding(encoding)
+    check_encoding(options.encoding)
     path = Path(name).expanduser()
+    check_table_settings([path], options)
     wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ", usual=usual)
-    if path.is_file() and file_kind(path) in ("text", None) and not wanted.named:
-        table = table_with_header(path, encoding, wanted)
-        if not (table and table.delimiter == "\t"):
-            return [(line.strip(),) for line in record_lines(path, encoding) if line.strip()]
-    rows = read_file(name, encoding, wanted).rows
+    if path.is_file() and content_kind(path, options) == "text" and not (wanted.named or options.table_settings):
+        lines = [line for line in record_lines(path, options) if line.strip()]
+        has_header = bool(lines) and "\t" in lines[0] and count_found(split_line(lines[0], "\t"), wanted)[0]
+        if not has_header and not is_fasttext(path, options):
+            say(f"inputs: {name}, {len(lines):,} rows ({line_count(path, options):,} lines, a text a line)")
+            return [(line.strip(),) for line in lines]
+    sheet = read_file(name, options, wanted)
+    say(f"inputs: {sheet}")
     if usual and usual.seconds:  # An answer's offsets count the white space of its context.
-        return [(text_of(row.texts[0], row.where), storable(str(row.texts[1] or ""))) for row in rows]
-    return [tuple(text_of(text, row.where) for text in row.texts) for row in rows]
+        return [(text_of(row.texts[0], row.where), storable(str(row.texts[1] or ""))) for row in sheet.rows]
+    return [tuple(text_of(text, row.where) for text in row.texts) for row in sheet.rows]
 
 
-def _has_a_sentence_a_row(path: Path, encoding: str, wanted: Wanted) -> bool:
-    if wanted.by_position or not (table := table_with_header(path, encoding, wanted)):
-        return False
-    tags = table.header.index(choose_columns(str(path), table.header, wanted).labels[0])
+def _has_a_sentence_a_row(table: Table, wanted: Wanted) -> bool:
+    tags = table.header.index(choose_columns(str(table.path), table.header, wanted).labels[0])
     return any(row and (" " in row[tags].strip() or row[tags].startswith("[")) for _, row in cells_of(table))
 
 
-def _read_json(path: Path, encoding: str, wanted: Wanted) -> Sheet:
-    stored = json_records(path, encoding, wanted.text or "text")
+def _read_json(path: Path, options: ReadOptions, wanted: Wanted) -> Sheet:
+    stored = json_records(path, options, wanted.text or "text")
     records = list(wanted.usual.flattened(stored) if wanted.usual else stored)
     if not records:
         raise NoRows(path)
+    form, records = from_annotation_tool(records, wanted)
     where, first = records[0]
     if not isinstance(first, dict):
         raise UserError(f'{where} has no JSON object. Each row must look like {{"text": "...", "label": "..."}}.')
     if not (wanted.usual and wanted.usual.optional):
         columns = choose_columns(str(path), [*first], wanted)
-        return Sheet(str(path), "JSON", columns, pick(records, columns))
+        return Sheet(str(path), form, columns, pick(records, columns))
     # Any row may be the first to have an optional key, and any may lack it.
     names = dict.fromkeys(name for _, record in records if isinstance(record, dict) for name in record)
     columns = choose_columns(str(path), [*names], wanted)
     absent = dict.fromkeys(columns.labels[len(wanted.usual.labels[:1]) :])
     records = [(where, absent | record if isinstance(record, dict) else record) for where, record in records]
-    return Sheet(str(path), "JSON", columns, pick(records, columns))
+    return Sheet(str(path), form, columns, pick(records, columns))
 
 
 def _from_arrow(name: str, form: str, table: Any, features: Any, wanted: Wanted) -> Sheet:

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 
 _MARKED = re.compile(r"(?P<role>[BIMESLU])(?:[-_](?P<kind>.+))?|(?P<kind_first>.+)[-_](?P<role_last>[BIMESLU])", re.I)
 OUTSIDE = ("O", "o")
+_PARTS_OF_SPEECH = {"NOUN", "VERB", "ADJ", "ADP", "DET", "PRON", "NN", "VB", "JJ", "DT", "N", "V"}
 
 
 def parse_tag(tag: str) -> tuple[str, str] | None:
@@ -14,12 +15,14 @@ def parse_tag(tag: str) -> tuple[str, str] | None:
 
 
 def has_entities(names: Sequence[str]) -> bool:
-    return any(name in OUTSIDE for name in names) or all(map(parse_tag, names))
+    """Returns whether tags with these names can mark entities."""
+    is_grammar = len(_PARTS_OF_SPEECH & {name.upper() for name in names}) > 1
+    return (any(name in OUTSIDE for name in names) and not is_grammar) or all(map(parse_tag, names))
 
 
-def continuations(names: Sequence[str]) -> list[int]:
+def continuations(names: Sequence[str], are_entities: bool) -> list[int]:
     """Returns for each tag the number of the tag for a word's later tokens: `I-PER` after `B-PER`, if it exists."""
-    tags = [parse_tag(name) if has_entities(names) else None for name in names]
+    tags = [parse_tag(name) if are_entities else None for name in names]
     inner = {tag[1]: number for number, tag in enumerate(tags) if tag and tag[0] in "IM"}
     return [inner.get(tag[1], number) if tag and tag[0] == "B" else number for number, tag in enumerate(tags)]
 

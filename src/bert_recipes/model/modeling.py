@@ -26,9 +26,9 @@ from .backends import Workload, usable_backend
 from .blocks import PLAIN_PARTS, Block, LowPrecisionLayerNorm, NeighbourMixing, Parts, Surroundings, compile_parts
 from .configuration import MosaicBertConfig
 from .layouts import Layout, Rows, layout_of
-from .ops import Rate, decoder_logits, decoder_loss, dropout
+from .ops import Rate, decoder_logits, decoder_loss, dropout, without_padding_ids
 from .positions import Neighbours, Rotation, neighbours_of, rotation_of
-from .products import product_dtype, project
+from .products import is_plain_linear, product_dtype, project
 
 IGNORED_LABEL = -100
 _BUCKET = 128  # For compiled code, token counts are rounded up to a multiple of this.
@@ -47,6 +47,8 @@ class Embeddings(nn.Module):
     def forward(self, words: Tensor, token_type_ids: Tensor | None) -> Tensor:
         x = words
         if (table := self.token_type_embeddings) is not None:
+            if token_type_ids is None and type(table) is not nn.Embedding:  # An adapter needs to be called.
+                token_type_ids = x.new_zeros(1, dtype=torch.long)
             x = x + (table.weight[0] if token_type_ids is None else table(token_type_ids))
         return dropout(self.LayerNorm(x), self.dropout if self.training else 0.0)
 
@@ -176,7 +178,9 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
     config_class = MosaicBertConfig
     base_model_prefix = "bert"
     supports_gradient_checkpointing = True
+    _supports_sdpa = True  # Scripts ask for it by habit. The config's `attention_backend` chooses the kernel.
     _no_split_modules: ClassVar = ["Block"]
+    _keys_to_ignore_on_load_unexpected: ClassVar = [r"pooler\.dense\."]  # An export has one for classifiers.
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Embedding):
@@ -202,8 +206,14 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
         return self.base_model.encoder(x, rows, positions, is_causal=is_causal)[-1]
 
     def _result(self, output: Any, return_dict: bool | None) -> Any:
-        as_dict = self.config.return_dict if return_dict is None else return_dict
-        return output if as_dict else output.to_tuple()
+        is_usual = self.config.return_dict and not getattr(self.config, "torchscript", False)
+        return output if (is_usual if return_dict is None else return_dict) else output.to_tuple()
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        table = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
+        if new_num_tokens is not None:  # Added tokens must not be mistaken for the table's padding.
+            self.config.real_vocab_size = new_num_tokens
+        return table
 
 
 class MosaicBertModel(MosaicBertPreTrainedModel):
@@ -272,7 +282,7 @@ class MosaicBertModel(MosaicBertPreTrainedModel):
 
 def wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidden_states: bool | None) -> bool:
     """Returns whether a call asks for every block's output. It raises if the call asks for attention weights."""
-    if attentions:
+    if getattr(config, "output_attentions", False) if attentions is None else attentions:
         raise ValueError("output_attentions is not available: MosaicBERT's kernels never form the attention matrix.")
     return config.output_hidden_states if hidden_states is None else hidden_states
 
@@ -306,11 +316,17 @@ class MaskedLMHead(nn.Module):
         return self.config.real_vocab_size or self.config.vocab_size
 
     def forward(self, states: Tensor) -> Tensor:
-        return decoder_logits(*self._decoder_inputs(states), self._real_vocab_size)
+        if is_plain_linear(self.decoder):
+            return decoder_logits(*self._decoder_inputs(states), self._real_vocab_size)
+        return without_padding_ids(self.decoder(self.transform(states)), self._real_vocab_size)
 
     def loss(self, states: Tensor, targets: Tensor) -> Tensor:
         """Returns the mean cross-entropy, or 0 when there is no target."""
-        return decoder_loss(*self._decoder_inputs(states), targets, self._real_vocab_size) / max(len(targets), 1)
+        if is_plain_linear(self.decoder):
+            total = decoder_loss(*self._decoder_inputs(states), targets, self._real_vocab_size)
+        else:
+            total = F.cross_entropy(self(states).float(), targets, reduction="sum")
+        return total / max(len(targets), 1)
 
 
 class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
@@ -334,12 +350,6 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
 
     def set_output_embeddings(self, value: nn.Linear) -> None:
         self._head.decoder = value
-
-    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
-        table = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
-        if new_num_tokens is not None:  # Added tokens must not be mistaken for the table's padding.
-            self.config.real_vocab_size = new_num_tokens
-        return table
 
     def forward(
         self,

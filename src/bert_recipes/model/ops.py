@@ -127,11 +127,11 @@ class _DecoderLoss(torch.autograd.Function):
         return *(saved.float() * grad for saved in ctx.saved_tensors), None
 
 
-def _without_padding_ids(bias: Tensor, vocab: int) -> Tensor:
-    """Makes the ids from `vocab` on impossible. They stay in the products, which are faster on aligned rows."""
-    if vocab < len(bias):
-        bias = F.pad(bias[:vocab], (0, len(bias) - vocab), value=-1e4)  # It is finite in fp16, and its exp() is 0.
-    return bias
+def without_padding_ids(scores: Tensor, vocab: int) -> Tensor:
+    """Makes the ids from `vocab` on impossible, in a bias or in logits. Products are faster with them left in."""
+    if vocab < scores.shape[-1]:  # The value is finite in fp16, and its exp() is 0.
+        scores = F.pad(scores[..., :vocab], (0, scores.shape[-1] - vocab), value=-1e4)
+    return scores
 
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, vocab: int) -> Tensor:
@@ -141,8 +141,8 @@ def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, 
     if not (has_fast_form and torch.is_grad_enabled()):
         return F.cross_entropy(decoder_logits(states, weight, bias, vocab).float(), targets, reduction="sum")
     with torch.autocast(states.device.type, enabled=False):  # Autocast would make fp32 copies of the logits.
-        return _DecoderLoss.apply(states.to(dtype), weight, _without_padding_ids(bias, vocab), targets)
+        return _DecoderLoss.apply(states.to(dtype), weight, without_padding_ids(bias, vocab), targets)
 
 
 def decoder_logits(states: Tensor, weight: Tensor, bias: Tensor, vocab: int) -> Tensor:
-    return linear(states, weight, _without_padding_ids(bias, vocab))
+    return linear(states, weight, without_padding_ids(bias, vocab))

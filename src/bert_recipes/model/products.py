@@ -133,12 +133,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return flat.view(*x.shape[:-1], len(weight))
 
 
-def _may_bypass(layer: nn.Module, x: Tensor) -> bool:
+def is_plain_linear(layer: nn.Module) -> bool:
     """Returns whether the layer's weights may be used directly. Adapters, quantizers and hooks need it to be called."""
-    if not has_cpu_form(x) or type(layer) is not nn.Linear:
-        return False
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return (layer.training or product_dtype(x) == torch.bfloat16) and not any(hooks) and "forward" not in vars(layer)
+    return type(layer) is nn.Linear and not any(hooks) and "forward" not in vars(layer)
+
+
+def _may_bypass(layer: nn.Module, x: Tensor) -> bool:
+    return has_cpu_form(x) and is_plain_linear(layer) and (layer.training or product_dtype(x) == torch.bfloat16)
 
 
 def project(layer: Any, x: Tensor) -> Tensor:

@@ -1,29 +1,34 @@
-"""Chooses the reader for a file."""
+"""Chooses the reader for a file of documents."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from bert_recipes.readers import plain, records, tables
-from bert_recipes.readers.decoding import PACKED_ENDINGS
+from bert_recipes.console import held_notices
+from bert_recipes.errors import UserError
+from bert_recipes.readers import plain, records
+from bert_recipes.readers.columnar import read_columnar
+from bert_recipes.readers.decoding import PACKED_ENDINGS, line_count
 from bert_recipes.readers.hdf5 import Framed, read_hdf5
+from bert_recipes.readers.headers import open_table
+from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.spreadsheets import is_spreadsheet
+from bert_recipes.readers.tables import Table
 
 Document = str | Framed
-READABLE = ".txt, .jsonl, .json, .csv or .tsv (also as .gz, .bz2, .xz or .zst), .parquet, or .hdf5"
+READABLE = ".txt, .jsonl, .json, .csv, .tsv or .fasta (also as .gz, .bz2, .xz or .zst), .xlsx, .parquet, or .hdf5"
 _PACKABLE = {
     **dict.fromkeys((".txt", ".text"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
+    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas"), "FASTA"),
 }
-_BINARY = {".parquet": "Parquet", ".arrow": "Arrow", **dict.fromkeys((".hdf5", ".h5", ".hdf"), "HDF5")}
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    documents: str = "auto"
-    text_column: str = "text"
-    encoding: str = "utf-8"
+_BINARY = {
+    ".xlsx": "table",
+    ".parquet": "Parquet",
+    ".arrow": "Arrow",
+    **dict.fromkeys((".hdf5", ".h5", ".hdf"), "HDF5"),
+}
 
 
 def _unpacked_name(path: Path) -> Path:
@@ -32,28 +37,59 @@ def _unpacked_name(path: Path) -> Path:
 
 
 def file_kind(path: Path, named: bool = False) -> str | None:
-    """Returns the format that a file's name shows, or None. With no suffix it is text if the user has `named` it."""
+    """Returns the format that a file's name shows, or None. Any other file is text if the user has `named` it."""
     name = _unpacked_name(path)
-    if re.fullmatch(r"wiki_\d+", name.name) or (named and not name.suffix):
-        return "text"
-    return _PACKABLE.get(name.suffix) or _BINARY.get(path.suffix.lower())
+    is_text = named or re.fullmatch(r"wiki_\d+", name.name)
+    return _PACKABLE.get(name.suffix) or _BINARY.get(path.suffix.lower()) or ("text" if is_text else None)
 
 
 def content_kind(path: Path, options: ReadOptions) -> str:
-    """Returns a file's format. With no suffix it looks inside, as WikiExtractor names text and JSON files alike."""
-    if not _unpacked_name(path).suffix and records.first_characters(path, options.encoding) == '{"':
-        return "json"
-    return str(file_kind(path, named=True))
+    """Returns a file's format. It looks inside if the suffix says nothing, as with WikiExtractor's JSON files."""
+    kind = str(file_kind(path, named=True))
+    is_unclear = kind == "text" and _unpacked_name(path).suffix not in _PACKABLE
+    return "json" if is_unclear and records.first_characters(path, options) == '{"' else kind
+
+
+def check_table_settings(files: Iterable[Path], options: ReadOptions) -> None:
+    """Refuses a setting for tables that none of the files can use. A labelled .txt file may be a table."""
+    kinds = {"sheet" if is_spreadsheet(file) else file_kind(file, named=True) for file in files}
+    serves = {"sheet": {"sheet"}, "header_line": {"sheet", "table", "text"}}
+    for name, value in options.table_settings.items():
+        if not kinds & serves.get(name, {"table", "text"}):
+            raise UserError(f"{options.setting(name, value)} has no effect on files of this format. Leave it out.")
+
+
+def _open_table(path: Path, options: ReadOptions) -> Table:
+    return open_table(path, options, lambda cells: records.find_column(cells, options.text_column) is not None)
+
+
+def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
+    table = _open_table(path, options)
+    has_numbers = table.header_line == 0 and options.header_line is None and not options.text_column.isdigit()
+    if has_numbers and len(table.header) > 1:  # The message should list the names that the file has.
+        table = open_table(path, options, lambda cells: sum(map(bool, cells)) > 1)
+    if (name := records.find_column(table.header, options.text_column)) is None:
+        if first := next((cells for _, cells in table.rows(1) if cells), None):
+            names = table.header if table.header_line or not has_numbers else first
+            error = records.no_column(f"The header of {path}", names, options.text_column)
+            raise UserError(f"{error} If the file has no header, give the column's number.")
+        return
+    if table.header.count(name) > 1:
+        raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")
+    index = table.header.index(name)
+    yield from (cells[index].strip() if cells else "" for _, cells in table.rows(index + 1))
 
 
 def describe(path: Path, options: ReadOptions) -> str:
     match content_kind(path, options):
         case "text":
-            return plain.LAYOUTS[plain.layout_of(path, options.encoding, options.documents)]
+            return f"{line_count(path, options):,} lines, {plain.LAYOUTS[plain.layout_of(path, options)]}"
         case "json":
-            return "a JSON array" if records.is_array(path, options.encoding) else "JSON Lines"
+            return "a JSON array" if records.first_characters(path, options).startswith("[") else "JSON Lines"
         case "table":
-            return str(tables.open_table(path, options.encoding, options.text_column))
+            with held_notices():
+                table = _open_table(path, options)
+            return str(table) if is_spreadsheet(path) else f"{line_count(path, options):,} lines, {table}"
         case other:
             return other
 
@@ -61,12 +97,14 @@ def describe(path: Path, options: ReadOptions) -> str:
 def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
     match content_kind(path, options):
         case "text":
-            return plain.read_plain(path, options.encoding, options.documents)
+            return plain.read_plain(path, options)
         case "json":
-            return records.read_json(path, options.encoding, options.text_column)
+            return records.read_json(path, options)
         case "table":
-            return tables.read_table(path, options.encoding, options.text_column)
+            return _read_table(path, options)
+        case "FASTA":
+            return plain.read_fasta(path, options)
         case "HDF5":
             return read_hdf5(path)
         case other:
-            return tables.read_columnar(path, options.text_column, is_parquet=other == "Parquet")
+            return read_columnar(path, options.text_column, is_parquet=other == "Parquet")

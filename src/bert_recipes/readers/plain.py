@@ -1,4 +1,4 @@
-"""Reads documents from plain text and WikiExtractor output, however long the lines are."""
+"""Reads documents from plain text, WikiExtractor output and FASTA, however long the lines are."""
 
 import html
 import itertools
@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from bert_recipes.errors import UserError
 from bert_recipes.readers.decoding import pieces
+from bert_recipes.readers.options import ReadOptions
 
 LONGEST_DOCUMENT = 5_000_000  # Characters. A longer text becomes several documents, so that memory stays flat.
 LAYOUTS = {
@@ -26,6 +28,7 @@ _WIKI_MARKUP = re.compile(
 _WIKI_ESCAPE = re.compile("&(?:lt|gt|amp|quot);")
 _SNIFFED_LINES = 2000
 _LONGEST_USUAL_BLOCK = 200  # Lines. Where blank lines are rarer than that, they are strays and not separators.
+_FEW_BLOCKS = 10
 
 
 class Continuation(str):
@@ -50,11 +53,11 @@ def parts(text: str, most: int) -> Iterator[str]:
         start = stop
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
+def _lines(path: Path, options: ReadOptions) -> Iterator[str]:
     """Yields each line without the white space around it, and an overlong one in parts."""
     line = ""
     kind = str
-    for piece in pieces(path, encoding):
+    for piece in pieces(path, options):
         line += piece
         while (stop := cut_point(line, 0, LONGEST_DOCUMENT)) < len(line):
             yield kind(line[:stop].strip())
@@ -68,36 +71,43 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         yield kind(line.strip())
 
 
-def _joined(lines: Iterable[str]) -> Iterator[str]:
+def _joined(lines: Iterable[str], between: str = "\n") -> Iterator[str]:
     held: list[str] = []
     size = 0
     kind = str
     for line in lines:
         if held and size + len(line) > LONGEST_DOCUMENT:
-            yield kind("\n".join(held).strip())
+            yield kind(between.join(held).strip())
             held = []
             size = 0
             kind = Continuation
         held.append(line)
         size += len(line) + 1
     if held:
-        yield kind("\n".join(held).strip())
+        yield kind(between.join(held).strip())
 
 
-def layout_of(path: Path, encoding: str, asked: str) -> str:
-    """Returns the file's layout, a key of `LAYOUTS`. WikiExtractor output is recognised whatever is `asked`."""
+def layout_of(path: Path, options: ReadOptions) -> str:
+    """Returns the file's layout, a key of `LAYOUTS`. WikiExtractor output is recognised whatever is stated."""
     filled = []
     size = 0
-    for line in itertools.dropwhile(lambda line: not line, _lines(path, encoding)):
+    for line in itertools.dropwhile(lambda line: not line, _lines(path, options)):
         if _WIKI_START.fullmatch(line):
             return "wiki"
         filled.append(bool(line))
         if len(filled) == _SNIFFED_LINES or (size := size + len(line)) > LONGEST_DOCUMENT:
             break
-    if asked != "auto":
-        return asked
+    if options.documents != "auto":
+        return options.documents
     blocks = sum(is_text for is_text, _ in itertools.groupby(filled))
-    return "block" if blocks > 1 and len(filled) / blocks <= _LONGEST_USUAL_BLOCK else "line"
+    if blocks < 2 or len(filled) / blocks > _LONGEST_USUAL_BLOCK:
+        return "line"
+    if blocks < _FEW_BLOCKS and sum(filled) > 4 * blocks**2:  # The fewer the blocks, the less they prove.
+        raise UserError(
+            f"{path} begins with {sum(filled):,} documents and a stray blank line or so, or with {blocks} documents "
+            "between blank lines. For the first, pass --documents line, and for the second --documents block."
+        )
+    return "block"
 
 
 def _is_wiki_tag(line: str) -> bool:
@@ -111,9 +121,9 @@ def without_markup(text: str) -> str:
     return _WIKI_MARKUP.sub(lambda tag: " " if "br" in tag[0][:4].lower() else "", text).strip()
 
 
-def read_plain(path: Path, encoding: str, asked: str) -> Iterator[str]:
-    layout = layout_of(path, encoding, asked)
-    lines = _lines(path, encoding)
+def read_plain(path: Path, options: ReadOptions) -> Iterator[str]:
+    layout = layout_of(path, options)
+    lines = _lines(path, options)
     if layout == "line":
         yield from filter(None, lines)
     elif layout == "file":
@@ -124,3 +134,12 @@ def read_plain(path: Path, encoding: str, asked: str) -> Iterator[str]:
     else:
         for is_tag, article in itertools.groupby(lines, _is_wiki_tag):
             yield from () if is_tag else _joined(filter(None, map(without_markup, article)))
+
+
+def read_fasta(path: Path, options: ReadOptions) -> Iterator[str]:
+    """Yields each record's sequence, without its name and its line breaks."""
+    lines = (line for line in _lines(path, options) if line and not line.startswith(";"))
+    for number, (is_name, record) in enumerate(itertools.groupby(lines, lambda line: line.startswith(">"))):
+        if number == 0 and not is_name:
+            raise UserError(f"{path} is not FASTA, which begins with '>'. If it is plain text, rename it to .txt.")
+        yield from () if is_name else _joined(record, between="")

@@ -1,19 +1,23 @@
 """Reads documents from JSON Lines and JSON arrays, and finds a record's text column."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.errors import UserError
+import ijson
+
+from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers import decoding
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import without_markup
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SPACE = re.compile(r"\s*")
+_FILLED = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:99]))  # Python refuses long ones.
-_READ_AHEAD = 1 << 16
+_SMALL_FILE = 4_000_000  # Characters. Such a file is parsed at once by `json`, which also takes NaN.
 _WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
 
 
@@ -47,91 +51,78 @@ def storable(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def first_characters(path: Path, encoding: str) -> str:
-    return next(filter(None, map(str.strip, decoding.pieces(path, encoding))), "")[:2]
+def first_characters(path: Path, options: ReadOptions) -> str:
+    return next(filter(None, map(str.strip, decoding.pieces(path, options))), "")[:2]
 
 
-def is_array(path: Path, encoding: str) -> bool:
-    return first_characters(path, encoding).startswith("[")
+def _not_json(path: Path, line: int, reason: str) -> UserError:
+    return UserError(f"{path}, line {line}, is not JSON ({reason}). Mend it, or copy the file again if it is cut.")
 
 
-class _Window:
-    """The part of a file that has been read and not yet parsed."""
-
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path = path
-        self._pieces = decoding.pieces(path, encoding)
-        self._text = ""
-        self._at = 0
-        self._line = 1
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, line {self._line},"
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _extend(self) -> bool:
-        """At least doubles the window, so that a long record is parsed few times. Returns False at the file's end."""
-        held = [self._text[self._at :]]
-        if len(held[0]) > decoding.LONGEST_RECORD:
-            raise decoding.too_long(self.where)
-        wanted = max(len(held[0]), _READ_AHEAD)
-        while wanted > 0 and (piece := next(self._pieces, None)) is not None:
-            held.append(piece)
-            wanted -= len(piece)
-        self._text = "".join(held)
-        self._at = 0
-        return len(held) > 1
-
-    def peek(self) -> str:
-        """Returns the next character that is not white space, or an empty string at the file's end."""
-        while True:
-            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._extend():
-                return self._text[self._at : self._at + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except (json.JSONDecodeError, RecursionError) as error:
-                reason = getattr(error, "msg", "nested too deeply")
-                # `json` has one exception for all faults, and only its message tells that a string ran out of text.
-                may_go_on = reason.startswith("Unterminated") or len(self._text) - getattr(error, "pos", 0) < 16
-                if not (may_go_on and self._extend()):
-                    raise UserError(
-                        f"{self.where} is not JSON ({reason}). Mend the record that starts there."
-                    ) from None
-            else:
-                self._advance(end)
-                return value
+def _parsed(path: Path, text: str, line: int) -> Iterator[tuple[str, Any]]:
+    """Yields the values in `text`, which begins on that line of the file. An array gives its items."""
+    start = end = 0
+    while filled := _FILLED.search(text, end):
+        line += text.count("\n", start, filled.start())
+        start = filled.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise _not_json(path, line + text[start : error.pos + 1].rstrip().count("\n"), error.msg) from None
+        except RecursionError:
+            raise _not_json(path, line, "nested too deeply") from None
+        if isinstance(value, list):
+            yield from ((f"{path}, record {number},", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line},", value
 
 
-def json_records(path: Path, encoding: str, column: str) -> Iterator[tuple[str, Any]]:
+def _streamed(path: Path, pieces: Iterable[str], is_array: bool) -> Iterator[tuple[str, Any]]:
+    """Yields the records of a large file that is not JSON Lines, and holds one at a time."""
+    ready = ijson.sendable_list()
+    parser = ijson.items_coro(ready, "item" if is_array else "", multiple_values=True)
+    number = line = 1
+    held = 0
+    try:
+        for piece in filter(None, pieces):
+            parser.send(piece.encode())
+            line += piece.count("\n")
+            held = 0 if ready else held + len(piece)
+            if held > decoding.LONGEST_RECORD:
+                raise decoding.too_long(f"{path}, record {number},")
+            while ready:
+                yield f"{path}, record {number},", ready.pop(0)
+                number += 1
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        raise _not_json(path, line, first_line(error)) from None
+
+
+def json_records(path: Path, options: ReadOptions, column: str) -> Iterator[tuple[str, Any]]:
     """Yields the place and value of each record, at the top level or in an array. A bare string becomes `column`."""
-    window = _Window(path, encoding)
-    while window.peek():
-        if not window.take("["):
-            yield window.where, window.value()
-            continue
-        while not window.take("]"):
-            if not window.peek():
-                raise UserError(f"{window.where} ends inside a JSON array. The file is cut short: copy it again.")
-            where = window.where
-            row = window.value()
-            yield where, {column: row} if isinstance(row, str | None) else row
-            if not window.take(",") and window.peek() not in ("]", ""):
-                raise UserError(f"{window.where} is not JSON (a comma is missing). Mend it.")
+    is_array = first_characters(path, options).startswith("[")
+    if not is_array and next(filter(str.strip, decoding.record_lines(path, options)), "").rstrip().endswith("}"):
+        lines = enumerate(decoding.record_lines(path, options), 1)
+        records: Iterable[tuple[str, Any]] = (
+            record for number, line in lines for record in _parsed(path, line, number)
+        )
+    elif all(size < _SMALL_FILE for size in itertools.accumulate(map(len, decoding.blocks(path, options)))):
+        records = _parsed(path, "".join(decoding.pieces(path, options)), 1)
+    else:
+        records = _streamed(path, decoding.pieces(path, options), is_array)
+    return ((where, {column: row} if is_array and isinstance(row, str | None) else row) for where, row in records)
 
 
-def read_json(path: Path, encoding: str, column: str) -> Iterator[str]:
+def _squad_paragraphs(row: Any) -> list[Any]:
+    articles = row.get("data") if isinstance(row, dict) else None
+    lists = (own.get("paragraphs") for own in articles if isinstance(own, dict)) if isinstance(articles, list) else ()
+    return [paragraph for own in lists if isinstance(own, list) for paragraph in own]
+
+
+def read_json(path: Path, options: ReadOptions) -> Iterator[str]:
     is_wiki = bool(re.match(r"wiki_\d+", path.name))
-    return (text_of(row, column, where, is_wiki) for where, row in json_records(path, encoding, column))
+    for where, row in json_records(path, options, options.text_column):
+        if options.text_column in ("text", "context") and (paragraphs := _squad_paragraphs(row)):
+            yield from (text_of(paragraph, "context", where) for paragraph in paragraphs)
+        else:
+            yield text_of(row, options.text_column, where, is_wiki)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
-from bert_recipes.readers import hdf5, tables
+from bert_recipes.readers import columnar, hdf5
 from bert_recipes.readers.files import Document, ReadOptions, file_kind, read_documents
 
 _CHARACTERS_READ = 8_000_000  # Far more than the readers and the unpackers read ahead.
@@ -34,7 +35,7 @@ class Sample:
         kept_characters = 0
         read_characters = 0
         # A fault in the file is left to the conversion, which reports it after it has saved what comes before.
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError), held_notices():
             for number, document in enumerate(documents, 1):
                 read_characters += len(document)
                 if len(document) >= max(self.min_length, 1):
@@ -84,6 +85,6 @@ def sample_file(path: Path, options: ReadOptions, sample: Sample) -> None:
     if kind == "HDF5":
         sample.share = rows / hdf5.row_count(path)
     elif kind in ("Parquet", "Arrow"):
-        sample.share = tables.share_of_first_rows(path, rows, is_parquet=kind == "Parquet")
+        sample.share = columnar.share_of_first_rows(path, rows, is_parquet=kind == "Parquet")
     else:
         sample.share = watched.share_read()

@@ -11,10 +11,20 @@ from pathlib import Path
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.readers.decoding import PACKED_ENDINGS
-from bert_recipes.readers.files import READABLE, Document, ReadOptions, describe, file_kind, read_documents
+from bert_recipes.readers.files import (
+    READABLE,
+    Document,
+    ReadOptions,
+    check_table_settings,
+    content_kind,
+    describe,
+    file_kind,
+    read_documents,
+)
 from bert_recipes.readers.hdf5 import sequence_length
 from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Source
 from bert_recipes.readers.sampling import Sample, sample_file
+from bert_recipes.readers.spreadsheets import is_spreadsheet
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOVED = {"c4": "allenai/c4"}
@@ -46,7 +56,8 @@ def _expand(name: str) -> list[Path]:
     folders = {match for match in matches if match.is_dir()}
     outermost = [match for match in matches if not any(parent in folders for parent in match.parents)]
     kept = [match for match in outermost if match.is_dir() or _is_data(match.name)]
-    readable = [match for match in kept if match.is_dir() or file_kind(match, named=True)]
+    is_named = bool(re.fullmatch(r"\.\w+", path.suffix))  # `*.raw` names that ending, and `*` names none.
+    readable = [match for match in kept if match.is_dir() or file_kind(match, is_named or not match.suffix)]
     _note_left_out(kept, readable, name)
     return readable
 
@@ -69,6 +80,7 @@ def open_source(
     if len(names) == 1 and (paths[0].is_dir() or _looks_like_hub_id(names[0])):
         if options.documents != "auto" or options.encoding != ReadOptions.encoding:
             raise UserError("--documents and --encoding are for local files, not for a hub data set. Leave them out.")
+        check_table_settings([], options)
         from bert_recipes.readers.hub import open_hub  # It imports `datasets`, which takes seconds.
 
         return open_hub(_MOVED.get(names[0], names[0]) if missing else str(paths[0]), subset, options, hub)
@@ -109,7 +121,7 @@ def _files_in(folder: Path, out_root: Path) -> list[Path]:
 
 def _note_left_out(found: Sequence[Path], readable: Sequence[Path], where: str) -> None:
     if not readable:
-        raise UserError(f"{where} has no file that can be read. Give {READABLE} files.")
+        raise UserError(f"{where} has no file that can be read. Give {READABLE} files, or name text files one by one.")
     if others := sorted({*found} - {*readable}):
         notice(f"{len(others)} file(s) in {where} are of no kind that is read and are left out, such as {others[0]}.")
 
@@ -117,8 +129,6 @@ def _note_left_out(found: Sequence[Path], readable: Sequence[Path], where: str) 
 def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
     files: dict[Path, Path] = {}
     for path in paths:
-        if not path.is_dir() and not file_kind(path, named=True):
-            raise UserError(f"{path} is of no kind that can be read. Use {READABLE} files.")
         for file in _files_in(path, out_root) if path.is_dir() else [path]:
             if file.exists() and not file.is_file():
                 raise UserError(f"{file} is a pipe or a device, and inputs are read more than once. Save it as a file.")
@@ -156,10 +166,13 @@ def _check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
         raise UserError("HDF5 shards and text cannot go into one corpus. Convert each, and mix them as streams.")
     if options.documents != "auto" and "text" not in kinds:
         raise UserError("--documents is for plain text, and there is none among the files. Leave it out.")
-    if options.text_column != ReadOptions.text_column and kinds <= {"text", "HDF5"}:
+    has_columns = (content_kind(file, options) not in ("text", "FASTA", "HDF5") for file in files)
+    if options.text_column != ReadOptions.text_column and not any(has_columns):
         raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
-    if options.encoding != ReadOptions.encoding and not kinds & {"text", "json", "table"}:
-        raise UserError("--encoding has no effect on Parquet, Arrow and HDF5 files. Leave it out.")
+    decoded = {file_kind(file, named=True) for file in files if not is_spreadsheet(file)} - {"Parquet", "Arrow", "HDF5"}
+    if options.encoding != ReadOptions.encoding and not decoded:
+        raise UserError("--encoding has no effect on Parquet, Arrow, HDF5 and .xlsx files. Leave it out.")
+    check_table_settings((file for file in files if file_kind(file) == "table"), options)
 
 
 def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -> dict[str, list[Input]]:

@@ -1,194 +1,130 @@
-"""Reads documents from CSV, TSV, Parquet and Arrow files."""
+"""Reads the rows of a CSV, TSV or .xlsx table, for corpora, labelled data and prediction alike."""
 
 import csv
+import functools
 import itertools
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from bert_recipes.errors import UserError, first_line
+from bert_recipes.errors import UserError
 from bert_recipes.readers.decoding import LONGEST_RECORD, record_lines, too_long
-from bert_recipes.readers.records import find_column, no_column
+from bert_recipes.readers.options import DELIMITERS, ReadOptions
+from bert_recipes.readers.spreadsheets import is_spreadsheet, spreadsheet_rows
 
-DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
 NO_DELIMITER = "\x1f"
-LINES_ABOVE_HEADER = 20
-_ROWS_PER_BATCH = 256
-_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+Parsed = tuple[int, list[str], list[str]]  # A row's first line's number, its cells, and its lines.
+
+
+class _BadQuotes(UserError):
+    """The file cannot be read with CSV's quoting."""
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
-    encoding: str
-    header: list[str]
+    options: ReadOptions
+    header: list[str]  # Without a header, the columns are named by their numbers.
     header_line: int  # Counted from 1. It is 0 for a table with no header.
     delimiter: str
-    quoted: bool = True
+    is_spaced: bool = False  # Whether a space follows each delimiter.
 
     def __str__(self) -> str:
         header = f"its header on line {self.header_line}" if self.header_line else "no header"
-        form = f"a table with {DELIMITERS.get(self.delimiter, 'one column')} and {header}"
-        return form if self.quoted else f"{form}, whose quote marks are text"
+        if is_spreadsheet(self.path):
+            return f"a spreadsheet with {header}"
+        marks = next((f"{name}s" for name, mark in DELIMITERS.items() if mark == self.delimiter), "one column")
+        return f"a table with {marks} and {header}" + (", whose quote marks are text" if self._quotes_are_text else "")
 
-    def lines(self) -> Iterator[str]:
-        return itertools.islice(record_lines(self.path, self.encoding), self.header_line, None)
+    def _parsed(self, quoting: bool) -> Iterator[Parsed]:
+        line = self.header_line + 1
+        lines: list[str] = []
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Yields each row with the number of the line that it starts on."""
-        row_characters = 0
-
-        def counted_lines() -> Iterator[str]:
-            nonlocal row_characters
-            for text in self.lines():
-                row_characters += len(text)
+        def noted_lines() -> Iterator[str]:
+            for text in itertools.islice(record_lines(self.path, self.options), self.header_line, None):
+                lines.append(text)
                 yield text.replace("\0", "")  # Python 3.10's reader stops at a NUL.
 
         csv.field_size_limit(LONGEST_RECORD)
         reader = csv.reader(
-            counted_lines(),
+            noted_lines(),
             delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
             strict=True,
             skipinitialspace=self.delimiter != "\t",
         )
-        line = self.header_line + 1
         try:
-            for row in reader:
-                yield line, row
-                line = self.header_line + reader.line_num + 1
-                row_characters = 0
+            for cells in reader:
+                yield line, cells, lines
+                line += len(lines)
+                lines = []
         except csv.Error as error:
-            if row_characters > LONGEST_RECORD:
+            if sum(map(len, lines)) > LONGEST_RECORD:
                 raise too_long(f"{self.path}, line {line},") from None
-            raise UserError(
+            raise _BadQuotes(
                 f"{self.path}, line {line}, has a quote mark that is not closed or not doubled ({error}). "
-                'Put that cell in quotes, and write its own quote marks as "".'
+                'Put that cell in quotes, and write its own quote marks as "". '
+                f"If no cell is quoted, set {self.options.setting('quotes', 'text')}."
             ) from None
 
+    def _are_rows(self, lines: list[str]) -> bool:
+        """Returns whether the lines of one quoted row could each be a row. A comma before a space is only prose."""
+        prose = "\n\n" if self.is_spaced or self.delimiter == "\t" else f"{self.delimiter} "
+        counts = [line.count(self.delimiter) - line.count(prose) for line in lines if line.strip()]
+        return len(counts) > 1 and all(count == len(self.header) - 1 for count in counts)
 
-def _has_bare_quotes(table: Table) -> bool:
-    """Returns whether a TSV file's quote marks are plain text. Spreadsheets quote cells, and most scripts do not."""
-    width = len(table.header)
-    stray = False
-    lines = 0
-    whole = 0
-    for line in filter(str.strip, table.lines()):
-        cells = line.rstrip("\n").split("\t")
-        is_whole = len(cells) == width or (len(cells) > width and not any(cells[width:]))
-        stray = stray or (is_whole and any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells))
-        lines += 1
-        whole += is_whole
-    if not stray or (width > 1 and whole == lines):
-        return stray
-    try:  # A quoted cell may hold line breaks, but not what are plainly further rows.
-        swallowing = sum("\n" in cell and "\t" in cell for _, row in table.rows() for cell in row)
-        return swallowing > 0 and whole > lines / 2
-    except UserError:
-        return True
-
-
-def split_line(line: str, delimiter: str) -> list[str]:
-    return next(
-        csv.reader([line.replace("\0", "")[:100_000].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []
-    )
-
-
-def _cells(line: str, column: str) -> tuple[str, list[str]]:
-    """Returns the delimiter that gives a cell named `column`, or else the most cells, and the line's cells."""
-    splits = [(mark, split_line(line, mark)) for mark in DELIMITERS]
-    return max(splits, key=lambda split: (find_column(split[1], column) is not None, len(split[1])))
-
-
-def open_table(path: Path, encoding: str, column: str) -> Table | None:
-    """Returns the table, whose header is the first line that names `column`, or None if the file is empty."""
-    top = [_cells(line, column) for line in itertools.islice(record_lines(path, encoding), LINES_ABOVE_HEADER)]
-    naming = [number for number, (_, cells) in enumerate(top) if find_column(cells, column) is not None]
-    if not naming:
-        filled = sorted((cells for _, cells in top if any(cells)), key=lambda cells: sum(map(bool, cells)) < 2)
-        if filled:
-            raise no_column(f"The header of {path}", filled[0], column)
-        return None
-
-    def heads_several_columns(number: int) -> bool:
-        names = [*filter(None, top[number][1])]
-        below = top[number + 1 : number + 2]
-        fits = number == naming[0] or (bool(below) and len(below[0][1]) >= len(names))
-        return len(names) > 1 and fits and (number == naming[0] or not any(map(str.isdigit, names)))
-
-    number = next(filter(heads_several_columns, naming), naming[0])  # A title may be the column's name too.
-    delimiter, header = top[number]
-    return with_quoting(Table(path, encoding, header, number + 1, delimiter if len(header) > 1 else NO_DELIMITER))
-
-
-def with_quoting(table: Table) -> Table:
-    may_be_bare = table.delimiter == "\t" or ".tsv" in table.path.name.lower()
-    return replace(table, quoted=not (may_be_bare and _has_bare_quotes(table)))
-
-
-def read_table(path: Path, encoding: str, column: str) -> Iterator[str]:
-    if (table := open_table(path, encoding, column)) is None:
-        return
-    header = table.header
-    name = find_column(header, column)
-    if header.count(str(name)) > 1:
-        raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")
-    index = header.index(str(name))
-    width = len(header)
-    for line, row in table.rows():
-        if not any(map(str.strip, row)) or row == header:  # Joined files repeat their header.
-            yield ""
-        elif len(row) == width > 1 and sorted(row) == sorted(header):
-            raise UserError(f"{path}, line {line}, is a header with another order of columns. Split the file there.")
-        elif len(row) <= index or any(map(str.strip, row[width:])):
-            raise UserError(
-                f"{path}, line {line}, has {len(row)} cell(s), and the header has {width}. "
-                "Put cells that hold the delimiter or a line break in quotes, or remove the line."
+    @functools.cached_property
+    def _quotes_are_text(self) -> bool:
+        """Spreadsheets quote the cells of a TSV file, and most scripts do not. The whole file shows which it is."""
+        if self.options.quotes or not (self.delimiter == "\t" or ".tsv" in self.path.name.lower()):
+            return self.options.quotes == "text"
+        try:
+            return any(
+                (len(self.header) > 1 and self._are_rows(lines))
+                or any('"' in cell and cell in lines[0].rstrip("\n").split("\t") for cell in cells)
+                for _, cells, lines in self._parsed(quoting=True)
             )
-        else:
-            yield row[index].strip()
+        except _BadQuotes:
+            return True
 
+    @functools.cached_property
+    def _shows_quoting(self) -> bool:
+        """Whether some row doubles a quote mark or holds a line break, as only a program that quotes cells does."""
+        return any(
+            not self._are_rows(lines) and (len(lines) > 1 or any('"' in cell and '""' in lines[0] for cell in cells))
+            for _, cells, lines in self._parsed(quoting=True)
+        )
 
-def share_of_first_rows(path: Path, rows: int, is_parquet: bool) -> float:
-    """Returns the part of a Parquet or Arrow file that its first rows take, going by the sizes of its row groups."""
-    import pyarrow
-    from pyarrow import ipc, parquet
+    def unchecked_rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yields each row's first line's number, and its cells, however many they are."""
+        width = len(self.header)
+        if is_spreadsheet(self.path):
+            numbered = itertools.islice(enumerate(spreadsheet_rows(self.path, self.options), 1), self.header_line, None)
+            yield from ((line, cells + [""] * (width - len(cells))) for line, cells in numbered)
+            return
+        for line, cells, lines in self._parsed(not self._quotes_are_text):
+            is_doubtful = len(lines) > 1 and not self.options.quotes and self._are_rows(lines)
+            if is_doubtful and ((len(lines) > 2 and width > 1) or not self._shows_quoting):
+                quoted, bare = (self.options.setting("quotes", value) for value in ("csv", "text"))
+                raise UserError(
+                    f"{self.path}, lines {line} to {line + len(lines) - 1}, are one row with a quoted cell, or "
+                    f"{len(lines)} rows with stray quote marks. For the first, set {quoted}, and for the second {bare}."
+                )
+            yield line, cells
 
-    try:
-        with pyarrow.memory_map(str(path)) as file:
-            if is_parquet:
-                metadata = parquet.read_metadata(file)
-                groups = map(metadata.row_group, range(metadata.num_row_groups))
-                sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+    def rows(self, least: int) -> Iterator[tuple[str, list[str]]]:
+        """Yields each row's place and its cells, of which there are at least `least`. An empty row has none."""
+        width = len(self.header)
+        for line, cells in self.unchecked_rows():
+            where = f"{self.path}, line {line},"
+            if not any(map(str.strip, cells)) or (self.header_line and cells == self.header):  # Joined files repeat it.
+                yield where, []
+            elif self.header_line and len(cells) == width > 1 and sorted(cells) == sorted(self.header):
+                raise UserError(f"{where} is a header with another order of columns. Split the file there.")
+            elif len(cells) < least or any(map(str.strip, cells[width:])):
+                raise UserError(
+                    f"{where} has {len(cells)} cell(s), and the table has {width} columns. "
+                    "Put cells that hold the delimiter or a line break in quotes, add what is missing, or remove it."
+                )
             else:
-                sizes = [(batch.num_rows, batch.nbytes) for batch in ipc.open_stream(file)]
-    except (pyarrow.ArrowException, OSError) as error:
-        raise _unreadable(path, error) from None
-    row_ends, byte_ends = np.cumsum([(0, 0), *sizes], axis=0).T
-    return float(np.interp(rows, row_ends, byte_ends) / byte_ends[-1])
-
-
-def _unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} cannot be read: {first_line(error)}. Replace the file, or leave it out.")
-
-
-def read_columnar(path: Path, column: str, is_parquet: bool) -> Iterator[str]:
-    import pyarrow
-    from pyarrow import ipc, parquet
-
-    try:
-        with pyarrow.OSFile(str(path)) as file:
-            reader = parquet.ParquetFile(file, buffer_size=1 << 20) if is_parquet else ipc.open_stream(file)
-            names = (reader.schema_arrow if is_parquet else reader.schema).names
-            if (name := find_column(names, column)) is None:
-                raise no_column(str(path), names, column)
-            for batch in reader.iter_batches(_ROWS_PER_BATCH, columns=[name]) if is_parquet else reader:
-                for value in batch.column(name).to_pylist():
-                    if not isinstance(value, str | None):
-                        raise UserError(f"{path} has {type(value).__name__} in '{name}', not text. See --text_column.")
-                    yield value or ""
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise _unreadable(path, error) from None
+                yield where, cells

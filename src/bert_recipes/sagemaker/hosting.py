@@ -18,7 +18,8 @@ def _batch_transform_flags() -> list[str]:
     if not text.isdecimal():
         raise UserError(f"SAGEMAKER_MAX_PAYLOAD_IN_MB is '{text}'. Set it to a whole number of megabytes.")
     size = int(text) * 2**20 or sys.maxsize  # SageMaker's 0 stands for no limit.
-    return [f"--max_body_bytes={size}", f"--max_batch={size}", f"--max_waiting={_MOST_CONCURRENT_TRANSFORMS}"]
+    sizes = [f"--max_body_bytes={size}", f"--max_batch={size}", f"--max_answer_bytes={sys.maxsize}"]
+    return [*sizes, f"--max_waiting={_MOST_CONCURRENT_TRANSFORMS}"]
 
 
 def serve_arguments() -> list[str]:

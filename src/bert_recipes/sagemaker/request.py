@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from bert_recipes.checkpoints.folder import step_of
 from bert_recipes.config.files import find_recipe, shipped_recipes
 from bert_recipes.config.load import keys_of, load_recipe, read_values
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import PretrainingRecipe, Recipe
+from bert_recipes.config.yaml_text import to_text
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.planning.estimate import estimate
@@ -139,7 +138,7 @@ def build_request(order: Order) -> tuple[dict[str, Any], dict[str, Any], dict[st
     """The arguments of `create_training_job`, the plan, and the texts to upload first, by their addresses."""
     path, values = find_recipe(order.recipe), read_values(order.recipe, order.overrides)[0]
     shipped = next((name for name, own in shipped_recipes().items() if own.read_bytes() == path.read_bytes()), None)
-    own_recipe = None if shipped else yaml.safe_dump(read_values(order.recipe)[0], sort_keys=False, allow_unicode=True)
+    own_recipe = None if shipped else to_text(read_values(order.recipe)[0])
     hyperparameters = {"recipe": shipped or f"recipe/{RECIPE_FILE}", **dict(o.split("=", 1) for o in order.overrides)}
     plan = _plan(order, hyperparameters, own_recipe)
 

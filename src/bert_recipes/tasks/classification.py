@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from bert_recipes.config.finetuning import refuse_keys
 from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.inference.predictor import Predictor, Text
@@ -50,6 +51,9 @@ class Classifier(Predictor):
 class Classification(Labelled):
     head = "classify"
     predictor = Classifier
+
+    def check_recipe(self) -> None:
+        refuse_keys(self.recipe, "on classification", "tag_kind")
 
     def encode(self, sheet: Sheet, tokenizer: Tokenizer) -> list[Encoded]:
         rows = [[text_of(text, row.where) for text in row.texts] for row in sheet.rows]

@@ -27,7 +27,7 @@ from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.ranking import EmbeddingFile, score_names, scores_of, vectors_of
 from bert_recipes.inference.predictor import Embedder
-from bert_recipes.labelled.load import load_sheets, read_sheet
+from bert_recipes.labelled.load import load_sheets, read_options, read_sheet
 from bert_recipes.labelled.retrieval import (
     PAIRS,
     Example,
@@ -39,6 +39,7 @@ from bert_recipes.labelled.retrieval import (
     read_beir,
 )
 from bert_recipes.tasks.tables import FromTables
+from bert_recipes.tokenization.preview import show_first
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.contrastive import GradientCaching
 from bert_recipes.training.objective import Objective
@@ -132,7 +133,7 @@ class Embedding(FromTables):
 
     def _evaluation(self, file: str) -> Retrieval | ScoredPairs:
         if is_beir(file):
-            data = read_beir(file, self.recipe.encoding or "utf-8")
+            data = read_beir(file, read_options(self.recipe))
             say(f"eval: {file}, {len(data.queries):,} queries and {len(data.documents):,} documents")
             return data
         return evaluation_of(self.sheet_to_score(file))
@@ -179,6 +180,7 @@ class Embedding(FromTables):
         parts = [(len(data.texts), score_names(data), self._scorer(data)) for data in evaluations]
         self._metrics = gathered_metrics(parts, count, self._head.width(config.hidden_size))
         check_best_metric(self.best_metric, [*self._metrics])
+        show_first(tokenizer, sequences[0].ids)
         train = Groups(sequences[:count], [*map(len, groups)], recipe.seed)
         judged = [data.gains if isinstance(data, Retrieval) else data.scores for data in evaluations]
         return self.feeds(start, train, Examples(sequences[count:], self._copies, count, meaning=(judged,)))

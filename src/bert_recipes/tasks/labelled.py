@@ -2,7 +2,8 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -24,8 +25,10 @@ from bert_recipes.errors import UserError
 from bert_recipes.labelled.class_weights import class_weights
 from bert_recipes.labelled.labels import Labels, number_labels
 from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.spans import has_entities
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tokenization.preview import show_first
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import NEW_RUN, Start
@@ -103,6 +106,11 @@ def _problem_of(config: PretrainedConfig) -> str:
     return stated[0] if stated else "regression" if config.num_labels == 1 else "single_label"
 
 
+def marks_entities(config: PretrainedConfig, names: Sequence[str]) -> bool:
+    """Returns whether a trained tagger's tags mark entities. Its config says so where their names would mislead."""
+    return bool(getattr(config, RECORD_KEY, {}).get("entities", has_entities(names)))
+
+
 def _report_losses_of_text(sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, longest: int) -> None:
     if cut := sum(sequence.is_cut for sequence in sequences):
         notice(f"{cut:,} of the {len(sequences):,} rows of {sheet.name} are cut to max_seq_len={longest} tokens.")
@@ -122,6 +130,7 @@ class Labelled(Finetuning):
     recipe: LabelledRecipe
     # These are known once `data` has been called.
     labels: Labels
+    _noted: Mapping[str, Any] = MappingProxyType({})  # It goes with the model, for its predictor to read.
     metrics: "dict[str, Metric]"
     training_answers: NDArray[Any]
     class_weights: NDArray[np.float32] | None = None
@@ -141,11 +150,16 @@ class Labelled(Finetuning):
         )
         more = " ..." if len(labels.names) > _LABELS_SHOWN else ""
         say(f"labels: {labels.problem}, {', '.join(labels.names[:_LABELS_SHOWN])}{more}")
-        self._describe_in(config, has_pairs=len(sheets[0].columns.texts) == 2)
+        self._noted = {"pairs": len(sheets[0].columns.texts) == 2, **self._usage(sheets[0])}
+        if start.own_record and start.checkpoint:  # A run goes on encoding its words as it began to.
+            stored = (start.checkpoint.model_config or {}).get(RECORD_KEY, {})
+            self._noted = {key: value for key, value in self._noted.items() if key != "unspaced" or key in stored}
+        self._describe_in(config)
 
         encoded = [self.encode(sheet, tokenizer) for sheet in sheets]
         for sheet, sequences in zip(sheets, encoded, strict=True):
             _report_losses_of_text(sheet, sequences, tokenizer, recipe.max_seq_len)
+        self._show_first(encoded[0], tokenizer)
         meaning = (labels.problem, labels.names)
         train = self.training_examples(encoded[0], labels.targets, 0, recipe.seed, meaning)
         held_out = [sequence for sequences in encoded[1:] for sequence in sequences]
@@ -172,13 +186,17 @@ class Labelled(Finetuning):
         names = [str(config.id2label[number]) for number in range(config.num_labels)]
         recipe = dataclasses.replace(self.recipe, labels=None if problem == "regression" else names)
         sheet = read_sheet(recipe, file, self.labels_each_word)
-        say(f"scoring on: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})")
-        if (pairs := getattr(config, RECORD_KEY, {}).get("pairs")) not in (None, len(sheet.columns.texts) == 2):
+        say(f"scoring on: {sheet}")
+        self._noted = getattr(config, RECORD_KEY, {})
+        if (pairs := self._noted.get("pairs")) not in (None, len(sheet.columns.texts) == 2):
             kind = "pairs of texts" if pairs else "single texts"
             raise UserError(
                 f"The model takes {kind}, but {sheet.name} has {sheet.columns}. Give it the training data's columns."
             )
         labels = number_by(recipe, sheet, problem)
+        if self.labels_each_word:
+            are_entities = recipe.tag_kind == "entities" if recipe.tag_kind else marks_entities(config, labels.names)
+            labels = dataclasses.replace(labels, are_entities=are_entities)
         sequences = self.encode(sheet, tokenizer)
         if not sequences:
             raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
@@ -196,12 +214,25 @@ class Labelled(Finetuning):
                 "Leave it out, or give that objective the task's `class_weights`."
             )
 
-    def _describe_in(self, config: PretrainedConfig, has_pairs: bool) -> None:
+    def _describe_in(self, config: PretrainedConfig) -> None:
         config.id2label = dict(enumerate(self.labels.names))
         config.label2id = {name: number for number, name in enumerate(self.labels.names)}
         config.problem_type = _PROBLEM_TYPES.get(self.labels.problem)
         config.architectures = [HEADS[self.head].suffix]
-        setattr(config, RECORD_KEY, {"pairs": has_pairs})
+        setattr(config, RECORD_KEY, {**self._noted})
+
+    def _usage(self, train: Sheet) -> dict[str, Any]:
+        """Returns what the model's predictor must know about the training data."""
+        return {}
+
+    def _show_first(self, sequences: Sequence[Encoded], tokenizer: Tokenizer) -> None:
+        names = self.labels.names
+        for first in sequences[:1]:
+            targets = self.labels.targets[: min(len(first.places), _LABELS_SHOWN)]
+            numbers = np.flatnonzero(targets) if self.labels.problem == "multi_label" else targets
+            is_score = self.labels.problem == "regression"
+            answer = f"{targets.item():g}" if is_score else " ".join(names[number] for number in numbers)
+            show_first(tokenizer, first.ids, answer or "no label")
 
     @property
     def best_metric(self) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
 
 _USUAL_TOP_K = 5
+_MOST_LOGITS = 1 << 26  # In one batch of predictions, which makes 256 MB.
 
 
 class MaskedLMObjective(Objective):
@@ -80,15 +81,18 @@ class MaskFiller(Predictor):
     def candidate_count(self, text: Text, top_k: int | None) -> int:
         return self._with_own_masks(text).count(self._mask) * (top_k or _USUAL_TOP_K)
 
-    def _candidates(self, logits: Tensor, text: str, which: int, top_k: int) -> list[dict[str, Any]]:
-        size = self.tokenizer.size
-        best = logits[:size].softmax(0).topk(min(top_k, size))
+    def _likeliest(self, logits: Tensor, top_k: int) -> list[list[tuple[float, int]]]:
+        """Returns the scores and the ids of each mask's candidates, so that no logits outlast their batch."""
+        best = logits[:, : self.tokenizer.size].softmax(1).topk(min(top_k, self.tokenizer.size))
+        return [[*zip(*own, strict=True)] for own in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
+
+    def _candidates(self, best: list[tuple[float, int]], text: str, which: int) -> list[dict[str, Any]]:
         parts = text.split(self._mask)
         before, after = self._mask.join(parts[: which + 1]), self._mask.join(parts[which + 1 :])
-        words = [self.tokenizer.pretrained.decode([token]).strip() for token in best.indices.tolist()]
+        words = [self.tokenizer.pretrained.decode([token]).strip() for _, token in best]
         return [
             {"score": score, "token": token, "token_str": word, "sequence": before + word + after}
-            for score, token, word in zip(best.values.tolist(), best.indices.tolist(), words, strict=True)
+            for (score, token), word in zip(best, words, strict=True)
         ]
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
@@ -100,9 +104,12 @@ class MaskFiller(Predictor):
             sequence.places = np.flatnonzero(sequence.ids == self.tokenizer.mask_id).tolist()
             if len(sequence.places) < text.count(self._mask):
                 raise UserError(f"Input {number} has a [MASK] beyond {self.longest} tokens. Shorten it.")
-        at_masks = self.run(sequences, lambda logits, row: logits[[*row.places]].cpu())
+        self.most_tokens = min(self.most_tokens, _MOST_LOGITS // self.tokenizer.size)
+        at_masks = self.run(
+            sequences, lambda logits, row: self._likeliest(logits[[*row.places]], top_k or _USUAL_TOP_K)
+        )
         filled = [
-            [self._candidates(logits, text, which, top_k or _USUAL_TOP_K) for which, logits in enumerate(own)]
+            [self._candidates(best, text, which) for which, best in enumerate(own)]
             for own, text in zip(at_masks, written, strict=True)
         ]
         return [own[0] if len(own) == 1 else own for own in filled]

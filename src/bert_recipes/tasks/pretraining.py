@@ -82,6 +82,8 @@ class Pretraining(Task):
             patience = float(recipe.store_timeout.value)
             dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, patience, span_length)
             dataset.describe(label)
+            if not start.resumed:
+                dataset.check_unknown_tokens()
             if recipe.sentence_loss:
                 dataset.add_sentence_labels(recipe.sentence_loss, mask_seed)
             if label == "train" and dataset.has_segments and getattr(config, "type_vocab_size", 0) < 2:

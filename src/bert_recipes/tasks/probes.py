@@ -160,7 +160,7 @@ def pretraining_probes(setup: Setup) -> list[ScheduledProbe]:
     if texts:
         scorers.append(TextLoss(texts, setup.tokenizer, length))
     if probes.pairs:
-        pairs = MinimalPairs(read_pairs(probes.pairs, "utf-8"), setup.tokenizer, length, probes.limit or _USUAL_LIMIT)
+        pairs = MinimalPairs(read_pairs(probes.pairs), setup.tokenizer, length, probes.limit or _USUAL_LIMIT)
         if left_out := pairs.counts["pairs_left_out"]:
             notice(
                 f"{left_out:,} pair(s) of {probes.pairs} are left out: a sentence has over {length} tokens, or none."

@@ -27,6 +27,7 @@ from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.questions import QUESTIONS, Question, questions_of
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.tasks.tables import FromTables
+from bert_recipes.tokenization.preview import show_first
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
@@ -179,6 +180,7 @@ class QuestionAnswering(FromTables):
         self._metrics = gathered_metrics(parts, count, len(Span._fields))
         check_best_metric(self.best_metric, ["loss", *self._metrics])
         sequences = [window.sequence for window in self._windows]
+        show_first(tokenizer, sequences[0].ids)
         train = Examples(sequences[:count], self._answers, 0, self.recipe.seed)
         return self.feeds(start, train, Examples(sequences[count:], self._answers, count))
 

@@ -35,6 +35,7 @@ from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tasks.tables import FromTables
+from bert_recipes.tokenization.preview import show_first
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
@@ -259,6 +260,7 @@ class Summarization(FromTables):
         count = len(sheets[0][0])
         self._metrics = gathered_metrics([(len(own), ROUGE, _mean_rouge) for own, _ in sheets[1:]], count, len(ROUGE))
         check_best_metric(self.best_metric, ["loss", *self._metrics])
+        show_first(tokenizer, sequences[0].ids)
         train = _TextsAndSummaries(sequences[:count], self._owners, 0, self.recipe.seed)
         return self.feeds(start, train, _TextsAndSummaries(sequences[count:], self._owners, train.end))
 

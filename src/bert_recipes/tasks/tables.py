@@ -26,12 +26,12 @@ class FromTables(Finetuning):
     recipe: LabelledRecipe
 
     def check_recipe(self) -> None:
-        for_classes = ("problem_type", "labels", "label_separator", "class_weights")
+        for_classes = ("problem_type", "labels", "label_separator", "tag_kind", "class_weights")
         refuse_keys(self.recipe, f"on {class_name(self.recipe.task)}", *for_classes)
 
     def sheet_to_score(self, file: str) -> Sheet:
         sheet = read_sheet(self.recipe, file, usual=self.columns)
-        say(f"scoring on: {sheet.name}, {len(sheet.rows):,} rows ({sheet.form}; {sheet.columns})")
+        say(f"scoring on: {sheet}")
         return sheet
 
     def describe_in(self, config: PretrainedConfig, **usage: object) -> None:

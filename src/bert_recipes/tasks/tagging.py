@@ -1,5 +1,6 @@
 """`task: token_classification`: a tag for each word, as for named entities or parts of speech."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from bert_recipes.config.finetuning import as_list, refuse_keys
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Request
 from bert_recipes.data.examples import Examples
-from bert_recipes.data.inputs import Encoded, encode_words, in_windows
+from bert_recipes.data.inputs import Encoded, encode_words, in_windows, without_bare_spaces
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
@@ -19,12 +20,15 @@ from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.spans import continuations, has_entities, spans
-from bert_recipes.tasks.labelled import Labelled, LabelledObjective
+from bert_recipes.tasks.labelled import Labelled, LabelledObjective, marks_entities
 from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
 from bert_recipes.training.objective import Objective
 
 if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
+
+_MOSTLY = 0.95
 
 
 class _EveryToken(Examples):
@@ -49,20 +53,30 @@ class Tagger(Predictor):
     headers = ("words", "tag", "score")
 
     def _words(self, text: str) -> tuple[list[Encoded], list[tuple[int, int]]]:
-        """Returns the sequences, and where each word starts and ends in `text`."""
-        (encoding,) = self.tokenizer.pretrained([text], add_special_tokens=False, verbose=False).encodings
+        """Returns the sequences, and where each word starts and ends in `text`.
+
+        In training a space stands between any two words, so a script without spaces gets them here too.
+        """
+        unit = self.trained.usage.get("unspaced")
+        gaps = missing_spaces(text, by_character=unit == "characters")
+        spaced = with_spaces(text, gaps)
+        added = [place + number for number, place in enumerate(gaps)]
+        (encoding,) = self.tokenizer.pretrained([spaced], add_special_tokens=False, verbose=False).encodings
         tokens = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
         pieces, places = [], []
         for _, group in itertools.groupby(tokens, key=lambda token: token[0]):
             _, ids, offsets = zip(*group, strict=True)
-            start, end = offsets[0][0], offsets[-1][1]
-            if word := text[start:end].lstrip():
-                pieces.append(np.array(ids))
+            start, end = (place - bisect.bisect_left(added, place) for place in (offsets[0][0], offsets[-1][1]))
+            word = text[start:end].lstrip()
+            piece = without_bare_spaces(self.tokenizer, word, np.array(ids)) if unit else np.array(ids)
+            if word and len(piece):
+                pieces.append(piece)
                 places.append((end - len(word), end))
         return in_windows(self.tokenizer, pieces, self.longest), places
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
         names = self.trained.model.config.id2label
+        are_entities = marks_entities(self.trained.model.config, [*names.values()])
         words = [self._words(text) for (text,) in texts]
         sequences = [window for windows, _ in words for window in windows]
         best = iter(self.run(sequences, lambda logits, row: logits[[*row.places]].softmax(1).cpu().max(1)))
@@ -73,7 +87,7 @@ class Tagger(Predictor):
             scores = [score for window in own for score in window.values.tolist()]
             each_word = ((tag, index, index + 1) for index, tag in enumerate(tags))
             entities = []
-            for kind, begin, stop in spans(tags) if has_entities([*names.values()]) else each_word:
+            for kind, begin, stop in spans(tags) if are_entities else each_word:
                 start, end = places[begin][0], places[stop - 1][1]
                 score = float(np.mean(scores[begin:stop]))
                 entities.append(
@@ -99,10 +113,21 @@ class Tagging(Labelled):
 
     def encode(self, sheet: Sheet, tokenizer: Tokenizer) -> list[Encoded]:
         sentences = ([text_of(word, row.where) for word in items_of(row.texts[0])] for row in sheet.rows)
-        return [window for words in sentences for window in encode_words(tokenizer, words, self.recipe.max_seq_len)]
+        settings = (self.recipe.max_seq_len, "unspaced" in self._noted)
+        return [window for words in sentences for window in encode_words(tokenizer, words, *settings)]
+
+    def _usage(self, train: Sheet) -> dict[str, Any]:
+        usage: dict[str, Any] = {}
+        if self.labels.are_entities != has_entities(self.labels.names):
+            usage["entities"] = self.labels.are_entities
+        words = (str(word) for row in train.rows for word in items_of(row.texts[0]))
+        are_single = [len(word) == 1 for word in words if UNSPACED.search(word)]
+        if are_single:  # Chinese and Japanese are often tagged by character.
+            usage["unspaced"] = "characters" if sum(are_single) > _MOSTLY * len(are_single) else "words"
+        return usage
 
     def _answers(self) -> NDArray[np.int64]:
-        return np.concatenate([self.labels.targets, continuations(self.labels.names)])
+        return np.concatenate([self.labels.targets, continuations(self.labels.names, self.labels.are_entities)])
 
     def trained_answers(self, train: Examples) -> NDArray[Any]:
         return self._answers()[train.batch(Request([*range(train.mix.size)], 0, 0)).targets]

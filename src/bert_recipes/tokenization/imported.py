@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.decoding import record_lines
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.kinds import SPECIAL, Folding, finished
 
 # These are SentencePiece's codes for the types of models and the types of pieces.
@@ -48,7 +49,7 @@ def _check_folding(path: Path, words: Sequence[str], folding: Folding) -> None:
 
 
 def _wordpiece(path: Path, folding: Folding, encoding: str) -> PreTrainedTokenizerFast:
-    tokens = [line.rstrip("\n") for line in record_lines(path, encoding)]
+    tokens = [line.rstrip("\n") for line in record_lines(path, ReadOptions(encoding=encoding))]
     while tokens and not tokens[-1]:
         tokens.pop()
     if "[UNK]" not in tokens:

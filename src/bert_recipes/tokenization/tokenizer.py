@@ -1,11 +1,12 @@
 """Wraps a Hugging Face tokenizer in what conversion and masking need, and gives it a fingerprint to store."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import tempfile
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,27 @@ def _with_special_names_as_text(backend: Backend, special_ids: set[int]) -> Back
     return copy
 
 
+def _refuse_bare_vocabulary(name: str, folder: Path) -> None:
+    vocabularies = [*folder.glob("vocab.txt"), *folder.glob("*.model"), *([folder] if folder.is_file() else [])]
+    if vocabularies and not any(folder.glob("*config.json")) and vocabularies[0].suffix != ".json":
+        raise UserError(
+            f"{name} is only a vocabulary, which does not say how text is prepared. Make a tokenizer of it: "
+            f"`bert-recipes tokenizer --import_file {vocabularies[0]} --out FOLDER`."
+        ) from None
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+    except OSError as error:
+        raise UserError(
+            f"A copy of the tokenizer cannot be written to the temporary folder: {first_line(error)}. "
+            "Make room there, or set TMPDIR to another."
+        ) from None
+
+
 class Tokenizer:
     def __init__(self, name: str, folder: Path | None = None, needs_mask: bool = True) -> None:
         """Loads `name`, a hub id or a folder. If `folder` is given it is loaded instead, and `name` is for messages."""
@@ -58,8 +80,9 @@ class Tokenizer:
         try:
             self.pretrained = load_tokenizer(str(folder or Path(name).expanduser()))
         except Exception as error:  # The hub, the file system and two parsers each raise their own kinds.
+            _refuse_bare_vocabulary(name, folder or Path(name).expanduser())
             raise UserError(
-                f"The tokenizer '{name}' cannot be loaded: {first_line(error)}. "
+                f"The tokenizer '{name}' cannot be loaded: {first_line(error)[:300]}. "
                 "Give the id of a model on the Hugging Face hub, or a folder written by save_pretrained."
             ) from None
         if not self.pretrained.is_fast:
@@ -162,13 +185,13 @@ class Tokenizer:
 
     def to_files(self) -> dict[str, str]:
         """Returns the name and the text of each file that is needed to load the tokenizer again."""
-        with tempfile.TemporaryDirectory() as folder:
+        with _temporary_folder() as folder:
             save_tokenizer(self.pretrained, Path(folder))
             return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.json"))}
 
     @classmethod
     def from_files(cls, name: str, files: dict[str, str], needs_mask: bool = True) -> "Tokenizer":
-        with tempfile.TemporaryDirectory() as folder:
+        with _temporary_folder() as folder:
             for file_name, text in files.items():
                 (Path(folder) / Path(file_name).name).write_text(text, "utf-8")
             tokenizer = cls(folder, needs_mask=needs_mask)

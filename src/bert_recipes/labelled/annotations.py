@@ -1,0 +1,174 @@
+"""Reads the exports of fastText, Prodigy, doccano and Label Studio as ordinary rows."""
+
+import bisect
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from bert_recipes.console import notice
+from bert_recipes.errors import UserError
+from bert_recipes.labelled.columns import Columns, Wanted
+from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.readers.decoding import record_lines
+from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.records import storable
+from bert_recipes.tokenization.word_breaks import word_boundaries
+
+Record = tuple[str, Any]  # Its place, and its value.
+_FASTTEXT = "__label__"
+_VERDICTS = ("accept", "reject", "ignore")
+
+
+def is_fasttext(path: Path, options: ReadOptions) -> bool:
+    first = next(filter(str.strip, record_lines(path, options)), "")
+    return "\t" not in first and any(word.startswith(_FASTTEXT) for word in first.split())
+
+
+def read_fasttext(path: Path, options: ReadOptions, wanted: Wanted) -> Sheet:
+    if wanted.named or options.table_settings:
+        raise UserError(f"{path} is in fastText's format, which has no columns. Leave out the settings for tables.")
+    rows = []
+    for number, line in enumerate(record_lines(path, options), 1):
+        where = f"{path}, line {number},"
+        labels = [word.removeprefix(_FASTTEXT) for word in line.split() if word.startswith(_FASTTEXT)]
+        text = " ".join(word for word in line.split() if not word.startswith(_FASTTEXT))
+        if text and not labels and not wanted.unlabelled:
+            raise UserError(f"{where} has no word that begins with {_FASTTEXT}. Give it a label, or remove it.")
+        if text or labels:
+            rows.append(Row(where, [text], [labels]))
+    _unwrap_single_labels(rows)
+    return Sheet(str(path), "fastText", Columns(("text",), (_FASTTEXT,)), rows)
+
+
+def _unwrap_single_labels(rows: list[Row]) -> None:
+    if all(len(row.labels[0]) == 1 for row in rows):
+        for row in rows:
+            row.labels = row.labels[0]
+
+
+def _left_out(records: list[Record], kept: list[Record], reason: str) -> list[Record]:
+    if not kept:
+        raise UserError(f"{records[0][0]} and all the rows after it {reason}. Give an export with finished rows.")
+    if len(kept) < len(records):
+        places = {where for where, _ in kept}
+        first = next((where for where, _ in records if where not in places), records[0][0])
+        notice(f"{len(records) - len(kept):,} row(s) {reason}, and are left out. {first} is the first.")
+    return kept
+
+
+def _with_single_labels(records: list[Record]) -> list[Record]:
+    """These tools store a list even where only one class can be chosen."""
+    if all(len(row["label"]) == 1 and isinstance(row["label"][0], str | int) for _, row in records):
+        return [(where, {**row, "label": row["label"][0]}) for where, row in records]
+    return records
+
+
+def _prodigy(records: list[Record], tagging: bool) -> list[Record]:
+    accepted = [(where, row) for where, row in records if row["answer"] == "accept"]
+    records = _left_out(records, accepted, "were rejected or ignored in Prodigy")
+    if tagging and any("spans" in row for _, row in records):
+        return [(where, {**row, "tokens": row.get("text"), "tags": row.get("spans", [])}) for where, row in records]
+    if all(isinstance(row.get("accept"), list) for _, row in records):
+        return _with_single_labels([(where, {**row, "label": row["accept"]}) for where, row in records])
+    return records
+
+
+def _answers_of(annotation: dict[str, Any], wanted: Wanted) -> list[Any]:
+    """Returns an annotation's spans or classes. `label_column` chooses among several of the form's questions."""
+    results = annotation["result"]
+    if wanted.labels:
+        results = [result for result in results if result.get("from_name") == wanted.labels[0]]
+    results = [result for result in results if (result.get("type") == "labels") == wanted.tagging and "value" in result]
+    if not wanted.tagging and len(names := sorted({str(result.get("from_name")) for result in results})) > 1:
+        raise UserError(f"The annotations answer several questions. Set label_column to {' or '.join(names)}.")
+    values = [result["value"] for result in results]
+    if wanted.tagging:
+        return sorted(values, key=lambda value: value["start"])
+    return sorted(label for value in values for label in value.get("choices") or [value["rating"]])
+
+
+def _label_studio(records: list[Record], wanted: Wanted) -> list[Record]:
+    kept = []
+    for where, task in records:
+        try:
+            answers = [_answers_of(own, wanted) for own in task["annotations"] if not own.get("was_cancelled")]
+        except (KeyError, TypeError, AttributeError):
+            raise UserError(
+                f"{where} has annotations that are no choices, ratings or text spans. Export those."
+            ) from None
+        if any(other != answers[0] for other in answers):
+            raise UserError(f"{where} has annotations that disagree. Keep one of them.")
+        if answers and (answers[0] or wanted.tagging):
+            kept.append((where, {**task["data"], "label": answers[0]}))
+    kept = _with_single_labels(_left_out(records, kept, "have no finished annotation in Label Studio"))
+    # The task's own data may have a column of the same kind, such as labels from before the annotation.
+    name = wanted.labels[0] if wanted.labels else "ner_tags" if wanted.tagging else "label"
+    return [(where, {**row, name: row["label"]}) for where, row in kept]
+
+
+def from_annotation_tool(records: list[Record], wanted: Wanted) -> tuple[str, list[Record]]:
+    """Returns the name of the JSON file's format, and its records with a plain text and label each."""
+    rows = [row for _, row in records]
+    if wanted.usual or not all(isinstance(row, dict) for row in rows):
+        return "JSON", records
+    if all(isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list) for row in rows):
+        tasks = [(where, row["data"]) for where, row in records]
+        return "Label Studio", tasks if wanted.unlabelled else _label_studio(records, wanted)
+    if all(row.get("answer") in _VERDICTS for row in rows) and not wanted.unlabelled and "answer" not in wanted.named:
+        return "Prodigy", _prodigy(records, wanted.tagging)
+    return "JSON", records
+
+
+def _span_list(cell: Any) -> list[Any] | None:
+    """Returns the cell's character spans, or None if it holds none. A CSV export spells them as JSON."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[{", "[[")):
+        try:
+            cell = json.loads(cell)
+        except ValueError:
+            return None
+    return cell if isinstance(cell, list) and cell and isinstance(cell[0], list | dict) else None
+
+
+def _span(span: Any, text: str, where: str) -> tuple[int, int, str]:
+    try:
+        if isinstance(span, dict):
+            start, end = (span[key] if key in span else span[f"{key}_offset"] for key in ("start", "end"))
+            (kind,) = span["labels"] if "labels" in span else [span["label"]]
+        else:
+            start, end, kind = span
+        is_inside = 0 <= start < end <= len(text) and text[start:end].strip()
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{where} has a span without a start, an end and one label. Mend it.") from None
+    quoted = span.get("text") if isinstance(span, dict) else None
+    if not is_inside or (isinstance(quoted, str) and quoted.replace("\\n", "\n").split() != text[start:end].split()):
+        raise UserError(f"{where} has a span from {start} to {end}, which does not match its text. Mend the offsets.")
+    return start, end, str(kind)
+
+
+def _tagged_words(text: str, spans: list[tuple[int, int, str]], where: str) -> tuple[list[str], list[str]]:
+    """Returns the words and their IOB2 tags. A word is cut where a span begins or ends inside it."""
+    edges = sorted({*word_boundaries(text), *(edge for span in spans for edge in span[:2])})
+    places = [(start, end) for start, end in itertools.pairwise(edges) if text[start:end].strip()]
+    tags = ["O"] * len(places)
+    for start, end, kind in spans:
+        first, stop = (bisect.bisect_left(places, (edge, edge)) for edge in (start, end))
+        if {*tags[first:stop]} != {"O"}:
+            raise UserError(f"{where} has spans that overlap at character {start}, and a word takes one tag. Keep one.")
+        tags[first:stop] = [f"B-{kind}", *[f"I-{kind}"] * (stop - first - 1)]
+    return [text[start:end] for start, end in places], tags
+
+
+def spans_to_tags(sheet: Sheet) -> None:
+    """If the sheet has raw texts with character spans, this gives each row its words and their tags."""
+    if not any(_span_list(row.labels[0]) for row in sheet.rows):
+        return
+    for row in sheet.rows:
+        listed = [] if row.labels[0] in ([], "[]") else _span_list(row.labels[0])
+        if not isinstance(row.texts[0], str) or listed is None:
+            raise UserError(f"{row.where} needs a text and a list of spans, as other rows have. For none, write [].")
+        text = storable(row.texts[0])
+        spans = sorted({_span(span, text, row.where) for span in listed})
+        words, tags = _tagged_words(text, spans, row.where)
+        row.texts, row.labels = [words], [tags]
+    sheet.form += ", with character spans"

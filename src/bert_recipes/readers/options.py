@@ -1,0 +1,31 @@
+"""Holds what the user has stated about how files are read."""
+
+from dataclasses import dataclass, field
+
+DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "bar": "|"}
+TABLE_SETTINGS = ("delimiter", "header_line", "quotes", "sheet")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    documents: str = "auto"
+    text_column: str = "text"
+    encoding: str = "utf-8"
+    delimiter: str | None = field(default=None, repr=False)  # A key of `DELIMITERS`.
+    header_line: int | None = field(default=None, repr=False)  # Counted from 1. With 0, there is no header.
+    quotes: str | None = field(default=None, repr=False)  # `csv` or `text`.
+    sheet: str | None = field(default=None, repr=False)
+    from_recipe: bool = field(default=False, repr=False)
+
+    @property
+    def table_settings(self) -> dict[str, object]:
+        """Those of the settings for tables that are stated."""
+        return {name: getattr(self, name) for name in TABLE_SETTINGS if getattr(self, name) is not None}
+
+    def setting(self, name: str, value: object) -> str:
+        """Spells a setting as this user writes it: as a recipe's key, or as a flag."""
+        return f"{name}={value}" if self.from_recipe else f"--{name} {value}"
+
+    def __str__(self) -> str:
+        """Conversions store this text to recognise their inputs, so a setting that is not stated must add nothing."""
+        return f"{self!r}{self.table_settings or ''}"

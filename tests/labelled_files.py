@@ -1,0 +1,26 @@
+"""Reads labelled files as a fine-tuning run does."""
+
+from pathlib import Path
+
+from bert_recipes.config.load import load_recipe
+from bert_recipes.labelled.labels import number_labels
+from bert_recipes.labelled.load import load_sheets
+from bert_recipes.tasks.catalog import build_task
+
+
+def read(name, *overrides, evaluation=None, recipe="classification"):
+    files = [f"train_file={name}", f"eval_file={evaluation or name}"] if name else []
+    recipe = load_recipe(recipe, ["load_path=x", *files, *overrides])
+    tagging = build_task(recipe).labels_each_word
+    sheets = load_sheets(recipe, tagging)
+    return sheets, number_labels(recipe, sheets, tagging=tagging)
+
+
+def table(name, *overrides, **options):
+    sheets, labels = read(name, *overrides, **options)
+    return [(*row.texts, labels.names[target]) for row, target in zip(sheets[0].rows, labels.targets, strict=False)]
+
+
+def write(name, text, encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return name

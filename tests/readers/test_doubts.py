@@ -1,0 +1,112 @@
+"""Files that can be read in two ways get a question, and each answer gives its reading."""
+
+import json
+from pathlib import Path
+
+import openpyxl
+import pytest
+from helpers import convert, refusal, stored, write_lines
+
+from bert_recipes.errors import UserError
+from bert_recipes.readers.files import ReadOptions, read_documents
+
+
+def read(data, name="in.txt", **options):
+    Path(name).write_text(data)
+    return list(read_documents(Path(name), ReadOptions(**options)))
+
+
+def test_a_stray_blank_line_does_not_make_two_documents():
+    lines = [f"document {number}" for number in range(300)]
+    text = "\n".join([*lines[:150], "", *lines[150:]])
+    with pytest.raises(UserError, match=r"300 documents and a stray.*--documents line.*--documents block"):
+        read(text)
+    assert read(text, documents="line") == lines
+    assert len(read(text, documents="block")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", 'text\nfine\n"so bad\nlovely\ndull\nof 55"\nawful\n'),
+        ("a.csv", 'text\nfine\n"so bad\nlovely\ndull\nof 55"\nawful\n'),
+        ("a.csv", 'id,text\n1,fine\n0,"so bad\n1,lovely\n0,dull\n1,of 55"\n0,awful\n'),
+        ("a.csv", 'id, text\n1, fine\n0, "so bad\n1, lovely\n0, dull\n1, of 55"\n0, awful\n'),
+        ("a.csv", 'text;id\nfine;1\n"so bad;0\nlovely;1\ndull;0\nof 55";1\nawful;0\n'),
+    ],
+)
+def test_stray_quote_marks_do_not_swallow_rows(name, text):
+    with pytest.raises(UserError, match=r"lines 3 to 6, are one row.*--quotes csv.*--quotes text"):
+        read(text, name)
+    assert read(text, name, quotes="text") == ["fine", '"so bad', "lovely", "dull", 'of 55"', "awful"]
+    assert len(read(text, name, quotes="csv")) == 3
+
+
+@pytest.mark.parametrize(
+    "texts", [["Hello\nthanks, bye"], ["It costs\n1,000 or so", "Dear all,\n\nno."], ["Sum\n1,5", 'a ""b""']]
+)
+def test_line_breaks_in_quoted_cells_need_no_question(texts):
+    text = "id,text\n" + "".join(f'1,"{own}"\n' for own in texts)
+    assert read(text, "a.csv") == [own.replace('""', '"') for own in texts]
+
+
+def test_a_table_without_a_header_is_read_by_number():
+    with pytest.raises(UserError, match="give the column's number"):
+        read("1,first\n2,second\n", "a.csv")
+    assert read("1,first\n2,second\n", "a.csv", text_column="2", header_line=0) == ["first", "second"]
+    with pytest.raises(UserError, match="--delimiter semicolon or --delimiter comma"):
+        read("a,b;c\nd,e;f\n", "a.csv", text_column="2", header_line=0)
+    assert read("a,b;c\nd,e;f\n", "a.csv", text_column="2", header_line=0, delimiter="comma") == ["b;c", "e;f"]
+
+
+def test_a_text_that_is_the_columns_name_does_not_drop_the_rows_above():
+    with pytest.raises(UserError, match="--header_line 4, and for the second --header_line 0"):
+        read("one\ntwo\nthree\ntext\nfive\n", "a.csv")
+
+
+def test_a_spreadsheet(capsys):
+    book = openpyxl.Workbook()
+    for row in (["An export"], [], ["id", "Text"], [1, "=not a formula"], [2, "two_x000D_\nlines"], [], [3, 42]):
+        book.active.append(row)
+    book.active["B4"].data_type = "s"
+    book.create_sheet("Empty")
+    book.save("a.xlsx")
+    convert("a.xlsx", "one", "--splits", "train")
+    assert stored("one/train", "text") == ["=not a formula", "two\r\nlines", "42"]
+    book["Empty"].append(["text"])
+    book["Empty"].append(["other"])
+    book.save("b.xlsx")
+    assert "has the sheets Sheet, Empty. Name one with --sheet NAME" in refusal(capsys, convert, "b.xlsx", "two")
+    convert("b.xlsx", "three", "--splits", "train", "--sheet", "Empty")
+    assert stored("three/train", "text") == ["other"]
+    assert "--quotes text has no effect" in refusal(capsys, convert, "a.xlsx", "four", "--quotes", "text")
+
+
+WIKI = dict.fromkeys(("id", "revid", "url", "title"), "1")
+SQUAD = {"data": [{"title": "T", "paragraphs": [{"context": text, "qas": []} for text in ("One.", "Two.")]}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "documents"),
+    [
+        ("proteins.fasta", [">one", "MKTA", "VVSE", "", ">two", "MGGH"], ["MKTAVVSE", "MGGH"]),
+        ("notes.train.raw", ["A kettle hums.", "A tram is late."], ["A kettle hums.", "A tram is late."]),
+        ("rows.data", ['{"text": "One."}'], ["One."]),
+        ("squad.json", [json.dumps(SQUAD, indent=1)], ["One.", "Two."]),
+        ("wiki_00", [json.dumps(WIKI | {"text": "a &amp;lt; b &amp;amp; c"})], ["a &lt; b &amp; c"]),
+        ("nan.json", [json.dumps([{"text": "One.", "score": float("nan")}], indent=1)], ["One."]),
+    ],
+)
+def test_the_formats_of_corpora(name, lines, documents):
+    convert(write_lines(Path(name), lines), "out", "--splits", "train")
+    assert stored("out/train", "text") == documents
+
+
+def test_the_converter_counts_lines_beside_documents(capsys):
+    convert(write_lines(Path("a.csv"), ["id,text", '1,"a', 'b"', "2,c"]), "out", "--splits", "train")
+    assert "(4 lines, a table with commas and its header on line 1): 2 documents read" in capsys.readouterr().out
+
+
+def test_conversions_of_earlier_releases_still_know_their_inputs():
+    assert str(ReadOptions()) == "ReadOptions(documents='auto', text_column='text', encoding='utf-8')"
+    assert str(ReadOptions(header_line=0)) != str(ReadOptions())
