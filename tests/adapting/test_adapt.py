@@ -233,7 +233,8 @@ def test_a_student_computes_what_its_teacher_would_with_those_layers_alone(token
     del layers[1:3]
     ids = [*range(5, 25)]
     expected = model(input_ids=torch.tensor([ids])).logits[0]
-    torch.testing.assert_close(logits_of("student", ids), expected, atol=1e-5, rtol=1e-5)
+    tokens = getattr(model.config, "real_vocab_size", None)  # An export has no padding rows.
+    torch.testing.assert_close(logits_of("student", ids), expected[:, :tokens], atol=1e-5, rtol=1e-5)
 
 
 def test_a_new_phase_may_change_modernberts_window(tokenizers, capsys):

@@ -52,7 +52,7 @@ def test_a_stored_config_is_kept_whole(kind, data, trained, tokenizer_dir):
 
     command("export", "runs/test", "out")
     exported = AutoModelForMaskedLM.from_pretrained("out", trust_remote_code=True)
-    assert torch.equal(exported.state_dict()[DECODER], weights[f"model.{DECODER}"])
+    assert torch.equal(exported.state_dict()[DECODER], weights[f"model.{DECODER}"][:100])
     assert json.loads(Path("out/config.json").read_text())["classifier_dropout"] == 0.35
     finetune("runs/test", f"train_file={trained}/train.csv", "max_duration=1ba")
     assert bert_recipes.load_model("runs/classification").config.classifier_dropout == 0.35

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bert_recipes.evaluation.comparisons import compare, first_targets
+from bert_recipes.labelled.spans import has_entities
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("references.jsonl").read_text().splitlines()]
 
@@ -17,7 +18,8 @@ def comparison_of(case, copies=None):
     units = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
     units = [unit for unit, count in zip(units, copies or [1] * len(units), strict=True) for _ in range(count)]
     predicted, true = (np.array(case[side])[np.concatenate(units)] for side in ("predicted", "true"))
-    return compare(case["problem"], case["names"], predicted, true, first_targets([*map(len, units)]))
+    are_entities = case["problem"] == "tagging" and has_entities(case["names"])
+    return compare(case["problem"], case["names"], predicted, true, first_targets([*map(len, units)]), are_entities)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["problem"])
@@ -44,5 +46,5 @@ def test_weights_count_as_copies_of_rows(case):
 def test_an_entity_with_other_ends_is_missed_once_and_invented_once():
     names = ["O", "B-PER", "I-PER", "B-LOC"]
     true, predicted = np.array([1, 2, 0, 3, 1]), np.array([1, 0, 0, 1, 1])
-    confusion = compare("tagging", names, predicted, true, first_targets([5])).breakdown()["confusion"]
+    confusion = compare("tagging", names, predicted, true, first_targets([5]), True).breakdown()["confusion"]
     assert confusion == {"labels": ["LOC", "PER", "O"], "counts": [[0, 1, 0], [0, 1, 1], [0, 1, 0]]}

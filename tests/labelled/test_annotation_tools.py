@@ -43,7 +43,7 @@ def test_rows_that_are_left_out_are_counted(capsys):
     read(CLASSES["Prodigy"]())
     read(CLASSES["Label Studio"]())
     said = capsys.readouterr().err
-    assert "2 row(s) were rejected or ignored in Prodigy, and are left out. a.jsonl, line 1," in said
+    assert "2 row(s) were not accepted in Prodigy, and are left out. a.jsonl, line 1," in said
     assert "1 row(s) have no finished annotation in Label Studio, and are left out. a.json, record 1," in said
 
 

@@ -111,6 +111,7 @@ def test_a_column_for_each_label():
         (["a", "a"], ["a"], "only the label 'a'"),
         (["a", "b", "a,b"], ["a"], "line 4, has the label 'a,b', which may be several"),
         (["1.5"] * 20 + ["two"], ["1"], "line 22, has the label 'two', where the others are numbers"),
+        (["1.5", "2.5", "about 2"], ["1"], "line 4, has the label 'about 2', where the others are numbers"),
         (["1.5", "2"], ["high"], "dev.csv, line 2, has the label 'high', which is no number"),
         (["0", "1"] * 6 + ["6"], ["1"], "train.csv, line 14, has the sum of the labels"),
         (["0.5", "2"], ["0.5", "2"] * 6 + ["15"], "dev.csv, line 14, has the sum of the labels"),

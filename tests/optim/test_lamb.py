@@ -52,7 +52,7 @@ def test_the_two_lamb_recipes_follow_each_other_and_resume_exactly(data):
 
 def test_adamws_decay_is_not_carried_over_to_lamb(capsys):
     assert load_recipe("test/main", ["optimizer.name=lamb"]).optimizer.weight_decay == 0.01
-    assert "LAMB takes 0.01" in capsys.readouterr().err
+    assert "where the default is 0.01" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["decoupled_adamw", "muon"])

@@ -89,11 +89,12 @@ def test_two_hosts_are_stopped_and_resume_to_a_checked_export(corpus):
     with job("b", run) as hosts:
         outputs = [host.communicate(timeout=200)[0] for host in hosts]
     assert [host.returncode for host in hosts] == [0, 0], outputs
-    weights = load_file("b0/model/model.safetensors")
-    assert f" + {amount(2 * sum(tensor.nbytes for tensor in weights.values()))} = " in outputs[0]  # In the disk check.
+    weights = {key: own for key, own in load_file("b0/model/model.safetensors").items() if ".pooler." not in key}
+    padded = {key: state("b0/checkpoints")["model"][f"model.{key}"] for key in weights}
+    assert f" + {amount(2 * sum(tensor.nbytes for tensor in padded.values()))} = " in outputs[0]  # In the disk check.
     finish_on_ranks(f"data_local={corpus}", *(f"{key}={value}" for key, value in run.items()))
     assert_same_run("b0/checkpoints", "runs/test")
-    assert all(tensor.equal(state("runs/test")["model"][f"model.{key}"]) for key, tensor in weights.items())
+    assert all(tensor.equal(padded[key][: len(tensor)]) for key, tensor in weights.items())
     assert not [*Path("b0/model").glob("*.pt"), *Path("b0/model").glob(".*"), *Path("b1").glob("model")]
 
 

@@ -11,7 +11,7 @@ _RESOLVER = yaml.resolver.Resolver()
 
 def with_spellings_kept(text: str) -> str:
     """Quotes `010`, `2024_01` and `1:30`, which YAML reads as 8, 202401 and 90. A key that needs a number parses it."""
-    for token in reversed([*yaml.scan(text)]):
+    for token in reversed([*yaml.scan(text.replace("\t", " "))]):  # Unlike OmegaConf's, this scanner takes no tabs.
         if not (isinstance(token, yaml.ScalarToken) and token.plain) or _PLAIN_NUMBER.fullmatch(token.value):
             continue
         if _RESOLVER.resolve(yaml.ScalarNode, token.value, (True, False)) == "tag:yaml.org,2002:int":

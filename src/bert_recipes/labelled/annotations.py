@@ -65,8 +65,8 @@ def _with_single_labels(records: list[Record]) -> list[Record]:
 
 
 def _prodigy(records: list[Record], tagging: bool) -> list[Record]:
-    accepted = [(where, row) for where, row in records if row["answer"] == "accept"]
-    records = _left_out(records, accepted, "were rejected or ignored in Prodigy")
+    accepted = [(where, row) for where, row in records if row.get("answer") == "accept"]
+    records = _left_out(records, accepted, "were not accepted in Prodigy")
     if tagging and any("spans" in row for _, row in records):
         return [(where, {**row, "tokens": row.get("text"), "tags": row.get("spans", [])}) for where, row in records]
     if all(isinstance(row.get("accept"), list) for _, row in records):
@@ -115,7 +115,8 @@ def from_annotation_tool(records: list[Record], wanted: Wanted) -> tuple[str, li
     if all(isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list) for row in rows):
         tasks = [(where, row["data"]) for where, row in records]
         return "Label Studio", tasks if wanted.unlabelled else _label_studio(records, wanted)
-    if all(row.get("answer") in _VERDICTS for row in rows) and not wanted.unlabelled and "answer" not in wanted.named:
+    has_verdicts = sum(row.get("answer") in _VERDICTS for row in rows) > len(rows) / 2
+    if has_verdicts and not wanted.unlabelled and "answer" not in wanted.named:
         return "Prodigy", _prodigy(records, wanted.tagging)
     return "JSON", records
 

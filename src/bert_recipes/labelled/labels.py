@@ -56,12 +56,13 @@ def _guess_problem(recipe: LabelledRecipe, train: Sheet) -> str:
                 f"{where} has the label '{label}', which may be several. "
                 "Set problem_type to multi_label, single_label or regression."
             )
-    if words and len(words) < len(marked) / 10:
+    has_fractions = any(number is not None and number % 1 for number in numbers.values())
+    if words and len(words) < len(marked) / (2 if has_fractions else 10):
         raise UserError(
             f"{words[0][1]} has the label '{words[0][0]}', where the others are numbers. "
             "Mend it. If it is a class of its own, set problem_type=single_label."
         )
-    if not words and any(number is not None and number % 1 for number in numbers.values()):
+    if not words and has_fractions:
         return "regression"
     if len(counts) > max(len(marked) / 2, 20):
         raise UserError(

@@ -73,7 +73,7 @@ def _answers(row: Row) -> list[tuple[str, int]]:
         else:
             pairs = [(answer["text"], answer["answer_start"]) for answer in cell]
         return [(storable(text), int(start)) for text, start in pairs if text.strip()]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
         raise UserError(
             f'{row.where} has answers in an unknown form. Write them as {{"text": ["Oslo"], "answer_start": [17]}}, '
             "with empty lists for an unanswerable question."

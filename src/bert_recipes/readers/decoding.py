@@ -4,6 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import webencodings
 from xopen import xopen
@@ -14,19 +15,37 @@ from bert_recipes.readers.options import ReadOptions
 PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 LONGEST_RECORD = 50_000_000  # Characters of a JSON object or a table's row, which must be parsed whole.
 _PIECE = 1 << 16
+_READ_AHEAD = 1 << 13  # The disk estimate goes by how far a file has been read.
 
 
 def unreadable(path: Path, error: Exception) -> UserError:
     return UserError(f"{path} cannot be read: {first_line(error)}. Replace the file, or leave it out.")
 
 
+class _Unnamed(io.RawIOBase):
+    """A file without its name, so that xopen goes by its content. Browsers unpack a .gz file and keep its name."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int) -> bytes:
+        return self._file.peek(size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(min(len(buffer), _READ_AHEAD))
+        buffer[: len(data)] = data
+        return len(data)
+
+
 def _unpacked(path: Path) -> Iterator[bytes]:
-    """xopen gets the file without its name, and so goes by its content. Browsers unpack a .gz and keep its name."""
+    kind = "zst" if path.suffix == ".zst" else None  # pzstd's files begin with a frame that xopen does not know.
     try:
         with (
             path.open("rb") as file,
-            open(file.fileno(), "rb", closefd=False) as nameless,
-            xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as unpacked,
+            xopen(cast(BinaryIO, _Unnamed(file)), "rb", threads=0, format=kind) as unpacked,
         ):
             yield from iter(lambda: unpacked.read(_PIECE), b"")
     except Exception as error:  # Each decompressor has exceptions of its own.
