@@ -18,8 +18,7 @@ def is_local_leader() -> bool:
 def print_line(text: str, stream: TextIO) -> None:
     """Ctrl-C also ends the `tee` that a run writes to, and the run must still get to save."""
     try:
-        encoding = getattr(stream, "encoding", None) or "utf-8"  # It may lack letters of the user's text.
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(text, file=stream, flush=True)
     except OSError:
         with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())

@@ -89,6 +89,7 @@ def test_the_card_has_the_runs_recipe_and_metrics(trained):
 def test_an_export_that_fails_its_check_leaves_nothing(trained, capsys, monkeypatch, old, new, message):
     broken = {name: text.replace(old, new) for name, text in remote_code.model_code().items()}
     monkeypatch.setattr(remote_code, "model_code", lambda: broken)
+    monkeypatch.setattr(AutoModelForMaskedLM._model_mapping, "_extra_content", {})  # Version 5 reuses earlier code.
     assert message in refusal(capsys, command, "export", trained / "pretrained", "out")
     assert not Path("out").exists()
 

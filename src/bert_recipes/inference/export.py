@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, logging
 
 from bert_recipes.checkpoints.history import Phase, phases_of
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
@@ -64,7 +64,14 @@ def _verify(trained: Trained, folder: Path) -> float:
     def fail(problem: str) -> UserError:
         return UserError(f"The export of {trained.source.path} failed its check, so nothing is written: {problem}.")
 
-    loaded, report = trained.head.auto_class.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # It would warn of the spare pooler. Its report is checked below.
+    try:
+        loaded, report = trained.head.auto_class.from_pretrained(
+            folder, trust_remote_code=True, output_loading_info=True
+        )
+    finally:
+        logging.set_verbosity(verbosity)
     spared: tuple[str, ...] = ("pooler.",) if getattr(trained.model, "pooler", True) is None else ()
     spared = (*stand_in_weights(trained), *spared)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
