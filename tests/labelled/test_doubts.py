@@ -53,7 +53,7 @@ def test_a_row_that_looks_like_a_header_is_a_row():
 def test_a_line_of_facts_above_the_header_is_told_of(capsys):
     write("a.csv", "Exported,2024-01-01\ntext,label\na b,x\nc d,z\n")
     assert table("a.csv") == [("a b", "x"), ("c d", "z")]
-    assert "If the lines above are data, set header_line=0" in capsys.readouterr().err
+    assert "If that is no header, set header_line=0" in capsys.readouterr().err
 
 
 def test_a_spreadsheet_gives_the_rows_of_a_csv_file():

@@ -54,13 +54,16 @@ def test_a_table_without_a_header_is_read_by_number():
     with pytest.raises(UserError, match="give the column's number"):
         read("1,first\n2,second\n", "a.csv")
     assert read("1,first\n2,second\n", "a.csv", text_column="2", header_line=0) == ["first", "second"]
+    with pytest.raises(UserError, match=r"is a position in a\.csv, or a name on its line 1"):
+        read("1,first\n3,second\n", "a.csv", text_column="1")
+    assert read(",0\n0,first\n", "a.csv", text_column="0") == ["first"]
     with pytest.raises(UserError, match="--delimiter semicolon or --delimiter comma"):
         read("a,b;c\nd,e;f\n", "a.csv", text_column="2", header_line=0)
     assert read("a,b;c\nd,e;f\n", "a.csv", text_column="2", header_line=0, delimiter="comma") == ["b;c", "e;f"]
 
 
 def test_a_text_that_is_the_columns_name_does_not_drop_the_rows_above():
-    with pytest.raises(UserError, match="--header_line 4, and for the second --header_line 0"):
+    with pytest.raises(UserError, match=r"a header below titles \(--header_line 4\), or a row \(--header_line 0\)"):
         read("one\ntwo\nthree\ntext\nfive\n", "a.csv")
 
 

@@ -61,7 +61,7 @@ def test_a_legacy_encoding_is_named_with_its_line_and_flag():
         ('{"body": "a"}', "has no 'text', only body.*--text_column"),
         ('{"text": 3}', "has int"),
         ('"a"', "not a JSON object"),
-        ('[\n{"text": "a"},\n', "line 2, is not JSON .*if it is cut"),
+        ('[\n{"text": "a"},\n', "line 3, is not JSON .*copy it again"),
         ('[\n{"text": "a"}\n{"text": "b"}]', "line 3, is not JSON .Expecting ','"),
     ],
 )
@@ -177,6 +177,7 @@ def test_bare_quote_marks_in_a_tsv_are_text(header):
         ("a.txt", "привет мир как дела\r\n".encode("utf-16-le") * 9, "--encoding utf-16-le"),
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "id,text\n1," + "x" * 200, "line 2, starts a record of over 100 "),
+        ("a.json", '[{"text": "a"}, {"text": "b"}, {', "record 3, is not JSON"),
         ("a.jsonl", '{"text": "' + "x" * 900, "line 1, starts a record of over 100 "),
         ("a.csv", b"PK\3\4\x14\0\0\0\x08\0\xb7", "spreadsheet"),
         ("a.parquet", b"PAR1", "cannot be read"),

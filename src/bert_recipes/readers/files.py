@@ -60,19 +60,26 @@ def check_table_settings(files: Iterable[Path], options: ReadOptions) -> None:
 
 
 def _open_table(path: Path, options: ReadOptions) -> Table:
-    return open_table(path, options, lambda cells: records.find_column(cells, options.text_column) is not None)
+    column = options.text_column
+    table = open_table(path, options, lambda cells: records.find_column(cells, column) is not None)
+    is_position = column.isdecimal() and 0 < int(column) <= len(table.header)
+    if is_position and table.header_line and options.header_line is None and not "".join(table.header).isdecimal():
+        raise UserError(
+            f"--text_column {column} is a position in {path}, or a name on its line {table.header_line}. "
+            f"For the first, pass --header_line 0, and for the second --header_line {table.header_line}."
+        )
+    return table
 
 
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
     table = _open_table(path, options)
-    has_numbers = table.header_line == 0 and options.header_line is None and not options.text_column.isdigit()
-    if has_numbers and len(table.header) > 1:  # The message should list the names that the file has.
-        table = open_table(path, options, lambda cells: sum(map(bool, cells)) > 1)
     if (name := records.find_column(table.header, options.text_column)) is None:
-        if first := next((cells for _, cells in table.rows(1) if cells), None):
-            names = table.header if table.header_line or not has_numbers else first
+        if first := next(
+            (row for _, row in table.unchecked_rows() if any(row) and len(row) >= len(table.header)), None
+        ):
+            names = table.header if table.header_line else first
             error = records.no_column(f"The header of {path}", names, options.text_column)
-            raise UserError(f"{error} If the file has no header, give the column's number.")
+            raise UserError(f"{error} If the file has no header, give the column's number and --header_line 0.")
         return
     if table.header.count(name) > 1:
         raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")

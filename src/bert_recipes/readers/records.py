@@ -1,6 +1,5 @@
 """Reads documents from JSON Lines and JSON arrays, and finds a record's text column."""
 
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -15,9 +14,8 @@ from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import without_markup
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_FILLED = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:99]))  # Python refuses long ones.
-_SMALL_FILE = 4_000_000  # Characters. Such a file is parsed at once by `json`, which also takes NaN.
+_SMALL_FILE = 8_000_000  # Bytes. Such an array is parsed at once by `json`, which unlike ijson takes NaN.
 _WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
 
 
@@ -55,62 +53,32 @@ def first_characters(path: Path, options: ReadOptions) -> str:
     return next(filter(None, map(str.strip, decoding.pieces(path, options))), "")[:2]
 
 
-def _not_json(path: Path, line: int, reason: str) -> UserError:
-    return UserError(f"{path}, line {line}, is not JSON ({reason}). Mend it, or copy the file again if it is cut.")
-
-
-def _parsed(path: Path, text: str, line: int) -> Iterator[tuple[str, Any]]:
-    """Yields the values in `text`, which begins on that line of the file. An array gives its items."""
-    start = end = 0
-    while filled := _FILLED.search(text, end):
-        line += text.count("\n", start, filled.start())
-        start = filled.start()
+def _json_lines(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(decoding.record_lines(path, options), 1):
         try:
-            value, end = _DECODER.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise _not_json(path, line + text[start : error.pos + 1].rstrip().count("\n"), error.msg) from None
-        except RecursionError:
-            raise _not_json(path, line, "nested too deeply") from None
-        if isinstance(value, list):
-            yield from ((f"{path}, record {number},", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"{path}, line {line},", value
-
-
-def _streamed(path: Path, pieces: Iterable[str], is_array: bool) -> Iterator[tuple[str, Any]]:
-    """Yields the records of a large file that is not JSON Lines, and holds one at a time."""
-    ready = ijson.sendable_list()
-    parser = ijson.items_coro(ready, "item" if is_array else "", multiple_values=True)
-    number = line = 1
-    held = 0
-    try:
-        for piece in filter(None, pieces):
-            parser.send(piece.encode())
-            line += piece.count("\n")
-            held = 0 if ready else held + len(piece)
-            if held > decoding.LONGEST_RECORD:
-                raise decoding.too_long(f"{path}, record {number},")
-            while ready:
-                yield f"{path}, record {number},", ready.pop(0)
-                number += 1
-        parser.close()
-    except (ijson.JSONError, ValueError) as error:
-        raise _not_json(path, line, first_line(error)) from None
+            yield from [(f"{path}, line {number},", _DECODER.decode(line))] if line.strip() else ()
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}, line {number}, is not JSON ({getattr(error, 'msg', error)}). Mend it.") from None
 
 
 def json_records(path: Path, options: ReadOptions, column: str) -> Iterator[tuple[str, Any]]:
     """Yields the place and value of each record, at the top level or in an array. A bare string becomes `column`."""
     is_array = first_characters(path, options).startswith("[")
-    if not is_array and next(filter(str.strip, decoding.record_lines(path, options)), "").rstrip().endswith("}"):
-        lines = enumerate(decoding.record_lines(path, options), 1)
-        records: Iterable[tuple[str, Any]] = (
-            record for number, line in lines for record in _parsed(path, line, number)
-        )
-    elif all(size < _SMALL_FILE for size in itertools.accumulate(map(len, decoding.blocks(path, options)))):
-        records = _parsed(path, "".join(decoding.pieces(path, options)), 1)
-    else:
-        records = _streamed(path, decoding.pieces(path, options), is_array)
-    return ((where, {column: row} if is_array and isinstance(row, str | None) else row) for where, row in records)
+    if not is_array and next(filter(str.strip, decoding.record_lines(path, options)), "}").rstrip().endswith("}"):
+        yield from _json_lines(path, options)
+        return
+    pieces = filter(None, decoding.pieces(path, options))
+    number = 0
+    try:
+        if is_array and path.suffix not in decoding.PACKED_ENDINGS and path.stat().st_size < _SMALL_FILE:
+            rows = _DECODER.decode("".join(pieces))
+        else:
+            rows = ijson.items(ijson.from_iter(map(str.encode, pieces)), "item" * is_array, multiple_values=True)
+        for number, row in enumerate(rows, 1):
+            yield f"{path}, record {number},", {column: row} if is_array and isinstance(row, str | None) else row
+    except (ijson.JSONError, ValueError, RecursionError) as error:
+        place = f"line {error.lineno}" if isinstance(error, json.JSONDecodeError) else f"record {number + 1}"
+        raise UserError(f"{path}, {place}, is not JSON ({first_line(error)}). Mend it, or copy it again.") from None
 
 
 def _squad_paragraphs(row: Any) -> list[Any]:

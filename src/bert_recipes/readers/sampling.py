@@ -1,6 +1,7 @@
 """Samples the start of a file, so that the size of its shards can be estimated."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -54,13 +55,20 @@ class Sample:
         return None
 
 
+class _ShortReads(io.BufferedReader):
+    """Keeps a decompressor from reading far ahead, so that the file's position tells how much of it was used."""
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(memoryview(buffer)[: io.DEFAULT_BUFFER_SIZE])
+
+
 class _WatchedPath(type(Path())):  # type: ignore[misc]
     """A path that remembers the files opened through it, which shows how far a reader has come."""
 
     opened: tuple[IO[bytes], ...] = ()
 
     def open(self, *arguments: Any, **options: Any) -> IO[bytes]:
-        file = super().open(*arguments, **options)
+        file = _ShortReads(super().open("rb", buffering=0))
         self.opened += (file,)
         return file
 

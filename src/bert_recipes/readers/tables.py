@@ -27,7 +27,6 @@ class Table:
     header: list[str]  # Without a header, the columns are named by their numbers.
     header_line: int  # Counted from 1. It is 0 for a table with no header.
     delimiter: str
-    is_spaced: bool = False  # Whether a space follows each delimiter.
 
     def __str__(self) -> str:
         header = f"its header on line {self.header_line}" if self.header_line else "no header"
@@ -69,7 +68,8 @@ class Table:
 
     def _are_rows(self, lines: list[str]) -> bool:
         """Returns whether the lines of one quoted row could each be a row. A comma before a space is only prose."""
-        prose = "\n\n" if self.is_spaced or self.delimiter == "\t" else f"{self.delimiter} "
+        is_spaced = self.delimiter == "\t" or f'{self.delimiter} "' in lines[0]
+        prose = "\n\n" if is_spaced else f"{self.delimiter} "
         counts = [line.count(self.delimiter) - line.count(prose) for line in lines if line.strip()]
         return len(counts) > 1 and all(count == len(self.header) - 1 for count in counts)
 
