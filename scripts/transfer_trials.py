@@ -57,7 +57,8 @@ def prepare(data: Path, out: Path) -> None:
         "english": f"convert --dataset {wikipedia} --tokenizer {TEACHER} --val_fraction 0.05 --out_root",
     }
     for name, command in commands.items():
-        if name in ("norwegian", "english") or not (out / name).exists():  # A conversion resumes by itself.
+        is_conversion = command.startswith("convert")  # One that was interrupted has a folder, and resumes.
+        if not (out / name / ("manifest.json" if is_conversion else "")).exists():
             print(bert_recipes(*command.split(), out / name), flush=True)
     if not (out / "random-start").exists():
         with_random_new_rows(out / "moved-start", out / "random-start")

@@ -256,3 +256,11 @@ def test_advice_for_a_file_to_predict_on_names_flags_and_not_recipe_keys():
         read_texts(write("a.jsonl", '{"yorum": "iyi"}'), ReadOptions(), None, None)
     with pytest.raises(UserError, match="as in --encoding cp1252"):
         read_texts(write("b.csv", "text\ncaf\xe9\n", "cp1252"), ReadOptions(), None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.fasta", ">one\nMK\nTA\n>two\nGG\n"), ("a.txt", "__label__x MKTA\n__label__y GG\n"), ("a.raw", "MKTA\n\nGG")],
+)
+def test_names_and_labels_are_no_part_of_a_text_to_predict_on(name, text):
+    assert read_texts(write(name, text), ReadOptions(), None, None) == [("MKTA",), ("GG",)]

@@ -18,6 +18,7 @@ from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
 from bert_recipes.readers.headers import split_line
 from bert_recipes.readers.options import DELIMITERS, ReadOptions
+from bert_recipes.readers.plain import read_fasta
 from bert_recipes.readers.records import json_records, storable
 from bert_recipes.readers.sources import VALIDATION_NAMES
 from bert_recipes.readers.spreadsheets import is_spreadsheet
@@ -70,6 +71,8 @@ def read_texts(
     path = Path(name).expanduser()
     check_table_settings([path], options)
     wanted = Wanted(column, pair_column, unlabelled=True, text_setting="--text_column ", usual=usual)
+    if path.is_file() and file_kind(path) == "FASTA" and not wanted.named:
+        return [(sequence,) for sequence in read_fasta(path, options)]
     if path.is_file() and content_kind(path, options) == "text" and not (wanted.named or options.table_settings):
         lines = [line for line in record_lines(path, options) if line.strip()]
         has_header = bool(lines) and "\t" in lines[0] and count_found(split_line(lines[0], "\t"), wanted)[0]

@@ -17,6 +17,7 @@ from bert_recipes.readers.tables import Table
 
 Document = str | Framed
 READABLE = ".txt, .jsonl, .json, .csv, .tsv or .fasta (also as .gz, .bz2, .xz or .zst), .xlsx, .parquet, or .hdf5"
+_LARGEST_COUNTED = 200_000_000  # Bytes. Counting lines takes another pass, even where a trial reads only the start.
 _PACKABLE = {
     **dict.fromkeys((".txt", ".text"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -88,15 +89,18 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
 
 
 def describe(path: Path, options: ReadOptions) -> str:
+    def with_lines(form: object) -> str:
+        is_counted = not is_spreadsheet(path) and path.stat().st_size <= _LARGEST_COUNTED
+        return f"{line_count(path, options):,} lines, {form}" if is_counted else str(form)
+
     match content_kind(path, options):
         case "text":
-            return f"{line_count(path, options):,} lines, {plain.LAYOUTS[plain.layout_of(path, options)]}"
+            return with_lines(plain.LAYOUTS[plain.layout_of(path, options)])
         case "json":
             return "a JSON array" if records.first_characters(path, options).startswith("[") else "JSON Lines"
         case "table":
             with held_notices():
-                table = _open_table(path, options)
-            return str(table) if is_spreadsheet(path) else f"{line_count(path, options):,} lines, {table}"
+                return with_lines(_open_table(path, options))
         case other:
             return other
 

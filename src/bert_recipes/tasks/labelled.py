@@ -229,9 +229,11 @@ class Labelled(Finetuning):
         names = self.labels.names
         for first in sequences[:1]:
             targets = self.labels.targets[: min(len(first.places), _LABELS_SHOWN)]
-            numbers = np.flatnonzero(targets) if self.labels.problem == "multi_label" else targets
-            is_score = self.labels.problem == "regression"
-            answer = f"{targets.item():g}" if is_score else " ".join(names[number] for number in numbers)
+            if self.labels.problem == "regression":
+                answer = " ".join(f"{score:g}" for score in targets.flat)
+            else:
+                numbers = targets.nonzero()[1] if self.labels.problem == "multi_label" else targets
+                answer = " ".join(names[number] for number in numbers)
             show_first(tokenizer, first.ids, answer or "no label")
 
     @property

@@ -53,8 +53,9 @@ def _with_special_names_as_text(backend: Backend, special_ids: set[int]) -> Back
 
 
 def _refuse_bare_vocabulary(name: str, folder: Path) -> None:
-    vocabularies = [*folder.glob("vocab.txt"), *folder.glob("*.model"), *([folder] if folder.is_file() else [])]
-    if vocabularies and not any(folder.glob("*config.json")) and vocabularies[0].suffix != ".json":
+    is_one = folder.is_file() and folder.suffix in (".txt", ".model")
+    vocabularies = [folder] if is_one else [*folder.glob("vocab.txt"), *folder.glob("*.model")]
+    if vocabularies and not any(folder.glob("*config.json")):
         raise UserError(
             f"{name} is only a vocabulary, which does not say how text is prepared. Make a tokenizer of it: "
             f"`bert-recipes tokenizer --import_file {vocabularies[0]} --out FOLDER`."
