@@ -27,7 +27,7 @@ ENCODER = [*(f"model.model_config.{option}" for option in OPTIONS), "causal_unti
 
 @pytest.mark.parametrize("model", [[], ENCODER, ALBERT, ["optimizer.name=muon"], ["optimizer.name=lamb"]])
 def test_it_follows_the_cpu_stops_compiling_and_resumes(corpus, model, capsys):
-    run = [f"data_local={corpus}", "max_seq_len=64", "max_duration=18ba", *NO_DROPOUT, *model]
+    run = [f"data_local={corpus}", "max_seq_len=64", "max_duration=18ba", "precision=fp32", *NO_DROPOUT, *model]
     train(*run, "device=cpu", "save_folder=cpu")
     train(*run, "device=tpu", "save_folder=tpu", microbatch=3)
     assert "device: 2 x CPU through XLA" in capsys.readouterr().out
