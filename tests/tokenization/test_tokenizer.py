@@ -42,9 +42,10 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def trained(request, text):
-    make(text.parent / request.param, "--dataset", text, "--type", request.param, "--vocab_size", 300)
-    return Tokenizer(str(text.parent / request.param))
+def trained(request, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / request.param  # A worker may come back to a kind.
+    make(folder, "--dataset", text, "--type", request.param, "--vocab_size", 300)
+    return Tokenizer(str(folder))
 
 
 def test_every_script_survives_with_its_case_and_accents(trained):
