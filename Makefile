@@ -50,9 +50,9 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo
 	@if [ -x $(BIN)/hadolint ]; then set -x; $(BIN)/hadolint Dockerfile; else echo "Dockerfile: not linted on this system"; fi
 
-# Three processes for two cores: a third of the time goes to waiting for signals and outages.
+# Four processes for two cores: much of the time goes to waiting for signals and outages.
 test: lint
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 # The parts that take seconds: the model, recipes, readers, the pinned curves, and one-process runs of each task.
 QUICK := config curves data/test_order.py encoders/test_interface.py evaluation/test_comparisons.py \
