@@ -37,8 +37,8 @@ def _update_json(path: Path, **values: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def _write(trained: Trained, folder: Path, phases: list[Phase], facts: Facts) -> None:
-    trained.model.save_pretrained(folder, state_dict={**trained.model.state_dict(), **stand_in_weights(trained)})
+def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases: list[Phase], facts: Facts) -> None:
+    trained.model.save_pretrained(folder, state_dict={**trained.model.state_dict(), **stand_ins})
     for name, text in trained.encoder.remote_code().items():
         (folder / name).write_text(text, "utf-8")
     if extras := trained.source.exported_extras:
@@ -58,7 +58,7 @@ def _write(trained: Trained, folder: Path, phases: list[Phase], facts: Facts) ->
     (folder / "README.md").write_text(model_card(trained, phases, facts), "utf-8")
 
 
-def _verify(trained: Trained, folder: Path) -> float:
+def _verify(trained: Trained, stand_ins: dict[str, Tensor], folder: Path) -> float:
     """Loads it as a user would. The code that it runs is this package's own, just written."""
 
     def fail(problem: str) -> UserError:
@@ -73,7 +73,7 @@ def _verify(trained: Trained, folder: Path) -> float:
     finally:
         logging.set_verbosity(verbosity)
     spared: tuple[str, ...] = ("pooler.",) if getattr(trained.model, "pooler", True) is None else ()
-    spared = (*stand_in_weights(trained), *spared)
+    spared = (*stand_ins, *spared)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if keys := [key for key in report[kind] if not str(key).startswith(spared)]:
             raise fail(f"it has {kind.replace('_', ' ')}, such as {keys[0]}")
@@ -127,8 +127,10 @@ def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts,
     # transformers keeps a copy of remote code under its folder's name, so that name is the code's own.
     name = "mosaic_bert_" + hashlib.sha256(repr(model_code()).encode()).hexdigest()[:12]
     with replacing_export(out, name) as folder:
-        _write(trained, folder, phases, facts)
-        say(f"checked: loaded again, no key is missing and outputs differ by {_verify(trained, folder):.1g}")
+        stand_ins = stand_in_weights(trained)
+        _write(trained, stand_ins, folder, phases, facts)
+        gap = _verify(trained, stand_ins, folder)
+        say(f"checked: loaded again, no key is missing and outputs differ by {gap:.1g}")
         if onnx:
             from bert_recipes.inference.onnx_graph import write_onnx
 

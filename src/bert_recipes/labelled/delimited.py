@@ -88,10 +88,10 @@ def _check_header(table: Table, rows: list[list[str]], columns: Columns) -> None
             )
 
 
-def _numbered(table: Table, wanted: Wanted) -> Columns:
+def _numbered(table: Table, numbers: list[str], wanted: Wanted) -> Columns:
     if not wanted.text or not (wanted.labels or wanted.unlabelled or (wanted.usual and not wanted.usual.labels)):
         raise UserError(f"For {table.path}, which has no header, number both text_column and label_column.")
-    return choose_columns(str(table.path), [str(number + 1) for number in range(len(table.header))], wanted)
+    return choose_columns(str(table.path), numbers, wanted)
 
 
 def read_delimited(table: Table, wanted: Wanted) -> Sheet:
@@ -109,7 +109,7 @@ def read_delimited(table: Table, wanted: Wanted) -> Sheet:
     rows = [row for _, row in filled]
     names = [str(number + 1) for number in range(len(table.header))] if wanted.by_position else table.header
     if wanted.by_position:
-        columns = _numbered(table, wanted)
+        columns = _numbered(table, names, wanted)
     elif table.header_line or wanted.named:
         columns = choose_columns(str(table.path), names, wanted)
     else:
