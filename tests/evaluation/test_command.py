@@ -185,6 +185,7 @@ def test_tagging_files_are_told_from_classification_files():
         ("mosaic --text a.txt --split test", "--split is for a corpus"),
         ("mosaic --text a.txt --text_column body", "--text_column is for JSON"),
         ("mosaic --text b.jsonl --documents line", "--documents is for plain text"),
+        ("mosaic --text a.txt --probe train.csv dev.csv --sheet one", "--sheet one has no effect"),
         ("mosaic --text CORPUS --split test", "has no split 'test'"),
         ("mosaic --text CORPUS/val", "is a part of a corpus"),
         ("mosaic --text CORPUS --encoding cp1252", "--encoding has no effect"),

@@ -33,7 +33,7 @@ def test_two_columns_of_entities_need_a_choice_and_chunks_do_not():
 
 def test_stray_quote_marks_name_the_recipes_key():
     write("a.csv", 'label,text\n1,fine\n0,"so bad\n1,lovely\n0,dull\n1,of 55"\n0,awful\n')
-    with pytest.raises(UserError, match="set quotes=csv, and for the second quotes=text"):
+    with pytest.raises(UserError, match=r"quoted cell \(quotes=csv\), or 4 rows .* \(quotes=text\)"):
         read("a.csv")
     assert len(table("a.csv", "quotes=text")) == 6
 
@@ -44,7 +44,7 @@ def test_a_row_that_looks_like_a_header_is_a_row():
     rows = [(f"the text {number}", ["price", "quality"][number % 2]) for number in range(30)]
     rows[15] = ("review", "quality")
     assert table(write_csv("a.csv", rows, None)) == rows
-    with pytest.raises(UserError, match="set header_line=1, and for the second header_line=0"):
+    with pytest.raises(UserError, match=r"a header \(header_line=1\), or a row .* \(header_line=0\)"):
         read(write_csv("b.csv", rows[15:], None))
     assert table("b.csv", "header_line=0") == rows[15:]
     assert table("b.csv", "header_line=1") == rows[16:]

@@ -54,7 +54,7 @@ def test_a_table_without_a_header_is_read_by_number():
     with pytest.raises(UserError, match="give the column's number"):
         read("1,first\n2,second\n", "a.csv")
     assert read("1,first\n2,second\n", "a.csv", text_column="2", header_line=0) == ["first", "second"]
-    with pytest.raises(UserError, match=r"is a position in a\.csv, or a name on its line 1"):
+    with pytest.raises(UserError, match=r"line 1, is a header \(--header_line 1\), or a row"):
         read("1,first\n3,second\n", "a.csv", text_column="1")
     assert read(",0\n0,first\n", "a.csv", text_column="0") == ["first"]
     with pytest.raises(UserError, match="--delimiter semicolon or --delimiter comma"):
@@ -63,7 +63,7 @@ def test_a_table_without_a_header_is_read_by_number():
 
 
 def test_a_text_that_is_the_columns_name_does_not_drop_the_rows_above():
-    with pytest.raises(UserError, match=r"a header below titles \(--header_line 4\), or a row \(--header_line 0\)"):
+    with pytest.raises(UserError, match=r"a header \(--header_line 4\), or a row like the others \(--header_line 0\)"):
         read("one\ntwo\nthree\ntext\nfive\n", "a.csv")
 
 

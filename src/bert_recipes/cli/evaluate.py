@@ -101,6 +101,10 @@ def _options(args: Namespace) -> ReadOptions:
     return ReadOptions(*stated, **table_settings(args))
 
 
+def _labelled_files(args: Namespace) -> list[Path]:
+    return [Path(name) for name in (*(args.pairs or ()), *(args.probe or ()), args.file) if name]
+
+
 def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
     from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
     from bert_recipes.readers.files import content_kind, file_kind
@@ -115,8 +119,8 @@ def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
         raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
     if args.encoding and not (args.probe or args.pairs or args.file or kinds & {"text", "json", "table", "FASTA"}):
         raise UserError("--encoding has no effect on a corpus, or on Parquet and Arrow files. Leave it out.")
-    if not (args.probe or args.pairs or args.file):
-        check_table_settings((file for own in files.values() for file in own if file_kind(file) == "table"), options)
+    tables = (file for own in files.values() for file in own if file_kind(file) == "table")
+    check_table_settings([*tables, *_labelled_files(args)], options)
     limit = args.limit or _USUAL_PASSAGES
     return [
         read_files(name, files[name], options, args.max_seq_len, limit)
@@ -135,9 +139,7 @@ def _measures(args: Namespace, tokenizer: "Tokenizer") -> "list[Measure]":
 
     keys = {key: getattr(args, key) for key in _READER_KEYS if getattr(args, key) is not None}
     if not args.text:
-        check_table_settings(
-            map(Path, filter(None, [*(args.pairs or ()), *(args.probe or ()), args.file])), _options(args)
-        )
+        check_table_settings(_labelled_files(args), _options(args))
     measures: list[Measure] = []
     if args.text:
         measures.append(TextMeasure(_streams(args, tokenizer), args.max_seq_len))

@@ -1,6 +1,5 @@
 """Reads labelled tables, with a header or without."""
 
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,11 +7,9 @@ from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import NUMBER
 from bert_recipes.labelled.columns import Columns, MissingColumns, Wanted, choose_columns, count_found
 from bert_recipes.labelled.rows import NoRows, Sheet, pick
-from bert_recipes.readers.headers import open_table
+from bert_recipes.readers.headers import header_or_row, open_table
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.tables import Table
-
-_SAMPLED_ROWS = 200
 
 
 def labelled_table(path: Path, options: ReadOptions, wanted: Wanted) -> Table:
@@ -24,97 +21,69 @@ def cells_of(table: Table) -> Iterator[tuple[str, list[str]]]:
     return table.rows(max(index + 1 for index, name in enumerate(table.header) if name.strip()))
 
 
-def _guess_columns(table: Table, rows: list[list[str]], wanted: Wanted) -> Columns:
-    """Guesses the columns from their content. It raises if the first line could be a header with unusual names."""
-    columns = {name: [row[index].strip() for row in rows] for index, name in enumerate(table.header)}
-    columns = {name: cells for name, cells in columns.items() if any(cells)}
-    for name, cells in list(columns.items())[:1]:
-        if len(columns) > 2 and all(map(str.isdigit, cells)) and len({*cells}) == len(cells) > 3:
-            del columns[name]  # Row numbers.
-    by_size = sorted(columns, key=lambda name: sum(map(len, {*columns[name]})))
-    first_line = ", ".join(f"'{cell[:40]}'" for cell in rows[0])
-    ask = MissingColumns(
-        f"{table.path} begins with {first_line}, which are not the usual column names. If that is its header, set "
-        "text_column=NAME and label_column=NAME. If it has none, number them, as in text_column=2 label_column=1.",
-        first_line,
-    )
+def _by_content(table: Table, rows: list[list[str]], wanted: Wanted) -> Columns | None:
+    """Returns the columns of a table whose first row is plainly data. The label is the one with the least text."""
+    cells = zip(*(map(str.strip, row) for row in rows), strict=False)
+    columns = {name: own for name, own in zip(table.header, cells, strict=False) if any(own)}
+    first, numbers = next(iter(columns.items()))
+    if len(columns) > 2 and all(map(str.isdigit, numbers)) and len({*numbers}) == len(numbers) > 3:
+        del columns[first]  # Row numbers.
+    label, *texts = sorted(columns, key=lambda name: sum(map(len, {*columns[name]})))
+    labels = columns[label]
+    is_number = NUMBER.fullmatch(labels[0]) and not all(map(NUMBER.fullmatch, rows[0]))
+    is_data = table.options.header_line == 0 or labels[0] in ("", *labels[1:]) or is_number
+    is_pair = len(texts) == 2 and all(any(" " in own or not own.isascii() for own in columns[name]) for name in texts)
+    if wanted.usual:  # Of a task with columns of its own, only two texts and a score can be told by their content.
+        is_clear = is_pair and bool(wanted.usual.seconds) and all(map(NUMBER.fullmatch, labels))
+    else:
+        is_clear = is_pair or len(texts) == 1
+    return Columns(tuple(sorted(texts, key=int)), (label,)) if is_data and is_clear else None
+
+
+def _without_names(table: Table, rows: list[list[str]], wanted: Wanted) -> Columns:
     if wanted.unlabelled and table.options.header_line == 0 and len(table.header) == 1:
         return Columns(("1",), ())
+    if not wanted.unlabelled and (columns := _by_content(table, rows, wanted)):
+        return columns
+    listed = ", ".join(f"'{cell[:40]}'" for cell in rows[0])
+    by_name, by_number = "text_column=NAME and label_column=NAME", "text_column=2 label_column=1"
     if wanted.unlabelled:
-        raise UserError(
-            f"{table.path} begins with {first_line}, which is no usual name for a column of texts. "
-            f"Set {wanted.text_setting}NAME, or for a file with no header {wanted.text_setting}1."
-        )
-    if len(columns) not in (2, 3):
-        raise ask
-    label = columns[by_size[0]]
-    texts = sorted(by_size[1:], key=int)
-    is_text = [any(" " in cell or not cell.isascii() for cell in columns[name]) for name in texts]
-    is_data = (
-        table.options.header_line == 0
-        or not label[0]
-        or label[0] in label[1:]
-        or (NUMBER.fullmatch(label[0]) and not all(map(NUMBER.fullmatch, rows[0])))
-    )
-    # Of a task with columns of its own, only two texts and a score can be told by their content.
-    is_scored = len(texts) == 2 and all(map(NUMBER.fullmatch, label))
-    if wanted.usual and not (is_scored and wanted.usual.seconds):
-        raise ask
-    if not is_data or (len(texts) > 1 and not all(is_text)):
-        raise ask
-    return Columns(tuple(texts), (by_size[0],))
+        by_name, by_number = f"{wanted.text_setting}NAME", f"{wanted.text_setting}1"
+    finding = f"{table.path} begins with {listed}, which are not the usual column names."
+    raise MissingColumns(f"{finding} Set {by_name}, or for a file with no header {by_number}.", listed)
 
 
-def _check_first_row(table: Table, rows: list[list[str]], wanted: Wanted) -> None:
+def _check_first_row(table: Table, wanted: Wanted) -> None:
     """Raises if the first row of a table with no known header seems to be one, which lacks a wanted column."""
-    if wanted.by_position and count_found(rows[0], Wanted(unlabelled=wanted.unlabelled))[0]:
-        raise UserError(
-            f"{table.path} has a header, so give its columns by name and not by number. "
-            f"If it is data, set {table.options.setting('header_line', 0)}."
-        )
-    recurs = any(cell and cell in row for row in rows[1:] for cell in rows[0])  # A label may be "quality" too.
-    if not wanted.by_position and (wanted.named or (count_found(rows[0], wanted)[1] and not recurs)):
-        choose_columns(str(table.path), rows[0], wanted)
-
-
-def _check_header(table: Table, rows: list[list[str]], columns: Columns) -> None:
-    """Raises if the label column's name is also one of its labels, since the header may then be a row."""
-    for name in columns.labels[:1]:
-        if any(row[table.header.index(name)] == name for row in rows):
-            choices = [table.options.setting("header_line", line) for line in (table.header_line, 0)]
-            raise UserError(
-                f"{table.path}, line {table.header_line}, is a header, or a row with the label '{name}', which other "
-                f"rows have. For the first, set {choices[0]}, and for the second {choices[1]}."
-            )
-
-
-def _numbered(table: Table, numbers: list[str], wanted: Wanted) -> Columns:
-    if not wanted.text or not (wanted.labels or wanted.unlabelled or (wanted.usual and not wanted.usual.labels)):
-        raise UserError(f"For {table.path}, which has no header, number both text_column and label_column.")
-    return choose_columns(str(table.path), numbers, wanted)
+    first, *others = table.top
+    if wanted.by_position and count_found(first, Wanted(unlabelled=wanted.unlabelled))[0]:
+        as_data = table.options.setting("header_line", 0)
+        raise UserError(f"{table.path} has a header, so give its columns by name. If it is data, set {as_data}.")
+    recurs = any(cell and cell in row for row in others for cell in first)  # A label may be "quality" too.
+    if not wanted.by_position and (wanted.named or (count_found(first, wanted)[1] and not recurs)):
+        choose_columns(str(table.path), first, wanted)
 
 
 def read_delimited(table: Table, wanted: Wanted) -> Sheet:
     is_guessed = table.options.header_line is None
-    if is_guessed and not table.header_line:
-        top = (row for _, row in table.unchecked_rows() if len(row) == len(table.header) and any(row))
-        if first := [*itertools.islice(top, _SAMPLED_ROWS)]:
-            _check_first_row(table, first, wanted)
+    if is_guessed and not table.header_line and table.top:
+        _check_first_row(table, wanted)
     keeps_empty = wanted.unlabelled and len(table.header) == 1  # Predictions must line up with such a file's rows.
     filled = [(where, row or [""]) for where, row in cells_of(table) if row or keeps_empty]
     while filled and filled[-1][1] == [""]:
         filled.pop()
     if not filled:
         raise NoRows(table.path)
-    rows = [row for _, row in filled]
+    needs_label = not wanted.unlabelled and (wanted.usual is None or wanted.usual.labels)
+    if wanted.by_position and (not wanted.text or (needs_label and not wanted.labels)):
+        raise UserError(f"For {table.path}, which has no header, number both text_column and label_column.")
     names = [str(number + 1) for number in range(len(table.header))] if wanted.by_position else table.header
-    if wanted.by_position:
-        columns = _numbered(table, names, wanted)
-    elif table.header_line or wanted.named:
+    if table.header_line or wanted.named:
         columns = choose_columns(str(table.path), names, wanted)
     else:
-        columns = _guess_columns(table, rows, wanted)
-    if is_guessed and table.header_line and not wanted.named:
-        _check_header(table, rows, columns)
-    records = ((where, dict(zip(names, row, strict=False))) for where, row in filled)
-    return Sheet(str(table.path), str(table), columns, pick(records, columns), delimiter=table.delimiter)
+        columns = _without_names(table, [row for _, row in filled], wanted)
+    rows = pick(((where, dict(zip(names, row, strict=False))) for where, row in filled), columns)
+    name_is_a_label = any(row.labels[0] == name for name in columns.labels[:1] for row in rows)
+    if is_guessed and table.header_line and not wanted.named and name_is_a_label:
+        raise header_or_row(table.path, table.options, table.header_line)
+    return Sheet(str(table.path), str(table), columns, rows, delimiter=table.delimiter)

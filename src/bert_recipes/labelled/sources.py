@@ -14,6 +14,7 @@ from bert_recipes.labelled.columns import Usual, Wanted, choose_columns, count_f
 from bert_recipes.labelled.conll import read_conll
 from bert_recipes.labelled.delimited import cells_of, labelled_table, read_delimited
 from bert_recipes.labelled.rows import NoRows, Sheet, pick
+from bert_recipes.readers.columnar import opened
 from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
 from bert_recipes.readers.headers import split_line
@@ -125,14 +126,8 @@ def _from_arrow(name: str, form: str, table: Any, features: Any, wanted: Wanted)
 
 
 def _read_columnar(path: Path, kind: str, wanted: Wanted) -> Sheet:
-    import pyarrow
-    from pyarrow import ipc, parquet
-
-    try:
-        with pyarrow.OSFile(str(path)) as file:
-            table = parquet.read_table(file) if kind == "Parquet" else ipc.open_stream(file).read_all()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}. Replace the file.") from None
+    with opened(path, kind == "Parquet") as reader:
+        table = reader.read() if kind == "Parquet" else reader.read_all()
     features = {}
     if b"huggingface" in (table.schema.metadata or {}):  # It has the names of the classes.
         import datasets

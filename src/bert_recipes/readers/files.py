@@ -10,7 +10,7 @@ from bert_recipes.readers import plain, records
 from bert_recipes.readers.columnar import read_columnar
 from bert_recipes.readers.decoding import PACKED_ENDINGS, line_count
 from bert_recipes.readers.hdf5 import Framed, read_hdf5
-from bert_recipes.readers.headers import open_table
+from bert_recipes.readers.headers import header_or_row, open_table
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.spreadsheets import is_spreadsheet
 from bert_recipes.readers.tables import Table
@@ -61,27 +61,19 @@ def check_table_settings(files: Iterable[Path], options: ReadOptions) -> None:
 
 
 def _open_table(path: Path, options: ReadOptions) -> Table:
-    column = options.text_column
-    table = open_table(path, options, lambda cells: records.find_column(cells, column) is not None)
-    is_position = column.isdecimal() and 0 < int(column) <= len(table.header)
-    if is_position and table.header_line and options.header_line is None and not "".join(table.header).isdecimal():
-        raise UserError(
-            f"--text_column {column} is a position in {path}, or a name on its line {table.header_line}. "
-            f"For the first, pass --header_line 0, and for the second --header_line {table.header_line}."
-        )
-    return table
+    return open_table(path, options, lambda cells: records.find_column(cells, options.text_column) is not None)
 
 
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
-    table = _open_table(path, options)
-    if (name := records.find_column(table.header, options.text_column)) is None:
-        if first := next(
-            (row for _, row in table.unchecked_rows() if any(row) and len(row) >= len(table.header)), None
-        ):
-            names = table.header if table.header_line else first
-            error = records.no_column(f"The header of {path}", names, options.text_column)
-            raise UserError(f"{error} If the file has no header, give the column's number and --header_line 0.")
+    table, column = _open_table(path, options), options.text_column
+    is_position = column.isdecimal() and 0 < int(column) <= len(table.header)
+    if is_position and table.header_line and options.header_line is None and not "".join(table.header).isdecimal():
+        raise header_or_row(path, options, table.header_line)  # Some row has that number in a cell.
+    if not table.top:
         return
+    if (name := records.find_column(table.header, column)) is None:
+        error = records.no_column(f"The header of {path}", table.header if table.header_line else table.top[0], column)
+        raise UserError(f"{error} If the file has no header, give the column's number and --header_line 0.")
     if table.header.count(name) > 1:
         raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")
     index = table.header.index(name)

@@ -51,18 +51,21 @@ def _heads_several_columns(row: list[str], rows: Rows) -> bool:
     return _filled(row) > 1 and not any(map(str.isdigit, row)) and _usual_width(rows)[0] >= sum(map(any, rows)) / 2
 
 
+def header_or_row(path: Path, options: ReadOptions, line: int) -> UserError:
+    return options.doubt(f"{path}, line {line}, is", "header_line", {line: "a header", 0: "a row like the others"})
+
+
 def _is_data(path: Path, options: ReadOptions, rows: Rows, line: int) -> bool:
     """Returns whether the line with the columns' names is only a row among others. It raises if that is unclear."""
     above = [row for row in rows[: line - 1] if _filled(row) == _filled(rows[line - 1])]
     below = {cell for row in rows[line:] for cell in enumerate(row) if cell[1].strip()}
     alike = sum(not below.isdisjoint(enumerate(row)) for row in above)
-    as_header, as_row = (options.setting("header_line", number) for number in (line, 0))
     if len(above) > _MOST_TITLES and alike > len(above) / 2:
         return True
     if len(above) > _MOST_TITLES or alike:
-        raise UserError(f"{path}, line {line}, is a header below titles ({as_header}), or a row ({as_row}). Set one.")
+        raise header_or_row(path, options, line)
     if above:
-        notice(f"{path} is read below its line {line}. If that is no header, set {as_row}.")
+        notice(f"{path} is read below its line {line}. If that is no header, set {options.setting('header_line', 0)}.")
     return False
 
 
@@ -88,4 +91,5 @@ def open_table(path: Path, options: ReadOptions, is_header: Callable[[list[str]]
     if line and not any(map(_filled, rows[line - 1 : line])):
         raise UserError(f"{path} has no header on line {line}. Check {options.setting('header_line', line)}.")
     header = rows[line - 1] if line else [str(number + 1) for number in range(_usual_width(rows)[1])]
-    return Table(path, options, header, line, mark if len(header) > 1 else NO_DELIMITER)
+    top = [row for row in rows if _filled(row) and (len(row) == len(header) or is_spreadsheet(path))]
+    return Table(path, options, header, line, mark if len(header) > 1 else NO_DELIMITER, top)

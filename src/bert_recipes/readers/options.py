@@ -1,6 +1,9 @@
 """Holds what the user has stated about how files are read."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from bert_recipes.errors import UserError
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "bar": "|"}
 TABLE_SETTINGS = ("delimiter", "header_line", "quotes", "sheet")
@@ -25,6 +28,11 @@ class ReadOptions:
     def setting(self, name: str, value: object) -> str:
         """Spells a setting as this user writes it: as a recipe's key, or as a flag."""
         return f"{name}={value}" if self.from_recipe else f"--{name} {value}"
+
+    def doubt(self, subject: str, name: str, readings: dict[Any, str]) -> UserError:
+        """Returns the error that names each reading of a file, with the value of the setting that chooses it."""
+        choices = ", or ".join(f"{reading} ({self.setting(name, value)})" for value, reading in readings.items())
+        return UserError(f"{subject} {choices}. Set one.")
 
     def __str__(self) -> str:
         """Conversions store this text to recognise their inputs, so a setting that is not stated must add nothing."""

@@ -27,6 +27,7 @@ class Table:
     header: list[str]  # Without a header, the columns are named by their numbers.
     header_line: int  # Counted from 1. It is 0 for a table with no header.
     delimiter: str
+    top: list[list[str]]  # Those of the file's first lines that have a cell for each column.
 
     def __str__(self) -> str:
         header = f"its header on line {self.header_line}" if self.header_line else "no header"
@@ -95,30 +96,26 @@ class Table:
             for _, cells, lines in self._parsed(quoting=True)
         )
 
-    def unchecked_rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Yields each row's first line's number, and its cells, however many they are."""
-        width = len(self.header)
+    def _cells(self) -> Iterator[tuple[int, list[str]]]:
         if is_spreadsheet(self.path):
             numbered = itertools.islice(enumerate(spreadsheet_rows(self.path, self.options), 1), self.header_line, None)
-            yield from ((line, cells + [""] * (width - len(cells))) for line, cells in numbered)
+            yield from ((line, cells + [""] * (len(self.header) - len(cells))) for line, cells in numbered)
             return
         for line, cells, lines in self._parsed(not self._quotes_are_text):
             is_doubtful = len(lines) > 1 and not self.options.quotes and self._are_rows(lines)
-            if is_doubtful and ((len(lines) > 2 and width > 1) or not self._shows_quoting):
-                quoted, bare = (self.options.setting("quotes", value) for value in ("csv", "text"))
-                raise UserError(
-                    f"{self.path}, lines {line} to {line + len(lines) - 1}, are one row with a quoted cell, or "
-                    f"{len(lines)} rows with stray quote marks. For the first, set {quoted}, and for the second {bare}."
-                )
+            if is_doubtful and ((len(lines) > 2 and len(self.header) > 1) or not self._shows_quoting):
+                where = f"{self.path}, lines {line} to {line + len(lines) - 1}, are"
+                bare = f"{len(lines)} rows with stray quote marks"
+                raise self.options.doubt(where, "quotes", {"csv": "one row with a quoted cell", "text": bare})
             yield line, cells
 
     def rows(self, least: int) -> Iterator[tuple[str, list[str]]]:
         """Yields each row's place and its cells, of which there are at least `least`. An empty row has none."""
         width = len(self.header)
-        for line, cells in self.unchecked_rows():
+        for line, cells in self._cells():
             where = f"{self.path}, line {line},"
             if not any(map(str.strip, cells)) or (self.header_line and cells == self.header):  # Joined files repeat it.
-                yield where, []
+                cells = []
             elif self.header_line and len(cells) == width > 1 and sorted(cells) == sorted(self.header):
                 raise UserError(f"{where} is a header with another order of columns. Split the file there.")
             elif len(cells) < least or any(map(str.strip, cells[width:])):
@@ -126,5 +123,4 @@ class Table:
                     f"{where} has {len(cells)} cell(s), and the table has {width} columns. "
                     "Put cells that hold the delimiter or a line break in quotes, add what is missing, or remove it."
                 )
-            else:
-                yield where, cells
+            yield where, cells
