@@ -33,6 +33,8 @@ def _has_native_bf16() -> bool:
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 USE_ONEDNN = HAS_ONEDNN and _is_amd()
 NATIVE_BF16 = HAS_ONEDNN and hasattr(torch.cpu, "_is_avx512_bf16_supported") and _has_native_bf16()
+# With a narrower weight, PyTorch's own bf16 product is a tenth faster, and up to four times as fast for a decoder.
+_NARROWEST_FOR_ONEDNN_IN_BF16 = 512
 
 
 def is_traced() -> bool:
@@ -55,10 +57,11 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _suits_onednn(x: Tensor) -> bool:
+def _suits_onednn(x: Tensor, weight: Tensor | None = None) -> bool:
     # PyTorch's FLOP counter is a dispatch mode, and would not know oneDNN's operator.
     is_intercepted = _get_current_dispatch_mode() is not None
-    is_faster = {torch.float32: USE_ONEDNN, torch.bfloat16: NATIVE_BF16}.get(x.dtype, False)
+    is_wide = weight is not None and min(weight.shape) >= _NARROWEST_FOR_ONEDNN_IN_BF16
+    is_faster = {torch.float32: USE_ONEDNN, torch.bfloat16: NATIVE_BF16 and is_wide}.get(x.dtype, False)
     return is_faster and x.is_cpu and x.numel() > 0 and not is_intercepted
 
 
@@ -71,7 +74,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_emulated(x):
         with torch.autocast("cpu", enabled=False):
             return product(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
-    return onednn_linear(x, weight, bias) if _suits_onednn(x) else F.linear(x, weight, bias)
+    return onednn_linear(x, weight, bias) if _suits_onednn(x, weight) else F.linear(x, weight, bias)
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
