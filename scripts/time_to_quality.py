@@ -14,7 +14,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from trials import TRIALS
+from trials import LARGE_SIZES, MODERNBERT_START, TRIALS
 
 SHARED = "device=cpu eval_interval=0.25dur eval_subset_num_batches=16 save_interval=200ba probes=null"
 LIMIT = 1000  # Of passages, of pairs, and of the probe's sentences.
@@ -33,9 +33,26 @@ def bert_recipes(*words: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
 
 
+def draw_modernbert(corpus: Path, folder: Path) -> Path:
+    """Saves an untrained ModernBERT. Unlike ours, its layers that write to the residual stream start smaller."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(corpus / "tokenizer")
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "cls", "sep", "bos", "eos")}
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 4, **LARGE_SIZES}
+    transformers.set_seed(17)
+    config = transformers.ModernBertConfig(**sizes, **ids, initializer_range=0.055)
+    transformers.ModernBertForMaskedLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def run(name: str, corpus: Path, data: Path, out: Path) -> None:
     folder = out / name
-    recipe, *overrides = TRIALS[name].split()
+    words = TRIALS[name]
+    if MODERNBERT_START in words:
+        words = words.replace(MODERNBERT_START, str(draw_modernbert(corpus, out / f"{name}-start")))
+    recipe, *overrides = words.split()
     bert_recipes("train", recipe, *SHARED.split(), *overrides, f"data_local={corpus}", f"save_folder={folder}")
     tagged = [data / "labelled" / "ud-ewt" / f"{split}.conllu.xz" for split in ("train", "dev")]
     measures = ["--text", corpus, "--probe", *tagged, "--pairs", data / "pairs" / "blimp.jsonl"]

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from time_to_quality import bert_recipes
+from trials import PLAIN
 
 from bert_recipes.runlog import METRICS, parse_log
 
@@ -20,7 +21,7 @@ STUDENT = f"distillation data_local=OUT/english load_path=OUT/student {SMALL_STE
 RUNS = {
     "moved": f"{TRANSFER} load_path=OUT/moved-start",
     "random-embeddings": f"{TRANSFER} load_path=OUT/random-start",
-    "scratch-encoder-tiny": "encoder-tiny data_local=OUT/norwegian model.model_config.hidden_dropout_prob=0.1",
+    "scratch-encoder-tiny": f"{PLAIN} data_local=OUT/norwegian model.model_config.hidden_dropout_prob=0.1",
     "scratch-distilbert": f"{TRANSFER} {FROM_SCRATCH}",
     "distilled": f"{STUDENT} task.teacher={TEACHER}",
     "student-alone": f"{STUDENT} task=mlm",

@@ -10,10 +10,23 @@ MOSAIC = (
 )
 BERT = f"{MOSAIC} model.name=hf_bert model.sparse_head=true"
 MODERNBERT = f"{BERT} model.model_type=modernbert {C}.hidden_dropout_prob=null {C}.attention_probs_dropout_prob=null"
+# The same model on the faster, unpadded path. It starts from the weights that transformers draws.
+MODERNBERT_START = "MODERNBERT_START"
+FAST_MODERNBERT = (
+    f"mosaic-bert-small-fast load_path={MODERNBERT_START} {C}.pre_norm=true {C}.use_bias=false {C}.type_vocab_size=0 "
+    f"{C}.layer_windows=[0,64,64] {C}.rope_theta=160000 {C}.local_rope_theta=10000 {C}.alibi_slopes=[] "
+    f"{C}.layer_norm_eps=1e-5 {C}.classifier_pooling=mean {C}.classifier_transform=true"
+)
 PEERS = {"mosaic": MOSAIC, "bert": BERT, "modernbert": MODERNBERT}
 
 SHORT = "max_duration=130ba"
-ENCODER = f"encoder-tiny {SHORT}"
+# The ablations start from a plainer encoder-tiny, with the peers' feed-forward width, masking rate and full softmax.
+PLAIN = (
+    f"encoder-tiny {C}.intermediate_size=512 {C}.initializer_range=0.05 sampled_softmax_until=null causal_until=0.3dur "
+    "mlm_probability=0.3 final_mlm_probability=null optimizer.lr=8e-3 optimizer.momentum=0.85 "
+    "scheduler.t_warmup=0.05dur scheduler.t_decay=0.5dur"
+)
+ENCODER = f"{PLAIN} {SHORT}"
 ABLATIONS = {
     "no-causal": "causal_until=null",
     "no-input-mixing": f"{C}.input_mixing=false",
@@ -34,17 +47,21 @@ def _at_width(width: int) -> str:
     return f"{C}.hidden_size={width} {C}.intermediate_size={4 * width} {C}.initializer_range={0.57 / width**0.5:.3f}"
 
 
+# These are 30 million tokens. The feed-forward layer is 1.5 times as wide as the model, as in the published ModernBERT.
+LARGE_SIZES = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 384}
+LARGE = " ".join(["max_duration=7400ba", *(f"{C}.{name}={size}" for name, size in LARGE_SIZES.items())])
+
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
-    **{f"encoder-130-seed{seed}": f"{ENCODER} seed={seed}" for seed in SEEDS},
-    **{f"encoder-900-seed{seed}": f"encoder-tiny max_duration=900ba seed={seed}" for seed in SEEDS},
-    "encoder-200": "encoder-tiny max_duration=200ba",
-    "modernbert-200": f"{MODERNBERT} max_duration=200ba optimizer.lr=8e-3",
+    **{f"encoder-220-seed{seed}": f"encoder-tiny max_duration=220ba seed={seed}" for seed in SEEDS},
+    **{f"encoder-1850-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    "plain-130": ENCODER,
+    "plain-900": f"{PLAIN} max_duration=900ba",
     **{f"lr-{name}-{lr}": f"{words} {SHORT} optimizer.lr={lr}" for name, words in PEERS.items() for lr in RATES},
-    **{f"lr-encoder-{lr}": f"{ENCODER} optimizer.lr={lr}" for lr in RATES},
+    **{f"lr-plain-{lr}": f"{ENCODER} optimizer.lr={lr}" for lr in RATES},
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
-    "large-encoder": f"encoder-tiny {_at_width(256)} max_duration=7600ba causal_until=0.15dur optimizer.lr=5e-3",
-    "large-modernbert": f"{MODERNBERT} {_at_width(256)} {C}.num_attention_heads=4 {C}.initializer_range=0.055 "
-    "max_duration=7600ba optimizer.lr=4e-3",
+    "large-encoder": f"encoder-tiny {LARGE} {C}.initializer_range=0.022 causal_until=0.25dur optimizer.lr=5e-3 "
+    "optimizer.weight_decay=1.5e-4",
+    "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
 }

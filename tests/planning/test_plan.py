@@ -39,6 +39,13 @@ def test_a_plan_agrees_with_the_run(data, capsys, overrides):
     assert bool(found["warnings"]) == (len(lines) > 10)
 
 
+def test_a_plan_counts_the_work_of_each_stage(data, capsys):
+    run = ["test/main", *data, "global_train_batch_size=5"]
+    stages = ([], ["causal_until=0.5dur"], ["final_mlm_probability=0.05"])
+    usual, causal, sparser = (plan(capsys, *run, *stage)[0]["flops"] for stage in stages)
+    assert sparser < usual < causal
+
+
 def test_a_smaller_gpu_takes_more_microbatches_and_refuses_one_too_large(capsys):
     run = ["test/main", "global_train_batch_size=512"]
     roomy, _ = plan(capsys, *run, "--gpu", "t4")

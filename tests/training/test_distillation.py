@@ -83,6 +83,15 @@ def test_the_teacher_counts_in_the_flops_by_its_forward_pass_alone(run, tokenize
     assert taught - alone == pytest.approx(2 * (4 * 48 * 48 + 2 * 48 * 16))
 
 
+def test_matching_predictions_says_that_it_has_no_sampled_softmax(run, tokenizer_dir, capsys):
+    teacher(tokenizer_dir)
+    for task, is_told in (([], True), (["task=mlm"], False)):
+        build_objective(
+            make_setup(build_task(load_recipe("distillation", [*run, "sampled_softmax_until=1dur", *task])))
+        )
+        assert ("sampled_softmax_until has no effect" in capsys.readouterr().err) == is_told
+
+
 def test_another_teacher_is_refused_on_a_resume(run, tokenizer_dir, capsys):
     teacher(tokenizer_dir)
     train(*run, "stop_at=1ba", recipe="distillation")

@@ -46,7 +46,7 @@ def pretrained(corpus, tmp_path_factory):
 
 
 def test_it_learns_to_tell_left_from_right(pretrained, capsys):
-    assert causal_steps(pretrained) == [*range(1, 25)]
+    assert causal_steps(pretrained) == [*range(1, 13)]
     assert metrics(pretrained, "eval_loss")[-1]["eval_loss"] < 1.5  # Word frequencies give 4.5.
     assert predictions(capsys, pretrained, "w10 w11 [MASK]")[0][0]["token_str"] == "w12"
     assert predictions(capsys, pretrained, "[MASK] w10 w11")[0][0]["token_str"] == "w9"
@@ -54,6 +54,7 @@ def test_it_learns_to_tell_left_from_right(pretrained, capsys):
 
 def test_a_resume_is_exact_within_the_causal_stage_at_its_end_and_after_it(data):
     run = [*data, "final_mlm_probability=0.1", "mlm_span_length=2", f"{C}.hidden_dropout_prob=0.1", "eval_interval=0ba"]
+    run += ["causal_until=3ba", "sampled_softmax_until=7ba"]
     train_encoder(*run, "save_folder=whole")
     for stop in ("stop_at=2ba", "stop_at=3ba", "stop_at=6ba", "stop_at=null"):
         train_encoder(*run, stop)
@@ -63,8 +64,25 @@ def test_a_resume_is_exact_within_the_causal_stage_at_its_end_and_after_it(data)
 
 def test_ranks_and_microbatches_change_neither_stage(data):
     run = [*data, "precision=fp32", "max_duration=2ba", "causal_until=1ba", "optimizer.lr=1e-6", "probes=null"]
+    run.append("sampled_softmax_until=null")  # Each rank has its own candidates.
     train_encoder(*run, "save_folder=one")
     finish_on_ranks(*SMALL_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
+    torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
+
+
+def test_the_softmax_is_sampled_until_its_step_and_alike_in_all_microbatches(data, monkeypatch):
+    is_sampled, make = [], MaskedDataset.batch
+
+    def watched(dataset, request):
+        batch = make(dataset, request)
+        is_sampled.append((request.step, batch.candidates is not None))
+        return batch
+
+    monkeypatch.setattr(MaskedDataset, "batch", watched)
+    run = [*data, "precision=fp32", "max_duration=3ba", "sampled_softmax_until=2ba", "optimizer.lr=1e-6", "probes=null"]
+    train_encoder(*run, "save_folder=one")
+    assert {step for step, flag in is_sampled if flag} == {1, 2}
+    train_encoder(*run, "device_train_microbatch_size=3")
     torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
 
 
@@ -130,7 +148,7 @@ def test_later_phases_keep_the_model_and_the_long_one_changes_its_reach(pretrain
     [
         (["causal_until=10ba"], "leaves no step for masked-LM"),
         (["causal_until=1dur"], "below 1dur"),
-        (["model.name=hf_bert"], "causal_until=null"),
+        (["model.name=hf_bert"], "pass causal_until=null sampled_softmax_until=null"),
         (["optimizer.name=lamb", "optimizer.momentum=0.9"], "optimizer.betas"),
         ([f"{C}.alibi_slopes=[1,2,3]"], "needs 2 slopes"),
     ],

@@ -111,3 +111,9 @@ def test_counted_flops_are_those_of_the_formula_and_of_a_real_step():
 )
 def test_a_gpus_peak_is_found_by_its_name(name, tflops):
     assert getattr(by_device_name(name), "tflops", None) == tflops
+
+
+def test_tokens_that_a_sampled_softmax_leaves_out_are_not_counted():
+    config = MosaicBertConfig.for_vocabulary(640, num_hidden_layers=1, hidden_size=48, intermediate_size=16)
+    flops = count_flops(masked_lm(MosaicBertForMaskedLM(config)).eval(), has_sampled_softmax=True)
+    assert flops.of([20], 5) - flops.of([20], 5, unscored_tokens=500) == pytest.approx(6 * 48 * 5 * 500)

@@ -2,23 +2,28 @@
 extends: encoder-base.yaml
 run_name: encoder-tiny
 
-causal_until: 0.3dur
+sampled_softmax_until: 0.9dur # At this size, scoring all tokens would take a third of the run.
+mlm_probability: 0.45
+final_mlm_probability: 0.2
 
 model:
   model_config:
     num_hidden_layers: 4
     hidden_size: 128
     num_attention_heads: 4
-    intermediate_size: 512
-    initializer_range: 0.05
+    intermediate_size: 256
+    initializer_range: 0.035
 
-max_duration: 1000ba
+max_duration: 1850ba
 global_train_batch_size: 32
 
 optimizer:
-  lr: 8.0e-3
-  momentum: 0.85
+  lr: 6.0e-3
+  momentum: 0.9
   weight_decay: 1.0e-5
+scheduler:
+  t_warmup: 0.02dur
+  t_decay: 0.7dur
 algorithms:
   gradient_clipping:
 

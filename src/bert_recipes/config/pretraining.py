@@ -41,8 +41,10 @@ def resolve_pretrained_model(
     resolve_model(recipe, stored_kind)
     if recipe.sentence_loss and recipe.algorithms.alibi:
         raise UserError("algorithms.alibi cuts sequences into pieces, which sentence_loss cannot read. Keep one.")
-    if recipe.causal_until and recipe.causal_until.value and recipe.model.name != "mosaic_bert":
-        raise UserError("causal_until needs model.name=mosaic_bert. For hf_bert, pass causal_until=null.")
+    keys = [key for key in ("causal_until", "sampled_softmax_until") if (span := getattr(recipe, key)) and span.value]
+    if keys and recipe.model.name != "mosaic_bert":
+        overrides = " ".join(f"{key}=null" for key in keys)
+        raise UserError(f"{keys[0]} needs model.name=mosaic_bert. For hf_bert, pass {overrides}.")
 
 
 def _check_tpu(recipe: PretrainingRecipe) -> None:

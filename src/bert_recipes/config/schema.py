@@ -382,6 +382,7 @@ class PretrainingRecipe(Recipe):
     mlm_span_length: Annotated[float, Rule("at least 1", lambda x: x >= 1)] | None = None
     whole_word_masking: bool = False
     causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
+    sampled_softmax_until: Span | None = None
     unigram_bias: bool | None = None
     sentence_loss: Literal["order", "next"] | None = None
     train_loader: Loader = field(default_factory=Loader)

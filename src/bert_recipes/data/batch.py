@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from bert_recipes.data.candidates import Candidates
 from bert_recipes.data.order import Mix
 from bert_recipes.model.modeling import IGNORED_LABEL
 
@@ -29,6 +30,7 @@ class Batch:
     streams: list[str] | None = None  # Where the data mixes named streams: that of each sequence.
     is_causal: bool = False  # Each label is the next token, so no token may see those that follow it.
     sentence_labels: NDArray[np.int64] | None = None  # For a `sentence_loss`: that of each sequence.
+    candidates: Candidates | None = None  # With a sampled softmax: the only tokens that `masked_lm_loss` scores.
 
     @property
     def starts(self) -> NDArray[np.int64]:
@@ -54,6 +56,10 @@ class Batch:
     def target_count(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED_LABEL))
 
+    def unscored_tokens(self, vocabulary: int) -> int:
+        """Returns how many of the vocabulary's tokens a sampled softmax leaves out."""
+        return vocabulary - len(self.candidates.ids) if self.candidates else 0
+
     def split(self, rows: int) -> list["Batch"]:
         """Returns microbatches that take no more room than `rows` samples, even padded. An empty batch gives one."""
         parts: list[Batch] = []
@@ -70,7 +76,8 @@ class Batch:
         streams = None if self.streams is None else self.streams[start:stop]
         arrays = (self.input_ids[tokens], self.labels[tokens])
         of_sentences = None if self.sentence_labels is None else self.sentence_labels[start:stop]
-        return Batch(*arrays, self.lengths[start:stop], segments, None, streams, self.is_causal, of_sentences)
+        lengths = self.lengths[start:stop]
+        return Batch(*arrays, lengths, segments, None, streams, self.is_causal, of_sentences, self.candidates)
 
     def by_stream(self) -> list["Batch"]:
         """Returns a batch for each stream that this one has."""
@@ -95,6 +102,7 @@ class Stage:
 
     is_causal: bool = False
     mask_rate: float | None = None  # None stands for the dataset's own.
+    is_softmax_sampled: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from streaming import Stream
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
 from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Request
+from bert_recipes.data.candidates import choose_candidates
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Masker, next_token_batch, worst_case
@@ -260,6 +261,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             batch = next_token_batch(tokens, lengths)
         else:
             batch = self._masker(tokens, lengths, [row.key for row in rows], request.step, request.stage.mask_rate)
+        if request.stage.is_softmax_sampled and batch.target_count:
+            batch = replace(batch, candidates=choose_candidates(batch.targets, self.tokenizer.size, request.step))
         segments = _joined(map(_segments, rows)) if self.has_segments else None
         packing = (len(samples), self.max_seq_len) if len(rows) > len(samples) else None
         if self._has_sentence_loss and not request.stage.is_causal:

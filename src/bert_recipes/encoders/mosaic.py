@@ -175,15 +175,20 @@ class MosaicEncoder(Encoder):
         is_averaged = self.head.is_per_sequence and self.config.classifier_pooling == "mean"
         return self.model._head(self._mean_states(batch) if is_averaged else self.states(batch))
 
+    def _loss_of(self, states: Tensor, batch: Batch) -> Tensor:
+        if batch.candidates is None:
+            return self.model._head.loss(states, self.to_device(batch.targets))
+        arrays = (batch.candidates.places_of(batch.targets), *batch.candidates)
+        return self.model._head.sampled_loss(states, *map(self.to_device, arrays))
+
     def masked_lm_loss(self, batch: Batch) -> Tensor:
-        targets = self.to_device(batch.targets)
-        return self.model._head.loss(self.states(batch), targets)
+        return self._loss_of(self.states(batch), batch)
 
     def masked_lm_loss_and_first_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
         batch = self.usable(batch)
         states = self._states_at(batch, np.concatenate([batch.positions, batch.starts]))
         masked, firsts = states.split([batch.target_count, len(batch.lengths)])
-        return self.model._head.loss(masked, self.to_device(batch.targets)), firsts
+        return self._loss_of(masked, batch), firsts
 
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
         return map(self.model._head, self.states(batch).split(ROWS_OF_LOGITS))

@@ -328,6 +328,15 @@ class MaskedLMHead(nn.Module):
             total = F.cross_entropy(self(states).float(), targets, reduction="sum")
         return total / max(len(targets), 1)
 
+    def sampled_loss(self, states: Tensor, places: Tensor, ids: Tensor, log_weights: Tensor) -> Tensor:
+        """Returns the mean cross-entropy among the tokens `ids` alone. `places` says where each target is in them."""
+        if is_plain_linear(self.decoder):
+            weight, bias = self.decoder.weight.index_select(0, ids), self.decoder.bias.index_select(0, ids)
+            total = decoder_loss(self.transform(states), weight, bias + log_weights, places, len(ids))
+        else:
+            total = F.cross_entropy(self(states).float()[:, ids] + log_weights, places, reduction="sum")
+        return total / max(len(places), 1)
+
 
 class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
     """In training mode, a call with `labels` returns the loss and no logits, which is where the speed comes from."""

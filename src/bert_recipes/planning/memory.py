@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -136,7 +136,7 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
             notice(f"device_train_microbatch_size={asked} may not fit in this machine's memory. {largest} would.")
         # The heap grows to what the heaviest batch needs, and full rows may never come.
         heaviest = max((batch.split(size)[0] for batch in rehearsal.batches), key=lambda part: len(part.input_ids))
-        tracker = _trial(rehearsal, None, heaviest)
+        tracker = _trial(rehearsal, None, replace(heaviest, candidates=None))  # The last steps score all tokens.
         passing = rehearsal.process_bytes + _TRAINER_BYTES + HEAP_OVER_TENSORS * tracker.peak
     # Beside the step's own gradient, there are that of earlier microbatches and DistributedDataParallel's copy.
     gradients = microbatch.trained_bytes(objective) * ((size < rows) + (ranks > 1))

@@ -69,6 +69,15 @@ def _typical_ids(dataset: Samples) -> list[int]:
     return dataset.mix.take(0, 0, min(_ROWS_READ, dataset.mix.size)).tolist()
 
 
+def trial_batches(setup: Setup, ids: list[int], rows: int) -> list[Batch]:
+    """Returns those samples in batches of `rows`, from all the stages of the run."""
+    batches = []
+    for number, first in enumerate(range(0, len(ids), rows), 1):
+        request = Request(ids[first : first + rows], 0, 1, stage=setup.curriculum.stage_of_trial(number))
+        batches.append(setup.train_loader.dataset.batch(request))
+    return batches
+
+
 def rehearse(recipe: Recipe, gpu: Gpu | None, ranks: int) -> Rehearsal:
     if recipe.device == "tpu":
         raise UserError("There are no estimates for a TPU. For the checks and the sizes, plan it with device=cpu.")
@@ -85,10 +94,8 @@ def rehearse(recipe: Recipe, gpu: Gpu | None, ranks: int) -> Rehearsal:
     task.probes(setup)  # These two are called only to check their files.
     task.test(setup)
 
-    dataset = setup.train_loader.dataset
-    ids = _typical_ids(dataset)
-    rows = recipe.global_train_batch_size // ranks
-    batches = [dataset.batch(Request(ids[first : first + rows], 0, 1)) for first in range(0, len(ids), rows)]
+    ids = _typical_ids(setup.train_loader.dataset)
+    batches = trial_batches(setup, ids, recipe.global_train_batch_size // ranks)
     process_bytes = resident_memory()
     built = build_objective(setup)
     objective = built.objective

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from bert_recipes.console import notice
-from bert_recipes.data.batch import Batch, Request
+from bert_recipes.data.batch import Batch
 from bert_recipes.planning.memory import Memory
-from bert_recipes.planning.rehearsal import Rehearsal
+from bert_recipes.planning.rehearsal import Rehearsal, trial_batches
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.flops import peak_flops
 from bert_recipes.training.hardware.gpus import Gpu
@@ -50,7 +50,7 @@ def _work(rehearsal: Rehearsal, batch: Batch, microbatch: int) -> float:
     total = 0.0
     for part in batch.split(microbatch):
         lengths = [max(part.lengths)] * len(part.lengths) if rehearsal.objective.encoder.pads_batches else part.lengths
-        total += rehearsal.flops.of(lengths, part.target_count)
+        total += rehearsal.flops.of(lengths, part.target_count, part.unscored_tokens(rehearsal.setup.config.vocab_size))
     return total * (4 / 3 if rehearsal.setup.recipe.model.gradient_checkpointing else 1)
 
 
@@ -66,10 +66,8 @@ def _timed(work: Callable[[int], object]) -> float:
 
 def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float) -> float:
     """Times a step on batches of `count` samples whose work is the most typical. `work` is a rank's in a step."""
-    ids, dataset = rehearsal.sample_ids, rehearsal.setup.train_loader.dataset
-    batches = [
-        dataset.batch(Request(ids[first : first + count], 0, 1)) for first in range(0, len(ids) - count + 1, count)[:32]
-    ]
+    batch_count = min(len(rehearsal.sample_ids) // count, 32)
+    batches = trial_batches(rehearsal.setup, rehearsal.sample_ids[: batch_count * count], count)
     works = [_work(rehearsal, batch, microbatch) for batch in batches]
     order = sorted(range(len(batches)), key=lambda index: abs(works[index] - statistics.mean(works)))
     chosen = [order[trial % len(order)] for trial in range(_TRIALS)]

@@ -49,6 +49,7 @@ class Pretraining(Task):
         "causal_until",
         "final_mlm_probability",
         "mlm_span_length",
+        "sampled_softmax_until",
         "sentence_loss",
         "train_loader.dataset.mlm_probability",
         "train_loader.dataset.whole_word_masking",
@@ -114,11 +115,21 @@ class Pretraining(Task):
             raise UserError(f"causal_until={recipe.causal_until} leaves no step for masked-LM. Lower it.")
         return min(steps, timeline.total_steps - 1)
 
+    def _sampled_softmax_steps(self, timeline: Timeline) -> int:
+        until = self.recipe.sampled_softmax_until
+        if not (until and until.value):
+            return 0
+        if self.recipe.device == "tpu":
+            notice("sampled_softmax_until has no effect on a TPU, whose shapes are fixed. All tokens are scored.")
+            return 0
+        return timeline.first_step_at(until)
+
     def curriculum(self, start: Start, timeline: Timeline) -> Curriculum:
         recipe = self.recipe
         first_rate = recipe.train_loader.dataset.mlm_probability or recipe.mlm_probability
         rates = (first_rate, recipe.final_mlm_probability) if recipe.final_mlm_probability else None
-        curriculum = Curriculum(timeline.total_steps, self._causal_steps(start, timeline), rates)
+        causal_steps = self._causal_steps(start, timeline)
+        curriculum = Curriculum(timeline.total_steps, causal_steps, rates, self._sampled_softmax_steps(timeline))
         if data := self._training_data:  # The microbatch must suit the step with the most targets.
             data.mask_rate = max(rates or [first_rate])
             data.has_causal_stage = timeline.start.step < curriculum.causal_steps

@@ -7,7 +7,7 @@ from composer.utils import reproducibility
 
 from bert_recipes.checkpoints.weights import load_extras
 from bert_recipes.config.schema import class_name
-from bert_recipes.console import say
+from bert_recipes.console import notice, say
 from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.kinds import ENCODERS
@@ -150,7 +150,10 @@ def build_objective(setup: Setup) -> Built:
     with encoder.probing():
         _freeze_unreached(objective)
         thawing = freeze(objective, recipe.freeze, setup.frozen_steps, setup.timeline.start.step + 1)
-        built = Built(objective, count_flops(objective), _evaluation_means(objective), thawing)
+        is_sampled = setup.curriculum.sampled_softmax_steps > setup.timeline.start.step
+        built = Built(objective, count_flops(objective, is_sampled), _evaluation_means(objective), thawing)
+    if is_sampled and not built.flops.per_candidate:
+        notice(f"sampled_softmax_until has no effect, since {type(objective).__name__} does not call masked_lm_loss.")
     objective.train().to(setup.hardware.device)
 
     check_best_metric(setup.task.best_metric, built.metric_names)

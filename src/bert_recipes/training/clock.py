@@ -26,7 +26,6 @@ _TIMED_SHARE = 0.01  # Of the budget, for the timed steps.
 _MOST_TIMED_SECONDS = 120
 _RESERVE = 0.03  # Of the budget, for the probes and for a machine that slows down.
 SAVED_BYTES_A_SECOND = (200e6, 500e6)  # To a slow disk, and to a fast one.
-_GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly from 0 to 1, however few they are.
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,7 @@ def _measure(setup: Setup, budget: float) -> Costs:
     recipe.eval_interval = Duration.parse("0ba")
     recipe.stop_at = None
     timeline.follow_recipe()
-    stage = setup.curriculum.stage
-    setup.train_loader.stage_of = lambda step: stage(1 + int(step * _GOLDEN_RATIO % 1 * timeline.total_steps))
+    setup.train_loader.stage_of = setup.curriculum.stage_of_trial
     training = build_trainer(dataclasses.replace(setup, start=dataclasses.replace(setup.start, folder=None)))
     trainer, state = training.trainer, training.trainer.state
     stopwatch = Stopwatch(min(_TIMED_SHARE * budget, _MOST_TIMED_SECONDS))

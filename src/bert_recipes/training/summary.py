@@ -21,6 +21,7 @@ _TRAINING_KEYS = (
     "model.model_config",
     "optimizer",
     "random_init",
+    "sampled_softmax_until",
     "scheduler",
     "seed",
     "sentence_loss",
@@ -116,6 +117,10 @@ def _describe_steps(setup: Setup) -> None:
     )
     if first <= setup.curriculum.causal_steps:
         say(f"causal stage: up to step {setup.curriculum.causal_steps:,}, whose evaluations say little of the model")
+    if rates := setup.curriculum.mask_rates:
+        say(f"masking: from {rates[0]:.0%} (mlm_probability) to {rates[1]:.0%} (final_mlm_probability)")
+    if first <= (sampled := setup.curriculum.sampled_softmax_steps):
+        say(f"sampled softmax: up to step {min(sampled, total):,}; evaluations score all tokens")
     warmup = timeline.absolute(schedule.warmup)
     if warmup.value > timeline.at(total).value(warmup.unit):
         notice(f"scheduler.t_warmup={schedule.warmup} outlasts the run, so the peak rate is never reached.")

@@ -28,6 +28,7 @@ class StepTimer(Callback):
         self._loader = loader
         self._flops = flops
         self._peak = peak
+        self._config = objective.encoder.config
         self._on_gpu = objective.encoder.device.type == "cuda"
         self._stragglers = Stragglers()
         self._marks: dict[str, Any] = {}
@@ -86,10 +87,11 @@ class StepTimer(Callback):
         tokens = int(state.timestamp.token) - int(state.previous_timestamp.token)
         slots = (int(state.timestamp.sample) - int(state.previous_timestamp.sample)) * self._loader.dataset.max_seq_len
         composer_seconds = max(state.timestamp.batch_wct.total_seconds() - self._probes, 0)
+        unscored = batch.unscored_tokens(self._config.vocab_size)
         self.values = {
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
-            "mfu": self._flops.of(batch.lengths, batch.target_count) / seconds / self._peak,
+            "mfu": self._flops.of(batch.lengths, batch.target_count, unscored) / seconds / self._peak,
             "padding_share": 1 - tokens / slots,
             "data_seconds": data,
             "compute_seconds": compute,

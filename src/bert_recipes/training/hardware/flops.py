@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from bert_recipes.data.batch import Batch
+from bert_recipes.data.candidates import Candidates
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.model.products import product
 from bert_recipes.training.hardware.device import Hardware
@@ -28,9 +29,11 @@ class Flops:
     per_token: float
     per_pair: float  # Of tokens in one sequence.
     per_target: float
+    per_candidate: float = 0  # For each target, in a sampled softmax. It is 0 if the objective has none.
 
-    def of(self, lengths: list[int], targets: int) -> float:
-        return self.per_token * sum(lengths) + self.per_pair * sum(n * n for n in lengths) + self.per_target * targets
+    def of(self, lengths: list[int], targets: int, unscored_tokens: int = 0) -> float:
+        per_target = self.per_target - self.per_candidate * unscored_tokens
+        return self.per_token * sum(lengths) + self.per_pair * sum(n * n for n in lengths) + per_target * targets
 
 
 def _cpu_attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
@@ -45,14 +48,22 @@ def _forward_flops(run: Callable[[Batch], object], batch: Batch) -> int:
     return counter.get_total_flops()
 
 
-def count_flops(objective: Objective) -> Flops:
+def _per_candidate(objective: Objective) -> float:
+    batch = objective.probe_batch(_PROBE_LENGTHS[0])
+    choices = (Candidates(np.arange(count), np.zeros(count, np.float32)) for count in (2, 3))
+    fewer, more = (_forward_flops(objective, replace(batch, candidates=own)) for own in choices)
+    return 3.0 * (more - fewer)
+
+
+def count_flops(objective: Objective, has_sampled_softmax: bool = False) -> Flops:
     """Three sequences of a few tokens settle the three terms. The objective must be on the CPU, and probing."""
     teachers = [part for name in objective.frozen if isinstance(part := getattr(objective, name), Encoder)]
     counts = []
     for batch in map(objective.probe_batch, _PROBE_LENGTHS):
         without_backward = sum(_forward_flops(teacher.states, batch) for teacher in teachers)
         counts.append(3.0 * _forward_flops(objective, batch) - 2 * without_backward)
-    return Flops(*map(float, np.linalg.solve([[n, n * n, 1] for n in _PROBE_LENGTHS], counts)))
+    per_token, per_pair, per_target = np.linalg.solve([[n, n * n, 1] for n in _PROBE_LENGTHS], counts).tolist()
+    return Flops(per_token, per_pair, per_target, _per_candidate(objective) if has_sampled_softmax else 0)
 
 
 @functools.cache
