@@ -178,8 +178,9 @@ class MosaicEncoder(Encoder):
     def _loss_of(self, states: Tensor, batch: Batch) -> Tensor:
         if batch.candidates is None:
             return self.model._head.loss(states, self.to_device(batch.targets))
-        arrays = (batch.candidates.places_of(batch.targets), *batch.candidates)
-        return self.model._head.sampled_loss(states, *map(self.to_device, arrays))
+        places = self.to_device(batch.candidates.places_of(batch.targets))
+        ids, log_weights = self.to_device(batch.candidates.ids), self.to_device(batch.candidates.log_weights)
+        return self.model._head.sampled_loss(states, places, ids, log_weights)
 
     def masked_lm_loss(self, batch: Batch) -> Tensor:
         return self._loss_of(self.states(batch), batch)
