@@ -20,9 +20,10 @@ FAST_MODERNBERT = (
 PEERS = {"mosaic": MOSAIC, "bert": BERT, "modernbert": MODERNBERT}
 
 SHORT = "max_duration=130ba"
-# The ablations start from a plainer encoder-tiny, with the peers' feed-forward width, masking rate and full softmax.
+FOUR_HEADS = f"encoder-tiny {C}.num_attention_heads=4 {C}.neighbour_mixing=true"
+# The ablations start from a plainer model, with the peers' feed-forward width, masking rate and full softmax.
 PLAIN = (
-    f"encoder-tiny {C}.intermediate_size=512 {C}.initializer_range=0.05 sampled_softmax_until=null causal_until=0.3dur "
+    f"{FOUR_HEADS} {C}.intermediate_size=512 {C}.initializer_range=0.05 sampled_softmax_until=null causal_until=0.3dur "
     "mlm_probability=0.3 final_mlm_probability=null optimizer.lr=8e-3 optimizer.momentum=0.85 "
     "scheduler.t_warmup=0.05dur scheduler.t_decay=0.5dur"
 )
@@ -53,15 +54,15 @@ LARGE = " ".join(["max_duration=7400ba", *(f"{C}.{name}={size}" for name, size i
 
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
-    **{f"encoder-220-seed{seed}": f"encoder-tiny max_duration=220ba seed={seed}" for seed in SEEDS},
-    **{f"encoder-1850-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
+    **{f"encoder-2100-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
     "plain-130": ENCODER,
     "plain-900": f"{PLAIN} max_duration=900ba",
     **{f"lr-{name}-{lr}": f"{words} {SHORT} optimizer.lr={lr}" for name, words in PEERS.items() for lr in RATES},
     **{f"lr-plain-{lr}": f"{ENCODER} optimizer.lr={lr}" for lr in RATES},
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
-    "large-encoder": f"encoder-tiny {LARGE} {C}.initializer_range=0.022 causal_until=0.25dur optimizer.lr=5e-3 "
+    "large-encoder": f"encoder-tiny {LARGE} {C}.neighbour_mixing=true {C}.initializer_range=0.022 optimizer.lr=5e-3 "
     "optimizer.weight_decay=1.5e-4",
     "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
 }

@@ -40,6 +40,8 @@ SMALL_ENCODER = [
     *(f"model.model_config.{size}" for size in ("num_hidden_layers=2", "hidden_size=32", "num_attention_heads=2")),
     *("model.model_config.intermediate_size=64", "max_duration=10ba", "global_train_batch_size=8", "run_name=test"),
 ]
+# With this, encoder-tiny has all the options of the larger sizes.
+MIXING_ENCODER = [*SMALL_ENCODER, "model.model_config.neighbour_mixing=true"]
 
 
 def make_tokenizer(folder, words=WORDS, lowercase=True):

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from helpers import (
-    SMALL_ENCODER,
+    MIXING_ENCODER,
     assert_same_run,
     command,
     finetune,
@@ -31,7 +31,7 @@ C = "model.model_config"
 
 
 def train_encoder(*overrides, recipe="encoder-tiny", **options):
-    train(*SMALL_ENCODER, *overrides, recipe=recipe, **options)
+    train(*MIXING_ENCODER, *overrides, recipe=recipe, **options)
 
 
 def causal_steps(folder="runs/test"):
@@ -46,7 +46,7 @@ def pretrained(corpus, tmp_path_factory):
 
 
 def test_it_learns_to_tell_left_from_right(pretrained, capsys):
-    assert causal_steps(pretrained) == [*range(1, 13)]
+    assert causal_steps(pretrained) == [*range(1, 21)]
     assert metrics(pretrained, "eval_loss")[-1]["eval_loss"] < 1.5  # Word frequencies give 4.5.
     assert predictions(capsys, pretrained, "w10 w11 [MASK]")[0][0]["token_str"] == "w12"
     assert predictions(capsys, pretrained, "[MASK] w10 w11")[0][0]["token_str"] == "w9"
@@ -66,7 +66,7 @@ def test_ranks_and_microbatches_change_neither_stage(data):
     run = [*data, "precision=fp32", "max_duration=2ba", "causal_until=1ba", "optimizer.lr=1e-6", "probes=null"]
     run.append("sampled_softmax_until=null")  # Each rank has its own candidates.
     train_encoder(*run, "save_folder=one")
-    finish_on_ranks(*SMALL_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
+    finish_on_ranks(*MIXING_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
     torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
 
 

@@ -2,6 +2,7 @@
 extends: encoder-base.yaml
 run_name: encoder-tiny
 
+causal_until: 0.25dur
 sampled_softmax_until: 0.9dur # At this size, scoring all tokens would take a third of the run.
 mlm_probability: 0.45
 final_mlm_probability: 0.2
@@ -10,11 +11,12 @@ model:
   model_config:
     num_hidden_layers: 4
     hidden_size: 128
-    num_attention_heads: 4
+    num_attention_heads: 2
     intermediate_size: 256
     initializer_range: 0.035
+    neighbour_mixing: false # At this size it costs time, and gains nothing.
 
-max_duration: 1850ba
+max_duration: 2100ba
 global_train_batch_size: 32
 
 optimizer:
