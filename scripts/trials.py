@@ -55,7 +55,9 @@ LARGE = " ".join(["max_duration=7400ba", *(f"{C}.{name}={size}" for name, size i
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
+    "encoder-1680-seed17": "encoder-tiny max_duration=1680ba seed=17",  # A third of ModernBERT's time.
     **{f"encoder-2100-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    "encoder-7400-seed17": "encoder-tiny max_duration=7400ba seed=17",
     "plain-130": ENCODER,
     "plain-900": f"{PLAIN} max_duration=900ba",
     **{f"lr-{name}-{lr}": f"{words} {SHORT} optimizer.lr={lr}" for name, words in PEERS.items() for lr in RATES},
