@@ -54,6 +54,7 @@ def evaluating(encoder: Encoder) -> Iterator[None]:
     """Within this, the encoder runs without dropout or gradients, in fp32, on an attention kernel that allows fp32.
 
     In bf16, two close log-probabilities would often round to a tie.
+    Compiled blocks run uncompiled, since fp32 would need a new graph in the middle of a training run.
     """
     modes = [(module, module.training) for module in encoder.modules()]
     try:
@@ -62,6 +63,7 @@ def evaluating(encoder: Encoder) -> Iterator[None]:
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),
             torch.autocast(encoder.device.type, enabled=False),
+            torch.compiler.set_stance("force_eager"),
             encoder.probing(),
         ):
             encoder.eval()
