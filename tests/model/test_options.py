@@ -98,6 +98,19 @@ def test_the_fast_rotation_has_the_gradient_of_the_plain_one(monkeypatch):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("use_bias", [False, True])
+def test_turning_pairs_as_complex_numbers_gives_the_same_states_and_gradients(monkeypatch, use_bias):
+    model = model_with(use_bias=use_bias).train()
+    upstream = torch.randn(sum(LENGTHS), SIZES["hidden_size"])
+    with monkeypatch.context() as patch:
+        patch.setattr(positions, "rotate", None)  # The fast form must not fall back on it.
+        fast = flat_states(model, random_ids())
+    monkeypatch.setattr(positions, "may_reorder_in_fp32", lambda *_: False)
+    plain = flat_states(model, random_ids())
+    results = [(own, *torch.autograd.grad(own, [*model.bert.parameters()], upstream)) for own in (fast, plain)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("option", ["rope_theta", "input_mixing", "neighbour_mixing", None])
 def test_each_new_position_signal_tells_left_from_right_and_alibi_does_not(option):
     off = {"rope_theta": None, "local_rope_theta": None, "input_mixing": False, "neighbour_mixing": False}

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from .attention import Attend, with_any_rows
 from .configuration import MosaicBertConfig
 from .ops import Rate, dropout, gated_unit
-from .positions import FlatNeighbours, Neighbours, Rotation, rotate
+from .positions import FlatNeighbours, Neighbours, Rotation, rotated_qkv
 from .products import product_dtype, project, project_halves
 
 
@@ -56,7 +56,7 @@ class NeighbourMixing(nn.Module):
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
         x = x.to(product_dtype(x))
         left, right = neighbours.of(x)
-        return x + left * self.left.to(x.dtype) + right * self.right.to(x.dtype)
+        return x.addcmul(left, self.left.to(x.dtype)).addcmul(right, self.right.to(x.dtype))
 
 
 class Attention(nn.Module):
@@ -78,8 +78,9 @@ class Attention(nn.Module):
         if self.mixing is not None:
             x = self.mixing(x, neighbours)
         heads = self.config.num_attention_heads
-        qkv = project(self.self["Wqkv"], x).reshape(-1, 3, heads, self.config.hidden_size // heads)
-        return qkv if rotation is None else rotate(qkv, rotation)
+        if rotation is not None:
+            return rotated_qkv(self.self["Wqkv"], x, rotation, heads)
+        return project(self.self["Wqkv"], x).reshape(-1, 3, heads, self.config.hidden_size // heads)
 
     def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
         """Projects what each token has gathered from its sequence, and adds it to the residual stream `x`."""

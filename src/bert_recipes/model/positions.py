@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention import offsets_on_grid, places_in_sequences, to_device
 from .layouts import Rows
-from .products import has_cpu_form
+from .products import has_cpu_form, may_reorder_in_fp32, project, project_reordered
 
 
 class Rotation(NamedTuple):
@@ -68,6 +68,28 @@ def rotate(qkv: Tensor, rotation: Rotation) -> Tensor:
         return _Rotate.apply(qkv, cos, sin)
     q, k, v = qkv.unbind(1)
     return torch.stack([_turned(q, cos, sin), _turned(k, cos, sin), v], 1)
+
+
+def _pairs_side_by_side(heads: int, size: int) -> Tensor:
+    """Returns an order of the channels in which each pair of the queries and the keys is adjacent."""
+    channels = torch.arange(3 * heads * size).view(3, heads, size)
+    paired = channels[:2].unflatten(2, (2, -1)).mT.flatten(2)
+    return torch.cat([paired, channels[2:]]).flatten()
+
+
+def rotated_qkv(layer: nn.Module, x: Tensor, rotation: Rotation, heads: int) -> Tensor:
+    """Projects `x` to (tokens, 3, heads, size), and turns the queries and the keys.
+
+    On a CPU in fp32, a pair is turned as one complex number, which is several times as fast.
+    The channels of the queries and the keys then have another order, which does not change their dot products.
+    """
+    size = rotation.cos.shape[-1]
+    if not may_reorder_in_fp32(layer, x):
+        return rotate(project(layer, x).reshape(-1, 3, heads, size), rotation)
+    pairs = project_reordered(layer, x, _pairs_side_by_side(heads, size)).view(-1, 3, heads, size // 2, 2)
+    turn = torch.complex(rotation.cos[..., size // 2 :], rotation.sin[..., size // 2 :])  # (tokens, 1, size / 2)
+    turns = torch.stack([turn, turn, torch.ones_like(turn)], 1)  # The values stay as they are.
+    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(3)
 
 
 class FlatNeighbours(NamedTuple):

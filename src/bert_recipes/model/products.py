@@ -155,6 +155,16 @@ def project(layer: Any, x: Tensor) -> Tensor:
     return F.linear(x, layer.weight, layer.bias)
 
 
+def may_reorder_in_fp32(layer: nn.Module, x: Tensor) -> bool:
+    return _may_bypass(layer, x) and product_dtype(x) == torch.float32
+
+
+def project_reordered(layer: Any, x: Tensor, order: Tensor) -> Tensor:
+    """Returns `layer(x)[:, order]`, by reordering the weights. It needs `may_reorder_in_fp32`."""
+    bias = None if layer.bias is None else layer.bias.index_select(0, order)
+    return (_Linear.apply if USE_ONEDNN else F.linear)(x, layer.weight.index_select(0, order), bias)
+
+
 def project_halves(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
     """Returns `layer(x).chunk(2, dim=1)` for a layer without bias. On a CPU each half is contiguous, as GELU needs."""
     if not _may_bypass(layer, x):
