@@ -41,7 +41,7 @@ SMALL_ENCODER = [
     *("model.model_config.intermediate_size=64", "max_duration=10ba", "global_train_batch_size=8", "run_name=test"),
 ]
 # With this, encoder-tiny has all the options of the larger sizes.
-MIXING_ENCODER = [*SMALL_ENCODER, "model.model_config.neighbour_mixing=true"]
+MIXING_ENCODER = [*SMALL_ENCODER, "model.model_config.input_mixing=true"]
 
 
 def make_tokenizer(folder, words=WORDS, lowercase=True):

@@ -14,9 +14,9 @@ model:
     num_attention_heads: 2
     intermediate_size: 256
     initializer_range: 0.035
-    neighbour_mixing: false # At this size it costs time, and gains nothing.
+    input_mixing: false # At this width it lowers the loss a little, but costs over a point on a tagging probe.
 
-max_duration: 2100ba
+max_duration: 2400ba
 global_train_batch_size: 32
 
 optimizer:
