@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -117,6 +118,32 @@ def test_the_decoder_starts_at_the_corpus_frequencies(data, corpus):
     assert restore("runs/test").model.get_output_embeddings().bias[:100].tolist() == pytest.approx(expected)
 
 
+def test_the_embeddings_start_from_the_neighbours_in_the_corpus(data, capsys):
+    def start(*overrides):
+        train_encoder(*data, "max_duration=20ba", "stop_at=1ba", *overrides)  # The first step has a rate of 0.
+        return restore(overrides[-1].partition("=")[2]).model
+
+    def next_word_is_closer(model):
+        """Returns the share of words that are more like the word after them than like a distant one."""
+        words = torch.nn.functional.normalize(model.get_input_embeddings().weight[5:100])
+        return ((words * words.roll(1, 0)).sum(1) > (words * words.roll(40, 0)).sum(1)).float().mean()
+
+    assert next_word_is_closer(start("cooccurrence_embeddings=false", "save_folder=drawn")) < 0.7
+    assert "embeddings:" not in capsys.readouterr().out
+    model = start("save_folder=counted")
+    assert next_word_is_closer(model) > 0.95
+    assert metrics("counted")[0]["loss"] < metrics("drawn")[0]["loss"] + 1  # Unscaled logits would give over 8.
+
+
+def test_neighbours_are_counted_once_and_in_proportion_to_the_run(data, capsys):
+    run = [*data, "max_duration=2ba", "global_train_batch_size=3"]
+    command("plan", "encoder-tiny", *MIXING_ENCODER, *run)
+    train_encoder(*run, "stop_at=1ba")
+    train_encoder(*run)
+    train_encoder(*run, "load_path=runs/test", "save_folder=next")
+    assert re.findall(r"counting neighbours in (\d+)", capsys.readouterr().out) == ["24"]
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "decoupled_adamw", "lamb"])
 def test_each_kind_of_parameter_has_its_rate_scaled_to_the_width(data, optimizer):
     rates = ["optimizer.lr=1e-3", "optimizer.embedding_lr_scale=3", "optimizer.vector_lr_scale=5"]
@@ -148,7 +175,7 @@ def test_later_phases_keep_the_model_and_the_long_one_changes_its_reach(pretrain
     [
         (["causal_until=10ba"], "leaves no step for masked-LM"),
         (["causal_until=1dur"], "below 1dur"),
-        (["model.name=hf_bert"], "pass causal_until=null sampled_softmax_until=null"),
+        (["model.name=hf_bert"], "pass causal_until=null sampled_softmax_until=null cooccurrence_embeddings=null"),
         (["optimizer.name=lamb", "optimizer.momentum=0.9"], "optimizer.betas"),
         ([f"{C}.alibi_slopes=[1,2,3]"], "needs 2 slopes"),
     ],

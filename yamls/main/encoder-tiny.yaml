@@ -4,6 +4,7 @@ run_name: encoder-tiny
 
 causal_until: 0.25dur
 sampled_softmax_until: 0.9dur # At this size, scoring all tokens would take a third of the run.
+cooccurrence_embeddings: true
 mlm_probability: 0.45
 final_mlm_probability: 0.2
 

@@ -42,6 +42,8 @@ def resolve_pretrained_model(
     if recipe.sentence_loss and recipe.algorithms.alibi:
         raise UserError("algorithms.alibi cuts sequences into pieces, which sentence_loss cannot read. Keep one.")
     keys = [key for key in ("causal_until", "sampled_softmax_until") if (span := getattr(recipe, key)) and span.value]
+    if recipe.cooccurrence_embeddings:
+        keys.append("cooccurrence_embeddings")
     if keys and recipe.model.name != "mosaic_bert":
         overrides = " ".join(f"{key}=null" for key in keys)
         raise UserError(f"{keys[0]} needs model.name=mosaic_bert. For hf_bert, pass {overrides}.")

@@ -384,6 +384,7 @@ class PretrainingRecipe(Recipe):
     causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
     sampled_softmax_until: Span | None = None
     unigram_bias: bool | None = None
+    cooccurrence_embeddings: bool | None = None
     sentence_loss: Literal["order", "next"] | None = None
     train_loader: Loader = field(default_factory=Loader)
     eval_loader: Loader | None = field(default_factory=Loader)

@@ -1,6 +1,6 @@
 """Everything that a run does before its first step, without writing, and if need be without its GPU or its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.optim import Optimizer
@@ -97,7 +97,7 @@ def rehearse(recipe: Recipe, gpu: Gpu | None, ranks: int) -> Rehearsal:
     ids = _typical_ids(setup.train_loader.dataset)
     batches = trial_batches(setup, ids, recipe.global_train_batch_size // ranks)
     process_bytes = resident_memory()
-    built = build_objective(setup)
+    built = build_objective(replace(setup, is_rehearsal=True))
     objective = built.objective
     if gpu and setup.hardware.precision != "fp32":
         objective.compute_on_cpu_in(torch.float16)  # A CPU has no tuned forms for fp16, so it takes a GPU's.

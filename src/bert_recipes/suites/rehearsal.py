@@ -3,6 +3,7 @@
 import json
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def _rehearse(recipe: Recipe) -> None:
     if setup.eval_loader is None:
         raise UserError("There is no evaluation data, so there would be no score to compare. Name some.")
     check_steps_left(setup)
-    build_objective(setup)
+    build_objective(replace(setup, is_rehearsal=True))
 
 
 def rehearse(commands: dict[str, list[str]], verdict: Path) -> None:

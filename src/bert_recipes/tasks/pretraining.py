@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_weights
@@ -11,10 +9,10 @@ from bert_recipes.config.pretraining import resolve_pretrained_model
 from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.assumed import AssumedCorpus
-from bert_recipes.data.batch import Request, Samples, Stage
 from bert_recipes.data.curriculum import Curriculum
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
+from bert_recipes.tasks.counted_start import start_decoder_bias, start_embeddings
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.objective import Objective
@@ -27,15 +25,6 @@ if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
 
 _EVAL_MASK_SEED = 0  # It is not the recipe's seed, so that all runs are scored on the same masks.
-_SAMPLES_COUNTED = 4096
-
-
-def _log_frequencies(data: Samples, ids: list[int], vocabulary: int) -> torch.Tensor:
-    counts = np.ones(vocabulary)
-    for first in range(0, len(ids), 256):
-        batch = data.batch(Request(ids[first : first + 256], epoch=0, step=0, stage=Stage(is_causal=True)))
-        counts += np.bincount(batch.input_ids, minlength=vocabulary)  # A causal batch's inputs are not masked.
-    return torch.from_numpy(np.log(counts / counts.sum()))
 
 
 class Pretraining(Task):
@@ -135,21 +124,14 @@ class Pretraining(Task):
             data.has_causal_stage = timeline.start.step < curriculum.causal_steps
         return curriculum
 
-    def _start_from_frequencies(self, encoder: Encoder, tokenizer: Tokenizer) -> None:
-        """Gives the decoder's bias the tokens' log-frequencies, which the first steps would otherwise go to learn."""
-        bias = getattr(encoder.model.get_output_embeddings(), "bias", None)
-        if bias is None:
-            raise UserError("unigram_bias needs a decoder with a bias, which this model lacks. Leave it out.")
-        if data := self._training_data:
-            ids = data.mix.take(0, 0, min(_SAMPLES_COUNTED, data.mix.size)).tolist()
-            with torch.no_grad():
-                bias[: tokenizer.size] = _log_frequencies(data, ids, tokenizer.size)
-
     def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
         if setup.start.checkpoint:
             load_weights(encoder.model, setup.start.checkpoint, setup.tokenizer.size)
-        elif self.recipe.unigram_bias and not self.recipe.model.use_pretrained:
-            self._start_from_frequencies(encoder, setup.tokenizer)
+        elif not self.recipe.model.use_pretrained:
+            if self.recipe.unigram_bias:
+                start_decoder_bias(setup, encoder)
+            if self.recipe.cooccurrence_embeddings:
+                start_embeddings(setup, encoder)
         encoder.pin_memory = self.recipe.train_loader.pin_memory
         encoder.prepare_masked_lm(self.recipe, setup.tokenizer)
 

@@ -54,7 +54,8 @@ def _measure(setup: Setup, budget: float) -> Costs:
     recipe.stop_at = None
     timeline.follow_recipe()
     setup.train_loader.stage_of = setup.curriculum.stage_of_trial
-    training = build_trainer(dataclasses.replace(setup, start=dataclasses.replace(setup.start, folder=None)))
+    without_folder = dataclasses.replace(setup.start, folder=None)
+    training = build_trainer(dataclasses.replace(setup, start=without_folder, is_rehearsal=True))
     trainer, state = training.trainer, training.trainer.state
     stopwatch = Stopwatch(min(_TIMED_SHARE * budget, _MOST_TIMED_SECONDS))
     state.callbacks.append(stopwatch)

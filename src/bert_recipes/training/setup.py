@@ -49,6 +49,7 @@ class Setup:
     schedule: Schedule
     curriculum: Curriculum
     frozen_steps: int  # The last step of `freeze.until`.
+    is_rehearsal: bool = False  # The model will only be checked or timed, so its starting weights do not matter.
 
 
 def make_setup(task: Task, once_ranks_meet: Callable[[], None] = lambda: None) -> Setup:
