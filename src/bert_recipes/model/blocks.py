@@ -127,7 +127,7 @@ def compile_parts(config: MosaicBertConfig) -> Parts:
     def opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
         if isinstance(neighbours, FlatNeighbours):
             neighbours = FlatNeighbours(*map(with_any_rows, neighbours))
-        rotation = None if rotation is None else Rotation(*map(with_any_rows, rotation))
+        rotation = None if rotation is None else Rotation(with_any_rows(rotation.cos), with_any_rows(rotation.sin))
         return compiled_opening(block, with_any_rows(x), rotation, neighbours)
 
     def tail(block: "Block", x: Tensor, context: Tensor, rate: Rate) -> Tensor:

@@ -15,6 +15,7 @@ class Rotation(NamedTuple):
 
     cos: Tensor  # Both are (tokens, 1, size).
     sin: Tensor  # Its first half is negated.
+    turns: Tensor | None = None  # For `rotated_qkv`, the same as complex numbers: (tokens, 3, 1, size / 2).
 
 
 def rotation_of(rows: Rows, theta: float, size: int, dtype: torch.dtype, device: torch.device) -> Rotation:
@@ -25,9 +26,12 @@ def rotation_of(rows: Rows, theta: float, size: int, dtype: torch.dtype, device:
     frequencies = 1 / theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
     angles = places[:, None, None] * frequencies  # (places, 1, size / 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    tables = Rotation(torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2))
+    tables = [torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)]
+    if has_cpu_form(cos) and dtype == torch.float32:
+        turn = torch.complex(cos, sin)
+        tables.append(torch.stack([turn, turn, torch.ones_like(turn)], 1))  # The values stay as they are.
     if isinstance(rows, Tensor):
-        return tables
+        return Rotation(*tables)
     place_of_token = to_device(places_in_sequences(rows)[0], device)
     return Rotation(*(table.index_select(0, place_of_token) for table in tables))
 
@@ -84,12 +88,10 @@ def rotated_qkv(layer: nn.Module, x: Tensor, rotation: Rotation, heads: int) -> 
     The channels of the queries and the keys then have another order, which does not change their dot products.
     """
     size = rotation.cos.shape[-1]
-    if not may_reorder_in_fp32(layer, x):
+    if rotation.turns is None or not may_reorder_in_fp32(layer, x):
         return rotate(project(layer, x).reshape(-1, 3, heads, size), rotation)
     pairs = project_reordered(layer, x, _pairs_side_by_side(heads, size)).view(-1, 3, heads, size // 2, 2)
-    turn = torch.complex(rotation.cos[..., size // 2 :], rotation.sin[..., size // 2 :])  # (tokens, 1, size / 2)
-    turns = torch.stack([turn, turn, torch.ones_like(turn)], 1)  # The values stay as they are.
-    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(3)
+    return torch.view_as_real(torch.view_as_complex(pairs) * rotation.turns).flatten(3)
 
 
 class FlatNeighbours(NamedTuple):

@@ -146,13 +146,17 @@ def _may_bypass(layer: nn.Module, x: Tensor) -> bool:
     return has_cpu_form(x) and is_plain_linear(layer) and (layer.training or product_dtype(x) == torch.bfloat16)
 
 
+def _fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if USE_ONEDNN or product_dtype(x) == torch.bfloat16:
+        return _Linear.apply(x.to(product_dtype(x)), weight, bias)
+    return F.linear(x, weight, bias)
+
+
 def project(layer: Any, x: Tensor) -> Tensor:
     """Returns `layer(x)` for flat tokens, by the fastest product that this machine has."""
     if not _may_bypass(layer, x):
         return layer(x)
-    if USE_ONEDNN or product_dtype(x) == torch.bfloat16:
-        return _Linear.apply(x.to(product_dtype(x)), layer.weight, layer.bias)
-    return F.linear(x, layer.weight, layer.bias)
+    return _fastest_linear(x, layer.weight, layer.bias)
 
 
 def may_reorder_in_fp32(layer: nn.Module, x: Tensor) -> bool:
@@ -162,7 +166,7 @@ def may_reorder_in_fp32(layer: nn.Module, x: Tensor) -> bool:
 def project_reordered(layer: Any, x: Tensor, order: Tensor) -> Tensor:
     """Returns `layer(x)[:, order]`, by reordering the weights. It needs `may_reorder_in_fp32`."""
     bias = None if layer.bias is None else layer.bias.index_select(0, order)
-    return (_Linear.apply if USE_ONEDNN else F.linear)(x, layer.weight.index_select(0, order), bias)
+    return _fastest_linear(x, layer.weight.index_select(0, order), bias)
 
 
 def project_halves(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
