@@ -20,8 +20,9 @@ FAST_MODERNBERT = (
 PEERS = {"mosaic": MOSAIC, "bert": BERT, "modernbert": MODERNBERT}
 
 SHORT = "max_duration=130ba"
-INPUT_MIXING = f"encoder-tiny {C}.input_mixing=true {C}.neighbour_mixing=false"
-FOUR_HEADS = f"encoder-tiny {C}.num_attention_heads=4 {C}.input_mixing=true"
+RANDOM_EMBEDDINGS = "encoder-tiny cooccurrence_embeddings=false optimizer.embedding_lr_scale=4"
+INPUT_MIXING = f"{RANDOM_EMBEDDINGS} {C}.input_mixing=true {C}.neighbour_mixing=false"
+FOUR_HEADS = f"{RANDOM_EMBEDDINGS} {C}.num_attention_heads=4 {C}.input_mixing=true"
 # The ablations start from a plainer model, with the peers' feed-forward width, masking rate and full softmax.
 PLAIN = (
     f"{FOUR_HEADS} {C}.intermediate_size=512 {C}.initializer_range=0.05 sampled_softmax_until=null causal_until=0.3dur "
@@ -56,8 +57,11 @@ LARGE = " ".join(["max_duration=7400ba", *(f"{C}.{name}={size}" for name, size i
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
-    "encoder-1710-seed17": "encoder-tiny max_duration=1710ba seed=17",  # A third of ModernBERT's time.
-    **{f"encoder-2400-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    **{f"encoder-1650-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    "embeddings-counted-1": "encoder-tiny optimizer.embedding_lr_scale=1",
+    "embeddings-random-2": "encoder-tiny cooccurrence_embeddings=false",
+    "embeddings-random-4": f"{RANDOM_EMBEDDINGS} max_duration=1710ba",
+    **{f"random-2400-seed{seed}": f"{RANDOM_EMBEDDINGS} max_duration=2400ba seed={seed}" for seed in SEEDS},
     **{f"input-mixing-seed{seed}": f"{INPUT_MIXING} max_duration=2100ba seed={seed}" for seed in SEEDS},
     "input-mixing-7400": f"{INPUT_MIXING} max_duration=7400ba",
     "plain-130": ENCODER,
@@ -66,7 +70,7 @@ TRIALS = {
     **{f"lr-plain-{lr}": f"{ENCODER} optimizer.lr={lr}" for lr in RATES},
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
-    "large-encoder": f"encoder-tiny {LARGE} {C}.input_mixing=true {C}.initializer_range=0.022 optimizer.lr=5e-3 "
-    "optimizer.weight_decay=1.5e-4",
+    "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE} {C}.input_mixing=true {C}.initializer_range=0.022 "
+    "optimizer.lr=5e-3 optimizer.weight_decay=1.5e-4",
     "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
 }

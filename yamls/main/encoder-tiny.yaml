@@ -17,11 +17,12 @@ model:
     initializer_range: 0.035
     input_mixing: false # At this width it lowers the loss a little, but costs over a point on a tagging probe.
 
-max_duration: 2400ba
+max_duration: 1650ba
 global_train_batch_size: 32
 
 optimizer:
   lr: 6.0e-3
+  embedding_lr_scale: 2 # A higher rate would drown the counted vectors in noise.
   momentum: 0.9
   weight_decay: 1.0e-5
 scheduler:

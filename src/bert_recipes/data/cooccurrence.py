@@ -1,6 +1,6 @@
 """Makes word vectors from counts of each token's neighbours, in the manner of Levy and Goldberg (2014).
 
-Counting a token costs about a hundredth of training on it. So the vectors can come from more text than a short run sees.
+Counting a token costs about a hundredth of training on it. So they can use more text than a short run sees.
 """
 
 from collections.abc import Iterable
@@ -67,7 +67,7 @@ def word_vectors(counts: Tensor, width: int) -> Tensor:
     rows.sub_(weights.square().T @ rows / weights.square().sum()).mul_(weights)
     left, strengths, _ = torch.svd_lowrank(rows, min(width + _SPARE_DIRECTIONS, *rows.shape))
     vectors = left[:, :width] * strengths[:width] ** 0.25  # The root keeps the first directions from dominating.
-    # A random rotation spreads the strong directions over all channels. A tiny vocabulary may have too few to fill them.
+    # A random rotation spreads the strong directions over all channels. A tiny vocabulary has fewer than `width`.
     rotation = torch.linalg.qr(torch.randn(width, width)).Q
     vectors = vectors @ rotation[: vectors.shape[1]]
     return F.normalize(torch.where(totals > 0, vectors, torch.randn_like(vectors)))

@@ -1,4 +1,4 @@
-"""Starts a new model's decoder bias and embeddings from counts of the training text, which are far cheaper than steps."""
+"""Starts a new model's decoder bias and embeddings from counts of the training text."""
 
 import time
 from collections.abc import Iterator
