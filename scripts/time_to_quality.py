@@ -9,6 +9,7 @@ import argparse
 import fnmatch
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -22,15 +23,21 @@ LIMIT = 1000  # Of passages, of pairs, and of the probe's sentences.
 
 @dataclass(frozen=True)
 class Result:
-    minutes: float  # Of training alone.
+    minutes: float  # Of the steps, and of counting for the embeddings.
     tokens: int
     scores: dict[str, float]
 
 
-def bert_recipes(*words: object) -> str:
+def bert_recipes(*words: object, output: Path) -> None:
+    """Runs a command on one thread, and adds what it prints to `output`."""
     command = [Path(sys.executable).parent / "bert-recipes", *map(str, words)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
+    with output.open("a") as file:
+        subprocess.run(command, check=True, stdout=file, env=environment)
+
+
+def log_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.log")
 
 
 def draw_modernbert(corpus: Path, folder: Path) -> Path:
@@ -48,22 +55,28 @@ def draw_modernbert(corpus: Path, folder: Path) -> Path:
 
 
 def run(name: str, corpus: Path, data: Path, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
     folder = out / name
     words = TRIALS[name]
     if MODERNBERT_START in words:
         words = words.replace(MODERNBERT_START, str(draw_modernbert(corpus, out / f"{name}-start")))
     recipe, *overrides = words.split()
-    bert_recipes("train", recipe, *SHARED.split(), *overrides, f"data_local={corpus}", f"save_folder={folder}")
+    places = [f"data_local={corpus}", f"save_folder={folder}"]
+    bert_recipes("train", recipe, *SHARED.split(), *overrides, *places, output=log_of(folder))
     tagged = [data / "labelled" / "ud-ewt" / f"{split}.conllu.xz" for split in ("train", "dev")]
     measures = ["--text", corpus, "--probe", *tagged, "--pairs", data / "pairs" / "blimp.jsonl"]
-    scores = bert_recipes("evaluate", folder, *measures, "--limit", LIMIT, "--json")
-    (folder / "scores.json").write_text(scores)
+    unfinished = folder / "scores.unfinished"
+    unfinished.unlink(missing_ok=True)
+    bert_recipes("evaluate", folder, *measures, "--limit", LIMIT, "--json", output=unfinished)
+    unfinished.rename(folder / "scores.json")
 
 
 def result(folder: Path) -> Result:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     steps = {line["step"]: line for line in lines if "seconds" in line}  # A step that was repeated counts once.
     seconds, tokens = (sum(line[key] for line in steps.values()) for key in ("seconds", "tokens"))
+    if counting := re.search(r"embeddings: made in ([\d.]+) s", log_of(folder).read_text()):
+        seconds += float(counting[1])
     return Result(seconds / 60, tokens, json.loads((folder / "scores.json").read_text()))
 
 

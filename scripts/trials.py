@@ -53,15 +53,17 @@ def _at_width(width: int) -> str:
 # These are 30 million tokens. The feed-forward layer is 1.5 times as wide as the model, as in the published ModernBERT.
 LARGE_SIZES = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 384}
 LARGE = " ".join(["max_duration=7400ba", *(f"{C}.{name}={size}" for name, size in LARGE_SIZES.items())])
+LARGE_ENCODER = (
+    f"{LARGE} {C}.input_mixing=true {C}.initializer_range=0.022 optimizer.lr=5e-3 optimizer.weight_decay=1.5e-4"
+)
 
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
-    **{f"encoder-1650-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
-    "embeddings-counted-1": "encoder-tiny optimizer.embedding_lr_scale=1",
-    "embeddings-random-2": "encoder-tiny cooccurrence_embeddings=false",
-    "embeddings-random-4": f"{RANDOM_EMBEDDINGS} max_duration=1710ba",
-    **{f"random-2400-seed{seed}": f"{RANDOM_EMBEDDINGS} max_duration=2400ba seed={seed}" for seed in SEEDS},
+    "encoder-1650-seed17": "encoder-tiny max_duration=1650ba seed=17",
+    **{f"encoder-1900-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    "random-embeddings-1710": f"{RANDOM_EMBEDDINGS} max_duration=1710ba",
+    **{f"random-embeddings-2400-seed{n}": f"{RANDOM_EMBEDDINGS} max_duration=2400ba seed={n}" for n in SEEDS},
     **{f"input-mixing-seed{seed}": f"{INPUT_MIXING} max_duration=2100ba seed={seed}" for seed in SEEDS},
     "input-mixing-7400": f"{INPUT_MIXING} max_duration=7400ba",
     "plain-130": ENCODER,
@@ -70,7 +72,7 @@ TRIALS = {
     **{f"lr-plain-{lr}": f"{ENCODER} optimizer.lr={lr}" for lr in RATES},
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
-    "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE} {C}.input_mixing=true {C}.initializer_range=0.022 "
-    "optimizer.lr=5e-3 optimizer.weight_decay=1.5e-4",
+    "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE_ENCODER}",
+    "large-counted": f"encoder-tiny {LARGE_ENCODER}",
     "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
 }
