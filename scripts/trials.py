@@ -60,8 +60,7 @@ LARGE_ENCODER = (
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
-    "encoder-1650-seed17": "encoder-tiny max_duration=1650ba seed=17",
-    **{f"encoder-1900-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    **{f"encoder-1700-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
     "random-embeddings-1710": f"{RANDOM_EMBEDDINGS} max_duration=1710ba",
     **{f"random-embeddings-2400-seed{n}": f"{RANDOM_EMBEDDINGS} max_duration=2400ba seed={n}" for n in SEEDS},
     **{f"input-mixing-seed{seed}": f"{INPUT_MIXING} max_duration=2100ba seed={seed}" for seed in SEEDS},

@@ -17,7 +17,7 @@ model:
     initializer_range: 0.035
     input_mixing: false # At this width it lowers the loss a little, but costs over a point on a tagging probe.
 
-max_duration: 1900ba
+max_duration: 1700ba
 global_train_batch_size: 32
 
 optimizer:
