@@ -61,6 +61,7 @@ TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
     **{f"encoder-1700-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    **{f"random-embeddings-200-seed{n}": f"{RANDOM_EMBEDDINGS} max_duration=200ba seed={n}" for n in SEEDS},
     "random-embeddings-1710": f"{RANDOM_EMBEDDINGS} max_duration=1710ba",
     **{f"random-embeddings-2400-seed{n}": f"{RANDOM_EMBEDDINGS} max_duration=2400ba seed={n}" for n in SEEDS},
     **{f"input-mixing-seed{seed}": f"{INPUT_MIXING} max_duration=2100ba seed={seed}" for seed in SEEDS},
@@ -72,6 +73,6 @@ TRIALS = {
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
     "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE_ENCODER}",
-    "large-counted": f"encoder-tiny {LARGE_ENCODER}",
+    "large-counted": f"encoder-tiny {LARGE_ENCODER} max_duration=5400ba",
     "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
 }
