@@ -132,7 +132,7 @@ def test_the_embeddings_start_from_the_neighbours_in_the_corpus(data, capsys):
     assert "embeddings:" not in capsys.readouterr().out
     model = start("save_folder=counted")
     assert next_word_is_closer(model) > 0.95
-    assert metrics("counted")[0]["loss"] < metrics("drawn")[0]["loss"] + 1  # Unscaled logits would give over 8.
+    assert metrics("counted")[0]["loss"] < metrics("drawn")[0]["loss"] + 1  # Unscaled logits would add 3.
 
 
 def test_neighbours_are_counted_once_and_in_proportion_to_the_run(data, capsys):
