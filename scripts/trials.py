@@ -73,6 +73,5 @@ TRIALS = {
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
     "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE_ENCODER}",
-    "large-counted": f"encoder-tiny {LARGE_ENCODER} max_duration=5400ba",
     "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
 }
