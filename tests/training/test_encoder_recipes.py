@@ -135,6 +135,11 @@ def test_the_embeddings_start_from_the_neighbours_in_the_corpus(data, capsys):
     assert metrics("counted")[0]["loss"] < metrics("drawn")[0]["loss"] + 1  # Unscaled logits would add 3.
 
 
+def test_an_untied_decoder_keeps_its_input_at_full_size(data):
+    train_encoder(*data, "max_duration=1ba", "model.model_config.tie_word_embeddings=false")
+    assert restore("runs/test").model.cls.predictions.transform.LayerNorm.weight.unique().tolist() == [1]
+
+
 def test_neighbours_are_counted_once_and_in_proportion_to_the_run(data, capsys):
     run = [*data, "max_duration=2ba", "global_train_batch_size=3"]
     command("plan", "encoder-tiny", *MIXING_ENCODER, *run)

@@ -64,6 +64,7 @@ def start_embeddings(setup: "Setup", encoder: Encoder) -> None:
     vectors = word_vectors(count_neighbours(_first_batches(setup, samples), _frequencies(setup)), width)
     length = _EMBEDDING_SPREAD * width**0.5
     encoder.model.get_input_embeddings().weight[: len(vectors)] += length * vectors
-    # The decoder shares these large weights. Its input is scaled down, so that the first logits have a spread of 1.
-    encoder.model.get_submodule("cls.predictions.transform.LayerNorm").weight.div_(length)
+    if encoder.config.tie_word_embeddings:
+        # The decoder shares these large weights. Its input is scaled down, so that the first logits have a spread of 1.
+        encoder.model.get_submodule("cls.predictions.transform.LayerNorm").weight.div_(length)
     say(f"embeddings: made in {time.monotonic() - began:.1f} s")
