@@ -1,4 +1,4 @@
-# What `make demo` trains: a minute or two on two cores.
+# What `make demo` trains: a few minutes on two cores.
 extends: ../main/encoder-tiny.yaml
 run_name: demo
 
@@ -11,7 +11,7 @@ model:
     num_hidden_layers: 2
     intermediate_size: 256
 
-max_duration: 600ba
+max_duration: 900ba
 global_train_batch_size: 16
 
 console_log_interval: 50ba
