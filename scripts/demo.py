@@ -18,6 +18,13 @@ from pydoc_data.topics import topics
 FOLDER = Path("demo")
 MARKER = FOLDER / ".made-by-demo"
 NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3"}
+MASKED = (
+    "Raise an [MASK] if the file does not exist.",
+    "Return True if the string is empty, and [MASK] otherwise.",
+    "The default [MASK] is None.",
+    "Return a [MASK] of all the names in the directory.",
+    "Return the [MASK] of bytes written.",
+)
 
 
 def module_texts() -> Iterator[str]:
@@ -91,7 +98,7 @@ def main() -> None:
         "train_file=demo/labelled.csv eval_fraction=0.2 max_duration=2ep optimizer.lr=5e-4 save_folder=demo/classifier",
     )
     run("Export", "bert-recipes export demo/run/phase2-512 demo/model")
-    run("Filling a mask", "bert-recipes predict demo/model 'Return the [MASK] of bytes written.'")
+    run("Filling masks", f"bert-recipes predict demo/model --top_k 3 {shlex.join(MASKED)}")
     run("A report of both phases", "bert-recipes report demo/run -o demo/report.html")
     first, second = validation_losses("run"), validation_losses("run/phase2-512")
     print(f"\nValidation loss at 128 tokens: {' -> '.join(f'{loss:.2f}' for loss in first)}")
