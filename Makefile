@@ -73,7 +73,7 @@ test-latest:
 # The model and its exports under transformers 5, in an environment without this package.
 test-transformers5: $(READY)
 	$(PYTHON) -m venv $(VENV)/transformers5
-	$(VENV)/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers pytest
+	$(VENV)/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers peft pytest
 	PYTHONPATH=src $(VENV)/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
 	OTHER_PYTHON=$(abspath $(VENV))/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
 
