@@ -1,7 +1,5 @@
 """Runs the `bert-recipes` command, by handing its arguments to a subcommand."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -62,5 +60,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise UserError(f"There is no command '{command}'. {suggest(command, _COMMANDS, 'commands')}")
     run, _ = _COMMANDS[command]
-    atexit.register(gc.freeze)  # Python would spend a second of its exit on collecting the libraries' objects.
     run(arguments[1:], f"bert-recipes {command}")

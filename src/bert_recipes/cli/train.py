@@ -1,6 +1,5 @@
 """`main.py`, which is one rank of a run, and `bert-recipes train`, which starts the ranks."""
 
-import atexit
 import gc
 import os
 import sys
@@ -49,7 +48,6 @@ def run_rank(argv: Sequence[str] | None = None, copies_to_export: int = 0) -> No
         from bert_recipes.training.run import train
 
         gc.enable()
-        atexit.register(gc.freeze)  # The same goes for the second that it would take at the exit.
         watch.take_signals()
         train(build_task(recipe), watch, copies_to_export)
 
