@@ -20,7 +20,6 @@ import gc
 import sys
 import uuid
 
-import boto3
 import pytest
 import torch
 from composer.utils import collect_env
@@ -37,7 +36,6 @@ from helpers import (
     write_lines,
 )
 from hypothesis import settings
-from moto.server import ThreadedMotoServer
 
 from bert_recipes.model import products
 
@@ -103,6 +101,8 @@ class S3:
     port, server = 0, None
 
     def start(self):
+        from moto.server import ThreadedMotoServer  # The GPU tests then run on a machine without it.
+
         self.server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
         self.server.start()
         self.port = self.server.get_host_and_port()[1]
@@ -123,6 +123,8 @@ def s3(monkeypatch):
 
 @pytest.fixture
 def bucket(s3):
+    import boto3
+
     resource = boto3.resource("s3", endpoint_url=os.environ["S3_ENDPOINT_URL"])
     return resource.create_bucket(Bucket=f"test-{uuid.uuid4().hex}")
 

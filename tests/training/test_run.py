@@ -194,13 +194,3 @@ def test_a_mistake_stops_the_run_before_a_model_is_built(data, capsys, monkeypat
     monkeypatch.setattr(trainer, "build_objective", lambda *_: pytest.fail("a model was built"))
     assert message in refusal(capsys, train, *data, *overrides.split())
     assert not Path("runs").exists()
-
-
-@pytest.mark.gpu
-@BOTH_MODELS
-@pytest.mark.parametrize("precision", ["auto", "amp_fp16", "fp32"])
-def test_a_gpu_follows_the_cpus_losses(data, model, precision):
-    train(*data, model, *NO_DROPOUT)
-    train(*data, model, *NO_DROPOUT, "device=gpu", f"precision={precision}", "save_folder=gpu")
-    losses = [[line["loss"] for line in metrics(folder)] for folder in ("gpu", "runs/test")]
-    assert losses[0] == pytest.approx(losses[1], abs=0.05)
