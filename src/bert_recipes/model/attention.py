@@ -209,12 +209,15 @@ def on_grid(real: Tensor, slopes: Tensor, window: Window = WHOLE) -> Attend:
     return attend
 
 
-def places_in_sequences(lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Returns for each token how many of its sequence come before it, and how many after it. Both are on the host."""
+def places_in_sequences(lengths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns for each token how many of its sequence come before it, and how many after it.
+
+    They are worked out on `device`, since a GPU would stand idle while the host went through the tokens.
+    """
     tokens = sum(lengths)
-    counts = torch.tensor(lengths)
+    counts = to_device(torch.tensor(lengths), device)
     owner = torch.repeat_interleave(counts, output_size=tokens)  # The sequence that each token belongs to.
-    after = counts.cumsum(0)[owner] - 1 - torch.arange(tokens)
+    after = counts.cumsum(0)[owner] - 1 - torch.arange(tokens, device=device)
     return counts[owner] - 1 - after, after
 
 
@@ -227,19 +230,20 @@ def flex_block_mask(lengths: Sequence[int], device: torch.device, window: Window
 
     tokens = sum(lengths)
     tiles = -(-tokens // FLEX_BLOCK)
-    before, after = places_in_sequences(lengths)
-    first_key = torch.arange(tokens) - (before if window.left is None else before.clamp(max=window.left))
-    last_key = torch.arange(tokens) + (after if window.right is None else after.clamp(max=window.right))
+    before, after = places_in_sequences(lengths, device)
+    queries, all_tiles = torch.arange(tokens, device=device), torch.arange(tiles, device=device)
+    first_key = queries - (before if window.left is None else before.clamp(max=window.left))
+    last_key = queries + (after if window.right is None else after.clamp(max=window.right))
     # A tile of queries needs the keys from its first query's first to its last query's last.
-    tile_starts = torch.arange(tiles) * FLEX_BLOCK
+    tile_starts = all_tiles * FLEX_BLOCK
     tile_ends = (tile_starts + FLEX_BLOCK).clamp(max=tokens)
     first_key_tile = first_key[tile_starts] // FLEX_BLOCK
     key_tile_counts = last_key[tile_ends - 1] // FLEX_BLOCK - first_key_tile + 1  # (tiles,)
-    key_tiles = (first_key_tile[:, None] + torch.arange(tiles)) % tiles  # (tiles, tiles), with the needed ones first
-    first, last = (to_device(F.pad(keys, (0, tiles * FLEX_BLOCK - tokens)), device) for keys in (first_key, last_key))
+    key_tiles = (first_key_tile[:, None] + all_tiles) % tiles  # (tiles, tiles), with the needed ones first
+    first, last = (F.pad(keys, (0, tiles * FLEX_BLOCK - tokens)) for keys in (first_key, last_key))
     return BlockMask.from_kv_blocks(
-        to_device(key_tile_counts.int(), device)[None, None],  # The two new axes are for the batch and the heads.
-        to_device(key_tiles.int(), device)[None, None],
+        key_tile_counts.int()[None, None],  # The two new axes are for the batch and the heads.
+        key_tiles.int()[None, None],
         BLOCK_SIZE=FLEX_BLOCK,
         mask_mod=lambda batch, head, query, key: (first[query] <= key) & (key <= last[query]),
         seq_lengths=(tokens, tokens),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention import offsets_on_grid, places_in_sequences, to_device
+from .attention import offsets_on_grid, places_in_sequences
 from .layouts import Rows
 from .products import has_cpu_form, may_reorder_in_fp32, project, project_reordered
 
@@ -32,7 +32,7 @@ def rotation_of(rows: Rows, theta: float, size: int, dtype: torch.dtype, device:
         tables.append(torch.stack([turn, turn, torch.ones_like(turn)], 1))  # The values stay as they are.
     if isinstance(rows, Tensor):
         return Rotation(*tables)
-    place_of_token = to_device(places_in_sequences(rows)[0], device)
+    place_of_token = places_in_sequences(rows, device)[0]
     return Rotation(*(table.index_select(0, place_of_token) for table in tables))
 
 
@@ -124,5 +124,5 @@ def neighbours_of(rows: Rows, is_causal: bool, dtype: torch.dtype, device: torch
         offsets = offsets_on_grid(rows)
         is_left, is_right = (((offsets == side) & rows[:, None]).to(dtype) for side in (-1, 1))
         return GridNeighbours(is_left, is_right * right_weight)
-    has_left, has_right = ((count > 0)[:, None].to(dtype) for count in places_in_sequences(rows))
-    return FlatNeighbours(to_device(has_left, device), to_device(has_right * right_weight, device))
+    has_left, has_right = ((count > 0)[:, None].to(dtype) for count in places_in_sequences(rows, device))
+    return FlatNeighbours(has_left, has_right * right_weight)
