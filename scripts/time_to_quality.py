@@ -15,7 +15,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from trials import LARGE_SIZES, MODERNBERT_START, TRIALS
+from trials import MODERNBERT_START, TRIALS, modernbert_settings
 
 SHARED = "device=cpu eval_interval=0.25dur eval_subset_num_batches=16 save_interval=200ba probes=null"
 LIMIT = 1000  # Of passages, of pairs, and of the probe's sentences.
@@ -40,15 +40,14 @@ def log_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.log")
 
 
-def draw_modernbert(corpus: Path, folder: Path) -> Path:
+def draw_modernbert(corpus: Path, folder: Path, settings: dict[str, float]) -> Path:
     """Saves an untrained ModernBERT. Unlike ours, its layers that write to the residual stream start smaller."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(corpus / "tokenizer")
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "cls", "sep", "bos", "eos")}
-    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 4, **LARGE_SIZES}
     transformers.set_seed(17)
-    config = transformers.ModernBertConfig(**sizes, **ids, initializer_range=0.055)
+    config = transformers.ModernBertConfig(**settings, **ids, vocab_size=len(tokenizer))
     transformers.ModernBertForMaskedLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -59,7 +58,8 @@ def run(name: str, corpus: Path, data: Path, out: Path) -> None:
     folder = out / name
     words = TRIALS[name]
     if MODERNBERT_START in words:
-        words = words.replace(MODERNBERT_START, str(draw_modernbert(corpus, out / f"{name}-start")))
+        start = draw_modernbert(corpus, out / f"{name}-start", modernbert_settings(name))
+        words = words.replace(MODERNBERT_START, str(start))
     recipe, *overrides = words.split()
     places = [f"data_local={corpus}", f"save_folder={folder}"]
     bert_recipes("train", recipe, *SHARED.split(), *overrides, *places, output=log_of(folder))

@@ -13,7 +13,7 @@ MODERNBERT = f"{BERT} model.model_type=modernbert {C}.hidden_dropout_prob=null {
 # The same model on the faster, unpadded path. It starts from the weights that transformers draws.
 MODERNBERT_START = "MODERNBERT_START"
 FAST_MODERNBERT = (
-    f"mosaic-bert-small-fast load_path={MODERNBERT_START} {C}.pre_norm=true {C}.use_bias=false {C}.type_vocab_size=0 "
+    f"load_path={MODERNBERT_START} {C}.pre_norm=true {C}.use_bias=false {C}.type_vocab_size=0 "
     f"{C}.layer_windows=[0,64,64] {C}.rope_theta=160000 {C}.local_rope_theta=10000 {C}.alibi_slopes=[] "
     f"{C}.layer_norm_eps=1e-5 {C}.classifier_pooling=mean {C}.classifier_transform=true"
 )
@@ -50,12 +50,35 @@ def _at_width(width: int) -> str:
     return f"{C}.hidden_size={width} {C}.intermediate_size={4 * width} {C}.initializer_range={0.57 / width**0.5:.3f}"
 
 
+def _stated(sizes: dict[str, int]) -> str:
+    return " ".join(f"{C}.{name}={size}" for name, size in sizes.items())
+
+
 # These are 30 million tokens. The feed-forward layer is 1.5 times as wide as the model, as in the published ModernBERT.
 LARGE_SIZES = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 384}
-LARGE = " ".join(["max_duration=7400ba", *(f"{C}.{name}={size}" for name, size in LARGE_SIZES.items())])
+LARGE = f"max_duration=7400ba {_stated(LARGE_SIZES)}"
 LARGE_ENCODER = (
     f"{LARGE} {C}.input_mixing=true {C}.initializer_range=0.022 optimizer.lr=5e-3 optimizer.weight_decay=1.5e-4"
 )
+
+# These are one pass over the corpus at base size, on a GPU. ModernBERT-base is deeper, with as many weights.
+BASE = (
+    "device=gpu max_duration=1000ba global_train_batch_size=256 device_train_microbatch_size=256 save_interval=0ba "
+    "algorithms.gradient_clipping.clipping_threshold=1"
+)
+BASE_MODERNBERT_SIZES = {"num_hidden_layers": 22, "hidden_size": 768, "intermediate_size": 1152}
+BASE_MODELS = {
+    "encoder": f"encoder-base {BASE}",
+    "mosaic": f"mosaic-bert-base-fast {BASE}",
+    "bert": f"mosaic-bert-base-fast {BASE} model.name=hf_bert model.sparse_head=true",
+    "modernbert": f"mosaic-bert-base-fast {BASE} {FAST_MODERNBERT} {_stated(BASE_MODERNBERT_SIZES)}",
+}
+BASE_RATES = {
+    "encoder": ("2.5e-3", "5e-3", "1e-2"),  # Its recipe scales these to 1e-3, 2e-3 and 4e-3.
+    "mosaic": ("5e-4", "1e-3", "2e-3"),
+    "bert": ("5e-4", "1e-3", "2e-3"),
+    "modernbert": ("1e-3", "2e-3", "4e-3"),
+}
 
 TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
@@ -74,5 +97,17 @@ TRIALS = {
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
     "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE_ENCODER}",
     "large-counted": f"encoder-tiny {LARGE_ENCODER} max_duration=5000ba scheduler.t_warmup=148ba",
-    "large-modernbert": f"{FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
+    "large-modernbert": f"mosaic-bert-small-fast {FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
+    **{
+        f"base-lr-{name}-{lr}": f"{words} max_duration=200ba optimizer.lr={lr}"
+        for name, words in BASE_MODELS.items()
+        for lr in BASE_RATES[name]
+    },
 }
+
+
+def modernbert_settings(trial: str) -> dict[str, float]:
+    """Returns the config of the ModernBERT whose untrained weights a trial starts from."""
+    if trial.startswith("base-"):
+        return {**BASE_MODERNBERT_SIZES}
+    return {"num_hidden_layers": 4, **LARGE_SIZES, "initializer_range": 0.055}

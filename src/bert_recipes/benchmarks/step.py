@@ -34,7 +34,7 @@ VOCAB = 30522
 MASK_RATE = 0.3
 HEAD_SIZE = 64
 _MEDIAN_LENGTH, _LENGTH_SIGMA = 270, 1.05  # Of C4's documents, which are about log-normal.
-_GPU_STEPS_PER_ROUND = 10  # So that the host can run ahead of the device, as it does in training.
+GPU_STEPS_PER_ROUND = 10  # So that the host can run ahead of the device, as it does in training.
 
 
 @dataclass(frozen=True)
@@ -120,19 +120,27 @@ class Peer:
         return resident + tracker.peak
 
 
+def as_in_a_run(config: MosaicBertConfig, device: torch.device, dtype: torch.dtype) -> MosaicBertForMaskedLM:
+    """Builds our model with the attention kernel that a run would choose, and on a GPU with compiled blocks."""
+    heads = config.num_attention_heads
+    work = Workload(device, dtype, heads, config.hidden_size // heads, 0.0)
+    config.attention_backend, reason = verified_backend("auto", work, notice)
+    print(f"{dtype}, attention {config.attention_backend} ({reason})", file=sys.stderr)
+    model = MosaicBertForMaskedLM(config)
+    MosaicEncoder(model, HEADS["fill-mask"]).set_compiled(device.type == "cuda")
+    return model
+
+
 def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """Builds each model with the dropout of its own recipe. On a GPU, the blocks of each are compiled."""
-    work = Workload(device, dtype, case.width // HEAD_SIZE, HEAD_SIZE, 0.0)
-    backend, reason = verified_backend("auto", work, notice)
-    print(f"{case}: {dtype}, attention {backend} ({reason})", file=sys.stderr)
-    ours = MosaicBertForMaskedLM(MosaicBertConfig.for_vocabulary(VOCAB, **case.sizes, attention_backend=backend))
+    print(case, file=sys.stderr)
+    ours = as_in_a_run(MosaicBertConfig.for_vocabulary(VOCAB, **case.sizes), device, dtype)
     bert = transformers.BertConfig(**case.sizes, max_position_embeddings=max(case.length, 512))
     special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
     modern = transformers.ModernBertConfig(**case.sizes, **special, vocab_size=VOCAB, sparse_prediction=True)
     build = transformers.AutoModelForMaskedLM.from_config
     stock_bert, modernbert = build(bert, attn_implementation="sdpa"), build(modern)
     if device.type == "cuda":
-        MosaicEncoder(ours, HEADS["fill-mask"]).set_compiled(True)
         for block in (*stock_bert.bert.encoder.layer, *modernbert.model.layers):
             block.compile()
     elif dtype == torch.bfloat16:
@@ -141,7 +149,7 @@ def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, A
     return {"mosaic_bert": ours, "stock_bert": stock_bert, "modernbert": modernbert}
 
 
-def _seconds(device: torch.device, work: Callable[..., object], *arguments: Any) -> float:
+def seconds_of(device: torch.device, work: Callable[..., object], *arguments: Any) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -159,7 +167,7 @@ def matrix_peaks(device: torch.device, dtype: torch.dtype) -> tuple[float, float
     a, b, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
 
     def speed(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> float:
-        return 2 * side**3 * repeats / _seconds(device, lambda: [multiply(x, y).shape for _ in range(repeats)])
+        return 2 * side**3 * repeats / seconds_of(device, lambda: [multiply(x, y).shape for _ in range(repeats)])
 
     if is_emulated(a):  # PyTorch's own would take minutes, and no peer uses it.
         return speed(product, a, b), speed(product, a, b)
@@ -179,7 +187,7 @@ def prepare_process(device: torch.device) -> None:
 def measure(case: Case, device: torch.device, rounds: int, precision: str = "auto") -> list[Row]:
     precision = automatic_precision(device)[0] if precision == "auto" else precision
     dtype = DTYPES[precision]
-    steps = _GPU_STEPS_PER_ROUND if device.type == "cuda" else 1
+    steps = GPU_STEPS_PER_ROUND if device.type == "cuda" else 1
     prepare_process(device)
     torch.manual_seed(0)
     peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
@@ -195,7 +203,7 @@ def measure(case: Case, device: torch.device, rounds: int, precision: str = "aut
         peaks.append(matrix_peaks(device, dtype))
         tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
         for name, peer in peers.items():
-            speeds[name].append(tokens / _seconds(device, peer.steps, batches))
+            speeds[name].append(tokens / seconds_of(device, peer.steps, batches))
         achieved.append(sum(useful_flops(case, batch) for batch in batches) / tokens * speeds["mosaic_bert"][-1])
     rows: list[Row] = [
         {
