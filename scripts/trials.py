@@ -103,6 +103,8 @@ TRIALS = {
         for name, words in BASE_MODELS.items()
         for lr in BASE_RATES[name]
     },
+    **{f"base-{name}": words for name, words in BASE_MODELS.items()},
+    **{f"base-encoder-{steps}": f"{BASE_MODELS['encoder']} max_duration={steps}ba" for steps in (60, 300)},
 }
 
 
