@@ -60,6 +60,15 @@ def test_a_smaller_gpu_takes_more_microbatches_and_refuses_one_too_large(capsys)
     )
 
 
+def test_a_tiny_model_waits_for_the_host_whatever_the_gpu(data, capsys):
+    """On the mock GPU, whose kernels take no time, a step of this recipe takes about 27 ms."""
+    run = ["encoder-tiny", data[0], "eval_interval=0ba", "save_folder=null"]
+    older, newer = (plan(capsys, *run, "--gpu", card)[0] for card in ("a100", "h100"))
+    assert older["hours"] == newer["hours"]
+    low, high = (3600 * newer["hours"][end] / newer["steps"] for end in ("low", "high"))
+    assert 0.01 < low < 0.027 < high < 0.05
+
+
 @pytest.mark.parametrize("card", ["B200", "RTX 5090"])
 def test_the_newest_cards_are_planned_with_the_stack_that_they_need(capsys, card):
     found, _ = plan(capsys, "test/main", "--gpu", card)

@@ -17,7 +17,8 @@ from bert_recipes.training.hardware.gpus import Gpu
 
 # The original implementation's run comes to about 30%. Each pair is the slow end, then the fast end.
 _GPU_UTILISATION = (0.22, 0.55)
-_SECONDS_AN_OPERATION = (12.5e-6, 5e-6)  # For the host to launch. This bounds a small model.
+# The host's time bounds a small model. It includes Python's and the Trainer's share, as timed on the mock GPU.
+_SECONDS_AN_OPERATION = (75e-6, 25e-6)
 _EXCHANGED_BYTES_A_SECOND = (10e9, 25e9)
 _CPU_UTILISATION = (0.45, 0.85)
 _AROUND_A_TIMING = (1.25, 0.8)
