@@ -1,6 +1,6 @@
 """Repeats the trials in docs/performance.md: `python scripts/time_to_quality.py CORPUS OUT --data FOLDER`.
 
-Each trial is a run on one thread, followed by `bert-recipes evaluate`.
+Each trial is a run on one thread, followed by `bert-recipes evaluate`. Those named `base-*` need a GPU.
 A finished trial is skipped, and an interrupted one resumes.
 To use more cores, start more copies with different `--only`.
 """
