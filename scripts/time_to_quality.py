@@ -1,6 +1,7 @@
 """Repeats the trials in docs/performance.md: `python scripts/time_to_quality.py CORPUS OUT --data FOLDER`.
 
-Each trial is a run on one thread, followed by `bert-recipes evaluate`. Those named `base-*` need a GPU.
+Each trial is a run on one thread, followed by `bert-recipes evaluate`.
+Those that need a GPU run only if `--only` names them.
 A finished trial is skipped, and an interrupted one resumes.
 To use more cores, start more copies with different `--only`.
 """
@@ -121,7 +122,8 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, help="has pairs/blimp.jsonl and labelled/ud-ewt. Without it, nothing runs")
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the names in trials.py")
+    on_cpu = [name for name, words in TRIALS.items() if "device=gpu" not in words]
+    parser.add_argument("--only", nargs="+", default=on_cpu, metavar="PATTERN", help="of the names in trials.py")
     parser.add_argument("--plot", help="a PNG file for quality against time")
     args = parser.parse_args()
     if unknown := [pattern for pattern in args.only if not fnmatch.filter(TRIALS, pattern)]:
