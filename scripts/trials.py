@@ -96,7 +96,10 @@ TRIALS = {
     **{f"ablation-{name}": f"{ENCODER} {words}" for name, words in ABLATIONS.items()},
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
     "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE_ENCODER}",
-    "large-counted": f"encoder-tiny {LARGE_ENCODER} max_duration=5000ba scheduler.t_warmup=148ba",
+    **{
+        f"large-counted-{steps}": f"encoder-tiny {LARGE_ENCODER} max_duration={steps}ba scheduler.t_warmup=148ba"
+        for steps in (5000, 11000)
+    },
     "large-modernbert": f"mosaic-bert-small-fast {FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
     **{
         f"base-lr-{name}-{lr}": f"{words} max_duration=200ba optimizer.lr={lr}"
