@@ -50,6 +50,33 @@ def test_a_row_that_looks_like_a_header_is_a_row():
     assert table("b.csv", "header_line=1") == rows[16:]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "yorum,etiket\niyi film,x\nkötü film,z\nyorum,etiket\nfena değil,x\n",  # Two files that were joined.
+        "0,1\ngood film,1\nbad film,0\n",  # pandas numbers columns that have no names.
+        "Year,2024\nyorum,etiket\niyi film,x\nkötü film,z\n",
+        "Reviews of May,\nyorum,etiket\niyi film,x\nkötü film,z\n",
+    ],
+)
+def test_a_header_in_other_words_is_not_learnt_as_a_row(text):
+    with pytest.raises(UserError, match="Set text_column=NAME and label_column=NAME"):
+        read(write("a.csv", text))
+
+
+def test_a_table_without_a_header_may_have_cells_of_several_lines():
+    rows = [(f"Text {number}\nhas three\nlines", "xz"[number % 2]) for number in range(6)]
+    assert table(write_csv("a.csv", [(number, *row) for number, row in enumerate(rows)], None)) == rows
+
+
+@pytest.mark.parametrize(("mark", "overrides"), [(" ", []), ("\t", ["text_column=1", "label_column=2"])])
+def test_the_header_of_a_conll_file_is_not_learnt_as_a_word(mark, overrides):
+    write("a.conll", "word tag\nAda NOUN\nsings VERB\n".replace(" ", mark))
+    with pytest.raises(UserError, match=r"line 1, looks like a header.*header_line=0"):
+        read("a.conll", *overrides, **TAGGING)
+    assert read("a.conll", *overrides, "header_line=0", **TAGGING)[1].names == ["NOUN", "VERB", "tag"]
+
+
 def test_a_line_of_facts_above_the_header_is_told_of(capsys):
     write("a.csv", "Exported,2024-01-01\ntext,label\na b,x\nc d,z\n")
     assert table("a.csv") == [("a b", "x"), ("c d", "z")]

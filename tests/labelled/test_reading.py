@@ -150,6 +150,7 @@ TAGGED = {
     "b.csv": "tokens,ner_tags\n\"# \"\" Ada\",O O B-PER\n\"['in', 'Oslo']\",\"['O', 'B-LOC']\"\n",
     "c.csv": 'sentence,word,tag\n1,#,O\n1,"""",O\n1,Ada,B-PER\n2,in,O\n2,Oslo,B-LOC\n',
     "b.conll": '# id\t1\n#\tO\n"\tO\nAda\tB-PER\n\n# id\t2\nin\tO\nOslo\tB-LOC',
+    "title.txt": 'Tagged in May\n\nword\ttag\n#\tO\n"\tO\nAda\tB-PER\n\nin\tO\nOslo\tB-LOC',
     "a.jsonl": "\n".join(json.dumps({"tokens": words, "ner_tags": tags}) for words, tags in SENTENCES),
     "a.conllu": "\n".join(
         "# text = x\n1-2"
@@ -250,7 +251,7 @@ def test_public_files_read_as_they_are(train, rows, texts, problem, classes):
 
 
 def test_advice_for_a_file_to_predict_on_names_flags_and_not_recipe_keys():
-    with pytest.raises(UserError, match="Set --text_column NAME, or for a file with no header --text_column 1"):
+    with pytest.raises(UserError, match=r"Set --text_column NAME\. If it has no header.* --text_column 1\.$"):
         read_texts(write("a.csv", "yorum,not\niyi,1\n"), ReadOptions(), None, None)
     with pytest.raises(UserError, match=r"not the usual ones\. Set --text_column NAME"):
         read_texts(write("a.jsonl", '{"yorum": "iyi"}'), ReadOptions(), None, None)

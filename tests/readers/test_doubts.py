@@ -50,6 +50,43 @@ def test_line_breaks_in_quoted_cells_need_no_question(texts):
     assert read(text, "a.csv") == [own.replace('""', '"') for own in texts]
 
 
+def test_a_doubled_quote_mark_in_a_cell_of_several_lines_shows_that_it_is_one_cell():
+    assert read('text\n"One\nsaid ""no"""\n"Two\nlines"\n', "a.csv") == ['One\nsaid "no"', "Two\nlines"]
+    assert read('text,id\n"""Yes,"" she said\n""No,"" he said\nThe end",1\n', "b.csv") == [
+        '"Yes," she said\n"No," he said\nThe end'
+    ]
+
+
+def test_one_cell_that_could_be_two_rows_does_not_unquote_a_whole_tsv_file():
+    assert read('id\ttext\n1\t"a ""b"""\n2\t"Sum\n1\t5"\n', "a.tsv") == ['a "b"', "Sum\n1\t5"]
+
+
+def test_a_title_that_is_the_columns_name_is_no_header_above_cells_of_several_lines():
+    assert read('Text;\ntext;id\n"a\nb\nc\nd";1\n"e\nf\ng\nh";2\n', "a.csv") == ["a\nb\nc\nd", "e\nf\ng\nh"]
+
+
+def test_stray_quote_marks_are_asked_about_beside_cells_that_are_quoted():
+    text = '"id","text"\n0,"so bad\n1,""\n1,of 55"\n'
+    with pytest.raises(UserError, match="lines 2 to 4, are one row"):
+        read(text, "a.csv")
+    assert read(text, "a.csv", quotes="text") == ['"so bad', '""', 'of 55"']
+
+
+def test_a_title_that_opens_a_quote_does_not_hide_the_header():
+    assert read('"Reviews of May\nid,text\n1,"a, b"\n', "a.csv") == ["a, b"]
+
+
+def test_a_stated_header_may_stand_far_down():
+    assert read("A note\n" * 300 + "id,text\n1,first\n", "a.csv", header_line=301) == ["first"]
+    with pytest.raises(UserError, match="has no header on line 2"):
+        read("id,text\n\n1,first\n", "a.csv", header_line=2)
+
+
+def test_a_number_alone_does_not_make_the_header_a_document():
+    with pytest.raises(UserError, match="has no '2', only id, text"):
+        read("id,text\n7,first\n", "a.csv", text_column="2")
+
+
 def test_a_table_without_a_header_is_read_by_number():
     with pytest.raises(UserError, match="give the column's number"):
         read("1,first\n2,second\n", "a.csv")

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.columns import Wanted, choose_columns
+from bert_recipes.labelled.columns import Wanted, choose_columns, count_found
 from bert_recipes.labelled.delimited import cells_of
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import parse_tag
 from bert_recipes.readers.decoding import record_lines
-from bert_recipes.readers.headers import split_line
 from bert_recipes.readers.options import DELIMITERS, ReadOptions
-from bert_recipes.readers.tables import Table
+from bert_recipes.readers.tables import Table, split_line
 
 Line = tuple[str, list[str]]  # Its place, and its cells. A sentence's end has none.
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
@@ -93,6 +92,14 @@ def _check_one_tag_column(path: Path, lines: list[Line], first: int, width: int)
         raise UserError(f"{path} has entity tags in several columns. Set {', or '.join(choices)}.")
 
 
+def _refuse_header(lines: list[Line], options: ReadOptions) -> None:
+    """Raises if the first word and its tag are the names of columns, which would be learnt as one more class."""
+    where, first = next((line for line in lines if line[1]), ("", []))
+    if count_found(first, Wanted(tagging=True))[0]:
+        as_data = options.setting("header_line", 0)
+        raise UserError(f"{where} looks like a header. Remove it. If it is a word and its tag, set {as_data}.")
+
+
 def read_conll(path: Path, options: ReadOptions, wanted: Wanted, table: Table | None) -> Sheet:
     """`table` is the file as a table, if it has a header or is a spreadsheet."""
     named_tag = bool(wanted.labels)
@@ -100,6 +107,8 @@ def read_conll(path: Path, options: ReadOptions, wanted: Wanted, table: Table | 
     names = table.header if table and not wanted.by_position else [str(number + 1) for number in range(width)]
     if width < 2:
         raise UserError(f"{path} has no tags. Each line must have a word and its tag, with a tab or a space between.")
+    if not (table and table.header_line) and options.header_line is None:
+        _refuse_header(lines, options)
     is_numbered = width > 2 and all(_WORD_NUMBER.fullmatch(cells[0]) for _, cells in lines if cells)
     if not table and (is_numbered or width == len(_CONLL_U)):  # `2-3` joins words that follow, and `2.1` is no word.
         lines = [(where, cells) for where, cells in lines if not cells or not _NO_WORD.fullmatch(cells[0])]

@@ -11,9 +11,9 @@ from bert_recipes.labelled.cells import list_of, number_of, text_of
 from bert_recipes.labelled.columns import Usual, bare_name
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.readers.decoding import record_lines
-from bert_recipes.readers.headers import split_line
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.records import json_records
+from bert_recipes.readers.tables import split_line
 
 _MOST_NEGATIVE_COLUMNS = 50
 _SCORES = ("score", "similarity", "similarityscore", "label")

@@ -17,13 +17,21 @@ from bert_recipes.labelled.rows import NoRows, Sheet, pick
 from bert_recipes.readers.columnar import opened
 from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
-from bert_recipes.readers.headers import split_line
 from bert_recipes.readers.options import DELIMITERS, ReadOptions
 from bert_recipes.readers.plain import read_fasta
 from bert_recipes.readers.records import json_records, storable
 from bert_recipes.readers.sources import VALIDATION_NAMES
 from bert_recipes.readers.spreadsheets import is_spreadsheet
-from bert_recipes.readers.tables import Table
+from bert_recipes.readers.tables import Table, split_line
+
+_LINES_SEARCHED = 20
+
+
+def _starts_with_names(path: Path, options: ReadOptions, wanted: Wanted) -> bool:
+    """Only titles may stand above a header of words and tags. Further down, `word` and `pos` are a word and its tag."""
+    top = [*itertools.islice(record_lines(path, options), _LINES_SEARCHED)]
+    firsts = {mark: next((line for line in top if mark in line), "") for mark in DELIMITERS.values()}
+    return any(count_found(split_line(line, mark), wanted)[0] for mark, line in firsts.items())
 
 
 def _read_lines(path: Path, options: ReadOptions, wanted: Wanted) -> Sheet:
@@ -36,10 +44,7 @@ def _read_lines(path: Path, options: ReadOptions, wanted: Wanted) -> Sheet:
         return read_fasttext(path, options, wanted)
     if not wanted.tagging:
         return read_delimited(labelled_table(path, options, wanted), wanted)
-    # Outside a table, `word` and `pos` below the first line are a word and its tag.
-    top = [] if is_table else [*itertools.islice(filter(str.strip, record_lines(path, options)), 1)]
-    has_names = any(count_found(split_line(line, mark), wanted)[0] for line in top for mark in DELIMITERS.values())
-    if not (is_table or has_names or options.header_line):
+    if not (is_table or options.header_line or _starts_with_names(path, options, wanted)):
         return read_conll(path, options, wanted, None)
     table = labelled_table(path, options, wanted)
     if table.header_line and not wanted.by_position and _has_a_sentence_a_row(table, wanted):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bert_recipes.readers.decoding import unreadable
-from bert_recipes.readers.records import find_column, no_column, text_of
+from bert_recipes.readers.records import column_in, text_of
 
 _ROWS_PER_BATCH = 256
 
@@ -40,8 +40,6 @@ def share_of_first_rows(path: Path, rows: int, is_parquet: bool) -> float:
 
 def read_columnar(path: Path, column: str, is_parquet: bool) -> Iterator[str]:
     with opened(path, is_parquet) as reader:
-        names = (reader.schema_arrow if is_parquet else reader.schema).names
-        if (name := find_column(names, column)) is None:
-            raise no_column(str(path), names, column)
+        name = column_in(str(path), (reader.schema_arrow if is_parquet else reader.schema).names, column)
         for batch in reader.iter_batches(_ROWS_PER_BATCH, columns=[name]) if is_parquet else reader:
             yield from (text_of(row, name, str(path)) for row in batch.select([name]).to_pylist())

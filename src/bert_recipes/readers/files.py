@@ -10,7 +10,7 @@ from bert_recipes.readers import plain, records
 from bert_recipes.readers.columnar import read_columnar
 from bert_recipes.readers.decoding import PACKED_ENDINGS, line_count
 from bert_recipes.readers.hdf5 import Framed, read_hdf5
-from bert_recipes.readers.headers import header_or_row, open_table
+from bert_recipes.readers.headers import open_table
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.spreadsheets import is_spreadsheet
 from bert_recipes.readers.tables import Table
@@ -66,17 +66,13 @@ def _open_table(path: Path, options: ReadOptions) -> Table:
 
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
     table, column = _open_table(path, options), options.text_column
-    is_position = column.isdecimal() and 0 < int(column) <= len(table.header)
-    if is_position and table.header_line and options.header_line is None and not "".join(table.header).isdecimal():
-        raise header_or_row(path, options, table.header_line)  # Some row has that number in a cell.
-    if not table.top:
+    if not table.first:
         return
-    if (name := records.find_column(table.header, column)) is None:
-        error = records.no_column(f"The header of {path}", table.header if table.header_line else table.top[0], column)
-        raise UserError(f"{error} If the file has no header, give the column's number and --header_line 0.")
-    if table.header.count(name) > 1:
-        raise UserError(f"{path}, line {table.header_line}, has two columns named '{name}'. Rename one.")
-    index = table.header.index(name)
+    if column.isdecimal() and not "".join(table.first).isdecimal():  # pandas names its columns 0, 1 and so on.
+        table.require_stated_header()
+    names = table.first if options.header_line is None else table.header
+    advice = " If the file has no header, give the column's number and --header_line 0."
+    index = names.index(records.column_in(f"The header of {path}", names, column, advice))
     yield from (cells[index].strip() if cells else "" for _, cells in table.rows(index + 1))
 
 

@@ -14,8 +14,9 @@ from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import without_markup
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NO_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:99]))  # Python refuses long ones.
-_SMALL_FILE = 8_000_000  # Bytes. Such an array is parsed at once by `json`, which unlike ijson takes NaN.
+_SMALL_FILE = 8_000_000  # Bytes. Such a file is parsed at once by `json`, which unlike ijson takes NaN.
 _WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
 
 
@@ -25,19 +26,21 @@ def find_column(names: Iterable[str], wanted: str) -> str | None:
     return wanted if wanted in alike else next(iter(alike), None)
 
 
-def no_column(where: str, names: Iterable[str], wanted: str) -> UserError:
-    return UserError(
-        f"{where} has no '{wanted}', only {', '.join(names)[:300]}. Name the right one with --text_column."
-    )
+def column_in(where: str, names: list[str], wanted: str, advice: str = "") -> str:
+    """Returns the name of the column that --text_column means."""
+    if (name := find_column(names, wanted)) is None:
+        listed = ", ".join(names)[:300]
+        raise UserError(f"{where} has no '{wanted}', only {listed}. Name the right one with --text_column.{advice}")
+    if names.count(name) > 1:
+        raise UserError(f"{where} has two columns named '{name}'. Rename one.")
+    return name
 
 
 def text_of(row: Any, column: str, where: str, is_wiki: bool = False) -> str:
     """Returns the text in a JSON object or a data set's row. A null counts as an empty document."""
     if not isinstance(row, dict):
         raise UserError(f'{where} is not a JSON object. Each record must look like {{"{column}": "..."}}.')
-    name = column if column in row else find_column(row, column)
-    if name is None:
-        raise no_column(where, row, column)
+    name = column if column in row else column_in(where, [*row], column)
     if not isinstance(row[name], str | None):
         raise UserError(f"{where} has {type(row[name]).__name__} in '{name}', not text. See --text_column.")
     text = row[name] or ""
@@ -53,32 +56,39 @@ def first_characters(path: Path, options: ReadOptions) -> str:
     return next(filter(None, map(str.strip, decoding.pieces(path, options))), "")[:2]
 
 
-def _json_lines(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(decoding.record_lines(path, options), 1):
-        try:
-            yield from [(f"{path}, line {number},", _DECODER.decode(line))] if line.strip() else ()
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{path}, line {number}, is not JSON ({getattr(error, 'msg', error)}). Mend it.") from None
+def _values(path: Path, text: str, line: int) -> Iterator[Any]:
+    """Yields the JSON values of a text that starts on `line`. Files that were joined leave several in a row."""
+    end = 0
+    try:
+        while start := _NO_SPACE.search(text, end):
+            value, end = _DECODER.raw_decode(text, start.start())
+            yield value
+    except (ValueError, RecursionError) as error:
+        line += text.rstrip().count("\n", 0, getattr(error, "pos", end))
+        reason = getattr(error, "msg", error)
+        raise UserError(f"{path}, line {line}, is not JSON ({reason}). Mend it, or copy it again.") from None
 
 
 def json_records(path: Path, options: ReadOptions, column: str) -> Iterator[tuple[str, Any]]:
     """Yields the place and value of each record, at the top level or in an array. A bare string becomes `column`."""
     is_array = first_characters(path, options).startswith("[")
     if not is_array and next(filter(str.strip, decoding.record_lines(path, options)), "}").rstrip().endswith("}"):
-        yield from _json_lines(path, options)
+        for line, text in enumerate(decoding.record_lines(path, options), 1):
+            yield from ((f"{path}, line {line},", row) for row in _values(path, text, line))
         return
     pieces = filter(None, decoding.pieces(path, options))
+    if path.suffix.lower() not in decoding.PACKED_ENDINGS and path.stat().st_size < _SMALL_FILE:
+        values = _values(path, "".join(pieces), 1)
+        rows = (row for value in values for row in (value if isinstance(value, list) else [value]))
+    else:
+        rows = ijson.items(ijson.from_iter(map(str.encode, pieces)), "item" * is_array, multiple_values=True)
     number = 0
     try:
-        if is_array and path.suffix not in decoding.PACKED_ENDINGS and path.stat().st_size < _SMALL_FILE:
-            rows = _DECODER.decode("".join(pieces))
-        else:
-            rows = ijson.items(ijson.from_iter(map(str.encode, pieces)), "item" * is_array, multiple_values=True)
         for number, row in enumerate(rows, 1):
             yield f"{path}, record {number},", {column: row} if is_array and isinstance(row, str | None) else row
-    except (ijson.JSONError, ValueError, RecursionError) as error:
-        place = f"line {error.lineno}" if isinstance(error, json.JSONDecodeError) else f"record {number + 1}"
-        raise UserError(f"{path}, {place}, is not JSON ({first_line(error)}). Mend it, or copy it again.") from None
+    except (ijson.JSONError, ValueError) as error:
+        reason = first_line(error)
+        raise UserError(f"{path}, record {number + 1}, is not JSON ({reason}). Mend it, or copy it again.") from None
 
 
 def _squad_paragraphs(row: Any) -> list[Any]:

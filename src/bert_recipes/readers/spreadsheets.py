@@ -20,8 +20,8 @@ def _chosen(path: Path, names: list[str], filled: list[str], options: ReadOption
     return options.sheet or (filled or names)[0]
 
 
-def spreadsheet_rows(path: Path, options: ReadOptions) -> Iterator[list[str]]:
-    """Yields every row as text, empty ones too. A formula gives the value that was saved with it."""
+def spreadsheet_rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row's number and its cells as text, for empty rows too. A formula gives its saved value."""
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -31,8 +31,8 @@ def spreadsheet_rows(path: Path, options: ReadOptions) -> Iterator[list[str]]:
             for sheet in book:
                 sheet.reset_dimensions()  # Some programs store too small a size, which would hide rows.
             filled = [sheet.title for sheet in book if sheet.sheet_state == "visible" and any(map(any, sheet.values))]
-            for row in book[_chosen(path, book.sheetnames, filled, options)].values:
-                yield ["" if cell is None else unescape(str(cell)) for cell in row]
+            for number, row in enumerate(book[_chosen(path, book.sheetnames, filled, options)].values, 1):
+                yield number, ["" if cell is None else unescape(str(cell)) for cell in row]
     except UserError:
         raise
     except Exception as error:  # The archive, the XML parser and openpyxl each raise their own kinds.
