@@ -14,6 +14,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.sources import read_texts
 from bert_recipes.labelled.spans import spans
+from bert_recipes.readers import records
 from bert_recipes.readers.options import ReadOptions
 
 ROWS = [
@@ -51,6 +52,12 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_rows(form):
     assert table(FORMS[form]()) == ROWS
+
+
+def test_a_large_json_array_reads_as_a_small_one_does(monkeypatch):
+    monkeypatch.setattr(records, "_SMALL_FILE", 0)
+    rows = [{"text": text, "label": label, "note": float("nan")} for text, label in ROWS]
+    assert table(write("a.json", json.dumps(rows))) == ROWS
 
 
 def test_columns_are_set_by_name_or_by_number():

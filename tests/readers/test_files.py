@@ -70,6 +70,14 @@ def test_bad_json_is_named(data, message):
         read(data, "in.jsonl")
 
 
+def test_what_pythons_json_writes_reads_from_a_compressed_array(monkeypatch):
+    data = gzip.compress(json.dumps([{"text": "a"}, {"score": float("nan"), "text": "cut \ud83d"}]).encode())
+    assert read(data, "a.json.gz") == ["a", "cut \ufffd"]
+    monkeypatch.setattr(records, "_SMALL_FILE", 0)
+    with pytest.raises(UserError, match=r"record 2, is not JSON.*NaN.*save it as JSON Lines"):
+        read(data, "a.json.gz")
+
+
 def test_a_stray_nul_is_text_but_unmarked_utf_16_is_refused():
     assert read("a\0\nb") == ["a\0", "b"]
     with pytest.raises(UserError, match="--encoding utf-16-le"):
@@ -146,6 +154,7 @@ FILES = {
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "joined without a line feed.jsonl": "".join("\n".join(map(json.dumps, half)) for half in (ROWS[:2], ROWS[2:])),
     "joined arrays.json": json.dumps(ROWS[:2]) + json.dumps(ROWS[2:]),
+    "an array joined to lines.json": "\n".join(map(json.dumps, [ROWS[:2], ROWS[2] | {"item": [{}]}, ROWS[3]])),
     "title above an index column.csv": "Text,\n" + table().replace("id,", ",", 1),
     "long preamble.csv": "# A comment\n" * 25 + table(),
     "block of facts.csv": "Year,2024\nAuthor,Ada\nSource,Shop\nState,final\n\n" + table(),

@@ -13,7 +13,7 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.options import ReadOptions
 
 PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-LONGEST_RECORD = 50_000_000  # Characters of a JSON object or a table's row, which must be parsed whole.
+LONGEST_RECORD = 50_000_000  # Characters of a line of JSON or a table's row, which must be parsed whole.
 _PIECE = 1 << 16
 
 

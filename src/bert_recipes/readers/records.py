@@ -1,5 +1,6 @@
 """Reads documents from JSON Lines and JSON arrays, and finds a record's text column."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from bert_recipes.readers.plain import without_markup
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:99]))  # Python refuses long ones.
-_SMALL_FILE = 8_000_000  # Bytes. Such a file is parsed at once by `json`, which unlike ijson takes NaN.
+_SMALL_FILE = decoding.LONGEST_RECORD  # Characters. `json` parses such a file at once, and unlike ijson takes NaN.
 _WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
 
 
@@ -69,26 +70,37 @@ def _values(path: Path, text: str, line: int) -> Iterator[Any]:
         raise UserError(f"{path}, line {line}, is not JSON ({reason}). Mend it, or copy it again.") from None
 
 
-def json_records(path: Path, options: ReadOptions, column: str) -> Iterator[tuple[str, Any]]:
+def _streamed(path: Path, options: ReadOptions) -> Iterator[Any]:
+    """Yields the records of a file in constant memory. A value that is in no array counts as an item too."""
+    data = ijson.from_iter(piece.encode() for piece in decoding.pieces(path, options) if piece)
+    events = ijson.parse(data, multiple_values=True)
+    events = ((place if place or "array" in kind else "item", kind, value) for place, kind, value in events)
+    number = 1
+    try:
+        for row in ijson.items(events, "item"):
+            yield row
+            number += 1
+    except (ijson.JSONError, ValueError) as error:
+        raise UserError(
+            f"{path}, record {number}, is not JSON ({first_line(error)}). Mend it, or copy it again. "
+            "If Python wrote it, with NaN or half an emoji, save it as JSON Lines."
+        ) from None
+
+
+def json_records(path: Path, options: ReadOptions, column: str, whole: bool = True) -> Iterator[tuple[str, Any]]:
     """Yields the place and value of each record, at the top level or in an array. A bare string becomes `column`."""
     is_array = first_characters(path, options).startswith("[")
     if not is_array and next(filter(str.strip, decoding.record_lines(path, options)), "}").rstrip().endswith("}"):
         for line, text in enumerate(decoding.record_lines(path, options), 1):
             yield from ((f"{path}, line {line},", row) for row in _values(path, text, line))
         return
-    pieces = filter(None, decoding.pieces(path, options))
-    if path.suffix.lower() not in decoding.PACKED_ENDINGS and path.stat().st_size < _SMALL_FILE:
-        values = _values(path, "".join(pieces), 1)
-        rows = (row for value in values for row in (value if isinstance(value, list) else [value]))
+    if whole or all(size <= _SMALL_FILE for size in itertools.accumulate(map(len, decoding.pieces(path, options)))):
+        values = _values(path, "".join(decoding.pieces(path, options)), 1)
+        rows: Iterator[Any] = (row for value in values for row in (value if isinstance(value, list) else [value]))
     else:
-        rows = ijson.items(ijson.from_iter(map(str.encode, pieces)), "item" * is_array, multiple_values=True)
-    number = 0
-    try:
-        for number, row in enumerate(rows, 1):
-            yield f"{path}, record {number},", {column: row} if is_array and isinstance(row, str | None) else row
-    except (ijson.JSONError, ValueError) as error:
-        reason = first_line(error)
-        raise UserError(f"{path}, record {number + 1}, is not JSON ({reason}). Mend it, or copy it again.") from None
+        rows = _streamed(path, options)
+    for number, row in enumerate(rows, 1):
+        yield f"{path}, record {number},", {column: row} if is_array and isinstance(row, str | None) else row
 
 
 def _squad_paragraphs(row: Any) -> list[Any]:
@@ -99,7 +111,7 @@ def _squad_paragraphs(row: Any) -> list[Any]:
 
 def read_json(path: Path, options: ReadOptions) -> Iterator[str]:
     is_wiki = bool(re.match(r"wiki_\d+", path.name))
-    for where, row in json_records(path, options, options.text_column):
+    for where, row in json_records(path, options, options.text_column, whole=False):
         if options.text_column in ("text", "context") and (paragraphs := _squad_paragraphs(row)):
             yield from (text_of(paragraph, "context", where) for paragraph in paragraphs)
         else:
