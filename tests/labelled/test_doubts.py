@@ -64,6 +64,13 @@ def test_a_header_in_other_words_is_not_learnt_as_a_row(text):
         read(write("a.csv", text))
 
 
+@pytest.mark.parametrize("names", [[], ["text_column=text", "label_column=label"]])
+def test_a_header_that_is_stated_to_be_a_row_names_no_columns(names):
+    write("a.csv", "text,label,source\na b,1,p\nc d,0,q\n")
+    with pytest.raises(UserError, match=r"no header.*text_column=1 label_column=2, or set header_line=N"):
+        read("a.csv", "header_line=0", *names)
+
+
 def test_a_table_without_a_header_may_have_cells_of_several_lines():
     rows = [(f"Text {number}\nhas three\nlines", "xz"[number % 2]) for number in range(6)]
     assert table(write_csv("a.csv", [(number, *row) for number, row in enumerate(rows)], None)) == rows

@@ -61,11 +61,13 @@ def _columns(table: Table, wanted: Wanted) -> Columns:
         return Columns(("1",), ())
     if not (wanted.named or wanted.unlabelled) and (columns := _by_content(table, wanted)):
         return columns
-    try:  # This raises, and names the columns that the first row lacks as a header.
-        return choose_columns(str(table.path), [" ".join(cell.split())[:40] for cell in table.first], wanted)
+    numbers = f"{wanted.text_setting}1" + ("" if wanted.unlabelled else " label_column=2")
+    try:  # This names the columns that the first row lacks as a header.
+        choose_columns(str(table.path), [" ".join(cell.split())[:40] for cell in table.first], wanted)
     except MissingColumns as error:
-        numbers = f"{wanted.text_setting}1" + ("" if wanted.unlabelled else " label_column=2")
         raise MissingColumns(f"{error} If it has no header, number them, as in {numbers}.", error.listed) from None
+    as_header = table.options.setting("header_line", "N")
+    raise UserError(f"{table.path} is read with no header. Number its columns, as in {numbers}, or set {as_header}.")
 
 
 def read_delimited(table: Table, wanted: Wanted) -> Sheet:
