@@ -17,6 +17,7 @@ from bert_recipes.labelled.rows import NoRows, Sheet, pick
 from bert_recipes.readers.columnar import opened
 from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
+from bert_recipes.readers.headers import ROWS_SEARCHED
 from bert_recipes.readers.options import DELIMITERS, ReadOptions
 from bert_recipes.readers.plain import read_fasta
 from bert_recipes.readers.records import json_records, storable
@@ -24,12 +25,10 @@ from bert_recipes.readers.sources import VALIDATION_NAMES
 from bert_recipes.readers.spreadsheets import is_spreadsheet
 from bert_recipes.readers.tables import Table, split_line
 
-_LINES_SEARCHED = 20
-
 
 def _starts_with_names(path: Path, options: ReadOptions, wanted: Wanted) -> bool:
     """Only titles may stand above a header of words and tags. Further down, `word` and `pos` are a word and its tag."""
-    top = [*itertools.islice(record_lines(path, options), _LINES_SEARCHED)]
+    top = [*itertools.islice(record_lines(path, options), ROWS_SEARCHED)]
     firsts = {mark: next((line for line in top if mark in line), "") for mark in DELIMITERS.values()}
     return any(count_found(split_line(line, mark), wanted)[0] for mark, line in firsts.items())
 

@@ -16,7 +16,7 @@ from bert_recipes.readers.tables import Table, parsed_rows, split_line
 Sample = dict[int, list[str]]  # A file's first rows that are not empty, by line number.
 _NO_DELIMITER = "\x1f"
 _SAMPLED_ROWS = 60
-_ROWS_SEARCHED = 20
+ROWS_SEARCHED = 20
 _MOST_TITLES = 2  # Of the lines above the header that have as many cells as it has.
 
 
@@ -81,7 +81,7 @@ def open_table(path: Path, options: ReadOptions, is_header: Callable[[list[str]]
     found = [
         (not _heads_several_columns(cells, sample), line, -len(cells), mark)
         for mark, sample in samples.items()
-        for line, cells in itertools.islice(sample.items(), _ROWS_SEARCHED)
+        for line, cells in itertools.islice(sample.items(), ROWS_SEARCHED)
         if stated in (line, None) and is_header(cells)
     ]
     if found:
