@@ -16,7 +16,7 @@ SUPPORTED := import sys; sys.exit(not (3, $(OLDEST_PYTHON)) <= sys.version_info[
 PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: install install-latest demo test test-cuda test-latest test-quick test-transformers5 test-tpu lint lock
+.PHONY: install install-latest demo gpu-report test test-cuda test-latest test-quick test-transformers5 test-tpu lint lock
 
 install: $(READY)
 
@@ -60,6 +60,10 @@ QUICK := config curves data/test_order.py encoders/test_interface.py evaluation/
 	suites/test_suite_file.py suites/test_tables.py training/test_guards.py
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal $(addprefix tests/,$(QUICK))
+
+# On a rented card: doctor, the GPU tests, the step benchmark and a short training, in under 9 minutes. It installs nothing.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),python3) scripts/gpu_report.py $(ARGS)
 
 # The compiled GPU path, on a mock CUDA driver. It needs gcc and no GPU.
 test-cuda: $(READY)

@@ -1,12 +1,16 @@
 """The ranks of a run, and what passes between them. With one rank, each exchange returns at once."""
 
 import os
-from typing import TypeVar
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed as dist
 
 Value = TypeVar("Value")
+
+_subgroups: list[Any] = []
 
 
 def rank() -> int:
@@ -26,12 +30,29 @@ def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def leave_failures_to_the_watch() -> None:
+    """Keeps NCCL's watchdog from ending the process when a rank is lost, which it would before the last step is saved.
+
+    The run's own watch ends it instead, and asks `nccl_failure` what the watchdog has seen.
+    """
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+
+
 def connect(composer_device: str, timeout_seconds: float) -> None:
     """Makes the process group, in the way that Composer's Trainer expects to find it."""
     if world_size() > 1:
         from composer.utils.dist import initialize_dist
 
+        leave_failures_to_the_watch()
         initialize_dist(composer_device, timeout=timeout_seconds)
+
+
+def nccl_failure() -> str | None:
+    """Returns NCCL's name for what went wrong in an exchange, such as TIMEOUT, or None. It never waits for the GPU."""
+    if not dist.is_initialized() or dist.get_backend() != "nccl":
+        return None
+    errors = (group._get_backend(torch.device("cuda")).get_error().name for group in (dist.group.WORLD, *_subgroups))
+    return next((error for error in errors if error != "SUCCESS"), None)
 
 
 def _has_others() -> bool:
@@ -66,3 +87,29 @@ def maximum(number: int) -> int:
     largest = torch.tensor([number], device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     return int(largest)
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks of one machine, between which an exchange is cheap."""
+
+    group: Any
+    rank: int
+    size: int
+
+    def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor, self.group)
+        return parts
+
+
+def local_peers(timeout_seconds: float) -> Peers | None:
+    """Returns None unless every machine has the same number of ranks, and several. All ranks must call this."""
+    size = local_world_size()
+    if set(all_gather(size)) != {size} or size == 1 or not _has_others():
+        return None
+    if size == world_size():
+        return Peers(dist.group.WORLD, rank(), size)
+    group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))
+    _subgroups.append(group)
+    return Peers(group, rank() % size, size)

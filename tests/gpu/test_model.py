@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from model.test_options import model_with
+from model.test_options import MODERNBERT, model_with
 
 from bert_recipes.model import backends
 from bert_recipes.model.attention import BACKENDS
@@ -16,12 +16,13 @@ LENGTHS = [200, 150, 33, 1]  # The second sequence spans two of FlexAttention's 
 IDS = torch.randint(1, 64, (sum(LENGTHS),), generator=torch.Generator().manual_seed(1))
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[(name, name != "varlen") for name in BACKENDS], ids=lambda pair: pair[0])
 def model(request):
-    if reason := backends.obstacle(request.param, backends.Workload(GPU, torch.float16, 2, 64, 0.0)):
+    name, has_alibi = request.param
+    if reason := backends.obstacle(name, backends.Workload(GPU, torch.float16, 2, 64, 0.0, has_alibi)):
         pytest.skip(reason)
     torch._dynamo.reset()
-    model = model_with(hidden_size=128, attention_backend=request.param).to(GPU)
+    model = model_with(hidden_size=128, attention_backend=name, **({} if has_alibi else MODERNBERT)).to(GPU)
     model._compile_blocks(True)
     return model
 

@@ -9,15 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    MIXING_ENCODER,
     NO_DROPOUT,
     ROOT,
+    SMALL_ENCODER,
     command,
     make_documents,
     metrics,
     predictions,
     results,
     saved_steps,
+    shell,
     started,
     train,
     wait_for,
@@ -25,9 +26,11 @@ from helpers import (
 )
 from tasks.cases import pairs, questions, summaries, write_rows, writer
 
+import bert_recipes
+
 pytestmark = pytest.mark.gpu
 
-ENCODER = [*MIXING_ENCODER, "model.model_config.hidden_size=128", "probes=null"]  # Its heads have 64 channels.
+ENCODER = [*SMALL_ENCODER, "model.model_config.hidden_size=128", "probes=null"]  # Its heads have 64 channels.
 
 
 def losses(folder, key="loss"):
@@ -51,7 +54,9 @@ def test_the_compiled_encoder_follows_the_cpu_through_a_resume_and_phase_2(data,
         for stop in ("5ba", "null"):
             run(*place, f"save_folder={device}", f"stop_at={stop}")
         run(*place, f"save_folder={device}-512", f"load_path={device}", recipe="encoder-512")
-    assert "uncompiled" not in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "uncompiled" not in said.err
+    assert "attention: varlen (" in said.out or torch.__version__ < "2.11"
     for phase in ("", "-512"):
         for key in ("loss", "eval_loss"):
             assert losses(f"gpu{phase}", key) == pytest.approx(losses(f"cpu{phase}", key), abs=0.05)
@@ -121,3 +126,32 @@ def test_evaluate_and_predict_give_the_cpus_results(trained, capsys):
         guesses.append({guess["label"]: guess["score"]})
     assert scores[1] == pytest.approx(scores[0], abs=2e-3)
     assert guesses[1] == pytest.approx(guesses[0], abs=2e-3)
+
+
+def test_a_batch_that_overflows_fp16_is_predicted_in_fp32(trained):
+    model = bert_recipes.load_model(trained / "classifier")
+    with torch.no_grad():
+        model.bert.encoder.layer[0].mlp.wo.bias[0] = 1e5
+    on_cpu, on_gpu = (bert_recipes.predict(model, ["w1 w2 w3"], device=device)[0] for device in ("cpu", "gpu"))
+    assert on_gpu == {"label": on_cpu["label"], "score": pytest.approx(on_cpu["score"], abs=2e-3)}
+
+
+STUCK_EXCHANGE = """
+import datetime, os, time, torch
+from bert_recipes import distributed
+distributed.leave_failures_to_the_watch()
+torch.distributed.init_process_group("nccl", f"file://{os.getcwd()}/store", datetime.timedelta(seconds=2), 1, 0)
+numbers = torch.ones(8, device="cuda")
+torch.distributed.all_reduce(numbers)
+print(distributed.nccl_failure())
+torch.cuda._sleep(int(1.5e10))  # The exchange waits behind this for some 8 s, as it would for a lost rank.
+torch.distributed.all_reduce(numbers)
+time.sleep(6)
+print(distributed.nccl_failure(), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_stuck_exchange_is_reported_and_leaves_the_process_alive_to_save():
+    launchers = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10"}
+    assert shell(sys.executable, "-c", STUCK_EXCHANGE, env=launchers).stdout.split()[-2:] == ["None", "TIMEOUT"]

@@ -64,6 +64,7 @@ def count_steps():
 def waive_values():
     """No kernel computes anything, so a check of values would fail, and Composer would miss an epoch's end."""
     backends.relative_error = lambda *arguments, **options: 0.0
+    checks.sum_over_ranks = lambda backend, ranks: 0.0  # The mock has no NCCL.
     checks._has_learned = lambda losses: len(losses) >= 3
     # ModernBERT's sparse head would read the number of masked tokens back from the device.
     build = transformers.ModernBertForMaskedLM.__init__
@@ -103,7 +104,6 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    torch.backends.cuda.enable_cudnn_sdp(False)  # The latest torch prefers it on an H100, and the mock has no cuDNN.
     count_steps()
     waive_values()
     report = {name: run(arguments) for name, arguments in json.loads(sys.argv[1]).items()}

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import sys
 import types
 
@@ -17,14 +18,15 @@ LENGTHS = [9, 9, 4, 1, 140]
 WINDOWS = [WHOLE, Window(right=0), Window(3, 3), Window(5, 0)]
 
 
-def assert_matches_textbook(backend, device=CPU, dtype=torch.float32, tolerance=1e-5):
+def assert_matches_textbook(backend, device=CPU, dtype=torch.float32, tolerance=1e-5, stated_slopes=(None, [])):
     torch.manual_seed(0)
     qkv = torch.randn(sum(LENGTHS), 3, 6, 16, device=device).to(dtype).float().requires_grad_()
-    upstream, slopes = torch.randn(sum(LENGTHS), 6, 16, device=device), alibi_slopes(6, device)
-    for window in WINDOWS:
+    upstream = torch.randn(sum(LENGTHS), 6, 16, device=device)
+    for window, stated in itertools.product(WINDOWS, stated_slopes):
+        slopes = alibi_slopes(6, device, stated)
         outputs = (
-            backend(LENGTHS, slopes, window)(qkv.to(dtype), 0.0).float(),
-            textbook(LENGTHS, slopes, window)(qkv, 0.0),
+            backend(LENGTHS, slopes, window)(qkv.to(dtype).unbind(1), 0.0).float(),
+            textbook(LENGTHS, slopes, window)(qkv.unbind(1), 0.0),
         )
         actual, expected = ((output, *torch.autograd.grad(output, qkv, upstream)) for output in outputs)
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
@@ -38,7 +40,7 @@ def test_slopes_are_the_published_ones():
 def test_stated_slopes_are_taken_as_they_are_or_as_the_ends_of_a_series():
     assert alibi_slopes(4, CPU, [0.5, 0.0625]).tolist() == pytest.approx([0.5, 0.25, 0.125, 0.0625])
     assert alibi_slopes(3, CPU, [1, 0, 0.5]).tolist() == [1, 0, 0.5]
-    assert alibi_slopes(2, CPU, []).tolist() == [0, 0]
+    assert alibi_slopes(2, CPU, []).tolist() == alibi_slopes(2, CPU, [0, 0]).tolist() == []
 
 
 @pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
@@ -60,21 +62,25 @@ def test_flex_visits_exactly_the_tiles_in_which_a_query_sees_a_key(lengths, wind
 def test_flash_is_called_as_its_documentation_says(monkeypatch):
     """The kernel needs a GPU, so a stand-in with its signature checks the arguments and what they mean."""
 
-    def varlen(qkv, cu_seqlens, max_seqlen, dropout_p=0.0, *, window_size=(-1, -1), alibi_slopes=None):
-        assert (cu_seqlens.dtype, alibi_slopes.dtype, max_seqlen, dropout_p) == (torch.int32, torch.float32, 140, 0)
+    def varlen(q, k, v, cu_q, cu_k, longest_q, longest_k, dropout_p=0.0, *, window_size=(-1, -1), alibi_slopes=None):
+        assert (cu_q.dtype, cu_k.tolist(), longest_q, longest_k, dropout_p) == (torch.int32, cu_q.tolist(), 140, 140, 0)
+        assert alibi_slopes is None or (alibi_slopes.dtype, alibi_slopes.shape) == (torch.float32, (6,))
         window = Window(*(None if side == -1 else side + 0 for side in window_size))
-        return textbook(cu_seqlens.diff().tolist(), alibi_slopes, window)(qkv, dropout_p)
+        slopes = torch.zeros(6) if alibi_slopes is None else alibi_slopes
+        return textbook(cu_q.diff().tolist(), slopes, window)((q, k, v), dropout_p)
 
-    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_qkvpacked_func=varlen))
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=varlen))
     assert_matches_textbook(attention.flash)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("has_alibi", [False, True])
 @pytest.mark.parametrize("name", attention.BACKENDS)
-def test_gpu_kernels_give_the_textbook_outputs_and_gradients(name):
-    if reason := backends.obstacle(name, Workload(torch.device("cuda"), torch.float16, 6, 16, 0.0)):
+def test_gpu_kernels_give_the_textbook_outputs_and_gradients(name, has_alibi):
+    gpu = torch.device("cuda")
+    if reason := backends.obstacle(name, Workload(gpu, torch.float16, 6, 16, 0.0, has_alibi)):
         pytest.skip(reason)
-    assert_matches_textbook(attention.BACKENDS[name], torch.device("cuda"), torch.float16, 1e-2)
+    assert_matches_textbook(attention.BACKENDS[name], gpu, torch.float16, 1e-2, [None if has_alibi else []])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -89,6 +95,10 @@ def test_auto_gives_its_reason(dtype):
     [
         ("flash", {}, "CUDA GPU"),
         ("flash", {"device": torch.device("cuda")}, "fp16 or bf16"),
+        ("varlen", {}, "no ALiBi"),
+        ("varlen", {"has_alibi": False, "dropout": 0.1}, "no attention dropout"),
+        ("varlen", {"has_alibi": False, "head_size": 12}, "8 divides"),
+        ("varlen", {"has_alibi": False}, "CUDA GPU"),
         ("flex", {"dropout": 0.1}, "no attention dropout"),
         ("triton", {}, "no such back end"),
     ],
@@ -101,9 +111,7 @@ def test_an_unavailable_backend_is_an_error(name, changes, reason):
 
 def forgets_the_keys_gradient(lengths, slopes, window):
     def attend(qkv, dropout):
-        return attention.sdpa(lengths, slopes, window)(
-            torch.stack([qkv[:, 0], qkv[:, 1].detach(), qkv[:, 2]], 1), dropout
-        )
+        return attention.sdpa(lengths, slopes, window)([qkv[0], qkv[1].detach(), qkv[2]], dropout)
 
     return attend
 

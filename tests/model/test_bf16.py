@@ -49,7 +49,7 @@ def test_attention_is_right_on_either_side_of_its_limits(lengths):
     upstream, results = torch.randn(sum(lengths), 2, 16), []
     for backend, dtype in ((attention.sdpa_by_length, torch.bfloat16), (attention.textbook, torch.float64)):
         leaf = qkv.to(dtype).requires_grad_()
-        output = backend(lengths, slopes)(leaf, 0.0)
+        output = backend(lengths, slopes)(leaf.unbind(1), 0.0)
         results.append((output, *torch.autograd.grad(output, leaf, upstream.to(dtype))))
     assert all(relative_error(ours, plain) < 0.02 for ours, plain in zip(*results, strict=True))
 
@@ -57,7 +57,7 @@ def test_attention_is_right_on_either_side_of_its_limits(lengths):
 def test_attention_dropout_drops_and_keeps_the_mean():
     torch.manual_seed(0)
     attend = attention.sdpa_by_length([200] * 4, attention.alibi_slopes(2, torch.device("cpu")))
-    context = attend(torch.ones(800, 3, 2, 8).bfloat16(), 0.3).float()
+    context = attend(torch.ones(3, 800, 2, 8).bfloat16().unbind(), 0.3).float()
     assert context.mean() == pytest.approx(1, abs=0.02)
     assert context.std() > 0.03
 

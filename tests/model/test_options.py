@@ -25,6 +25,7 @@ OPTIONS = {
     "classifier_pooling": "mean",
     "classifier_transform": True,
 }
+MODERNBERT = {"alibi_slopes": [], "input_mixing": False, "neighbour_mixing": False, "type_vocab_size": 0}
 LENGTHS = [20, 20, 7, 1]
 BACKENDS = [attention.sdpa_by_length, attention.sdpa_padded, attention.flex]
 
@@ -92,10 +93,11 @@ def test_the_grid_gives_the_flat_states_and_gradients_wherever_the_padding_is(is
 def test_the_fast_rotation_has_the_gradient_of_the_plain_one(monkeypatch):
     qkv = torch.randn(sum(LENGTHS), 3, 2, 16, requires_grad=True)
     rotation = positions.rotation_of(LENGTHS, 100.0, 16, torch.float32, qkv.device)
-    fast = positions.rotate(qkv, rotation)
+    fast = torch.stack(positions.rotate(qkv, rotation))
     monkeypatch.setattr(positions, "has_cpu_form", lambda _: False)
     upstream = torch.randn_like(fast)
-    results = [(own, *torch.autograd.grad(own, qkv, upstream)) for own in (fast, positions.rotate(qkv, rotation))]
+    plain = torch.stack(positions.rotate(qkv, rotation))
+    results = [(own, *torch.autograd.grad(own, qkv, upstream)) for own in (fast, plain)]
     torch.testing.assert_close(*results)
 
 

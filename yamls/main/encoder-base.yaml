@@ -21,10 +21,11 @@ model:
     layer_norm_eps: 1.0e-5
     pre_norm: true
     use_bias: false
+    type_vocab_size: 0
+    alibi_slopes: []
+    layer_windows: [0, 8, 8] # Every third layer sees the whole sequence, and the others 8 tokens to each side.
     rope_theta: 10000
-    alibi_slopes: [0.5, 0.02]
-    input_mixing: true
-    neighbour_mixing: true
+    local_rope_theta: 100
     classifier_pooling: mean
     classifier_transform: true
 

@@ -15,7 +15,6 @@ model:
     num_attention_heads: 2
     intermediate_size: 256
     initializer_range: 0.035
-    input_mixing: false # At this width it lowers the loss a little, but costs over a point on a tagging probe.
 
 max_duration: 1700ba
 global_train_batch_size: 32

@@ -1,4 +1,4 @@
-"""Real tokens a second over forward, backward and optimizer, for MosaicBERT and its peers on the same batches.
+"""Real tokens a second over forward, backward and optimizer, for our models and their peers on the same batches.
 
 It needs only torch and transformers: `PYTHONPATH=src python -m bert_recipes.cli.benchmark step`.
 """
@@ -6,7 +6,7 @@ It needs only torch and transformers: `PYTHONPATH=src python -m bert_recipes.cli
 import copy
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from bert_recipes.benchmarks.report import Row, ratios, spread
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
+from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.mosaic import MosaicEncoder
 from bert_recipes.encoders.precision import adapt_to_cpu_bf16, autocast
@@ -34,6 +35,18 @@ VOCAB = 30522
 MASK_RATE = 0.3
 HEAD_SIZE = 64
 _MEDIAN_LENGTH, _LENGTH_SIGMA = 270, 1.05  # Of C4's documents, which are about log-normal.
+# The options of the encoder recipes, which are not read from them since this runs without OmegaConf.
+ENCODER: dict[str, Any] = {
+    **modernbert.OUR_OPTIONS,
+    "layer_windows": [0, 8, 8],
+    "rope_theta": 10000,
+    "local_rope_theta": 100,
+    "hidden_dropout_prob": 0.0,
+    "layer_norm_eps": 1e-5,
+    "classifier_pooling": "mean",
+    "classifier_transform": True,
+}
+_PEERS = {"over_stock": "stock_bert", "over_modernbert": "modernbert"}
 GPU_STEPS_PER_ROUND = 10  # So that the host can run ahead of the device, as it does in training.
 
 
@@ -64,7 +77,7 @@ def make_batch(case: Case, seed: int) -> dict[str, Tensor]:
 
 
 def useful_flops(case: Case, batch: dict[str, Tensor]) -> float:
-    """Counts MosaicBERT's matrix products, forward and backward, without padding, recomputation or unmasked outputs."""
+    """Counts our models' matrix products, forward and backward, without padding, recomputation or unmasked outputs."""
     lengths, masked = batch["attention_mask"].sum(1), int((batch["labels"] != IGNORED_LABEL).sum())
     tokens, width = int(lengths.sum()), case.width
     qkv, tail = 3 * width**2, 13 * width**2
@@ -122,8 +135,7 @@ class Peer:
 
 def as_in_a_run(config: MosaicBertConfig, device: torch.device, dtype: torch.dtype) -> MosaicBertForMaskedLM:
     """Builds our model with the attention kernel that a run would choose, and on a GPU with compiled blocks."""
-    heads = config.num_attention_heads
-    work = Workload(device, dtype, heads, config.hidden_size // heads, 0.0)
+    work = Workload.of(config, device, dtype, training=True)
     config.attention_backend, reason = verified_backend("auto", work, notice)
     print(f"{dtype}, attention {config.attention_backend} ({reason})", file=sys.stderr)
     model = MosaicBertForMaskedLM(config)
@@ -131,22 +143,30 @@ def as_in_a_run(config: MosaicBertConfig, device: torch.device, dtype: torch.dty
     return model
 
 
-def _models(case: Case, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Builds each model with the dropout of its own recipe. On a GPU, the blocks of each are compiled."""
-    print(case, file=sys.stderr)
-    ours = as_in_a_run(MosaicBertConfig.for_vocabulary(VOCAB, **case.sizes), device, dtype)
-    bert = transformers.BertConfig(**case.sizes, max_position_embeddings=max(case.length, 512))
-    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
-    modern = transformers.ModernBertConfig(**case.sizes, **special, vocab_size=VOCAB, sparse_prediction=True)
-    build = transformers.AutoModelForMaskedLM.from_config
-    stock_bert, modernbert = build(bert, attn_implementation="sdpa"), build(modern)
+def _model(name: str, case: Case, device: torch.device, dtype: torch.dtype) -> Any:
+    """Builds a model with the dropout of its own recipe. On a GPU, its blocks are compiled.
+
+    `modernbert` is the very model that `encoder` is, in the class of `transformers` and with its sparse prediction.
+    """
+    config = MosaicBertConfig.for_vocabulary(VOCAB, **case.sizes, **({} if name == "mosaic_bert" else ENCODER))
+    if name in ("mosaic_bert", "encoder"):
+        return as_in_a_run(config, device, dtype)
+    build = partial(transformers.AutoModelForMaskedLM.from_config, attn_implementation="sdpa")
+    if name == "stock_bert":
+        model = build(transformers.BertConfig(**case.sizes, max_position_embeddings=max(case.length, 512)))
+        blocks = model.bert.encoder.layer
+    else:
+        settings = modernbert.stock_settings(config, HEADS["fill-mask"]) or {}
+        settings |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+        settings |= {"vocab_size": config.vocab_size, "sparse_prediction": True}  # Its table is padded like ours.
+        model = build(transformers.ModernBertConfig(**settings))
+        blocks = model.model.layers
     if device.type == "cuda":
-        for block in (*stock_bert.bert.encoder.layer, *modernbert.model.layers):
+        for block in blocks:
             block.compile()
     elif dtype == torch.bfloat16:
-        adapt_to_cpu_bf16(stock_bert)
-        adapt_to_cpu_bf16(modernbert)
-    return {"mosaic_bert": ours, "stock_bert": stock_bert, "modernbert": modernbert}
+        adapt_to_cpu_bf16(model)
+    return model
 
 
 def seconds_of(device: torch.device, work: Callable[..., object], *arguments: Any) -> float:
@@ -184,42 +204,45 @@ def prepare_process(device: torch.device) -> None:
         prepare_gpu(device)
 
 
-def measure(case: Case, device: torch.device, rounds: int, precision: str = "auto") -> list[Row]:
+def measure(case: Case, device: torch.device, rounds: int, precision: str, models: Sequence[str]) -> list[Row]:
     precision = automatic_precision(device)[0] if precision == "auto" else precision
     dtype = DTYPES[precision]
     steps = GPU_STEPS_PER_ROUND if device.type == "cuda" else 1
     prepare_process(device)
     torch.manual_seed(0)
-    peers = {name: Peer(model, device, dtype) for name, model in _models(case, device, dtype).items()}
-    names = [*peers]
+    print(case, file=sys.stderr)
+    peers = {name: Peer(_model(name, case, device, dtype), device, dtype) for name in models}
+    ours = [name for name in models if name not in _PEERS.values()]
     if device.type == "cpu" and dtype == torch.bfloat16:  # To show what the precision is worth on this processor.
-        peers["in_fp32"] = Peer(copy.deepcopy(peers["mosaic_bert"].model), device, torch.float32)
+        peers |= {f"{name} in fp32": Peer(copy.deepcopy(peers[name].model), device, torch.float32) for name in ours}
     warm_up, *timed = ([make_batch(case, n * steps + i) for i in range(steps)] for n in range(rounds + 1))
     warm_up[0] = make_batch(replace(case, full_rows=True), 0)  # The worst case, for the peak and for the allocator.
     memory = {name: peer.warm_up(warm_up) for name, peer in peers.items()}
     speeds: dict[str, list[float]] = {name: [] for name in peers}
-    achieved, peaks = [], []
+    flops_a_token, peaks = [], []
     for batches in timed:
         peaks.append(matrix_peaks(device, dtype))
         tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
         for name, peer in peers.items():
             speeds[name].append(tokens / seconds_of(device, peer.steps, batches))
-        achieved.append(sum(useful_flops(case, batch) for batch in batches) / tokens * speeds["mosaic_bert"][-1])
-    rows: list[Row] = [
-        {
+        flops_a_token.append(sum(useful_flops(case, batch) for batch in batches) / tokens)
+
+    def row_of(name: str) -> Row:
+        compared = {**_PEERS, "over_fp32": f"{name} in fp32"}
+        row: Row = {
             "case": f"{case.layers}x{case.width},{case.length},{case.batch}",
             "rows": "full" if case.full_rows else "c4",
             "model": name,
             "precision": precision,
             "compiled": device.type == "cuda",
             "tokens_per_second": spread(speeds[name]),
-            "over_stock": ratios(speeds[name], speeds["stock_bert"]),
+            **{key: ratios(speeds[name], speeds[other]) for key, other in compared.items() if other in speeds},
             "peak_mib": memory[name] / 2**20,
         }
-        for name in names
-    ]
-    if "in_fp32" in speeds:
-        rows[0]["over_fp32"] = ratios(speeds["mosaic_bert"], speeds["in_fp32"])
-    for name, values in zip(("torch_mm", "matrix_peak"), zip(*peaks, strict=True), strict=True):
-        rows[0] |= {f"share_of_{name}": ratios(achieved, values), f"{name}_gflops": spread(values)["median"] / 1e9}
-    return rows
+        if name in ours:
+            achieved = [flops * speed for flops, speed in zip(flops_a_token, speeds[name], strict=True)]
+            for kind, peak in zip(("torch_mm", "matrix_peak"), zip(*peaks, strict=True), strict=True):
+                row |= {f"share_of_{kind}": ratios(achieved, peak), f"{kind}_gflops": spread(peak)["median"] / 1e9}
+        return row
+
+    return [*map(row_of, models)]

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bert_recipes.benchmarks import MODELS
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.errors import UserError
 
@@ -24,7 +25,7 @@ _CPU_CASES = ("4x256,128,32", "4x256,512,8", "12x768,128,16", "12x768,512,4")
 _PLAN_CASES = ("2x128,128,32", "2x128,512,8", "4x256,128,32", "4x256,512,8")
 _GPU_CASES = ("12x768,128,128", "12x768,512,32")
 _BENCHMARKS = {
-    "step": _Benchmark(5, ("cases", "full_rows", "device", "precision")),
+    "step": _Benchmark(5, ("cases", "full_rows", "models", "device", "precision")),
     "trainer": _Benchmark(20, ("corpus",)),
     "loader": _Benchmark(5, ("corpus",)),
     "resume": _Benchmark(9, ("corpus",)),
@@ -46,7 +47,8 @@ def _parser(prog: str | None) -> Parser:
         metavar="LAYERSxWIDTH,LENGTH,BATCH",
         help=f"step and plan: for step, {' '.join(_CPU_CASES)}",
     )
-    add("--full_rows", action="store_true", help="step: rows with no padding, instead of C4's lengths")
+    add("--full_rows", action="store_true", help="step: only rows with no padding, and not C4's lengths too")
+    add("--models", nargs="+", choices=MODELS, help="step: the default is all of them")
     add("--device", choices=["cpu", "gpu"], help="step: the default is a GPU if there is one")
     add(
         "--precision", choices=["auto", "fp32", "amp_bf16", "amp_fp16"], help="step: for all peers; the default is auto"
@@ -81,8 +83,9 @@ def _measure(args: Namespace, device: "torch.device", rounds: int) -> list[dict[
         from bert_recipes.benchmarks import step
 
         cases = [_sizes(case) for case in args.cases or (_GPU_CASES if device.type == "cuda" else _CPU_CASES)]
-        settings = (device, rounds, args.precision or "auto")
-        return [row for sizes in cases for row in step.measure(step.Case(*sizes, args.full_rows), *settings)]
+        settings = (device, rounds, args.precision or "auto", [*dict.fromkeys(args.models or MODELS)])
+        fillings = (True,) if args.full_rows else (False, True)
+        return [row for sizes in cases for full in fillings for row in step.measure(step.Case(*sizes, full), *settings)]
 
     if args.what == "plan":
         from bert_recipes.benchmarks.estimates import measure_plan

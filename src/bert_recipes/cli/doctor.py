@@ -8,7 +8,7 @@ from typing import Any
 
 from bert_recipes.cli.messages import Parser, user_errors
 
-_SHOWN_COLUMNS = ("case", "model", "precision", "compiled", "tokens_per_second", "over_stock", "peak_mib")
+_SHOWN_COLUMNS = ("case", "model", "precision", "tokens_per_second", "over_stock", "over_modernbert", "peak_mib")
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:

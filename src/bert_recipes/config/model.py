@@ -27,7 +27,7 @@ def _resolve_hf_bert(recipe: Recipe) -> None:
     _check_config_keys(recipe, bool(model.model_type or model.pretrained_model_name or recipe.load_path))
     if model.use_pretrained and not model.pretrained_model_name:
         raise UserError(_NEEDS_PRETRAINED)
-    for name, unavailable in (("attention_backend", ("flash", "flex")), ("compile", (True,))):
+    for name, unavailable in (("attention_backend", ("varlen", "flash", "flex")), ("compile", (True,))):
         if (value := getattr(model, name)) in unavailable:
             raise UserError(f"model.{name}={value} is unavailable for hf_bert. Use auto, or mosaic_bert.")
     if alibi := recipe.algorithms.alibi:

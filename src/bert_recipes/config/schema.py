@@ -100,7 +100,7 @@ class Model:
     pretrained_checkpoint: str | None = None
     gradient_checkpointing: bool = False
     sparse_head: bool = True
-    attention_backend: Literal["auto", "flash", "flex", "sdpa"] = "auto"
+    attention_backend: Literal["auto", "varlen", "flash", "flex", "sdpa"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     model_config: ModelConfig = field(default_factory=ModelConfig)
 

@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from bert_recipes.data.batch import Batch
+from bert_recipes.doctor.all_reduce import sum_over_ranks
 from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.mosaic import MosaicEncoder
@@ -60,18 +61,28 @@ def _has_learned(losses: list[float]) -> bool:
 
 @dataclass
 class Checks:
-    """`work` has the heads of the model that is benchmarked afterwards, which can then reuse what was compiled."""
+    """The checks of one architecture, whose options are `options`.
+
+    `work` has the heads of the model that is benchmarked afterwards, which can then reuse what was compiled.
+    """
 
     work: Workload
+    options: dict[str, Any] = field(default_factory=dict)
     backend: str | None = None  # The fastest that has passed.
 
-    def in_order(self) -> dict[str, Callable[[], Outcome]]:
+    def of_machine(self) -> dict[str, Callable[[], Outcome]]:
+        """Returns the checks that are the same for any architecture."""
         return {
             "matrix products": self.products,
-            **{f"attention: {name}": partial(self.attention, name) for name in BACKENDS},
+            "all-reduce": self.all_reduce,
             "chunked loss": self.loss,
-            "whole model": self.model,
             "Muon": self.muon,
+        }
+
+    def of_model(self) -> dict[str, Callable[[], Outcome]]:
+        return {
+            **{f"attention: {name}": partial(self.attention, name) for name in BACKENDS},
+            "whole model": self.model,
             "compiled blocks": self.compiled,
             "training": self.training,
         }
@@ -86,6 +97,7 @@ class Checks:
             num_attention_heads=self.work.heads,
             intermediate_size=4 * width,
             attention_backend=self.backend or "sdpa",
+            **self.options,
         )
         return MosaicEncoder(MosaicBertForMaskedLM(config), HEADS["fill-mask"]).to(self.work.device)
 
@@ -97,9 +109,18 @@ class Checks:
         actual = {f"the product on {device}": a.to(device) @ b.to(device) for device in devices}
         return _judged(actual, dict.fromkeys(actual, a.double() @ b.double()), _TOLERANCE[self.work.dtype])
 
+    def all_reduce(self) -> Outcome:
+        """Starts a process for each GPU, or two for a CPU."""
+        backend, ranks = ("nccl", torch.cuda.device_count()) if self.work.device.type == "cuda" else ("gloo", 2)
+        rate = sum_over_ranks(backend, ranks)
+        speed = f", at {rate / 1e9:.1f} GB of gradient a second" if ranks > 1 else ""
+        return "ok", f"{backend} gives the right sum on {ranks} rank(s){speed}"
+
     def attention(self, name: str) -> Outcome:
         if name == "flex" and self.work.device.type == "cpu":
             return "skipped", "a run takes FlexAttention only on a GPU"
+        if name == "flex" and self.backend:
+            return "skipped", f"a run takes {self.backend}, which needs no compiling"
         if reason := backends.obstacle(name, self.work):
             return "skipped", reason
         if reason := backends.self_test(name, self.work):

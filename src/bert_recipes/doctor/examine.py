@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from bert_recipes.benchmarks import step
+from bert_recipes.benchmarks import MODELS, step
 from bert_recipes.benchmarks.report import Row, machine
 from bert_recipes.doctor.checks import Checks, Outcome
 from bert_recipes.errors import UserError, first_line
@@ -53,9 +54,12 @@ def examine(wanted_device: str | None, show: Callable[[Row], None]) -> dict[str,
     def speed() -> Outcome:
         if not report["ok"]:
             return "skipped", "the speed of wrong results means nothing"
-        print("Timing MosaicBERT, stock BERT and ModernBERT.", file=sys.stderr)
-        report["results"] = step.measure(case, device, _ROUNDS)
-        return "ok", f"{report['results'][0]['tokens_per_second']['median']:,.0f} real tokens a second"
+        print("Timing MosaicBERT, stock BERT, ModernBERT and the recommended encoder.", file=sys.stderr)
+        report["results"] = step.measure(case, device, _ROUNDS, "auto", MODELS)
+        return (
+            "ok",
+            f"the encoder takes {report['results'][-1]['tokens_per_second']['median']:,.0f} real tokens a second",
+        )
 
     attempt("card, driver and torch", lambda: _build(usable_device(wanted_device)))
     if not report["ok"]:
@@ -66,7 +70,11 @@ def examine(wanted_device: str | None, show: Callable[[Row], None]) -> dict[str,
     report["precision"] = precision
     step.prepare_process(device)
     work = Workload(device, DTYPES[precision], case.width // step.HEAD_SIZE, step.HEAD_SIZE, 0.0)
-    for name, check in Checks(work).in_order().items():
+    architectures = {"encoder": Checks(replace(work, has_alibi=False), step.ENCODER), "MosaicBERT": Checks(work)}
+    for name, check in Checks(work).of_machine().items():
         attempt(name, check)
+    for architecture, checks in architectures.items():
+        for name, check in checks.of_model().items():
+            attempt(f"{name} ({architecture})", check)
     attempt("speed", speed)
     return report

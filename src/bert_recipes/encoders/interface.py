@@ -186,6 +186,12 @@ class Encoder(nn.Module, ABC):
             tensor = tensor.pin_memory()
         return tensor.to(self.device, non_blocking=True)
 
+    def padded(self, flat: Tensor, lengths: list[int], padding: float = 0.0) -> Tensor:
+        """Pads (tokens, width) to (rows, longest, width). The backward pass of `pad_sequence` is quadratic in the rows."""
+        is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        grid = flat.new_full((is_real.size, flat.shape[1]), padding)
+        return grid.index_copy_(0, self.to_device(np.flatnonzero(is_real)), flat).unflatten(0, is_real.shape)
+
     def usable(self, batch: Batch) -> Batch:
         """Returns the batch with at least one token, and without segment ids that the model has no table for."""
         if not batch.lengths:  # A rank that the last batch did not reach must still join in the gradient sum.

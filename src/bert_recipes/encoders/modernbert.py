@@ -51,7 +51,7 @@ _RENAMED_SETTINGS = {
     "mlp_dropout": "hidden_dropout_prob",
     "attention_dropout": "attention_probs_dropout_prob",
 }
-_OUR_OPTIONS = {
+OUR_OPTIONS = {
     "pre_norm": True,
     "use_bias": False,
     "type_vocab_size": 0,
@@ -101,7 +101,7 @@ def _our_settings(stored: Settings, path: str) -> Settings:
         "model_type": "mosaic_bert",
         **{name: config[name] for name in ("vocab_size", "classifier_dropout", *_SHARED_SETTINGS) if name in config},
         **{ours: config[its] for its, ours in _RENAMED_SETTINGS.items()},
-        **_OUR_OPTIONS,
+        **OUR_OPTIONS,
         "classifier_transform": True,
         "layer_windows": [0 if own else config["local_attention"] // 2 for own in is_global],
         "rope_theta": theta,
@@ -118,10 +118,10 @@ def convert_to_ours(checkpoint: Checkpoint) -> None:
     checkpoint.model_name = "mosaic_bert"
 
 
-def _its_settings(config: PretrainedConfig, head: Head) -> Settings | None:
+def stock_settings(config: PretrainedConfig, head: Head) -> Settings | None:
     """Returns None where the options are not ModernBERT's."""
     has_other_head = head.name not in ("fill-mask", "embed") and not config.classifier_transform
-    if has_other_head or any(getattr(config, name) != value for name, value in _OUR_OPTIONS.items()):
+    if has_other_head or any(getattr(config, name) != value for name, value in OUR_OPTIONS.items()):
         return None
     windows = [config.window_of(layer) for layer in range(config.num_hidden_layers)]
     period = [*windows, 0].index(0, 1)
@@ -144,7 +144,7 @@ def _its_settings(config: PretrainedConfig, head: Head) -> Settings | None:
 
 def stock_model(model: PreTrainedModel, head: Head, tokenizer: Tokenizer | None) -> PreTrainedModel | None:
     """Returns our model as the ModernBERT class of `transformers`, or None if it is no ModernBERT."""
-    if (settings := _its_settings(model.config, head)) is None:
+    if (settings := stock_settings(model.config, head)) is None:
         return None
     if tokenizer:
         settings["model_type"] = MODEL_TYPE

@@ -68,8 +68,7 @@ class MosaicEncoder(Encoder):
     def choose_attention(
         cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
     ) -> Choice:
-        heads = config.num_attention_heads
-        work = Workload(device, dtype, heads, config.hidden_size // heads, config.attention_probs_dropout_prob)
+        work = Workload.of(config, device, dtype, training=True)
         try:
             backend, reason = verified_backend(recipe.model.attention_backend, work, notice)
         except ValueError as error:
@@ -92,12 +91,14 @@ class MosaicEncoder(Encoder):
         cls, recipe: Recipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
     ) -> None:
         backend = recipe.model.attention_backend
-        if backend in ("flash", "flex") and not has_bf16:
+        if backend in ("varlen", "flash", "flex") and not has_bf16:
             raise UserError(f"model.attention_backend={backend} needs an Ampere or newer GPU. Use auto.")
-        if backend == "flash" and dtype == torch.float32:
-            raise UserError("model.attention_backend=flash needs fp16 or bf16. Use auto, or another precision.")
-        if backend == "flex" and config.attention_probs_dropout_prob:
-            raise UserError("model.attention_backend=flex has no attention dropout. Use auto.")
+        if backend in ("varlen", "flash") and dtype == torch.float32:
+            raise UserError(f"model.attention_backend={backend} needs fp16 or bf16. Use auto, or another precision.")
+        if backend in ("varlen", "flex") and config.attention_probs_dropout_prob:
+            raise UserError(f"model.attention_backend={backend} has no attention dropout. Use auto.")
+        if backend == "varlen" and config.has_alibi:
+            raise UserError("model.attention_backend=varlen has no ALiBi, which this model has. Use auto.")
 
     @classmethod
     def new_model(
@@ -162,13 +163,8 @@ class MosaicEncoder(Encoder):
         """Returns the mean state of each sequence. The stand-in for an empty batch has no target, and gives no row."""
         batch = self.usable(batch)
         states = self._states_at(batch, np.arange(len(batch.input_ids))).float()
-        lengths = np.array(batch.lengths)
-        is_real = np.arange(lengths.max()) < lengths[:, None]
         # The sum goes over a padded grid, since `index_add_` on a GPU would sum in no fixed order.
-        grid = states.new_zeros(is_real.size, states.shape[1]).index_copy(
-            0, self.to_device(np.flatnonzero(is_real)), states
-        )
-        means = grid.unflatten(0, is_real.shape).sum(1) / self.to_device(lengths)[:, None]
+        means = self.padded(states, batch.lengths).sum(1) / self.to_device(np.array(batch.lengths))[:, None]
         return means[: batch.target_count]
 
     def logits(self, batch: Batch) -> Tensor:

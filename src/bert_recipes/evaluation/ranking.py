@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
@@ -34,8 +33,7 @@ def vectors_of(encoder: Encoder, head: SentenceHead, batch: Batch) -> Tensor:
     states = encoder.states(everywhere)
     if not batch.lengths:
         return head(states[:, None], states.new_ones(0))
-    grid = pad_sequence([*states.split(batch.lengths)], batch_first=True)
-    return head(grid, encoder.to_device(np.array(batch.lengths)))
+    return head(encoder.padded(states, batch.lengths), encoder.to_device(np.array(batch.lengths)))
 
 
 def ranked_scores(similarities: Tensor, gains: list[dict[int, float]]) -> list[tuple[float, float, float]]:

@@ -30,6 +30,7 @@ class Predictor(ABC):
     takes_top_k: ClassVar[bool] = False
     null_top_k_is_all: ClassVar[bool] = False  # Whether a request's `"top_k": null` asks for all classes.
     takes_pairs: ClassVar[bool] = False
+    allows_fp16: ClassVar[bool] = True  # On a GPU. It needs outputs in which an overflow would show.
     # The keys of an input in a request and in `predict --json`. A task with names of its own always takes both.
     input_keys: ClassVar[tuple[str, str]] = _TEXT_AND_PAIR
     columns: ClassVar[Usual | None] = None  # The usual names in a file of inputs, if they are not classification's.
@@ -88,9 +89,18 @@ class Predictor(ABC):
         for numbers in self._batches(sequences):
             self.before_batch()
             rows = [sequences[number] for number in numbers]
-            for number, row, output in zip(numbers, rows, self.forward(self._inputs(rows)), strict=True):
+            for number, row, output in zip(numbers, rows, self._outputs(self._inputs(rows)), strict=True):
                 results[number] = read(output, row)
         return results
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Runs a GPU in fp16, which rounds an eighth as much as bf16. A batch that overflows it runs again in fp32."""
+        if self.trained.model.device.type == "cuda" and self.allows_fp16:
+            with torch.autocast("cuda", torch.float16):
+                outputs = self.forward(inputs)
+            if outputs.isfinite().all():
+                return outputs.float() if outputs.is_floating_point() else outputs
+        return self.forward(inputs)
 
     def _batches(self, sequences: Sequence[Encoded]) -> Iterator[list[int]]:
         order = sorted(range(len(sequences)), key=lambda number: len(sequences[number].ids))

@@ -1,9 +1,9 @@
 """Self-attention over flat tokens.
 
 A back end is a function `(lengths, slopes, window) -> attend`. It is called once a forward pass for each window, and
-builds its indices from host integers, so nothing waits for the device. Each block then calls `attend(qkv, dropout)`,
-which takes (tokens, 3, heads, size) and gives (tokens, heads, size). A token attends to the part of its own sequence
-that is within the window, with ALiBi's bias of `-slope * distance`.
+builds its indices from host integers, so nothing waits for the device. Each block then calls `attend(qkv, dropout)`.
+The queries, the keys, the values and the result are each (tokens, heads, size). A token attends to the part of its own
+sequence that is within the window, with ALiBi's bias of `-slope * distance`. Without ALiBi, `slopes` is empty.
 """
 
 import contextlib
@@ -32,10 +32,13 @@ class Window(NamedTuple):
 
 
 WHOLE = Window()
-Attend = Callable[[Tensor, float], Tensor]
+QKV = Sequence[Tensor]  # They are three tensors, since stacking them would copy the values, and all gradients.
+Attend = Callable[[QKV, float], Tensor]
 Backend = Callable[[Sequence[int], Tensor, Window], Attend]
 
 FLEX_BLOCK = 128  # FlexAttention works on square tiles of this many tokens a side.
+# With wider tiles of keys, or with 64-bit integers in the mask and the bias, the forward kernel spills registers.
+_FLEX_OPTIONS: Any = {"fwd_BLOCK_N": 64}
 _HIDDEN = -3e4  # It hides a key from the softmax, and is still finite in fp16.
 # In bf16 on a CPU, plain matrix products beat the fused kernel up to this length, and from this many scores a head.
 _LONGEST_BY_PRODUCTS = 512
@@ -55,11 +58,13 @@ def _published_slopes(heads: int) -> list[float]:
 
 
 def alibi_slopes(heads: int, device: torch.device, stated: Sequence[float] | None = None) -> Tensor:
-    """Returns each head's slope. `stated` is the config's `alibi_slopes`."""
+    """Returns each head's slope, or none at all. `stated` is the config's `alibi_slopes`."""
     if stated is None:
         slopes = _published_slopes(heads)
-    elif len(stated) in (0, heads):
-        slopes = [*stated] or [0.0] * heads
+    elif not any(stated):
+        return torch.empty(0, device=device)
+    elif len(stated) == heads:
+        slopes = [*stated]
     else:
         first, last = stated
         slopes = [first * (last / first) ** (head / max(heads - 1, 1)) for head in range(heads)]
@@ -67,8 +72,8 @@ def alibi_slopes(heads: int, device: torch.device, stated: Sequence[float] | Non
 
 
 def _bias_at(offsets: Tensor, slopes: Tensor, window: Window) -> Tensor:
-    """Turns each key's offset from its query, (rows, 1, queries, keys), into a bias for each head."""
-    bias = -slopes.view(1, -1, 1, 1) * offsets.abs()
+    """Turns each key's offset from its query, (rows, 1, queries, keys), into a bias for each head, or for all."""
+    bias = -slopes.view(1, -1, 1, 1) * offsets.abs() if slopes.numel() else torch.zeros_like(offsets).float()
     if window.left is not None:
         bias = bias.masked_fill(offsets < -window.left, _HIDDEN)
     if window.right is not None:
@@ -86,41 +91,60 @@ def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if x.is_cpu or x.is_cuda else contextlib.nullcontext()
 
 
-def _heads_first(qkv: Tensor) -> list[Tensor]:
-    """Splits (rows, length, 3, heads, size) into q, k and v, each of shape (rows, heads, length, size)."""
-    return [part.transpose(1, 2) for part in qkv.unbind(2)]
+def _heads_first(qkv: QKV, rows: Any = 1) -> list[Tensor]:
+    """Views each (rows * length, heads, size) as (rows, heads, length, size)."""
+    return [part.reshape(rows, -1, part.shape[1], part.shape[2]).transpose(1, 2) for part in qkv]
+
+
+def _split(qkv: QKV, tokens: Sequence[int]) -> list[QKV]:
+    """Cuts the tokens into runs. A single run is not cut, which spares its gradient a copy."""
+    return [qkv] if len(tokens) == 1 else [*zip(*(part.split(list(tokens)) for part in qkv), strict=True)]
 
 
 def textbook(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Computes attention by its definition, without dropout. The kernels are checked against this."""
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
+    def attend(qkv: QKV, dropout: float) -> Tensor:
         contexts = []
-        for sequence in qkv.split(list(lengths)):
-            q, k, v = _heads_first(sequence[None])  # Each is (1, heads, length, size).
-            scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(len(sequence), slopes, window)
+        for sequence in _split(qkv, lengths):
+            q, k, v = _heads_first(sequence)  # Each is (1, heads, length, size).
+            scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(q.shape[2], slopes, window)
             contexts.append((scores.softmax(-1) @ v)[0].transpose(0, 1))  # (length, heads, size)
         return torch.cat(contexts)
 
     return attend
 
 
+def _flash_arguments(lengths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    """Returns the sequences' boundaries and the longest length, for the queries and for the keys."""
+    boundaries = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
+    return boundaries, boundaries, max(lengths), max(lengths)
+
+
+def _window_size(window: Window) -> tuple[int, ...]:
+    return tuple(-1 if side is None else side for side in window)
+
+
+def varlen(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
+    """Calls the FlashAttention that PyTorch has built in, which takes neither ALiBi nor dropout."""
+    kernel = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    sequences = _flash_arguments(lengths, slopes.device)
+    return lambda qkv, dropout: kernel(*qkv, *sequences, window_size=_window_size(window))
+
+
 def flash(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
-    """Calls FlashAttention's kernel for sequences of different lengths, which has ALiBi built in."""
+    """Calls flash-attn's kernel for sequences of different lengths, which has ALiBi built in."""
     # transformers would take an import statement for a requirement of the exported model.
-    kernel = importlib.import_module("flash_attn").flash_attn_varlen_qkvpacked_func
-    boundaries = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), slopes.device)
-    longest = max(lengths)
-    options = {"window_size": tuple(-1 if side is None else side for side in window), "alibi_slopes": slopes}
-    return lambda qkv, dropout: kernel(qkv, boundaries, longest, dropout_p=dropout, **options)
+    kernel = importlib.import_module("flash_attn").flash_attn_varlen_func
+    sequences = _flash_arguments(lengths, slopes.device)
+    options = {"window_size": _window_size(window), "alibi_slopes": slopes if slopes.numel() else None}
+    return lambda qkv, dropout: kernel(*qkv, *sequences, dropout_p=dropout, **options)
 
 
-def _by_products(group: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    """Computes attention with plain matrix products, and returns (rows, heads, length, size)."""
-    # (rows, length, 3, heads, size) -> 3 x (rows, heads, length, size)
-    q, k, v = group.permute(2, 0, 3, 1, 4).contiguous().unbind()
-    scores = (q * q.shape[-1] ** -0.5 @ k.mT).add_(bias)
-    return drop(scores.softmax(-1), dropout) @ v
+def _by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    """Computes attention with plain matrix products. All are (rows, heads, length, size)."""
+    scores = q.contiguous() * q.shape[-1] ** -0.5 @ k.contiguous().mT
+    return drop((scores if bias is None else scores.add_(bias)).softmax(-1), dropout) @ v.contiguous()
 
 
 def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
@@ -131,23 +155,30 @@ def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOL
     """
     groups = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
     group_tokens = [length * rows for length, rows in groups]
-    bias = functools.cache(_bias(max(lengths), slopes, window).to)  # It is cast once, and not in each block.
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
-        is_cpu_bf16 = qkv.is_cpu and qkv.dtype == torch.bfloat16
-        has_fast_products = is_cpu_bf16 and not is_emulated(qkv)
+    @functools.cache
+    def longest_bias(dtype: torch.dtype) -> Tensor:
+        return _bias(max(lengths), slopes, window).to(dtype)
+
+    def bias(length: int, dtype: torch.dtype) -> Tensor | None:
+        return longest_bias(dtype)[:, :, :length, :length] if slopes.numel() or window != WHOLE else None
+
+    def attend(qkv: QKV, dropout: float) -> Tensor:
+        dtype = qkv[0].dtype
+        is_cpu_bf16 = qkv[0].is_cpu and dtype == torch.bfloat16
+        has_fast_products = is_cpu_bf16 and not is_emulated(qkv[0])
         contexts = []
-        for (length, rows), flat in zip(groups, qkv.split(group_tokens), strict=True):
-            group = flat.unflatten(0, (rows, length))  # (rows, length, 3, heads, size)
+        for (length, rows), group in zip(groups, _split(qkv, group_tokens), strict=True):
             suits_products = length <= _LONGEST_BY_PRODUCTS and rows * length**2 >= _FEWEST_SCORES_BY_PRODUCTS
-            with _without_autocast(qkv):
+            with _without_autocast(qkv[0]):
                 if has_fast_products and suits_products:
-                    context = _by_products(group, bias(group.dtype)[:, :, :length, :length], dropout)
+                    q, k, v = _heads_first(group, rows)
+                    context = _by_products(q, k, v, bias(length, dtype), dropout)
                 else:
-                    q, k, v = _heads_first(group.float() if is_cpu_bf16 else group)
-                    context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype)[:, :, :length, :length], dropout)
+                    q, k, v = _heads_first([part.float() for part in group] if is_cpu_bf16 else group, rows)
+                    context = F.scaled_dot_product_attention(q, k, v, bias(length, q.dtype), dropout)
             # (rows, heads, length, size) -> (rows * length, heads, size)
-            contexts.append(context.transpose(1, 2).flatten(0, 1).to(qkv.dtype))
+            contexts.append(context.transpose(1, 2).flatten(0, 1).to(dtype))
         return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 
     return attend
@@ -167,10 +198,10 @@ def sdpa_padded(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) 
         is_real_key = to_device(real, slopes.device)[:, None, None]  # (rows, 1, 1, longest)
         return torch.where(is_real_key, _bias(longest, slopes, window).to(dtype), _HIDDEN)
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
-        # (tokens, 3, heads, size) -> (rows * longest, 3, heads, size) -> 3 x (rows, heads, longest, size)
-        grid = qkv.new_zeros(rows * longest, *qkv.shape[1:]).index_copy_(0, slots, qkv)
-        q, k, v = _heads_first(grid.unflatten(0, (rows, longest)))
+    def attend(qkv: QKV, dropout: float) -> Tensor:
+        # (tokens, heads, size) -> (rows * longest, heads, size) -> (rows, heads, longest, size)
+        grids = [part.new_zeros(rows * longest, *part.shape[1:]).index_copy_(0, slots, part) for part in qkv]
+        q, k, v = _heads_first(grids, rows)
         context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
         # (rows, heads, longest, size) -> (rows * longest, heads, size) -> (tokens, heads, size)
         return context.transpose(1, 2).flatten(0, 1).index_select(0, slots)
@@ -200,9 +231,8 @@ def on_grid(real: Tensor, slopes: Tensor, window: Window = WHOLE) -> Attend:
     # The bias is (rows, heads, length, length).
     bias = _bias_at(offsets_on_grid(real)[:, None], slopes, window).masked_fill(~real[:, None, None], _HIDDEN)
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
-        # (rows * length, 3, heads, size) -> 3 x (rows, heads, length, size)
-        q, k, v = _heads_first(qkv.reshape(real.shape[0], real.shape[1], 3, qkv.shape[2], qkv.shape[3]))
+    def attend(qkv: QKV, dropout: float) -> Tensor:
+        q, k, v = _heads_first(qkv, real.shape[0])
         context = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout)
         return context.transpose(1, 2).flatten(0, 1)  # (rows * length, heads, size)
 
@@ -240,7 +270,7 @@ def flex_block_mask(lengths: Sequence[int], device: torch.device, window: Window
     first_key_tile = first_key[tile_starts] // FLEX_BLOCK
     key_tile_counts = last_key[tile_ends - 1] // FLEX_BLOCK - first_key_tile + 1  # (tiles,)
     key_tiles = (first_key_tile[:, None] + all_tiles) % tiles  # (tiles, tiles), with the needed ones first
-    first, last = (F.pad(keys, (0, tiles * FLEX_BLOCK - tokens)) for keys in (first_key, last_key))
+    first, last = (F.pad(keys.int(), (0, tiles * FLEX_BLOCK - tokens)) for keys in (first_key, last_key))
     return BlockMask.from_kv_blocks(
         key_tile_counts.int()[None, None],  # The two new axes are for the batch and the heads.
         key_tiles.int()[None, None],
@@ -261,14 +291,14 @@ def with_any_rows(x: Tensor) -> Tensor:
     return x
 
 
-def _flex_kernel(qkv: Tensor, slopes: Tensor, mask: "BlockMask") -> Tensor:
+def _flex_kernel(qkv: QKV, slopes: Tensor, mask: "BlockMask") -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention
 
     def alibi(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return score - slopes[head] * (query - key).abs()
+        return score - slopes[head] * (query.float() - key.float()).abs()
 
-    q, k, v = _heads_first(qkv[None])  # Each is (1, heads, tokens, size).
-    context: Any = flex_attention(q, k, v, score_mod=alibi, block_mask=mask)
+    q, k, v = _heads_first(qkv)  # Each is (1, heads, tokens, size).
+    context: Any = flex_attention(q, k, v, alibi if slopes.numel() else None, mask, kernel_options=_FLEX_OPTIONS)
     return context[0].transpose(0, 1)  # (tokens, heads, size)
 
 
@@ -281,14 +311,14 @@ def flex(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Atte
     """Treats all tokens as one long sequence, masked at the boundaries. On a CPU it is slow, and only tests use it."""
     mask = flex_block_mask(lengths, slopes.device, window)
 
-    def attend(qkv: Tensor, dropout: float) -> Tensor:
-        with _without_autocast(qkv):  # The self-test and the run can then share their compiled graphs.
-            if not qkv.is_cuda or torch.compiler.is_compiling():
+    def attend(qkv: QKV, dropout: float) -> Tensor:
+        with _without_autocast(slopes):  # The self-test and the run can then share their compiled graphs.
+            if not slopes.is_cuda or torch.compiler.is_compiling():
                 return _flex_kernel(qkv, slopes, mask)
             torch._dynamo.mark_static(slopes)
-            return _compiled_flex_kernel()(with_any_rows(qkv), slopes, mask)
+            return _compiled_flex_kernel()([*map(with_any_rows, qkv)], slopes, mask)
 
     return attend
 
 
-BACKENDS: dict[str, Backend] = {"flash": flash, "flex": flex, "sdpa": sdpa}
+BACKENDS: dict[str, Backend] = {"varlen": varlen, "flash": flash, "flex": flex, "sdpa": sdpa}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .attention import BACKENDS, WHOLE, Backend, Window, alibi_slopes, textbook
+from .configuration import MosaicBertConfig
 
 # The allowed error, as a share of the reference's largest value. A wrong bias or boundary gives ten times as much.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32 may be TF32 on a GPU.
@@ -24,17 +25,43 @@ class Workload:
     heads: int
     head_size: int
     dropout: float
+    has_alibi: bool = True
+
+    @classmethod
+    def of(cls, config: MosaicBertConfig, device: torch.device, dtype: torch.dtype, training: bool) -> "Workload":
+        heads = config.num_attention_heads
+        dropout = config.attention_probs_dropout_prob if training else 0.0
+        return cls(device, dtype, heads, config.hidden_size // heads, dropout, config.has_alibi)
+
+
+def _kernel_obstacle(kernel: str, work: Workload) -> str | None:
+    """Checks what FlashAttention needs, in PyTorch's build of it and in flash-attn's."""
+    if work.device.type != "cuda":
+        return f"{kernel} needs a CUDA GPU, and the device is {work.device.type}"
+    if work.dtype not in (torch.float16, torch.bfloat16):
+        return f"{kernel} needs fp16 or bf16, and the precision is {work.dtype}"
+    if work.head_size > 256:
+        return f"{kernel} takes heads of up to 256 channels, and these have {work.head_size}"
+    if torch.cuda.get_device_capability(work.device) < (8, 0):
+        return f"{kernel} needs an Ampere or newer GPU"
+    return None
+
+
+def _varlen_obstacle(work: Workload) -> str | None:
+    if work.has_alibi or work.dropout:
+        return f"varlen_attn has no {'ALiBi' if work.has_alibi else 'attention dropout'}"
+    if work.head_size % 8:
+        return f"varlen_attn takes heads whose size 8 divides, and these have {work.head_size} channels"
+    if reason := _kernel_obstacle("varlen_attn", work):
+        return reason
+    if torch.__version__ < "2.11":
+        return f"varlen_attn has windows from torch 2.11 on, and this is {torch.__version__}"
+    return None
 
 
 def _flash_obstacle(work: Workload) -> str | None:
-    if work.device.type != "cuda":
-        return f"flash-attn needs a CUDA GPU, and the device is {work.device.type}"
-    if work.dtype not in (torch.float16, torch.bfloat16):
-        return f"flash-attn needs fp16 or bf16, and the precision is {work.dtype}"
-    if work.head_size > 256:
-        return f"flash-attn takes heads of up to 256 channels, and these have {work.head_size}"
-    if torch.cuda.get_device_capability(work.device) < (8, 0):
-        return "flash-attn needs an Ampere or newer GPU"
+    if reason := _kernel_obstacle("flash-attn", work):
+        return reason
     try:
         flash_attn = importlib.import_module("flash_attn")
     except ImportError as error:
@@ -53,13 +80,15 @@ def obstacle(name: str, work: Workload) -> str | None:
         return "FlexAttention has no attention dropout"
     if name == "flex" and work.device.type == "cuda" and torch.cuda.get_device_capability(work.device) < (8, 0):
         return "FlexAttention needs an Ampere or newer GPU"
+    if name == "varlen":
+        return _varlen_obstacle(work)
     return _flash_obstacle(work) if name == "flash" else None
 
 
 def usable_backend(wanted: str, work: Workload) -> str:
     """Chooses a back end without testing it. `auto` leaves out `flex`, whose compilation only pays off in training."""
     if wanted == "auto":
-        return "sdpa" if obstacle("flash", work) else "flash"
+        return next(name for name in ("varlen", "flash", "sdpa") if not obstacle(name, work))
     if reason := obstacle(wanted, work):
         raise ValueError(f"The attention back end '{wanted}' is unavailable: {reason}.")
     return wanted
@@ -73,14 +102,14 @@ def relative_error(actual: Tensor, expected: Tensor, order: float = math.inf) ->
 
 
 def _outputs_and_gradients(
-    backend: Backend, lengths: list[int], window: Window, qkv: Tensor, upstream: Tensor
+    backend: Backend, lengths: list[int], window: Window, has_alibi: bool, qkv: Tensor, upstream: Tensor
 ) -> dict[str, Tensor]:
     """Calls a back end with and without gradients, as a run does, so that a compiled one needs no other graph later."""
-    attend = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device), window)
+    attend = backend(lengths, alibi_slopes(qkv.shape[2], qkv.device, None if has_alibi else ()), window)
     qkv = qkv.clone().requires_grad_()
-    outputs = attend(qkv, 0.0)
+    outputs = attend(qkv.unbind(1), 0.0)
     with torch.no_grad():
-        evaluated = attend(qkv.detach(), 0.0)
+        evaluated = attend(qkv.detach().unbind(1), 0.0)
     (gradients,) = torch.autograd.grad(outputs, qkv, upstream)
     return {"outputs": outputs, "gradients": gradients, "outputs in evaluation": evaluated}
 
@@ -94,10 +123,10 @@ def self_test(name: str, work: Workload) -> str | None:
         values = torch.randn(sum(lengths), 4, work.heads, work.head_size, generator=generator).to(work.dtype)
         qkv = values[:, :3].contiguous()
         upstream = values[:, 3].contiguous()  # This stands for the gradient of the outputs.
-        expected = _outputs_and_gradients(textbook, lengths, window, qkv.float(), upstream.float())
+        expected = _outputs_and_gradients(textbook, lengths, window, work.has_alibi, qkv.float(), upstream.float())
         try:
             inputs = (qkv.to(work.device), upstream.to(work.device))
-            actual = _outputs_and_gradients(BACKENDS[name], lengths, window, *inputs)
+            actual = _outputs_and_gradients(BACKENDS[name], lengths, window, work.has_alibi, *inputs)
             errors = {what: relative_error(actual[what], expected[what]) for what in expected}
         except Exception as error:  # Compilers and kernels fail in ways of their own.
             return f"{name} crashed on a test input ({type(error).__name__}: {str(error).strip()[:200]!r})"
@@ -110,6 +139,8 @@ def self_test(name: str, work: Workload) -> str | None:
 def verified_backend(wanted: str, work: Workload, warn: Callable[[str], None]) -> tuple[str, str]:
     """Returns the back end to train with, and why it was chosen. `auto` warns of one that fails its self-test."""
     candidates = ["flash", "flex", "sdpa"] if work.device.type == "cuda" else ["flash", "sdpa"]
+    if work.device.type == "cuda" and not work.has_alibi:
+        candidates.insert(0, "varlen")
     reasons = []
     for name in candidates if wanted == "auto" else [wanted]:
         if reason := obstacle(name, work):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import Attend, with_any_rows
+from .attention import QKV, Attend, with_any_rows
 from .configuration import MosaicBertConfig
 from .ops import Rate, dropout, gated_unit
 from .positions import FlatNeighbours, Neighbours, Rotation, rotated_qkv
@@ -71,8 +71,8 @@ class Attention(nn.Module):
         if not config.pre_norm:
             self.output["LayerNorm"] = LowPrecisionLayerNorm(config)
 
-    def qkv(self, x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
-        """Returns the queries, keys and values: (tokens, 3, heads, size)."""
+    def qkv(self, x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> QKV:
+        """Returns the queries, keys and values, each (tokens, heads, size)."""
         if self.norm is not None:
             x = self.norm(x)
         if self.mixing is not None:
@@ -80,7 +80,7 @@ class Attention(nn.Module):
         heads = self.config.num_attention_heads
         if rotation is not None:
             return rotated_qkv(self.self["Wqkv"], x, rotation, heads)
-        return project(self.self["Wqkv"], x).reshape(-1, 3, heads, self.config.hidden_size // heads)
+        return project(self.self["Wqkv"], x).reshape(-1, 3, heads, self.config.hidden_size // heads).unbind(1)
 
     def forward(self, x: Tensor, context: Tensor, rate: Rate) -> Tensor:
         """Projects what each token has gathered from its sequence, and adds it to the residual stream `x`."""
@@ -102,7 +102,7 @@ class GatedMlp(nn.Module):
         return x if self.pre_norm else self.layernorm(x)
 
 
-def _opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
+def _opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> QKV:
     return block.attention.qkv(x, rotation, neighbours)
 
 
@@ -113,7 +113,7 @@ def _tail(block: "Block", x: Tensor, context: Tensor, rate: Rate) -> Tensor:
 class Parts(NamedTuple):
     """The opening and the tail, plain or compiled. One pair serves all blocks."""
 
-    opening: Callable[["Block", Tensor, Rotation | None, Neighbours | None], Tensor]
+    opening: Callable[["Block", Tensor, Rotation | None, Neighbours | None], QKV]
     tail: Callable[["Block", Tensor, Tensor, Rate], Tensor]
 
 
@@ -124,7 +124,7 @@ def compile_parts(config: MosaicBertConfig) -> Parts:
     compiled_opening = torch.compile(_opening, fullgraph=True)
     compiled_tail = torch.compile(_tail, fullgraph=True)
 
-    def opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> Tensor:
+    def opening(block: "Block", x: Tensor, rotation: Rotation | None, neighbours: Neighbours | None) -> QKV:
         if isinstance(neighbours, FlatNeighbours):
             neighbours = FlatNeighbours(*map(with_any_rows, neighbours))
         rotation = None if rotation is None else Rotation(with_any_rows(rotation.cos), with_any_rows(rotation.sin))

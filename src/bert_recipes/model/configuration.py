@@ -19,7 +19,7 @@ class MosaicBertConfig(PretrainedConfig):
         vocab_size: Rows of the embedding table, padding included.
         real_vocab_size: How many of those rows are tokens. The rest are never predicted. `None` means all.
         hidden_act: The activation of the masked-LM head. The blocks always gate with exact GELU.
-        attention_backend: `auto`, `flash`, `flex` or `sdpa`.
+        attention_backend: `auto`, `varlen`, `flash`, `flex` or `sdpa`.
         type_vocab_size: With 0, the model has no segment embeddings, and ignores `token_type_ids`.
         pre_norm: Normalize each layer's input and the last output, and leave the residual stream alone.
         use_bias: Whether linear layers and norms have biases. The decoder and the classifiers always have one.
@@ -106,12 +106,16 @@ class MosaicBertConfig(PretrainedConfig):
             raise ValueError("local_rope_theta has no effect without rope_theta and a window in layer_windows.")
         if slopes and len(slopes) != heads and not (len(slopes) == 2 and min(slopes) > 0):
             raise ValueError(f"alibi_slopes is {slopes}, but needs {heads} slopes, or a first and a last above 0.")
-        if slopes is not None and not any(slopes) and not self.rope_theta:
+        if not self.has_alibi and not self.rope_theta:
             raise ValueError("With neither alibi_slopes nor rope_theta, attention knows no positions.")
         if not self.layer_windows or min(self.layer_windows) < 0:
             raise ValueError(f"layer_windows is {self.layer_windows}, but needs numbers from 0 up.")
         if self.classifier_pooling not in ("cls", "mean"):
             raise ValueError(f"classifier_pooling is {self.classifier_pooling!r}, but must be cls or mean.")
+
+    @property
+    def has_alibi(self) -> bool:
+        return self.alibi_slopes is None or any(self.alibi_slopes)
 
     def window_of(self, layer: int) -> int:
         return self.layer_windows[layer % len(self.layer_windows)]

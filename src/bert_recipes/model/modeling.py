@@ -81,11 +81,8 @@ class Encoder(nn.Module):
         self.compiled_parts: Parts | None = None
 
     def _backend(self, x: Tensor) -> str:
-        config = self.config
-        heads = config.num_attention_heads
-        rate = config.attention_probs_dropout_prob if self.training else 0.0
-        work = Workload(x.device, product_dtype(x), heads, config.hidden_size // heads, rate)
-        return usable_backend(config.attention_backend, work)
+        work = Workload.of(self.config, x.device, product_dtype(x), self.training)
+        return usable_backend(self.config.attention_backend, work)
 
     def _dropout_rate(self, x: Tensor) -> Rate:
         """Returns the rate of hidden dropout, as a tensor where the compiled training graph is to run.
@@ -149,7 +146,7 @@ class Encoder(nn.Module):
                 earlier_states.append(x[:token_count] if has_filler else x)
             is_last = number == len(self.layer)
             arguments = (x, around, positions if is_last else None, parts, rate)
-            if self.gradient_checkpointing and self.training:
+            if self.gradient_checkpointing and torch.is_grad_enabled():
                 x = self._gradient_checkpointing_func(block.__call__, *arguments)
             else:
                 x = block(*arguments)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention import offsets_on_grid, places_in_sequences
+from .attention import QKV, offsets_on_grid, places_in_sequences
 from .layouts import Rows
 from .products import has_cpu_form, may_reorder_in_fp32, project, project_reordered
 
@@ -65,13 +65,13 @@ class _Rotate(torch.autograd.Function):
         return _turned_in_one_buffer(grad.contiguous(), cos, sin, -1), None, None
 
 
-def rotate(qkv: Tensor, rotation: Rotation) -> Tensor:
+def rotate(qkv: Tensor, rotation: Rotation) -> QKV:
     """Turns the queries and the keys of (tokens, 3, heads, size)."""
     cos, sin = rotation.cos.to(qkv.dtype), rotation.sin.to(qkv.dtype)
     if has_cpu_form(qkv):
-        return _Rotate.apply(qkv, cos, sin)
+        return _Rotate.apply(qkv, cos, sin).unbind(1)
     q, k, v = qkv.unbind(1)
-    return torch.stack([_turned(q, cos, sin), _turned(k, cos, sin), v], 1)
+    return _turned(q, cos, sin), _turned(k, cos, sin), v
 
 
 def _pairs_side_by_side(heads: int, size: int) -> Tensor:
@@ -81,8 +81,8 @@ def _pairs_side_by_side(heads: int, size: int) -> Tensor:
     return torch.cat([paired, channels[2:]]).flatten()
 
 
-def rotated_qkv(layer: nn.Module, x: Tensor, rotation: Rotation, heads: int) -> Tensor:
-    """Projects `x` to (tokens, 3, heads, size), and turns the queries and the keys.
+def rotated_qkv(layer: nn.Module, x: Tensor, rotation: Rotation, heads: int) -> QKV:
+    """Projects `x` to the queries, keys and values, and turns the first two.
 
     On a CPU in fp32, a pair is turned as one complex number, which is several times as fast.
     The channels of the queries and the keys then have another order, which does not change their dot products.
@@ -91,7 +91,7 @@ def rotated_qkv(layer: nn.Module, x: Tensor, rotation: Rotation, heads: int) -> 
     if rotation.turns is None or not may_reorder_in_fp32(layer, x):
         return rotate(project(layer, x).reshape(-1, 3, heads, size), rotation)
     pairs = project_reordered(layer, x, _pairs_side_by_side(heads, size)).view(-1, 3, heads, size // 2, 2)
-    return torch.view_as_real(torch.view_as_complex(pairs) * rotation.turns).flatten(3)
+    return torch.view_as_real(torch.view_as_complex(pairs) * rotation.turns).flatten(3).unbind(1)
 
 
 class FlatNeighbours(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch.distributed import DistError, PrefixStore, TCPStore
 
-from bert_recipes.supervision.endings import Ending, vanished
+from bert_recipes.distributed import nccl_failure
+from bert_recipes.supervision.endings import GO_ON, Ending, vanished
 
 _ANSWER_SECONDS = 5.0  # A live rank answers within a fraction of a second.
 _STORE_TIMEOUT = timedelta(minutes=5)
@@ -50,6 +51,11 @@ class Coordinator:
     def notice(self) -> Ending | None:
         """Returns the first failure that was posted, since later ones follow from it, or else the first stop."""
         return self._get("failure", "stop")
+
+    def check_exchanges(self) -> None:
+        """Posts a failure if NCCL has met one. It raises nothing in the main thread, which would wait for ever."""
+        if error := nccl_failure():
+            self.post(Ending(1, f"Its exchange with the other ranks failed (NCCL: {error}). {GO_ON}", self._rank))
 
     def roll_call(self) -> Ending | None:
         """Returns the ending that rank 0 has announced, or None if its roll call has not begun."""

@@ -63,7 +63,6 @@ def _start(command: Sequence[str], node: Node, report_fd: int) -> dict[int, subp
         "NODE_RANK": node.node_rank,
         "MASTER_ADDR": node.master_addr,
         "MASTER_PORT": node.master_port or _free_port(),
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         REPORT_FD: report_fd,
         REPORT_FD + "_OWNER": os.getpid(),
     }

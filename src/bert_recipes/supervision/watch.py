@@ -135,6 +135,7 @@ class Watch(BaseWatch):
             self._listen()
             ending = endings.stopped(self.signal, self._rank) if self.signal else None
             if self._coordinator:
+                self._coordinator.check_exchanges()
                 ending = self._coordinator.roll_call() if self._rank else self._coordinator.notice()
             if ending and ending.is_stop and not (self._coordinator and self._rank):
                 deadline = deadline or time.monotonic() + self.allowance()

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
@@ -65,7 +64,7 @@ class SpanObjective(Objective):
         if not batch.target_count:
             return logits.sum()
         # Padding takes no part in the softmax, so the loss does not depend on which windows share a microbatch.
-        grid = pad_sequence([*logits.split(batch.lengths)], batch_first=True, padding_value=-torch.inf)
+        grid = self.encoder.padded(logits, batch.lengths, -torch.inf)
         last = np.array(batch.lengths)[:, None] - 1  # The made-up batch is shorter than its window.
         return F.cross_entropy(grid, self.encoder.to_device(np.minimum(self._answers[batch.targets], last)))
 

@@ -150,6 +150,7 @@ class Summarizer(Predictor):
     task = "summarize"
     headers = ("summary",)
     columns = SUMMARIES
+    allows_fp16 = False
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         return _generated(self.trained.model, inputs)

@@ -14,10 +14,12 @@ from bert_recipes import distributed
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.errors import UserError
 from bert_recipes.optim.groups import Resumable
+from bert_recipes.optim.muon import Muon
 from bert_recipes.training.building import Built, build_objective
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
 from bert_recipes.training.callbacks.freezer import Freezer
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
+from bert_recipes.training.callbacks.muon_exchange import MuonExchange
 from bert_recipes.training.callbacks.order import Callbacks
 from bert_recipes.training.callbacks.probes import Prober
 from bert_recipes.training.callbacks.progress import Reporter
@@ -36,6 +38,7 @@ from bert_recipes.training.components.optimizer import (
     scheduled_shares,
 )
 from bert_recipes.training.composer_model import ObjectiveModel, data_spec
+from bert_recipes.training.hardware.device import exchange_timeout
 from bert_recipes.training.hardware.disk import check_disk
 from bert_recipes.training.hardware.flops import peak_flops
 from bert_recipes.training.hardware.kernels import compile_blocks
@@ -176,6 +179,7 @@ def _callbacks(
         xla=XlaPrograms(optimizer) if setup.hardware.xla_cores else None,
         monitors=build_monitors(recipe, setup.hardware),
         added=added,
+        muon=_muon_exchange(setup, optimizer),
         results=results,
         timer=timer,
         reporter=reporter,
@@ -185,6 +189,12 @@ def _callbacks(
         stopper=stopper,
         prober=Prober(setup, probes, built.objective.encoder, timer, reporter, saver) if probes else None,
     )
+
+
+def _muon_exchange(setup: Setup, optimizer: Optimizer) -> MuonExchange | None:
+    if isinstance(optimizer, Muon) and (peers := distributed.local_peers(exchange_timeout(setup.recipe))):
+        return MuonExchange(optimizer, peers)
+    return None
 
 
 def _sync_strategy(setup: Setup) -> str:

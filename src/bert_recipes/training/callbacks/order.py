@@ -8,6 +8,7 @@ from composer import Callback
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
 from bert_recipes.training.callbacks.freezer import Freezer
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
+from bert_recipes.training.callbacks.muon_exchange import MuonExchange
 from bert_recipes.training.callbacks.probes import Prober
 from bert_recipes.training.callbacks.progress import Reporter
 from bert_recipes.training.callbacks.results import Results
@@ -33,6 +34,8 @@ class Callbacks:
     # their state is saved, in the same step.
     monitors: list[Callback]
     added: AddedCallbacks | None
+    # It needs the final gradient, and must have heard from the other ranks before the saver takes the update as begun.
+    muon: MuonExchange | None
     # It saves the best checkpoint before the reporter's line marks the evaluation as done.
     results: Results | None
     timer: StepTimer

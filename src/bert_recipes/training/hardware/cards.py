@@ -90,14 +90,19 @@ def prepare_gpu(device: torch.device) -> None:
     torch.cuda.set_device(device)
     # Composer switches TF32 on when the Trainer is built, which would invalidate any code compiled before then.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    # cuDNN's attention, which a recent torch prefers on an H100 or a B200, takes a second to plan each new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def prediction_device(wanted: str | None) -> str:
     """Returns the device to predict on. Unless a GPU was asked for, one that cannot be used gives way to the CPU."""
     try:
-        return str(usable_device(wanted))
+        device = usable_device(wanted)
     except UserError as error:
         if wanted:
             raise
         notice(f"The model runs on the CPU. {error}")
         return "cpu"
+    if device.type == "cuda":
+        prepare_gpu(device)
+    return str(device)

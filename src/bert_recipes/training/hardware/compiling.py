@@ -1,11 +1,13 @@
 """Compiles an encoder's blocks, and checks the very graphs that training and evaluation will run."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from bert_recipes import distributed
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.precision import autocast
@@ -32,6 +34,24 @@ def _random_batch(encoder: Encoder, lengths: Sequence[int]) -> list[_Sequence]:
     generator = torch.Generator().manual_seed(0)
     ids = [torch.randint(config.vocab_size, (length,), generator=generator) for length in lengths]
     return [_Sequence(row, torch.randn(len(row[::3]), config.hidden_size, generator=generator)) for row in ids]
+
+
+@contextlib.contextmanager
+def _fresh_weights(encoder: Encoder) -> Iterator[None]:
+    """Gives the blocks random weights within this, and then their own again. The graphs do not depend on the values.
+
+    In a trained model, rounding alone moves many gradients by half, so right and wrong code could not be told apart.
+    """
+    generator = torch.Generator(encoder.device).manual_seed(0)
+    own = {parameter: parameter.data for parameter in encoder.block_parameters()}
+    try:
+        for parameter in own:
+            noise = torch.empty_like(parameter).normal_(generator=generator)
+            parameter.data = noise * (0.5 * noise.shape[1] ** -0.5) if noise.ndim > 1 else 0.5 + 0.1 * noise
+        yield
+    finally:
+        for parameter, weights in own.items():
+            parameter.data = weights
 
 
 def _states(encoder: Encoder, dtype: torch.dtype, batch: list[_Sequence]) -> Tensor:
@@ -61,15 +81,7 @@ def _results(encoder: Encoder, dtype: torch.dtype, batch: list[_Sequence], parts
     return {"gradients": [torch.stack(terms).sum(0) for terms in gradients], "outputs": [outputs]}
 
 
-def compile_and_check(encoder: Encoder, dtype: torch.dtype, lengths: Sequence[int]) -> str | None:
-    """Returns what went wrong, if anything. The model is then left uncompiled.
-
-    `lengths` are those of a typical microbatch. It comes first, since the compiler tunes its kernels to the first
-    shape that it sees. A small batch follows, for which the latest torch compiles another graph.
-    """
-    batches = [_random_batch(encoder, sizes) for sizes in (lengths, _SMALL_BATCH)]
-    problem = None
-    encoder.eval()  # No dropout. The compiled graph is the same one, since it is given the rate as a tensor.
+def _compare(encoder: Encoder, dtype: torch.dtype, batches: list[list[_Sequence]]) -> str | None:
     references = [_results(encoder, dtype, batch, _PLAIN_PARTS) for batch in batches]
     try:
         encoder.set_compiled(True)
@@ -77,10 +89,23 @@ def compile_and_check(encoder: Encoder, dtype: torch.dtype, lengths: Sequence[in
             for what, actual in _results(encoder, dtype, batch, 1).items():
                 pairs = zip(actual, expected[what], strict=True)
                 if not all(backends.relative_error(ours, plain, order=2) <= _TOLERANCE for ours, plain in pairs):
-                    problem = problem or f"The compiled blocks give other {what} than the plain ones"
+                    return f"The compiled blocks give other {what} than the plain ones"
     except Exception as error:  # The compiler and its tool chain fail in ways of their own.
-        problem = f"The blocks cannot be compiled ({first_line(error)})"
-    if problem:
+        return f"The blocks cannot be compiled ({first_line(error)})"
+    return None
+
+
+def compile_and_check(encoder: Encoder, dtype: torch.dtype, lengths: Sequence[int]) -> str | None:
+    """Returns what went wrong on any rank, if anything. The model is then left uncompiled on all of them.
+
+    `lengths` are those of a typical microbatch. It comes first, since the compiler tunes its kernels to the first
+    shape that it sees. A small batch follows, for which the latest torch compiles another graph.
+    """
+    batches = [_random_batch(encoder, sizes) for sizes in (lengths, _SMALL_BATCH)]
+    encoder.eval()  # No dropout. The compiled graph is the same one, since it is given the rate as a tensor.
+    with _fresh_weights(encoder):
+        own = _compare(encoder, dtype, batches)
+    if problem := next(filter(None, distributed.all_gather(own)), None):
         encoder.set_compiled(False)
     encoder.train()
     return problem

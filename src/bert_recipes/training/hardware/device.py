@@ -125,7 +125,12 @@ def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # Blocks are compiled one at a time, so gradients already overlap with their exchange.
     torch._dynamo.config.optimize_ddp = False
     torch._dynamo.config.recompile_limit = 64  # One process may train several models, each with its own graphs.
-    distributed.connect(hardware.composer_device, timeout_seconds=1800 + float(recipe.store_timeout.value))
+    distributed.connect(hardware.composer_device, exchange_timeout(recipe))
+
+
+def exchange_timeout(recipe: Recipe) -> float:
+    """Returns the seconds for which a rank waits for the others. Rank 0 may be waiting for a store."""
+    return 1800 + float(recipe.store_timeout.value)
 
 
 def loader_workers(loader: Loader, hardware: Hardware) -> int:
