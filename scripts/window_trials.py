@@ -64,8 +64,9 @@ def run(name: str, args: argparse.Namespace) -> None:
     loaders = {f"{kind}_loader": {"num_workers": 0} for kind in ("train", "eval")}
     text = {**shared, **loaders, "data_local": args.corpora[language]}
     plain = {"compile": False}
+    length = {"max_duration": f"{args.steps}ba"}
     first = bert_recipes.train(
-        "encoder-tiny", **text, model={**plain, "model_config": config}, seed=int(seed), save_folder=folder
+        "encoder-tiny", **text, **length, model={**plain, "model_config": config}, seed=int(seed), save_folder=folder
     )
     scores = {"loss": first.metrics["loss"]}
     unmoved = {"max_duration": "1ba", "optimizer": {"lr": 1e-9}, "global_train_batch_size": 8, "save_folder": None}
@@ -103,6 +104,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--corpora", nargs="+", default=[], metavar="LANGUAGE=FOLDER", help="none: only print")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help=f"of names such as {TRIALS[0]}")
+    parser.add_argument("--steps", type=int, default=1700, help="of pre-training")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     args = parser.parse_args()

@@ -184,13 +184,19 @@ def predict(
 
 
 def export(
-    source: Location, out: Location, *, onnx: bool = False, overwrite: bool = False, tokenizer: Location | None = None
+    source: Location,
+    out: Location,
+    *,
+    onnx: bool = False,
+    gguf: bool = False,
+    overwrite: bool = False,
+    tokenizer: Location | None = None,
 ) -> Path:
     """Writes a Hugging Face folder and checks it, as `bert-recipes export` does. Returns that folder."""
     from bert_recipes.inference import export as exporting
 
     folder = exporting.local_folder(os.fspath(out))
-    exporting.export(os.fspath(source), folder, os.fspath(tokenizer) if tokenizer else None, onnx, overwrite)
+    exporting.export(os.fspath(source), folder, os.fspath(tokenizer) if tokenizer else None, onnx, overwrite, gguf=gguf)
     return folder
 
 

@@ -43,7 +43,7 @@ def test_stated_slopes_are_taken_as_they_are_or_as_the_ends_of_a_series():
     assert alibi_slopes(2, CPU, []).tolist() == alibi_slopes(2, CPU, [0, 0]).tolist() == []
 
 
-@pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
+@pytest.mark.parametrize("backend", [attention.sdpa, attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
 @pytest.mark.usefixtures("flex_on_cpu")
 def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tolerance):

@@ -10,8 +10,8 @@ causal_until:
 model:
   model_config: # All of it comes from the checkpoint.
 
-max_duration: 10000ba
-global_train_batch_size: 256
+max_duration: 2500ba
+global_train_batch_size: 1024
 
 optimizer:
   lr: 1.5e-3
@@ -19,4 +19,5 @@ scheduler:
   t_decay: 0.9dur
 
 eval_interval: 0.25dur
-save_interval: 500ba
+eval_subset_num_batches: 50
+save_interval: 250ba

@@ -1,5 +1,5 @@
-# The recommended encoder, at base size. docs/model.md explains its options, and docs/performance.md has their ablations.
-# They were chosen at 4 x 128. At this size they are extrapolated.
+# The recommended encoder, at base size. It is a ModernBERT, and exports as that class of transformers.
+# docs/model.md explains its options. They were chosen at 4 x 128 and 4 x 256, and are extrapolated to this size.
 run_name: encoder-base
 
 data_local: ./my-corpus # Made by `bert-recipes convert`.
@@ -29,14 +29,14 @@ model:
     classifier_pooling: mean
     classifier_transform: true
 
-max_duration: 100000ba
-global_train_batch_size: 1024
+max_duration: 25000ba
+global_train_batch_size: 4096 # On eight GPUs, fewer would leave each waiting for its host.
 
 optimizer:
   name: muon
   lr: 5.0e-3
   lr_width: 128 # The rate is for this hidden_size, and falls as the root of any larger one.
-  embedding_lr_scale: 4
+  embedding_lr_scale: 1
   vector_lr_scale: 4
   decay_biases_and_norms: false
   weight_decay: 1.0e-4
@@ -48,7 +48,8 @@ scheduler:
 algorithms:
   gradient_clipping: {clipping_threshold: 1.0}
 
-eval_interval: 2000ba
+eval_interval: 500ba
+eval_subset_num_batches: 20
 save_folder: runs/{run_name}
-save_interval: 1000ba
+save_interval: 250ba
 save_num_checkpoints_to_keep: 2

@@ -1,4 +1,4 @@
-# The recommended encoder at 24 x 1024. Its settings are extrapolated from 4 x 128.
+# The recommended encoder at 24 x 1024. Its settings are extrapolated from small sizes.
 extends: encoder-base.yaml
 run_name: encoder-large
 
@@ -10,4 +10,5 @@ model:
     intermediate_size: 4096
     initializer_range: 0.018
 
-global_train_batch_size: 2048
+max_duration: 50000ba
+global_train_batch_size: 4096

@@ -6,10 +6,7 @@ max_seq_len: 2048
 
 model:
   model_config:
-    layer_windows: [0, 128, 128] # Only every third layer sees the whole sequence.
-    rope_theta: 160000
-    local_rope_theta: 10000
-    alibi_slopes: [0.5, 0.002] # At the first phase's 0.02, no head would look further than some hundred tokens.
+    rope_theta: 160000 # For the layers that see the whole sequence. The others keep their windows and their base.
 
-max_duration: 5000ba
-global_train_batch_size: 64
+max_duration: 1250ba
+global_train_batch_size: 256

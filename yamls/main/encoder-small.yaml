@@ -1,4 +1,4 @@
-# The recommended encoder at 6 x 384, for an hour or so on one GPU. Its settings are extrapolated from 4 x 128.
+# The recommended encoder at 6 x 384, for an hour or so on one GPU. Its settings are extrapolated from smaller sizes.
 extends: encoder-base.yaml
 run_name: encoder-small
 
@@ -15,3 +15,4 @@ global_train_batch_size: 256
 
 eval_interval: 1000ba
 eval_subset_num_batches: 50
+save_interval: 1000ba

@@ -13,6 +13,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     parser.add_argument("checkpoint", help=SOURCES)
     parser.add_argument("out", help="a new or empty folder")
     parser.add_argument("--onnx", action="store_true", help="add model.onnx, checked with onnxruntime")
+    parser.add_argument("--gguf", action="store_true", help="add model.gguf for llama.cpp, of a ModernBERT embedder")
     parser.add_argument("--tokenizer", help="for a checkpoint that has none")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export, here and on the hub")
     add = parser.add_argument_group("publishing").add_argument
@@ -33,4 +34,5 @@ def main(argv: Sequence[str], prog: str) -> None:
 
         facts = Facts(args.language, args.license, args.corpus, args.scores)
         repository = Repository(args.push_to_hub, args.public, args.overwrite) if args.push_to_hub else None
-        export(args.checkpoint, local_folder(args.out), args.tokenizer, args.onnx, args.overwrite, facts, repository)
+        out = local_folder(args.out)
+        export(args.checkpoint, out, args.tokenizer, args.onnx, args.overwrite, facts, repository, args.gguf)

@@ -38,7 +38,7 @@ _COMMANDS = {
     "suite": (suite.main, "fine-tune several models on your own tasks, and compare them in one table"),
     "sweep": (sweep.main, "run a recipe with each combination of some values, and rank them"),
     "glue": (glue.main, "fine-tune on the GLUE tasks, and print the table"),
-    "export": (export.main, "write a checked Hugging Face folder, and ONNX"),
+    "export": (export.main, "write a checked Hugging Face folder, with ONNX or GGUF"),
     "predict": (predict.main, "fill masks, classify, tag, answer questions, summarize or embed"),
     "serve": (serve.main, "do the same over HTTP"),
     "sagemaker": (sagemaker.main, "submit a spot job, or run inside one"),

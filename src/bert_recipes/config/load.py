@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bert_recipes.config.components import KEYS_OF_TASKS, NAMED, import_class, task_component
-from bert_recipes.config.files import find_recipe, read_yaml
+from bert_recipes.config.files import find_recipe, read_yaml, shipped_recipes
 from bert_recipes.config.finetuning import resolve_finetuning
 from bert_recipes.config.legacy import default_task, modernise
 from bert_recipes.config.merging import merge
@@ -29,7 +30,13 @@ def load_recipe(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> Re
     values, overridden = read_values(name, overrides)
     if "tasks" in values:
         raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
-    return to_recipe(values, overridden)
+    recipe = to_recipe(values, overridden)
+    shipped = {path.resolve(): name for name, path in shipped_recipes().items()}
+    files = {key: path.resolve() for path, own in _ancestry(find_recipe(name)) for key in flatten(own)}
+    recipe.shipped_sources = {
+        key: shipped[path] for key, path in files.items() if path in shipped and key not in overridden
+    }
+    return recipe
 
 
 def keys_of(values: dict[str, Any]) -> type[Recipe]:
@@ -61,7 +68,7 @@ def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) 
 
 def read_values(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> tuple[dict[str, Any], frozenset[str]]:
     """Returns the recipe's values before any check, and the dotted keys that the overrides set."""
-    values = _read_with_ancestors(find_recipe(name), ())
+    values: dict[str, Any] = reduce(_extended, (own for _, own in _ancestry(find_recipe(name))), {})
     changes = [read_override(override) if isinstance(override, str) else override for override in overrides]
     # A change of class drops the options before it. It goes first, so that it keeps those on the same command line.
     for change in sorted(changes, key=lambda change: not any(key.endswith(_CLASS_KEYS) for key in flatten(change))):
@@ -69,13 +76,17 @@ def read_values(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> tu
     return values, frozenset(key for change in changes for key in flatten(change))
 
 
-def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]:
+def _ancestry(path: Path, descendants: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Any]]]:
+    """Returns the files that a recipe extends and then its own, each with the values that it states."""
     if path.resolve() in descendants:
         raise UserError(f"{path} extends itself, directly or through other recipes. Remove one `extends:`.")
     values = read_yaml(path)
-    inherited = {}
-    if (parent := values.pop("extends", None)) is not None:
-        inherited = _read_with_ancestors(find_recipe(str(parent), path.parent), (*descendants, path.resolve()))
+    if (parent := values.pop("extends", None)) is None:
+        return [(path, values)]
+    return [*_ancestry(find_recipe(str(parent), path.parent), (*descendants, path.resolve())), (path, values)]
+
+
+def _extended(inherited: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     already_on = {key for key, _, _ in _components(inherited)}
     for key, section, name in _components(values):
         if section[name] is None and key not in already_on:  # `tensorboard:` with nothing after it.

@@ -349,6 +349,8 @@ class Recipe:
     time_budget: Duration | None = field(default=None, init=False, compare=False)
     # Not a key: the dotted names that the command line set.
     overridden: frozenset[str] = field(default=frozenset(), init=False, compare=False)
+    # Not a key: for each dotted name that the user has left to a shipped recipe, that recipe's name.
+    shipped_sources: dict[str, str] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def duration_units(self) -> set[str]:

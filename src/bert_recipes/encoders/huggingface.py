@@ -20,6 +20,7 @@ from bert_recipes.data.batch import Batch
 from bert_recipes.encoders import huggingface_config
 from bert_recipes.encoders.heads import Head
 from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
+from bert_recipes.encoders.modernbert_config import in_common_keys
 from bert_recipes.encoders.precision import adapt_to_cpu_bf16
 from bert_recipes.encoders.surgery import apply_low_precision_layernorm, apply_surgery
 from bert_recipes.encoders.versions import IN_FP32
@@ -66,6 +67,10 @@ class HuggingFaceEncoder(Encoder):
     _training_width: int | None = None  # Under Composer's ALiBi, rows are cut into pieces of this length.
 
     @classmethod
+    def completed(cls, settings: Settings) -> Settings:
+        return {**settings, **in_common_keys(settings)}
+
+    @classmethod
     def adapt_to_tokenizer(cls, settings: Settings, tokenizer: Tokenizer) -> None:
         huggingface_config.follow_tokenizer(settings, tokenizer)
         super().adapt_to_tokenizer(settings, tokenizer)
@@ -78,7 +83,7 @@ class HuggingFaceEncoder(Encoder):
 
     @classmethod
     def stored_config(cls, settings: Settings, tokenizer: Tokenizer | None) -> PretrainedConfig:
-        settings = dict(settings)
+        settings = huggingface_config.for_this_release(settings)
         if (kind := settings.pop("model_type", "bert")) not in CONFIG_MAPPING:
             raise ValueError(f"it is of type '{kind}', which transformers does not have built in")
         return CONFIG_MAPPING[kind](**settings)

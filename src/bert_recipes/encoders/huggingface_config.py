@@ -15,7 +15,9 @@ from transformers.models.auto.modeling_auto import (
 
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
+from bert_recipes.encoders import modernbert_config
 from bert_recipes.encoders.interface import Choice, Settings
+from bert_recipes.encoders.versions import IS_VERSION_5, LATEST_STACK
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -64,10 +66,22 @@ def follow_tokenizer(settings: Settings, tokenizer: Tokenizer) -> None:
             notice(f"{kind} counts positions from the padding id, {tokenizer.pad_id:,}, so that many rows stay unused.")
 
 
+def for_this_release(settings: Settings) -> Settings:
+    """Returns a copy of a stored config that the installed transformers reads as it was meant."""
+    settings = {**modernbert_config.in_common_keys(settings)}
+    if not IS_VERSION_5 and (key := modernbert_config.needs_version_5(settings)):
+        raise UserError(f"This model has {key} that transformers 4 would ignore. It needs {LATEST_STACK}.")
+    return settings
+
+
 def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> PretrainedConfig:
+    common = modernbert_config.COMMON_KEYS if settings.get("model_type") == modernbert_config.MODEL_TYPE else ()
+    if "rope_parameters" in stated:  # It is then no key that transformers 4 has only carried along.
+        settings = {**settings, "transformers_version": None}
+    settings = for_this_release(settings) | {name: stated[name] for name in common if name in stated}
     kind = settings.pop("model_type", "bert")
     defaults = (CONFIG_MAPPING[kind] if _writes_text(kind) else config_class(kind))()
-    if unknown := [name for name in stated if not hasattr(defaults, name)]:
+    if unknown := [name for name in stated if not hasattr(defaults, name) and name not in common]:
         name = unknown[0]
         own = defaults.to_dict().keys() - PretrainedConfig().to_dict().keys()
         raise UserError(

@@ -132,6 +132,10 @@ class Encoder(nn.Module, ABC):
         """Returns the parameters of the blocks that `set_compiled` compiles."""
         return []
 
+    def largest_attention_logit(self, ids: NDArray[Any]) -> float | None:
+        """Returns the largest scaled product of a query and a key that it sees in one sequence, if the model tells."""
+        return None
+
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
         """Within this, the model runs on a few tokens on the CPU, and is left as it was."""
@@ -187,7 +191,7 @@ class Encoder(nn.Module, ABC):
         return tensor.to(self.device, non_blocking=True)
 
     def padded(self, flat: Tensor, lengths: list[int], padding: float = 0.0) -> Tensor:
-        """Pads (tokens, width) to (rows, longest, width). The backward pass of `pad_sequence` is quadratic in the rows."""
+        """Pads (tokens, width) to (rows, longest, width). `pad_sequence` would have a quadratic backward pass."""
         is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
         grid = flat.new_full((is_real.size, flat.shape[1]), padding)
         return grid.index_copy_(0, self.to_device(np.flatnonzero(is_real)), flat).unflatten(0, is_real.shape)

@@ -1,20 +1,21 @@
 """ModernBERT is one choice of our model's options. This converts its weights and its config, in both directions."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from transformers import ModernBertConfig, PretrainedConfig, PreTrainedModel
 
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
-from bert_recipes.encoders.heads import Head
+from bert_recipes.encoders.heads import HEADS, Head
 from bert_recipes.encoders.huggingface_config import follow_tokenizer
 from bert_recipes.encoders.interface import Settings
+from bert_recipes.encoders.modernbert_config import MODEL_TYPE, in_common_keys, period_of
 from bert_recipes.encoders.versions import IN_FP32
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-MODEL_TYPE = "modernbert"
+OURS_KEY = "trained_as"  # Under `RECORD_KEY` in the config of an export that was our model before.
 # Its names of modules, and ours. N stands for a block's number.
 _MODULES = {
     "model.embeddings.tok_embeddings": "bert.embeddings.word_embeddings",
@@ -60,7 +61,7 @@ OUR_OPTIONS = {
     "neighbour_mixing": False,
 }
 # Ours has only these values, which are those of all published ModernBERT models.
-_ITS_OPTIONS = {
+ITS_OPTIONS = {
     "hidden_activation": "gelu",
     "decoder_bias": True,
     **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), False),
@@ -78,43 +79,53 @@ def _renamed(weights: dict[str, Tensor], modules: dict[str, str]) -> dict[str, T
     return renamed
 
 
-def _positions(config: Settings) -> tuple[list[bool], float, float]:
-    """Returns which layers are global, and the two bases of RoPE. transformers 5 stores them under other keys."""
-    layers, period = config["num_hidden_layers"], config.get("global_attn_every_n_layers", 3)
-    kinds = config.get("layer_types")
-    is_global = [kind == "full_attention" for kind in kinds] if kinds else [n % period == 0 for n in range(layers)]
-    if not (rope := config.get("rope_parameters")):
-        theta = config["global_rope_theta"]
-        return is_global, theta, config["local_rope_theta"] or theta
-    if any(own.get("rope_type", "default") != "default" for own in rope.values()):
-        raise UserError("This ModernBERT scales its RoPE, which mosaic_bert cannot. Use model.name=hf_bert.")
-    return is_global, rope["full_attention"]["rope_theta"], rope["sliding_attention"]["rope_theta"]
+def _with_defaults(stored: Settings) -> Settings:
+    return {**in_common_keys(ModernBertConfig().to_dict()), **in_common_keys(stored)}
+
+
+def _lacking(config: Settings) -> str | None:
+    """Returns a setting that our model has nothing for, if there is one."""
+    if "rope_parameters" in config:
+        return "scaled RoPE"
+    return next((f"{name}={config[name]}" for name, value in ITS_OPTIONS.items() if config[name] != value), None)
+
+
+def training_kind(checkpoint: Checkpoint) -> Literal["mosaic_bert", "hf_bert"]:
+    """Returns the `model.name` that goes on from a source. Our model's export trains as ours again, which is faster."""
+    stored = checkpoint.model_config or {}
+    is_our_export = checkpoint.folder and stored.get(RECORD_KEY, {}).get(OURS_KEY) == "mosaic_bert"
+    return "mosaic_bert" if is_our_export and not _lacking(_with_defaults(stored)) else checkpoint.model_name
 
 
 def _our_settings(stored: Settings, path: str) -> Settings:
-    config = ModernBertConfig(**{name: value for name, value in stored.items() if name != "model_type"}).to_dict()
-    config = {**config, **stored}
-    if name := next((name for name, value in _ITS_OPTIONS.items() if config[name] != value), None):
-        raise UserError(f"{path} has {name}={config[name]}, which mosaic_bert has not. Use model.name=hf_bert.")
-    is_global, theta, local_theta = _positions(config)
+    config = _with_defaults(stored)
+    if setting := _lacking(config):
+        raise UserError(f"{path} has {setting}, which mosaic_bert has not. Use model.name=hf_bert.")
+    layers, period = range(config["num_hidden_layers"]), config["global_attn_every_n_layers"]
+    kinds = config.get("layer_types")
+    is_global = [kinds[layer] == "full_attention" if kinds else layer % period == 0 for layer in layers]
     return {
         "model_type": "mosaic_bert",
         **{name: config[name] for name in ("vocab_size", "classifier_dropout", *_SHARED_SETTINGS) if name in config},
+        "architectures": [name.replace("ModernBert", "MosaicBert") for name in config.get("architectures") or []],
         **{ours: config[its] for its, ours in _RENAMED_SETTINGS.items()},
         **OUR_OPTIONS,
         "classifier_transform": True,
         "layer_windows": [0 if own else config["local_attention"] // 2 for own in is_global],
-        "rope_theta": theta,
-        "local_rope_theta": None if all(is_global) else local_theta,
+        "rope_theta": config["global_rope_theta"],
+        "local_rope_theta": None if all(is_global) else config["local_rope_theta"],
     }
 
 
 def convert_to_ours(checkpoint: Checkpoint) -> None:
     """Turns a ModernBERT checkpoint into one of `mosaic_bert`, in place. Its identity stays what it was."""
     _ = checkpoint.identity
-    checkpoint.model_config = _our_settings(checkpoint.model_config or {}, checkpoint.path)
+    stored = checkpoint.model_config or {}
+    checkpoint.model_config = _our_settings(stored, checkpoint.path)
     bare = {its.removeprefix("model."): ours for its, ours in _MODULES.items()}  # An encoder with no head has these.
-    checkpoint.weights = _renamed(checkpoint.weights, {**bare, **_MODULES})
+    is_span_head = HEADS["answer"].suffix in str(stored.get("architectures"))
+    head = {"classifier": "qa_outputs"} if is_span_head else {}
+    checkpoint.weights = _renamed(checkpoint.weights, {**bare, **_MODULES, **head})
     checkpoint.model_name = "mosaic_bert"
 
 
@@ -124,8 +135,8 @@ def stock_settings(config: PretrainedConfig, head: Head) -> Settings | None:
     if has_other_head or any(getattr(config, name) != value for name, value in OUR_OPTIONS.items()):
         return None
     windows = [config.window_of(layer) for layer in range(config.num_hidden_layers)]
-    period = [*windows, 0].index(0, 1)
-    if windows != [max(windows) if layer % period else 0 for layer in range(len(windows))]:
+    period = period_of([window == 0 for window in windows])
+    if period is None or len({*windows} - {0}) > 1:
         return None
     dropout = config.hidden_dropout_prob
     classifier_dropout = getattr(config, "classifier_dropout", None)
@@ -150,6 +161,7 @@ def stock_model(model: PreTrainedModel, head: Head, tokenizer: Tokenizer | None)
         settings["model_type"] = MODEL_TYPE
         follow_tokenizer(settings, tokenizer)
         del settings["model_type"]
+    settings[RECORD_KEY] = {**settings.get(RECORD_KEY, {}), OURS_KEY: "mosaic_bert"}
     stock = head.auto_class.from_config(ModernBertConfig(**settings), **IN_FP32)
     prefix = "bert." if model.base_model is model else ""
     ours = {prefix + key.replace("qa_outputs", "classifier"): value for key, value in model.state_dict().items()}

@@ -22,7 +22,9 @@ from bert_recipes.encoders.heads import HEADS, Head
 from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
 from bert_recipes.errors import UserError
 from bert_recipes.model import MosaicBertConfig
+from bert_recipes.model.attention import QKV
 from bert_recipes.model.backends import Workload, verified_backend
+from bert_recipes.model.blocks import PLAIN_PARTS
 from bert_recipes.model.configuration import padded_vocab_size
 from bert_recipes.tokenization.files import class_name
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -119,6 +121,28 @@ class MosaicEncoder(Encoder):
 
     def block_parameters(self) -> list[nn.Parameter]:
         return [*self.model.base_model.encoder.parameters()]
+
+    @torch.no_grad()
+    def largest_attention_logit(self, ids: NDArray[Any]) -> float:
+        encoder = self.model.base_model.encoder
+        places = torch.arange(len(ids), device=self.device)
+        distances = (places - places[:, None]).abs()
+        by_layer: list[Tensor] = []
+
+        def opening(*arguments: Any) -> QKV:
+            qkv = PLAIN_PARTS.opening(*arguments)
+            q, k = (part[: len(ids)].transpose(0, 1) for part in qkv[:2])  # Each is (heads, tokens, size).
+            is_hidden = distances > (self.config.window_of(len(by_layer)) or len(ids))
+            by_layer.append((q @ k.mT).masked_fill(is_hidden, -torch.inf).max() / q.shape[2] ** 0.5)
+            return qkv
+
+        own_parts, encoder.compiled_parts = encoder.compiled_parts, PLAIN_PARTS._replace(opening=opening)
+        try:
+            with self.probing(), torch.autocast(self.device.type, enabled=False):
+                self.model._states_at(self.to_device(ids), [len(ids)], places[:1])
+        finally:
+            encoder.compiled_parts = own_parts
+        return float(torch.stack(by_layer).max())
 
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:

@@ -4,13 +4,13 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from bert_recipes.encoders.versions import IS_VERSION_5
+from bert_recipes.encoders.versions import IS_VERSION_5, LOCKED_STACK
 from bert_recipes.errors import UserError
 
 
 def _check_positions(model: PreTrainedModel, has_alibi: bool) -> None:
     """Refuses the two kinds of position that transformers 5 no longer serves. It would ignore the second."""
-    fix = "Use model.name=mosaic_bert, which has ALiBi built in, or run `make install STACK=locked`."
+    fix = f"It needs {LOCKED_STACK}. Or use model.name=mosaic_bert, which has ALiBi built in."
     if has_alibi:
         raise UserError(f"Composer's algorithms.alibi does not work under transformers 5. {fix}")
     kind = str(getattr(model.config, "position_embedding_type", None))

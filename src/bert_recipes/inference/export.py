@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, logging
 from bert_recipes.checkpoints.history import Phase, phases_of
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
 from bert_recipes.console import notice, say
-from bert_recipes.encoders import sentence
+from bert_recipes.encoders import modernbert_config, sentence
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.remote_code import model_code
@@ -32,9 +32,20 @@ _STOCK_TOLERANCE = 1e-4  # Of the largest output. Another implementation sums in
 _PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
 
 
-def _update_json(path: Path, **values: Any) -> None:
-    content = {**json.loads(path.read_text("utf-8")), **values}
+def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+
+def _update_json(path: Path, **values: Any) -> None:
+    _write_json(path, {**json.loads(path.read_text("utf-8")), **values})
+
+
+def _rewrite_for_all_readers(path: Path) -> None:
+    """Gives a ModernBERT's config the keys that both releases of transformers, TEI and vLLM look for."""
+    config = modernbert_config.in_common_keys(json.loads(path.read_text("utf-8")))
+    if key := modernbert_config.needs_version_5(config):
+        notice(f"Load this export with transformers 5. Earlier releases have nothing for its {key}, and ignore it.")
+    _write_json(path, {**config, "layer_norm_eps": config["norm_eps"], "torch_dtype": "float32"})
 
 
 def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases: list[Phase], facts: Facts) -> None:
@@ -50,6 +61,8 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
     usage["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
     settings = {RECORD_KEY: usage, **trained.encoder.export_settings(trained.tokenizer)}
     _update_json(folder / "config.json", **settings)
+    if trained.model.config.model_type == modernbert_config.MODEL_TYPE:
+        _rewrite_for_all_readers(folder / "config.json")
     if trained.tokenizer:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
         tokenizer.backend_tokenizer.no_truncation()
@@ -120,9 +133,15 @@ def refuse_surgery(trained: Trained, done: str) -> None:
         )
 
 
-def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False) -> list[str]:
+def write_export(
+    trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False, gguf: bool = False
+) -> list[str]:
     """Returns the names of the files."""
     trained = _as_stock_class(trained)
+    if gguf:
+        from bert_recipes.inference import gguf_file
+
+        gguf_file.check_gguf(trained)
     trained.encoder.drop_padding_rows()  # Otherwise a token that a user adds would get an id that is never predicted.
     # transformers keeps a copy of remote code under its folder's name, so that name is the code's own.
     name = "mosaic_bert_" + hashlib.sha256(repr(model_code()).encode()).hexdigest()[:12]
@@ -135,6 +154,8 @@ def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts,
             from bert_recipes.inference.onnx_graph import write_onnx
 
             say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / 'model.onnx'):.1g}")
+        if gguf:
+            gguf_file.write_gguf(trained, folder / "model.gguf")
         files = files_in(folder)
         record = json.loads((folder / "config.json").read_bytes())[RECORD_KEY]
         _update_json(folder / "config.json", **{RECORD_KEY: {**record, "files": files}})
@@ -150,6 +171,7 @@ def export(
     overwrite: bool = False,
     facts: Facts | None = None,
     repository: Repository | None = None,
+    gguf: bool = False,
 ) -> None:
     check_destination(out, overwrite)
     if repository:
@@ -163,6 +185,6 @@ def export(
         notice(f"{source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
     else:
         check_for_swap(trained.encoder, trained.tokenizer, source)
-    files = write_export(trained, out, phases_of(source), facts or Facts(), onnx)
+    files = write_export(trained, out, phases_of(source), facts or Facts(), onnx, gguf)
     if repository:
         repository.upload(out, files, USUAL_FILES)

@@ -40,6 +40,7 @@ FLEX_BLOCK = 128  # FlexAttention works on square tiles of this many tokens a si
 # With wider tiles of keys, or with 64-bit integers in the mask and the bias, the forward kernel spills registers.
 _FLEX_OPTIONS: Any = {"fwd_BLOCK_N": 64}
 _HIDDEN = -3e4  # It hides a key from the softmax, and is still finite in fp16.
+_BAND_TILE = 32  # On a CPU, this many queries share their keys in a layer that has a window.
 # In bf16 on a CPU, plain matrix products beat the fused kernel up to this length, and from this many scores a head.
 _LONGEST_BY_PRODUCTS = 512
 _FEWEST_SCORES_BY_PRODUCTS = 1 << 15
@@ -147,12 +148,27 @@ def _by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: 
     return drop((scores if bias is None else scores.add_(bias)).softmax(-1), dropout) @ v.contiguous()
 
 
-def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
-    """Makes one call for each group of adjacent, equally long sequences, so it needs no padding.
+def _on_rows(qkv: QKV, rows: int, bias: Callable[[torch.dtype], Tensor | None], dropout: float) -> Tensor:
+    """Attends within each of `rows` equal runs of the tokens. `bias` gives the bias in a dtype.
 
     A CPU's fused kernel is slow in bf16. Plain bf16 products are three times as fast, but keep the attention matrix,
     and each new shape costs a compilation. Long sequences and small groups therefore take the fused kernel in fp32.
     """
+    queries, keys, dtype = len(qkv[0]), len(qkv[1]) // rows, qkv[0].dtype
+    is_cpu_bf16 = qkv[0].is_cpu and dtype == torch.bfloat16
+    suits_products = keys <= _LONGEST_BY_PRODUCTS and queries * keys >= _FEWEST_SCORES_BY_PRODUCTS
+    with _without_autocast(qkv[0]):
+        if is_cpu_bf16 and suits_products and not is_emulated(qkv[0]):
+            q, k, v = _heads_first(qkv, rows)
+            context = _by_products(q, k, v, bias(dtype), dropout)
+        else:
+            q, k, v = _heads_first([part.float() for part in qkv] if is_cpu_bf16 else qkv, rows)
+            context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
+    return context.transpose(1, 2).flatten(0, 1).to(dtype)  # (rows, heads, length, size) -> (tokens, heads, size)
+
+
+def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
+    """Makes one call for each group of adjacent, equally long sequences, so it needs no padding."""
     groups = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
     group_tokens = [length * rows for length, rows in groups]
 
@@ -164,22 +180,36 @@ def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOL
         return longest_bias(dtype)[:, :, :length, :length] if slopes.numel() or window != WHOLE else None
 
     def attend(qkv: QKV, dropout: float) -> Tensor:
-        dtype = qkv[0].dtype
-        is_cpu_bf16 = qkv[0].is_cpu and dtype == torch.bfloat16
-        has_fast_products = is_cpu_bf16 and not is_emulated(qkv[0])
-        contexts = []
-        for (length, rows), group in zip(groups, _split(qkv, group_tokens), strict=True):
-            suits_products = length <= _LONGEST_BY_PRODUCTS and rows * length**2 >= _FEWEST_SCORES_BY_PRODUCTS
-            with _without_autocast(qkv[0]):
-                if has_fast_products and suits_products:
-                    q, k, v = _heads_first(group, rows)
-                    context = _by_products(q, k, v, bias(length, dtype), dropout)
-                else:
-                    q, k, v = _heads_first([part.float() for part in group] if is_cpu_bf16 else group, rows)
-                    context = F.scaled_dot_product_attention(q, k, v, bias(length, q.dtype), dropout)
-            # (rows, heads, length, size) -> (rows * length, heads, size)
-            contexts.append(context.transpose(1, 2).flatten(0, 1).to(dtype))
+        contexts = [
+            _on_rows(group, rows, functools.partial(bias, length), dropout)
+            for (length, rows), group in zip(groups, _split(qkv, group_tokens), strict=True)
+        ]
         return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
+
+    return attend
+
+
+def sdpa_banded(lengths: Sequence[int], slopes: Tensor, window: Window) -> Attend:
+    """Cuts all tokens into tiles, each of which sees its own keys and a window's worth to each side. It is one call."""
+    assert window.left is not None and window.right is not None
+    tokens, device = sum(lengths), slopes.device
+    tiles = -(-tokens // _BAND_TILE)
+    starts = _BAND_TILE * torch.arange(tiles, device=device)[:, None]
+    queries = (starts + torch.arange(_BAND_TILE, device=device)).clamp(max=tokens - 1)  # (tiles, tile)
+    keys = starts + torch.arange(-window.left, _BAND_TILE + window.right, device=device)  # (tiles, band)
+    offsets = (keys[:, None] - queries[:, :, None])[:, None]  # (tiles, 1, tile, band)
+    before, after = (count[queries][:, None, :, None] for count in places_in_sequences(lengths, device))
+    bias = functools.cache(
+        _bias_at(offsets, slopes, window).masked_fill((offsets < -before) | (offsets > after), _HIDDEN).to
+    )
+    queries, keys = queries.flatten(), keys.clamp(0, tokens - 1).flatten()
+
+    def attend(qkv: QKV, dropout: float) -> Tensor:
+        q, k, v = qkv
+        band = [k.index_select(0, keys), v.index_select(0, keys)]
+        if tokens % _BAND_TILE:
+            return _on_rows([q.index_select(0, queries), *band], tiles, bias, dropout)[:tokens]
+        return _on_rows([q, *band], tiles, bias, dropout)
 
     return attend
 
@@ -212,9 +242,11 @@ def sdpa_padded(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) 
 def sdpa(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Uses PyTorch's `scaled_dot_product_attention`, which runs on any device."""
     # On a CPU, arithmetic on padding costs more than extra calls do. On a GPU it is the other way round.
-    if slopes.device.type == "cpu":
-        return sdpa_by_length(lengths, slopes, window)
-    return sdpa_padded(lengths, slopes, window)
+    if slopes.device.type != "cpu":
+        return sdpa_padded(lengths, slopes, window)
+    if window.left is not None and window.right is not None and window.left + _BAND_TILE + window.right < max(lengths):
+        return sdpa_banded(lengths, slopes, window)
+    return sdpa_by_length(lengths, slopes, window)
 
 
 def offsets_on_grid(real: Tensor) -> Tensor:

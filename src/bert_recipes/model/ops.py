@@ -89,9 +89,6 @@ def rows_per_chunk(states: Tensor, vocab: int) -> int:
 def _loss_and_probabilities(logits: Tensor, targets: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Returns the summed cross-entropy, and the softmax. On a CPU the softmax overwrites the logits."""
     out = logits if logits.is_cpu else torch.empty_like(logits)
-    if logits.dtype == torch.float32:
-        loss = -torch.log_softmax(logits, 1, out=out)[targets].sum()
-        return loss, out.exp_()
     # The kernel works in fp32 and rounds once. In 16 bits, a probability keeps more digits than its logarithm would.
     smallest = 2**-24 if logits.dtype == torch.float16 else 2**-126  # It keeps the logarithm finite.
     return -torch.softmax(logits, 1, out=out)[targets].float().clamp(min=smallest).log().sum(), out
@@ -117,14 +114,15 @@ class _DecoderLoss(torch.autograd.Function):
             grad_states.append(product(grad, weight.T))
             grad_layer.add(chunk, grad)
             del grad  # This frees it before the next chunk's logits are made.
-        ctx.save_for_backward(torch.cat(grad_states), *grad_layer.of_weight_and_bias())
+        ctx.save_for_backward(torch.cat(grad_states), *grad_layer.sums)
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # The product is taken in fp32, since `grad` carries fp16's loss scale, which may be too large for fp16.
-        return *(saved.float() * grad for saved in ctx.saved_tensors), None
+        scaled = (torch.mul(own.float(), grad, out=grad.new_empty(own.shape)) for own in ctx.saved_tensors)
+        return *scaled, None
 
 
 def without_padding_ids(scores: Tensor, vocab: int) -> Tensor:

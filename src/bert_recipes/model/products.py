@@ -35,6 +35,7 @@ USE_ONEDNN = HAS_ONEDNN and _is_amd()
 NATIVE_BF16 = HAS_ONEDNN and hasattr(torch.cpu, "_is_avx512_bf16_supported") and _has_native_bf16()
 # With a narrower weight, PyTorch's own bf16 product is a tenth faster, and up to four times as fast for a decoder.
 _NARROWEST_FOR_ONEDNN_IN_BF16 = 512
+_NARROWEST_FOR_ONEDNN_GRADIENT = 512  # With fewer inputs and outputs, the product does not repay its operand's copy.
 
 
 def is_traced() -> bool:
@@ -78,10 +79,14 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """Returns `grad.T @ x`. oneDNN's operator would have to copy `grad`, and would then be no faster."""
+    """Returns `grad.T @ x`, or a transposed view of its transpose."""
     if is_emulated(x):
         with torch.autocast("cpu", enabled=False):
             return (grad.float().T @ x.float()).bfloat16()
+    inputs, outputs = x.shape[1], grad.shape[1]
+    if x.dtype == torch.float32 and _suits_onednn(x) and max(inputs, outputs) >= _NARROWEST_FOR_ONEDNN_GRADIENT:
+        # oneDNN's operator copies its first operand, so that is the narrow one.
+        return onednn_linear(x.T, grad.T).T if inputs < outputs else onednn_linear(grad.T, x.T)
     return grad.T @ x
 
 
@@ -89,21 +94,16 @@ class LayerGradient:
     """The gradient of a linear layer with many more outputs than inputs, summed in fp32 over chunks of rows."""
 
     def __init__(self) -> None:
-        self._sums: list[Tensor] = []  # From the first chunk on, it holds the weight's gradient and the bias's.
+        self.sums: list[Tensor] = []  # From the first chunk on, it holds the weight's gradient and the bias's.
 
     def add(self, x: Tensor, grad: Tensor) -> None:
-        is_fp32 = x.dtype == torch.float32
-        if self._sums and is_fp32 and not _suits_onednn(x):
-            weight = self._sums[0].addmm_(grad.T, x)
+        if self.sums and x.dtype == torch.float32 and not _suits_onednn(x):
+            weight = self.sums[0].addmm_(grad.T, x)
         else:
-            # oneDNN computes the transpose, so that the matrix it has to copy is the small one.
-            part = onednn_linear(x.T, grad.T).T if is_fp32 and _suits_onednn(x) else _weight_gradient(x, grad)
-            weight = self._sums[0].add_(part) if self._sums else part.float()
+            part = _weight_gradient(x, grad)
+            weight = self.sums[0].add_(part) if self.sums else part.float()
         bias = grad.sum(0).float()
-        self._sums = [weight, self._sums[1].add_(bias) if self._sums else bias]
-
-    def of_weight_and_bias(self) -> list[Tensor]:
-        return [part.contiguous() for part in self._sums]
+        self.sums = [weight, self.sums[1].add_(bias) if self.sums else bias]
 
 
 class _Linear(torch.autograd.Function):

@@ -17,6 +17,7 @@ from bert_recipes.config.schema import DEFAULT_TOKENIZER, Alibi, FinetuningRecip
 from bert_recipes.console import notice, say
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
+from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
@@ -79,7 +80,7 @@ def _choose(recipe: FinetuningRecipe) -> Start:
 def _adopt_architecture(recipe: FinetuningRecipe, checkpoint: Checkpoint) -> None:
     """Gives the recipe the checkpoint's kind of model, and the algorithms that changed its layers."""
     if "model.name" not in recipe.overridden or recipe.model.name == "auto":
-        recipe.model.name = checkpoint.model_name
+        recipe.model.name = training_kind(checkpoint)
     for name, kind in (("alibi", Alibi), ("gated_linear_units", GatedLinearUnits)):
         if name in checkpoint.surgery:
             setattr(recipe.algorithms, name, parse(kind, checkpoint.surgery[name]))

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_weights
+from bert_recipes.config.earlier_defaults import keep_earlier_defaults
 from bert_recipes.config.pretraining import resolve_pretrained_model
 from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.assumed import AssumedCorpus
 from bert_recipes.data.curriculum import Curriculum
 from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
 from bert_recipes.tasks.counted_start import start_decoder_bias, start_embeddings
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -51,7 +53,9 @@ class Pretraining(Task):
     def start(self) -> Start:
         start = choose_start(self.recipe)
         if self.recipe.model.name == "auto":
-            resolve_pretrained_model(self.recipe, start.checkpoint.model_name if start.checkpoint else None)
+            resolve_pretrained_model(self.recipe, training_kind(start.checkpoint) if start.checkpoint else None)
+        if start.resumed and start.resumed.record:
+            keep_earlier_defaults(self.recipe, start.resumed.record.recipe)
         return start
 
     def tokenizer(self, start: Start) -> Tokenizer:

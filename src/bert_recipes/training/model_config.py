@@ -5,12 +5,14 @@ from typing import Any
 from transformers import AutoConfig, PretrainedConfig
 
 from bert_recipes.checkpoints.reader import Checkpoint
+from bert_recipes.config.earlier_defaults import leave_options_to_checkpoint
 from bert_recipes.config.merging import merge
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.modernbert_config import MODEL_TYPE
 from bert_recipes.encoders.swaps import refuse_recorded_swap, way_to_adapt
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
@@ -97,7 +99,7 @@ def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) ->
 
 
 def _convert_modernbert(start: Start, checkpoint: Checkpoint) -> None:
-    if (checkpoint.model_config or {}).get("model_type") != modernbert.MODEL_TYPE or start.restarted:
+    if (checkpoint.model_config or {}).get("model_type") != MODEL_TYPE or start.restarted:
         return
     if start.mode != "weights":
         raise UserError(
@@ -124,6 +126,8 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
                 f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Keep it so."
             )
     base = kind.completed(_base_settings(recipe, start))
+    if checkpoint and checkpoint.model_config:
+        leave_options_to_checkpoint(recipe, base, start.mode == "resume")
     if model.model_type not in (None, base.get("model_type", "bert")):
         where = _source(recipe, start)
         raise UserError(

@@ -17,6 +17,7 @@ from bert_recipes.optim.groups import Resumable
 from bert_recipes.optim.muon import Muon
 from bert_recipes.training.building import Built, build_objective
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
+from bert_recipes.training.callbacks.attention_logits import AttentionLogits
 from bert_recipes.training.callbacks.freezer import Freezer
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
 from bert_recipes.training.callbacks.muon_exchange import MuonExchange
@@ -170,6 +171,8 @@ def _callbacks(
             component_states=added.states if added else dict,
         )
     console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
+    has_logits = setup.task.head == "fill-mask" and not setup.hardware.xla_cores  # XLA would compile another program.
+    logits = [AttentionLogits(built.objective.encoder)] if has_logits else []
     reporter = Reporter(setup, console, timer, gradient)
     return Callbacks(
         garbage=GarbageCollector(),
@@ -177,7 +180,7 @@ def _callbacks(
         freezer=Freezer(built.thawing, setup.frozen_steps) if built.thawing else None,
         gradient=gradient,
         xla=XlaPrograms(optimizer) if setup.hardware.xla_cores else None,
-        monitors=build_monitors(recipe, setup.hardware),
+        monitors=[*build_monitors(recipe, setup.hardware), *logits],
         added=added,
         muon=_muon_exchange(setup, optimizer),
         results=results,

@@ -10,6 +10,7 @@ import torch
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.training.hardware.busy_cores import share_busy_cores
 
 _LATEST = "Run `make install-latest`, or build the image with `--build-arg STACK=latest`"
 _LOCKED = "Run `make install STACK=locked`"
@@ -105,4 +106,6 @@ def prediction_device(wanted: str | None) -> str:
         return "cpu"
     if device.type == "cuda":
         prepare_gpu(device)
+    else:
+        share_busy_cores()
     return str(device)

@@ -11,6 +11,7 @@ from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.model import products
+from bert_recipes.training.hardware.busy_cores import share_busy_cores
 from bert_recipes.training.hardware.cards import check_kernels, count_gpus, prepare_gpu
 from bert_recipes.training.hardware.precision import (
     DTYPES,
@@ -122,6 +123,7 @@ def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
         prepare_gpu(hardware.device)
     else:
         keep_freed_memory()
+        share_busy_cores()
     # Blocks are compiled one at a time, so gradients already overlap with their exchange.
     torch._dynamo.config.optimize_ddp = False
     torch._dynamo.config.recompile_limit = 64  # One process may train several models, each with its own graphs.
