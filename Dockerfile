@@ -1,6 +1,6 @@
 # docker build --platform linux/amd64 -t bert-recipes .    See docs/cloud.md.
-# STACK is `locked`, or `latest` for RTX 50-series and B200 cards.
-ARG STACK=locked
+# STACK is `latest`, or `locked` for a V100 or an NVIDIA driver before 580.
+ARG STACK=latest
 
 # The platform is fixed, since an ARM host would build an ARM image, in which the locked torch has no CUDA.
 # The devel image has the compiler that flash-attn needs. CUDA 12.6 is that of the locked torch.

@@ -3,40 +3,48 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 UV_VERSION := 0.13.15
 
-# There are two stacks, `locked` and `latest`. An environment keeps the one that it has until another is named.
-INSTALLED := $(shell cat $(VENV)/.stack 2>/dev/null || echo locked)
-STACK ?= $(INSTALLED)
+# The first Python from 3.$(1) to 3.13. Where PYTHON is given, only that one counts.
+supported = import sys; sys.exit(not (3, $(1)) <= sys.version_info[:2] <= (3, 13))
+CANDIDATES := $(or $(PYTHON),python3 python3.13 python3.12 python3.11 python3.10)
+python_from = $(shell for p in $(CANDIDATES); do $$p -c '$(call supported,$(1))' 2>/dev/null && echo $$p && break; done)
+
+# There are two stacks, `latest` and the older `locked`. A new environment gets the one that suits the machine,
+# and keeps it until another is named.
+INSTALLED := $(shell cat $(VENV)/.stack 2>/dev/null)
+ifeq ($(STACK)$(INSTALLED),)
+CHOICE := $(shell $(or $(call python_from,10),python3) scripts/choose_stack.py $(call python_from,11))
+endif
+STACK := $(or $(STACK),$(INSTALLED),$(firstword $(CHOICE)),latest)
 LOCK_locked := requirements.lock
 LOCK_latest := requirements-latest.lock
 LOCK := $(or $(LOCK_$(STACK)),$(error STACK is '$(STACK)', but must be locked or latest))
 READY := $(VENV)/.installed-$(STACK)
 
 OLDEST_PYTHON := $(if $(filter latest,$(STACK)),11,10)
-SUPPORTED := import sys; sys.exit(not (3, $(OLDEST_PYTHON)) <= sys.version_info[:2] <= (3, 12))
-PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
-	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
+SUPPORTED := $(call supported,$(OLDEST_PYTHON))
+BASE_PYTHON = $(call python_from,$(OLDEST_PYTHON))
 
-.PHONY: install install-latest demo gpu-report test test-cuda test-latest test-quick test-transformers5 test-tpu lint lock
+.PHONY: install install-latest demo gpu-report test test-quick test-cuda test-published test-locked test-installs test-tpu llama-cpp lint lock
 
 install: $(READY)
 
-# The newest torch and transformers, over the caps of Composer and Streaming. RTX 50-series and B200 cards need them.
 install-latest:
 	$(MAKE) install STACK=latest
 
 $(BIN)/uv:
-	@test -n "$(PYTHON)" || { echo "Python 3.$(OLDEST_PYTHON) to 3.12 is needed: make PYTHON=/path/to/python" >&2; exit 2; }
-	$(PYTHON) -m venv $(VENV)
+	@test -n "$(BASE_PYTHON)" || { echo "Python 3.$(OLDEST_PYTHON) to 3.13 is needed: make PYTHON=/path/to/python" >&2; exit 2; }
+	$(BASE_PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
 
 # A flash-attn that was built into the environment survives an update.
 # A change of stack removes all that its lock lacks, since two releases of CUDA share files and flash-attn fits one torch.
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps
 $(READY): pyproject.toml $(LOCK) | $(BIN)/uv
-	@$(BIN)/python -c '$(SUPPORTED)' || { echo "The $(STACK) stack needs Python 3.$(OLDEST_PYTHON) to 3.12. Delete $(VENV), and run this again." >&2; exit 2; }
+	@$(BIN)/python -c '$(SUPPORTED)' || { echo "The $(STACK) stack needs Python 3.$(OLDEST_PYTHON) to 3.13. Delete $(VENV), and run this again." >&2; exit 2; }
+	$(if $(CHOICE),@echo "Installing the $(STACK) stack: $(wordlist 2,99,$(CHOICE))")
 	rm -f $(VENV)/.installed*
-	$(INSTALL) $(if $(filter-out $(INSTALLED),$(STACK)),--exact) -r $(LOCK) -e .
-	$(INSTALL) --target $(VENV)/embeddings -r tests/embeddings.lock
+	$(INSTALL) $(if $(filter-out $(STACK),$(INSTALLED)),--exact) -r $(LOCK) -e .
+	$(INSTALL) --exact --target $(VENV)/embeddings -r tests/embeddings-$(STACK).lock
 	echo $(STACK) > $(VENV)/.stack
 	touch $@
 
@@ -69,26 +77,34 @@ gpu-report:
 test-cuda: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal tests/mock_gpu -m "compiled or not compiled"
 
-# The whole suite on the latest stack, in an environment of its own.
-test-latest:
-	$(MAKE) install VENV=$(VENV)/latest STACK=latest
-	$(VENV)/latest/bin/pytest -n 3 --dist worksteal
+# The published ModernBERT-base, which it downloads.
+test-published: $(READY)
+	$(BIN)/pytest -m published tests/encoders tests/inference/test_gguf.py
 
-# The model and its exports under transformers 5, in an environment without this package.
-test-transformers5: $(READY)
-	$(PYTHON) -m venv $(VENV)/transformers5
-	$(VENV)/transformers5/bin/pip install --quiet torch==2.13.0 "transformers>=5,<6" sentence-transformers peft pytest
-	PYTHONPATH=src $(VENV)/transformers5/bin/pytest --noconftest tests/model/test_modeling.py tests/model/test_ops.py
-	OTHER_PYTHON=$(abspath $(VENV))/transformers5/bin/python $(BIN)/pytest tests/inference -k without_this_package
+# The whole suite on the older stack, in an environment of its own.
+LOCKED := $(VENV)/locked
+test-locked:
+	$(MAKE) install VENV=$(LOCKED) STACK=locked
+	$(LOCKED)/bin/pytest -n 4 --dist worksteal
+
+# The manual's two installs without a clone, and their exports where there is only transformers 4, or 5.
+test-installs: $(BIN)/uv
+	$(BIN)/python scripts/check_installs.py --python $(BASE_PYTHON)
+
+# The tests of `export --gguf` run llama.cpp if it is here, or on the PATH. This needs micromamba.
+llama-cpp: | $(BIN)/uv
+	test -d $(VENV)/llama.cpp || micromamba create --quiet --yes --prefix $(abspath $(VENV))/llama.cpp --channel conda-forge 'llama.cpp>=9222=cpu*'
 
 # device=tpu on XLA's CPU runtime. torch-xla is installed apart, since Composer imports it whenever it is there.
-test-tpu: $(READY)
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps --target $(VENV)/xla torch-xla==2.7.0
-	LD_LIBRARY_PATH=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
-		PYTHONPATH=$(abspath $(VENV))/xla PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2 $(BIN)/pytest tests/tpu/test_tpu.py
+test-tpu:
+	$(MAKE) install VENV=$(LOCKED) STACK=locked
+	$(LOCKED)/bin/uv pip install --python $(LOCKED)/bin/python --no-deps --target $(LOCKED)/xla torch-xla==2.7.0
+	LD_LIBRARY_PATH=$$($(LOCKED)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
+		PYTHONPATH=$(abspath $(LOCKED))/xla PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2 $(LOCKED)/bin/pytest tests/tpu/test_tpu.py
 
 COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --no-header --no-annotate --quiet --group dev
 lock: | $(BIN)/uv
 	$(COMPILE) --python-version 3.10 -o requirements.lock
-	$(COMPILE) --python-version 3.10 --group embeddings -c requirements.lock | grep -vxFf requirements.lock > tests/embeddings.lock
+	$(COMPILE) --python-version 3.10 --group embeddings -c requirements.lock | grep -vxFf requirements.lock > tests/embeddings-locked.lock
 	$(COMPILE) --python-version 3.11 --override requirements-latest.in -o requirements-latest.lock
+	$(COMPILE) --python-version 3.11 --override requirements-latest.in --group embeddings -c requirements-latest.lock | grep -vxFf requirements-latest.lock > tests/embeddings-latest.lock

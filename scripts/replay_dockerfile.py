@@ -1,7 +1,7 @@
 """Runs the Dockerfile's steps in a clean folder, without Docker: `python scripts/replay_dockerfile.py FOLDER`.
 
 The base image, apt-get and flash-attn are left out. Use the image's Python, 3.12.
-`--stack latest` stands for `--build-arg STACK=latest`.
+`--stack locked` stands for `--build-arg STACK=locked`.
 """
 
 import argparse
@@ -44,6 +44,6 @@ def main(folder: Path, stack: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--stack", choices=["locked", "latest"], default="locked")
+    parser.add_argument("--stack", choices=["locked", "latest"], default="latest")
     args = parser.parse_args()
     main(args.folder.absolute(), args.stack)

@@ -40,8 +40,11 @@ SMALL_ENCODER = [
     *(f"model.model_config.{size}" for size in ("num_hidden_layers=2", "hidden_size=32", "num_attention_heads=2")),
     *("model.model_config.intermediate_size=64", "max_duration=10ba", "global_train_batch_size=8", "run_name=test"),
 ]
-# With this, encoder-tiny has all the options of the larger sizes.
-MIXING_ENCODER = [*SMALL_ENCODER, "model.model_config.input_mixing=true"]
+# With these, an encoder recipe has every option that ModernBERT lacks.
+ALIBI_AND_MIXING = [
+    f"model.model_config.{option}"
+    for option in ("alibi_slopes=[0.5,0.02]", "input_mixing=true", "neighbour_mixing=true", "type_vocab_size=2")
+]
 
 
 def make_tokenizer(folder, words=WORDS, lowercase=True):

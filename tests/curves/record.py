@@ -13,7 +13,10 @@ from pathlib import Path
 import helpers
 import torch
 
-CURVES = Path(__file__).with_name("curves.json").absolute()
+from bert_recipes.encoders.versions import IS_VERSION_5
+
+# Each stack has its own, since transformers 4 and 5 draw other initial weights.
+CURVES = Path(__file__).with_name("latest.json" if IS_VERSION_5 else "locked.json").absolute()
 KINDS = ("mosaic_bert", "hf_bert")
 
 # Dropout is on, and a batch takes several microbatches, so the random draws and the weighting are pinned too.

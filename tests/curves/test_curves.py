@@ -3,10 +3,7 @@ import json
 import pytest
 from curves import record
 
-from bert_recipes.encoders.versions import IS_VERSION_5
 
-
-@pytest.mark.skipif(IS_VERSION_5, reason="transformers 5 draws other initial weights")
 @pytest.mark.parametrize("kind", record.KINDS)
 def test_the_pinned_loss_curves_hold(kind):
     pinned, now = json.loads(record.CURVES.read_text())[kind], record.curves_of(kind)

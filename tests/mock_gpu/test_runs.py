@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    MIXING_ENCODER,
+    SMALL_ENCODER,
     command,
     convert,
     make_documents,
@@ -78,7 +78,7 @@ def test_the_whole_job_compiles_only_before_its_first_step(on_card, corpus, trai
 
 @pytest.mark.compiled
 def test_the_encoder_recipe_compiles_nothing_when_its_causal_stage_ends(on_card, corpus):
-    run = ["train", "encoder-tiny", f"data_local={corpus}", *MIXING_ENCODER, *SMALL, "eval_interval=0ba", "probes=null"]
+    run = ["train", "encoder-tiny", f"data_local={corpus}", *SMALL_ENCODER, *SMALL, "eval_interval=0ba", "probes=null"]
     counts, said = on_card("h100", {"run": run})
     assert "attention: flex (" in said
     assert "uncompiled" not in said, said

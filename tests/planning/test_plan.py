@@ -73,7 +73,7 @@ def test_a_tiny_model_waits_for_the_host_whatever_the_gpu(data, capsys):
 def test_the_newest_cards_are_planned_with_the_stack_that_they_need(capsys, card):
     found, _ = plan(capsys, "test/main", "--gpu", card)
     assert found["precision"] == "amp_bf16"
-    assert any("make install-latest" in warning for warning in found["warnings"])
+    assert any("Only the latest stack" in warning for warning in found["warnings"])
 
 
 def test_it_says_what_a_load_path_keeps_and_plans_fine_tuning(trained, data, capsys):

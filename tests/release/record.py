@@ -44,6 +44,15 @@ RUNS = {
         *("device=cpu", "optimizer.lr=5e-3", "global_train_batch_size=8", "max_duration=3ep"),
     ],
 }
+_ENCODER = [own for own in _RUN if not own.startswith(("max_duration", "eval_interval"))]
+_ENCODER += ["model.model_config.num_hidden_layers=2", "model.model_config.num_attention_heads=2", "precision=fp32"]
+_ENCODER += ["probes=null", "train_loader.dataset.epoch_size=1024"]
+# These leave the architecture to their recipes, and all but the first also the batch and the duration.
+RUNS |= {
+    "encoder-tiny": ["encoder-tiny", *_ENCODER, "max_duration=6ba", "save_folder=encoder-tiny"],
+    "encoder-base": ["encoder-base", *_ENCODER, "stop_at=5ba", "save_folder=encoder-base"],
+    "encoder-long": ["encoder-long", *_ENCODER, "stop_at=5ba", "load_path=encoder-base", "save_folder=encoder-long"],
+}
 TEXTS = ["w1 w2 [MASK] w4", "w11 [MASK] w13 w14 w15 w12"]
 
 
@@ -71,10 +80,16 @@ def make_files():
     run("tuned", "stop_at=2ep")
 
 
-def predictions():
+def make_encoder_files():
+    for name in ("encoder-tiny", "encoder-base", "encoder-long"):
+        run(name, "stop_at=3ba")
+    helpers.command("export", "encoder-tiny", "encoder-export")
+
+
+def predictions(sources=("stopped", "tuned", "export")):
     """What each stored model predicts, as `predict --json` prints it."""
     found = {}
-    for source in ("stopped", "tuned", "export"):
+    for source in sources:
         lines = printed("predict", source, *TEXTS, "--json", "--device", "cpu", "--top_k", 2).splitlines()
         found[source] = [json.loads(line) for line in lines]
     return found
@@ -177,8 +192,10 @@ def main(destination):
         (scratch / part).mkdir(parents=True)
     os.chdir(scratch / "files")
     make_files()
+    make_encoder_files()
     shutil.copytree(".", destination / "files", symlinks=True, ignore=shutil.ignore_patterns(".lock"))
-    record = {"predictions": predictions(), "resumed": {name: resumed(name) for name in RUNS}}
+    record = {"predictions": predictions(("stopped", "tuned", "export", "encoder-base", "encoder-export"))}
+    record["resumed"] = {name: resumed(name) for name in reversed(RUNS)}  # A later phase's source has not moved yet.
     os.chdir(scratch / "surface")
     record |= {"json_keys": json_keys(), "flags": flags(), "recipe_keys": recipe_keys(), "python": python_arguments()}
     (destination / "record.json").write_text(json.dumps(record, indent=1) + "\n")

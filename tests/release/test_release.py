@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import convert, stored
+from helpers import command, convert, metrics, stored, train
 from release import record
 from torch.utils._pytree import tree_flatten
 from transformers import AutoModelForMaskedLM
 
+from bert_recipes.encoders.loading import restore
 from bert_recipes.model import MosaicBertForMaskedLM
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/record.json"))
@@ -39,13 +40,40 @@ def assert_alike(actual, expected):
 
 
 def test_stored_models_predict_as_they_did(files, recorded):
-    assert_alike(record.predictions(), recorded["predictions"])
+    assert_alike(record.predictions(recorded["predictions"]), recorded["predictions"])
 
 
-@pytest.mark.parametrize("name", record.RUNS)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(own, name) for own in RELEASES for name in record.RUNS if (own / "files" / name).exists()],
+    ids=lambda value: Path(value).name,
+)
 def test_a_stopped_run_goes_on_as_it_did(files, recorded, name, capsys):
     assert_alike(record.resumed(name), recorded["resumed"][name])
     assert "data position\n  reset: nothing" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("release", [RELEASES[0].with_name("6c9e282")])
+def test_a_model_with_alibi_and_mixing_starts_todays_encoder_recipes_and_keeps_its_options(files):
+    Path("mine.yaml").write_text("extends: encoder-tiny\nload_path: encoder-export\nsave_folder: mine\n")
+    _, *own = record.RUNS["encoder-tiny"]
+    for stop in ("stop_at=2ba", "stop_at=null"):
+        train(*own[:-1], stop, recipe="mine.yaml")
+    config = restore("mine").model.config
+    assert (config.alibi_slopes, config.neighbour_mixing, config.layer_windows) == ([0.5, 0.02], True, [0])
+
+
+@pytest.mark.parametrize("release", [RELEASES[0].with_name("6c9e282")])
+def test_a_stated_batch_wins_over_the_one_that_the_run_began_with(files):
+    record.run("encoder-base", "global_train_batch_size=8")
+    assert [line["tokens"] <= 8 * 32 for line in metrics("encoder-base")] == [False] * 3 + [True] * 2
+
+
+@pytest.mark.parametrize("release", [RELEASES[0].with_name("6c9e282")])
+def test_a_sweep_resumes_a_job_of_an_earlier_encoder_recipe(files, recorded):
+    shutil.copytree("encoder-tiny", "sweep/seed=17", symlinks=True)
+    command("sweep", *record.RUNS["encoder-tiny"][:-1], "seed=17,18", "save_folder=sweep")
+    assert_alike([line["loss"] for line in metrics("sweep/seed=17")], recorded["resumed"]["encoder-tiny"]["losses"])
 
 
 def test_the_stored_tokenizer_gives_the_stored_corpus_again(files):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow
 import pytest
 import torch
-from helpers import MIXING_ENCODER, NO_DROPOUT, command, finetune, metrics, predictions, refusal, results, train
+from helpers import NO_DROPOUT, SMALL_ENCODER, command, finetune, metrics, predictions, refusal, results, train
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
@@ -51,7 +51,7 @@ def test_the_scores_are_those_of_torchmetrics(predicted, answers):
 
 
 def test_it_learns_across_windows_and_when_not_to_answer(data, capsys):
-    train(*data, *MIXING_ENCODER, "max_duration=2ba", "probes=null", recipe="encoder-tiny")
+    train(*data, *SMALL_ENCODER, "max_duration=2ba", "probes=null", recipe="encoder-tiny")
     write_rows("train.jsonl", questions(60))
     rows = questions(30, seed=1, longest=60)
     rows[1]["answers"]["text"] = ["w1"]  # The model's `w1 w2` then has an F1 of two thirds.

@@ -11,9 +11,9 @@ import torch
 import transformers
 from helpers import (
     CLS,
-    MIXING_ENCODER,
     NO_DROPOUT,
     SEP,
+    SMALL_ENCODER,
     WORDS,
     assert_same_run,
     convert,
@@ -132,7 +132,7 @@ def test_two_ranks_compute_what_one_does_through_a_causal_stage(prose):
 
 
 def test_the_order_is_learnt_and_the_run_resumes_exactly(prose):
-    run = [*MIXING_ENCODER, *RUN, "sentence_loss=order", "causal_until=null", "max_duration=60ba", "eval_interval=0ba"]
+    run = [*SMALL_ENCODER, *RUN, "sentence_loss=order", "causal_until=null", "max_duration=60ba", "eval_interval=0ba"]
     train(*run, "save_folder=whole", "save_interval=58ba", recipe="encoder-tiny")
     assert metrics("whole", "eval_loss")[-1]["eval_sentence_accuracy"] > 0.75
     shutil.copytree("whole", "runs/test", ignore=shutil.ignore_patterns("latest*", "*ba60*"))

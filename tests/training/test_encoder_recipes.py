@@ -5,12 +5,14 @@ import math
 import re
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import onnxruntime
 import pytest
 import torch
 from helpers import (
-    MIXING_ENCODER,
+    ALIBI_AND_MIXING,
+    SMALL_ENCODER,
     assert_same_run,
     command,
     finetune,
@@ -25,14 +27,18 @@ from helpers import (
 )
 from ranks import finish_on_ranks
 
+from bert_recipes.benchmarks.step import ENCODER
+from bert_recipes.config.files import shipped_recipes
+from bert_recipes.config.load import load_recipe
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.encoders.loading import restore
+from bert_recipes.model import attention
 
 C = "model.model_config"
 
 
 def train_encoder(*overrides, recipe="encoder-tiny", **options):
-    train(*MIXING_ENCODER, *overrides, recipe=recipe, **options)
+    train(*SMALL_ENCODER, *overrides, recipe=recipe, **options)
 
 
 def causal_steps(folder="runs/test"):
@@ -67,7 +73,7 @@ def test_ranks_and_microbatches_change_neither_stage(data):
     run = [*data, "precision=fp32", "max_duration=2ba", "causal_until=1ba", "optimizer.lr=1e-6", "probes=null"]
     run.append("sampled_softmax_until=null")  # Each rank has its own candidates.
     train_encoder(*run, "save_folder=one")
-    finish_on_ranks(*MIXING_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
+    finish_on_ranks(*SMALL_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
     torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
 
 
@@ -142,7 +148,7 @@ def test_an_untied_decoder_keeps_its_input_at_full_size(data):
 
 def test_neighbours_are_counted_once_and_in_proportion_to_the_run(data, capsys):
     run = [*data, "max_duration=2ba", "global_train_batch_size=3"]
-    command("plan", "encoder-tiny", *MIXING_ENCODER, *run)
+    command("plan", "encoder-tiny", *SMALL_ENCODER, *run)
     train_encoder(*run, "stop_at=1ba")
     train_encoder(*run)
     train_encoder(*run, "load_path=runs/test", "save_folder=next")
@@ -172,7 +178,7 @@ def test_later_phases_keep_the_model_and_the_long_one_changes_its_reach(pretrain
     train(*short, "load_path=runs/encoder-512", "max_seq_len=512", recipe="encoder-long")
     assert "rope_theta changes from 10000" in capsys.readouterr().err
     config = restore("runs/encoder-long").model.config
-    assert (config.hidden_size, config.rope_theta, config.layer_windows) == (32, 160000, [0, 128, 128])
+    assert (config.hidden_size, config.rope_theta, config.layer_windows) == (32, 160000, ENCODER["layer_windows"])
 
 
 @pytest.mark.parametrize(
@@ -189,7 +195,7 @@ def test_settings_that_cannot_work_are_refused(data, capsys, overrides, message)
     assert message in refusal(capsys, train_encoder, *data, *overrides)
 
 
-@pytest.mark.parametrize("change", [f"{C}.rope_theta=500", f"{C}.input_mixing=false"])
+@pytest.mark.parametrize("change", [f"{C}.rope_theta=500", f"{C}.input_mixing=true"])
 def test_a_resume_refuses_other_options(data, capsys, change):
     train_encoder(*data, "stop_at=1ba")
     assert change.partition("=")[0] in refusal(capsys, train_encoder, *data, change)
@@ -203,9 +209,60 @@ def test_it_is_fine_tuned_and_exported_with_onnx(pretrained, trained, capsys, re
     finetune(pretrained, *files, "max_duration=4ep", "save_folder=tuned", recipe=recipe)
     assert results("tuned")[metric] == 1
     command("export", "tuned", "out", "--onnx")
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == "modernbert"
+    ids = torch.randint(5, 100, (3, 170))
+    mask = torch.stack([torch.arange(170) < end for end in (170, 169, 5)])
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    real = mask if logits.ndim == 3 else slice(None)
+    expected = restore("tuned").model(**inputs).logits
+    torch.testing.assert_close(torch.tensor(logits)[real], expected[real], atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_with_alibi_and_mixing_is_exported_with_its_code_and_with_onnx(data):
+    train_encoder(*data, *ALIBI_AND_MIXING)
+    command("export", "runs/test", "out", "--onnx")
     assert json.loads(Path("out/config.json").read_text())["neighbour_mixing"]
     ids = torch.randint(5, 100, (3, 70))
     mask = torch.stack([torch.arange(70) >= start for start in (0, 1, 50)]).long()
     inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
     (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
-    torch.testing.assert_close(torch.tensor(logits), restore("tuned").model(**inputs).logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(torch.tensor(logits), restore("out").model(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("recipe", [name for name in shipped_recipes() if name.startswith("encoder-")])
+def test_every_recipe_evaluates_a_bounded_part_and_is_exported_as_modernbert(pretrained, data, recipe):
+    loaded = load_recipe(recipe, ["load_path=any"])
+    evaluations = 4 if loaded.eval_interval.unit == "dur" else loaded.max_duration.value / loaded.eval_interval.value
+    assert 0 < evaluations * loaded.eval_subset_num_batches < 0.2 * loaded.max_duration.value
+    start = [f"load_path={pretrained}"] if loaded.load_mode == "new_phase" else []
+    train_encoder(*data, *start, "max_seq_len=64", "max_duration=2ba", "probes=null", recipe=recipe)
+    command("export", "runs/test", "out")
+    assert not [*Path("out").glob("*.py")]
+    assert json.loads(Path("out/config.json").read_text())["architectures"] == ["ModernBertForMaskedLM"]
+
+
+def test_the_step_benchmark_times_the_recipes_model():
+    config = load_recipe("encoder-base").model.model_config
+    assert {name: getattr(config, name) or value * 0 for name, value in ENCODER.items()} == ENCODER
+
+
+def test_the_largest_attention_logit_is_logged_with_each_evaluation(pretrained, corpus):
+    assert all(line["max_attention_logit"] > 0 for line in metrics(pretrained, "eval_loss"))
+    encoder, ids = restore(str(pretrained)).encoder, stored(corpus / "val/128", "input_ids")[0].astype("int64")
+    largest = []
+
+    def recording(lengths, slopes, window):
+        def attend(qkv, dropout):
+            logits = torch.einsum("qhs,khs->hqk", *qkv[:2]) / 4
+            reach = window.left or len(ids)
+            largest.append(
+                max(logits.diagonal(own, 1, 2).max() for own in range(1 - len(ids), len(ids)) if abs(own) <= reach)
+            )
+            return attention.textbook(lengths, slopes, window)(qkv, dropout)
+
+        return attend
+
+    with mock.patch.dict(attention.BACKENDS, sdpa=recording), torch.no_grad():
+        encoder.model(torch.from_numpy(ids)[None])
+    assert encoder.largest_attention_logit(ids) == pytest.approx(float(max(largest)), rel=1e-4)

@@ -22,7 +22,7 @@ from bert_recipes.durable import set_mirror
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.sagemaker.contract import join_hosts, ml_root, recipe_and_overrides
 from bert_recipes.sagemaker.environment import named_variables, without_values
-from bert_recipes.sagemaker.instances import gpus_of, needs_latest_stack
+from bert_recipes.sagemaker.instances import gpus_of, only_stack_for
 from bert_recipes.sagemaker.sync import CheckpointSync
 from bert_recipes.supervision.endings import STOP_SIGNALS, Ending
 from bert_recipes.supervision.launcher import Node, supervise
@@ -102,8 +102,8 @@ def _submit(args: Namespace) -> None:
     if not gpu or not gpus:
         raise UserError(f"The GPUs of {args.instance_type} are not in the table. Describe them with --gpu and --gpus.")
     channels, variables = _channels(args), named_variables(args.env)
-    if needs_latest_stack(args.instance_type):
-        notice(f"The GPUs of {args.instance_type} need an --image that was built with --build-arg STACK=latest.")
+    if stack := only_stack_for(args.instance_type):
+        notice(f"The GPUs of {args.instance_type} need an --image that was built with --build-arg STACK={stack}.")
 
     from bert_recipes.sagemaker.request import Order, build_request
     from bert_recipes.sagemaker.submission import send

@@ -8,6 +8,8 @@ from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 
+_CONFIG = "model.model_config."
+_MIXING = ("input_mixing", "neighbour_mixing")  # Only the earlier encoder recipes state these.
 _ARCHITECTURE = ("type_vocab_size", "alibi_slopes", "layer_windows", "rope_theta", "local_rope_theta")
 # For each shipped recipe, the values that it has had for a key that it sets.
 _EARLIER: dict[str, dict[str, Any]] = {
@@ -30,11 +32,10 @@ _EARLIER: dict[str, dict[str, Any]] = {
 }
 
 
-def leave_options_to_checkpoint(recipe: Recipe, trained: dict[str, Any], is_resumed: bool) -> None:
-    """Leaves to the checkpoint the options that only an encoder recipe states. A later phase may change its own."""
+def leave_options_to_checkpoint(recipe: Recipe, trained: dict[str, Any]) -> None:
+    """Unsets the options that only `encoder-base` states, where the trained model has others."""
     for name in _ARCHITECTURE:
-        source = recipe.shipped_sources.get(f"model.model_config.{name}")
-        is_default = source == "encoder-base" or (source == "encoder-long" and is_resumed)
+        is_default = recipe.shipped_sources.get(f"{_CONFIG}{name}") == "encoder-base"
         if is_default and getattr(recipe.model.model_config, name) != trained.get(name):
             setattr(recipe.model.model_config, name, None)
 
@@ -48,9 +49,17 @@ def keep_earlier_defaults(recipe: Recipe, stored_recipe: dict[str, Any]) -> None
         for key, value in values.items()
         if recipe.shipped_sources.get(key) == name and key in now and stored.get(key) == value != now[key]
     }
+    pairs = [f"{key}={value}" for key, value in kept.items()]
+    if (
+        recipe.shipped_sources.get(f"{_CONFIG}pre_norm") == "encoder-base"
+        and stored.get(_CONFIG + _MIXING[1]) is not None
+    ):
+        options = (_CONFIG + name for name in (*_ARCHITECTURE, *_MIXING))
+        own = {key: stored[key] for key in options if key in recipe.shipped_sources or now[key] is None}
+        pairs += ["its architecture"] * any(value != now[key] for key, value in own.items())
+        kept |= own
     for key, value in kept.items():
         *sections, name = key.split(".")
         setattr(reduce(getattr, sections, recipe), name, Duration.parse(value) if isinstance(value, str) else value)
-    if kept:
-        pairs = " ".join(f"{key}={value}" for key, value in kept.items())
-        notice(f"The run keeps what it began with, though the shipped recipe now has other values: {pairs}.")
+    if pairs:
+        notice(f"The shipped recipe has changed since the run began. The run keeps {', '.join(pairs)}.")

@@ -31,12 +31,15 @@ def load_recipe(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> Re
     if "tasks" in values:
         raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
     recipe = to_recipe(values, overridden)
-    shipped = {path.resolve(): name for name, path in shipped_recipes().items()}
-    files = {key: path.resolve() for path, own in _ancestry(find_recipe(name)) for key in flatten(own)}
-    recipe.shipped_sources = {
-        key: shipped[path] for key, path in files.items() if path in shipped and key not in overridden
-    }
+    recipe.shipped_sources = shipped_sources(name, overridden)
     return recipe
+
+
+def shipped_sources(name: str, overridden: frozenset[str]) -> dict[str, str]:
+    """Returns for each dotted key that the user leaves to a shipped recipe, that recipe's name."""
+    shipped = {path.resolve(): own for own, path in shipped_recipes().items()}
+    files = {key: path.resolve() for path, values in _ancestry(find_recipe(name)) for key in flatten(values)}
+    return {key: shipped[path] for key, path in files.items() if path in shipped and key not in overridden}
 
 
 def keys_of(values: dict[str, Any]) -> type[Recipe]:

@@ -110,8 +110,8 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
     if passes and passes > MANY_PASSES and isinstance(recipe, PretrainingRecipe):
         warnings.append(f"The run makes {passes:,.0f} passes over the corpus. Add text, or lower max_duration.")
         notice(warnings[-1])
-    if gpu and gpu.needs_latest_stack:
-        warnings.append("The locked torch has no kernels for this card. Where it runs, use `make install-latest`.")
+    if gpu and gpu.only_stack:
+        warnings.append(f"Only the {gpu.only_stack} stack has kernels for this card. `make install` takes it there.")
         notice(warnings[-1])
     if rehearsal.has_data:
         data = f"Rows are as full as the {len(rehearsal.sample_ids):,} that were read."

@@ -15,11 +15,12 @@ _FAMILIES = {
     "p6-b200": ("b200", {"48xlarge": 8}),
 }
 _BLACKWELL = ("ml.p6", "ml.g7")
+_VOLTA = "ml.p3"
 
 
-def needs_latest_stack(instance_type: str) -> bool:
-    """Returns whether the instance has Blackwell GPUs, for which the locked torch has no kernels."""
-    return instance_type.startswith(_BLACKWELL)
+def only_stack_for(instance_type: str) -> str | None:
+    """Returns the stack that has kernels for the instance's GPUs, if the other has none."""
+    return "latest" if instance_type.startswith(_BLACKWELL) else "locked" if instance_type.startswith(_VOLTA) else None
 
 
 def gpus_of(instance_type: str) -> tuple[str, int] | None:

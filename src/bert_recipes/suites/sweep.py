@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bert_recipes.config.load import read_values
+import yaml
+
+from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.config.earlier_defaults import keep_earlier_defaults
+from bert_recipes.config.load import read_values, shipped_sources
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
+from bert_recipes.runlog import RECIPE
 from bert_recipes.suites.jobs import Job, Recipes, Suite, check_folders_differ, folder_name, without_zero_checkpoints
 
 _PER_JOB = ("save_folder", "run_name")
@@ -81,6 +86,7 @@ def _job(recipe_name: str, fixed: Sequence[str], typed: dict[str, str], recipes:
     point = {key: _value_at(values, key) for key in typed}
     values, keeps_checkpoints = without_zero_checkpoints(values)
     recipe = recipes.checked(values, overridden)
+    recipe.shipped_sources = shipped_sources(recipe_name, overridden)
     return SweptJob(name=" ".join(swept), recipe=recipe, keeps_checkpoints=keeps_checkpoints, values=point, typed=typed)
 
 
@@ -108,5 +114,8 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
         name = folder_name("+".join(f"{key}={value}" for key, value in sorted(job.values.items())))
         job.recipe.save_folder = f"{folder}/{name}"
         job.recipe.run_name = f"{job.recipe.run_name}-{name}"
+        with held_notices() as notices:
+            keep_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
+        recipes.say_once(notices)
     check_folders_differ(jobs)
     return Suite(title, folder, True, jobs)

@@ -127,7 +127,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
             )
     base = kind.completed(_base_settings(recipe, start))
     if checkpoint and checkpoint.model_config:
-        leave_options_to_checkpoint(recipe, base, start.mode == "resume")
+        leave_options_to_checkpoint(recipe, base)
     if model.model_type not in (None, base.get("model_type", "bert")):
         where = _source(recipe, start)
         raise UserError(

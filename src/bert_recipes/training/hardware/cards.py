@@ -12,8 +12,8 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.training.hardware.busy_cores import share_busy_cores
 
-_LATEST = "Run `make install-latest`, or build the image with `--build-arg STACK=latest`"
-_LOCKED = "Run `make install STACK=locked`"
+_LATEST = "Run `make install-latest`, or see docs/machines.md for the latest stack without a clone"
+_LOCKED = "Run `make install STACK=locked`, or build the image with `--build-arg STACK=locked`"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # Each major release of CUDA needs at least this NVIDIA driver.
 
 
@@ -55,7 +55,7 @@ def count_gpus(way_to_cpu: str) -> int:
             f"on ARM. {_LATEST}. To use the CPU, pass {way_to_cpu}."
         )
     major = torch.version.cuda.partition(".")[0]
-    older = f" If it cannot be updated: {_LOCKED}, which has CUDA 12." if major != "12" else ""
+    older = f" If it cannot be updated: {_LOCKED}. That stack has CUDA 12." if major != "12" else ""
     raise UserError(
         f"This machine has {card}, but CUDA {torch.version.cuda} does not start on it. Update the NVIDIA driver to "
         f"{_OLDEST_DRIVERS.get(major, 'the newest')} or later, and check CUDA_VISIBLE_DEVICES.{older} "

@@ -9,7 +9,7 @@ class Gpu:
     tflops: float  # The maker's figure for dense 16-bit matrix products that accumulate in fp32.
     fp32_tflops: float  # The figure for TF32 if the GPU has it, since Composer switches it on.
     has_bf16: bool = True
-    needs_latest_stack: bool = False  # The locked torch has no kernels for it.
+    only_stack: str | None = None  # The other stack's torch has no kernels for it.
 
     def peak(self, precision: str) -> float:
         """Returns the peak FLOP per second in this precision."""
@@ -18,8 +18,8 @@ class Gpu:
 
 GPUS = {
     "t4": Gpu(15, 65, 8.1, has_bf16=False),
-    "v100-16gb": Gpu(16, 125, 15.7, has_bf16=False),
-    "v100-32gb": Gpu(32, 125, 15.7, has_bf16=False),
+    "v100-16gb": Gpu(16, 125, 15.7, has_bf16=False, only_stack="locked"),
+    "v100-32gb": Gpu(32, 125, 15.7, has_bf16=False, only_stack="locked"),
     "a10g": Gpu(22, 70, 35),
     "l4": Gpu(22, 121, 60),
     "rtx-4090": Gpu(24, 165, 83),
@@ -27,8 +27,8 @@ GPUS = {
     "a100-80gb": Gpu(80, 312, 156),
     "h100": Gpu(79, 989, 495),  # SXM
     "h200": Gpu(140, 989, 495),
-    "rtx-5090": Gpu(31, 209.5, 104.8, needs_latest_stack=True),
-    "b200": Gpu(178, 2250, 1125, needs_latest_stack=True),  # HGX
+    "rtx-5090": Gpu(31, 209.5, 104.8, only_stack="latest"),
+    "b200": Gpu(178, 2250, 1125, only_stack="latest"),  # HGX
 }
 _OTHER_NAMES = {
     "v100": "v100-16gb",
