@@ -69,9 +69,6 @@ class Shell:
             raise Failed(f"it ended with status {status}")
         return printed
 
-    def bert_recipes(self, *words: object) -> None:
-        self.checked("-c", "from bert_recipes.cli.main import main; main()", *words)
-
 
 def doctor(shell: Shell, scratch: Path, args: argparse.Namespace) -> Any:
     report = json.loads(shell.python("-m", "bert_recipes.cli.doctor", "--json", "--device", "gpu")[1])
@@ -97,17 +94,25 @@ def benchmark(shell: Shell, scratch: Path, args: argparse.Namespace) -> Any:
     return json.loads(shell.checked("-m", "bert_recipes.cli.benchmark", "step", *flags))
 
 
-def make_corpus(shell: Shell, scratch: Path) -> Path:
-    """Converts the source of Python's standard library, which every machine has."""
-    library = Path(sysconfig.get_path("stdlib"))
-    files = [path for path in sorted(library.rglob("*.py")) if not {"site-packages", "test"} & {*path.parts}]
-    texts = (" ".join(path.read_text("ascii", "ignore").split()) for path in files)
-    text, tokenizer, corpus = scratch / "text.jsonl", scratch / "tokenizer", scratch / "corpus"
-    text.write_text("".join(json.dumps({"text": own}) + "\n" for own in texts if own))
-    shell.bert_recipes("tokenizer", "--dataset", text, "--out", tokenizer, "--vocab_size", 32768)
-    flags = ["--tokenizer", tokenizer, "--max_seq_len", 128, "--val_fraction", 0.05]
-    shell.bert_recipes("convert", "--dataset", text, "--out_root", corpus, *flags)
-    return corpus
+def prepare(scratch: Path, corpus: Path | None, overrides: list[str]) -> None:
+    """Writes an untrained encoder-base, and without `corpus` converts the source of Python's standard library."""
+    from bert_recipes.cli.main import main as command
+    from bert_recipes.cli.train import run_rank
+
+    if corpus is None:
+        library = Path(sysconfig.get_path("stdlib"))
+        files = [path for path in sorted(library.rglob("*.py")) if not {"site-packages", "test"} & {*path.parts}]
+        texts = (" ".join(path.read_text("ascii", "ignore").split()) for path in files)
+        text, tokenizer, corpus = scratch / "text.jsonl", scratch / "tokenizer", scratch / "corpus"
+        text.write_text("".join(json.dumps({"text": own}) + "\n" for own in texts if own))
+        command(["tokenizer", f"--dataset={text}", f"--out={tokenizer}", "--vocab_size=32768"])
+        flags = [f"--tokenizer={tokenizer}", "--max_seq_len=128", "--val_fraction=0.05"]
+        command(["convert", f"--dataset={text}", f"--out_root={corpus}", *flags])
+    run = [*TRAINING.split(), *overrides, f"data_local={corpus}", f"save_folder={scratch}/start", "device=cpu"]
+    run_rank(
+        [*run, "max_duration=1ba", "global_train_batch_size=1", "optimizer.name=decoupled_adamw", "eval_loader=null"]
+    )
+    command(["export", f"{scratch}/start", f"{scratch}/model"])
 
 
 def course(folder: Path) -> dict[str, float]:
@@ -126,11 +131,9 @@ def course(folder: Path) -> dict[str, float]:
 
 def training(shell: Shell, scratch: Path, args: argparse.Namespace) -> Any:
     """Trains encoder-base, and then the same model from the same weights in the ModernBERT class of transformers."""
-    run = [*TRAINING.split(), f"data_local={args.corpus or make_corpus(shell, scratch)}", *args.overrides]
-    draw = [f"save_folder={scratch}/start", "max_duration=1ba", "optimizer.lr=1e-9", "global_train_batch_size=8"]
-    draw += ["model.compile=false", "eval_loader=null", "train_loader.num_workers=0"]
-    shell.checked(ROOT / "main.py", *run, *draw)
-    shell.bert_recipes("export", scratch / "start", scratch / "model")
+    corpus = ["--corpus", args.corpus] if args.corpus else []
+    shell.checked(__file__, "--prepare", scratch, *corpus, "--overrides", *args.overrides)
+    run = [*TRAINING.split(), f"data_local={args.corpus or scratch / 'corpus'}", *args.overrides]
     unset = (*OUR_OPTIONS.split(), "hidden_dropout_prob", "classifier_transform")
     models = {
         "encoder": [],
@@ -183,8 +186,11 @@ def main() -> None:
     parser.add_argument("--corpus", type=Path, help="shards to train on; by default, Python's own source")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--seconds", type=float, default=530, help="for all parts together")
-    parser.add_argument("--overrides", nargs="+", default=[], metavar="key=value", help="for the training")
+    parser.add_argument("--overrides", nargs="*", default=[], metavar="key=value", help="for the training")
+    parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.prepare:
+        return prepare(args.prepare, args.corpus, args.overrides)
     deadline = time.monotonic() + args.seconds
     args.out.mkdir(parents=True, exist_ok=True)
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "parts": {}}

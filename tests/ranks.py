@@ -1,6 +1,7 @@
 """Real ranks in processes of their own, forked from one that has imported the stack, so that they start at once."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from bert_recipes.cli.train import run_rank
 from bert_recipes.data.dataset import MaskedDataset
+from bert_recipes.optim.muon import Muon
 from bert_recipes.training.callbacks.step_setup import StepSetup
 from bert_recipes.training.composer_model import ObjectiveModel
 
@@ -78,6 +80,20 @@ class Fault:
         patch(MaskedDataset, "batch", batch)
         patch(StepSetup, "batch_start", batch_start)
         patch(ObjectiveModel, "eval_forward", eval_forward)
+
+
+class InMuonExchange(Fault):
+    """It strikes after the gradients have been summed, when the other ranks wait for this one's matrices."""
+
+    def install(self):
+        prepare, steps = Muon.prepare_step, itertools.count(1)
+
+        def prepare_step(optimizer, peers):
+            if next(steps) == self.step:
+                self.strike()
+            prepare(optimizer, peers)
+
+        Muon.prepare_step = prepare_step
 
 
 class CountEvents(Fault):

@@ -1,5 +1,6 @@
 """That the benchmarks run and count right. How fast anything is, is no matter for a test."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -9,8 +10,10 @@ import torch
 from helpers import make_documents, refusal, shell, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
-from bert_recipes.benchmarks import pipeline, step
+from bert_recipes.benchmarks import MODELS, pipeline, step
 from bert_recipes.cli.main import main
+from bert_recipes.encoders import modernbert
+from bert_recipes.encoders.heads import HEADS
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention
 
 
@@ -21,9 +24,23 @@ def test_the_step_benchmark_runs_without_the_training_stack():
     done = shell(sys.executable, "-m", "bert_recipes.cli.benchmark", *arguments, env={"PYTHONPATH": "blocked"})
     report = json.loads(done.stdout)
     assert report["hardware"]["torch"] == torch.__version__
-    assert [row["model"] for row in report["results"]] == ["mosaic_bert", "stock_bert", "modernbert"]
+    assert [(row["rows"], row["model"]) for row in report["results"]] == [*itertools.product(("c4", "full"), MODELS)]
+    assert report["results"][2]["over_modernbert"] == {"median": 1, "min": 1, "max": 1}
     assert report["results"][1]["over_stock"] == {"median": 1, "min": 1, "max": 1}
     assert all(row["tokens_per_second"]["min"] > 0 and row["peak_mib"] > 22 for row in report["results"])
+
+
+def test_the_encoders_peer_is_the_same_model():
+    case, cpu = step.Case(4, 64, 40, 3), torch.device("cpu")
+    ours, theirs = (step._model(name, case, cpu, torch.float32) for name in ("encoder", "modernbert"))
+    weights = modernbert.stock_model(ours, HEADS["fill-mask"], None).state_dict()
+    with torch.no_grad():
+        theirs.decoder.bias.fill_(-1e4)  # Its table is padded, as ours is.
+        for name, weight in theirs.state_dict().items():
+            weight[: len(weights[name])] = weights[name]
+    batch = step.make_batch(case, 0)
+    assert theirs.config.sparse_prediction
+    torch.testing.assert_close(theirs.train()(**batch).loss, ours.train()(**batch).loss)
 
 
 def test_useful_flops_are_what_pytorch_counts(monkeypatch):

@@ -23,8 +23,11 @@ def test_a_sound_machine_passes_without_the_training_stack():
     program = f"{SMALL}; from bert_recipes.cli.doctor import main; main(['--json', '--device', 'cpu'])"
     report = json.loads(shell(sys.executable, "-c", program, env={"PYTHONPATH": "blocked"}).stdout)
     skipped = [check["name"] for check in report["checks"] if check["status"] != "ok"]
-    assert (report["ok"], skipped) == (True, ["attention: flash", "attention: flex", "compiled blocks"])
-    assert [row["model"] for row in report["results"]] == ["mosaic_bert", "stock_bert", "modernbert"]
+    for_gpus = ["attention: varlen", "attention: flash", "attention: flex", "compiled blocks"]
+    assert report["ok"]
+    assert skipped == [f"{name} ({model})" for model in ("encoder", "MosaicBERT") for name in for_gpus]
+    assert "gloo gives the right sum on 2 rank(s)" in report["checks"][2]["detail"]
+    assert [row["model"] for row in report["results"]] == ["mosaic_bert", "stock_bert", "modernbert", "encoder"]
     assert {row["precision"] for row in report["results"]} == {report["precision"]}
 
 
@@ -33,10 +36,11 @@ def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
     monkeypatch.setitem(
         attention.BACKENDS, "sdpa", lambda lengths, slopes, window: attention.sdpa(lengths, 0 * slopes, window)
     )
+    monkeypatch.setattr(checks, "sum_over_ranks", lambda backend, ranks: 1.0)  # The test above has real ranks.
     with pytest.raises(SystemExit, match="1"):
         command("doctor", "--device", "cpu")
     said = capsys.readouterr().out
-    assert "failed   attention: sdpa: sdpa gives wrong outputs" in said
+    assert "failed   attention: sdpa (MosaicBERT): sdpa gives wrong outputs" in said
     assert "skipped  speed" in said
 
 

@@ -35,7 +35,7 @@ def llama_cpp(program, *arguments):
     places = os.pathsep.join([f"{sys.prefix}/llama.cpp/bin", os.environ["PATH"]])
     if not (path := shutil.which(program, path=places)):
         pytest.skip("needs llama.cpp, which `make llama-cpp` installs")
-    return shell(path, "--model", "out/model.gguf", "--no-escape", *arguments).stdout
+    return shell(path, "--model", "out/model.gguf", "--no-escape", *arguments, errors="replace").stdout
 
 
 def assert_same_tokens(texts):
@@ -69,9 +69,7 @@ def test_a_unigram_tokenizer_gives_the_same_tokens_in_any_script_case_and_form(f
     command("export", "runs/test", "out", "--gguf")
     whole = "  ".join(texts)
     odd = ["  Åse\tsa\u00a0\n\n det\u3000. ", "e\u0301\u0323 é\u0323 ọ\u0300", "sa ☃ det"]
-    assert_same_tokens(
-        [whole, unicodedata.normalize("NFD", whole), " ".join(LATIN).upper().replace("Ά", "Α")[:60], *odd]
-    )
+    assert_same_tokens([whole, unicodedata.normalize("NFD", whole), "IŞIK İSTANBUL ÅSE", *odd])
 
 
 def test_an_embedder_that_was_trained_here_gives_its_vectors(capsys):
@@ -90,11 +88,10 @@ def test_an_embedder_that_was_trained_here_gives_its_vectors(capsys):
     assert_same_vectors([*LATIN, " ".join(LATIN[:2]), "på"], capsys, "tuned")
 
 
-def test_an_uncased_wordpiece_and_a_model_without_windows_give_the_same_vectors(capsys):
+def test_a_model_without_windows_gives_the_same_vectors(capsys):
     no_windows = [f"{C}.layer_windows=[0]", f"{C}.local_rope_theta=null"]
-    pretrain(LATIN, "--lowercase", "--strip_accents", options=no_windows)
+    pretrain(LATIN, "--type", "unigram", options=no_windows)
     command("export", "runs/test", "out", "--gguf")
-    assert_same_tokens(LATIN)
     assert_same_vectors(LATIN, capsys)
 
 
@@ -109,9 +106,8 @@ def test_the_published_modernbert_gives_its_tokens_and_vectors(capsys):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ([], "always lowercases and strips accents"),
-        (["--lowercase"], "always lowercases and strips accents"),
-        (["--lowercase", "--strip_accents"], "would change or drop U+200C"),
+        ([], "always lowercases"),
+        (["--lowercase", "--strip_accents"], "own rules for accents"),
         (["--type", "bpe"], "another pattern"),
     ],
 )

@@ -12,17 +12,21 @@ import sys
 from pathlib import Path
 
 import torch
-import transformers
 from torch._dynamo.utils import counters
+from waivers import waive_values
 
 from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
-from bert_recipes.doctor import checks
-from bert_recipes.model import backends
 from bert_recipes.training.callbacks.step_setup import StepSetup
 
 DRIVER = ctypes.CDLL(None)
-NOTABLE_KERNELS = ("fmha_cutlassB_f16_aligned_64x64_k64", "fmha_cutlassB_f16_aligned_128x64_k128", "SoftMaxBackward")
+NOTABLE_KERNELS = (
+    "flash_bwd_dq_dk_dv",
+    "fmha_cutlassF_f32",
+    "fmha_cutlassB_f16_aligned_64x64_k64",
+    "fmha_cutlassB_f16_aligned_128x64_k128",
+    "SoftMaxBackward",
+)
 steps = []
 
 
@@ -59,33 +63,6 @@ def count_steps():
         steps[-1]["peak_bytes"] = torch.cuda.max_memory_allocated()
 
     StepSetup.batch_start, StepSetup.after_backward, StepSetup.batch_end = batch_start, after_backward, batch_end
-
-
-def waive_values():
-    """No kernel computes anything, so a check of values would fail, and Composer would miss an epoch's end."""
-    backends.relative_error = lambda *arguments, **options: 0.0
-    checks.sum_over_ranks = lambda backend, ranks: 0.0  # The mock has no NCCL.
-    checks._has_learned = lambda losses: len(losses) >= 3
-    # ModernBERT's sparse head would read the number of masked tokens back from the device.
-    build = transformers.ModernBertForMaskedLM.__init__
-    transformers.ModernBertForMaskedLM.__init__ = lambda model, config: (
-        config.update({"sparse_prediction": False}) or build(model, config)
-    )
-    add = torch.Tensor.__iadd__
-
-    def add_to_flag(tensor, other):
-        is_flag = tensor.is_cuda and tensor.dtype == torch.uint8
-        return tensor.copy_(tensor.cpu() + other) if is_flag else add(tensor, other)
-
-    torch.Tensor.__iadd__ = add_to_flag
-
-    def step_despite_overflow(scaler, optimizer, state, *arguments, **options):
-        """The scaler's flag holds whatever was in that memory before. Reading it still counts as a synchronisation."""
-        for flag in state["found_inf_per_device"].values():
-            flag.item()
-        return optimizer.step(*arguments, **options)
-
-    torch.amp.GradScaler._maybe_opt_step = step_despite_overflow
 
 
 def run(arguments):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    ROOT,
     SMALL_ENCODER,
     command,
     convert,
@@ -80,7 +81,7 @@ def test_the_whole_job_compiles_only_before_its_first_step(on_card, corpus, trai
 def test_the_encoder_recipe_compiles_nothing_when_its_causal_stage_ends(on_card, corpus):
     run = ["train", "encoder-tiny", f"data_local={corpus}", *SMALL_ENCODER, *SMALL, "eval_interval=0ba", "probes=null"]
     counts, said = on_card("h100", {"run": run})
-    assert "attention: flex (" in said
+    assert f"attention: {'varlen' if IS_LATEST else 'flex'} (" in said
     assert "uncompiled" not in said, said
     assert [step["graphs"] for step in counts["run"]["steps"]] == [0] * 10
     assert [counts["run"]["steps"][index]["syncs"] for index in (2, 4)] == [7, 7]  # A causal step, and a masked one.
@@ -118,6 +119,52 @@ def test_the_last_step_is_saved_while_the_device_waits_for_a_lost_rank(on_card, 
     assert saved_steps("runs/test") == [2]
 
 
+@pytest.mark.skipif(not IS_LATEST, reason="the locked torch has no varlen_attn")
+def test_the_encoder_takes_torchs_own_flash_kernel_and_predicts_in_fp16(on_card, corpus):
+    run = ["train", "encoder-tiny", f"data_local={corpus}", *SMALL_ENCODER, *SMALL, "model.compile=false"]
+    predict = ["predict", "runs/test", "w1 w2", "--task", "embed", "--device", "gpu", "--json"]
+    counts, said = on_card("h100", {"train": [*run, "probes=null", "eval_loader=null"], "predict": predict})
+    assert "attention: varlen (the fastest here" in said
+    assert counts["train"]["launched"] == ["flash_bwd_dq_dk_dv"]
+    assert [step["syncs"] for step in counts["train"]["steps"][1:9]] == [7] * 8
+    assert counts["predict"]["launched"] == ["flash_bwd_dq_dk_dv"]  # No attention ran in fp32.
+
+
+@pytest.mark.compiled
+def test_gradient_checkpointing_holds_in_the_compile_check(on_card, corpus):
+    """Without checkpointing, even half of this batch takes more than the card has."""
+    sizes = {"num_hidden_layers": 48, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 32768}
+    run = ["train", "encoder-tiny", f"data_local={corpus}", *(f"model.model_config.{k}={v}" for k, v in sizes.items())]
+    run += ["model.gradient_checkpointing=true", "global_train_batch_size=256", "train_loader.dataset.epoch_size=256"]
+    run += ["max_duration=2ba", "cooccurrence_embeddings=false", "probes=null", "eval_loader=null", "save_folder=null"]
+    counts, said = on_card("t4", {"run": run})
+    assert "microbatch: 256" in said
+    assert "uncompiled" not in said, said
+    assert [step["graphs"] for step in counts["run"]["steps"]] == [0, 0]
+
+
+@pytest.mark.compiled
+def test_the_gpu_report_gets_through_its_measurements(built_driver, corpus):
+    """The GPU tests compare values, so that part cannot pass here."""
+    variables = {**driver.variables(built_driver, "h100"), "PYTHONPATH": str(driver.HERE), "WAIVE_VALUES": "1"}
+    flags = [
+        "--parts",
+        "benchmark",
+        "training",
+        "--corpus",
+        corpus,
+        "--seconds",
+        2000,
+        "--overrides",
+        "max_duration=7ba",
+    ]
+    script = [sys.executable, ROOT / "scripts/gpu_report.py"]
+    shell(*script, *flags, "global_train_batch_size=8", env=variables, timeout=2100)
+    parts = json.loads(Path("gpu-report/report.json").read_text())["parts"]
+    assert {row["model"] for row in parts["benchmark"]["result"]["results"]} == {"encoder", "modernbert"}
+    assert all(parts["training"]["result"][name]["tokens_per_second"] > 0 for name in ("encoder", "modernbert"))
+
+
 def test_a_card_without_kernels_is_refused_at_once_with_the_stack_that_has_them(on_card, corpus):
     card, fix = ("v100", "make install STACK=locked") if IS_LATEST else ("rtx-5090", "make install-latest")
     _, said = on_card(card, {"run": ["train", "test/main", f"data_local={corpus}"]}, status=2)
@@ -130,7 +177,8 @@ def test_a_card_without_kernels_is_refused_at_once_with_the_stack_that_has_them(
 @pytest.mark.parametrize("card", PRECISIONS)
 def test_the_doctor_gets_through_its_checks_and_its_benchmark(on_card, card):
     _, said = on_card(card, {"doctor": ["doctor"]})
-    assert "ok       compiled blocks" in said
+    assert "ok       compiled blocks (encoder)" in said
+    assert "ok       compiled blocks (MosaicBERT)" in said
     assert all(name in said for name in ("mosaic_bert", "stock_bert", "modernbert"))
 
 

@@ -50,6 +50,13 @@ def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tole
     assert_matches_textbook(backend, dtype=dtype, tolerance=tolerance)
 
 
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=5), st.integers(0, 40), st.integers(0, 40), st.booleans())
+def test_the_band_gives_the_textbook_outputs_wherever_sequences_and_tiles_end(lengths, left, right, has_alibi):
+    qkv = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0)).unbind()
+    arguments = (lengths, alibi_slopes(2, CPU, None if has_alibi else []), Window(left, right))
+    torch.testing.assert_close(attention.sdpa_banded(*arguments)(qkv, 0.0), textbook(*arguments)(qkv, 0.0))
+
+
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=6), st.sampled_from(WINDOWS))
 def test_flex_visits_exactly_the_tiles_in_which_a_query_sees_a_key(lengths, window):
     """Only the GPU kernel reads the tiles, so the outputs on a CPU do not show a mistake in them."""

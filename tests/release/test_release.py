@@ -102,9 +102,9 @@ def lost(then, now):
 def test_no_flag_or_choice_is_lost(recorded):
     flags = record.flags()
     assert lost(recorded["flags"], flags) == []
-    for command, choices in recorded["flags"].items():
+    for name, choices in recorded["flags"].items():
         # A flag that lists no choices today passes any value on.
-        assert lost({flag: names for flag, names in choices.items() if flags[command][flag]}, flags[command]) == []
+        assert lost({flag: names for flag, names in choices.items() if flags[name][flag]}, flags[name]) == []
 
 
 def test_no_recipe_or_key_is_lost(recorded):

@@ -25,7 +25,7 @@ from helpers import (
     stored,
     train,
 )
-from ranks import finish_on_ranks
+from ranks import InMuonExchange, finish_on_ranks, run_ranks
 
 from bert_recipes.benchmarks.step import ENCODER
 from bert_recipes.config.files import shipped_recipes
@@ -75,6 +75,23 @@ def test_ranks_and_microbatches_change_neither_stage(data):
     train_encoder(*run, "save_folder=one")
     finish_on_ranks(*SMALL_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
     torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
+
+
+def test_a_rank_that_dies_in_muons_exchange_leaves_the_last_step_saved_and_the_resume_exact(data):
+    run = [
+        *SMALL_ENCODER,
+        *data,
+        "max_duration=5ba",
+        "eval_interval=0ba",
+        "probes=null",
+        "device_train_microbatch_size=4",
+    ]
+    finish_on_ranks(*run, "save_folder=whole", recipe="encoder-tiny")
+    statuses, outputs = run_ranks(*run, recipe="encoder-tiny", fault=InMuonExchange("SIGKILL", step=4, rank=1))
+    assert statuses == [1, -9]
+    assert "Step 3 is saved" in outputs[0]
+    finish_on_ranks(*run, recipe="encoder-tiny")
+    assert_same_run("whole", "runs/test")
 
 
 def test_the_softmax_is_sampled_until_its_step_and_alike_in_all_microbatches(data, monkeypatch):

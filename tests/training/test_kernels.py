@@ -1,5 +1,7 @@
 """The GPU path, as far as a CPU can show it. Graphs are traced for real, but no code is generated from them."""
 
+import contextlib
+import copy
 import dataclasses
 import random
 
@@ -10,12 +12,14 @@ from helpers import NO_DROPOUT, masked_lm, metrics, refusal, state, train
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from bert_recipes import distributed
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.batch import Batch
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, blocks
 from bert_recipes.tasks.catalog import build_task
-from bert_recipes.training.hardware import kernels
+from bert_recipes.training.hardware import compiling, kernels
 from bert_recipes.training.hardware.device import Hardware
+from bert_recipes.training.hardware.tensor_memory import PeakTracker
 from bert_recipes.training.setup import make_setup
 
 OPTIONS = {"pre_norm": True, "rope_theta": 1e4, "layer_windows": [0, 8], "input_mixing": True, "neighbour_mixing": True}
@@ -131,3 +135,43 @@ def test_a_graph_that_is_wrong_only_at_one_size_is_found(monkeypatch, is_wrong):
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
     assert "other gradients" in kernels.compile_and_check(tiny("sdpa").encoder, torch.float32, [100] * 9)
+
+
+def test_the_check_passes_right_code_on_weights_that_magnify_rounding_and_leaves_them_as_they_were(monkeypatch):
+    """As in a trained model, attention is sharp. The stand-in for the compiler only rounds less than bf16 does."""
+
+    def in_fp32(function, **options):
+        return lambda block, x, *rest: torch.autocast("cpu", enabled=False)(function)(
+            block, x, *(own.float() if torch.is_tensor(own) else own for own in rest)
+        )
+
+    monkeypatch.setattr(torch, "compile", in_fp32)
+    encoder = tiny("sdpa", pre_norm=True).encoder
+    with torch.no_grad():
+        for block in encoder.model.bert.encoder.layer:
+            block.attention.self["Wqkv"].weight.mul_(100)
+    before = copy.deepcopy(encoder.state_dict())
+    assert kernels.compile_and_check(encoder, torch.bfloat16, [100] * 4) is None
+    torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
+    encoder.set_compiled(False)
+    monkeypatch.setattr(compiling, "_fresh_weights", contextlib.nullcontext)
+    assert "other gradients" in kernels.compile_and_check(encoder, torch.bfloat16, [100] * 4)
+
+
+def test_a_problem_on_another_rank_leaves_this_one_uncompiled_too(monkeypatch, graphs):
+    monkeypatch.setattr(distributed, "all_gather", lambda own: [own, "The blocks cannot be compiled"])
+    encoder = tiny("sdpa").encoder
+    assert kernels.compile_and_check(encoder, torch.float32, [100]) == "The blocks cannot be compiled"
+    assert encoder.model.bert.encoder.compiled_parts is None
+
+
+def test_padding_the_states_takes_as_many_operations_for_any_number_of_rows():
+    encoder, operations = tiny("sdpa").encoder, []
+    for lengths in ([2, 1], [2, 1] * 20):
+        flat = torch.arange(float(sum(lengths)))[:, None].requires_grad_()
+        with PeakTracker() as tracker:
+            grid = encoder.padded(flat, lengths, -1)
+            grid.sum().backward()
+        assert grid[:2, :, 0].tolist() == [[0, 1], [2, -1]]
+        operations.append(tracker.operations)
+    assert operations[0] == operations[1]

@@ -1,8 +1,9 @@
-"""Gives llama.cpp a tokenizer. It has three of its own making, and takes only a vocabulary and a few settings.
+"""Gives llama.cpp a tokenizer. It has its own code for each kind, and takes only a vocabulary and a few settings.
 
 Each kind here has a function that says why llama.cpp's would give other tokens, and one that writes it.
 """
 
+import io
 import json
 import sys
 import tempfile
@@ -16,14 +17,14 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer as Backend
 
+from bert_recipes.console import notice
 from bert_recipes.tokenization.kinds import Folding
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.train import untrained_unigram, untrained_wordpiece
+from bert_recipes.tokenization.train import untrained_unigram
 
 Description = dict[str, Any]  # The content of tokenizer.json.
 
 _ACCENTS = [*map(chr, range(0x300, 0x334))]
-_WORD_START = "▁"
 
 
 def _description(backend: Backend) -> Description:
@@ -67,12 +68,14 @@ def _character_map(backend: Backend) -> bytes:
     """Compiles the replacements into SentencePiece's format. The bars keep spaces from being stripped."""
     rules = dict(_replacements(lambda text: backend.normalizer.normalize_str(f"|{text}|")[1:-1]))
     lines = ("\t".join(" ".join(f"{ord(own):X}" for own in side) for side in rule) + "\n" for rule in rules.items())
-    sentencepiece.set_min_log_level(1)
+    model = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "rules.tsv")
         table.write_text("".join(lines))
-        compiled = sentencepiece.SentencePieceNormalizer(rule_tsv=str(table)).serialized_model_proto()
-    return sentencepiece_model_pb2.ModelProto.FromString(compiled).normalizer_spec.precompiled_charsmap
+        # Only its trainer hands the compiled table out, so it trains a model of one letter.
+        options = {"model_type": "char", "normalization_rule_tsv": str(table), "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter("a"), model_writer=model, **options)
+    return sentencepiece_model_pb2.ModelProto.FromString(model.getvalue()).normalizer_spec.precompiled_charsmap
 
 
 def _add_unigram(writer: gguf.GGUFWriter, tokenizer: Tokenizer, description: Description) -> None:
@@ -104,47 +107,23 @@ def _bpe_obstacle(description: Description) -> str | None:
 
 
 def _add_bpe(writer: gguf.GGUFWriter, tokenizer: Tokenizer, description: Description) -> None:
+    if description["normalizer"]:
+        notice("Give llama.cpp text in Unicode's form NFC, as most text is. It cannot normalize for this tokenizer.")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("modern-bert")
     writer.add_token_list(_tokens(tokenizer))
     writer.add_token_merges([" ".join(pair) for pair in description["model"]["merges"]])
 
 
-# WordPiece. llama.cpp lowercases, keeps only the first part of a composed character, and drops invisible ones.
-
-
-def _wordpiece_obstacle(description: Description) -> str | None:
-    if _steps(description) != _steps(_description(untrained_wordpiece(Folding("default", strip_accents=True)))):
-        return "its WordPiece always lowercases and strips accents, as only `--lowercase --strip_accents` does here"
-    special = {token["content"] for token in description["added_tokens"]}
-    characters = sorted({*"".join(description["model"]["vocab"].keys() - special)})
-    for character in characters:
-        is_dropped = unicodedata.category(character).startswith("C") or character in ("\ufffd", _WORD_START)
-        if is_dropped or not unicodedata.is_normalized("NFD", character):
-            return f"its WordPiece would change or drop U+{ord(character):04X}, which is in the vocabulary"
-    return None
-
-
-def _add_wordpiece(writer: gguf.GGUFWriter, tokenizer: Tokenizer, description: Description) -> None:
-    special = {token["content"] for token in description["added_tokens"]}
-    marked = (
-        own if own in special else own[2:] if own.startswith("##") else _WORD_START + own for own in _tokens(tokenizer)
-    )
-    writer.add_tokenizer_model("bert")
-    writer.add_token_list([*marked])
-
-
-_KINDS = {
-    "Unigram": (_unigram_obstacle, _add_unigram),
-    "BPE": (_bpe_obstacle, _add_bpe),
-    "WordPiece": (_wordpiece_obstacle, _add_wordpiece),
-}
+_KINDS = {"Unigram": (_unigram_obstacle, _add_unigram), "BPE": (_bpe_obstacle, _add_bpe)}
 
 
 def tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
     """Returns why llama.cpp would give other tokens, or None."""
     description = _description(tokenizer.pretrained.backend_tokenizer)
     kind = description["model"]["type"]
+    if kind == "WordPiece":  # Not even an uncased one agrees: it keeps an accent that is a character of its own.
+        return "its WordPiece always lowercases, and has its own rules for accents, Hangul and kana"
     if kind not in _KINDS:
         return f"it has no {kind} tokenizer"
     if len(tokenizer.prefix) != 1 or len(tokenizer.suffix) != 1:

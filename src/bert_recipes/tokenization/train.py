@@ -42,20 +42,15 @@ def _alphabet(backend: Backend, texts: Sequence[str], size: int, entries_each: i
     return sorted(kept)
 
 
-def untrained_wordpiece(folding: Folding) -> Backend:
+def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
     backend = Backend(models.WordPiece())
+    special = list(SPECIAL["wordpiece"].values())
     # BERT's own cleaning would also remove the joiners that Persian and Hindi are written with.
     spaces = normalizers.Replace(Regex(r"[\s\p{Cc}]+"), " ")
     spaced_han = normalizers.BertNormalizer(False, handle_chinese_chars=True, strip_accents=False, lowercase=False)
     backend.normalizer = normalizers.Sequence([*folding.steps(), spaces, spaced_han])
     long_runs = pre_tokenizers.Split(Regex(rf"\S{{{_LONGEST_WORD - 20}}}\p{{M}}{{0,20}}"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([long_runs, pre_tokenizers.BertPreTokenizer()])
-    return backend
-
-
-def _wordpiece(texts: Sequence[str], size: int, folding: Folding) -> Backend:
-    backend = untrained_wordpiece(folding)
-    special = list(SPECIAL["wordpiece"].values())
     alphabet = _alphabet(backend, texts, size, entries_each=2)
     normalize = backend.normalizer.normalize_str
     split_words = backend.pre_tokenizer.pre_tokenize_str

@@ -14,6 +14,7 @@ from bert_recipes.config.parsing import parse, to_plain
 from bert_recipes.config.schema import FinetuningRecipe, ModelConfig
 from bert_recipes.console import notice
 from bert_recipes.durable import current_mirror
+from bert_recipes.encoders.modernbert_config import in_common_keys
 from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training.callbacks.health import Health
 from bert_recipes.training.callbacks.saving import Retention
@@ -103,7 +104,9 @@ def _effective_recipe(setup: Setup) -> str:
     """A checkpoint's sizes may have taken the place of the recipe's."""
     recipe = copy.deepcopy(setup.recipe)
     stated = [name for name, value in to_plain(recipe.model.model_config).items() if value is not None]
-    recipe.model.model_config = parse(ModelConfig, {name: getattr(setup.config, name) for name in stated})
+    respelt = in_common_keys(setup.config.to_dict())  # transformers 5 keeps ModernBERT's bases under another name.
+    values = {name: getattr(setup.config, name, respelt.get(name)) for name in stated}
+    recipe.model.model_config = parse(ModelConfig, values)
     return to_yaml(recipe)
 
 

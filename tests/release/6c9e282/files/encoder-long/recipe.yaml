@@ -1,0 +1,169 @@
+max_duration: 5000ba
+global_train_batch_size: 64
+task: mlm
+max_seq_len: 32
+tokenizer_name: null
+model:
+  name: mosaic_bert
+  model_type: null
+  pretrained_model_name: null
+  tokenizer_name: null
+  use_pretrained: false
+  pretrained_checkpoint: null
+  gradient_checkpointing: false
+  sparse_head: true
+  attention_backend: auto
+  compile: auto
+  model_config:
+    vocab_size: null
+    hidden_size: 16
+    num_hidden_layers: 2
+    num_attention_heads: 2
+    intermediate_size: 16
+    hidden_act: null
+    hidden_dropout_prob: null
+    attention_probs_dropout_prob: null
+    max_position_embeddings: null
+    position_embedding_type: null
+    type_vocab_size: null
+    initializer_range: null
+    layer_norm_eps: null
+    classifier_dropout: null
+    tie_word_embeddings: null
+    pre_norm: null
+    use_bias: null
+    rope_theta: 160000.0
+    local_rope_theta: 10000.0
+    alibi_slopes:
+    - 0.5
+    - 0.002
+    layer_windows:
+    - 0
+    - 128
+    - 128
+    input_mixing: null
+    neighbour_mixing: null
+    classifier_pooling: null
+    classifier_transform: null
+optimizer:
+  name: muon
+  lr: 0.0015
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-06
+  weight_decay: 0.0001
+  decay_biases_and_norms: false
+  momentum: null
+  lr_width: 128
+  embedding_lr_scale: 4.0
+  vector_lr_scale: 4.0
+  layer_lr_decay: null
+scheduler:
+  name: warmup_stable_decay
+  t_warmup: 0.05dur
+  alpha_f: 0.02
+  power: null
+  t_decay: 0.9dur
+  decay_from_start: false
+algorithms:
+  gradient_clipping:
+    clipping_threshold: 1.0
+    clipping_type: norm
+freeze: null
+run_name: encoder-long
+seed: 17
+device: cpu
+precision: fp32
+stop_at: 3ba
+device_train_microbatch_size: 4096
+train_subset_num_batches: -1
+eval_interval: 0.25dur
+global_eval_batch_size: 64
+device_eval_batch_size: auto
+eval_subset_num_batches: -1
+probes: null
+save_folder: encoder-long
+save_interval: 500ba
+save_num_checkpoints_to_keep: 2
+save_keep_every: null
+save_overwrite: false
+autoresume: true
+load_path: encoder-base
+grace_period: 30sec
+store_timeout: 600sec
+progress_bar: false
+log_to_console: true
+console_log_interval: 10ba
+python_log_level: null
+callbacks: {}
+loggers: {}
+data_local: corpus
+data_remote: null
+mlm_probability: 0.3
+final_mlm_probability: null
+mlm_span_length: null
+whole_word_masking: false
+causal_until: null
+sampled_softmax_until: null
+unigram_bias: true
+cooccurrence_embeddings: null
+sentence_loss: null
+train_loader:
+  name: text
+  dataset:
+    local: corpus
+    remote: null
+    split: train
+    download_retry: null
+    download_timeout: null
+    validate_hash: null
+    keep_zip: null
+    tokenizer_name: null
+    max_seq_len: 32
+    mlm_probability: 0.3
+    whole_word_masking: false
+    shuffle: true
+    shuffle_seed: 17
+    shuffle_block_size: null
+    streams: {}
+    epoch_size: 1024
+    sampling_method: balanced
+    predownload: null
+    cache_limit: null
+  drop_last: true
+  num_workers: auto
+  pin_memory: true
+  prefetch_factor: 2
+  persistent_workers: true
+  timeout: 0.0
+eval_loader:
+  name: text
+  dataset:
+    local: corpus
+    remote: null
+    split: val
+    download_retry: null
+    download_timeout: null
+    validate_hash: null
+    keep_zip: null
+    tokenizer_name: null
+    max_seq_len: 32
+    mlm_probability: 0.15
+    whole_word_masking: false
+    shuffle: false
+    shuffle_seed: 0
+    shuffle_block_size: null
+    streams: {}
+    epoch_size: null
+    sampling_method: balanced
+    predownload: null
+    cache_limit: null
+  drop_last: false
+  num_workers: auto
+  pin_memory: true
+  prefetch_factor: 2
+  persistent_workers: true
+  timeout: 0.0
+load_mode: new_phase
+load_weights_only: false

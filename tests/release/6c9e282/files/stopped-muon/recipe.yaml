@@ -1,0 +1,171 @@
+max_duration: 6ba
+global_train_batch_size: 8
+task: mlm
+max_seq_len: 32
+tokenizer_name: null
+model:
+  name: mosaic_bert
+  model_type: null
+  pretrained_model_name: null
+  tokenizer_name: null
+  use_pretrained: false
+  pretrained_checkpoint: null
+  gradient_checkpointing: false
+  sparse_head: true
+  attention_backend: auto
+  compile: false
+  model_config:
+    vocab_size: null
+    hidden_size: 16
+    num_hidden_layers: 2
+    num_attention_heads: 2
+    intermediate_size: 16
+    hidden_act: null
+    hidden_dropout_prob: 0.1
+    attention_probs_dropout_prob: 0.0
+    max_position_embeddings: null
+    position_embedding_type: null
+    type_vocab_size: null
+    initializer_range: null
+    layer_norm_eps: null
+    classifier_dropout: null
+    tie_word_embeddings: null
+    pre_norm: null
+    use_bias: null
+    rope_theta: null
+    local_rope_theta: null
+    alibi_slopes: null
+    layer_windows: null
+    input_mixing: null
+    neighbour_mixing: null
+    classifier_pooling: null
+    classifier_transform: null
+optimizer:
+  name: muon
+  lr: 0.003
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-06
+  weight_decay: 1.0e-05
+  decay_biases_and_norms: true
+  momentum: null
+  lr_width: null
+  embedding_lr_scale: null
+  vector_lr_scale: null
+  layer_lr_decay: null
+scheduler:
+  name: linear_decay_with_warmup
+  t_warmup: 0.06dur
+  alpha_f: 0.02
+  power: null
+  t_decay: null
+  decay_from_start: false
+algorithms: {}
+freeze: null
+run_name: test
+seed: 17
+device: cpu
+precision: auto
+stop_at: 3ba
+device_train_microbatch_size: 4096
+train_subset_num_batches: -1
+eval_interval: 3ba
+global_eval_batch_size: 8
+device_eval_batch_size: auto
+eval_subset_num_batches: 4
+probes:
+  interval: null
+  word_order: null
+  text: null
+  pairs: null
+  probe: null
+  file: null
+  limit: null
+  probe_task: null
+  text_column: null
+  label_column: null
+save_folder: stopped-muon
+save_interval: 5ba
+save_num_checkpoints_to_keep: 2
+save_keep_every: null
+save_overwrite: false
+autoresume: true
+load_path: null
+grace_period: 30sec
+store_timeout: 600sec
+progress_bar: false
+log_to_console: true
+console_log_interval: 1ba
+python_log_level: null
+callbacks: {}
+loggers: {}
+data_local: corpus
+data_remote: null
+mlm_probability: 0.3
+final_mlm_probability: null
+mlm_span_length: null
+whole_word_masking: false
+causal_until: null
+sampled_softmax_until: null
+unigram_bias: null
+cooccurrence_embeddings: null
+sentence_loss: null
+train_loader:
+  name: text
+  dataset:
+    local: corpus
+    remote: null
+    split: train
+    download_retry: null
+    download_timeout: null
+    validate_hash: null
+    keep_zip: null
+    tokenizer_name: null
+    max_seq_len: 32
+    mlm_probability: 0.3
+    whole_word_masking: false
+    shuffle: true
+    shuffle_seed: 17
+    shuffle_block_size: null
+    streams: {}
+    epoch_size: null
+    sampling_method: balanced
+    predownload: null
+    cache_limit: null
+  drop_last: true
+  num_workers: auto
+  pin_memory: true
+  prefetch_factor: 2
+  persistent_workers: true
+  timeout: 0.0
+eval_loader:
+  name: text
+  dataset:
+    local: corpus
+    remote: null
+    split: val
+    download_retry: null
+    download_timeout: null
+    validate_hash: null
+    keep_zip: null
+    tokenizer_name: null
+    max_seq_len: 32
+    mlm_probability: 0.15
+    whole_word_masking: false
+    shuffle: false
+    shuffle_seed: 0
+    shuffle_block_size: null
+    streams: {}
+    epoch_size: null
+    sampling_method: balanced
+    predownload: null
+    cache_limit: null
+  drop_last: false
+  num_workers: auto
+  pin_memory: true
+  prefetch_factor: 2
+  persistent_workers: true
+  timeout: 0.0
+load_mode: auto
+load_weights_only: false
