@@ -51,7 +51,8 @@ def nccl_failure() -> str | None:
     """Returns NCCL's name for what went wrong in an exchange, such as TIMEOUT, or None. It never waits for the GPU."""
     if not dist.is_initialized() or dist.get_backend() != "nccl":
         return None
-    errors = (group._get_backend(torch.device("cuda")).get_error().name for group in (dist.group.WORLD, *_subgroups))
+    groups: list[Any] = [dist.group.WORLD, *_subgroups]
+    errors = (group._get_backend(torch.device("cuda")).get_error().name for group in groups)
     return next((error for error in errors if error != "SUCCESS"), None)
 
 

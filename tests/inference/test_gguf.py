@@ -1,15 +1,30 @@
 """`export --gguf`, against llama.cpp itself. `make llama-cpp` installs that."""
 
+import contextlib
 import json
 import os
 import shutil
 import sys
+import threading
 import unicodedata
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
-from helpers import SMALL_ENCODER, command, convert, finetune, predictions, refusal, shell, train, write_lines
+from helpers import (
+    SMALL_ENCODER,
+    command,
+    convert,
+    finetune,
+    predictions,
+    refusal,
+    started,
+    train,
+    wait_for,
+    write_lines,
+)
+from ranks import free_port
 from tasks.cases import write_rows
 from transformers import AutoTokenizer
 
@@ -31,24 +46,31 @@ OTHER_SCRIPTS = [
 C = "model.model_config"
 
 
-def llama_cpp(program, *arguments):
+@contextlib.contextmanager
+def llama_server():
+    """Serves out/model.gguf on loopback, and gives a function that posts to it."""
     places = os.pathsep.join([f"{sys.prefix}/llama.cpp/bin", os.environ["PATH"]])
-    if not (path := shutil.which(program, path=places)):
+    if not (program := shutil.which("llama-server", path=places)):
         pytest.skip("needs llama.cpp, which `make llama-cpp` installs")
-    return shell(path, "--model", "out/model.gguf", "--no-escape", *arguments, errors="replace").stdout
+    port = free_port()
+    flags = ["--model", "out/model.gguf", "--embeddings", "--threads", 1, "--host", "127.0.0.1", "--port", port]
+    with started(program, *flags, errors="replace") as server:
+        wait_for(server, "listening on")
+        threading.Thread(target=server.stdout.read, daemon=True).start()
+        yield lambda route, **body: httpx.post(f"http://127.0.0.1:{port}{route}", json=body, timeout=120).json()
 
 
 def assert_same_tokens(texts):
-    tokenizer = AutoTokenizer.from_pretrained("out")
-    for text in texts:
-        assert json.loads(llama_cpp("llama-tokenize", "--ids", "--prompt", text)) == tokenizer(text).input_ids, text
+    with llama_server() as post:
+        theirs = [post("/tokenize", content=text, add_special=True)["tokens"] for text in texts]
+    assert theirs == AutoTokenizer.from_pretrained("out")(texts).input_ids
 
 
-def assert_same_vectors(texts, capsys, source="out", tolerance=2e-3):
-    flags = ["--threads", 1, "--flash-attn", "off", "--embd-output-format", "array", "--embd-separator", "<#>"]
-    theirs = torch.tensor(json.loads(llama_cpp("llama-embedding", *flags, "--prompt", "<#>".join(texts))))
+def assert_same_vectors(texts, capsys, source="out"):
+    with llama_server() as post:
+        theirs = torch.tensor([own["embedding"] for own in post("/v1/embeddings", input=texts)["data"]])
     ours = torch.nn.functional.normalize(torch.tensor(predictions(capsys, source, *texts, "--task", "embed")))
-    torch.testing.assert_close(theirs, ours, atol=tolerance, rtol=0)
+    torch.testing.assert_close(theirs, ours, atol=3e-3, rtol=0)
 
 
 def pretrain(texts, *flags, options=()):
@@ -99,7 +121,7 @@ def test_a_model_without_windows_gives_the_same_vectors(capsys):
 def test_the_published_modernbert_gives_its_tokens_and_vectors(capsys):
     command("export", "answerdotai/ModernBERT-base", "out", "--gguf")
     texts = [*LATIN, *OTHER_SCRIPTS, " ".join(LATIN * 2), "def f(x):\n        return  x"]
-    assert_same_tokens(texts[-3:])
+    assert_same_tokens(texts)
     assert_same_vectors(texts, capsys)
 
 

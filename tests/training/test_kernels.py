@@ -158,11 +158,13 @@ def test_the_check_passes_right_code_on_weights_that_magnify_rounding_and_leaves
     assert "other gradients" in kernels.compile_and_check(encoder, torch.bfloat16, [100] * 4)
 
 
-def test_a_problem_on_another_rank_leaves_this_one_uncompiled_too(monkeypatch, graphs):
+def test_a_problem_on_another_rank_leaves_this_one_uncompiled_too(data, capsys, monkeypatch, graphs):
+    recipe = load_recipe("test/main", [*data, "model.compile=auto"])
+    objective, loader = tiny("sdpa"), make_setup(build_task(recipe)).train_loader
     monkeypatch.setattr(distributed, "all_gather", lambda own: [own, "The blocks cannot be compiled"])
-    encoder = tiny("sdpa").encoder
-    assert kernels.compile_and_check(encoder, torch.float32, [100]) == "The blocks cannot be compiled"
-    assert encoder.model.bert.encoder.compiled_parts is None
+    kernels.compile_blocks(recipe, Hardware(torch.device("cuda"), "fp32", ""), objective, loader, 4)
+    assert "cannot be compiled, so they run uncompiled" in capsys.readouterr().err
+    assert objective.model.bert.encoder.compiled_parts is None
 
 
 def test_padding_the_states_takes_as_many_operations_for_any_number_of_rows():

@@ -12,7 +12,7 @@ them is ModernBERT. Modules are named so that parameters have the keys of the pu
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -349,7 +349,7 @@ class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
 
     @property
     def _head(self) -> MaskedLMHead:
-        return self.cls["predictions"]
+        return cast(MaskedLMHead, self.cls["predictions"])
 
     def get_output_embeddings(self) -> nn.Linear:
         return self._head.decoder

@@ -46,8 +46,9 @@ class WithSentenceLoss(MaskedLMObjective):
         super().__init__(encoder)
         config = encoder.config
         width = config.hidden_size
-        self.sentence_head = nn.ModuleDict({"pooler": nn.Linear(width, width), "classifier": nn.Linear(width, 2)})
-        for layer in self.sentence_head.values():
+        layers = {"pooler": nn.Linear(width, width), "classifier": nn.Linear(width, 2)}
+        self.sentence_head = nn.ModuleDict(layers)
+        for layer in layers.values():
             nn.init.normal_(layer.weight, std=config.initializer_range)
             nn.init.zeros_(layer.bias)
         self._dropout = getattr(config, "classifier_dropout_prob", 0.0)  # Only ALBERT has it.

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bert_recipes import distributed
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.precision import autocast
@@ -96,7 +95,7 @@ def _compare(encoder: Encoder, dtype: torch.dtype, batches: list[list[_Sequence]
 
 
 def compile_and_check(encoder: Encoder, dtype: torch.dtype, lengths: Sequence[int]) -> str | None:
-    """Returns what went wrong on any rank, if anything. The model is then left uncompiled on all of them.
+    """Returns what went wrong, if anything. The model is then left uncompiled.
 
     `lengths` are those of a typical microbatch. It comes first, since the compiler tunes its kernels to the first
     shape that it sees. A small batch follows, for which the latest torch compiles another graph.
@@ -104,8 +103,8 @@ def compile_and_check(encoder: Encoder, dtype: torch.dtype, lengths: Sequence[in
     batches = [_random_batch(encoder, sizes) for sizes in (lengths, _SMALL_BATCH)]
     encoder.eval()  # No dropout. The compiled graph is the same one, since it is given the rate as a tensor.
     with _fresh_weights(encoder):
-        own = _compare(encoder, dtype, batches)
-    if problem := next(filter(None, distributed.all_gather(own)), None):
+        problem = _compare(encoder, dtype, batches)
+    if problem:
         encoder.set_compiled(False)
     encoder.train()
     return problem

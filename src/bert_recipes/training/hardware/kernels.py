@@ -4,6 +4,7 @@ import dataclasses
 
 from transformers import PretrainedConfig
 
+from bert_recipes import distributed
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
@@ -34,7 +35,9 @@ def compile_blocks(
     say("compile: compiling the blocks, which takes a minute or two")
     request = dataclasses.replace(next(loader.requests()), predownload=())  # No thread may be running at a fork.
     lengths = loader.dataset.batch(request).split(microbatch)[0].lengths
-    if problem := compile_and_check(objective.encoder, hardware.dtype, lengths or [2]):
+    own_problem = compile_and_check(objective.encoder, hardware.dtype, lengths or [2])
+    if problem := next(filter(None, distributed.all_gather(own_problem)), None):  # All ranks take one verdict.
+        objective.encoder.set_compiled(False)
         if wanted != "auto":
             raise UserError(f"{problem}. Pass model.compile=false.")
         notice(f"{problem}, so they run uncompiled, and slower.")
