@@ -38,15 +38,6 @@ def leave_failures_to_the_watch() -> None:
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
-def connect(composer_device: str, timeout_seconds: float) -> None:
-    """Makes the process group, in the way that Composer's Trainer expects to find it."""
-    if world_size() > 1:
-        from composer.utils.dist import initialize_dist
-
-        leave_failures_to_the_watch()
-        initialize_dist(composer_device, timeout=timeout_seconds)
-
-
 def nccl_failure() -> str | None:
     """Returns NCCL's name for what went wrong in an exchange, such as TIMEOUT, or None. It never waits for the GPU."""
     if not dist.is_initialized() or dist.get_backend() != "nccl":

@@ -127,7 +127,11 @@ def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # Blocks are compiled one at a time, so gradients already overlap with their exchange.
     torch._dynamo.config.optimize_ddp = False
     torch._dynamo.config.recompile_limit = 64  # One process may train several models, each with its own graphs.
-    distributed.connect(hardware.composer_device, exchange_timeout(recipe))
+    if distributed.world_size() > 1:  # This makes the process group in the way that Composer's Trainer expects it.
+        from composer.utils.dist import initialize_dist
+
+        distributed.leave_failures_to_the_watch()
+        initialize_dist(hardware.composer_device, timeout=exchange_timeout(recipe))
 
 
 def exchange_timeout(recipe: Recipe) -> float:
