@@ -20,7 +20,12 @@ FAST_MODERNBERT = (
 PEERS = {"mosaic": MOSAIC, "bert": BERT, "modernbert": MODERNBERT}
 
 SHORT = "max_duration=130ba"
-RANDOM_EMBEDDINGS = "encoder-tiny cooccurrence_embeddings=false optimizer.embedding_lr_scale=4"
+# The ALiBi variant has ALiBi, mixing and segment embeddings in place of windows. The training was chosen on it.
+ALIBI = (
+    f"encoder-tiny {C}.type_vocab_size=2 {C}.alibi_slopes=[0.5,0.02] {C}.layer_windows=[0] {C}.local_rope_theta=null "
+    f"{C}.neighbour_mixing=true"
+)
+RANDOM_EMBEDDINGS = f"{ALIBI} cooccurrence_embeddings=false optimizer.embedding_lr_scale=4"
 INPUT_MIXING = f"{RANDOM_EMBEDDINGS} {C}.input_mixing=true {C}.neighbour_mixing=false"
 FOUR_HEADS = f"{RANDOM_EMBEDDINGS} {C}.num_attention_heads=4 {C}.input_mixing=true"
 # The ablations start from a plainer model, with the peers' feed-forward width, masking rate and full softmax.
@@ -61,6 +66,8 @@ LARGE_ENCODER = (
     f"{LARGE} {C}.input_mixing=true {C}.initializer_range=0.022 optimizer.lr=5e-3 optimizer.weight_decay=1.5e-4"
 )
 
+AS_BASE = f"encoder-base {_stated(LARGE_SIZES)} {C}.num_hidden_layers=4 max_duration=300ba global_train_batch_size=16"
+
 # These are one pass over the corpus at base size, on a GPU. ModernBERT-base is deeper, with as many weights.
 BASE = (
     "device=gpu max_duration=1000ba global_train_batch_size=256 device_train_microbatch_size=256 save_interval=0ba "
@@ -84,6 +91,8 @@ TRIALS = {
     **{f"peer-{name}": f"{words} max_duration=3200ba optimizer.lr=5e-3" for name, words in PEERS.items()},
     **{f"encoder-200-seed{seed}": f"encoder-tiny max_duration=200ba seed={seed}" for seed in SEEDS},
     **{f"encoder-1700-seed{seed}": f"encoder-tiny seed={seed}" for seed in SEEDS},
+    **{f"alibi-{steps}-seed{n}": f"{ALIBI} max_duration={steps}ba seed={n}" for steps in (200, 1700) for n in SEEDS},
+    **{f"embedding-rate-{scale}": f"{AS_BASE} optimizer.embedding_lr_scale={scale}" for scale in (1, 2, 4)},
     **{f"random-embeddings-200-seed{n}": f"{RANDOM_EMBEDDINGS} max_duration=200ba seed={n}" for n in SEEDS},
     "random-embeddings-1710": f"{RANDOM_EMBEDDINGS} max_duration=1710ba",
     **{f"random-embeddings-2400-seed{n}": f"{RANDOM_EMBEDDINGS} max_duration=2400ba seed={n}" for n in SEEDS},
@@ -97,7 +106,7 @@ TRIALS = {
     **{f"width-{n}-{lr}": f"{ENCODER} {_at_width(n)} optimizer.lr={lr}" for n in (256, 512) for lr in RATES},
     "large-encoder": f"{RANDOM_EMBEDDINGS} {LARGE_ENCODER}",
     **{
-        f"large-counted-{steps}": f"encoder-tiny {LARGE_ENCODER} max_duration={steps}ba scheduler.t_warmup=148ba"
+        f"large-counted-{steps}": f"{ALIBI} {LARGE_ENCODER} max_duration={steps}ba scheduler.t_warmup=148ba"
         for steps in (5000, 11000)
     },
     "large-modernbert": f"mosaic-bert-small-fast {FAST_MODERNBERT} {LARGE} optimizer.lr=4e-3",
