@@ -63,7 +63,8 @@ def test_the_whole_job_runs_uncompiled(on_card, corpus, trained, card):
     assert step["matrix_calls"] == 30 + 3 * (2 * 4 + 2)  # Four layers a block and two in the head, with both gradients.
     if card == "t4":
         assert metrics("runs/test")[0].keys() >= {"loss_scale", "skipped"}
-        assert counts["pre-training"]["launched"] == ["fmha_cutlassB_f16_aligned_64x64_k64"]
+        # The probes run in fp32.
+        assert counts["pre-training"]["launched"] == ["fmha_cutlassF_f32", "fmha_cutlassB_f16_aligned_64x64_k64"]
 
 
 @pytest.mark.compiled
@@ -126,7 +127,7 @@ def test_the_encoder_takes_torchs_own_flash_kernel_and_predicts_in_fp16(on_card,
     counts, said = on_card("h100", {"train": [*run, "probes=null", "eval_loader=null"], "predict": predict})
     assert "attention: varlen (the fastest here" in said
     assert counts["train"]["launched"] == ["flash_bwd_dq_dk_dv"]
-    assert [step["syncs"] for step in counts["train"]["steps"][1:9]] == [7] * 8
+    assert [step["syncs"] for step in counts["train"]["steps"][:5]] == [7] * 5  # The next step ends an epoch.
     assert counts["predict"]["launched"] == ["flash_bwd_dq_dk_dv"]  # No attention ran in fp32.
 
 

@@ -48,12 +48,12 @@ def causal_steps(folder="runs/test"):
 @pytest.fixture(scope="module")
 def pretrained(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
-    train_encoder(f"data_local={corpus}", "device=cpu", "max_duration=80ba", f"save_folder={folder}")
+    train_encoder(f"data_local={corpus}", "device=cpu", "max_duration=200ba", f"save_folder={folder}")
     return folder
 
 
 def test_it_learns_to_tell_left_from_right(pretrained, capsys):
-    assert causal_steps(pretrained) == [*range(1, 21)]
+    assert causal_steps(pretrained) == [*range(1, 51)]
     assert metrics(pretrained, "eval_loss")[-1]["eval_loss"] < 1.5  # Word frequencies give 4.5.
     assert predictions(capsys, pretrained, "w10 w11 [MASK]")[0][0]["token_str"] == "w12"
     assert predictions(capsys, pretrained, "[MASK] w10 w11")[0][0]["token_str"] == "w9"

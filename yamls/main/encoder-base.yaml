@@ -23,7 +23,7 @@ model:
     use_bias: false
     type_vocab_size: 0
     alibi_slopes: []
-    layer_windows: [0, 8, 8] # Every third layer sees the whole sequence, and the others 8 tokens to each side.
+    layer_windows: [0, 4, 4] # Every third layer sees the whole sequence, and the others 4 tokens to each side.
     rope_theta: 10000
     local_rope_theta: 100
     classifier_pooling: mean

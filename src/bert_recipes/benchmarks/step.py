@@ -38,7 +38,7 @@ _MEDIAN_LENGTH, _LENGTH_SIGMA = 270, 1.05  # Of C4's documents, which are about 
 # The options of the encoder recipes, which are not read from them since this runs without OmegaConf.
 ENCODER: dict[str, Any] = {
     **modernbert.OUR_OPTIONS,
-    "layer_windows": [0, 8, 8],
+    "layer_windows": [0, 4, 4],
     "rope_theta": 10000,
     "local_rope_theta": 100,
     "hidden_dropout_prob": 0.0,

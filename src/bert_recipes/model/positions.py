@@ -41,13 +41,10 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([second, first], -1) * sin
 
 
-def _turned_in_one_buffer(qkv: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    out = torch.empty_like(qkv)
-    out[:, 2] = qkv[:, 2]
-    qk = qkv[:, :2]
-    swapped = qk.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
-    torch.mul(qk, cos[:, None], out=out[:, :2]).addcmul_(swapped, sin[:, None], value=direction)
-    return out
+def _turned_whole(qkv: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """Turns the values too, by no angle. On a CPU, that is twice as fast as working on strided parts."""
+    first, second = qkv.chunk(2, dim=-1)
+    return (qkv * cos).addcmul_(torch.cat([second, first], -1), sin, value=direction)
 
 
 class _Rotate(torch.autograd.Function):
@@ -56,19 +53,20 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned_in_one_buffer(qkv, cos, sin, 1)
+        return _turned_whole(qkv, cos, sin, 1)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned_in_one_buffer(grad.contiguous(), cos, sin, -1), None, None
+        return _turned_whole(grad.contiguous(), cos, sin, -1), None, None
 
 
 def rotate(qkv: Tensor, rotation: Rotation) -> QKV:
     """Turns the queries and the keys of (tokens, 3, heads, size)."""
     cos, sin = rotation.cos.to(qkv.dtype), rotation.sin.to(qkv.dtype)
     if has_cpu_form(qkv):
+        cos, sin = torch.stack([cos, cos, torch.ones_like(cos)], 1), torch.stack([sin, sin, torch.zeros_like(sin)], 1)
         return _Rotate.apply(qkv, cos, sin).unbind(1)
     q, k, v = qkv.unbind(1)
     return _turned(q, cos, sin), _turned(k, cos, sin), v

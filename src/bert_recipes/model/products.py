@@ -102,7 +102,8 @@ class LayerGradient:
         else:
             part = _weight_gradient(x, grad)
             weight = self.sums[0].add_(part) if self.sums else part.float()
-        bias = grad.sum(0).float()
+        is_product_faster = grad.is_cpu and grad.dtype == torch.bfloat16 and NATIVE_BF16
+        bias = (grad.new_ones(1, len(grad)) @ grad if is_product_faster else grad).sum(0).float()
         self.sums = [weight, self.sums[1].add_(bias) if self.sums else bias]
 
 

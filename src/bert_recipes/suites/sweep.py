@@ -9,7 +9,6 @@ from typing import Any
 
 import yaml
 
-from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.earlier_defaults import keep_earlier_defaults
 from bert_recipes.config.load import read_values, shipped_sources
 from bert_recipes.config.parsing import to_plain
@@ -108,6 +107,8 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
         raise UserError("A sweep keeps each job's scores in a folder. Pass save_folder=FOLDER.")
     # The recipe's own folder is left to `train`.
     folder = first.save_folder.rstrip("/") + ("" if "save_folder" in first.overridden else "-sweep")
+    from bert_recipes.checkpoints.folder import RunFolder  # It imports torch, which a mistake need not wait for.
+
     title = f"Sweep of {first.run_name}"
     for job in jobs:
         # The name depends neither on the order of the keys nor on how a number is spelt, so a wider sweep finds it.

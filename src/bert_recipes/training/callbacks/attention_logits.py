@@ -15,7 +15,7 @@ class AttentionLogits(Callback):
         self._encoder = encoder
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
-        if distributed.rank() or state.eval_timestamp.batch or not state.batch.lengths:
+        if distributed.rank() or state.eval_timestamp.batch > 0 or not state.batch.lengths:
             return
         ids = state.batch.input_ids[: min(state.batch.lengths[0], _MOST_TOKENS)]
         if (largest := self._encoder.largest_attention_logit(ids)) is not None:
