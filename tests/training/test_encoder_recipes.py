@@ -55,8 +55,18 @@ def pretrained(corpus, tmp_path_factory):
 def test_it_learns_to_tell_left_from_right(pretrained, capsys):
     assert causal_steps(pretrained) == [*range(1, 51)]
     assert metrics(pretrained, "eval_loss")[-1]["eval_loss"] < 1.5  # Word frequencies give 4.5.
-    assert predictions(capsys, pretrained, "w10 w11 [MASK]")[0][0]["token_str"] == "w12"
-    assert predictions(capsys, pretrained, "[MASK] w10 w11")[0][0]["token_str"] == "w9"
+    starts = range(10, 80)
+    runs = [" ".join(f"w{start + place}" for place in range(6)) for start in starts]
+    for template, right, mirrored in (("{} [MASK]", 6, -1), ("[MASK] {}", -1, 6)):
+        guesses = [own[0]["token_str"] for own in predictions(capsys, pretrained, *map(template.format, runs))]
+        offsets = Counter(int(guess[1:]) - start for guess, start in zip(guesses, starts, strict=True))
+        assert offsets[right] > 20 + 3 * offsets[mirrored]
+
+
+def test_with_mixing_it_learns_that_sooner_and_from_two_words(data, capsys):
+    train_encoder(*data, *ALIBI_AND_MIXING, "max_duration=80ba", "probes=null")
+    assert predictions(capsys, "runs/test", "w10 w11 [MASK]")[0][0]["token_str"] == "w12"
+    assert predictions(capsys, "runs/test", "[MASK] w10 w11")[0][0]["token_str"] == "w9"
 
 
 def test_a_resume_is_exact_within_the_causal_stage_at_its_end_and_after_it(data):
