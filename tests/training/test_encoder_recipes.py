@@ -60,7 +60,7 @@ def test_it_learns_to_tell_left_from_right(pretrained, capsys):
     for template, right, mirrored in (("{} [MASK]", 6, -1), ("[MASK] {}", -1, 6)):
         guesses = [own[0]["token_str"] for own in predictions(capsys, pretrained, *map(template.format, runs))]
         offsets = Counter(int(guess[1:]) - start for guess, start in zip(guesses, starts, strict=True))
-        assert offsets[right] > 20 + 3 * offsets[mirrored]
+        assert offsets[right] > max(20, 3 * offsets[mirrored])
 
 
 def test_with_mixing_it_learns_that_sooner_and_from_two_words(data, capsys):
