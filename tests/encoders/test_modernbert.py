@@ -158,3 +158,10 @@ def test_layers_that_only_transformers_5_can_describe_are_kept_there_and_refused
     command("export", "published", "out")
     assert "Load this export with transformers 5" in capsys.readouterr().err
     assert json.loads(Path("out/config.json").read_text())["layer_types"] == kinds
+
+
+def test_keys_that_transformers_4_only_carried_along_do_not_count(tokenizer_dir):
+    theirs = published(tokenizer_dir)
+    followed = {"global_rope_theta": 160000.0, "local_rope_theta": 10000.0, "global_attn_every_n_layers": 3}
+    respell(AS_VERSION_5_WRITES | followed | {"transformers_version": "4.53.3"})
+    assert_same_logits(restore("published").model, theirs)

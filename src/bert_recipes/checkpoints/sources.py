@@ -89,7 +89,7 @@ def _complete_config(checkpoint: Checkpoint) -> None:
     if checkpoint.state and not checkpoint.record:
         checkpoint.model_config["vocab_size"] = _table_rows(checkpoint) or checkpoint.model_config["vocab_size"]
     checkpoint.model_config.setdefault("vocab_size", _table_rows(checkpoint))
-    for stale in ("auto_map", "_name_or_path", "torch_dtype", "dtype", "transformers_version", "attention_backend"):
+    for stale in ("auto_map", "_name_or_path", "torch_dtype", "dtype", "attention_backend"):
         checkpoint.model_config.pop(stale, None)
 
 

@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from bert_recipes import __version__
 from bert_recipes.cli import (
     adapt,
     benchmark,
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     epilog = "commands:\n" + "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in _COMMANDS.items())
     parser = Parser(prog="bert-recipes", description="Pre-train a BERT-style encoder on your own text.", epilog=epilog)
-    parser.add_argument("--version", action="version", version=version("bert-recipes"))
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", help="one of those below; each has its own --help")
     with user_errors():
         command = parser.parse_args(arguments[:1]).command

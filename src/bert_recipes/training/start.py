@@ -1,5 +1,6 @@
 """Where a run starts and where it writes: afresh, from its own checkpoint, or from `load_path`."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,6 +10,7 @@ from typing import Any
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin, Record
+from bert_recipes.checkpoints.sources import NoSuchModel, is_hub_id, open_model
 from bert_recipes.config.parsing import TARGET, flatten, to_plain
 from bert_recipes.config.schema import PretrainingRecipe, Recipe, class_name
 from bert_recipes.data.order import Cursor
@@ -73,6 +75,9 @@ def absolute(location: str) -> str:
 
 def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder | None) -> Start:
     source, path = open_checkpoint(load_path), absolute(load_path)
+    if source is None and "/" in load_path and is_hub_id(load_path):
+        with contextlib.suppress(NoSuchModel):  # It may be a folder that is gone, and that the run no longer needs.
+            source, path = open_model(load_path), load_path
     _refuse_finetuned(source)
     origin = Origin(path, source.identity, _mode(recipe, source)) if source else None
     # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
@@ -91,7 +96,8 @@ def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder
         folder = folder.child(f"phase{_phase(newest) + 1}-{recipe.training_length}")
     if source is None or origin is None:
         raise UserError(
-            f"load_path {load_path} does not exist or holds no checkpoint. Give a checkpoint or run folder."
+            f"load_path {load_path} does not exist or holds no checkpoint. "
+            "Give a checkpoint, a run's folder, a model folder, or the id of a model that the hub gives."
         )
     same_phase = origin.mode == "resume" and trained_length(source) in (None, recipe.training_length)
     return Start(folder, origin.mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
