@@ -11,9 +11,10 @@ from bert_recipes.tasks.catalog import build_task
 def read(name, *overrides, evaluation=None, recipe="classification"):
     files = [f"train_file={name}", f"eval_file={evaluation or name}"] if name else []
     recipe = load_recipe(recipe, ["load_path=x", *files, *overrides])
-    tagging = build_task(recipe).labels_each_word
-    sheets = load_sheets(recipe, tagging)
-    return sheets, number_labels(recipe, sheets, tagging=tagging)
+    task = build_task(recipe)
+    options, tagging = task.data_options, task.labels_each_word
+    sheets = load_sheets(options, tagging)
+    return sheets, number_labels(options, sheets, tagging=tagging)
 
 
 def table(name, *overrides, **options):

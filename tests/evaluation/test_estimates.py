@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from bert_recipes.evaluation.estimates import Estimate, mean_loss, proportion
+from bert_recipes.evaluation.estimates import Estimate, mean_loss, proportion, student_t
 from bert_recipes.evaluation.sampling import sample_in_one_pass, spread_numbers
 
 
@@ -46,3 +46,8 @@ def test_samples_are_even_and_follow_no_stride():
         assert 35 < sum(number % 2 for number in sample) < 65
         assert 35 < sum(number < 500 for number in sample) < 65
     assert spread_numbers(3, 100) == sample_in_one_pass(range(3), 100) == [0, 1, 2]
+
+
+def test_students_t_is_that_of_the_published_tables():
+    published = {1: 12.706, 2: 4.303, 4: 2.776, 10: 2.228, 120: 1.980, 10**8: 1.960}
+    assert {freedom: student_t(freedom) for freedom in published} == pytest.approx(published, abs=1e-3)

@@ -27,6 +27,7 @@ from transformers import BertConfig, BertModel
 from bert_recipes.config.load import load_recipe
 from bert_recipes.evaluation.ranking import ranked_scores
 from bert_recipes.labelled.load import read_sheet
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.retrieval import PAIRS, examples_of
 from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.building import build_objective
@@ -176,11 +177,13 @@ def test_scored_pairs_give_spearman_also_without_a_header(trained, capsys):
 
 
 def test_negatives_are_read_in_any_row_and_form_and_a_label_is_none(trained, capsys):
-    recipe = load_recipe("embedding", ["load_path=model", "train_file=rows"])
     write_rows("rows.jsonl", [{"query": "a", "pos": "b"}, {"query": "c", "pos": "d", "neg": ["e", "f"]}])
     write_csv("rows.csv", [("a", "b", "[]"), ("c", "d", "['e', 'f']")], header=("query", "pos", "neg"))
     for name in ("rows.jsonl", "rows.csv"):
-        assert [own.negatives for own in examples_of(read_sheet(recipe, name, usual=PAIRS))] == [[], ["e", "f"]]
+        assert [own.negatives for own in examples_of(read_sheet(LabelledOptions(), name, usual=PAIRS))] == [
+            [],
+            ["e", "f"],
+        ]
     write_rows("train.jsonl", [{"sentence1": "w1", "sentence2": f"w{n}", "label": "contradiction"} for n in range(9)])
     assert "labels in 'label'" in refusal(capsys, embed, trained / "pretrained")
 

@@ -14,11 +14,11 @@ from tasks.cases import questions, write_rows
 from torchmetrics.functional.text import squad
 from transformers import BertConfig, BertForTokenClassification, ModernBertConfig, ModernBertForQuestionAnswering
 
-from bert_recipes.config.load import load_recipe
 from bert_recipes.data.windows import Windowing
 from bert_recipes.encoders.loading import restore
 from bert_recipes.evaluation.overlap import squad_scores
 from bert_recipes.labelled.load import read_sheet
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.questions import QUESTIONS, questions_of
 from bert_recipes.tokenization.files import save_tokenizer
 from bert_recipes.tokenization.kinds import Folding
@@ -140,9 +140,8 @@ def test_every_form_reads_as_the_same_questions():
     Path("wrapped.json").write_text(json.dumps({"data": rows}))
     write_rows("flat.jsonl", rows)
     parquet.write_table(pyarrow.Table.from_pylist(rows), "flat.parquet")
-    recipe = load_recipe("question-answering", ["load_path=model", *FILES])
     names = ("squad.json", "wrapped.json", "flat.jsonl", "flat.parquet")
-    first, *others = (questions_of(read_sheet(recipe, name, usual=QUESTIONS)) for name in names)
+    first, *others = (questions_of(read_sheet(LabelledOptions(), name, usual=QUESTIONS)) for name in names)
     assert [(own.name, own.span is None) for own in first] == [("id q0", True), ("id q1", False), ("id q2", False)]
     assert others == [first] * 3
 

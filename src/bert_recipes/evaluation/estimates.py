@@ -5,14 +5,14 @@ the score would move if whole units were drawn again. It uses the closed form of
 variance of a ratio), so it needs no random numbers.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_Z = 1.959964
-_T_OF_FEW = (12.706, 4.303, 3.182, 2.776)  # Student's t for 1 to 4 degrees of freedom, where the series is too low.
+CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,16 @@ def part_key(score: str, by: str, part: str) -> str:
     return f"{score}/{by}/{part}"
 
 
-def _student_t(freedom: int) -> float:
-    if freedom <= len(_T_OF_FEW):
-        return _T_OF_FEW[freedom - 1]
-    return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.556 / freedom**3
+@functools.cache
+def student_t(freedom: float) -> float:
+    """Returns the two-sided 95% critical value of Student's t, for one degree of freedom or more.
+
+    With t = sqrt(freedom) * tan(angle), the angle's density is proportional to cos(angle) ** (freedom - 1).
+    """
+    widest = min(math.pi / 2, 10 / math.sqrt(freedom))  # The density beyond this angle is negligible.
+    edges = np.linspace(0, widest, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE, mass / mass[-1], edges[1:]))
 
 
 def _by_unit(totals: ArrayLike, counts: ArrayLike, units: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -52,7 +58,7 @@ def mean_loss(totals: ArrayLike, counts: ArrayLike, units: ArrayLike) -> Estimat
     value = float(sums.sum() / sizes.sum())
     if len(sums) < 2:
         return Estimate(value, 0.0, math.inf)
-    margin = _student_t(len(sums) - 1) * math.sqrt(_variance(sums, sizes))
+    margin = student_t(len(sums) - 1) * math.sqrt(_variance(sums, sizes))
     return Estimate(value, max(value - margin, 0.0), value + margin)
 
 
@@ -67,7 +73,7 @@ def proportion(hits: ArrayLike, counts: ArrayLike, units: ArrayLike) -> Estimate
         return Estimate(value, 0.0, 1.0)
     variance = _variance(sums, sizes)
     trials = min(value * (1 - value) / variance, sizes.sum()) if variance > 1e-18 else len(sums)
-    weight = _student_t(len(sums) - 1) ** 2 / trials
+    weight = student_t(len(sums) - 1) ** 2 / trials
     centre = (value + weight / 2) / (1 + weight)
     margin = math.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
     return Estimate(value, float(min(max(centre - margin, 0), value)), float(max(min(centre + margin, 1), value)))

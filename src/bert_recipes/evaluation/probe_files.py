@@ -5,17 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.finetuning import refuse_keys
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.probe import Example, ProbeData
 from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.columns import MissingColumns, Wanted
 from bert_recipes.labelled.labels import number_labels
-from bert_recipes.labelled.load import load_sheets, read_options
+from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.marked import items_of
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.sources import read_file
 from bert_recipes.readers.options import ReadOptions
 
@@ -55,11 +53,9 @@ def read_probe_data(
     """Reads both files. Unless `tagging` is given, the training file shows whether it has a tag for each word.
 
     `task_setting` is what the user writes before `tag` or `classify`. Messages quote it.
-    `keys` are further keys of a fine-tuning recipe, such as `encoding`.
+    `keys` are further fields of `LabelledOptions`, such as `encoding`.
     """
-    recipe = LabelledRecipe(
-        max_duration=Duration.parse("1ep"),  # Every recipe needs these two, and the readers use neither.
-        global_train_batch_size=1,
+    options = LabelledOptions(
         problem_type="auto" if tagging is None else "single_label",
         train_file=train,
         eval_file=dev,
@@ -72,13 +68,13 @@ def read_probe_data(
     is_guessed = tagging is None
     if tagging is None:
         wanted = Wanted(text_column, labels=(label_column,) if label_column else ())
-        tagging = not text_pair_column and _has_a_tag_a_word(train, read_options(recipe), wanted)
+        tagging = not text_pair_column and _has_a_tag_a_word(train, options.read_options, wanted)
     if not tagging:
-        refuse_keys(recipe, "on a class for each text", "tag_kind")
+        options.refuse("on a class for each text", "tag_kind")
     if tagging and text_pair_column:
         raise UserError("Tagging takes no pairs of texts. Leave out text_pair_column.")
     try:
-        sheets = load_sheets(recipe, tagging)
+        sheets = load_sheets(options, tagging)
     except MissingColumns as error:
         if is_guessed and not tagging:
             raise UserError(f"{error} For a tag on each word, set {task_setting}tag.") from None
@@ -90,7 +86,7 @@ def read_probe_data(
     ]
     if is_guessed and not tagging and _are_single_words(texts):
         raise UserError(f"{train} has one word a row. Say how to read it, with {task_setting}tag or classify.")
-    numbered = number_labels(recipe, sheets, tagging=tagging)
+    numbered = number_labels(options, sheets, tagging=tagging)
     if numbered.problem not in ("single_label", "tagging"):
         what = "numbers on a scale" if numbered.problem == "regression" else "several for each row"
         raise UserError(f"The labels of {train} are {what}. A probe needs one class for each text or word.")

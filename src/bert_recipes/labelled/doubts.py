@@ -3,25 +3,25 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import label_of, number_of
 from bert_recipes.labelled.marked import Marked, all_rows
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.spans import OUTSIDE, has_entities, parse_tag
 
 _RARE = 0.1  # Of the rows.
 
 
-def check_spellings_of_numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet], is_regression: bool) -> None:
+def check_spellings_of_numbers(options: LabelledOptions, sheets: Sequence[Sheet], is_regression: bool) -> None:
     """Codes such as 250.0 and 250.00 are two classes. In a table, 2.0 beside 2 is only how programs write a number."""
     first: dict[float | str, Marked] = {}
     for sheet, row in all_rows(sheets):
         for cell in row.labels[0] if isinstance(row.labels[0], list) else row.labels[:1]:
             label = cell.strip().removeprefix("+") if isinstance(cell, str) else ""
             number = number_of(label, sheet.decimal_comma)
-            if number is None or label in (recipe.labels or ()) or (sheet.delimiter and is_regression):
+            if number is None or label in (options.labels or ()) or (sheet.delimiter and is_regression):
                 continue
             plain = label.removesuffix(".0").removesuffix(",0") if sheet.delimiter else label
             reading = number if is_regression else label_of(label, row.where, sheet.decimal_comma)
@@ -50,10 +50,10 @@ def check_minus_one(train: list[Marked]) -> None:
         )
 
 
-def tags_are_entities(recipe: LabelledRecipe, names: list[str], train: list[Marked]) -> bool:
+def tags_are_entities(options: LabelledOptions, names: list[str], train: list[Marked]) -> bool:
     """`O` means "outside any entity", but some sets of parts of speech have such a tag too."""
-    if recipe.tag_kind or not has_entities(names):
-        return recipe.tag_kind == "entities"
+    if options.tag_kind or not has_entities(names):
+        return options.tag_kind == "entities"
     counts = Counter(label for label, _ in train)
     outside = sum(counts[name] for name in OUTSIDE)
     roles = [parse_tag(name) for name in names if name not in OUTSIDE]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.labelled.labels import Labels, numbers_of, spelling
 from bert_recipes.labelled.marked import Marked, items_of, one_label, several_labels, word_tags
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet
 
 
@@ -35,17 +35,17 @@ def _report_numbering(sheet: Sheet, known: list[str]) -> None:
         notice(f"The labels of {sheet.name} are numbers, and are read in the model's order: {pairs}.")
 
 
-def number_by(recipe: LabelledRecipe, sheet: Sheet, problem: str) -> Labels:
-    """`recipe.labels` are the model's. The result's names begin with them, and go on with any that the model lacks."""
-    known = recipe.labels or []
+def number_by(options: LabelledOptions, sheet: Sheet, problem: str) -> Labels:
+    """`options.labels` are the model's. The result's names begin with them, and go on with any that the model lacks."""
+    known = options.labels or []
     if problem == "regression":
-        return Labels(problem, known, np.array(numbers_of(recipe, [sheet]), np.float32)[:, None])
+        return Labels(problem, known, np.array(numbers_of(options, [sheet]), np.float32)[:, None])
     if problem == "multi_label":
-        rows, _ = several_labels(recipe, [sheet])
+        rows, _ = several_labels(options, [sheet])
     elif problem == "tagging":
-        rows = [word_tags(recipe, sheet, row) for row in sheet.rows]
+        rows = [word_tags(options, sheet, row) for row in sheet.rows]
     else:
-        rows = [[one_label(recipe, sheet, row.labels[0], row.where)] for row in sheet.rows]
+        rows = [[one_label(options, sheet, row.labels[0], row.where)] for row in sheet.rows]
     marked = [label for row in rows for label in row]
     names = [*known, *_unknown_labels(marked, known, sheet)]
     _report_numbering(sheet, known)

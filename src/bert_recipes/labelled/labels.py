@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.labelled.cells import list_of, number_of
 from bert_recipes.labelled.doubts import check_minus_one, check_spellings_of_numbers, tags_are_entities
 from bert_recipes.labelled.marked import SEPARATORS, Marked, all_rows, one_label, several_labels, word_tags
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import OUTSIDE, parse_tag
 
@@ -32,16 +32,16 @@ def _is_list(row: Row) -> bool:
     return list_of(row.labels[0], of_labels=True) is not None
 
 
-def _guess_problem(recipe: LabelledRecipe, train: Sheet) -> str:
-    if len(train.columns.labels) > 1 or recipe.label_separator:
+def _guess_problem(options: LabelledOptions, train: Sheet) -> str:
+    if len(train.columns.labels) > 1 or options.label_separator:
         return "multi_label"
     if all(map(_is_list, train.rows[:20])):
         if all(len(list_of(row.labels[0], of_labels=True) or ()) == 1 for row in train.rows):
             notice(f"Each row of {train.name} lists one label. If none can have more, set problem_type=single_label.")
         return "multi_label"
-    if recipe.labels or train.label_names:
+    if options.labels or train.label_names:
         return "single_label"
-    marked = [one_label(recipe, train, row.labels[0], row.where) for row in train.rows]
+    marked = [one_label(options, train, row.labels[0], row.where) for row in train.rows]
     counts = Counter(label for label, _ in marked)
     numbers = {label: number_of(label, train.decimal_comma) for label in counts}
     words = [(label, where) for label, where in marked if numbers[label] is None]
@@ -115,11 +115,11 @@ def _name_classes(declared: list[str], train: list[Marked], others: list[Marked]
     return declared or sorted(seen, key=_natural)
 
 
-def numbers_of(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> list[float]:
+def numbers_of(options: LabelledOptions, sheets: Sequence[Sheet]) -> list[float]:
     values = []
     for sheet, row in all_rows(sheets):
-        label, where = one_label(recipe, sheet, row.labels[0], row.where)
-        if (number := number_of(label, sheet.decimal_comma or recipe.problem_type == "regression")) is None:
+        label, where = one_label(options, sheet, row.labels[0], row.where)
+        if (number := number_of(label, sheet.decimal_comma or options.problem_type == "regression")) is None:
             raise UserError(f"{where} has the label '{label}', which is no number. Mend it, or check problem_type.")
         if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) and not sheet.decimal_comma:
             raise UserError(f"{where} has the label '{label}', whose comma may mark thousands. Write it without.")
@@ -127,8 +127,8 @@ def numbers_of(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> list[float]:
     return values
 
 
-def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
-    values = numbers_of(recipe, sheets)
+def _numbers(options: LabelledOptions, sheets: Sequence[Sheet]) -> Labels:
+    values = numbers_of(options, sheets)
     spread = float(np.std(values[: len(sheets[0].rows)]))
     if not spread:
         raise UserError(f"All labels in {sheets[0].name} are {values[0]:g}, so there is nothing to learn.")
@@ -139,32 +139,32 @@ def _numbers(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> Labels:
 
 
 def number_labels(
-    recipe: LabelledRecipe, sheets: Sequence[Sheet], known: Sequence[str] = (), tagging: bool = False
+    options: LabelledOptions, sheets: Sequence[Sheet], known: Sequence[str] = (), tagging: bool = False
 ) -> Labels:
     """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
-    problem: str = "tagging" if tagging else recipe.problem_type
-    problem = _guess_problem(recipe, sheets[0]) if problem == "auto" else problem
-    if not tagging and recipe.problem_type != "regression" and len(sheets[0].columns.labels) == 1:
-        check_spellings_of_numbers(recipe, sheets, problem == "regression")
+    problem: str = "tagging" if tagging else options.problem_type
+    problem = _guess_problem(options, sheets[0]) if problem == "auto" else problem
+    if not tagging and options.problem_type != "regression" and len(sheets[0].columns.labels) == 1:
+        check_spellings_of_numbers(options, sheets, problem == "regression")
     if problem == "regression":
-        return _numbers(recipe, sheets)
-    declared = recipe.labels or sheets[0].label_names
+        return _numbers(options, sheets)
+    declared = options.labels or sheets[0].label_names
     if problem == "multi_label":
-        rows, declared = several_labels(recipe, sheets)
+        rows, declared = several_labels(options, sheets)
     elif problem == "tagging":
-        rows = [word_tags(recipe, sheet, row) for sheet, row in all_rows(sheets)]
+        rows = [word_tags(options, sheet, row) for sheet, row in all_rows(sheets)]
     else:
-        rows = [[one_label(recipe, sheet, row.labels[0], row.where)] for sheet, row in all_rows(sheets)]
+        rows = [[one_label(options, sheet, row.labels[0], row.where)] for sheet, row in all_rows(sheets)]
     count = len(sheets[0].rows)
     train, others = ([label for row in part for label in row] for part in (rows[:count], rows[count:]))
     if problem == "single_label" and not declared:
         check_minus_one(train)
     names = _name_classes(declared, train, others, problem == "tagging")
-    names = [*known] if sorted(known) == sorted(names) and not recipe.labels else names
+    names = [*known] if sorted(known) == sorted(names) and not options.labels else names
     number = {name: index for index, name in enumerate(names)}
     if problem != "multi_label":
         numbers = np.array([number[label] for label, _ in (*train, *others)], np.int64)
-        return Labels(problem, names, numbers, tagging and tags_are_entities(recipe, names, train))
+        return Labels(problem, names, numbers, tagging and tags_are_entities(options, names, train))
     targets = np.zeros((len(rows), len(names)), np.float32)
     for index, row in enumerate(rows):
         targets[index, [number[label] for label, _ in row]] = 1

@@ -6,55 +6,49 @@ import random
 from pathlib import Path
 
 from bert_recipes.config.finetuning import as_list
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import label_of, number_of
 from bert_recipes.labelled.columns import Usual, Wanted
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.sources import read_file, read_hub
 from bert_recipes.readers.files import check_table_settings
-from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
 
 _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
-def _wanted(recipe: LabelledRecipe, tagging: bool, usual: Usual | None) -> Wanted:
-    labels = tuple(as_list(recipe.label_column))
-    return Wanted(recipe.text_column, recipe.text_pair_column, labels, tagging, usual=usual)
+def _wanted(options: LabelledOptions, tagging: bool, usual: Usual | None) -> Wanted:
+    labels = tuple(as_list(options.label_column))
+    return Wanted(options.text_column, options.text_pair_column, labels, tagging, usual=usual)
 
 
-def read_options(recipe: LabelledRecipe) -> ReadOptions:
-    settings = {name: getattr(recipe, name) for name in TABLE_SETTINGS}
-    return ReadOptions(encoding=recipe.encoding or "utf-8", from_recipe=True, **settings)
-
-
-def read_sheet(recipe: LabelledRecipe, name: str, tagging: bool = False, usual: Usual | None = None) -> Sheet:
+def read_sheet(options: LabelledOptions, name: str, tagging: bool = False, usual: Usual | None = None) -> Sheet:
     """Reads one file, with the recipe's columns and encoding."""
-    sheet = read_file(name, read_options(recipe), _wanted(recipe, tagging, usual))
+    sheet = read_file(name, options.read_options, _wanted(options, tagging, usual))
     _refuse_total(sheet)
-    _drop_unlabelled(recipe, sheet)
+    _drop_unlabelled(options, sheet)
     return sheet
 
 
-def _read(recipe: LabelledRecipe, tagging: bool, usual: Usual | None) -> list[Sheet]:
-    if not recipe.dataset:
-        files = (str(recipe.train_file), *as_list(recipe.eval_file))
-        check_table_settings(map(Path, files), read_options(recipe))
-        return [read_sheet(recipe, name, tagging, usual) for name in files]
-    splits = [recipe.train_split or "train", *as_list(recipe.eval_split)]
-    finds_validation = len(splits) < 2 and not recipe.eval_fraction
-    sheets = read_hub(recipe.dataset, recipe.data_subset, splits, _wanted(recipe, tagging, usual), finds_validation)
+def _read(options: LabelledOptions, tagging: bool, usual: Usual | None) -> list[Sheet]:
+    if not options.dataset:
+        files = (str(options.train_file), *as_list(options.eval_file))
+        check_table_settings(map(Path, files), options.read_options)
+        return [read_sheet(options, name, tagging, usual) for name in files]
+    splits = [options.train_split or "train", *as_list(options.eval_split)]
+    finds_validation = len(splits) < 2 and not options.eval_fraction
+    sheets = read_hub(options.dataset, options.data_subset, splits, _wanted(options, tagging, usual), finds_validation)
     for sheet in sheets:
         _refuse_total(sheet)
-        _drop_unlabelled(recipe, sheet)
+        _drop_unlabelled(options, sheet)
     return sheets
 
 
-def _drop_unlabelled(recipe: LabelledRecipe, sheet: Sheet) -> None:
+def _drop_unlabelled(options: LabelledOptions, sheet: Sheet) -> None:
     """Data sets mark a row without a label as -1. Such rows are left out if the recipe's labels lack it."""
-    if not recipe.labels or "-1" in (label_of(name, "labels") for name in recipe.labels):
+    if not options.labels or "-1" in (label_of(name, "labels") for name in options.labels):
         return
     kept = [row for row in sheet.rows if str(row.labels[0]).strip() not in ("-1", "-1.0")]
     if not kept:
@@ -87,10 +81,10 @@ def _hold_out(sheet: Sheet, fraction: float, kept_together: slice) -> list[Sheet
     return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation, lines=None)]
 
 
-def load_sheets(recipe: LabelledRecipe, tagging: bool = False, usual: Usual | None = None) -> list[Sheet]:
-    sheets = _read(recipe, tagging, usual)
+def load_sheets(options: LabelledOptions, tagging: bool = False, usual: Usual | None = None) -> list[Sheet]:
+    sheets = _read(options, tagging, usual)
     together = slice(-1, None) if usual else slice(None)  # All questions on a context are then held out together.
-    sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], recipe.eval_fraction or _HELD_OUT, together)
+    sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], options.eval_fraction or _HELD_OUT, together)
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:
         role = "train" if sheet is train else "eval"

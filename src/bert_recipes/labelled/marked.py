@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import NUMBER, label_of, list_of, number_of
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Row, Sheet
 
 Marked = tuple[str, str]  # A label, and where it stands.
@@ -29,22 +29,22 @@ def _declared(names: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
     return by_reading, () if any(map(NUMBER.fullmatch, by_reading)) else names
 
 
-def _named(recipe: LabelledRecipe, sheet: Sheet, label: str) -> str:
+def _named(options: LabelledOptions, sheet: Sheet, label: str) -> str:
     """Returns the label's name. A number stands for one of the source's class names, or else of the recipe's."""
-    declared, by_number = _declared(tuple(recipe.labels or ()))
+    declared, by_number = _declared(tuple(options.labels or ()))
     names = sheet.label_names or by_number
     label = names[int(label)] if label.isdecimal() and int(label) < len(names) else label
     return declared.get(label, label)
 
 
-def one_label(recipe: LabelledRecipe, sheet: Sheet, value: Any, where: str) -> Marked:
+def one_label(options: LabelledOptions, sheet: Sheet, value: Any, where: str) -> Marked:
     where = getattr(value, "where", where)
     if isinstance(value, list) and len(value) == 1:  # Annotation tools store one class as a list too.
         (value,) = value
-    if isinstance(value, str) and not sheet.label_names and value.strip() in (recipe.labels or ()):
+    if isinstance(value, str) and not sheet.label_names and value.strip() in (options.labels or ()):
         return value.strip(), where
-    label = _named(recipe, sheet, label_of(value, where, sheet.decimal_comma))
-    if not label or (_NO_VALUE.fullmatch(label) and label not in (*(recipe.labels or ()), *sheet.label_names)):
+    label = _named(options, sheet, label_of(value, where, sheet.decimal_comma))
+    if not label or (_NO_VALUE.fullmatch(label) and label not in (*(options.labels or ()), *sheet.label_names)):
         unless = f" If '{label}' is a class, list all in labels=[...]." if label else ""
         raise UserError(f"{where} has no label. Give it one, or remove the row.{unless}")
     return label, where
@@ -62,12 +62,12 @@ def _as_declared(cell: Any, where: str, declared: list[str]) -> str:
     return cell.strip() if isinstance(cell, str) and cell.strip() in declared else label_of(cell, where)
 
 
-def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
+def several_labels(options: LabelledOptions, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
     """Returns each row's labels, and the names of all labels if the source or the recipe gives them."""
-    declared = recipe.labels or sheets[0].label_names
+    declared = options.labels or sheets[0].label_names
     if len(names := sheets[0].columns.labels) > 1:
         return [_flags(row.labels, row.where, names) for _, row in all_rows(sheets)], [*names]
-    marks = re.escape(recipe.label_separator) if recipe.label_separator else f"[{SEPARATORS}]"
+    marks = re.escape(options.label_separator) if options.label_separator else f"[{SEPARATORS}]"
     rows = [*all_rows(sheets)]
     lists = []
     for _, row in rows:
@@ -83,7 +83,7 @@ def several_labels(recipe: LabelledRecipe, sheets: Sequence[Sheet]) -> tuple[lis
             raise UserError(f"{sheets[0].name} has {width} flags a row, and labels has {len(declared)} names.")
         return [_flags(cells, row.where, declared) for (_, row), cells in zip(rows, lists, strict=True)], declared
     marked = [
-        [one_label(recipe, sheet, cell, row.where) for cell in cells]
+        [one_label(options, sheet, cell, row.where) for cell in cells]
         for (sheet, row), cells in zip(rows, lists, strict=True)
     ]
     if bare := [row.where for (_, row), labels in zip(rows, marked, strict=True) if not labels]:
@@ -97,9 +97,9 @@ def items_of(value: Any) -> list[Any]:
     return str("" if value is None else value).split() if listed is None else listed
 
 
-def word_tags(recipe: LabelledRecipe, sheet: Sheet, row: Row) -> list[Marked]:
+def word_tags(options: LabelledOptions, sheet: Sheet, row: Row) -> list[Marked]:
     words = len(items_of(row.texts[0]))
     tags = items_of(row.labels[0])
     if words != len(tags):
         raise UserError(f"{row.where} has {words} words and {len(tags)} tags. Give each word one tag.")
-    return [one_label(recipe, sheet, tag, row.where) for tag in tags]
+    return [one_label(options, sheet, tag, row.where) for tag in tags]

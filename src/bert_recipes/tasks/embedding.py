@@ -27,7 +27,7 @@ from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.ranking import EmbeddingFile, score_names, scores_of, vectors_of
 from bert_recipes.inference.predictor import Embedder
-from bert_recipes.labelled.load import load_sheets, read_options, read_sheet
+from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.retrieval import (
     PAIRS,
     Example,
@@ -133,7 +133,7 @@ class Embedding(FromTables):
 
     def _evaluation(self, file: str) -> Retrieval | ScoredPairs:
         if is_beir(file):
-            data = read_beir(file, read_options(self.recipe))
+            data = read_beir(file, self.data_options.read_options)
             say(f"eval: {file}, {len(data.queries):,} queries and {len(data.documents):,} documents")
             return data
         return evaluation_of(self.sheet_to_score(file))
@@ -146,9 +146,9 @@ class Embedding(FromTables):
         if recipe.eval_subset_num_batches > 0:
             raise UserError("eval_subset_num_batches would leave documents out of the ranking. Use a smaller file.")
         if not recipe.eval_file:
-            train, *held_out = load_sheets(recipe, usual=PAIRS)
+            train, *held_out = load_sheets(self.data_options, usual=PAIRS)
             return examples_of(train), [*map(evaluation_of, held_out)]
-        train = read_sheet(recipe, str(recipe.train_file), usual=PAIRS)
+        train = read_sheet(self.data_options, str(recipe.train_file), usual=PAIRS)
         say(f"train: {train.name}, {len(train.rows):,} rows ({train.form}; {train.columns})")
         return examples_of(train), [*map(self._evaluation, as_list(recipe.eval_file))]
 

@@ -19,6 +19,7 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, absolute, check_overwrite, restart
@@ -116,6 +117,10 @@ class Finetuning(Task):
             _warn_of_low_rate(self.recipe, start.checkpoint)
         resolve_model(self.recipe)
         return start
+
+    @property
+    def data_options(self) -> LabelledOptions:
+        return LabelledOptions.from_recipe(self.recipe)
 
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint

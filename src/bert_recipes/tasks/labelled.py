@@ -144,9 +144,9 @@ class Labelled(Finetuning):
         from bert_recipes.labelled.load import load_sheets
 
         recipe = self.recipe
-        sheets = load_sheets(recipe, self.labels_each_word)
+        sheets = load_sheets(self.data_options, self.labels_each_word)
         labels = self.labels = number_labels(
-            recipe, sheets, self.source_labels(start.checkpoint), self.labels_each_word
+            self.data_options, sheets, self.source_labels(start.checkpoint), self.labels_each_word
         )
         more = " ..." if len(labels.names) > _LABELS_SHOWN else ""
         say(f"labels: {labels.problem}, {', '.join(labels.names[:_LABELS_SHOWN])}{more}")
@@ -184,8 +184,9 @@ class Labelled(Finetuning):
 
         problem = "tagging" if self.labels_each_word else _problem_of(config)
         names = [str(config.id2label[number]) for number in range(config.num_labels)]
-        recipe = dataclasses.replace(self.recipe, labels=None if problem == "regression" else names)
-        sheet = read_sheet(recipe, file, self.labels_each_word)
+        recipe = self.recipe
+        options = dataclasses.replace(self.data_options, labels=None if problem == "regression" else names)
+        sheet = read_sheet(options, file, self.labels_each_word)
         say(f"scoring on: {sheet}")
         self._noted = getattr(config, RECORD_KEY, {})
         if (pairs := self._noted.get("pairs")) not in (None, len(sheet.columns.texts) == 2):
@@ -193,7 +194,7 @@ class Labelled(Finetuning):
             raise UserError(
                 f"The model takes {kind}, but {sheet.name} has {sheet.columns}. Give it the training data's columns."
             )
-        labels = number_by(recipe, sheet, problem)
+        labels = number_by(options, sheet, problem)
         if self.labels_each_word:
             are_entities = recipe.tag_kind == "entities" if recipe.tag_kind else marks_entities(config, labels.names)
             labels = dataclasses.replace(labels, are_entities=are_entities)

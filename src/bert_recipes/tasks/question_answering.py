@@ -157,7 +157,7 @@ class QuestionAnswering(FromTables):
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         from bert_recipes.evaluation.gathered import gathered_metrics
 
-        train_sheet, *sheets = load_sheets(self.recipe, usual=QUESTIONS)
+        train_sheet, *sheets = load_sheets(self.data_options, usual=QUESTIONS)
         questions = _checked_questions(train_sheet, "They are left out.")
         questions = [question for question in questions if question.span or not question.answers]
         unanswerable = sum(not question.answers for question in questions)

@@ -249,7 +249,7 @@ class Summarization(FromTables):
         from bert_recipes.evaluation.gathered import gathered_metrics
 
         self._set_generation(config)
-        sheets = [self._read(sheet, tokenizer, config) for sheet in load_sheets(self.recipe, usual=SUMMARIES)]
+        sheets = [self._read(sheet, tokenizer, config) for sheet in load_sheets(self.data_options, usual=SUMMARIES)]
         self._references = [reference for _, references in sheets for reference in references]
         summaries = [*encode_texts(tokenizer, [[text] for text in self._references], self.max_summary_len)]
         if cut := sum(summary.is_cut for summary in summaries):

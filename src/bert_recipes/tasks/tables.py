@@ -30,7 +30,7 @@ class FromTables(Finetuning):
         refuse_keys(self.recipe, f"on {class_name(self.recipe.task)}", *for_classes)
 
     def sheet_to_score(self, file: str) -> Sheet:
-        sheet = read_sheet(self.recipe, file, usual=self.columns)
+        sheet = read_sheet(self.data_options, file, usual=self.columns)
         say(f"scoring on: {sheet}")
         return sheet
 
