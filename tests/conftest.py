@@ -37,7 +37,7 @@ from helpers import (
 )
 from hypothesis import settings
 
-from bert_recipes.model import products
+from bert_recipes.model import cpu
 
 # Each of these would otherwise take about a tenth of a tiny run: Python going through all the libraries' objects, and
 # Composer going through its own files at every save.
@@ -90,9 +90,9 @@ def flex_on_cpu(monkeypatch):
 
 @pytest.fixture(params=["emulated", "native"])
 def either_bf16(request, monkeypatch):
-    if request.param == "native" and not products.NATIVE_BF16:
+    if request.param == "native" and not cpu.NATIVE_BF16:
         pytest.skip("this CPU has no bf16 instructions")
-    monkeypatch.setattr(products, "NATIVE_BF16", request.param == "native")
+    monkeypatch.setattr(cpu, "NATIVE_BF16", request.param == "native")
 
 
 class S3:

@@ -21,8 +21,8 @@ from transformers import PreTrainedTokenizerFast
 from bert_recipes.cli import convert as convert_command
 from bert_recipes.cli.main import main
 from bert_recipes.cli.train import run_rank
-from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
+from bert_recipes.encoders.interface import HEADS
 from bert_recipes.encoders.mosaic import MosaicEncoder
 from bert_recipes.encoders.versions import IS_VERSION_5
 from bert_recipes.model import MosaicBertForMaskedLM

@@ -59,7 +59,7 @@ def train(recipe: Location, /, **overrides: Any) -> Run:
     """
     from bert_recipes.config.load import load_recipe
     from bert_recipes.config.python_values import as_changes
-    from bert_recipes.supervision.in_process import InProcessWatch
+    from bert_recipes.supervision.watch import InProcessWatch
 
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("train() runs one process, but WORLD_SIZE is above 1. For several, use `bert-recipes train`.")

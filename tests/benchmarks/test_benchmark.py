@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from bert_recipes.benchmarks import MODELS, pipeline, step
 from bert_recipes.cli.main import main
 from bert_recipes.encoders import modernbert
-from bert_recipes.encoders.heads import HEADS
-from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention
+from bert_recipes.encoders.interface import HEADS
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, backends
 
 
 def test_the_step_benchmark_runs_without_the_training_stack():
@@ -44,7 +44,7 @@ def test_the_encoders_peer_is_the_same_model():
 
 
 def test_useful_flops_are_what_pytorch_counts(monkeypatch):
-    monkeypatch.setitem(attention.BACKENDS, "sdpa", attention.textbook)
+    monkeypatch.setitem(backends.BACKENDS, "sdpa", attention.textbook)
     case = step.Case(2, 64, 200, 4)
     batch, model = step.make_batch(case, 0), MosaicBertForMaskedLM(MosaicBertConfig(step.VOCAB, **case.sizes))
     with torch.no_grad(), FlopCounterMode(display=False) as counter:

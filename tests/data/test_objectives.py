@@ -9,8 +9,7 @@ import torch
 from helpers import CLS, SEP, masked_lm
 
 from bert_recipes.data.batch import Batch
-from bert_recipes.data.candidates import STRIDE, choose_candidates
-from bert_recipes.data.masking import Masker, next_token_batch
+from bert_recipes.data.masking import STRIDE, Masker, choose_candidates, next_token_batch
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.tokenization.tokenizer import Tokenizer
 

@@ -10,7 +10,7 @@ from helpers import command, shell, write_lines
 
 from bert_recipes.benchmarks import step
 from bert_recipes.doctor import checks, examine
-from bert_recipes.model import attention, ops
+from bert_recipes.model import backends, cpu, heads
 from bert_recipes.model.backends import Workload
 from bert_recipes.optim import muon
 
@@ -34,7 +34,7 @@ def test_a_sound_machine_passes_without_the_training_stack():
 def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
     monkeypatch.setattr(examine, "_CPU_CASE", step.Case(1, 128, 16, 2))
     monkeypatch.setitem(
-        attention.BACKENDS, "sdpa", lambda lengths, slopes, window: attention.sdpa(lengths, 0 * slopes, window)
+        backends.BACKENDS, "sdpa", lambda lengths, slopes, window: backends.sdpa(lengths, 0 * slopes, window)
     )
     monkeypatch.setattr(checks, "sum_over_ranks", lambda backend, ranks: 1.0)  # The test above has real ranks.
     with pytest.raises(SystemExit, match="1"):
@@ -47,8 +47,8 @@ def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("check", "owner", "name", "faulty"),
     [
-        ("loss", ops, "product", lambda x, weight, bias=None: x @ weight.T),
-        ("model", ops._GatedUnit, "backward", staticmethod(lambda ctx, grad: (grad, grad, None))),
+        ("loss", heads, "product", lambda x, weight, bias=None: x @ weight.T),
+        ("model", cpu.GatedUnit, "backward", staticmethod(lambda ctx, grad: (grad, grad, None))),
         ("muon", checks, "orthogonalise", lambda x, *_: x if x.dtype == torch.float32 else muon.orthogonalise(x)),
         ("training", muon.Muon, "step", lambda self: None),
     ],

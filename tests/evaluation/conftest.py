@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.encoders.heads import HEADS
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
+from bert_recipes.encoders.interface import HEADS
 from bert_recipes.encoders.mosaic import MosaicEncoder
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.tokenization.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ import torch
 from model.test_options import MODERNBERT, model_with
 
 from bert_recipes.model import backends
-from bert_recipes.model.attention import BACKENDS
+from bert_recipes.model.backends import BACKENDS
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
 from transformers.dynamic_module_utils import get_imports
 
-from bert_recipes.encoders import remote_code
+from bert_recipes.encoders import mosaic
 from bert_recipes.encoders.loading import restore
 
 REFERENCE = ROOT / "tests/model/reference"
@@ -51,7 +51,7 @@ def test_a_published_folder_exports_with_the_originals_logits(capsys):
 
 
 def test_the_joined_code_needs_only_torch_and_defines_each_name_once():
-    for name, text in remote_code.model_code().items():
+    for name, text in mosaic.model_code().items():
         Path(name).write_text(text)
         assert {*get_imports(name)} - sys.stdlib_module_names <= {"torch", "transformers"}
         nodes = [node.targets[0] if isinstance(node, ast.Assign) else node for node in ast.parse(text).body]
@@ -87,8 +87,8 @@ def test_the_card_has_the_runs_recipe_and_metrics(trained):
     [("F.gelu(gate)", "F.relu(gate)", "outputs differ"), ("self.layernorm", "self.norm", "missing keys")],
 )
 def test_an_export_that_fails_its_check_leaves_nothing(trained, capsys, monkeypatch, old, new, message):
-    broken = {name: text.replace(old, new) for name, text in remote_code.model_code().items()}
-    monkeypatch.setattr(remote_code, "model_code", lambda: broken)
+    broken = {name: text.replace(old, new) for name, text in mosaic.model_code().items()}
+    monkeypatch.setattr(mosaic, "model_code", lambda: broken)
     monkeypatch.setattr(AutoModelForMaskedLM._model_mapping, "_extra_content", {})  # Version 5 reuses earlier code.
     assert message in refusal(capsys, command, "export", trained / "pretrained", "out")
     assert not Path("out").exists()

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bert_recipes.model import attention, backends
+from bert_recipes.model import attention, backends, cpu
 from bert_recipes.model.attention import WHOLE, Window, alibi_slopes, textbook
 from bert_recipes.model.backends import Workload, verified_backend
 
@@ -43,7 +43,7 @@ def test_stated_slopes_are_taken_as_they_are_or_as_the_ends_of_a_series():
     assert alibi_slopes(2, CPU, []).tolist() == alibi_slopes(2, CPU, [0, 0]).tolist() == []
 
 
-@pytest.mark.parametrize("backend", [attention.sdpa, attention.sdpa_by_length, attention.sdpa_padded, attention.flex])
+@pytest.mark.parametrize("backend", [backends.sdpa, cpu.sdpa_by_length, attention.sdpa_padded, attention.flex])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
 @pytest.mark.usefixtures("flex_on_cpu")
 def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tolerance):
@@ -54,7 +54,7 @@ def test_a_backend_gives_the_textbook_outputs_and_gradients(backend, dtype, tole
 def test_the_band_gives_the_textbook_outputs_wherever_sequences_and_tiles_end(lengths, left, right, has_alibi):
     qkv = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0)).unbind()
     arguments = (lengths, alibi_slopes(2, CPU, None if has_alibi else []), Window(left, right))
-    torch.testing.assert_close(attention.sdpa_banded(*arguments)(qkv, 0.0), textbook(*arguments)(qkv, 0.0))
+    torch.testing.assert_close(cpu.sdpa_banded(*arguments)(qkv, 0.0), textbook(*arguments)(qkv, 0.0))
 
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=6), st.sampled_from(WINDOWS))
@@ -82,12 +82,12 @@ def test_flash_is_called_as_its_documentation_says(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_alibi", [False, True])
-@pytest.mark.parametrize("name", attention.BACKENDS)
+@pytest.mark.parametrize("name", backends.BACKENDS)
 def test_gpu_kernels_give_the_textbook_outputs_and_gradients(name, has_alibi):
     gpu = torch.device("cuda")
     if reason := backends.obstacle(name, Workload(gpu, torch.float16, 6, 16, 0.0, has_alibi)):
         pytest.skip(reason)
-    assert_matches_textbook(attention.BACKENDS[name], gpu, torch.float16, 1e-2, [None if has_alibi else []])
+    assert_matches_textbook(backends.BACKENDS[name], gpu, torch.float16, 1e-2, [None if has_alibi else []])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -118,7 +118,7 @@ def test_an_unavailable_backend_is_an_error(name, changes, reason):
 
 def forgets_the_keys_gradient(lengths, slopes, window):
     def attend(qkv, dropout):
-        return attention.sdpa(lengths, slopes, window)([qkv[0], qkv[1].detach(), qkv[2]], dropout)
+        return backends.sdpa(lengths, slopes, window)([qkv[0], qkv[1].detach(), qkv[2]], dropout)
 
     return attend
 
@@ -126,16 +126,16 @@ def forgets_the_keys_gradient(lengths, slopes, window):
 @pytest.mark.parametrize(
     ("faulty", "symptom"),
     [
-        (lambda lengths, slopes, window: attention.sdpa(lengths, slopes / 2, window), "wrong outputs"),
-        (lambda lengths, slopes, window: attention.sdpa([sum(lengths)], slopes, window), "wrong outputs"),
-        (lambda lengths, slopes, window: attention.sdpa(lengths, slopes * torch.nan, window), "wrong outputs"),
-        (lambda lengths, slopes, window: attention.sdpa(lengths, slopes), "wrong outputs"),
+        (lambda lengths, slopes, window: backends.sdpa(lengths, slopes / 2, window), "wrong outputs"),
+        (lambda lengths, slopes, window: backends.sdpa([sum(lengths)], slopes, window), "wrong outputs"),
+        (lambda lengths, slopes, window: backends.sdpa(lengths, slopes * torch.nan, window), "wrong outputs"),
+        (lambda lengths, slopes, window: backends.sdpa(lengths, slopes), "wrong outputs"),
         (forgets_the_keys_gradient, "wrong gradients"),
         (lambda lengths, slopes, window: 1 / 0, "crashed"),
     ],
 )
 def test_a_faulty_kernel_is_passed_over_loudly_under_auto_and_is_otherwise_an_error(monkeypatch, faulty, symptom):
-    monkeypatch.setitem(attention.BACKENDS, "flash", faulty)
+    monkeypatch.setitem(backends.BACKENDS, "flash", faulty)
     monkeypatch.setattr(backends, "obstacle", lambda name, work: None)
     work, warnings = dataclasses.replace(WORK, dtype=torch.bfloat16), []
     assert verified_backend("auto", work, warnings.append)[0] == "sdpa"

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.encoders.precision import adapt_to_cpu_bf16
-from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, ops
+from bert_recipes.encoders.interface import adapt_to_cpu_bf16
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, cpu, heads
 from bert_recipes.model.backends import relative_error
 
 pytestmark = pytest.mark.usefixtures("either_bf16")
@@ -47,7 +47,7 @@ def test_attention_is_right_on_either_side_of_its_limits(lengths):
     torch.manual_seed(0)
     qkv, slopes = torch.randn(sum(lengths), 3, 2, 16).bfloat16(), attention.alibi_slopes(2, torch.device("cpu"))
     upstream, results = torch.randn(sum(lengths), 2, 16), []
-    for backend, dtype in ((attention.sdpa_by_length, torch.bfloat16), (attention.textbook, torch.float64)):
+    for backend, dtype in ((cpu.sdpa_by_length, torch.bfloat16), (attention.textbook, torch.float64)):
         leaf = qkv.to(dtype).requires_grad_()
         output = backend(lengths, slopes)(leaf.unbind(1), 0.0)
         results.append((output, *torch.autograd.grad(output, leaf, upstream.to(dtype))))
@@ -56,7 +56,7 @@ def test_attention_is_right_on_either_side_of_its_limits(lengths):
 
 def test_attention_dropout_drops_and_keeps_the_mean():
     torch.manual_seed(0)
-    attend = attention.sdpa_by_length([200] * 4, attention.alibi_slopes(2, torch.device("cpu")))
+    attend = cpu.sdpa_by_length([200] * 4, attention.alibi_slopes(2, torch.device("cpu")))
     context = attend(torch.ones(3, 800, 2, 8).bfloat16().unbind(), 0.3).float()
     assert context.mean() == pytest.approx(1, abs=0.02)
     assert context.std() > 0.03
@@ -65,6 +65,6 @@ def test_attention_dropout_drops_and_keeps_the_mean():
 def test_a_target_that_the_model_rules_out_has_its_large_loss():
     bias = torch.tensor([0.0, -60.0], requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
-        loss = ops.decoder_loss(torch.zeros(1, 4), torch.zeros(2, 4), bias, torch.tensor([1]), 2)
+        loss = heads.decoder_loss(torch.zeros(1, 4), torch.zeros(2, 4), bias, torch.tensor([1]), 2)
     assert loss.item() == pytest.approx(60, abs=0.01)
     assert torch.autograd.grad(loss, bias)[0].tolist() == [1, -1]

@@ -32,7 +32,7 @@ from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.encoders.loading import restore
-from bert_recipes.model import attention
+from bert_recipes.model import attention, backends
 
 C = "model.model_config"
 
@@ -290,6 +290,6 @@ def test_the_largest_attention_logit_is_logged_with_each_evaluation(pretrained, 
 
         return attend
 
-    with mock.patch.dict(attention.BACKENDS, sdpa=recording), torch.no_grad():
+    with mock.patch.dict(backends.BACKENDS, sdpa=recording), torch.no_grad():
         encoder.model(torch.from_numpy(ids)[None])
     assert encoder.largest_attention_logit(ids) == pytest.approx(float(max(largest)), rel=1e-4)

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from bert_recipes import distributed
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.batch import Batch
-from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, blocks
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, backends, blocks, cpu
 from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.hardware import compiling, kernels
 from bert_recipes.training.hardware.device import Hardware
@@ -75,10 +75,10 @@ def test_with_options_one_more_graph_serves_both_stages(graphs):
 
 
 @pytest.mark.parametrize("options", [{}, OPTIONS])
-@pytest.mark.parametrize("backend", [attention.sdpa_by_length, attention.sdpa_padded])
+@pytest.mark.parametrize("backend", [cpu.sdpa_by_length, attention.sdpa_padded])
 def test_forward_and_backward_never_read_a_value_back_from_the_device(monkeypatch, backend, options):
     """Fake tensors have no values, so `item`, `nonzero` or a boolean index would raise."""
-    monkeypatch.setitem(attention.BACKENDS, "sdpa", backend)
+    monkeypatch.setitem(backends.BACKENDS, "sdpa", backend)
     objective = tiny("sdpa", **options)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cpu", torch.bfloat16):
         gradients = torch.autograd.grad(objective(random_batch(0)), objective.parameters())

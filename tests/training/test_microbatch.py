@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.data.masking import worst_case
+from bert_recipes.data.batch import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.training.hardware import memory, microbatch
 from bert_recipes.training.hardware.microbatch import trial_step

@@ -10,7 +10,7 @@ from helpers import NO_DROPOUT, assert_same_run, finetune, metrics, results, tra
 from ranks import run_ranks
 
 from bert_recipes.errors import UserError
-from bert_recipes.model import products
+from bert_recipes.model import cpu
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard
 from bert_recipes.training.callbacks.health import Health
 
@@ -52,8 +52,8 @@ def test_fine_tuning_learns_and_resumes_exactly_in_bf16(trained, either_bf16):
 @pytest.fixture
 def cpu_with_bf16(monkeypatch):
     """Only the choice sees the other processor. The products stay those that this one can compute."""
-    module = "bert_recipes.training.hardware.precision.products"
-    return lambda has: monkeypatch.setattr(module, SimpleNamespace(**{**vars(products), "NATIVE_BF16": has}))
+    module = "bert_recipes.training.hardware.precision.cpu"
+    return lambda has: monkeypatch.setattr(module, SimpleNamespace(**{**vars(cpu), "NATIVE_BF16": has}))
 
 
 @pytest.mark.parametrize(("has_bf16", "precision"), [(True, "amp_bf16"), (False, "fp32")])
@@ -77,7 +77,7 @@ def test_a_change_of_precision_that_was_asked_for_is_reported(data, capsys):
 
 
 def test_emulated_bf16_says_that_it_is_slow(data, capsys, monkeypatch):
-    monkeypatch.setattr(products, "NATIVE_BF16", False)
+    monkeypatch.setattr(cpu, "NATIVE_BF16", False)
     train(*data, BF16, "max_duration=1ba")
     assert "bf16 is emulated" in capsys.readouterr().err
 

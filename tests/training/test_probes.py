@@ -22,8 +22,7 @@ from hypothesis import strategies as st
 from ranks import Fault, finish_on_ranks, run_ranks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bert_recipes.data.order import Mix, StreamOrder
-from bert_recipes.data.subset import even_sample
+from bert_recipes.data.order import Mix, StreamOrder, even_sample
 from bert_recipes.evaluation.word_order import WordOrder
 
 

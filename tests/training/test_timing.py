@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import BertConfig, BertForMaskedLM
 
 from bert_recipes.benchmarks.step import Case, useful_flops
-from bert_recipes.data.masking import worst_case
+from bert_recipes.data.batch import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.training.callbacks import stragglers
 from bert_recipes.training.callbacks.stragglers import Split, Stragglers

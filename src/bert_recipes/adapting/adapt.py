@@ -8,7 +8,7 @@ from bert_recipes.adapting.new_words import with_new_words
 from bert_recipes.adapting.sample import Sample
 from bert_recipes.adapting.shape import with_layers, with_positions
 from bert_recipes.adapting.vocabulary import with_vocabulary
-from bert_recipes.checkpoints.history import phases_of
+from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.console import say
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.swaps import check_before_use

@@ -6,7 +6,7 @@ import torch
 
 from bert_recipes.adapting.rebuilding import Draft
 from bert_recipes.console import say
-from bert_recipes.encoders.layers import block_of, in_block
+from bert_recipes.encoders.interface import block_of, in_block
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError
 

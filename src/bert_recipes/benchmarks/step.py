@@ -19,14 +19,13 @@ from bert_recipes.benchmarks.report import Row, ratios, spread
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders import modernbert
-from bert_recipes.encoders.heads import HEADS
+from bert_recipes.encoders.interface import HEADS, adapt_to_cpu_bf16, autocast
 from bert_recipes.encoders.mosaic import MosaicEncoder
-from bert_recipes.encoders.precision import adapt_to_cpu_bf16, autocast
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.model.attention import to_device
 from bert_recipes.model.backends import Workload, verified_backend
+from bert_recipes.model.cpu import HAS_ONEDNN, is_emulated, onednn_linear, product
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.model.products import HAS_ONEDNN, is_emulated, onednn_linear, product
 from bert_recipes.training.hardware.cards import prepare_gpu
 from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
 from bert_recipes.training.hardware.tensor_memory import PeakTracker, keep_freed_memory

@@ -1,18 +1,42 @@
-"""The checkpoint that a source stands for: a file, a run's folder, a model folder or a hub id."""
+"""Where a model comes from: the checkpoint that a source stands for, and the phases that it has been through.
 
+A source is a file, a run's folder, a model folder or a hub id. What its checkpoint leaves out is completed here.
+
+The phases are for the model card, and hold no path of the machine that trained it. Each is a dict with a `kind`:
+
+- `source` is someone else's model, with its `name`.
+- `adapted` has the `changes` of `bert-recipes adapt`.
+- `pre-trained` and `fine-tuned` have `task`, `optimizer`, `step`, `total_steps`, `batch_size` and `max_seq_len`.
+"""
+
+import contextlib
+import json
 import re
 from pathlib import Path
+from typing import Any
 
-from bert_recipes.checkpoints.encoder_decoders import complete_encoder_decoder
+import torch
+
 from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint
-from bert_recipes.checkpoints.reader import EXTRAS_FILE, Checkpoint, read_checkpoint
+from bert_recipes.checkpoints.reader import EXTRAS_FILE, RECORD_KEY, Checkpoint, read_checkpoint
+from bert_recipes.checkpoints.record import Record
 from bert_recipes.config.schema import DEFAULT_TOKENIZER
 from bert_recipes.console import notice
-from bert_recipes.errors import UserError
+from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.sources import HUB_ID
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
+Phase = dict[str, Any]
+
 _BERT_VOCABULARY = range(30522, 30529)
+
+FORCED_TOKENS = ("forced_bos_token_id", "forced_eos_token_id")
+_GENERATION = (
+    *FORCED_TOKENS,
+    *("max_length", "min_length", "num_beams", "length_penalty", "early_stopping"),
+    *("no_repeat_ngram_size", "repetition_penalty"),
+)
+_NEVER = -1e4  # The bias of a token that is not to be written.
 
 
 class NoSuchModel(UserError):
@@ -44,7 +68,7 @@ def is_hub_id(location: str) -> bool:
 
 
 def open_model(location: str) -> Checkpoint:
-    """A run's folder stands for its best checkpoint if it has one, and else for its newest."""
+    """Opens any source. A run's folder stands for its best checkpoint if it has one, and else for its newest."""
     location = str(Path(location).expanduser()) if location.startswith("~") else location
     checkpoint = _from_hub(location) if is_hub_id(location) else open_checkpoint(location)
     record = checkpoint.record if checkpoint else None
@@ -62,7 +86,8 @@ def open_model(location: str) -> Checkpoint:
         notice(f"{location} stands for its own phase only. For a later one, name {' or '.join(later)}.")
     _complete_config(checkpoint)
     if checkpoint.is_encoder_decoder and not checkpoint.record:
-        complete_encoder_decoder(checkpoint)
+        _gather_generation(checkpoint)
+        _add_row_of_mask(checkpoint)
     return checkpoint
 
 
@@ -71,7 +96,7 @@ def _table_rows(checkpoint: Checkpoint) -> int | None:
 
 
 def _complete_config(checkpoint: Checkpoint) -> None:
-    """The original recipe resized the table after it had stored the config, and may have stored none."""
+    """Completes a config from the weights. The original recipe stored none, or one from before it resized the table."""
     weights = checkpoint.weights
     if checkpoint.model_config is None:
         inner = next((weights[key] for key in weights if key.endswith(("wo.weight", "0.output.dense.weight"))), None)
@@ -93,6 +118,37 @@ def _complete_config(checkpoint: Checkpoint) -> None:
         checkpoint.model_config.pop(stale, None)
 
 
+def _gather_generation(checkpoint: Checkpoint) -> None:
+    """Collects a published encoder-decoder's settings of generation, which are spread over several files.
+
+    They go where the summarization pipeline reads them last, which checkpoints and exports then keep.
+    """
+    config = checkpoint.model_config or {}
+    stated = dict(config)
+    if checkpoint.folder and (path := checkpoint.folder / "generation_config.json").exists():
+        try:
+            stated |= json.loads(path.read_bytes())
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} cannot be read: {first_line(error)}. Copy it again.") from None
+    tasks = config.get("task_specific_params") or {}
+    general = {name: stated[name] for name in _GENERATION if stated.get(name) is not None}
+    config["task_specific_params"] = {**tasks, "summarization": {**general, **tasks.get("summarization", {})}}
+
+
+def _add_row_of_mask(checkpoint: Checkpoint) -> None:
+    """Gives `<mask>` the row of the unknown token. BART's models for summaries have none for it."""
+    config, weights = checkpoint.model_config or {}, checkpoint.weights
+    rows = config["vocab_size"]
+    tokenizer = checkpoint.tokenizer() if "final_logits_bias" in weights else None
+    if tokenizer is None or not tokenizer.mask_id == rows == tokenizer.size - 1:
+        return
+    for key in weights:
+        if key.endswith(("shared.weight", "embed_tokens.weight", "lm_head.weight")):
+            weights[key] = torch.cat([weights[key], weights[key][tokenizer.unknown_id][None]])
+    weights["final_logits_bias"] = torch.nn.functional.pad(weights["final_logits_bias"], (0, 1), value=_NEVER)
+    config["vocab_size"] = rows + 1
+
+
 def assumed_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     """Returns BERT's tokenizer for a vocabulary of its size. The published MosaicBERT models come without one."""
     if (checkpoint.model_config or {}).get("vocab_size") not in _BERT_VOCABULARY:
@@ -101,3 +157,47 @@ def assumed_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
         f"{checkpoint.path} has no tokenizer. Its vocabulary is the size of {DEFAULT_TOKENIZER}'s, so that is taken."
     )
     return Tokenizer(DEFAULT_TOKENIZER)
+
+
+def phases_of_source(location: str, settings: dict[str, Any]) -> list[Phase]:
+    """Returns the phases of a model that is no checkpoint of ours. `settings` are its config."""
+    name = location if is_hub_id(location) else Path(location).name or "a local folder"
+    return settings.get(RECORD_KEY, {}).get("history") or [{"kind": "source", "name": name}]
+
+
+def earlier_phases(record: Record) -> list[Phase]:
+    """Returns the phases before a run's own. A checkpoint before format 5 has only the path that it began from."""
+    if record.history is not None:
+        return record.history
+    if record.recipe["model"]["use_pretrained"]:
+        return phases_of_source(record.recipe["model"]["pretrained_model_name"], {})
+    if not record.origins or record.recipe.get("random_init"):
+        return []
+    origin = record.origins[0]
+    with contextlib.suppress(UserError):
+        source = None if "://" in origin.path else open_checkpoint(origin.path)
+        if source and source.identity == origin.identity:
+            return phases_before(source, origin.mode, record.length)
+    return phases_of_source(origin.path, {})
+
+
+def phases_of(checkpoint: Checkpoint) -> list[Phase]:
+    if (record := checkpoint.record) is None:
+        return phases_of_source(checkpoint.path, checkpoint.model_config or {})
+    latest = {
+        "kind": "fine-tuned" if record.is_finetuning else "pre-trained",
+        "task": record.class_name("task"),
+        "optimizer": record.class_name("optimizer"),
+        "step": checkpoint.step,
+        "total_steps": record.total_steps,
+        "batch_size": record.recipe["global_train_batch_size"],
+        "max_seq_len": record.length,
+    }
+    return [*earlier_phases(record), latest]
+
+
+def phases_before(source: Checkpoint, mode: str, length: int) -> list[Phase]:
+    """Returns the history of a run that starts from `source`. A resume at the same length is no new phase."""
+    if source.record and mode == "resume" and source.record.length == length:
+        return earlier_phases(source.record)
+    return phases_of(source)

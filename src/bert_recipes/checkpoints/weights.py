@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
-from bert_recipes.optim.groups import Resumable
+from bert_recipes.optim.adamw import Resumable
 
 _PER_TOKEN = ("word_embeddings.weight", "predictions.decoder.weight", "predictions.decoder.bias", "predictions.bias")
 _DERIVED = ("position_ids", ".alibi")  # Buffers that the model works out for itself.

@@ -1,17 +1,34 @@
-"""The one kind of batch that all tasks train on, and the request for one."""
+"""The one kind of batch that all tasks train on, and how the loader asks a dataset for one.
 
+A `Request` names the samples and the step's `Stage`, which the `Curriculum` gives. `Samples` turn it into a `Batch`.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bert_recipes.data.candidates import Candidates
-from bert_recipes.data.order import Mix
+from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.model.modeling import IGNORED_LABEL
 
 NO_SENTENCE_LABEL = -1
+
+_GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly from 0 to 1, however few they are.
+
+_ASSUMED_SAMPLES = 2**50
+
+
+class Candidates(NamedTuple):
+    """The tokens that a sampled softmax scores."""
+
+    ids: NDArray[np.int64]  # They are in ascending order.
+    log_weights: NDArray[np.float32]  # Each is added to its token's logit.
+
+    def places_of(self, targets: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.searchsorted(self.ids, targets)
 
 
 @dataclass(frozen=True)
@@ -85,15 +102,22 @@ class Batch:
             return [self]
         parts = []
         for name in dict.fromkeys(self.streams):
-            is_own = np.array(self.streams) == name
-            tokens = np.repeat(is_own, self.lengths)
-            lengths = np.array(self.lengths)[is_own].tolist()
+            in_stream = np.array(self.streams) == name
+            tokens = np.repeat(in_stream, self.lengths)
+            lengths = np.array(self.lengths)[in_stream].tolist()
             segments = None if self.segments is None else self.segments[tokens]
             streams = [name] * len(lengths)
-            of_sentences = None if self.sentence_labels is None else self.sentence_labels[is_own]
+            of_sentences = None if self.sentence_labels is None else self.sentence_labels[in_stream]
             arrays = (self.input_ids[tokens], self.labels[tokens])
             parts.append(Batch(*arrays, lengths, segments, self.packing, streams, sentence_labels=of_sentences))
         return parts
+
+
+def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
+    """Returns full rows, with as many masked tokens as the draw gives once in a billion batches."""
+    tokens = rows * length
+    masked = min(math.ceil(tokens * mask_rate + 6 * math.sqrt(tokens * mask_rate * (1 - mask_rate))), tokens)
+    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), [length] * rows)
 
 
 @dataclass(frozen=True)
@@ -101,8 +125,33 @@ class Stage:
     """How one step's text becomes inputs and targets."""
 
     is_causal: bool = False
-    mask_rate: float | None = None  # None stands for the dataset's own.
+    mask_rate: float | None = None  # None means the dataset's rate.
     is_softmax_sampled: bool = False
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    """What changes in the course of pre-training: a causal first stage, the masking rate, and the softmax."""
+
+    total_steps: int = 0
+    causal_steps: int = 0
+    mask_rates: tuple[float, float] | None = None  # Those of the first masked step and of the last.
+    sampled_softmax_steps: int = 0
+
+    def _mask_rate(self, step: int) -> float | None:
+        if self.mask_rates is None or step <= self.causal_steps:
+            return None
+        first, last = self.mask_rates
+        progress = min((step - self.causal_steps - 1) / max(self.total_steps - self.causal_steps - 1, 1), 1)
+        return first + (last - first) * progress
+
+    def stage(self, step: int) -> Stage:
+        """Returns the stage of a step. The first step is step 1."""
+        return Stage(step <= self.causal_steps, self._mask_rate(step), step <= self.sampled_softmax_steps)
+
+    def stage_of_trial(self, number: int) -> Stage:
+        """Returns the stage for a step that is only timed. Trials 1, 2, 3 and so on are spread over the whole run."""
+        return self.stage(1 + int(number * _GOLDEN_RATIO % 1 * self.total_steps))
 
 
 @dataclass(frozen=True)
@@ -135,3 +184,29 @@ class Samples(Protocol):
 
     def shards_at(self, epoch: int, offset: int) -> set[int]:
         """Returns the shards that are being read at a position, if any would have to be fetched."""
+
+
+class AssumedCorpus:
+    """Stands in for a corpus that is not on this machine, so that a run can be planned. It has endless full rows."""
+
+    predownload: int | None = 0
+    stream_names: Sequence[str] = ()
+
+    def __init__(self, length: int, mask_rate: float, token: int, fingerprint: str) -> None:
+        self.max_seq_len = length
+        self.fingerprint = fingerprint
+        self.mix = Mix([StreamOrder([0], [_ASSUMED_SAMPLES], None)], [_ASSUMED_SAMPLES])
+        self._mask_rate = mask_rate
+        self._token = token
+
+    def batch(self, request: Request) -> Batch:
+        tokens = len(request.sample_ids) * self.max_seq_len
+        is_masked = np.diff((np.arange(tokens + 1) * self._mask_rate).astype(int)) > 0
+        labels = np.where(is_masked, self._token, IGNORED_LABEL)
+        return Batch(np.full(tokens, self._token), labels, [self.max_seq_len] * len(request.sample_ids))
+
+    def worst_case(self, rows: int) -> Batch:
+        return worst_case(rows, self.max_seq_len, self._mask_rate, self._token)
+
+    def shards_at(self, epoch: int, offset: int) -> set[int]:
+        return set()

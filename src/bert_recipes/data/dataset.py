@@ -17,14 +17,12 @@ from streaming import Stream
 
 from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
-from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Request
-from bert_recipes.data.candidates import choose_candidates
+from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Request, worst_case
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
-from bert_recipes.data.masking import Masker, next_token_batch, worst_case
+from bert_recipes.data.masking import Masker, choose_candidates, next_token_batch
 from bert_recipes.data.order import Mix, StreamOrder
-from bert_recipes.data.samples import Row, to_rows
-from bert_recipes.data.sentence_order import SentenceOrder
+from bert_recipes.data.samples import Row, SentenceOrder, to_rows
 from bert_recipes.data.streaming_patches import ShardCache
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
@@ -78,9 +76,14 @@ def _segments(row: Row) -> Ids:
 
 class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
     def __init__(
-        self, config: schema.Dataset, tokenizer: Tokenizer, mask_seed: int, patience: float = 0, span_length: float = 1
+        self,
+        config: schema.Dataset,
+        tokenizer: Tokenizer,
+        mask_seed: int,
+        retry_seconds: float = 0,
+        span_length: float = 1,
     ) -> None:
-        """`patience` is the seconds to wait for a store that does not answer."""
+        """Opens the shards. `retry_seconds` is how long to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
         self.config = config
         self.tokenizer = tokenizer
@@ -100,7 +103,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             raise UserError("cache_limit would delete shards that have no other copy. Set a remote, or leave it out.")
         try:
             streams = [_stream(source, located) for source, located in zip(sources, self._located, strict=True)]
-            self._cache = ShardCache(streams, config.epoch_size, config.cache_limit, patience)
+            self._cache = ShardCache(streams, config.epoch_size, config.cache_limit, retry_seconds)
         except (ValueError, RuntimeError) as error:
             raise UserError(f"{self._located[0].name} cannot be opened: {first_line(error)}.") from None
         orders = [self._order(number, located) for number, located in enumerate(self._located)]

@@ -1,6 +1,11 @@
-"""One rank's batches, an epoch at a time."""
+"""One rank's batches, an epoch at a time, and the worker processes that read them."""
 
+import contextlib
+import gc
 import os
+import signal
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,12 +17,42 @@ from torch.utils.data import DataLoader
 
 from bert_recipes.config import schema
 from bert_recipes.data.batch import Batch, Request, Samples, Stage
-from bert_recipes.data.order import Batching, Cursor
-from bert_recipes.data.subset import even_sample
-from bert_recipes.data.workers import obey_only, signals_held
+from bert_recipes.data.order import Batching, Cursor, even_sample
 from bert_recipes.errors import UserError
+from bert_recipes.supervision.endings import STOP_SIGNALS
 
 _BATCHES_AHEAD = 100
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Blocks the stop signals while workers are forked. They inherit the mask, so no signal can end one early."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _init_worker(parent: int, worker_id: int) -> None:
+    """Sets up a new worker so that it exits only when its parent signals it or is gone.
+
+    It then outlives a signal to the whole process group, and the run can finish its step and save.
+    """
+    gc.enable()  # The trainer collects garbage by hand between steps, and a worker takes no steps.
+    signal.set_wakeup_fd(-1)
+    if sys.platform == "darwin":  # macOS cannot tell who sent a signal. The run still saves when its worker dies.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return
+
+    def watch_parent() -> None:
+        while os.getppid() == parent:
+            if (received := signal.sigtimedwait(STOP_SIGNALS, 0.5)) and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    threading.Thread(target=watch_parent, daemon=True).start()
 
 
 def _as_is(batch: Any) -> Any:
@@ -70,7 +105,7 @@ class BatchLoader:
             "persistent_workers": config.persistent_workers,
             "timeout": config.timeout,
             "multiprocessing_context": "fork",
-            "worker_init_fn": partial(obey_only, os.getpid()),
+            "worker_init_fn": partial(_init_worker, os.getpid()),
         }
         self._batches = DataLoader(
             cast(Any, dataset),
@@ -93,8 +128,8 @@ class BatchLoader:
             ids = self._mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
             soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead and not self._is_sampled else set()
             mask_step = step + index + 1 if self._training else 0
-            own_ids = ids[self._rank :: self._ranks].tolist()
-            yield Request(own_ids, cursor.epoch, mask_step, tuple(soon - fetched), self.stage_of(mask_step))
+            rank_ids = ids[self._rank :: self._ranks].tolist()
+            yield Request(rank_ids, cursor.epoch, mask_step, tuple(soon - fetched), self.stage_of(mask_step))
             fetched = soon
 
     def __len__(self) -> int:
@@ -102,7 +137,7 @@ class BatchLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         began = time.perf_counter()
-        with signals_held():
+        with _stop_signals_blocked():
             batches = iter(self._batches)
         for batch in batches:
             self.waited += time.perf_counter() - began

@@ -1,39 +1,75 @@
-"""Masked-LM corruption, as a pure function of seed, step, sample id and position in the sample."""
+"""Turns tokens into inputs and targets: masked tokens, words or spans, next tokens, and a sampled softmax's candidates.
 
-import math
+A mask is a pure function of the seed, the step, the sample's id and the position in the sample.
+"""
+
+import unicodedata
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bert_recipes.data.batch import Batch
-from bert_recipes.data.words import Words
+from bert_recipes.data.batch import Batch, Candidates
+from bert_recipes.data.order import scramble
+from bert_recipes.errors import UserError
+from bert_recipes.model.configuration import VOCAB_MULTIPLE
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tokenization.spelling import BYTE_OF, FALLBACK_BYTE, HAN, Spelling
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
+STRIDE = 8  # Beside the batch's targets, one token in this many is scored.
+_IMPOSSIBLE = -1e4  # It is finite in fp16, and its exp() is 0.
 
-def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
-    """Returns 64 random-looking bits for each combination of the keys, which broadcast. It is SplitMix64."""
-    x = np.zeros(1, np.uint64)
-    for key in keys:
-        x = x + (np.atleast_1d(key).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        x = x ^ (x >> np.uint64(31))
-    return x
+_INCOMPLETE = "\ufffd"  # Decoding gives this for an incomplete UTF-8 character.
 
 
-def worst_case(rows: int, length: int, mask_rate: float, token: int) -> Batch:
-    """Returns full rows, with as many masked tokens as the draw gives once in a billion batches."""
-    tokens = rows * length
-    masked = min(math.ceil(tokens * mask_rate + 6 * math.sqrt(tokens * mask_rate * (1 - mask_rate))), tokens)
-    return Batch(np.full(tokens, token), np.where(np.arange(tokens) < masked, token, IGNORED_LABEL), [length] * rows)
+def _decode_completed(data: bytes) -> str:
+    """Decodes a token's bytes, completing a last character that is cut short.
+
+    The completed character is in the same Unicode block, which is enough to tell letters from punctuation.
+    """
+    for filler in (b"", b"\x81", b"\x81\x81", b"\x9f\x98\x81"):
+        if not (text := (data + filler).decode(errors="replace")).endswith(_INCOMPLETE):
+            return text
+    return data.decode(errors="replace")
 
 
-def next_token_batch(tokens: NDArray[np.int64], lengths: list[int]) -> Batch:
-    """Labels each token with the next one of its sequence. A sequence's last token has no label."""
-    labels = np.roll(tokens, -1)
-    labels[np.cumsum(lengths, dtype=np.int64) - 1] = IGNORED_LABEL
-    return Batch(tokens, labels, lengths, is_causal=True)
+def _in_word(character: str) -> bool:
+    return character in (_INCOMPLETE, "\u200c", "\u200d") or unicodedata.category(character)[0] in "LMN"
+
+
+class Words:
+    """Groups tokens into words as BERT does: white space and punctuation end a word, and a Chinese token is one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spelling = Spelling(tokenizer)
+        prefix = spelling.prefix
+        self._begins = np.ones(tokenizer.size, bool)  # Whether each token always begins a word.
+        self._ends = np.zeros(tokenizer.size, bool)  # Whether each token always ends one.
+        if not prefix and not spelling.marks_spaces:
+            raise UserError(f"The tokens of {tokenizer.name} do not show where words begin. Drop whole_word_masking.")
+        for token, number in spelling.vocabulary.items():
+            if prefix:
+                self._begins[number] = not token.startswith(prefix) or token == prefix
+                continue
+            if spelling.is_byte_level and {*token} <= BYTE_OF.keys():
+                text = _decode_completed(bytes(map(BYTE_OF.__getitem__, token)))
+                is_cut = not text.encode().endswith(bytes([BYTE_OF[token[-1]]])) or len(text.encode()) != len(token)
+            elif byte := FALLBACK_BYTE.fullmatch(token):
+                text = _decode_completed(bytes.fromhex(byte[1]))
+                is_cut = int(byte[1], 16) > 127
+            else:
+                text = token.replace("▁", " ")
+                is_cut = False
+            self._begins[number] = not _in_word(text[0]) or bool(HAN.match(text))
+            self._ends[number] = (
+                not is_cut and text[-1] != " " and (not _in_word(text[-1]) or bool(HAN.match(text[-1])))
+            )
+        self._begins[tokenizer.special_ids] = self._ends[tokenizer.special_ids] = True
+
+    def starts(self, tokens: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns the index of the first token of each token's word. `positions` count from each sequence's start."""
+        begins = self._begins[tokens] | np.roll(self._ends[tokens], 1) | (positions == 0)
+        return np.maximum.accumulate(np.where(begins, np.arange(len(tokens)), 0))
 
 
 class Masker:
@@ -58,12 +94,12 @@ class Masker:
         self, tokens: NDArray[np.int64], positions: NDArray[np.int64], bits: NDArray[np.uint64]
     ) -> NDArray[np.int64]:
         """Returns the index of the first token of each token's word or span. That token's draw counts for all."""
-        own = np.arange(len(tokens))
-        leaders = self._words.starts(tokens, positions) if self._words else own
+        indices = np.arange(len(tokens))
+        leaders = self._words.starts(tokens, positions) if self._words else indices
         if self._span_length == 1:
             return leaders
-        begins_span = (leaders == own) & ((scramble(bits) / 2**64 < 1 / self._span_length) | (positions == 0))
-        return np.maximum.accumulate(np.where(begins_span, own, 0))
+        begins_span = (leaders == indices) & ((scramble(bits) / 2**64 < 1 / self._span_length) | (positions == 0))
+        return np.maximum.accumulate(np.where(begins_span, indices, 0))
 
     def __call__(
         self, tokens: NDArray[np.int64], lengths: list[int], sample_ids: ArrayLike, step: int, rate: float | None = None
@@ -80,3 +116,22 @@ class Masker:
         choice = (bits[swapped] & np.uint64(0xFFFFFFFF)).astype(np.int64) % len(self._ordinary_ids)
         inputs[swapped] = self._ordinary_ids[choice]
         return Batch(inputs, np.where(picked, tokens, IGNORED_LABEL), lengths)
+
+
+def next_token_batch(tokens: NDArray[np.int64], lengths: list[int]) -> Batch:
+    """Labels each token with the next one of its sequence. A sequence's last token has no label."""
+    labels = np.roll(tokens, -1)
+    labels[np.cumsum(lengths, dtype=np.int64) - 1] = IGNORED_LABEL
+    return Batch(tokens, labels, lengths, is_causal=True)
+
+
+def choose_candidates(targets: NDArray[np.int64], vocabulary: int, step: int) -> Candidates:
+    """Returns all of `targets`, and the step's share of the other tokens, each of which stands for `STRIDE` tokens.
+
+    This sampled softmax (Jean et al., 2015) spares most of the decoder. Over `STRIDE` steps every token has its turn,
+    so its denominator is right on average.
+    """
+    ids = np.union1d(targets, np.arange(step % STRIDE, vocabulary, STRIDE))
+    log_weights = np.where(np.isin(ids, targets), 0, np.log(STRIDE)).astype(np.float32)
+    filler = (0, -len(ids) % VOCAB_MULTIPLE)  # It repeats the last id, so that the product has few shapes.
+    return Candidates(np.pad(ids, filler, "edge"), np.pad(log_weights, filler, constant_values=_IMPOSSIBLE))

@@ -10,9 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 SHARDS_PER_BLOCK = 16
+
+
+def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
+    """Returns 64 random-looking bits for each combination of the keys, which broadcast. It is SplitMix64."""
+    x = np.zeros(1, np.uint64)
+    for key in keys:
+        x = x + (np.atleast_1d(key).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        x = x ^ (x >> np.uint64(31))
+    return x
 
 
 @dataclass(frozen=True)
@@ -143,3 +154,29 @@ class Mix:
             parts.append(first_id + stream.take(a, b))
             first_id += stream.size
         return np.concatenate(parts)
+
+
+class _EvenSample(StreamOrder):
+    """Divides a stream into `count` equal parts, and takes one sample from each.
+
+    Its place in the part is random. A fixed stride would fall in step with data whose classes take turns.
+    """
+
+    def __init__(self, size: int, count: int) -> None:
+        super().__init__([], [size], seed=None)
+        self._count = count
+
+    def take(self, start: int, stop: int) -> NDArray[np.int64]:
+        parts = np.arange(start, stop)
+        firsts, ends = ((parts + end) * self.size // max(self._count, 1) for end in (0, 1))
+        return firsts + (scramble(parts) % np.maximum(ends - firsts, 1).astype(np.uint64)).astype(np.int64)
+
+
+def even_sample(mix: Mix, size: int) -> Mix:
+    """Returns a fixed sample of `size` for evaluation, in which each stream keeps its share.
+
+    The first samples of a split would all come from its first documents.
+    """
+    shares = mix.positions(0, size)
+    streams = [_EvenSample(stream.size, share) for stream, share in zip(mix.streams, shares, strict=True)]
+    return Mix(streams, shares, same_each_epoch=True)

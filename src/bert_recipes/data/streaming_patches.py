@@ -73,9 +73,9 @@ class ShardCache(StreamingDataset):
     """Reads samples by number, and downloads, unpacks and evicts shards on the way. Workers must be forked."""
 
     def __init__(
-        self, streams: Sequence[Stream], epoch_size: int | None, cache_limit: int | str | None, patience: float
+        self, streams: Sequence[Stream], epoch_size: int | None, cache_limit: int | str | None, retry_seconds: float
     ) -> None:
-        self._patience, self._checked = patience, set[int]()
+        self._retry_seconds, self._checked = retry_seconds, set[int]()
         self._client_owner: dict[int, int] = {}
         for stream in streams:
             if stream.remote:
@@ -159,7 +159,7 @@ class ShardCache(StreamingDataset):
         if (_folder(stream) / shard.raw_data.basename).exists():
             return
         try:
-            patiently(lambda: self._fetch(shard_id), str(stream.remote), self._patience * blocking)
+            patiently(lambda: self._fetch(shard_id), str(stream.remote), self._retry_seconds * blocking)
         except Exception as error:  # Each storage back end has its own kinds.
             raise UserError(
                 f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. {remedy(error)}"

@@ -12,15 +12,12 @@ from torch.nn import functional as F
 
 from bert_recipes.data.batch import Batch
 from bert_recipes.doctor.all_reduce import sum_over_ranks
-from bert_recipes.encoders.heads import HEADS
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.interface import HEADS, Encoder, autocast
 from bert_recipes.encoders.mosaic import MosaicEncoder
-from bert_recipes.encoders.precision import autocast
-from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, backends, ops
-from bert_recipes.model.attention import BACKENDS
-from bert_recipes.model.backends import Workload
+from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, backends, heads
+from bert_recipes.model.backends import BACKENDS, Workload
+from bert_recipes.model.cpu import NATIVE_BF16
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.model.products import NATIVE_BF16
 from bert_recipes.optim.muon import Muon, orthogonalise
 from bert_recipes.training.hardware.compiling import compile_and_check
 
@@ -133,7 +130,7 @@ class Checks:
         device = self.work.device
         generator = torch.Generator().manual_seed(0)
         vocab = 30528
-        rows = ops.rows_per_chunk(torch.empty(0, device=device, dtype=self.work.dtype), vocab) + 1
+        rows = heads.rows_per_chunk(torch.empty(0, device=device, dtype=self.work.dtype), vocab) + 1
         inputs = [torch.randn(shape, generator=generator) / 2 for shape in ((rows, 64), (vocab, 64), (vocab,))]
         targets = torch.randint(vocab, (rows,), generator=generator)
 
@@ -145,7 +142,7 @@ class Checks:
         expected = with_gradients(F.cross_entropy(F.linear(*plain), targets, reduction="sum"), plain)
         states, table, bias = ours = [tensor.to(device).requires_grad_() for tensor in inputs]
         with autocast(device, self.work.dtype):
-            loss = ops.decoder_loss(states, table, bias, targets.to(device), vocab)
+            loss = heads.decoder_loss(states, table, bias, targets.to(device), vocab)
         return _judged(with_gradients(loss, ours), expected, _TOLERANCE[self.work.dtype])
 
     def model(self) -> Outcome:

@@ -1,4 +1,7 @@
-"""Any encoder of `transformers` as an `Encoder`. Batches are padded for it, as little as pays."""
+"""Any encoder of `transformers` as an `Encoder`. Batches are padded for it, as little as pays.
+
+Composer's algorithms can change the layers of a stock BERT. Composer takes seconds to import, so it is put off.
+"""
 
 import contextlib
 import pickle
@@ -18,16 +21,52 @@ from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders import huggingface_config
-from bert_recipes.encoders.heads import Head
-from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
-from bert_recipes.encoders.modernbert_config import in_common_keys
-from bert_recipes.encoders.precision import adapt_to_cpu_bf16
-from bert_recipes.encoders.surgery import apply_low_precision_layernorm, apply_surgery
-from bert_recipes.encoders.versions import IN_FP32
+from bert_recipes.encoders.interface import (
+    ROWS_OF_LOGITS,
+    Choice,
+    Encoder,
+    Head,
+    Settings,
+    adapt_to_cpu_bf16,
+    gather_in_rows,
+)
+from bert_recipes.encoders.versions import IN_FP32, IS_VERSION_5, LOCKED_STACK, for_this_release, in_common_keys
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _TOKENS_A_PASS_COSTS = 64  # On a CPU, apart from its tokens: it reads all weights and writes all gradients.
+
+
+def _check_positions(model: PreTrainedModel, has_alibi: bool) -> None:
+    """Refuses the two kinds of position that transformers 5 no longer serves. It would ignore the second."""
+    fix = f"It needs {LOCKED_STACK}. Or use model.name=mosaic_bert, which has ALiBi built in."
+    if has_alibi:
+        raise UserError(f"Composer's algorithms.alibi does not work under transformers 5. {fix}")
+    kind = str(getattr(model.config, "position_embedding_type", None))
+    if kind.startswith("relative_key") and not any("distance_embedding" in name for name in model.state_dict()):
+        raise UserError(f"This model has position_embedding_type={kind}, which transformers 5 has dropped. {fix}")
+
+
+def _apply_surgery(model: PreTrainedModel, algorithms: dict[str, Any]) -> None:
+    """Applies `alibi` and `gated_linear_units`, where `algorithms` has their options."""
+    alibi = algorithms.get("alibi")
+    gated = algorithms.get("gated_linear_units")
+    if IS_VERSION_5:
+        _check_positions(model, bool(alibi))
+    if alibi or gated:
+        from composer import functional
+
+        if alibi:
+            functional.apply_alibi(model, alibi["max_sequence_length"])
+        if gated:
+            functional.apply_gated_linear_units(model, None, **gated)
+
+
+def _apply_low_precision_layernorm(model: PreTrainedModel, precision: str) -> None:
+    from composer import functional
+    from composer.core import Precision
+
+    functional.apply_low_precision_layernorm(model, Precision(precision))
 
 
 def _split_by_length(batch: Batch) -> list[Batch]:
@@ -83,7 +122,7 @@ class HuggingFaceEncoder(Encoder):
 
     @classmethod
     def stored_config(cls, settings: Settings, tokenizer: Tokenizer | None) -> PretrainedConfig:
-        settings = huggingface_config.for_this_release(settings)
+        settings = for_this_release(settings)
         if (kind := settings.pop("model_type", "bert")) not in CONFIG_MAPPING:
             raise ValueError(f"it is of type '{kind}', which transformers does not have built in")
         return CONFIG_MAPPING[kind](**settings)
@@ -112,17 +151,17 @@ class HuggingFaceEncoder(Encoder):
             except (ValueError, KeyError, TypeError, ImportError, ZeroDivisionError, RuntimeError) as error:
                 raise UserError(f"The model cannot be built: {first_line(error)}. Check model.model_config.") from None
         # Composer would apply these after the optimizer is built and the checkpoint is read, which is too late here.
-        apply_surgery(model, to_plain(recipe.algorithms))
+        _apply_surgery(model, to_plain(recipe.algorithms))
         if recipe.algorithms.low_precision_layernorm and precision == "fp32":
             notice("algorithms.low_precision_layernorm has no effect: LayerNorm runs in fp32 on a CPU, and under fp32.")
         elif recipe.algorithms.low_precision_layernorm:
-            apply_low_precision_layernorm(model, precision)
+            _apply_low_precision_layernorm(model, precision)
         return model
 
     @classmethod
     def model_to_fill(cls, config: PretrainedConfig, head: Head, surgery: dict[str, Any]) -> PreTrainedModel:
         model = head.auto_class.from_config(config, attn_implementation="eager" if surgery else None, **IN_FP32)
-        apply_surgery(model, surgery)
+        _apply_surgery(model, surgery)
         return model
 
     @property
@@ -142,7 +181,7 @@ class HuggingFaceEncoder(Encoder):
         if alibi := recipe.algorithms.alibi:
             self._training_width = max(round(recipe.training_length * alibi.train_sequence_length_scaling), 1)
         ids = tokenizer.frame(np.full(6, tokenizer.mask_id)).tolist()
-        with self.probing(), torch.no_grad():
+        with self.dry_run(), torch.no_grad():
             self.model.eval()
             self.sparse_head = self._sparse_head_agrees(ids) if recipe.model.sparse_head else False
             self.model.train()
@@ -164,8 +203,8 @@ class HuggingFaceEncoder(Encoder):
         return True
 
     @contextlib.contextmanager
-    def probing(self) -> Iterator[None]:
-        """BigBird drops its sparse attention for good when it meets a short input."""
+    def dry_run(self) -> Iterator[None]:
+        """Restores the attention type. BigBird drops its sparse attention for good when it meets a short input."""
         base = self.model.base_model
         attention_type = getattr(base, "attention_type", None)
         yield

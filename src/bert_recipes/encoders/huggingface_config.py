@@ -15,13 +15,12 @@ from transformers.models.auto.modeling_auto import (
 
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
-from bert_recipes.encoders import modernbert_config
 from bert_recipes.encoders.interface import Choice, Settings
-from bert_recipes.encoders.versions import IS_VERSION_5, LATEST_STACK
+from bert_recipes.encoders.versions import COMMON_KEYS, MODERNBERT, for_this_release
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-_LONGEST_USUAL = 512
+_DEFAULT_POSITIONS = 512
 # These number positions from the padding id plus one.
 _OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "ibert", "xmod", "luke")
 
@@ -60,22 +59,14 @@ def follow_tokenizer(settings: Settings, tokenizer: Tokenizer) -> None:
             settings[f"{role}_token_id"] = found[0]
     if offset := first_position(kind, tokenizer.pad_id):
         earlier = first_position(kind, settings.get("pad_token_id", 1))
-        usable = settings.get("max_position_embeddings", _LONGEST_USUAL + earlier) - earlier
+        usable = settings.get("max_position_embeddings", _DEFAULT_POSITIONS + earlier) - earlier
         settings["max_position_embeddings"] = usable + offset
-        if offset > _LONGEST_USUAL:
+        if offset > _DEFAULT_POSITIONS:
             notice(f"{kind} counts positions from the padding id, {tokenizer.pad_id:,}, so that many rows stay unused.")
 
 
-def for_this_release(settings: Settings) -> Settings:
-    """Returns a copy of a stored config that the installed transformers reads as it was meant."""
-    settings = {**modernbert_config.in_common_keys(settings)}
-    if not IS_VERSION_5 and (key := modernbert_config.needs_version_5(settings)):
-        raise UserError(f"This model has {key} that transformers 4 would ignore. It needs {LATEST_STACK}.")
-    return settings
-
-
 def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> PretrainedConfig:
-    common = modernbert_config.COMMON_KEYS if settings.get("model_type") == modernbert_config.MODEL_TYPE else ()
+    common = COMMON_KEYS if settings.get("model_type") == MODERNBERT else ()
     if "rope_parameters" in stated:  # It is then no key that transformers 4 has only carried along.
         settings = {**settings, "transformers_version": None}
     settings = for_this_release(settings) | {name: stated[name] for name in common if name in stated}
@@ -83,15 +74,15 @@ def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> Pret
     defaults = (CONFIG_MAPPING[kind] if _writes_text(kind) else config_class(kind))()
     if unknown := [name for name in stated if not hasattr(defaults, name) and name not in common]:
         name = unknown[0]
-        own = defaults.to_dict().keys() - PretrainedConfig().to_dict().keys()
+        specific = defaults.to_dict().keys() - PretrainedConfig().to_dict().keys()
         raise UserError(
-            f"model.model_config.{name} is not a setting of {kind} models. Set it to null. {suggest(name, own)}"
+            f"model.model_config.{name} is not a setting of {kind} models. Set it to null. {suggest(name, specific)}"
         )
     for name, value in recipe.model.model_config.others.items():
-        usual = getattr(defaults, name, None)
-        kinds: Any = (int, float) if type(usual) in (int, float) else type(usual)
-        if None not in (usual, value) and not isinstance(value, kinds) and not isinstance(usual, tuple):
-            raise UserError(f"model.model_config.{name} is {value!r}, but must be of the kind of {usual!r}.")
+        default = getattr(defaults, name, None)
+        kinds: Any = (int, float) if type(default) in (int, float) else type(default)
+        if None not in (default, value) and not isinstance(value, kinds) and not isinstance(default, tuple):
+            raise UserError(f"model.model_config.{name} is {value!r}, but must be of the kind of {default!r}.")
     if kind == "modernbert":  # It would compile parts of itself on a GPU, which nothing here has checked.
         settings["reference_compile"] = stated.get("reference_compile", False)
         settings["sparse_prediction"] = False  # The same is done here, for any architecture.

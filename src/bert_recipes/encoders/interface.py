@@ -1,21 +1,24 @@
-"""All that training, export and prediction know of a model."""
+"""All that training, export and prediction know of a model: its head, its blocks, its precision and its outputs."""
 
 import contextlib
+import re
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from bert_recipes.config.schema import Recipe
 from bert_recipes.data.batch import Batch
-from bert_recipes.encoders.heads import Head
 from bert_recipes.encoders.sentence import SentenceHead
+from bert_recipes.model import cpu
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -23,6 +26,43 @@ Settings = dict[str, Any]  # A config, as config.json has it.
 Choice = tuple[str, str]  # What was chosen, and why.
 
 ROWS_OF_LOGITS = 256  # In an evaluation, the logits of a whole vocabulary are made for this many targets at a time.
+
+# `encoder.layer.3.` in BERT and its kin, `transformer.layer.3.` in DistilBERT, and `layers.3.` in ModernBERT.
+_BLOCK = re.compile(r"(?:^|\.)layers?\.(\d+)\.")
+
+
+HeadName = Literal["embed", "fill-mask", "classify", "tag", "answer", "summarize"]
+
+
+@dataclass(frozen=True)
+class Head:
+    """A head that a model can have, with its names in `transformers`."""
+
+    name: HeadName
+    suffix: str  # Of its classes' names.
+    pipeline: str
+    is_per_sequence: bool = False  # It gives one prediction for each sequence, and not one for each token.
+
+    def further_inputs(self, input_ids: Any) -> dict[str, Any]:
+        """Returns what a trial of the model needs beside an encoder's inputs."""
+        return {"decoder_input_ids": input_ids} if self.name == "summarize" else {}
+
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, f"AutoModel{self.suffix}")
+
+
+HEADS: dict[str, Head] = {
+    head.name: head
+    for head in (
+        Head("embed", "", "feature-extraction"),
+        Head("fill-mask", "ForMaskedLM", "fill-mask"),
+        Head("classify", "ForSequenceClassification", "text-classification", is_per_sequence=True),
+        Head("tag", "ForTokenClassification", "token-classification"),
+        Head("answer", "ForQuestionAnswering", "question-answering"),
+        Head("summarize", "ForSeq2SeqLM", "summarization"),
+    )
+}
 
 
 class Encoder(nn.Module, ABC):
@@ -137,8 +177,8 @@ class Encoder(nn.Module, ABC):
         return None
 
     @contextlib.contextmanager
-    def probing(self) -> Iterator[None]:
-        """Within this, the model runs on a few tokens on the CPU, and is left as it was."""
+    def dry_run(self) -> Iterator[None]:
+        """Lets the model run on a few tokens on the CPU, and leaves it as it was."""
         yield
 
     def stock_model(self, tokenizer: Tokenizer | None) -> PreTrainedModel | None:
@@ -206,3 +246,41 @@ class Encoder(nn.Module, ABC):
 def gather_in_rows(states: Tensor, places: Tensor) -> Tensor:
     """Takes (rows, places) out of (rows, length, width). No row needs another, so each may be on its own TPU core."""
     return states.gather(1, places[:, :, None].expand(-1, -1, states.shape[2]))
+
+
+def block_of(name: str) -> int | None:
+    """Returns the block's number from 0, or None outside the blocks. ALBERT's one shared block has none."""
+    found = _BLOCK.search(name)
+    return int(found[1]) if found else None
+
+
+def in_block(name: str, number: int) -> str:
+    """Returns the name that a block's parameter has in another block."""
+    found = _BLOCK.search(name)
+    assert found
+    return f"{name[: found.start(1)]}{number}{name[found.end(1) :]}"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    """Runs a model in `dtype`. Composer does this on a GPU and a TPU, but refuses to on a CPU."""
+    return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def _emulated_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    return cpu.linear(x, layer.weight, layer.bias)
+
+
+def _in_fp32(layer: nn.LayerNorm, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].float()
+
+
+def adapt_to_cpu_bf16(model: nn.Module) -> None:
+    """Gives a `transformers` model what MosaicBERT has built in: emulated products, and LayerNorm in fp32.
+
+    A CPU's autocast would leave LayerNorm in bf16, where its kernel gives wrong gradients.
+    """
+    for layer in model.modules():
+        if isinstance(layer, nn.LayerNorm):
+            layer.register_forward_pre_hook(_in_fp32)
+        elif type(layer) is nn.Linear and not cpu.NATIVE_BF16:
+            layer.forward = types.MethodType(_emulated_forward, layer)  # type: ignore[method-assign]

@@ -11,14 +11,16 @@ from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.components import TASKS
 from bert_recipes.encoders import sentence
-from bert_recipes.encoders.heads import HEADS, Head
-from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.kinds import ENCODERS
-from bert_recipes.encoders.swaps import refuse_recorded_swap, swap_advice, way_to_adapt
+from bert_recipes.encoders.huggingface import HuggingFaceEncoder
+from bert_recipes.encoders.interface import HEADS, Encoder, Head
+from bert_recipes.encoders.mosaic import MosaicEncoder
+from bert_recipes.encoders.swaps import adapt_command, refuse_recorded_swap, swap_advice
 from bert_recipes.encoders.versions import no_init_weights
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE
 from bert_recipes.tokenization.tokenizer import Tokenizer
+
+ENCODERS: dict[str, type[Encoder]] = {MosaicEncoder.kind: MosaicEncoder, HuggingFaceEncoder.kind: HuggingFaceEncoder}
 
 _LENGTH_WITHOUT_A_TABLE = 2048  # Such a model has no limit, but its attention needs ever more memory.
 _MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transform.", "decoder.", "generator_")
@@ -95,19 +97,19 @@ class Trained:
 
 def tokenizer_of(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:
     """Returns the checkpoint's own tokenizer, else the named one, else the one that its vocabulary's size implies."""
-    own = checkpoint.tokenizer()
+    stored = checkpoint.tokenizer()
     named = Tokenizer(name) if name else None
-    if own and name and named and own.fingerprint != named.fingerprint:
+    if stored and name and named and stored.fingerprint != named.fingerprint:
         raise UserError(
             f"{checkpoint.path} was trained with another tokenizer than {name}. "
-            f"Leave out --tokenizer, or move the model to it with {way_to_adapt(checkpoint.path, name)}."
+            f"Leave out --tokenizer, or move the model to it with {adapt_command(checkpoint.path, name)}."
         )
-    if (given := own or named) and checkpoint.record is None:
+    if (given := stored or named) and checkpoint.record is None:
         refuse_recorded_swap(checkpoint.model_config or {}, given, checkpoint.path)
-    tokenizer = own or named or assumed_tokenizer(checkpoint)
+    tokenizer = stored or named or assumed_tokenizer(checkpoint)
     rows = (checkpoint.model_config or {})["vocab_size"]
-    if tokenizer and (rows < tokenizer.size or (not own and rows >= tokenizer.size + VOCAB_MULTIPLE)):
-        fix = swap_advice(checkpoint.path) if own else "Give the model's own with --tokenizer."
+    if tokenizer and (rows < tokenizer.size or (not stored and rows >= tokenizer.size + VOCAB_MULTIPLE)):
+        fix = swap_advice(checkpoint.path) if stored else "Give the model's own with --tokenizer."
         raise UserError(
             f"{checkpoint.path} has a vocabulary of {rows:,}, but the tokenizer {tokenizer.name} has "
             f"{tokenizer.size:,} tokens. {fix}"

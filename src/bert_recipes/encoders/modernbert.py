@@ -7,11 +7,9 @@ from torch import Tensor
 from transformers import ModernBertConfig, PretrainedConfig, PreTrainedModel
 
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
-from bert_recipes.encoders.heads import HEADS, Head
 from bert_recipes.encoders.huggingface_config import follow_tokenizer
-from bert_recipes.encoders.interface import Settings
-from bert_recipes.encoders.modernbert_config import MODEL_TYPE, in_common_keys, period_of
-from bert_recipes.encoders.versions import IN_FP32
+from bert_recipes.encoders.interface import HEADS, Head, Settings
+from bert_recipes.encoders.versions import IN_FP32, MODERNBERT, in_common_keys, period_of
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -111,7 +109,7 @@ def _our_settings(stored: Settings, path: str) -> Settings:
         **{ours: config[its] for its, ours in _RENAMED_SETTINGS.items()},
         **OUR_OPTIONS,
         "classifier_transform": True,
-        "layer_windows": [0 if own else config["local_attention"] // 2 for own in is_global],
+        "layer_windows": [0 if sees_all else config["local_attention"] // 2 for sees_all in is_global],
         "rope_theta": config["global_rope_theta"],
         "local_rope_theta": None if all(is_global) else config["local_rope_theta"],
     }
@@ -158,7 +156,7 @@ def stock_model(model: PreTrainedModel, head: Head, tokenizer: Tokenizer | None)
     if (settings := stock_settings(model.config, head)) is None:
         return None
     if tokenizer:
-        settings["model_type"] = MODEL_TYPE
+        settings["model_type"] = MODERNBERT
         follow_tokenizer(settings, tokenizer)
         del settings["model_type"]
     settings[RECORD_KEY] = {**settings.get(RECORD_KEY, {}), OURS_KEY: "mosaic_bert"}
@@ -169,5 +167,5 @@ def stock_model(model: PreTrainedModel, head: Head, tokenizer: Tokenizer | None)
     if prefix:
         weights = {key.removeprefix("model."): value for key, value in weights.items()}
     # The slice drops the rows that only pad the vocabulary.
-    stock.load_state_dict({key: weights[key][: len(own)] for key, own in stock.state_dict().items()})
+    stock.load_state_dict({key: weights[key][: len(like)] for key, like in stock.state_dict().items()})
     return stock.eval()

@@ -4,7 +4,9 @@ This is the only module outside `model/` that uses the model's private methods.
 """
 
 import contextlib
+import re
 from collections.abc import Hashable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,8 @@ from bert_recipes import model as mosaic
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
-from bert_recipes.encoders import modernbert, remote_code
-from bert_recipes.encoders.heads import HEADS, Head
-from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Choice, Encoder, Settings, gather_in_rows
+from bert_recipes.encoders import modernbert
+from bert_recipes.encoders.interface import HEADS, ROWS_OF_LOGITS, Choice, Encoder, Head, Settings, gather_in_rows
 from bert_recipes.errors import UserError
 from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.attention import QKV
@@ -29,9 +30,29 @@ from bert_recipes.model.configuration import padded_vocab_size
 from bert_recipes.tokenization.files import class_name
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
+CONFIGURATION = "configuration_mosaic_bert"
+MODELING = "modeling_mosaic_bert"
+# The modules of `model/`. Each needs only earlier ones.
+_MODULES = ("attention", "cpu", "backends", "positions", "blocks", "modeling", "heads")
+
 # These describe where a config was stored, or a setting that the recipe has a key of its own for.
 _NOT_OF_THE_MODEL = ("auto_map", "_name_or_path", "attention_backend", "gradient_checkpointing", "tokenizer_class")
 _SHAPING_OPTIONS = ("pre_norm", "use_bias", "input_mixing", "neighbour_mixing", "classifier_transform")
+
+
+def model_code() -> dict[str, str]:
+    """Returns the source of `bert_recipes.model` as the two files that an export carries.
+
+    The modules are joined, since transformers copies only what the main file imports directly.
+    """
+    folder = Path(mosaic.__file__).parent
+    parts = [(folder / f"{name}.py").read_text("utf-8") for name in _MODULES]
+    joined = "\n\n".join(re.sub(r"^from \.\w+ import (\([^)]*\)|.*)\n", "", part, flags=re.MULTILINE) for part in parts)
+    opening = '"""MosaicBERT: the modules of bert_recipes.model, joined."""\n\n'
+    return {
+        f"{CONFIGURATION}.py": (folder / "configuration.py").read_text("utf-8"),
+        f"{MODELING}.py": f"{opening}from .{CONFIGURATION} import MosaicBertConfig\n\n{joined}",
+    }
 
 
 def _class_for(head: Head) -> type[PreTrainedModel]:
@@ -136,17 +157,17 @@ class MosaicEncoder(Encoder):
             by_layer.append((q @ k.mT).masked_fill(is_hidden, -torch.inf).max() / q.shape[2] ** 0.5)
             return qkv
 
-        own_parts, encoder.compiled_parts = encoder.compiled_parts, PLAIN_PARTS._replace(opening=opening)
+        saved_parts, encoder.compiled_parts = encoder.compiled_parts, PLAIN_PARTS._replace(opening=opening)
         try:
-            with self.probing(), torch.autocast(self.device.type, enabled=False):
+            with self.dry_run(), torch.autocast(self.device.type, enabled=False):
                 self.model._states_at(self.to_device(ids), [len(ids)], places[:1])
         finally:
-            encoder.compiled_parts = own_parts
+            encoder.compiled_parts = saved_parts
         return float(torch.stack(by_layer).max())
 
     @contextlib.contextmanager
-    def probing(self) -> Iterator[None]:
-        """The run's own attention kernel may need a GPU."""
+    def dry_run(self) -> Iterator[None]:
+        """Switches to SDPA, since the run's attention kernel may need a GPU."""
         chosen = self.config.attention_backend
         self.config.attention_backend = "sdpa"
         try:
@@ -163,12 +184,12 @@ class MosaicEncoder(Encoder):
                 self.model.resize_token_embeddings(self.config.real_vocab_size)
 
     def remote_code(self) -> dict[str, str]:
-        return remote_code.model_code()
+        return model_code()
 
     def export_settings(self, tokenizer: Tokenizer | None) -> Settings:
-        classes = {"AutoConfig": f"{remote_code.CONFIGURATION}.MosaicBertConfig"}
+        classes = {"AutoConfig": f"{CONFIGURATION}.MosaicBertConfig"}
         for head in (head for head in HEADS.values() if head.name != "summarize"):
-            classes[f"AutoModel{head.suffix}"] = f"{remote_code.MODELING}.{_class_for(head).__name__}"
+            classes[f"AutoModel{head.suffix}"] = f"{MODELING}.{_class_for(head).__name__}"
         settings: Settings = {"auto_map": classes}
         if tokenizer:  # Without this, `pipeline` loads no tokenizer for a type of model that it does not know.
             settings["tokenizer_class"] = class_name(tokenizer.pretrained)

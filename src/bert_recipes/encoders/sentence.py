@@ -76,10 +76,10 @@ class SentenceHead(nn.Module):
     def __init__(self, settings: Settings | None = None) -> None:
         super().__init__()
         self.settings = settings or Settings()
-        self.layers = nn.Sequential(*(_Dense(**own) if own else _Normalize() for own in self.settings.layers))
+        self.layers = nn.Sequential(*(_Dense(**config) if config else _Normalize() for config in self.settings.layers))
 
     def width(self, hidden_size: int) -> int:
-        dense = [own["out_features"] for own in self.settings.layers if own]
+        dense = [config["out_features"] for config in self.settings.layers if config]
         return dense[-1] if dense else hidden_size * len(self.settings.pooling)
 
     def prepared(self, text: str) -> str:
@@ -98,7 +98,7 @@ class SentenceHead(nn.Module):
         pooling: dict[str, Any] = {flag: mode in settings.pooling for mode, flag in _POOLING_FLAGS.items()}
         if settings.pooling != [mode for mode in _POOLING_FLAGS if mode in settings.pooling]:
             pooling = {"pooling_mode": settings.pooling}
-        kinds = ["Transformer", "Pooling", *("Dense" if own else "Normalize" for own in settings.layers)]
+        kinds = ["Transformer", "Pooling", *("Dense" if config else "Normalize" for config in settings.layers)]
         paths = [f"{number}_{kind}" if number else "" for number, kind in enumerate(kinds)]
         files: dict[str, Any] = {
             "modules.json": [
@@ -109,11 +109,11 @@ class SentenceHead(nn.Module):
             "config_sentence_transformers.json": settings.prompts,
             "1_Pooling/config.json": {"word_embedding_dimension": hidden_size, **pooling},
         }
-        for path, own, layer in zip(paths[2:], settings.layers, self.layers, strict=True):
-            if own:
+        for path, config, layer in zip(paths[2:], settings.layers, self.layers, strict=True):
+            if config:
                 (folder / path).mkdir()
                 save_file(layer.state_dict(), folder / path / "model.safetensors")
-                files[f"{path}/config.json"] = own
+                files[f"{path}/config.json"] = config
         (folder / paths[1]).mkdir()
         for name, content in files.items():
             if content:
@@ -136,14 +136,14 @@ def stated_length(checkpoint: Checkpoint) -> int | None:
     if not (folder := _folder_with_modules(checkpoint)):
         return None
     try:
-        own, of_tokenizer = (
+        config, of_tokenizer = (
             _json(folder / name, {}) for name in ("sentence_bert_config.json", "tokenizer_config.json")
         )
     except ValueError as error:
         raise UserError(
             f"A JSON file in {checkpoint.path} cannot be read: {first_line(error)}. Copy it again."
         ) from None
-    length = own.get("max_seq_length") or of_tokenizer.get(
+    length = config.get("max_seq_length") or of_tokenizer.get(
         "model_max_length", LARGE_INTEGER
     )  # Newer ones use the second.
     return length if length < LARGE_INTEGER else None

@@ -29,12 +29,12 @@ _STEM = 3  # In letters.
 _FEWEST_RELATIVES = 0.05
 
 
-def way_to_adapt(model: str, tokenizer: str = "TOKENIZER") -> str:
+def adapt_command(model: str, tokenizer: str = "TOKENIZER") -> str:
     return f"`bert-recipes adapt {model} OUT --tokenizer {tokenizer}`"
 
 
 def swap_advice(model: str) -> str:
-    return f"Put the model's own tokenizer back. To move the model to another, run {way_to_adapt(model)}."
+    return f"Put the model's own tokenizer back. To move the model to another, run {adapt_command(model)}."
 
 
 def vocabulary_record(tokenizer: Tokenizer, size: int | None = None) -> dict[str, Any]:
@@ -99,11 +99,11 @@ def _sign_of_swap(encoder: Encoder, tokenizer: Tokenizer) -> str | None:
 
 
 def check_for_swap(
-    encoder: Encoder, tokenizer: Tokenizer, source: Checkpoint | str, if_its_own: str | None = None
+    encoder: Encoder, tokenizer: Tokenizer, source: Checkpoint | str, override_advice: str | None = None
 ) -> None:
     """Judges a model that does not record its vocabulary. `source` is a name where transformers has loaded the weights.
 
-    With `if_its_own`, which tells the user how to go on regardless, a sign of a swap is an error. Without it, or for
+    With `override_advice`, which says how to go on regardless, a sign of a swap is an error. Without it, or for
     an earlier export of ours, which must still open, it is a notice.
     """
     if isinstance(source, str):
@@ -115,8 +115,8 @@ def check_for_swap(
     if settings.get(RECORD_KEY, {}).get("vocabulary") or not (sign := _sign_of_swap(encoder, tokenizer)):
         return
     problem = f"The tokenizer does not seem to be the one that {model} was trained with: {sign}. {swap_advice(model)}"
-    if if_its_own and RECORD_KEY not in settings:
-        raise UserError(f"{problem} If it is the right one, {if_its_own}.")
+    if override_advice and RECORD_KEY not in settings:
+        raise UserError(f"{problem} If it is the right one, {override_advice}.")
     notice(problem)
 
 

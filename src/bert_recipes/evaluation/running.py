@@ -64,7 +64,7 @@ def evaluating(encoder: Encoder) -> Iterator[None]:
             torch.no_grad(),
             torch.autocast(encoder.device.type, enabled=False),
             torch.compiler.set_stance("force_eager"),
-            encoder.probing(),
+            encoder.dry_run(),
         ):
             encoder.eval()
             yield

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bert_recipes.data.words import Words
+from bert_recipes.data.masking import Words
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 

@@ -12,9 +12,9 @@ from huggingface_hub import ModelCard
 from tabulate import tabulate
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.history import Phase
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
 from bert_recipes.checkpoints.record import Record
+from bert_recipes.checkpoints.sources import Phase
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import sentence_head_of

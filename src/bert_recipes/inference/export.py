@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer, logging
 
-from bert_recipes.checkpoints.history import Phase, phases_of
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
+from bert_recipes.checkpoints.sources import Phase, phases_of
 from bert_recipes.console import notice, say
-from bert_recipes.encoders import modernbert_config, sentence
+from bert_recipes.encoders import sentence, versions
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
-from bert_recipes.encoders.remote_code import model_code
+from bert_recipes.encoders.mosaic import model_code
 from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
@@ -42,8 +42,8 @@ def _update_json(path: Path, **values: Any) -> None:
 
 def _rewrite_for_all_readers(path: Path) -> None:
     """Gives a ModernBERT's config the keys that both releases of transformers, TEI and vLLM look for."""
-    config = modernbert_config.in_common_keys(json.loads(path.read_text("utf-8")))
-    if key := modernbert_config.needs_version_5(config):
+    config = versions.in_common_keys(json.loads(path.read_text("utf-8")))
+    if key := versions.needs_version_5(config):
         notice(f"Load this export with transformers 5. Earlier releases have nothing for its {key}, and ignore it.")
     _write_json(path, {**config, "layer_norm_eps": config["norm_eps"], "torch_dtype": "float32"})
 
@@ -61,7 +61,7 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
     usage["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
     settings = {RECORD_KEY: usage, **trained.encoder.export_settings(trained.tokenizer)}
     _update_json(folder / "config.json", **settings)
-    if trained.model.config.model_type == modernbert_config.MODEL_TYPE:
+    if trained.model.config.model_type == versions.MODERNBERT:
         _rewrite_for_all_readers(folder / "config.json")
     if trained.tokenizer:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)

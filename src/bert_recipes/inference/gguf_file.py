@@ -6,8 +6,8 @@ import gguf
 
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.modernbert import ITS_OPTIONS
-from bert_recipes.encoders.modernbert_config import MODEL_TYPE, in_common_keys, needs_version_5
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
+from bert_recipes.encoders.versions import MODERNBERT, in_common_keys, needs_version_5
 from bert_recipes.errors import UserError
 from bert_recipes.inference.gguf_tokenizer import add_tokenizer, tokenizer_obstacle
 
@@ -18,7 +18,7 @@ _ARCHITECTURE = gguf.MODEL_ARCH.MODERN_BERT
 def _model_obstacle(trained: Trained) -> str | None:
     config = in_common_keys(trained.model.config.to_dict())
     head = sentence_head_of(trained.source) or SentenceHead()
-    if config["model_type"] != MODEL_TYPE:
+    if config["model_type"] != MODERNBERT:
         return "it is no ModernBERT, as the models of today's encoder recipes are"
     if trained.head.name not in ("embed", "fill-mask"):
         return f"it has a head for --task {trained.head.name}, and the file is for embedders"

@@ -17,7 +17,7 @@ from bert_recipes.checkpoints.reader import EXTRAS_FILE, RECORD_KEY
 from bert_recipes.console import notice
 from bert_recipes.durable import flush_to_disk, write_durably
 from bert_recipes.encoders import sentence
-from bert_recipes.encoders.remote_code import CONFIGURATION, MODELING
+from bert_recipes.encoders.mosaic import CONFIGURATION, MODELING
 from bert_recipes.errors import UserError, first_line
 
 # What exports wrote before they recorded their files.

@@ -17,9 +17,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .ops import dropout as drop
-from .products import is_emulated
-
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -39,11 +36,7 @@ Backend = Callable[[Sequence[int], Tensor, Window], Attend]
 FLEX_BLOCK = 128  # FlexAttention works on square tiles of this many tokens a side.
 # With wider tiles of keys, or with 64-bit integers in the mask and the bias, the forward kernel spills registers.
 _FLEX_OPTIONS: Any = {"fwd_BLOCK_N": 64}
-_HIDDEN = -3e4  # It hides a key from the softmax, and is still finite in fp16.
-_BAND_TILE = 32  # On a CPU, this many queries share their keys in a layer that has a window.
-# In bf16 on a CPU, plain matrix products beat the fused kernel up to this length, and from this many scores a head.
-_LONGEST_BY_PRODUCTS = 512
-_FEWEST_SCORES_BY_PRODUCTS = 1 << 15
+HIDDEN_SCORE = -3e4  # It hides a key from the softmax, and is still finite in fp16.
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -72,32 +65,32 @@ def alibi_slopes(heads: int, device: torch.device, stated: Sequence[float] | Non
     return to_device(torch.tensor(slopes, dtype=torch.float32), device)
 
 
-def _bias_at(offsets: Tensor, slopes: Tensor, window: Window) -> Tensor:
+def bias_at(offsets: Tensor, slopes: Tensor, window: Window) -> Tensor:
     """Turns each key's offset from its query, (rows, 1, queries, keys), into a bias for each head, or for all."""
     bias = -slopes.view(1, -1, 1, 1) * offsets.abs() if slopes.numel() else torch.zeros_like(offsets).float()
     if window.left is not None:
-        bias = bias.masked_fill(offsets < -window.left, _HIDDEN)
+        bias = bias.masked_fill(offsets < -window.left, HIDDEN_SCORE)
     if window.right is not None:
-        bias = bias.masked_fill(offsets > window.right, _HIDDEN)
+        bias = bias.masked_fill(offsets > window.right, HIDDEN_SCORE)
     return bias
 
 
-def _bias(length: int, slopes: Tensor, window: Window) -> Tensor:
+def bias_matrix(length: int, slopes: Tensor, window: Window) -> Tensor:
     """Returns the bias, of shape (1, heads, length, length). A shorter sequence uses its top left corner."""
     position = torch.arange(length, device=slopes.device)
-    return _bias_at((position - position[:, None])[None, None], slopes, window)
+    return bias_at((position - position[:, None])[None, None], slopes, window)
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if x.is_cpu or x.is_cuda else contextlib.nullcontext()
 
 
-def _heads_first(qkv: QKV, rows: Any = 1) -> list[Tensor]:
+def heads_first(qkv: QKV, rows: Any = 1) -> list[Tensor]:
     """Views each (rows * length, heads, size) as (rows, heads, length, size)."""
     return [part.reshape(rows, -1, part.shape[1], part.shape[2]).transpose(1, 2) for part in qkv]
 
 
-def _split(qkv: QKV, tokens: Sequence[int]) -> list[QKV]:
+def split_tokens(qkv: QKV, tokens: Sequence[int]) -> list[QKV]:
     """Cuts the tokens into runs. A single run is not cut, which spares its gradient a copy."""
     return [qkv] if len(tokens) == 1 else [*zip(*(part.split(list(tokens)) for part in qkv), strict=True)]
 
@@ -107,9 +100,9 @@ def textbook(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> 
 
     def attend(qkv: QKV, dropout: float) -> Tensor:
         contexts = []
-        for sequence in _split(qkv, lengths):
-            q, k, v = _heads_first(sequence)  # Each is (1, heads, length, size).
-            scores = q @ k.mT / q.shape[-1] ** 0.5 + _bias(q.shape[2], slopes, window)
+        for sequence in split_tokens(qkv, lengths):
+            q, k, v = heads_first(sequence)  # Each is (1, heads, length, size).
+            scores = q @ k.mT / q.shape[-1] ** 0.5 + bias_matrix(q.shape[2], slopes, window)
             contexts.append((scores.softmax(-1) @ v)[0].transpose(0, 1))  # (length, heads, size)
         return torch.cat(contexts)
 
@@ -142,78 +135,6 @@ def flash(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Att
     return lambda qkv, dropout: kernel(*qkv, *sequences, dropout_p=dropout, **options)
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
-    """Computes attention with plain matrix products. All are (rows, heads, length, size)."""
-    scores = q.contiguous() * q.shape[-1] ** -0.5 @ k.contiguous().mT
-    return drop((scores if bias is None else scores.add_(bias)).softmax(-1), dropout) @ v.contiguous()
-
-
-def _on_rows(qkv: QKV, rows: int, bias: Callable[[torch.dtype], Tensor | None], dropout: float) -> Tensor:
-    """Attends within each of `rows` equal runs of the tokens. `bias` gives the bias in a dtype.
-
-    A CPU's fused kernel is slow in bf16. Plain bf16 products are three times as fast, but keep the attention matrix,
-    and each new shape costs a compilation. Long sequences and small groups therefore take the fused kernel in fp32.
-    """
-    queries, keys, dtype = len(qkv[0]), len(qkv[1]) // rows, qkv[0].dtype
-    is_cpu_bf16 = qkv[0].is_cpu and dtype == torch.bfloat16
-    suits_products = keys <= _LONGEST_BY_PRODUCTS and queries * keys >= _FEWEST_SCORES_BY_PRODUCTS
-    with _without_autocast(qkv[0]):
-        if is_cpu_bf16 and suits_products and not is_emulated(qkv[0]):
-            q, k, v = _heads_first(qkv, rows)
-            context = _by_products(q, k, v, bias(dtype), dropout)
-        else:
-            q, k, v = _heads_first([part.float() for part in qkv] if is_cpu_bf16 else qkv, rows)
-            context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
-    return context.transpose(1, 2).flatten(0, 1).to(dtype)  # (rows, heads, length, size) -> (tokens, heads, size)
-
-
-def sdpa_by_length(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
-    """Makes one call for each group of adjacent, equally long sequences, so it needs no padding."""
-    groups = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
-    group_tokens = [length * rows for length, rows in groups]
-
-    @functools.cache
-    def longest_bias(dtype: torch.dtype) -> Tensor:
-        return _bias(max(lengths), slopes, window).to(dtype)
-
-    def bias(length: int, dtype: torch.dtype) -> Tensor | None:
-        return longest_bias(dtype)[:, :, :length, :length] if slopes.numel() or window != WHOLE else None
-
-    def attend(qkv: QKV, dropout: float) -> Tensor:
-        contexts = [
-            _on_rows(group, rows, functools.partial(bias, length), dropout)
-            for (length, rows), group in zip(groups, _split(qkv, group_tokens), strict=True)
-        ]
-        return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
-
-    return attend
-
-
-def sdpa_banded(lengths: Sequence[int], slopes: Tensor, window: Window) -> Attend:
-    """Cuts all tokens into tiles, each of which sees its own keys and a window's worth to each side. It is one call."""
-    assert window.left is not None and window.right is not None
-    tokens, device = sum(lengths), slopes.device
-    tiles = -(-tokens // _BAND_TILE)
-    starts = _BAND_TILE * torch.arange(tiles, device=device)[:, None]
-    queries = (starts + torch.arange(_BAND_TILE, device=device)).clamp(max=tokens - 1)  # (tiles, tile)
-    keys = starts + torch.arange(-window.left, _BAND_TILE + window.right, device=device)  # (tiles, band)
-    offsets = (keys[:, None] - queries[:, :, None])[:, None]  # (tiles, 1, tile, band)
-    before, after = (count[queries][:, None, :, None] for count in places_in_sequences(lengths, device))
-    bias = functools.cache(
-        _bias_at(offsets, slopes, window).masked_fill((offsets < -before) | (offsets > after), _HIDDEN).to
-    )
-    queries, keys = queries.flatten(), keys.clamp(0, tokens - 1).flatten()
-
-    def attend(qkv: QKV, dropout: float) -> Tensor:
-        q, k, v = qkv
-        band = [k.index_select(0, keys), v.index_select(0, keys)]
-        if tokens % _BAND_TILE:
-            return _on_rows([q.index_select(0, queries), *band], tiles, bias, dropout)[:tokens]
-        return _on_rows([q, *band], tiles, bias, dropout)
-
-    return attend
-
-
 def sdpa_padded(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
     """Pads the sequences to one length and makes one call. Each row has its own bias, which also hides its padding."""
     rows = len(lengths)
@@ -226,27 +147,17 @@ def sdpa_padded(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) 
     def bias(dtype: torch.dtype) -> Tensor:
         """Returns the bias that all blocks share, of shape (rows, heads, longest, longest)."""
         is_real_key = to_device(real, slopes.device)[:, None, None]  # (rows, 1, 1, longest)
-        return torch.where(is_real_key, _bias(longest, slopes, window).to(dtype), _HIDDEN)
+        return torch.where(is_real_key, bias_matrix(longest, slopes, window).to(dtype), HIDDEN_SCORE)
 
     def attend(qkv: QKV, dropout: float) -> Tensor:
         # (tokens, heads, size) -> (rows * longest, heads, size) -> (rows, heads, longest, size)
         grids = [part.new_zeros(rows * longest, *part.shape[1:]).index_copy_(0, slots, part) for part in qkv]
-        q, k, v = _heads_first(grids, rows)
+        q, k, v = heads_first(grids, rows)
         context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
         # (rows, heads, longest, size) -> (rows * longest, heads, size) -> (tokens, heads, size)
         return context.transpose(1, 2).flatten(0, 1).index_select(0, slots)
 
     return attend
-
-
-def sdpa(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
-    """Uses PyTorch's `scaled_dot_product_attention`, which runs on any device."""
-    # On a CPU, arithmetic on padding costs more than extra calls do. On a GPU it is the other way round.
-    if slopes.device.type != "cpu":
-        return sdpa_padded(lengths, slopes, window)
-    if window.left is not None and window.right is not None and window.left + _BAND_TILE + window.right < max(lengths):
-        return sdpa_banded(lengths, slopes, window)
-    return sdpa_by_length(lengths, slopes, window)
 
 
 def offsets_on_grid(real: Tensor) -> Tensor:
@@ -261,10 +172,10 @@ def on_grid(real: Tensor, slopes: Tensor, window: Window = WHOLE) -> Attend:
     `real` is (rows, length), and is False at padding.
     """
     # The bias is (rows, heads, length, length).
-    bias = _bias_at(offsets_on_grid(real)[:, None], slopes, window).masked_fill(~real[:, None, None], _HIDDEN)
+    bias = bias_at(offsets_on_grid(real)[:, None], slopes, window).masked_fill(~real[:, None, None], HIDDEN_SCORE)
 
     def attend(qkv: QKV, dropout: float) -> Tensor:
-        q, k, v = _heads_first(qkv, real.shape[0])
+        q, k, v = heads_first(qkv, real.shape[0])
         context = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout)
         return context.transpose(1, 2).flatten(0, 1)  # (rows * length, heads, size)
 
@@ -329,7 +240,7 @@ def _flex_kernel(qkv: QKV, slopes: Tensor, mask: "BlockMask") -> Tensor:
     def alibi(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score - slopes[head] * (query.float() - key.float()).abs()
 
-    q, k, v = _heads_first(qkv)  # Each is (1, heads, tokens, size).
+    q, k, v = heads_first(qkv)  # Each is (1, heads, tokens, size).
     context: Any = flex_attention(q, k, v, alibi if slopes.numel() else None, mask, kernel_options=_FLEX_OPTIONS)
     return context[0].transpose(0, 1)  # (tokens, heads, size)
 
@@ -344,13 +255,10 @@ def flex(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Atte
     mask = flex_block_mask(lengths, slopes.device, window)
 
     def attend(qkv: QKV, dropout: float) -> Tensor:
-        with _without_autocast(slopes):  # The self-test and the run can then share their compiled graphs.
+        with without_autocast(slopes):  # The self-test and the run can then share their compiled graphs.
             if not slopes.is_cuda or torch.compiler.is_compiling():
                 return _flex_kernel(qkv, slopes, mask)
             torch._dynamo.mark_static(slopes)
             return _compiled_flex_kernel()([*map(with_any_rows, qkv)], slopes, mask)
 
     return attend
-
-
-BACKENDS: dict[str, Backend] = {"varlen": varlen, "flash": flash, "flex": flex, "sdpa": sdpa}

@@ -3,17 +3,26 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .attention import BACKENDS, WHOLE, Backend, Window, alibi_slopes, textbook
+from .attention import WHOLE, Attend, Backend, Window, alibi_slopes, flash, flex, sdpa_padded, textbook, varlen
 from .configuration import MosaicBertConfig
+from .cpu import sdpa_on_cpu
 
 # The allowed error, as a share of the reference's largest value. A wrong bias or boundary gives ten times as much.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32 may be TF32 on a GPU.
+
+
+def sdpa(lengths: Sequence[int], slopes: Tensor, window: Window = WHOLE) -> Attend:
+    """Uses PyTorch's `scaled_dot_product_attention`, which runs on any device. On a GPU, one padded call is fastest."""
+    return (sdpa_on_cpu if slopes.device.type == "cpu" else sdpa_padded)(lengths, slopes, window)
+
+
+BACKENDS: dict[str, Backend] = {"varlen": varlen, "flash": flash, "flex": flex, "sdpa": sdpa}
 
 
 @dataclass(frozen=True)

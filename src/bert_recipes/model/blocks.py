@@ -12,9 +12,21 @@ from torch.nn import functional as F
 
 from .attention import QKV, Attend, with_any_rows
 from .configuration import MosaicBertConfig
-from .ops import Rate, dropout, gated_unit
+from .cpu import GatedUnit, fast_dropout, has_cpu_form, product_dtype, project, project_halves
 from .positions import FlatNeighbours, Neighbours, Rotation, rotated_qkv
-from .products import product_dtype, project, project_halves
+
+Rate = float | Tensor  # A dropout rate. Given as a tensor, it can change without a new compiled graph.
+
+
+def dropout(x: Tensor, p: Rate) -> Tensor:
+    if isinstance(p, Tensor):
+        return (x.float() * (torch.rand_like(x, dtype=torch.float32) >= p) / (1 - p)).to(x.dtype)
+    return fast_dropout(x, p)
+
+
+def gated_unit(gate: Tensor, value: Tensor, p: Rate) -> Tensor:
+    """Returns `dropout(gelu(gate) * value)`."""
+    return GatedUnit.apply(gate, value, p) if has_cpu_form(gate) else dropout(F.gelu(gate) * value, p)
 
 
 class LowPrecisionLayerNorm(nn.LayerNorm):
@@ -137,7 +149,7 @@ def compile_parts(config: MosaicBertConfig) -> Parts:
     return Parts(opening if has_anything_to_fuse else _opening, tail)
 
 
-class Surroundings(NamedTuple):
+class AttentionContext(NamedTuple):
     """All that a block knows of the sequences in a batch."""
 
     attend: Attend
@@ -151,12 +163,14 @@ class Block(nn.Module):
         self.attention = Attention(config, is_input_normalized)
         self.mlp = GatedMlp(config)
 
-    def forward(self, x: Tensor, around: Surroundings, positions: Tensor | None, parts: Parts, rate: Rate) -> Tensor:
+    def forward(
+        self, x: Tensor, context: AttentionContext, positions: Tensor | None, parts: Parts, rate: Rate
+    ) -> Tensor:
         """With `positions`, attention still sees all tokens, but only those rows are computed further and returned."""
-        qkv = parts.opening(self, x, around.rotation, around.neighbours)
+        qkv = parts.opening(self, x, context.rotation, context.neighbours)
         attention_rate = self.attention.config.attention_probs_dropout_prob if self.training else 0.0
-        context = around.attend(qkv, attention_rate).flatten(1)  # (tokens, heads, size) -> (tokens, hidden)
+        attended = context.attend(qkv, attention_rate).flatten(1)  # (tokens, heads, size) -> (tokens, hidden)
         if positions is not None:
             x = x.index_select(0, positions)
-            context = context.index_select(0, positions)
-        return parts.tail(self, x, context, rate)
+            attended = attended.index_select(0, positions)
+        return parts.tail(self, x, attended, rate)

@@ -12,23 +12,30 @@ them is ModernBERT. Modules are named so that parameters have the keys of the pu
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel
-from transformers.activations import ACT2FN
-from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling, MaskedLMOutput
+from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
-from .attention import BACKENDS, Attend, Window, alibi_slopes, on_grid
-from .backends import Workload, usable_backend
-from .blocks import PLAIN_PARTS, Block, LowPrecisionLayerNorm, NeighbourMixing, Parts, Surroundings, compile_parts
+from .attention import Attend, Window, alibi_slopes, on_grid
+from .backends import BACKENDS, Workload, usable_backend
+from .blocks import (
+    PLAIN_PARTS,
+    AttentionContext,
+    Block,
+    LowPrecisionLayerNorm,
+    NeighbourMixing,
+    Parts,
+    Rate,
+    compile_parts,
+    dropout,
+)
 from .configuration import MosaicBertConfig
-from .layouts import Layout, Rows, layout_of
-from .ops import Rate, decoder_logits, decoder_loss, dropout, without_padding_ids
-from .positions import Neighbours, Rotation, neighbours_of, rotation_of
-from .products import is_plain_linear, product_dtype, project
+from .cpu import product_dtype, project
+from .positions import Layout, Neighbours, Rotation, Rows, layout_of, neighbours_of, rotation_of
 
 IGNORED_LABEL = -100
 _BUCKET = 128  # For compiled code, token counts are rounded up to a multiple of this.
@@ -94,8 +101,8 @@ class Encoder(nn.Module):
             return torch.full((), rate, dtype=torch.float32, device=x.device)
         return rate
 
-    def _surroundings(self, x: Tensor, rows: Rows, backend: str, is_causal: bool) -> list[Surroundings]:
-        """Returns those of each block. Blocks with the same window or rotation share it."""
+    def _contexts(self, x: Tensor, rows: Rows, backend: str, is_causal: bool) -> list[AttentionContext]:
+        """Returns each block's context. Blocks with the same window or rotation share it."""
         config = self.config
         heads, dtype = config.num_attention_heads, product_dtype(x)
         slopes = alibi_slopes(heads, x.device, config.alibi_slopes)
@@ -114,7 +121,7 @@ class Encoder(nn.Module):
         is_mixed = config.input_mixing or config.neighbour_mixing
         neighbours = neighbours_of(rows, is_causal, dtype, x.device) if is_mixed else None
         return [
-            Surroundings(attend(config.window_of(number)), rotation(config.rope_theta_of(number)), neighbours)
+            AttentionContext(attend(config.window_of(number)), rotation(config.rope_theta_of(number)), neighbours)
             for number in range(len(self.layer))
         ]
 
@@ -135,17 +142,17 @@ class Encoder(nn.Module):
             has_filler = bool(self.compiled_parts) or (backend == "flex" and x.is_cuda)
             if has_filler:
                 x, rows, positions = _bucketed(x, rows, positions)
-        surroundings = self._surroundings(x, rows, backend, is_causal)
+        contexts = self._contexts(x, rows, backend, is_causal)
         if self.input_mixing is not None:
-            x = self.input_mixing(x, surroundings[0].neighbours)
+            x = self.input_mixing(x, contexts[0].neighbours)
         parts = self.compiled_parts or PLAIN_PARTS
         rate = self._dropout_rate(x)
         earlier_states = []
-        for number, (block, around) in enumerate(zip(self.layer, surroundings, strict=True), 1):
+        for number, (block, context) in enumerate(zip(self.layer, contexts, strict=True), 1):
             if keep_all:
                 earlier_states.append(x[:token_count] if has_filler else x)
             is_last = number == len(self.layer)
-            arguments = (x, around, positions if is_last else None, parts, rate)
+            arguments = (x, context, positions if is_last else None, parts, rate)
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 x = self._gradient_checkpointing_func(block.__call__, *arguments)
             else:
@@ -203,8 +210,8 @@ class MosaicBertPreTrainedModel(PreTrainedModel):
         return self.base_model.encoder(x, rows, positions, is_causal=is_causal)[-1]
 
     def _result(self, output: Any, return_dict: bool | None) -> Any:
-        is_usual = self.config.return_dict and not getattr(self.config, "torchscript", False)
-        return output if (is_usual if return_dict is None else return_dict) else output.to_tuple()
+        by_default = self.config.return_dict and not getattr(self.config, "torchscript", False)
+        return output if (by_default if return_dict is None else return_dict) else output.to_tuple()
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
         table = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
@@ -282,104 +289,3 @@ def wants_hidden_states(config: MosaicBertConfig, attentions: bool | None, hidde
     if getattr(config, "output_attentions", False) if attentions is None else attentions:
         raise ValueError("output_attentions is not available: MosaicBERT's kernels never form the attention matrix.")
     return config.output_hidden_states if hidden_states is None else hidden_states
-
-
-class HeadTransform(nn.Module):
-    """The layer between the encoder and the decoder. With `classifier_transform`, fine-tuning keeps it."""
-
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size, config.use_bias)
-        self.activation = ACT2FN[config.hidden_act]
-        self.LayerNorm = LowPrecisionLayerNorm(config)
-
-    def forward(self, states: Tensor) -> Tensor:
-        is_flat_bf16 = states.ndim == 2 and product_dtype(states) == torch.bfloat16
-        return self.LayerNorm(self.activation(project(self.dense, states) if is_flat_bf16 else self.dense(states)))
-
-
-class MaskedLMHead(nn.Module):
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.transform = HeadTransform(config)
-        self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
-
-    def _decoder_inputs(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.transform(states), self.decoder.weight, self.decoder.bias
-
-    @property
-    def _real_vocab_size(self) -> int:
-        return self.config.real_vocab_size or self.config.vocab_size
-
-    def forward(self, states: Tensor) -> Tensor:
-        if is_plain_linear(self.decoder):
-            return decoder_logits(*self._decoder_inputs(states), self._real_vocab_size)
-        return without_padding_ids(self.decoder(self.transform(states)), self._real_vocab_size)
-
-    def loss(self, states: Tensor, targets: Tensor) -> Tensor:
-        """Returns the mean cross-entropy, or 0 when there is no target."""
-        if is_plain_linear(self.decoder):
-            total = decoder_loss(*self._decoder_inputs(states), targets, self._real_vocab_size)
-        else:
-            total = F.cross_entropy(self(states).float(), targets, reduction="sum")
-        return total / max(len(targets), 1)
-
-    def sampled_loss(self, states: Tensor, places: Tensor, ids: Tensor, log_weights: Tensor) -> Tensor:
-        """Returns the mean cross-entropy among the tokens `ids` alone. `places` says where each target is in them."""
-        if is_plain_linear(self.decoder):
-            weight, bias = self.decoder.weight.index_select(0, ids), self.decoder.bias.index_select(0, ids)
-            total = decoder_loss(self.transform(states), weight, bias + log_weights, places, len(ids))
-        else:
-            total = F.cross_entropy(self(states).float()[:, ids] + log_weights, places, reduction="sum")
-        return total / max(len(places), 1)
-
-
-class MosaicBertForMaskedLM(MosaicBertPreTrainedModel):
-    """In training mode, a call with `labels` returns the loss and no logits, which is where the speed comes from."""
-
-    # transformers 5 reads this as a mapping, and transformers 4 as the list of its keys.
-    _tied_weights_keys: ClassVar = {"cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight"}
-
-    def __init__(self, config: MosaicBertConfig) -> None:
-        super().__init__(config)
-        self.bert = MosaicBertModel(config)
-        self.cls = nn.ModuleDict({"predictions": MaskedLMHead(config)})
-        self.post_init()
-
-    @property
-    def _head(self) -> MaskedLMHead:
-        return cast(MaskedLMHead, self.cls["predictions"])
-
-    def get_output_embeddings(self) -> nn.Linear:
-        return self._head.decoder
-
-    def set_output_embeddings(self, value: nn.Linear) -> None:
-        self._head.decoder = value
-
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        output_attentions: bool | None = None,
-        output_hidden_states: bool | None = None,
-        return_dict: bool | None = None,
-    ) -> MaskedLMOutput:
-        keep_all = wants_hidden_states(self.config, output_attentions, output_hidden_states)
-        x, layout = self.bert._embed(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        if labels is not None:
-            labels = layout.flatten(labels)
-            positions = (labels != IGNORED_LABEL).nonzero().squeeze(1)
-            if self.training and not keep_all:
-                masked = self.bert.encoder(x, layout.rows, positions)[-1]
-                return self._result(MaskedLMOutput(loss=self._head.loss(masked, labels[positions])), return_dict)
-        states = self.bert.encoder(x, layout.rows, keep_all=keep_all)
-        output = MaskedLMOutput(
-            loss=None if labels is None else self._head.loss(states[-1][positions], labels[positions]),
-            logits=None if labels is not None and self.training else self._head(layout.restore(states[-1])),
-            hidden_states=tuple(layout.restore(flat) for flat in states) if keep_all else None,
-        )
-        return self._result(output, return_dict)

@@ -1,13 +1,93 @@
-"""What a token learns of its place outside attention's bias: its rotation, and its two neighbours."""
+"""Where each token is: its place in a padded batch, its rotation, and its two neighbours.
 
-from typing import Any, NamedTuple
+The blocks work on flat tokens. A `Layout` converts between those and padded (batch, length, ...) tensors.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .attention import QKV, offsets_on_grid, places_in_sequences
-from .layouts import Rows
-from .products import has_cpu_form, may_reorder_in_fp32, project, project_reordered
+from .attention import QKV, offsets_on_grid, places_in_sequences, to_device
+from .cpu import has_cpu_form, may_reorder_in_fp32, project, project_and_rotate_as_complex, rotate_whole
+
+# What the blocks know of the sequences: their lengths or, where padding is kept, a (batch, length) mask of real tokens.
+Rows = Sequence[int] | Tensor
+
+
+class Unpadding:
+    """Drops the padding. Rows go longest first, so equal lengths are adjacent."""
+
+    def __init__(self, real: Tensor, device: torch.device) -> None:
+        real = real.cpu()
+        self.shape = real.shape
+        self._device = device
+        self._lengths, self._order = real.sum(1).sort(descending=True, stable=True)
+        self.rows: Rows = [length for length in self._lengths.tolist() if length]
+        if not self.rows:
+            raise ValueError("attention_mask is 0 everywhere, so there is nothing to encode.")
+        slots = torch.arange(real.numel()).view(self.shape)  # (batch, length)
+        self._index = to_device(slots[self._order][real[self._order]], device)  # Each real token's slot in the grid.
+
+    def flatten(self, padded: Tensor) -> Tensor:
+        """Turns (batch, length, ...) into (tokens, ...)."""
+        return padded.flatten(0, 1).index_select(0, self._index)
+
+    def restore(self, flat: Tensor) -> Tensor:
+        """Turns (tokens, hidden) into (batch, length, hidden), with zeros at the padding."""
+        padded = flat.new_zeros(self.shape[0] * self.shape[1], flat.shape[1])
+        return padded.index_copy_(0, self._index, flat).unflatten(0, self.shape)
+
+    def first_tokens(self) -> Tensor:
+        """Returns the index of each row's first token among the flat tokens, in the batch's own order of rows."""
+        starts = (self._lengths.cumsum(0) - self._lengths).clamp(max=len(self._index) - 1)
+        return to_device(starts[self._order.argsort()], self._device)
+
+    def counts(self) -> Tensor:
+        """Returns each row's number of tokens."""
+        return to_device(self._lengths[self._order.argsort()], self._device)
+
+
+class Grid:
+    """Keeps the padding, for tracers and for XLA, which cannot follow shapes that depend on values."""
+
+    def __init__(self, real: Tensor, device: torch.device) -> None:
+        self.rows = real.to(device)
+
+    def flatten(self, padded: Tensor) -> Tensor:
+        """Turns (batch, length, ...) into (batch * length, ...)."""
+        return padded.flatten(0, 1)
+
+    def restore(self, flat: Tensor) -> Tensor:
+        """Turns (batch * length, hidden) into (batch, length, hidden), with zeros at the padding."""
+        return flat.reshape(self.rows.shape[0], self.rows.shape[1], flat.shape[1]) * self.rows[:, :, None]
+
+    def first_tokens(self) -> Tensor:
+        count, length = self.rows.shape
+        return torch.arange(count, device=self.rows.device) * length + self.rows.int().argmax(1)
+
+    def counts(self) -> Tensor:
+        return self.rows.int().sum(1)
+
+
+Layout = Unpadding | Grid
+
+
+def layout_of(tokens: Tensor, attention_mask: Tensor | None) -> Layout:
+    """Chooses the layout for a batch. `tokens` may be ids or embeddings."""
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    if attention_mask is None:
+        real = torch.ones(tokens.shape[:2], dtype=torch.bool)
+    elif not is_traced and attention_mask.shape != tokens.shape[:2]:
+        raise ValueError(
+            f"attention_mask has shape {tuple(attention_mask.shape)}, but the input has {tuple(tokens.shape[:2])}."
+        )
+    else:
+        real = attention_mask != 0
+    if is_traced or tokens.device.type == "xla":
+        return Grid(real, tokens.device)
+    return Unpadding(real, tokens.device)
 
 
 class Rotation(NamedTuple):
@@ -41,55 +121,21 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([second, first], -1) * sin
 
 
-def _turned_whole(qkv: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    """Turns the values too, by no angle. On a CPU, that is twice as fast as working on strided parts."""
-    first, second = qkv.chunk(2, dim=-1)
-    return (qkv * cos).addcmul_(torch.cat([second, first], -1), sin, value=direction)
-
-
-class _Rotate(torch.autograd.Function):
-    """The gradient of a rotation is the opposite rotation. Autograd would make several copies on the way."""
-
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turned_whole(qkv, cos, sin, 1)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _turned_whole(grad.contiguous(), cos, sin, -1), None, None
-
-
 def rotate(qkv: Tensor, rotation: Rotation) -> QKV:
     """Turns the queries and the keys of (tokens, 3, heads, size)."""
     cos, sin = rotation.cos.to(qkv.dtype), rotation.sin.to(qkv.dtype)
     if has_cpu_form(qkv):
-        cos, sin = torch.stack([cos, cos, torch.ones_like(cos)], 1), torch.stack([sin, sin, torch.zeros_like(sin)], 1)
-        return _Rotate.apply(qkv, cos, sin).unbind(1)
+        return rotate_whole(qkv, cos, sin)
     q, k, v = qkv.unbind(1)
     return _turned(q, cos, sin), _turned(k, cos, sin), v
 
 
-def _pairs_side_by_side(heads: int, size: int) -> Tensor:
-    """Returns an order of the channels in which each pair of the queries and the keys is adjacent."""
-    channels = torch.arange(3 * heads * size).view(3, heads, size)
-    paired = channels[:2].unflatten(2, (2, -1)).mT.flatten(2)
-    return torch.cat([paired, channels[2:]]).flatten()
-
-
 def rotated_qkv(layer: nn.Module, x: Tensor, rotation: Rotation, heads: int) -> QKV:
-    """Projects `x` to the queries, keys and values, and turns the first two.
-
-    On a CPU in fp32, a pair is turned as one complex number, which is several times as fast.
-    The channels of the queries and the keys then have another order, which does not change their dot products.
-    """
+    """Projects `x` to the queries, keys and values, and turns the first two."""
     size = rotation.cos.shape[-1]
     if rotation.turns is None or not may_reorder_in_fp32(layer, x):
         return rotate(project(layer, x).reshape(-1, 3, heads, size), rotation)
-    pairs = project_reordered(layer, x, _pairs_side_by_side(heads, size)).view(-1, 3, heads, size // 2, 2)
-    return torch.view_as_real(torch.view_as_complex(pairs) * rotation.turns).flatten(3).unbind(1)
+    return project_and_rotate_as_complex(layer, x, rotation.turns, heads, size)
 
 
 class FlatNeighbours(NamedTuple):

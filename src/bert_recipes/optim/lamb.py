@@ -11,7 +11,7 @@ import torch
 from timm.optim import Lamb as TimmLamb
 from torch import Tensor
 
-from bert_recipes.optim.groups import Group
+from bert_recipes.optim.adamw import Group
 
 
 class Lamb(TimmLamb):

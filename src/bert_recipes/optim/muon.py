@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bert_recipes import distributed
-from bert_recipes.optim.adamw import FusedDecoupledAdamW
-from bert_recipes.optim.groups import Scales, decay_groups
+from bert_recipes.optim.adamw import FusedDecoupledAdamW, Scales, decay_groups
 
 MOMENTUM = 0.95
 _NEWTON_SCHULZ_STEPS = 5
@@ -139,8 +138,8 @@ class Muon(torch.optim.Optimizer):
         counts = [sum(self._stacked[weight] for weight in share) for share in shares]
         like = _wide(weights[0], self._stacked[weights[0]])
         padded = like.new_zeros(max(counts), *like.shape[1:], dtype=_working_dtype(like, self._in_bf16))
-        if own := shares[peers.rank]:
-            padded[: counts[peers.rank]] = self._orthogonalised(own)
+        if local := shares[peers.rank]:
+            padded[: counts[peers.rank]] = self._orthogonalised(local)
         return torch.cat([part[:count] for part, count in zip(peers.all_gather(padded), counts, strict=True)])
 
     @torch.no_grad()
@@ -164,8 +163,8 @@ class Muon(torch.optim.Optimizer):
         scale = _ADAMW_RMS * matrices.shape[2] ** 0.5
         torch._foreach_lerp_(self._momenta(weights), grads, 1 - self._momentum)
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        for weight, count, own in zip(weights, counts, matrices.to(weights[0].dtype).split(counts), strict=True):
-            _wide(weight, count).add_(own, alpha=-group["lr"] * scale)
+        for weight, count, direction in zip(weights, counts, matrices.to(weights[0].dtype).split(counts), strict=True):
+            _wide(weight, count).add_(direction, alpha=-group["lr"] * scale)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = self._adamw.step(closure)

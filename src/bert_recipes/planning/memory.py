@@ -15,7 +15,7 @@ from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
-from bert_recipes.model import attention
+from bert_recipes.model import attention, backends
 from bert_recipes.planning.rehearsal import Rehearsal
 from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.hardware import microbatch
@@ -51,15 +51,15 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
 
     functions = {"dropout": dropout, "scaled_dot_product_attention": without_dropout}
     own_functions = {name: getattr(F, name) for name in functions}
-    own_backend = attention.BACKENDS["sdpa"]
+    own_backend = backends.BACKENDS["sdpa"]
     vars(F).update(functions)
     if not gpu.has_bf16:  # Cards older than Ampere have neither flash-attn nor FlexAttention, and take the padded form.
-        attention.BACKENDS["sdpa"] = attention.sdpa_padded
+        backends.BACKENDS["sdpa"] = attention.sdpa_padded
     try:
         yield
     finally:
         vars(F).update(own_functions)
-        attention.BACKENDS["sdpa"] = own_backend
+        backends.BACKENDS["sdpa"] = own_backend
 
 
 def _trial(rehearsal: Rehearsal, gpu: Gpu | None, batch: Batch) -> PeakTracker:

@@ -7,10 +7,9 @@ from torch.optim import Optimizer
 
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
-from bert_recipes.data.assumed import AssumedCorpus
-from bert_recipes.data.batch import Batch, Request, Samples
+from bert_recipes.data.batch import AssumedCorpus, Batch, Request, Samples
 from bert_recipes.data.dataset import MaskedDataset
-from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.errors import UserError
 from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.building import build_objective

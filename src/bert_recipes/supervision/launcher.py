@@ -50,9 +50,9 @@ def find_launcher(grace_period: float) -> tuple[int | None, float]:
 
 
 def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def _start(command: Sequence[str], node: Node, report_fd: int) -> dict[int, subprocess.Popen[bytes]]:
@@ -69,8 +69,8 @@ def _start(command: Sequence[str], node: Node, report_fd: int) -> dict[int, subp
     processes = {}
     for local_rank in range(node.ranks):
         rank = node.node_rank * node.ranks + local_rank
-        own = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": local_rank}.items()}
-        processes[rank] = subprocess.Popen(command, env={**os.environ, **own}, pass_fds=[report_fd])
+        variables = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": local_rank}.items()}
+        processes[rank] = subprocess.Popen(command, env={**os.environ, **variables}, pass_fds=[report_fd])
     return processes
 
 

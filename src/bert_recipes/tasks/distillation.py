@@ -17,7 +17,7 @@ from bert_recipes.console import say
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import Trained, restore
-from bert_recipes.encoders.swaps import check_before_use, way_to_adapt
+from bert_recipes.encoders.swaps import adapt_command, check_before_use
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.models import as_subject
 from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
@@ -100,7 +100,7 @@ class Distillation(MaskedLM):
         if teacher.tokenizer.fingerprint != setup.tokenizer.fingerprint:
             raise UserError(
                 f"The teacher {self.teacher} has another tokenizer than the student, {setup.tokenizer.name}. "
-                f"Use the teacher's for the shards and the student, or move it with {way_to_adapt(self.teacher)}."
+                f"Use the teacher's for the shards and the student, or move it with {adapt_command(self.teacher)}."
             )
         check_before_use(teacher.encoder, teacher.tokenizer, teacher.source)
         if (limit := teacher.longest_input) and limit < self.recipe.training_length:

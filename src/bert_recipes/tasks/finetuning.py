@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, ClassVar
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.history import phases_of
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin
-from bert_recipes.checkpoints.sources import NoSuchModel, assumed_tokenizer, is_hub_id, open_model
+from bert_recipes.checkpoints.sources import NoSuchModel, assumed_tokenizer, is_hub_id, open_model, phases_of
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.model import resolve_model
 from bert_recipes.config.parsing import parse

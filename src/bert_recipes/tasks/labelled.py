@@ -19,8 +19,7 @@ from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.data.inputs import Encoded
-from bert_recipes.encoders.heads import HEADS
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.class_weights import class_weights
 from bert_recipes.labelled.labels import Labels, number_labels

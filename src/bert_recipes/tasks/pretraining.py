@@ -9,8 +9,7 @@ from bert_recipes.config.earlier_defaults import keep_earlier_defaults
 from bert_recipes.config.pretraining import resolve_pretrained_model
 from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
 from bert_recipes.console import notice, say
-from bert_recipes.data.assumed import AssumedCorpus
-from bert_recipes.data.curriculum import Curriculum
+from bert_recipes.data.batch import AssumedCorpus, Curriculum
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError

@@ -12,7 +12,7 @@ from bert_recipes.config.finetuning import as_list
 from bert_recipes.config.schema import Probes
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Request, Samples
-from bert_recipes.data.subset import even_sample
+from bert_recipes.data.order import even_sample
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.pair_files import read_pairs

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
 
-from bert_recipes.checkpoints.encoder_decoders import FORCED_TOKENS
+from bert_recipes.checkpoints.sources import FORCED_TOKENS
 from bert_recipes.config.schema import Count, Length
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch, Request

@@ -9,7 +9,7 @@ from bert_recipes.config.finetuning import refuse_keys
 from bert_recipes.config.schema import LabelledRecipe, Loader, class_name
 from bert_recipes.console import say
 from bert_recipes.data.examples import Examples
-from bert_recipes.encoders.heads import HEADS
+from bert_recipes.encoders.interface import HEADS
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import Usual
 from bert_recipes.labelled.load import read_sheet

@@ -8,9 +8,8 @@ from composer.utils import reproducibility
 from bert_recipes.checkpoints.weights import load_extras
 from bert_recipes.config.schema import class_name
 from bert_recipes.console import notice, say
-from bert_recipes.encoders.heads import HEADS
-from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.interface import HEADS, Encoder
+from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.encoders.swaps import check_for_swap
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.training.freezing import freeze
@@ -63,7 +62,7 @@ def _check_model_runs(encoder: Encoder) -> None:
     """Some configs build a model that fails only on its first input."""
     ids = torch.ones(2, _PROBE_LENGTH, dtype=torch.long)
     try:
-        with encoder.probing(), torch.no_grad():
+        with encoder.dry_run(), torch.no_grad():
             encoder.eval().model(input_ids=ids, attention_mask=ids, **encoder.head.further_inputs(ids))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         kind = encoder.config.model_type
@@ -147,7 +146,7 @@ def build_objective(setup: Setup) -> Built:
     if setup.start.checkpoint:
         setup.start.checkpoint.release_weights()  # The setup lives as long as the run.
     objective.eval()
-    with encoder.probing():
+    with encoder.dry_run():
         _freeze_unreached(objective)
         thawing = freeze(objective, recipe.freeze, setup.frozen_steps, setup.timeline.start.step + 1)
         is_sampled = setup.curriculum.sampled_softmax_steps > setup.timeline.start.step

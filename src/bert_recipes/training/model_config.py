@@ -11,9 +11,9 @@ from bert_recipes.config.parsing import to_plain
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.encoders import modernbert
-from bert_recipes.encoders.kinds import ENCODERS
-from bert_recipes.encoders.modernbert_config import MODEL_TYPE
-from bert_recipes.encoders.swaps import refuse_recorded_swap, way_to_adapt
+from bert_recipes.encoders.loading import ENCODERS
+from bert_recipes.encoders.swaps import adapt_command, refuse_recorded_swap
+from bert_recipes.encoders.versions import MODERNBERT
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ def stated_tokenizer(recipe: Recipe, start: Start) -> Tokenizer | None:
         raise UserError(
             f"tokenizer_name={named.name} does not match the tokenizer that the weights were trained with "
             f"({trained.name}). To train on it, first move the model there: "
-            f"{way_to_adapt(_source(recipe, start), named.name)}. To keep the model's, leave tokenizer_name unset."
+            f"{adapt_command(_source(recipe, start), named.name)}. To keep the model's, leave tokenizer_name unset."
         )
     return named or trained
 
@@ -99,7 +99,7 @@ def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) ->
 
 
 def _convert_modernbert(start: Start, checkpoint: Checkpoint) -> None:
-    if (checkpoint.model_config or {}).get("model_type") != MODEL_TYPE or start.restarted:
+    if (checkpoint.model_config or {}).get("model_type") != MODERNBERT or start.restarted:
         return
     if start.mode != "weights":
         raise UserError(
@@ -149,7 +149,7 @@ def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> Pretrain
         raise UserError(
             f"The model's vocab_size is {settings['vocab_size']:,}, but the tokenizer {tokenizer.name} has "
             f"{tokenizer.size:,} tokens. Set tokenizer_name to the model's own, or leave vocab_size unset."
-            + (f" To move the model to that tokenizer, run {way_to_adapt(_source(recipe, start))}." if trained else "")
+            + (f" To move the model to that tokenizer, run {adapt_command(_source(recipe, start))}." if trained else "")
         )
     width, heads = settings.get("hidden_size", 768), settings.get("num_attention_heads", 12)
     if width % heads and settings.get("model_type", "bert") in ("bert", "mosaic_bert"):

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bert_recipes.data.batch import Batch, Samples
-from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.precision import adapt_to_cpu_bf16, autocast
+from bert_recipes.encoders.interface import Encoder, adapt_to_cpu_bf16, autocast
 from bert_recipes.errors import UserError
 from bert_recipes.model.modeling import IGNORED_LABEL
 

@@ -7,14 +7,14 @@ import uuid
 import torch
 
 from bert_recipes import distributed
-from bert_recipes.checkpoints.history import Phase, phases_before, phases_of_source
 from bert_recipes.checkpoints.record import Record
+from bert_recipes.checkpoints.sources import Phase, phases_before, phases_of_source
 from bert_recipes.config.load import to_yaml
 from bert_recipes.config.parsing import parse, to_plain
 from bert_recipes.config.schema import FinetuningRecipe, ModelConfig
 from bert_recipes.console import notice
 from bert_recipes.durable import current_mirror
-from bert_recipes.encoders.modernbert_config import in_common_keys
+from bert_recipes.encoders.versions import in_common_keys
 from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training.callbacks.health import Health
 from bert_recipes.training.callbacks.saving import Retention

@@ -9,7 +9,7 @@ from bert_recipes import distributed
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
-from bert_recipes.data.curriculum import Curriculum
+from bert_recipes.data.batch import Curriculum
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer

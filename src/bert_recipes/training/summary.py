@@ -1,7 +1,7 @@
 """Whether a start leaves any steps to take, and the lines that say what it keeps and resets."""
 
 from bert_recipes.console import notice, say
-from bert_recipes.data.assumed import AssumedCorpus
+from bert_recipes.data.batch import AssumedCorpus
 from bert_recipes.errors import UserError
 from bert_recipes.training.components.optimizer import width_scale
 from bert_recipes.training.setup import Setup

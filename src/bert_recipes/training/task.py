@@ -8,10 +8,8 @@ from transformers import PretrainedConfig
 
 from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Loader, Recipe
-from bert_recipes.data.batch import Samples
-from bert_recipes.data.curriculum import Curriculum
-from bert_recipes.encoders.heads import HeadName
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.data.batch import Curriculum, Samples
+from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.tokenization.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from bert_recipes import distributed
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.errors import UserError
-from bert_recipes.optim.groups import Resumable
+from bert_recipes.optim.adamw import Resumable
 from bert_recipes.optim.muon import Muon
 from bert_recipes.training.building import Built, build_objective
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure

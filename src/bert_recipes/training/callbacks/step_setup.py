@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 
 from bert_recipes import distributed
 from bert_recipes.config.durations import Duration
-from bert_recipes.data.masking import scramble
+from bert_recipes.data.order import scramble
 from bert_recipes.training.components.schedule import Schedule
 from bert_recipes.training.timeline import Timeline
 

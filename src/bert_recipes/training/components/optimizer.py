@@ -17,11 +17,10 @@ from bert_recipes.config.components import import_class
 from bert_recipes.config.options import check_options, construct, require_subclass
 from bert_recipes.config.schema import CustomOptimizer, Recipe
 from bert_recipes.console import notice
-from bert_recipes.encoders.layers import block_of
+from bert_recipes.encoders.interface import block_of
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.model import products
-from bert_recipes.optim.adamw import FusedDecoupledAdamW
-from bert_recipes.optim.groups import Resumable, Scales, decay_groups
+from bert_recipes.model import cpu
+from bert_recipes.optim.adamw import FusedDecoupledAdamW, Resumable, Scales, decay_groups
 from bert_recipes.optim.muon import MOMENTUM, Muon
 from bert_recipes.training.objective import Objective
 
@@ -70,7 +69,7 @@ def _built_in(settings: schema.Optimizer, lr: float, model: nn.Module, is_cpu_bf
         return Lamb(decay_groups(model.parameters(), lr, decay, decay_vectors, scales), *options)
     if settings.name == "muon":
         momentum = MOMENTUM if settings.momentum is None else settings.momentum
-        return Muon(model, *options, decay, decay_vectors, is_cpu_bf16 and products.NATIVE_BF16, scales, momentum)
+        return Muon(model, *options, decay, decay_vectors, is_cpu_bf16 and cpu.NATIVE_BF16, scales, momentum)
     return FusedDecoupledAdamW(model.parameters(), *options, decay, decay_vectors, scales)
 
 

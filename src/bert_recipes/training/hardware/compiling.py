@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from bert_recipes.data.batch import Batch
-from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.precision import autocast
+from bert_recipes.encoders.interface import Encoder, autocast
 from bert_recipes.errors import first_line
 from bert_recipes.model import backends
 from bert_recipes.model.modeling import IGNORED_LABEL

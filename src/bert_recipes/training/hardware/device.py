@@ -10,7 +10,7 @@ from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.schema import Loader, Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
-from bert_recipes.model import products
+from bert_recipes.model import cpu
 from bert_recipes.training.hardware.busy_cores import share_busy_cores
 from bert_recipes.training.hardware.cards import check_kernels, count_gpus, prepare_gpu
 from bert_recipes.training.hardware.precision import (
@@ -154,5 +154,5 @@ def describe_hardware(hardware: Hardware) -> None:
     name = f"{hardware.xla_runtime} through XLA" if hardware.xla_cores else name
     say(f"device: {hardware.xla_cores or distributed.world_size()} x {name}")
     say(f"precision: {hardware.precision} ({hardware.precision_reason})")
-    if hardware.is_cpu_bf16 and not products.NATIVE_BF16:
+    if hardware.is_cpu_bf16 and not cpu.NATIVE_BF16:
         notice("This CPU has no bf16 instructions, so bf16 is emulated. precision=fp32 is faster here.")

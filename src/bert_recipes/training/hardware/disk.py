@@ -8,7 +8,7 @@ from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError
-from bert_recipes.optim.groups import Resumable
+from bert_recipes.optim.adamw import Resumable
 from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.objective import Objective

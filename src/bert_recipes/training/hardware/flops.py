@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from bert_recipes.data.batch import Batch
-from bert_recipes.data.candidates import Candidates
+from bert_recipes.data.batch import Batch, Candidates
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.model.products import product
+from bert_recipes.model.cpu import product
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.gpus import by_device_name
 from bert_recipes.training.objective import Objective

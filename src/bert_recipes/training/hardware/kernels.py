@@ -8,7 +8,7 @@ from bert_recipes import distributed
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
-from bert_recipes.encoders.kinds import ENCODERS
+from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.errors import UserError
 from bert_recipes.training.hardware.compiling import compile_and_check
 from bert_recipes.training.hardware.device import Hardware

@@ -2,7 +2,7 @@
 
 import torch
 
-from bert_recipes.model import products
+from bert_recipes.model import cpu
 
 DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
@@ -24,7 +24,7 @@ def automatic_precision(device: torch.device) -> tuple[str, str]:
     """Returns the fastest precision of a CPU or a GPU, and why it was chosen."""
     if device.type == "cuda":
         return automatic_gpu_precision(_has_bf16(device))
-    return ("amp_bf16", "this CPU has bf16") if products.NATIVE_BF16 else ("fp32", "this CPU has no bf16")
+    return ("amp_bf16", "this CPU has bf16") if cpu.NATIVE_BF16 else ("fp32", "this CPU has no bf16")
 
 
 def automatic_gpu_precision(has_bf16: bool) -> tuple[str, str]:

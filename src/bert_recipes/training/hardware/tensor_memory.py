@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bert_recipes.model.products import NATIVE_BF16, USE_ONEDNN
+from bert_recipes.model.cpu import NATIVE_BF16, USE_ONEDNN
 
 HEAP_OVER_TENSORS = 1.7  # A CPU's heap cannot reuse every freed block. `benchmark plan` checks this.
 # These are glibc's codes for the parameters of `mallopt`.
