@@ -5,8 +5,7 @@ import pytest
 from helpers import write_lines
 
 from bert_recipes.tokenization.files import save_tokenizer
-from bert_recipes.tokenization.kinds import Folding
-from bert_recipes.tokenization.train import train_tokenizer
+from bert_recipes.tokenization.train import Folding, train_tokenizer
 
 OLD_WORDS = ["the", "walk", "walking", "talk", "talking", "singing", "ring", "house", "mouse", "over", "under", "a"]
 OLD_WORDS += ["The,", "(here)", "blå."]

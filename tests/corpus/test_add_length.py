@@ -9,7 +9,7 @@ import pytest
 from conversions import is_killed, shrink
 from helpers import ROOT, WORDS, command, convert, make_documents, refusal, stored, train, tree, write_lines
 
-from bert_recipes.corpus import boundaries, writers
+from bert_recipes.corpus import writers
 
 # At length 16 a sequence holds 14 tokens, so the ends of the first two do not show in that view.
 DOCUMENTS = [" ".join(WORDS[:14]), " ".join(WORDS[:28]), *make_documents(80)]
@@ -40,8 +40,8 @@ def without_boundaries(root):
 @pytest.mark.parametrize("flags", [[], ["--pack"], ["--compression", "zstd"]], ids=str)
 def test_added_lengths_have_the_bytes_of_a_conversion_with_them(made, monkeypatch, flags):
     real = writers.MDSWriter
-    monkeypatch.setattr(writers, "MDSWriter", lambda **options: real(**options, size_limit=1500))
-    monkeypatch.setattr("bert_recipes.corpus.packing._OPEN_PACKS", 3)
+    monkeypatch.setattr(writers, "MDSWriter", lambda **options: real(**{"size_limit": 1500, **options}))
+    monkeypatch.setattr("bert_recipes.corpus.writers._OPEN_PACKS", 3)
     made("whole", "--max_seq_len", 8, 16, 64, *flags)
     made("out", "--max_seq_len", 16, *flags)
     Path("in.txt").unlink()
@@ -98,7 +98,7 @@ def test_merged_parts_take_a_length(made):
 
 
 def test_an_earlier_releases_corpus_takes_a_length_where_its_views_show_every_end(made, monkeypatch):
-    monkeypatch.setattr(boundaries, "INFERRED_TOKENS_PER_SEGMENT", 500)
+    monkeypatch.setattr("bert_recipes.corpus.stored.INFERRED_TOKENS_PER_SEGMENT", 500)
     expected = made("whole", "--max_seq_len", 16, 25, 64)
     made("out", "--max_seq_len", 16, 25)
     without_boundaries("out")
@@ -130,7 +130,7 @@ def cut(sequences, room):
 
 def test_the_releases_packed_corpus_takes_lengths_and_keeps_its_files(monkeypatch):
     """None of its documents is longer than its longest view, so they can all be read back."""
-    monkeypatch.setattr(boundaries, "INFERRED_TOKENS_PER_SEGMENT", 1000)
+    monkeypatch.setattr("bert_recipes.corpus.stored.INFERRED_TOKENS_PER_SEGMENT", 1000)
     before = tree(shutil.copytree(ROOT / "tests/release/ab7c6ac/files/corpus", "out"))
     add("out", 16, 128)
     documents = unpacked("out/train/64")

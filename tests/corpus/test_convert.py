@@ -220,7 +220,7 @@ def test_the_wrong_tokenizer_stops_a_conversion_or_is_pointed_out(tokenizer_dir,
 def test_packing_keeps_every_sequence_whole(tokenizer_dir, sizes, length, open_packs):
     flags = [*TRAIN_ONLY, "--tokenizer", tokenizer_dir, "--max_seq_len", length]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bert_recipes.corpus.packing._OPEN_PACKS", open_packs)
+        patch.setattr("bert_recipes.corpus.writers._OPEN_PACKS", open_packs)
         source = write_lines(Path(folder, "in.txt"), [" ".join(WORDS[n : n + size]) for n, size in enumerate(sizes)])
         convert(source, f"{folder}/plain", *flags)
         convert(source, f"{folder}/packed", *flags, "--pack")

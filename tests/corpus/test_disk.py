@@ -14,7 +14,6 @@ from pyarrow import parquet, table
 
 from bert_recipes.corpus import estimate
 from bert_recipes.corpus.routing import SMALL_SPLITS
-from bert_recipes.readers import sampling
 
 DOCUMENTS = make_documents(6000)
 
@@ -58,7 +57,7 @@ def write_input(kind):
     ],
 )
 def test_a_refusal_gives_the_size_that_the_shards_then_have(set_free, monkeypatch, tokenizer_dir, capsys, kind, flags):
-    monkeypatch.setattr(sampling, "_CHARACTERS_READ", 300_000)
+    monkeypatch.setattr("bert_recipes.readers.inputs._CHARACTERS_READ", 300_000)
     monkeypatch.setattr(estimate, "_CHARACTERS_CONVERTED", 100_000)
     flags = [tokenizer_dir if flag == "T" else flag for flag in flags.split()]
     write_input(kind)

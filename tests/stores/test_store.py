@@ -44,7 +44,7 @@ def new_disk(monkeypatch, tmp_path_factory):
 def flags(monkeypatch, tokenizer_dir):
     """For the converter, with 200 documents in `a.txt` and shards of some kilobytes."""
     real = writers.MDSWriter
-    monkeypatch.setattr(writers, "MDSWriter", lambda **options: real(**options, size_limit=2000))
+    monkeypatch.setattr(writers, "MDSWriter", lambda **options: real(**{"size_limit": 2000, **options}))
     monkeypatch.setattr(conversion, "CHARACTERS_PER_SEGMENT", 5000)
     write_lines(Path("a.txt"), make_documents(200))
     return ["--tokenizer", tokenizer_dir, "--max_seq_len", 128, "--val_fraction", 0.05]

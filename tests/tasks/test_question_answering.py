@@ -21,9 +21,8 @@ from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.questions import QUESTIONS, questions_of
 from bert_recipes.tokenization.files import save_tokenizer
-from bert_recipes.tokenization.kinds import Folding
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.train import train_tokenizer
+from bert_recipes.tokenization.train import Folding, train_tokenizer
 
 RUN = "runs/question-answering"
 FILES = ["train_file=train.jsonl", "eval_file=dev.jsonl"]

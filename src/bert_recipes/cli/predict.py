@@ -80,7 +80,7 @@ def _texts(args: Namespace, predictor: "Predictor") -> list[tuple[str, ...]]:
     if args.file not in (None, "-"):
         from bert_recipes.data.inputs import encode_texts
         from bert_recipes.labelled.sources import read_texts
-        from bert_recipes.tokenization.preview import show_first
+        from bert_recipes.tokenization.tokenizer import show_first
 
         options = ReadOptions(encoding=args.encoding or "utf-8", **table_settings(args))
         with contextlib.redirect_stdout(sys.stderr):

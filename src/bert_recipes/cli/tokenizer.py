@@ -100,11 +100,11 @@ def main(argv: Sequence[str], prog: str) -> None:
         source = open_dataset(args, out) if args.dataset else None
 
         from bert_recipes.corpus import tokenizer_sample
-        from bert_recipes.tokenization import imported, kinds, train
+        from bert_recipes.tokenization import imported, train
 
         size = int((args.sample_mb or _DEFAULT_SAMPLE_MB) * 1e6)
         texts, held_out = tokenizer_sample.draw(source, size, args.seed or 0) if source else ([], [])
-        folding = kinds.Folding(args.lowercase, args.strip_accents)
+        folding = train.Folding(args.lowercase, args.strip_accents)
         if args.import_file:
             tokenizer = imported.import_tokenizer(Path(args.import_file).expanduser(), folding, args.encoding, held_out)
         else:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice, say
-from bert_recipes.corpus import checks, estimate, report, revisions
+from bert_recipes.corpus import checks, estimate, revisions
 from bert_recipes.corpus.manifest import Manifest, Part, Split
 from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Position, Reading, Router, Selection
 from bert_recipes.corpus.staging import RECORDS, Remote, Segment, Staging, writing_to
@@ -136,9 +136,9 @@ class _Converter:
             for entry in reading.inputs:
                 if entry.name in reading.tallies:
                     tally = reading.tallies[entry.name]
-                    report.report_input(entry, tally, bool(self._tokenizer), self._conversion.allow_unknown)
+                    checks.report_input(entry, tally, bool(self._tokenizer), self._conversion.allow_unknown)
         if self._tokenizer:
-            report.check_unknown(self._tokenizer, self._total, self._conversion.allow_unknown, is_final=True)
+            checks.check_unknown(self._tokenizer, self._total, self._conversion.allow_unknown, is_final=True)
 
     def _convert(self, reading: Reading, adds_to_totals: bool, later: Sequence[Reading]) -> None:
         staging = self._staging
@@ -160,7 +160,7 @@ class _Converter:
         if key:
             self._go_to_last_bookmark(router, key)
             release_finished_files()
-        items = report.with_tokenizer_check(router.items(), self._tokenizer) if self._tokenizer else router.items()
+        items = checks.with_tokenizer_check(router.items(), self._tokenizer) if self._tokenizer else router.items()
         for chunk in chunks_of(items, CHARACTERS_PER_SEGMENT, has_reached_byte_limit):
             digest = hashlib.blake2b(repr([self._conversion.shards.identity, reading.splits, adds_to_totals]).encode())
             earlier = staging.resumable_segment()
@@ -185,7 +185,7 @@ class _Converter:
                 staging.add(Segment(digest.hexdigest(), splits, tallies), staging.work, bookmark=_bookmark(router, key))
             release_finished_files()
         if reading.cuts_val_short and router.is_full:
-            report.note_short_val(router.position().taken)
+            checks.note_short_val(router.position().taken)
 
     def _bookmark_key(self, reading: Reading) -> str | None:
         """Returns a digest of all that decides the reading's segments, or None if its input could have changed."""
@@ -273,7 +273,7 @@ class _Converter:
             total["written tokens"] += tokens
             total["unknown"] += unknown
             if tokenizer:
-                report.check_unknown(tokenizer, total, self._conversion.allow_unknown, is_final=False)
+                checks.check_unknown(tokenizer, total, self._conversion.allow_unknown, is_final=False)
             if time.monotonic() > self._report_at:
                 say(f"{total['written']:,} documents so far, now from {item.input}")
                 self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS

@@ -16,8 +16,7 @@ from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Reading, Selection, 
 from bert_recipes.corpus.tokenizing import tokenized
 from bert_recipes.corpus.writers import ShardFormat, SplitWriter
 from bert_recipes.errors import UserError
-from bert_recipes.readers.inputs import File
-from bert_recipes.readers.sampling import Sample
+from bert_recipes.readers.inputs import File, Sample
 
 IF_WRONG = "If the estimate is wrong, add --skip_disk_check."
 _LARGEST_GROWTH = 1000  # No real text gives shards this many times the size of its files.

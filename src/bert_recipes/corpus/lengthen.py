@@ -11,9 +11,8 @@ from pathlib import Path
 from bert_recipes.console import notice, say
 from bert_recipes.corpus.estimate import IF_WRONG, check_room
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Split
-from bert_recipes.corpus.origins import Origin, find_origin
 from bert_recipes.corpus.staging import RECORDS, STAGING, Segment, Staging, stored_file, writing_to
-from bert_recipes.corpus.stored import StoredView
+from bert_recipes.corpus.stored import Origin, StoredView, find_origin
 from bert_recipes.corpus.writers import ShardFormat, view_writer
 from bert_recipes.durable import flush_to_disk
 from bert_recipes.errors import UserError, suggest

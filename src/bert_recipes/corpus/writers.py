@@ -1,21 +1,51 @@
 """Writes documents as MDS samples: as text, as one view for each length (packed or not), or concatenated."""
 
+import array
+import bisect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from streaming import MDSWriter
 from streaming.base.hashing import get_hash
 
 from bert_recipes.console import notice
-from bert_recipes.corpus.boundaries import BoundaryWriter
-from bert_recipes.corpus.manifest import Split, View
-from bert_recipes.corpus.packing import BestFit
+from bert_recipes.corpus.manifest import Split, View, boundaries_path
 from bert_recipes.readers.hdf5 import Framed
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
+
+T = TypeVar("T")
+
+_OPEN_PACKS = 256
+BOUNDARIES_VERSION = 1
+_BOUNDARY_COLUMNS = {"format_version": "int", "document_tokens": "ndarray:uint32"}
+
+
+class BestFit(Generic[T]):
+    """Puts each item into the fullest pack that has room for it, and calls `close` with each finished pack.
+
+    Adding a length repeats the packing to find the sequences' first order. It is therefore part of the stored format.
+    """
+
+    def __init__(self, length: int, close: Callable[[list[T]], None]) -> None:
+        self._length = length
+        self._close = close
+        self._open: list[tuple[int, list[T]]] = []  # Pairs of free room and items, with the fullest pack first.
+
+    def add(self, item: T, size: int) -> None:
+        best = bisect.bisect_left(self._open, size, key=itemgetter(0))
+        room, items = self._open.pop(best) if best < len(self._open) else (self._length, [])
+        bisect.insort(self._open, (room - size, [*items, item]), key=itemgetter(0))
+        if len(self._open) > _OPEN_PACKS:
+            self._close(self._open.pop(0)[1])
+
+    def finish(self) -> None:
+        while self._open:
+            self._close(self._open.pop(0)[1])
 
 
 @dataclass(frozen=True)
@@ -95,7 +125,7 @@ class _Text:
         self._shards.write(text=text)
 
 
-class _Windows:
+class _Sequences:
     """Cuts each document into consecutive sequences, each with special tokens around it. No token is left out."""
 
     more_columns: ClassVar[dict[str, str]] = {}
@@ -118,7 +148,7 @@ class _Windows:
         return self._shards.finish()
 
 
-class _Packed(_Windows):
+class _Packed(_Sequences):
     """Packs several sequences into each sample. The loader separates them again, so none attends to another."""
 
     more_columns: ClassVar = {"lengths": "ndarray:uint32"}
@@ -138,7 +168,7 @@ class _Packed(_Windows):
         return super().finish()
 
 
-class _Imported(_Windows):
+class _Imported(_Sequences):
     """Writes sequences from HDF5 shards, which have their special tokens and segment ids already."""
 
     more_columns: ClassVar = {"token_type_ids": "ndarray:uint8", "next_sentence_label": "int8"}
@@ -180,8 +210,28 @@ class _Concatenated:
         return self._shards.finish()
 
 
-def view_writer(root: Path, split: str, tokenizer: Tokenizer, length: int, shards: ShardFormat) -> _Windows:
-    writer_class = _Packed if shards.pack else _Windows
+class _BoundaryWriter:
+    """Collects the token counts of one segment's documents, and writes them as a single sample.
+
+    Adding a length needs them, since a document that fills its last sequence seems to go on in the next one.
+    """
+
+    def __init__(self, root: Path, split: str) -> None:
+        self._folder = root / boundaries_path(split)
+        self._sizes = array.array("I")
+
+    def add(self, tokens: int) -> None:
+        self._sizes.append(tokens)
+
+    def finish(self) -> None:
+        with MDSWriter(out=str(self._folder), columns=_BOUNDARY_COLUMNS, hashes=["xxh64"], size_limit=None) as writer:
+            if self._sizes:
+                sizes = np.array(self._sizes, np.uint32)
+                writer.write({"format_version": BOUNDARIES_VERSION, "document_tokens": sizes})
+
+
+def view_writer(root: Path, split: str, tokenizer: Tokenizer, length: int, shards: ShardFormat) -> _Sequences:
+    writer_class = _Packed if shards.pack else _Sequences
     return writer_class(root, split, tokenizer, length, shards.compression)
 
 
@@ -195,7 +245,7 @@ class SplitWriter:
         self._tokens = 0
         self._has_tokens = bool(tokenizer)
         self._views: list[Any]
-        self._boundaries: BoundaryWriter | None = None
+        self._boundaries: _BoundaryWriter | None = None
         if tokenizer is None:
             self._views = [_Text(root, split, compression)]
         elif imported_length:
@@ -204,7 +254,7 @@ class SplitWriter:
             self._views = [_Concatenated(root, split, tokenizer, shards.concatenation, compression)]
         else:
             self._views = [view_writer(root, split, tokenizer, length, shards) for length in shards.lengths]
-            self._boundaries = BoundaryWriter(root, split)
+            self._boundaries = _BoundaryWriter(root, split)
 
     def add(self, document: str | Ids | Framed, tokens: int) -> None:
         self._documents += 1

@@ -72,15 +72,14 @@ def read_files(name: str, files: Iterable[Path], options: ReadOptions, length: i
 
 def _documents_of_samples(located: "Located", split: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Yields, for each sample, the document of each of its sequences. An older corpus has no such record."""
-    from bert_recipes.corpus.boundaries import recorded
-    from bert_recipes.corpus.stored import StoredView
+    from bert_recipes.corpus.stored import StoredView, recorded_sizes
 
     if located.view is None:
         return
     root = Path(located.remote or located.local)
     view = StoredView(root, located.view, tokenizer)
     first = 0
-    for sizes in recorded(root, split):
+    for sizes in recorded_sizes(root, split):
         owners = [number for number, size in enumerate(sizes.tolist(), first) for _ in range(0, size, view.room)]
         yield from ([owners[sequence] for sequence in sample] for sample in view.layout(sizes))
         first += len(sizes)

@@ -18,9 +18,8 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer as Backend
 
 from bert_recipes.console import notice
-from bert_recipes.tokenization.kinds import Folding
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.train import untrained_unigram
+from bert_recipes.tokenization.train import Folding, untrained_unigram
 
 Description = dict[str, Any]  # The content of tokenizer.json.
 

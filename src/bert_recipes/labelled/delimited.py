@@ -8,9 +8,8 @@ from bert_recipes.errors import UserError
 from bert_recipes.labelled.cells import NUMBER
 from bert_recipes.labelled.columns import Columns, MissingColumns, Wanted, choose_columns, count_found
 from bert_recipes.labelled.rows import NoRows, Sheet, pick
-from bert_recipes.readers.headers import open_table
 from bert_recipes.readers.options import ReadOptions
-from bert_recipes.readers.tables import Table
+from bert_recipes.readers.tables import Table, open_table
 
 _SCORES_CHECKED = 10  # A word further down gets a better message later, which names its row.
 

@@ -14,16 +14,13 @@ from bert_recipes.labelled.columns import Usual, Wanted, choose_columns, count_f
 from bert_recipes.labelled.conll import read_conll
 from bert_recipes.labelled.delimited import cells_of, labelled_table, read_delimited
 from bert_recipes.labelled.rows import NoRows, Sheet, pick
-from bert_recipes.readers.columnar import opened
 from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
-from bert_recipes.readers.headers import ROWS_SEARCHED
 from bert_recipes.readers.options import DELIMITERS, ReadOptions
 from bert_recipes.readers.plain import read_fasta
-from bert_recipes.readers.records import json_records, storable
+from bert_recipes.readers.records import json_records, opened, storable
 from bert_recipes.readers.sources import VALIDATION_NAMES
-from bert_recipes.readers.spreadsheets import is_spreadsheet
-from bert_recipes.readers.tables import Table, split_line
+from bert_recipes.readers.tables import ROWS_SEARCHED, Table, is_spreadsheet, split_line
 
 
 def _starts_with_names(path: Path, options: ReadOptions, wanted: Wanted) -> bool:

@@ -7,13 +7,10 @@ from pathlib import Path
 from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.readers import plain, records
-from bert_recipes.readers.columnar import read_columnar
 from bert_recipes.readers.decoding import PACKED_ENDINGS, line_count
 from bert_recipes.readers.hdf5 import Framed, read_hdf5
-from bert_recipes.readers.headers import open_table
 from bert_recipes.readers.options import ReadOptions
-from bert_recipes.readers.spreadsheets import is_spreadsheet
-from bert_recipes.readers.tables import Table
+from bert_recipes.readers.tables import Table, is_spreadsheet, open_table
 
 Document = str | Framed
 READABLE = ".txt, .jsonl, .json, .csv, .tsv or .fasta (also as .gz, .bz2, .xz or .zst), .xlsx, .parquet, or .hdf5"
@@ -106,4 +103,4 @@ def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
         case "HDF5":
             return read_hdf5(path)
         case other:
-            return read_columnar(path, options.text_column, is_parquet=other == "Parquet")
+            return records.read_columnar(path, options.text_column, is_parquet=other == "Parquet")

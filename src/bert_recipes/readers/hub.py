@@ -18,11 +18,9 @@ import huggingface_hub
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.readers.files import Document, ReadOptions, file_kind, read_documents
-from bert_recipes.readers.hub_downloads import Download
-from bert_recipes.readers.hub_requests import LOG_IN, PATIENCE_SECONDS, ask_hub
-from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Source
+from bert_recipes.readers.hub_downloads import LOG_IN, RETRY_SECONDS, Download, ask_hub
+from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Sample, Source, sample_file
 from bert_recipes.readers.records import text_of
-from bert_recipes.readers.sampling import Sample, sample_file
 
 _FORMATS_OF_SEPARATE_FILES = ("json", "parquet", "csv", "text", "arrow", "webdataset", "xml")
 _DESCRIPTIONS = ("README.md", ".huggingface.yaml", "dataset_infos.json")
@@ -150,7 +148,7 @@ def _commit(name: str, hub: HubOptions) -> str:
     """Returns the commit to read: the one asked for, else the one that the corpus began with, else the newest."""
     earlier = hub.earlier_revisions().get(name)
     request = partial(huggingface_hub.HfApi().dataset_info, name, revision=hub.revision or earlier, expand=["sha"])
-    seconds = PATIENCE_SECONDS if earlier else _SECONDS_AT_FIRST_CONTACT
+    seconds = RETRY_SECONDS if earlier else _SECONDS_AT_FIRST_CONTACT
     commit = ask_hub(partial(request, timeout=60), f"'{name}'", seconds).sha
     if earlier and not hub.revision:
         say(f"{name} is read at revision {commit}, as before in this folder. --data_revision can name another.")

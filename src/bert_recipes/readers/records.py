@@ -1,5 +1,6 @@
-"""Reads documents from JSON Lines and JSON arrays, and finds a record's text column."""
+"""Reads files of records with named fields: JSON Lines, JSON arrays, Parquet and Arrow."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import ijson
+import numpy as np
 
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers import decoding
+from bert_recipes.readers.decoding import unreadable
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import without_markup
 
@@ -19,6 +22,7 @@ _NO_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:99]))  # Python refuses long ones.
 _SMALL_FILE = decoding.LONGEST_RECORD  # Characters. `json` parses such a file at once, and unlike ijson takes NaN.
 _WIKI_KEYS = {"id", "revid", "url", "title"}  # Of WikiExtractor's --json.
+_ROWS_PER_BATCH = 256
 
 
 def find_column(names: Iterable[str], wanted: str) -> str | None:
@@ -116,3 +120,35 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[str]:
             yield from (text_of(paragraph, "context", where) for paragraph in paragraphs)
         else:
             yield text_of(row, options.text_column, where, is_wiki)
+
+
+@contextlib.contextmanager
+def opened(path: Path, is_parquet: bool) -> Iterator[Any]:
+    """Yields pyarrow's reader of the file."""
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            yield parquet.ParquetFile(file, buffer_size=1 << 20) if is_parquet else ipc.open_stream(file)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise unreadable(path, error) from None
+
+
+def share_of_first_rows(path: Path, rows: int, is_parquet: bool) -> float:
+    """Returns the part of a Parquet or Arrow file that its first rows take, going by the sizes of its row groups."""
+    with opened(path, is_parquet) as reader:
+        if is_parquet:
+            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+            sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+        else:
+            sizes = [(batch.num_rows, batch.nbytes) for batch in reader]
+    row_ends, byte_ends = np.cumsum([(0, 0), *sizes], axis=0).T
+    return float(np.interp(rows, row_ends, byte_ends) / byte_ends[-1])
+
+
+def read_columnar(path: Path, column: str, is_parquet: bool) -> Iterator[str]:
+    with opened(path, is_parquet) as reader:
+        name = column_in(str(path), (reader.schema_arrow if is_parquet else reader.schema).names, column)
+        for batch in reader.iter_batches(_ROWS_PER_BATCH, columns=[name]) if is_parquet else reader:
+            yield from (text_of(row, name, str(path)) for row in batch.select([name]).to_pylist())

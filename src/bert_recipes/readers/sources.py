@@ -22,9 +22,8 @@ from bert_recipes.readers.files import (
     read_documents,
 )
 from bert_recipes.readers.hdf5 import sequence_length
-from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Source
-from bert_recipes.readers.sampling import Sample, sample_file
-from bert_recipes.readers.spreadsheets import is_spreadsheet
+from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Sample, Source, sample_file
+from bert_recipes.readers.tables import is_spreadsheet
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOVED = {"c4": "allenai/c4"}

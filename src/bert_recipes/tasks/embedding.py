@@ -39,8 +39,7 @@ from bert_recipes.labelled.retrieval import (
     read_beir,
 )
 from bert_recipes.tasks.tables import FromTables
-from bert_recipes.tokenization.preview import show_first
-from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.contrastive import GradientCaching
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start

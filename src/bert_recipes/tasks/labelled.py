@@ -27,8 +27,7 @@ from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.spans import has_entities
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.tasks.finetuning import Finetuning
-from bert_recipes.tokenization.preview import show_first
-from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import NEW_RUN, Start
 from bert_recipes.training.task import Feed, Scores, check_best_metric

@@ -26,8 +26,7 @@ from bert_recipes.labelled.load import load_sheets
 from bert_recipes.labelled.questions import QUESTIONS, Question, questions_of
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.tasks.tables import FromTables
-from bert_recipes.tokenization.preview import show_first
-from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
 from bert_recipes.training.task import Feed, check_best_metric

@@ -14,7 +14,7 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.options import ReadOptions
-from bert_recipes.tokenization.kinds import SPECIAL, Folding, finished
+from bert_recipes.tokenization.train import SPECIAL, Folding, finished
 
 # These are SentencePiece's codes for the types of models and the types of pieces.
 _UNIGRAM, _BPE = 1, 2
@@ -116,12 +116,12 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
 
     # The result is compared with SentencePiece on a sample of the vocabulary's words, and on the user's texts.
     whole_words = [word[1:] for word in words if word[0] == "▁" and word[1:2].isalpha()]
-    probes = [" ".join(whole_words[start : start + 50]) for start in range(0, len(whole_words), 500)]
+    passages = [" ".join(whole_words[start : start + 50]) for start in range(0, len(whole_words), 500)]
     names = [piece.piece for piece in proto.pieces if piece.type in (_UNKNOWN, _CONTROL)]
-    probes += [text for text in texts if not any(name in text for name in names)]
+    passages += [text for text in texts if not any(name in text for name in names)]
     fold = normalizers.Sequence(folds).normalize_str
-    if differing := sum(backend.encode(text).ids != original.encode(fold(text)) for text in probes):
-        notice(f"{differing:,} of {len(probes):,} passages are not cut exactly as SentencePiece cuts them.")
+    if differing := sum(backend.encode(text).ids != original.encode(fold(text)) for text in passages):
+        notice(f"{differing:,} of {len(passages):,} passages are not cut exactly as SentencePiece cuts them.")
     return finished(backend, "unigram", special)
 
 

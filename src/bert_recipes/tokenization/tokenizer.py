@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer as Backend
 from tokenizers import processors
 
+from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.readers.plain import parts
 from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
@@ -23,9 +24,10 @@ Ids = NDArray[np.integer[Any]]
 
 # This text is part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a
 # vocabulary but treat case, accents, digits, spaces or scripts differently.
-_PROBE = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straße ﬁn 中文字 हिन्दी ภาษาไทย Привет  a\tb\nc"
+_SPECIMEN = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straße ﬁn 中文字 हिन्दी ภาษาไทย Привет  a\tb\nc"
 
 _CHARACTERS_AT_ONCE = 1 << 16  # Encoding takes over 100 bytes a character, so longer texts are cut at spaces.
+_TOKENS_SHOWN = 60
 
 
 def _with_special_names_as_text(backend: Backend, special_ids: set[int]) -> Backend:
@@ -139,7 +141,7 @@ class Tokenizer:
     def _pair_template(self) -> tuple[list[int], list[int], list[int], int | None]:
         """The ids before, between and after a pair's texts, and how many of those between still have segment 0."""
         pair = self.pretrained("a", "a").encodings[0]
-        first, second = ([n for n, own in enumerate(pair.sequence_ids) if own == text] for text in (0, 1))
+        first, second = ([n for n, side in enumerate(pair.sequence_ids) if side == text] for text in (0, 1))
         between = slice(first[-1] + 1, second[0])
         has_segments = "token_type_ids" in self.pretrained.model_input_names and pair.type_ids[second[0]] == 1
         in_first = pair.type_ids[between].count(0) if has_segments else None
@@ -180,8 +182,8 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the tokenizer's behaviour. Its files would not do, as their layout varies between releases."""
-        probe = self._backend.encode(_PROBE, add_special_tokens=False).ids
-        identity = [sorted(self.pretrained.get_vocab().items()), self.prefix, self.suffix, self.mask_id, probe]
+        ids = self._backend.encode(_SPECIMEN, add_special_tokens=False).ids
+        identity = [sorted(self.pretrained.get_vocab().items()), self.prefix, self.suffix, self.mask_id, ids]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
     def to_files(self) -> dict[str, str]:
@@ -198,3 +200,10 @@ class Tokenizer:
             tokenizer = cls(folder, needs_mask=needs_mask)
         tokenizer.name = name
         return tokenizer
+
+
+def show_first(tokenizer: Tokenizer, ids: Ids | Sequence[int], answer: str = "") -> None:
+    """Prints an example as the model gets it, so that a misread file or a wrong tokenizer shows at once."""
+    text = tokenizer.pretrained.decode([*map(int, ids[:_TOKENS_SHOWN])], clean_up_tokenization_spaces=False)
+    more = " ..." if len(ids) > _TOKENS_SHOWN else ""
+    say(f"first example: {text!r}{more}" + (f" -> {answer}" if answer else ""))
