@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint
-from bert_recipes.checkpoints.reader import EXTRAS_FILE, RECORD_KEY, Checkpoint, read_checkpoint
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import EXTRAS_FILE, Checkpoint, read_checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.config.schema import DEFAULT_TOKENIZER
 from bert_recipes.console import notice
@@ -162,7 +163,7 @@ def assumed_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
 def phases_of_source(location: str, settings: dict[str, Any]) -> list[Phase]:
     """Returns the phases of a model that is no checkpoint of ours. `settings` are its config."""
     name = location if is_hub_id(location) else Path(location).name or "a local folder"
-    return settings.get(RECORD_KEY, {}).get("history") or [{"kind": "source", "name": name}]
+    return read_metadata(settings).get("history") or [{"kind": "source", "name": name}]
 
 
 def earlier_phases(record: Record) -> list[Phase]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.adamw import Resumable
@@ -82,7 +83,7 @@ def load_weights(model: PreTrainedModel, checkpoint: Checkpoint, tokens: int, ne
             "Use the model and algorithms settings that it was trained with."
         )
     unused = [key for key in stored if key not in wanted and not key.endswith(_DERIVED)]
-    if RECORD_KEY in (checkpoint.model_config or {}) and not checkpoint.record:  # An export has a spare pooler.
+    if read_metadata(checkpoint.model_config) and not checkpoint.record:  # An export has a spare pooler.
         unused = [key for key in unused if "pooler." not in key]
     if in_encoder := [key for key in unused if re.search(r"\.encoder\.|\.\d+\.", key)]:
         raise UserError(

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from transformers import PreTrainedModel
 
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.components import TASKS
@@ -29,8 +29,8 @@ _MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transf
 def _summarizes(checkpoint: Checkpoint) -> bool:
     """BART has one class for masked-LM and for writing, so our own models say which they were trained for."""
     config = checkpoint.model_config or {}
-    if checkpoint.record or RECORD_KEY in config:
-        return bool(config.get(RECORD_KEY, {}).get("summarizes"))
+    if (metadata := read_metadata(config)) or checkpoint.record:
+        return metadata.get("summarizes", False)
     return checkpoint.is_encoder_decoder and "ForConditionalGeneration" in str(config.get("architectures"))
 
 
@@ -66,24 +66,24 @@ class Trained:
         return self.encoder.head
 
     @property
-    def usage(self) -> dict[str, Any]:
-        """How it was trained: `max_seq_len`, a classifier's `pairs`, and a custom `task`. Others' models have none."""
-        usage = dict(getattr(self.model.config, RECORD_KEY, {}))
+    def metadata(self) -> ModelMetadata:
+        """The config's metadata, with the length and the custom task that the checkpoint's record or folder gives."""
+        metadata = read_metadata(self.model.config)
         if self.head.name == "summarize":
-            usage["summarizes"] = True
+            metadata["summarizes"] = True
         if length := sentence.stated_length(self.source):
-            usage["max_seq_len"] = min(length, self.longest_input or length)
+            metadata["max_seq_len"] = min(length, self.longest_input or length)
         if record := self.source.record:
-            usage["max_seq_len"] = record.length
-            usage.pop("task", None)
+            metadata["max_seq_len"] = record.length
+            metadata.pop("task", None)
             if (task := record.class_name("task")) not in TASKS:
-                usage["task"] = task
-        return usage
+                metadata["task"] = task
+        return metadata
 
     @property
     def finetuned_length(self) -> int | None:
         """A fine-tuned model sees its inputs cut as they were in training. A pre-trained one may take longer ones."""
-        return None if self.head.name == "fill-mask" else self.usage.get("max_seq_len")
+        return None if self.head.name == "fill-mask" else self.metadata.get("max_seq_len")
 
     @property
     def longest_input(self) -> int | None:
@@ -92,7 +92,7 @@ class Trained:
     @property
     def usual_limit(self) -> int:
         """Where inputs are cut unless the user says otherwise."""
-        return self.longest_input or max(_LENGTH_WITHOUT_A_TABLE, self.usage.get("max_seq_len", 0))
+        return self.longest_input or max(_LENGTH_WITHOUT_A_TABLE, self.metadata.get("max_seq_len", 0))
 
 
 def tokenizer_of(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:

@@ -6,14 +6,14 @@ from typing import Any, Literal
 from torch import Tensor
 from transformers import ModernBertConfig, PretrainedConfig, PreTrainedModel
 
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.metadata import CONFIG_KEY, read_metadata, write_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.encoders.huggingface_config import follow_tokenizer
 from bert_recipes.encoders.interface import HEADS, Head, Settings
 from bert_recipes.encoders.versions import IN_FP32, MODERNBERT, in_common_keys, period_of
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-OURS_KEY = "trained_as"  # Under `RECORD_KEY` in the config of an export that was our model before.
 # Its names of modules, and ours. N stands for a block's number.
 _MODULES = {
     "model.embeddings.tok_embeddings": "bert.embeddings.word_embeddings",
@@ -42,7 +42,7 @@ _SHARED_SETTINGS = (
     "id2label",
     "label2id",
     "problem_type",
-    RECORD_KEY,
+    CONFIG_KEY,
 )
 _RENAMED_SETTINGS = {
     "norm_eps": "layer_norm_eps",
@@ -91,7 +91,7 @@ def _lacking(config: Settings) -> str | None:
 def training_kind(checkpoint: Checkpoint) -> Literal["mosaic_bert", "hf_bert"]:
     """Returns the `model.name` that goes on from a source. Our model's export trains as ours again, which is faster."""
     stored = checkpoint.model_config or {}
-    is_our_export = checkpoint.folder and stored.get(RECORD_KEY, {}).get(OURS_KEY) == "mosaic_bert"
+    is_our_export = checkpoint.folder and read_metadata(stored).get("trained_as") == "mosaic_bert"
     return "mosaic_bert" if is_our_export and not _lacking(_with_defaults(stored)) else checkpoint.model_name
 
 
@@ -159,7 +159,7 @@ def stock_model(model: PreTrainedModel, head: Head, tokenizer: Tokenizer | None)
         settings["model_type"] = MODERNBERT
         follow_tokenizer(settings, tokenizer)
         del settings["model_type"]
-    settings[RECORD_KEY] = {**settings.get(RECORD_KEY, {}), OURS_KEY: "mosaic_bert"}
+    write_metadata(settings, {**read_metadata(settings), "trained_as": "mosaic_bert"})
     stock = head.auto_class.from_config(ModernBertConfig(**settings), **IN_FP32)
     prefix = "bert." if model.base_model is model else ""
     ours = {prefix + key.replace("qa_outputs", "classifier"): value for key, value in model.state_dict().items()}

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, folder_weights
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint, folder_weights
 from bert_recipes.errors import UserError, first_line
 
-KEY = "sentence"  # Under `RECORD_KEY` in a checkpoint's config, and the start of its weights' names.
+KEY = "sentence"  # The start of its weights' names in a checkpoint.
 FILES = (
     "modules.json",
     "sentence_bert_config.json",
@@ -189,7 +190,7 @@ def sentence_head_of(checkpoint: Checkpoint) -> SentenceHead | None:
                 f"The sentence-transformers modules of {checkpoint.path} cannot be used here: {first_line(error)}. "
                 "Use sentence-transformers itself, or remove modules.json for the plain mean of the states."
             ) from None
-    if checkpoint.record and (stored := (checkpoint.model_config or {}).get(RECORD_KEY, {}).get(KEY)):
+    if checkpoint.record and (stored := read_metadata(checkpoint.model_config).get("sentence")):
         head = SentenceHead(Settings(**stored))
         head.load_state_dict({key: checkpoint.extras[f"{KEY}.{key}"] for key in head.state_dict()})
         return head

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice
 from bert_recipes.encoders.interface import Encoder, Settings
 from bert_recipes.errors import UserError
@@ -46,9 +47,9 @@ def vocabulary_record(tokenizer: Tokenizer, size: int | None = None) -> dict[str
 
 def refuse_recorded_swap(settings: Settings, tokenizer: Tokenizer, model: str) -> None:
     """`settings` are the config of a model folder."""
-    if RECORD_KEY not in settings:
+    if not (metadata := read_metadata(settings)):
         return
-    if recorded := settings[RECORD_KEY].get("vocabulary"):
+    if recorded := metadata.get("vocabulary"):
         is_swapped = recorded != vocabulary_record(tokenizer, recorded["size"])
     else:  # Of an earlier export, only MosaicBERT's number of tokens is known.
         is_swapped = tokenizer.size < (settings.get("real_vocab_size") or 0)
@@ -112,10 +113,10 @@ def check_for_swap(
         return
     else:
         model, settings = source.path, source.model_config or {}
-    if settings.get(RECORD_KEY, {}).get("vocabulary") or not (sign := _sign_of_swap(encoder, tokenizer)):
+    if read_metadata(settings).get("vocabulary") or not (sign := _sign_of_swap(encoder, tokenizer)):
         return
     problem = f"The tokenizer does not seem to be the one that {model} was trained with: {sign}. {swap_advice(model)}"
-    if override_advice and RECORD_KEY not in settings:
+    if override_advice and not read_metadata(settings):
         raise UserError(f"{problem} If it is the right one, {override_advice}.")
     notice(problem)
 

@@ -12,7 +12,8 @@ from huggingface_hub import ModelCard
 from tabulate import tabulate
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import Phase
 from bert_recipes.console import notice
@@ -144,7 +145,7 @@ A `{type(trained.model).__name__}` with {size}.{labels}
 def _earlier_card(source: Checkpoint) -> str | None:
     """Returns the card of an export that is exported again. It has the recipe, which the config has not."""
     path = Path(source.path, "README.md")
-    if RECORD_KEY not in (source.model_config or {}) or not path.is_file():
+    if not read_metadata(source.model_config) or not path.is_file():
         return None
     text = _OLD_ORIGIN.sub(lambda origin: without_folders(origin[0]), path.read_text("utf-8"))
     return _RECIPE_BLOCK.sub(lambda block: public_recipe(yaml.safe_load(block[0])), text)
@@ -168,7 +169,7 @@ def _score_table(scores: dict[str, Any]) -> str:
 
 
 def model_card(trained: Trained, phases: Sequence[Phase], facts: Facts) -> str:
-    is_unchanged = phases == (trained.source.model_config or {}).get(RECORD_KEY, {}).get("history")
+    is_unchanged = phases == read_metadata(trained.source.model_config).get("history")
     is_older = phases[-1]["kind"] == "source"
     try:
         earlier = _earlier_card(trained.source) if is_unchanged or is_older else None

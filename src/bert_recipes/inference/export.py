@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer, logging
 
-from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE, RECORD_KEY
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
+from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE
 from bert_recipes.checkpoints.sources import Phase, phases_of
 from bert_recipes.console import notice, say
 from bert_recipes.encoders import sentence, versions
@@ -36,16 +37,16 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def _update_json(path: Path, **values: Any) -> None:
-    _write_json(path, {**json.loads(path.read_text("utf-8")), **values})
+def _read_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
 
 
-def _rewrite_for_all_readers(path: Path) -> None:
+def _for_all_readers(config: dict[str, Any]) -> dict[str, Any]:
     """Gives a ModernBERT's config the keys that both releases of transformers, TEI and vLLM look for."""
-    config = versions.in_common_keys(json.loads(path.read_text("utf-8")))
+    config = versions.in_common_keys(config)
     if key := versions.needs_version_5(config):
         notice(f"Load this export with transformers 5. Earlier releases have nothing for its {key}, and ignore it.")
-    _write_json(path, {**config, "layer_norm_eps": config["norm_eps"], "torch_dtype": "float32"})
+    return {**config, "layer_norm_eps": config["norm_eps"], "torch_dtype": "float32"}
 
 
 def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases: list[Phase], facts: Facts) -> None:
@@ -54,15 +55,17 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
         (folder / name).write_text(text, "utf-8")
     if extras := trained.source.exported_extras:
         save_file({key: weight.clone().contiguous() for key, weight in extras.items()}, folder / EXTRAS_FILE)
-    usage = {**trained.usage, "history": phases, "format_version": EXPORT_VERSION}
-    usage.pop(sentence.KEY, None)  # In a folder, the modules' own files say it.
+    metadata: ModelMetadata = {**trained.metadata, "history": phases, "format_version": EXPORT_VERSION}
+    metadata.pop("sentence", None)  # In a folder, the modules' own files say it.
     if head := sentence.sentence_head_of(trained.source):
         head.save(folder, trained.model.config.hidden_size, trained.finetuned_length or trained.usual_limit)
-    usage["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
-    settings = {RECORD_KEY: usage, **trained.encoder.export_settings(trained.tokenizer)}
-    _update_json(folder / "config.json", **settings)
+    metadata["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
+    config = _read_config(folder)
+    write_metadata(config, metadata)
+    config |= trained.encoder.export_settings(trained.tokenizer)
     if trained.model.config.model_type == versions.MODERNBERT:
-        _rewrite_for_all_readers(folder / "config.json")
+        config = _for_all_readers(config)
+    _write_json(folder / "config.json", config)
     if trained.tokenizer:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
         tokenizer.backend_tokenizer.no_truncation()
@@ -157,8 +160,9 @@ def write_export(
         if gguf:
             gguf_file.write_gguf(trained, folder / "model.gguf")
         files = files_in(folder)
-        record = json.loads((folder / "config.json").read_bytes())[RECORD_KEY]
-        _update_json(folder / "config.json", **{RECORD_KEY: {**record, "files": files}})
+        config = _read_config(folder)
+        write_metadata(config, {**read_metadata(config), "files": files})
+        _write_json(folder / "config.json", config)
     say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")
     return files
 

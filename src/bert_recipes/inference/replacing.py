@@ -13,7 +13,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from bert_recipes.checkpoints.reader import EXTRAS_FILE, RECORD_KEY
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import EXTRAS_FILE
 from bert_recipes.console import notice
 from bert_recipes.durable import flush_to_disk, write_durably
 from bert_recipes.encoders import sentence
@@ -45,10 +46,10 @@ def _journal(out: Path) -> list[str]:
 def _recorded_files(out: Path) -> list[str]:
     """Returns the files of the export in `out`. There are none if it holds no export."""
     try:
-        record = json.loads((out / "config.json").read_bytes())[RECORD_KEY]
+        metadata = read_metadata(json.loads((out / "config.json").read_bytes()))
         usual = [path.relative_to(out).as_posix() for pattern in USUAL_FILES for path in out.glob(pattern)]
-        return _inside(record.get("files", usual))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return _inside(metadata.get("files", usual)) if metadata else []
+    except (OSError, ValueError, TypeError):
         return []
 
 

@@ -57,7 +57,7 @@ def predictor_for(trained: Trained, wanted: str | None = None) -> type[Predictor
     if name not in usable:
         can = " or ".join(usable)
         raise UserError(f"{trained.source.path} has no head for --task {name}. It can {can}. For more, fine-tune it.")
-    if not wanted and (target := trained.usage.get("task")):
+    if not wanted and (target := trained.metadata.get("task")):
         notice(
             f"{target} trained this model, which is read as for --task {name}. To use that class, pass it as --task."
         )

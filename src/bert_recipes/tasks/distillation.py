@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bert_recipes.checkpoints.reader import RECORD_KEY
+from bert_recipes.checkpoints.metadata import read_metadata, write_metadata
 from bert_recipes.config.schema import Positive, Share
 from bert_recipes.console import say
 from bert_recipes.data.batch import Batch
@@ -108,14 +108,14 @@ class Distillation(MaskedLM):
                 f"max_seq_len is {self.recipe.training_length}, but the teacher takes {limit} tokens. Lower it."
             )
         # Checkpoints do not hold the teacher, so their config says which one it was.
-        noted = getattr(setup.config, RECORD_KEY, {})
+        metadata = read_metadata(setup.config)
         identity = teacher.source.identity
-        if setup.start.resumed and noted.get("teacher", identity) != identity:
+        if setup.start.resumed and metadata.get("teacher", identity) != identity:
             raise UserError(
                 f"{self.teacher} is not the teacher that {setup.start.resumed.path} was trained with. "
                 f"Name that one in task.teacher. {NEW_RUN}"
             )
-        setattr(setup.config, RECORD_KEY, {**noted, "teacher": identity})
+        write_metadata(setup.config, {**metadata, "teacher": identity})
         return as_subject(self.teacher, teacher).trained
 
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:

@@ -162,7 +162,7 @@ class Embedding(FromTables):
         own_length = sentence.stated_length(start.checkpoint) if start.checkpoint else None
         if own_length not in (None, recipe.max_seq_len) and "max_seq_len" not in recipe.overridden:
             notice(f"The source takes {own_length} tokens, and this model will take max_seq_len={recipe.max_seq_len}.")
-        self.describe_in(config, **{sentence.KEY: self._head.stored()})
+        self.describe_in(config, {"sentence": self._head.stored()})
         groups = [[example.query, example.positive, *example.negatives] for example in examples]
         texts = [*itertools.chain(*groups, *(data.texts for data in evaluations))]
         distinct = {text: number for number, text in enumerate(dict.fromkeys(texts))}

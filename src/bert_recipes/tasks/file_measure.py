@@ -35,7 +35,7 @@ class FileMeasure(Measure):
         kinds = [kind for kind in built_in_tasks() if issubclass(kind, Finetuning) and kind.head == head]
         if not kinds:
             raise UserError(f"{subject.name} is not fine-tuned, which --file needs. Fine-tune it, or use --probe.")
-        if custom := trained.usage.get("task"):
+        if custom := trained.metadata.get("task"):
             notice(f"{custom} trained {subject.name}, which is scored as {kinds[0].__name__} would be.")
         stored = trained.source.record.recipe if trained.source.record else {}
         keys = {key: stored[key] for key in _KEYS_OF_THE_RUN if stored.get(key) and head == trained.head.name}

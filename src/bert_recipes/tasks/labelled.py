@@ -2,8 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.reader import RECORD_KEY
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
 from bert_recipes.config.schema import LabelledRecipe, Loader
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
@@ -106,7 +105,7 @@ def _problem_of(config: PretrainedConfig) -> str:
 
 def marks_entities(config: PretrainedConfig, names: Sequence[str]) -> bool:
     """Returns whether a trained tagger's tags mark entities. Its config says so where their names would mislead."""
-    return bool(getattr(config, RECORD_KEY, {}).get("entities", has_entities(names)))
+    return bool(read_metadata(config).get("entities", has_entities(names)))
 
 
 def _report_losses_of_text(sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, longest: int) -> None:
@@ -128,7 +127,7 @@ class Labelled(Finetuning):
     recipe: LabelledRecipe
     # These are known once `data` has been called.
     labels: Labels
-    _noted: Mapping[str, Any] = MappingProxyType({})  # It goes with the model, for its predictor to read.
+    _noted: ModelMetadata  # It goes with the model, for its predictor to read.
     metrics: "dict[str, Metric]"
     training_answers: NDArray[Any]
     class_weights: NDArray[np.float32] | None = None
@@ -149,9 +148,8 @@ class Labelled(Finetuning):
         more = " ..." if len(labels.names) > _LABELS_SHOWN else ""
         say(f"labels: {labels.problem}, {', '.join(labels.names[:_LABELS_SHOWN])}{more}")
         self._noted = {"pairs": len(sheets[0].columns.texts) == 2, **self._usage(sheets[0])}
-        if start.own_record and start.checkpoint:  # A run goes on encoding its words as it began to.
-            stored = (start.checkpoint.model_config or {}).get(RECORD_KEY, {})
-            self._noted = {key: value for key, value in self._noted.items() if key != "unspaced" or key in stored}
+        if start.own_record and start.checkpoint and "unspaced" not in read_metadata(start.checkpoint.model_config):
+            self._noted.pop("unspaced", None)  # A run goes on encoding its words as it began to.
         self._describe_in(config)
 
         encoded = [self.encode(sheet, tokenizer) for sheet in sheets]
@@ -186,7 +184,7 @@ class Labelled(Finetuning):
         options = dataclasses.replace(self.data_options, labels=None if problem == "regression" else names)
         sheet = read_sheet(options, file, self.labels_each_word)
         say(f"scoring on: {sheet}")
-        self._noted = getattr(config, RECORD_KEY, {})
+        self._noted = read_metadata(config)
         if (pairs := self._noted.get("pairs")) not in (None, len(sheet.columns.texts) == 2):
             kind = "pairs of texts" if pairs else "single texts"
             raise UserError(
@@ -218,9 +216,9 @@ class Labelled(Finetuning):
         config.label2id = {name: number for number, name in enumerate(self.labels.names)}
         config.problem_type = _PROBLEM_TYPES.get(self.labels.problem)
         config.architectures = [HEADS[self.head].suffix]
-        setattr(config, RECORD_KEY, {**self._noted})
+        write_metadata(config, self._noted)
 
-    def _usage(self, train: Sheet) -> dict[str, Any]:
+    def _usage(self, train: Sheet) -> ModelMetadata:
         """Returns what the model's predictor must know about the training data."""
         return {}
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.schema import Count, Natural
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
@@ -41,7 +42,7 @@ _NAMES_SHOWN = 5
 
 
 def _usage(config: PretrainedConfig) -> dict[str, Any]:
-    return {**_USUAL, **getattr(config, RECORD_KEY, {})}
+    return {**_USUAL, **read_metadata(config)}
 
 
 class SpanObjective(Objective):
@@ -161,7 +162,7 @@ class QuestionAnswering(FromTables):
         questions = [question for question in questions if question.span or not question.answers]
         unanswerable = sum(not question.answers for question in questions)
         self.describe_in(
-            config, overlap=self.overlap, longest_answer=self.longest_answer, unanswerable=unanswerable > 0
+            config, {"overlap": self.overlap, "longest_answer": self.longest_answer, "unanswerable": unanswerable > 0}
         )
         config.num_labels = 2  # The heads of transformers have an output for each label: here, a start and an end.
         config.problem_type = None

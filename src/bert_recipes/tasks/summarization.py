@@ -242,7 +242,7 @@ class Summarization(FromTables):
             "early_stopping": False,
         }
         config.task_specific_params = {"summarization": settings}
-        self.describe_in(config, summarizes=True)
+        self.describe_in(config, {"summarizes": True})
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         from bert_recipes.evaluation.gathered import gathered_metrics

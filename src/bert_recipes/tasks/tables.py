@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.reader import RECORD_KEY
+from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
 from bert_recipes.config.finetuning import refuse_keys
 from bert_recipes.config.schema import LabelledRecipe, Loader, class_name
 from bert_recipes.console import say
@@ -34,10 +34,10 @@ class FromTables(Finetuning):
         say(f"scoring on: {sheet}")
         return sheet
 
-    def describe_in(self, config: PretrainedConfig, **usage: object) -> None:
-        """`usage` goes with the model into its checkpoints and exports, for its predictor to read."""
+    def describe_in(self, config: PretrainedConfig, metadata: ModelMetadata) -> None:
+        """`metadata` goes with the model into its checkpoints and exports, for its predictor to read."""
         config.architectures = [HEADS[self.head].suffix or "Model"]
-        setattr(config, RECORD_KEY, usage)
+        write_metadata(config, metadata)
 
     def feeds(self, start: Start, train: Examples, evaluation: Examples) -> tuple[Feed, Feed]:
         train.fingerprint += evaluation.fingerprint  # The best checkpoint is the best on that data.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bert_recipes.checkpoints.metadata import ModelMetadata
 from bert_recipes.config.finetuning import as_list, refuse_keys
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Request
@@ -57,7 +58,7 @@ class Tagger(Predictor):
 
         In training a space stands between any two words, so a script without spaces gets them here too.
         """
-        unit = self.trained.usage.get("unspaced")
+        unit = self.trained.metadata.get("unspaced")
         gaps = missing_spaces(text, by_character=unit == "characters")
         spaced = with_spaces(text, gaps)
         added = [place + number for number, place in enumerate(gaps)]
@@ -116,8 +117,8 @@ class Tagging(Labelled):
         settings = (self.recipe.max_seq_len, "unspaced" in self._noted)
         return [window for words in sentences for window in encode_words(tokenizer, words, *settings)]
 
-    def _usage(self, train: Sheet) -> dict[str, Any]:
-        usage: dict[str, Any] = {}
+    def _usage(self, train: Sheet) -> ModelMetadata:
+        usage: ModelMetadata = {}
         if self.labels.are_entities != has_entities(self.labels.names):
             usage["entities"] = self.labels.are_entities
         words = (str(word) for row in train.rows for word in items_of(row.texts[0]))

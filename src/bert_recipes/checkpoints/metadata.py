@@ -1,0 +1,47 @@
+"""What this package stores in a model's config, under the key `bert_recipes`.
+
+It goes with the model into its checkpoints and exports. Other people's models have none.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+CONFIG_KEY = "bert_recipes"
+
+
+class ModelMetadata(TypedDict, total=False):
+    """A key that does not apply to a model is absent."""
+
+    # How the model takes its inputs, and what its outputs mean.
+    max_seq_len: int
+    task: str  # The `_target_` of a custom task.
+    pairs: bool  # Whether a classifier takes pairs of texts.
+    entities: bool  # Whether a tagger's tags mark entities, if their names would mislead.
+    unspaced: Literal["characters", "words"]  # What a tagger's tags are for, in a script without spaces.
+    overlap: int  # The tokens that neighbouring windows of a question's context share.
+    longest_answer: int
+    unanswerable: bool
+    summarizes: bool
+    sentence: dict[str, Any]  # An embedder's pooling and dense layers. An export has them in files instead.
+    teacher: str  # The identity of a distilled model's teacher.
+
+    # What an export adds.
+    format_version: int
+    history: list[dict[str, Any]]
+    vocabulary: dict[str, Any] | None  # The tokenizer's size and hash, or None if there was no tokenizer.
+    trained_as: Literal["mosaic_bert"]  # For our model in ModernBERT's class.
+    files: list[str]
+
+
+def read_metadata(config: "PretrainedConfig | Mapping[str, Any] | None") -> ModelMetadata:
+    """Returns a copy of the metadata in a config, or in the content of a config.json. It is empty if there is none."""
+    stored = config.get(CONFIG_KEY, {}) if isinstance(config, Mapping) else getattr(config, CONFIG_KEY, {})
+    return cast(ModelMetadata, {**stored})
+
+
+def write_metadata(config: "PretrainedConfig | dict[str, Any]", metadata: ModelMetadata) -> None:
+    """Replaces the metadata in a config, or in the content of a config.json."""
+    (config if isinstance(config, dict) else vars(config))[CONFIG_KEY] = {**metadata}
