@@ -55,7 +55,8 @@ def test_every_form_gives_the_same_rows(form):
 
 
 def test_a_large_json_array_reads_as_a_small_one_does(monkeypatch):
-    monkeypatch.setattr(records, "_SMALL_FILE", 0)
+    monkeypatch.setattr(records, "_CHARACTERS_READ_AHEAD", 1)
+    monkeypatch.setattr("bert_recipes.readers.decoding._PIECE", 5)
     rows = [{"text": text, "label": label, "note": float("nan")} for text, label in ROWS]
     assert table(write("a.json", json.dumps(rows))) == ROWS
 

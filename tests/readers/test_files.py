@@ -61,8 +61,8 @@ def test_a_legacy_encoding_is_named_with_its_line_and_flag():
         ('{"body": "a"}', "has no 'text', only body.*--text_column"),
         ('{"text": 3}', "has int"),
         ('"a"', "not a JSON object"),
-        ('[\n{"text": "a"},\n', "line 2, is not JSON .*copy it again"),
-        ('[\n{"text": "a"}\n{"text": "b"}]', "line 3, is not JSON .Expecting ','"),
+        ('[\n{"text": "a"},\n', "line 2, record 2, is not JSON .*copy it again"),
+        ('[\n{"text": "a"}\n{"text": "b"}]', "line 3, record 2, is not JSON .Expecting ','"),
     ],
 )
 def test_bad_json_is_named(data, message):
@@ -73,15 +73,48 @@ def test_bad_json_is_named(data, message):
 def test_what_pythons_json_writes_reads_from_a_compressed_array(monkeypatch):
     data = gzip.compress(json.dumps([{"text": "a"}, {"score": float("nan"), "text": "cut \ud83d"}]).encode())
     assert read(data, "a.json.gz") == ["a", "cut \ufffd"]
-    monkeypatch.setattr(records, "_SMALL_FILE", 0)
-    with pytest.raises(UserError, match=r"record 2, is not JSON.*NaN.*save it as JSON Lines"):
-        read(data, "a.json.gz")
+    monkeypatch.setattr(records, "_CHARACTERS_READ_AHEAD", 1)
+    monkeypatch.setattr(decoding, "_PIECE", 3)
+    assert read(data, "a.json.gz") == ["a", "cut \ufffd"]
 
 
-def test_a_stray_nul_is_text_but_unmarked_utf_16_is_refused():
-    assert read("a\0\nb") == ["a\0", "b"]
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_characters="\ufeff")),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab"), inner, max_size=3),
+)
+
+
+@given(st.lists(JSON_VALUES, max_size=5), st.sampled_from([None, 2]), st.integers(1, 20))
+def test_an_array_reads_as_pythons_json_reads_it_wherever_the_blocks_end(values, indent, block):
+    rows = [{"value": value} for value in values]
+    Path("a.json").write_text(json.dumps(rows, indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(records, "_CHARACTERS_READ_AHEAD", 0)
+        patch.setattr(decoding, "_PIECE", block)
+        found = [row for _, row in records.json_records(Path("a.json"), ReadOptions(), "text")]
+    assert json.dumps(found) == json.dumps(rows)
+
+
+def test_an_array_is_streamed_up_to_its_first_fault():
+    rows = '{"text": "a"},\n' * 20_000
+    Path("a.json").write_bytes(f"[\n{rows}{{text}},\n{rows}".encode() + b"\xff")  # The last byte is never reached.
+    documents = read_documents(Path("a.json"), ReadOptions())
+    assert [next(documents) for _ in range(20_000)] == ["a"] * 20_000
+    with pytest.raises(UserError, match="line 20002, record 20001, is not JSON"):
+        next(documents)
+
+
+def test_a_nul_is_refused_since_unmarked_utf_16_would_pass_for_utf_8():
     with pytest.raises(UserError, match="--encoding utf-16-le"):
         read("some text".encode("utf-16-le"))
+    assert read("some text".encode("utf-16-le"), encoding="utf-16-le") == ["some text"]
+    with pytest.raises(UserError, match=r"line 2, .* remove them"):
+        read("a\nb\0")
+
+
+def test_a_file_that_is_only_named_like_an_archive_is_an_error():
+    with pytest.raises(UserError, match=r"a.csv.gz cannot be read: .* take .gz off its name"):
+        read("text\na\n", "a.csv.gz")
 
 
 def test_a_cut_archive_is_an_error():
@@ -162,14 +195,13 @@ FILES = {
     "a.csv.bz2": bz2.compress(table().encode()),
     "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "a.csv.zst": b"".join(pyarrow.compress(half.encode(), "zstd", True) for half in (table()[:9], table()[9:])),
-    "unpacked by a browser.csv.gz": table(),
 }
 
 
-@pytest.mark.parametrize("small", [0, 1000])
+@pytest.mark.parametrize("read_ahead", [0, 1000])
 @pytest.mark.parametrize("name", FILES)
-def test_every_form_gives_the_same_documents(name, small, monkeypatch):
-    monkeypatch.setattr(records, "_SMALL_FILE", small)
+def test_every_form_gives_the_same_documents(name, read_ahead, monkeypatch):
+    monkeypatch.setattr(records, "_CHARACTERS_READ_AHEAD", read_ahead)
     monkeypatch.setattr(decoding, "_PIECE", 7)
     assert list(filter(None, read(FILES[name], name))) == TEXTS
 
@@ -192,6 +224,7 @@ def test_bare_quote_marks_in_a_tsv_are_text(header):
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "id,text\n1," + "x" * 200, "line 2, starts a record of over 100 "),
         ("a.json", '[{"text": "a"}, {"text": "b"}, {', "record 3, is not JSON"),
+        ("a.json", '["a", "b",]', "line 1, record 3, is not JSON"),
         ("a.jsonl", '{"text": "' + "x" * 900, "line 1, starts a record of over 100 "),
         ("a.csv", b"PK\3\4\x14\0\0\0\x08\0\xb7", "spreadsheet"),
         ("a.parquet", b"PAR1", "cannot be read"),
@@ -201,7 +234,7 @@ def test_bare_quote_marks_in_a_tsv_are_text(header):
 )
 def test_a_file_that_cannot_be_read_is_named(name, data, message, monkeypatch):
     monkeypatch.setattr(decoding, "LONGEST_RECORD", 100)
-    monkeypatch.setattr(records, "_SMALL_FILE", 0)
+    monkeypatch.setattr(records, "_CHARACTERS_READ_AHEAD", 0)
     monkeypatch.setattr(decoding, "_PIECE", 30)
     with pytest.raises(UserError, match=message):
         read(data, name)

@@ -18,7 +18,7 @@ from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
 from bert_recipes.readers.options import DELIMITERS, ReadOptions
 from bert_recipes.readers.plain import read_fasta
-from bert_recipes.readers.records import json_records, opened, storable
+from bert_recipes.readers.records import json_records, open_columnar, storable
 from bert_recipes.readers.sources import VALIDATION_NAMES
 from bert_recipes.readers.tables import ROWS_SEARCHED, Table, is_spreadsheet, split_line
 
@@ -127,7 +127,7 @@ def _from_arrow(name: str, form: str, table: Any, features: Any, wanted: Wanted)
 
 
 def _read_columnar(path: Path, kind: str, wanted: Wanted) -> Sheet:
-    with opened(path, kind == "Parquet") as reader:
+    with open_columnar(path, kind == "Parquet") as reader:
         table = reader.read() if kind == "Parquet" else reader.read_all()
     features = {}
     if b"huggingface" in (table.schema.metadata or {}):  # It has the names of the classes.

@@ -17,44 +17,49 @@ LONGEST_RECORD = 50_000_000  # Characters of a line of JSON or a table's row, wh
 _PIECE = 1 << 16
 
 
-def unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} cannot be read: {first_line(error)}. Replace the file, or leave it out.")
+def unreadable(path: Path, error: Exception, fix: str = "Replace the file, or leave it out.") -> UserError:
+    return UserError(f"{path} cannot be read: {first_line(error)}. {fix}")
 
 
 def _unpacked(path: Path) -> Iterator[bytes]:
     try:
-        with path.open("rb") as file:
-            if path.suffix == ".gz":  # Browsers unpack such a file and keep its name, which xopen would believe.
-                file.raw.name = ""  # type: ignore[attr-defined]
-            with xopen(file, "rb", threads=0) as unpacked:
-                yield from iter(lambda: unpacked.read(_PIECE), b"")
+        with path.open("rb") as file, xopen(file, "rb", threads=0) as unpacked:
+            yield from iter(lambda: unpacked.read(_PIECE), b"")
     except Exception as error:  # Each decompressor has exceptions of its own.
-        raise unreadable(path, error) from None
+        rename = f" If it is not compressed, take {path.suffix} off its name." if path.suffix in PACKED_ENDINGS else ""
+        raise unreadable(path, error, f"Replace the file, or leave it out.{rename}") from None
+
+
+def _decoded(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
+    """Decodes the blocks. A byte-order mark overrules any `encoding` but UTF-32, whose mark begins like UTF-16's."""
+    codec = codecs.lookup(encoding)
+    if codec.name.startswith("utf-32"):
+        return codecs.iterdecode(blocks, codec.name)
+    return webencodings.iter_decode(blocks, webencodings.Encoding(codec.name, codec), "strict")[0]
+
+
+def _not_text(path: Path, line: int, options: ReadOptions, fix: str = "") -> UserError:
+    examples = " or ".join(options.setting("encoding", name) for name in ("cp1252", "utf-16-le"))
+    return UserError(
+        f"{path}, line {line}, is not {options.encoding} text. Name the file's encoding, as in {examples}. "
+        f"If it is an archive, a PDF or an old spreadsheet, unpack it or save it as text.{fix}"
+    )
 
 
 def pieces(path: Path, options: ReadOptions) -> Iterator[str]:
-    """Yields each line with a line feed, a long one in several pieces. A byte-order mark overrules the encoding."""
-    codec = codecs.lookup(options.encoding)
+    """Yields each line with a line feed, a long one in several pieces. As in POSIX, a line of text has no NUL."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
     try:
-        if codec.name.startswith("utf-32"):  # The web has no UTF-32, and would take its mark for UTF-16's.
-            blocks = codecs.iterdecode(_unpacked(path), codec.name)
-        else:
-            blocks, _ = webencodings.iter_decode(_unpacked(path), webencodings.Encoding(codec.name, codec), "strict")
-        for block in map(newlines.decode, blocks):
-            if block.count("\0") > max(block.count(" ") / 2, 2):
-                raise UnicodeError("No text is full of NULs.")
-            # Files that were joined end to end have marks inside too.
-            yield from (piece.lstrip("\ufeff") for piece in io.StringIO(block, "\n"))
-            line += block.count("\n")
+        for block in map(newlines.decode, _decoded(_unpacked(path), options.encoding)):
+            for piece in io.StringIO(block, "\n"):
+                if "\0" in piece:
+                    raise _not_text(path, line, options, " If its NUL characters are strays, remove them: tr -d '\\0'.")
+                yield piece.lstrip("\ufeff")  # Files that were joined end to end have byte-order marks inside.
+                line += piece.endswith("\n")
     except UnicodeError as error:
         line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
-        examples = " or ".join(options.setting("encoding", name) for name in ("cp1252", "utf-16-le"))
-        raise UserError(
-            f"{path}, line {line}, is not {options.encoding} text. Name the file's encoding, as in {examples}. "
-            "If it is an archive, a PDF or an old spreadsheet, unpack it or save it as text."
-        ) from None
+        raise _not_text(path, line, options) from None
 
 
 def line_count(path: Path, options: ReadOptions) -> int:

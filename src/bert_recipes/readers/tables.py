@@ -67,7 +67,7 @@ def parsed_rows(path: Path, options: ReadOptions, delimiter: str, skipped: int, 
     def noted_lines() -> Iterator[str]:
         for text in itertools.islice(record_lines(path, options), skipped, None):
             lines.append(text)
-            yield text.replace("\0", "")  # Python 3.10's reader stops at a NUL.
+            yield text
 
     csv.field_size_limit(LONGEST_RECORD)
     mark = '"' if quoting else None
@@ -87,7 +87,7 @@ def parsed_rows(path: Path, options: ReadOptions, delimiter: str, skipped: int, 
 
 def split_line(line: str, delimiter: str) -> list[str]:
     """Returns the cells of one line, even if its quote marks do not pair up."""
-    line = line.replace("\0", "")[:100_000].rstrip("\n")
+    line = line[:100_000].rstrip("\n")
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return line.split("\t") if delimiter == "\t" and len(cells) <= line.count("\t") else cells  # A stray quote mark.
 
