@@ -21,8 +21,8 @@ from bert_recipes.data.batch import Request
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.data.downloads import remedy
 from bert_recipes.errors import UserError
+from bert_recipes.stores.location import Store
 from bert_recipes.stores.outages import is_outage
-from bert_recipes.stores.store import Store
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 STOPPED = Path(__file__).parents[1] / "release/ab7c6ac/files/stopped/ep0-ba3-rank0.pt"
@@ -243,5 +243,5 @@ def test_a_wrong_azure_address_is_not_an_empty_folder(azure):
     with pytest.raises(UserError, match="ContainerNotFound"):
         Store("azure://other/run").read_text(".lease")
     with pytest.raises(UserError, match="names no container"):
-        Store("azure://me.blob.core.windows.net")
+        Store("azure://me.blob.core.windows.net").names()
     assert is_outage(ServiceRequestError("Connection refused"))

@@ -3,30 +3,27 @@
 import contextlib
 import fcntl
 import filecmp
-import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from bert_recipes.checkpoints.files import disk_errors, point_at
+from bert_recipes.checkpoints.files import disk_errors
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, Damaged, read_checkpoint
 from bert_recipes.checkpoints.record import FORMAT_VERSION, Record
 from bert_recipes.console import notice
-from bert_recipes.durable import current_mirror, flush_to_disk, replacing, temporary_for
+from bert_recipes.durable import current_mirror, replacing, temporary_for
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS
 from bert_recipes.stores.lease import Lease
-from bert_recipes.stores.store import Store, reaching
-from bert_recipes.stores.web import download_url
+from bert_recipes.stores.location import LINK_SUFFIX, Location, is_remote, local_copy
 
 LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"
-_REMOTE_LATEST = f"{LATEST}.symlink"  # Composer's stand-in for a link.
+_REMOTE_LATEST = LATEST + LINK_SUFFIX
 _CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
 
 
@@ -39,27 +36,9 @@ def _by_step(names: list[str]) -> list[str]:
     return sorted(filter(_CHECKPOINT.fullmatch, names), key=step_of)
 
 
-def _download(location: str, copy: Path) -> bool:
-    """Returns False if nothing is there. Like Composer, it follows a `.symlink` object, which holds a key."""
-    if location.lower().startswith(("http://", "https://")):
-        with reaching(location), contextlib.suppress(FileNotFoundError):
-            download_url(location, copy)
-        return copy.exists()
-    parent, _, name = location.rpartition("/")
-    store = Store(parent)
-    if not name.endswith(".symlink") and store.download(name, copy):
-        return True
-    key = store.read_text(name.removesuffix(".symlink") + ".symlink")
-    bucket = f"{store.location}/".removesuffix(store.prefix)
-    return bool(key) and Store(bucket).download(key, copy)
-
-
 def _open_file(location: str) -> Checkpoint | None:
-    if "://" not in location:
-        return read_checkpoint(Path(location)) if Path(location).exists() else None
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "checkpoint.pt")
-        return read_checkpoint(copy, location) if _download(location, copy) else None
+    with local_copy(location) as path:
+        return read_checkpoint(path, location if is_remote(location) else None) if path else None
 
 
 def open_checkpoint(location: str) -> Checkpoint | None:
@@ -68,23 +47,20 @@ def open_checkpoint(location: str) -> Checkpoint | None:
     if path.name in (LATEST, _REMOTE_LATEST) and not location.startswith("http"):
         # The link is the least dependable thing in a folder: copies lose it, and a kill can leave it a step behind.
         return RunFolder(location.removesuffix(path.name) or ".").newest()
-    if "://" in location:
-        return _open_file(location) if location.endswith((".pt", ".symlink")) else RunFolder(location).newest()
+    if is_remote(location):
+        return _open_file(location) if location.endswith((".pt", LINK_SUFFIX)) else RunFolder(location).newest()
     if path.is_dir() and not (path / "config.json").exists():
         return RunFolder(location).newest()
     return _open_file(location)
 
 
 class RunFolder:
-    """For an object store, files are written under `local` and uploaded from there."""
+    """A run's files. They are written in the folder `local`, and from there reach `storage` if that is remote."""
 
     def __init__(self, location: str) -> None:
-        self.location = location.rstrip("/") or "/"
-        self.local = Path(location)
-        self.store = Store(location) if "://" in location else None
-        if self.store:
-            digest = hashlib.sha256(self.location.encode()).hexdigest()[:16]
-            self.local = Path(tempfile.gettempdir(), f"bert-recipes-run-{digest}")
+        self.storage = Location.of(location)
+        self.location = str(self.storage)
+        self.local = self.storage.working_folder("run")
         self._lease: Lease | None = None
         self._seen: list[str] | None = None  # The checkpoints that the start was decided on.
         self._damaged: list[str] = []
@@ -93,8 +69,7 @@ class RunFolder:
         return RunFolder(f"{self.location}/{name}")
 
     def wait_out_outages(self, seconds: float) -> None:
-        if self.store:
-            self.store.patience = seconds
+        self.storage.retry_seconds = seconds
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self.local, *self.local.parents) if os.path.lexists(path))
@@ -117,7 +92,7 @@ class RunFolder:
                 raise UserError(taken) from None
             except OSError as error:
                 notice(f"{self.local} cannot be locked ({error.strerror}), so take care to start only one run on it.")
-            if self.store:
+            if self.storage.is_remote:
                 lock.seek(0)  # It names this machine's last holder of the lease, which the lock shows to be dead.
                 self._lease = stack.enter_context(Lease(self.location, taken, dead_owner=lock.read()))
                 lock.truncate(0)
@@ -126,19 +101,13 @@ class RunFolder:
                 raise UserError(f"Another run wrote to {self.location} while this one started. Run the command again.")
             yield
 
-    def _local_names(self) -> list[str]:
-        return [path.name for path in self.local.iterdir()] if self.local.is_dir() else []
-
-    def _names(self) -> list[str]:
-        return self.store.names() if self.store else self._local_names()
-
     def checkpoints(self) -> list[str]:
         """Returns their names, oldest first. They are found by name, since links get lost when folders are copied."""
-        return _by_step(self._names())
+        return _by_step(self.storage.names())
 
     def traces(self) -> list[str]:
         """Returns the files which show that a checkpoint was once saved here."""
-        names = self._names()
+        names = self.storage.names()
         self._seen = _by_step(names) if self._seen is None else self._seen
         return sorted(
             name
@@ -160,8 +129,8 @@ class RunFolder:
     def _latest_stands_alone(self, found: Checkpoint | None) -> bool:
         """Returns whether `LATEST` may hold a checkpoint that no other file here does, as after copying only that."""
         latest = self.local / LATEST
-        if self.store:
-            return found is None and LATEST in self._names()
+        if self.storage.is_remote:
+            return found is None and LATEST in self.storage.names()
         if not latest.is_file() or (latest.is_symlink() and latest.resolve().parent == self.local.resolve()):
             return found is None and latest.is_file() and step_of(latest.resolve().name) < 0
         return found is None or not filecmp.cmp(latest, found.path, shallow=False)
@@ -182,22 +151,16 @@ class RunFolder:
 
     def tidy(self, newest: Checkpoint) -> None:
         """Renames the corrupt files that `newest` skipped, and repairs the link. The folder must be claimed."""
-        for name in (name for name in self._damaged if name != LATEST):
-            if self.store is None:
-                (self.local / name).replace(self.local / f"{name}.corrupt")
-            elif self.store.can_delete:
-                self.store.rename(name, f"{name}.corrupt")
-            else:
-                continue
-            notice(f"{self.location}/{name} is now named {name}.corrupt.")
+        for name in self._damaged:
+            if name != LATEST and self.storage.can_delete:
+                self.storage.rename(name, f"{name}.corrupt")
+                notice(f"{self.location}/{name} is now named {name}.corrupt.")
         if step_of(name := newest.path.rpartition("/")[2]) >= 0:
             self._link(name)
 
     def read_text(self, name: str) -> str:
         """Returns an empty text if there is no such file."""
-        if self.store:
-            return self.store.read_text(name)
-        return (self.local / name).read_text("utf-8", "replace") if (self.local / name).exists() else ""
+        return self.storage.read_text(name)
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:
@@ -213,12 +176,10 @@ class RunFolder:
 
     def persist(self, name: str) -> None:
         """Makes a file of `local` outlast this machine."""
-        if self.store is None:
-            with disk_errors(self.local / name):
-                return flush_to_disk(self.local / name)
         if self._lease:
-            self._lease.check(self.store)
-        self.store.upload(name, self.local / name)
+            self._lease.check(self.storage)
+        with disk_errors(self.local / name):
+            self.storage.persist(self.local / name)
 
     def save(self, name: str, content: dict[str, Any], record: Record) -> None:
         self.persist(METRICS)  # First, so that no checkpoint is ahead of its log.
@@ -227,48 +188,45 @@ class RunFolder:
             torch.save({**content, RECORD_KEY: {"format_version": FORMAT_VERSION, **stored}}, file)
         if name != BEST:
             self._link(name)
-        elif self.store:
+        elif self.storage.is_remote:
             (self.local / name).unlink()
 
     def best(self) -> Checkpoint | None:
-        return _open_file(f"{self.location}/{BEST}") if BEST in self._names() else None
+        return _open_file(f"{self.location}/{BEST}") if BEST in self.storage.names() else None
 
     def remove_checkpoints(self) -> None:
-        for name in self._names():
+        for name in self.storage.names():
             if name in (BEST, LATEST, _REMOTE_LATEST) or step_of(name) >= 0:
                 self.remove(name)
 
     def _link(self, name: str) -> None:
-        if self.store:
-            self.store.write_text(_REMOTE_LATEST, self.store.prefix + name)
-        elif (self.local / LATEST).resolve() != (self.local / name).resolve():
-            point_at(self.local / LATEST, self.local / name)
+        with disk_errors(self.local / LATEST):
+            self.storage.link(LATEST, name)
 
     def may_be_unsynced(self, name: str) -> bool:
         """Returns whether a service that copies this folder elsewhere may not have copied the file yet."""
         path, mirror = self.local / name, current_mirror()
-        if mirror is None or self.store or name in (self._seen or ()) or not path.exists():
+        if mirror is None or self.storage.is_remote or name in (self._seen or ()) or not path.exists():
             return False
         return mirror.may_lack(path)
 
     def free_scratch(self) -> None:
         """Frees the disk of checkpoints that are in the store, and of what a kill left of one."""
         temporary_for(self.local / "checkpoint").unlink(missing_ok=True)
-        for name in _by_step(self._local_names()) if self.store else []:
-            (self.local / name).unlink()
+        if self.storage.is_remote:
+            for path in [*self.local.glob("ep*-ba*-rank0.pt")]:
+                path.unlink()
 
     def remove(self, name: str) -> None:
-        if self.store is None:
-            (self.local / name).unlink(missing_ok=True)
-        elif self.store.can_delete:
-            try:
-                self.store.delete(name)
-            except UserError as error:  # A store that only takes new objects is no reason to end a run.
-                notice(f"{name} stays, as it cannot be deleted. {error}")
+        try:
+            if self.storage.can_delete:
+                self.storage.delete(name)
+        except UserError as error:  # A store that only takes new objects is no reason to end a run.
+            notice(f"{name} stays, as it cannot be deleted. {error}")
 
     def clear_text(self, name: str) -> None:
-        """In a store that cannot delete, the file is emptied."""
+        """Deletes a text file, or empties it in a store that cannot delete."""
         if self.read_text(name):
             self.remove(name)
-            if self.store and not self.store.can_delete:
-                self.store.write_text(name, "")
+            if not self.storage.can_delete:
+                self.storage.write_text(name, "")

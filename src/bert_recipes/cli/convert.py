@@ -1,22 +1,19 @@
 """`convert_dataset.py`, which is `bert-recipes convert`, and `bert-recipes merge`."""
 
-import hashlib
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bert_recipes.cli.messages import Parser, user_errors
 from bert_recipes.cli.reading import add_reading_flags, open_dataset
 from bert_recipes.console import say
-from bert_recipes.corpus import revisions
 from bert_recipes.corpus.manifest import Manifest
 from bert_recipes.corpus.routing import DEFAULT_VAL_FRACTION, SMALL_SPLITS, Selection
-from bert_recipes.corpus.staging import DOWNLOADS, STAGING
+from bert_recipes.corpus.staging import hub_options
 from bert_recipes.errors import UserError
-from bert_recipes.readers.inputs import HubOptions, Source
+from bert_recipes.readers.inputs import Source
+from bert_recipes.stores.location import Location
 
 if TYPE_CHECKING:
     from bert_recipes.corpus.writers import ShardFormat
@@ -117,18 +114,6 @@ def _shard_format(args: Namespace) -> "ShardFormat":
     return ShardFormat(tokenizer, (), how, args.compression)
 
 
-def _hub_options(out_root: str) -> HubOptions:
-    if "://" not in out_root:
-        root = Path(out_root).expanduser()
-        return HubOptions(earlier_revisions=partial(revisions.read, root), downloads=root / STAGING / DOWNLOADS)
-    from bert_recipes.corpus.upload import revisions_in_store
-
-    # The name is the same on a rerun, which then finds the file that was being converted.
-    name = "bert-recipes-downloads-" + hashlib.sha256(out_root.rstrip("/").encode()).hexdigest()[:16]
-    downloads = Path(tempfile.gettempdir(), name)
-    return HubOptions(earlier_revisions=partial(revisions_in_store, out_root), downloads=downloads)
-
-
 def _print_totals(manifest: Manifest, splits: Sequence[str], where: str) -> None:
     for name, split in ((name, manifest.splits[name]) for name in splits if name in manifest.splits):
         views = "".join(f", {v.sequences:,} sequences at {v.max_seq_len}" for v in split.views if v.max_seq_len)
@@ -170,7 +155,8 @@ def run(args: Namespace, parser: Parser) -> None:
         return
     _check(args)
     root = Path(args.out_root).expanduser()
-    source = open_dataset(args, root, _hub_options(args.out_root))
+    corpus = Location.of(args.out_root)
+    source = open_dataset(args, root, hub_options(corpus))
     if source.lengths:
         _check_for_hdf5(args, source)
     part = (args.part, args.num_parts) if args.num_parts else None
@@ -184,12 +170,7 @@ def run(args: Namespace, parser: Parser) -> None:
     conversion = Conversion(
         source, splits, shards, selection, args.workers, args.allow_unknown, not args.skip_disk_check
     )
-    if "://" in args.out_root:
-        from bert_recipes.corpus.upload import convert_into_store
-
-        _print_totals(convert_into_store(conversion, args.out_root), splits, args.out_root)
-    else:
-        _print_totals(convert(conversion, root), splits, str(root))
+    _print_totals(convert(conversion, args.out_root), splits, str(corpus))
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:

@@ -19,14 +19,15 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice, say
-from bert_recipes.corpus import checks, estimate, revisions
-from bert_recipes.corpus.manifest import Manifest, Part, Split
+from bert_recipes.corpus import checks, estimate
+from bert_recipes.corpus.manifest import Manifest, Part, Split, read_revisions, write_revisions
 from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Position, Reading, Router, Selection
-from bert_recipes.corpus.staging import RECORDS, Remote, Segment, Staging, writing_to
+from bert_recipes.corpus.staging import RECORDS, Segment, Staging, staging_for
 from bert_recipes.corpus.tokenizing import all_cores, chunks_of, tokenized
 from bert_recipes.corpus.writers import ShardFormat, SplitWriter
 from bert_recipes.errors import UserError
 from bert_recipes.readers.inputs import Source
+from bert_recipes.stores.location import Location
 
 CHARACTERS_PER_SEGMENT = 1 << 27  # About a shard for each view.
 # A segment's downloads are kept until it is finished. Where most documents are passed over, this limit ends it first.
@@ -49,13 +50,14 @@ class _Outdated(Exception):
     """An earlier try's segment holds other documents. Comparing consumed the new ones, so the reading must restart."""
 
 
-def convert(conversion: Conversion, root: Path, remote: Remote | None = None) -> Manifest:
-    """Adds the conversion's splits to the corpus at `root`, which may be new."""
+def convert(conversion: Conversion, out: str | Path) -> Manifest:
+    """Adds the conversion's splits to the corpus at `out`, a path or a URL. The corpus may be new."""
     source = conversion.source
     splits = conversion.splits
     tokenizer = conversion.shards.tokenizer
-    staging = Staging(root, remote)
-    with writing_to(root, staging.name_of):
+    corpus = Location.of(out)
+    with staging_for(corpus) as staging:
+        root = staging.root
         if (published := staging.finish_publishing()) and published.splits.keys() >= {*splits}:
             notice("An earlier conversion was killed as it moved its shards into place. That has now been finished.")
             return published
@@ -65,13 +67,13 @@ def convert(conversion: Conversion, root: Path, remote: Remote | None = None) ->
         manifest.val_fraction = checks.val_fraction(source, splits, manifest, conversion.selection.val_fraction)
         checks.check_splits(source, splits, manifest)
         readings = checks.readings(source, splits, conversion.selection, manifest.val_fraction)
-        _pin_revisions(source, staging)
+        _pin_revisions(source, corpus, staging)
         try:
             try:
                 _Converter(conversion, staging).run(readings)
             except _Outdated:
                 notice("The text or the settings have changed since an earlier try, so the rest is converted again.")
-                staging = Staging(root, remote)
+                staging = Staging(root, staging.remote)
                 _Converter(conversion, staging).run(readings)
         except BaseException:
             # The staging folder is kept only if a rerun can use something from this try.
@@ -90,17 +92,17 @@ def convert(conversion: Conversion, root: Path, remote: Remote | None = None) ->
     return manifest
 
 
-def _pin_revisions(source: Source, staging: Staging) -> None:
+def _pin_revisions(source: Source, corpus: Location, staging: Staging) -> None:
     """Records the hub commits that are read, so that a rerun reads the same text."""
     if not source.revisions:
         return
-    earlier = revisions.read(staging.root, staging.name_of)
+    earlier = read_revisions(corpus)
     for name, commit in source.revisions.items():
         if earlier.get(name, commit) != commit:
             notice(f"This corpus began with revision {earlier[name]} of {name}. Its finished splits stay as they are.")
             if source.downloads:
                 shutil.rmtree(source.downloads / earlier[name], ignore_errors=True)
-    written = revisions.write(staging.root, earlier | source.revisions)
+    written = write_revisions(staging.root, earlier | source.revisions)
     if staging.remote:
         staging.remote.upload(written, staging.root)
 

@@ -1,4 +1,10 @@
-"""`manifest.json`: what a converted corpus holds. It is written last, so a corpus that has one is whole."""
+"""Reads and writes the two files that describe a corpus.
+
+`manifest.json` says what it holds. It is written last, so a corpus that has one is whole.
+
+`revisions.json` pins each hub data set to one commit. It is written before the first download, so a rerun and a later
+split read the same text as the first command did.
+"""
 
 import dataclasses
 import json
@@ -8,10 +14,13 @@ from typing import Any
 
 from bert_recipes.durable import write_durably
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.stores.location import Location
 
 FILE_NAME = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 FORMAT_VERSION = 1
+REVISIONS_FILE = "revisions.json"
+_REVISIONS_VERSION = 1
 
 
 def boundaries_path(split: str) -> str:
@@ -79,3 +88,22 @@ class Manifest:
     def write(self, root: Path) -> None:
         values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         write_durably(root / FILE_NAME, json.dumps(values, indent=2) + "\n")
+
+
+def read_revisions(corpus: Location) -> dict[str, str]:
+    """Returns the commit of each hub data set of a corpus, or nothing if it has none."""
+    where = f"{corpus}/{REVISIONS_FILE}"
+    if not (text := corpus.read_text(REVISIONS_FILE)):
+        return {}
+    try:
+        values = json.loads(text)
+        check_version(values["format_version"], _REVISIONS_VERSION, where)
+        return {name: str(commit) for name, commit in values["datasets"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{where} is damaged ({first_line(error)}). Restore it, or delete it.") from None
+
+
+def write_revisions(root: Path, commits: dict[str, str]) -> Path:
+    values = {"format_version": _REVISIONS_VERSION, "datasets": commits}
+    write_durably(root / REVISIONS_FILE, json.dumps(values, indent=2) + "\n")
+    return root / REVISIONS_FILE

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bert_recipes.console import notice
-from bert_recipes.corpus import revisions
 from bert_recipes.corpus.convert import check_filled
 from bert_recipes.corpus.estimate import check_room
-from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Part
+from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Part, read_revisions, write_revisions
 from bert_recipes.corpus.staging import Segment, Staging, writing_to
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.stores.location import LocalFolder
 
 
 def _open_part(folder: Path) -> tuple[Part, Manifest]:
@@ -43,7 +43,7 @@ def _in_order(folders: Sequence[Path]) -> list[tuple[Path, Part, Manifest]]:
 def _common_revisions(folders: Sequence[Path]) -> dict[str, str]:
     common: dict[str, str] = {}
     for folder in folders:
-        for name, commit in revisions.read(folder).items():
+        for name, commit in read_revisions(LocalFolder(folder)).items():
             if common.setdefault(name, commit) != commit:
                 raise UserError(
                     f"{folder} holds revision {commit} of {name}, and the parts before it hold another. "
@@ -99,6 +99,6 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
             raise
         manifest = dataclasses.replace(first_manifest, splits={}, part=None)
         if commits:
-            revisions.write(root, commits)
+            write_revisions(root, commits)
         staging.publish(manifest, files)
     return manifest

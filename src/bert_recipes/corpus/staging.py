@@ -1,4 +1,7 @@
-"""Where a corpus is put together. It grows a segment at a time, and moves into place when all of them are there."""
+"""Puts a corpus together. It grows a segment at a time, and moves into place when all of them are there.
+
+For an object store, shards leave the disk a segment at a time, so a small disk is enough.
+"""
 
 import contextlib
 import dataclasses
@@ -6,47 +9,40 @@ import itertools
 import json
 import os
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from bert_recipes.corpus.manifest import (
     FILE_NAME,
+    REVISIONS_FILE,
     TOKENIZER_FOLDER,
     Manifest,
     Split,
     View,
     boundaries_path,
     check_version,
+    read_revisions,
 )
 from bert_recipes.durable import flush_to_disk, write_durably
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.readers.inputs import HubOptions
+from bert_recipes.stores.lease import Lease
+from bert_recipes.stores.location import Location, Store
 
 STAGING = ".incomplete"
 RECORDS = ".segments"
-DOWNLOADS = ".downloads"
+_DOWNLOADS = ".downloads"
 _RECORD_VERSION = 2  # A record of version 1 has neither a `format_version` nor a bookmark.
+_RECORDS_IN_STORE = f"{STAGING}/{RECORDS}/"
+_RETRY_SECONDS = 600
 
 Shard = dict[str, Any]  # An entry of `index.json`.
-
-
-class Remote(Protocol):
-    """An object store that finished files go to."""
-
-    def name_of(self, path: Path) -> str:
-        """Returns the address in the store that a path in the local working copy stands for."""
-
-    def holds(self, name: str) -> bool: ...
-
-    def take(self, staging: Path) -> None:
-        """Moves the staged shards into the store, and uploads the newest segment's record."""
-
-    def upload(self, file: Path, base: Path) -> None:
-        """Uploads `file` under its path relative to `base`."""
 
 
 @dataclass
@@ -83,8 +79,82 @@ def writing_to(root: Path, name_of: Callable[[Path], str] = str) -> Iterator[Non
         raise UserError(f"{name} cannot be written: {first_line(error)}. Free it, or use another --out_root.") from None
 
 
+def hub_options(corpus: Location) -> HubOptions:
+    """Returns the options with which a conversion into `corpus` keeps its hub commit and its downloads for a rerun."""
+    folder = corpus.working_folder("downloads")
+    downloads = folder if corpus.is_remote else folder / STAGING / _DOWNLOADS
+    return HubOptions(earlier_revisions=lambda: read_revisions(corpus), downloads=downloads)
+
+
+class Uploader:
+    """Keeps a corpus in a store in step with its working copy at `root`, which has all of its files but the shards."""
+
+    def __init__(self, store: Store, lease: Lease, root: Path) -> None:
+        self.root = root
+        self._store = store
+        self._lease = lease
+        self._names = {name for name in store.names() if not name.endswith("/") and ".." not in name.split("/")}
+        self._download_working_copy()
+        self._downloaded = set(root.rglob("*"))
+
+    def _download_working_copy(self) -> None:
+        """Fetches what lets a conversion check the corpus as it would on a disk."""
+        for name in self._names:
+            is_index = name.endswith("/index.json") and not self.holds(_RECORDS_IN_STORE + "0.json")
+            if is_index or name.startswith((FILE_NAME, REVISIONS_FILE, f"{TOKENIZER_FOLDER}/", _RECORDS_IN_STORE)):
+                self._store.download(name, self.root / name.lstrip("/"))
+        # Only the manifest's splits count as present. Next to segment records, any other is from a killed upload.
+        if (manifest := self.root / FILE_NAME).exists():
+            for split in Manifest.parse(manifest.read_bytes(), self.name_of(manifest)).splits:
+                if any(name.startswith(f"{split}/") for name in self._names):
+                    (self.root / split).mkdir(exist_ok=True)
+
+    def name_of(self, path: Path) -> str:
+        """Returns the address in the store that a path in the working copy stands for."""
+        return "/".join([self._store.address, *path.relative_to(self.root).parts])
+
+    def holds(self, name: str) -> bool:
+        return name in self._names
+
+    def upload(self, file: Path, base: Path) -> None:
+        """Uploads `file` under its path relative to `base`."""
+        name = file.relative_to(base).as_posix()
+        self._lease.check(self._store)
+        self._store.upload(name, file)
+        self._names.add(name)
+
+    def _delete_records(self, keep: int = 0) -> None:
+        """Deletes the segment records in the store, except the first `keep`."""
+        if not self._store.can_delete:
+            return
+        for name in [name for name in self._names if name.startswith(_RECORDS_IN_STORE)]:
+            if Path(name).stem not in map(str, range(keep)):
+                self._store.delete(name)
+                self._names.remove(name)
+
+    def take(self, staging: Path) -> None:
+        """Moves the staged shards into the store. The record goes last, so it never lists a shard that is missing."""
+        newest = len([*(staging / RECORDS).glob("*.json")]) - 1
+        self._delete_records(keep=newest)
+        for shard in sorted(staging.glob("[!.]*/**/shard.*")):
+            self.upload(shard, staging)
+            shard.unlink()
+        if self._store.can_delete:
+            self.upload(staging / RECORDS / f"{newest}.json", self.root)
+
+    def finish(self) -> None:
+        """Uploads the other new files, then the indexes, then the manifest. Each is there only once all it lists is."""
+        manifest = self.root / FILE_NAME
+        new_files = {path for path in self.root.rglob("[!.]*") if path.is_file()} - self._downloaded - {manifest}
+        for file in [*sorted(new_files, key=lambda path: path.name == "index.json"), manifest]:
+            self.upload(file, self.root)
+        self._delete_records()
+
+
 class Staging:
-    def __init__(self, root: Path, remote: Remote | None = None, name: str = STAGING) -> None:
+    """The hidden folder of a corpus that holds the finished segments."""
+
+    def __init__(self, root: Path, remote: Uploader | None = None, name: str = STAGING) -> None:
         self.root = root
         self.remote = remote
         self.folder = root / name
@@ -239,3 +309,20 @@ class Staging:
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def staging_for(corpus: Location) -> Iterator[Staging]:
+    """Yields the staging of a conversion into `corpus`, and keeps other conversions out until the block ends."""
+    if not isinstance(corpus, Store):
+        root = corpus.working_folder("corpus")
+        with writing_to(root):
+            yield Staging(root)
+        return
+    taken = f"Another conversion is writing to {corpus}. Wait for it, or use another --out_root."
+    with Lease(corpus.address, taken) as lease, tempfile.TemporaryDirectory() as folder:
+        uploader = Uploader(corpus, lease, Path(folder))
+        corpus.retry_seconds = _RETRY_SECONDS
+        with writing_to(uploader.root, uploader.name_of):
+            yield Staging(uploader.root, uploader)
+        uploader.finish()

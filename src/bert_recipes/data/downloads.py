@@ -1,13 +1,18 @@
 """Downloads the files of a corpus, and tells the user what to do when that fails."""
 
 import errno
+import functools
+import tempfile
 from pathlib import Path
 
 from streaming.base.storage.download import CloudDownloader
 
 from bert_recipes.errors import first_line
-from bert_recipes.stores.buckets import Bucket, has_own_client, open_bucket
-from bert_recipes.stores.outages import MissingOrDenied, is_outage, is_refusal, status_of
+from bert_recipes.stores.buckets import Bucket, has_native_client, open_bucket
+from bert_recipes.stores.location import Store
+from bert_recipes.stores.outages import Failure, MissingOrDenied, is_outage, is_refusal, retry, status_of, unreachable
+
+_FIRST_PAUSE_SECONDS = 0.25
 
 
 class Downloader:
@@ -25,7 +30,7 @@ class Downloader:
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)  # Streaming would take what a kill has left for a finished download.
         try:
-            if has_own_client(self._root):
+            if has_native_client(self._root):
                 # With threads, a run that ends would wait for the shards that are being fetched ahead.
                 self._opened = self._opened or open_bucket(self._root, timeout, use_threads=False)
                 bucket, prefix = self._opened
@@ -50,8 +55,29 @@ def _through_streaming(remote: str, target: Path, timeout: float) -> None:
         raise
 
 
-def download_file(remote: str, local: str, timeout: float) -> None:
-    Downloader(remote.rpartition("/")[0]).download(remote, local, timeout)
+class RemoteCorpus(Store):
+    """A corpus in a store, read with the clients that fetch its shards. Streaming knows more stores than Composer."""
+
+    def __init__(self, address: str, attempts: int, timeout: float) -> None:
+        super().__init__(address)
+        self._attempts = attempts
+        self._timeout = timeout
+
+    def _pause_after(self, failure: Failure) -> float | None:
+        return _FIRST_PAUSE_SECONDS * 2 ** (failure.count - 1) if failure.count < self._attempts else None
+
+    def read_bytes(self, name: str) -> bytes:
+        """Returns a file's content. Any failure but an outage or a refusal counts as a missing file."""
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "file")
+            download = functools.partial(Downloader(self.address).download, f"{self}/{name}", str(copy), self._timeout)
+            try:
+                retry(download, self._pause_after)
+            except Exception as error:  # Each storage back end has its own exception types.
+                if is_outage(error) or is_refusal(error):
+                    raise unreachable(self.address, error) from None
+                raise FileNotFoundError(first_line(error)) from error
+            return copy.read_bytes()
 
 
 def _is_disk_full(error: BaseException | None) -> bool:

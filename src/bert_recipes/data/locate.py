@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from streaming.base.util import retry
-
 from bert_recipes.config import schema
 from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
 from bert_recipes.corpus.staging import STAGING, stored_file
-from bert_recipes.data.downloads import download_file
+from bert_recipes.data.downloads import RemoteCorpus
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.stores.outages import is_outage, is_refusal, unreachable
+from bert_recipes.stores.location import LocalFolder, Location, is_remote
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.
@@ -54,6 +52,13 @@ def _default_cache(remote: str) -> Path:
     return Path(tempfile.gettempdir(), "bert-recipes-" + hashlib.sha256(remote.encode()).hexdigest()[:16])
 
 
+def _origin(address: str, source: schema.Source) -> Location:
+    if not is_remote(address):
+        return LocalFolder(address)
+    attempts = source.download_retry or DOWNLOAD_ATTEMPTS
+    return RemoteCorpus(address, attempts, source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS)
+
+
 class DataAbsent(UserError):
     """The corpus is not on this machine. `plan` catches this, since it can work without the data."""
 
@@ -64,49 +69,34 @@ class Corpus:
     def __init__(self, source: schema.Source) -> None:
         self._source = source
         remote = source.remote
-        if remote and "://" not in remote:
+        if remote and not is_remote(remote):
             remote = str(Path(remote).expanduser())
         self.local = Path(source.local).expanduser() if source.local else _default_cache(str(remote))
         self.remote = None if not remote or Path(remote).resolve() == self.local.resolve() else remote
         self.name = self.remote or str(self.local)
-        if "://" in (source.local or ""):
+        if is_remote(source.local or ""):
             raise UserError(f"{source.local} is not a local folder. Pass it as data_remote, not data_local.")
-        if "://" not in self.name and not Path(self.name).is_dir():
+        self._origin = _origin(self.name, source)  # Files are read from here, never from the cache.
+        if not self._origin.is_remote and not Path(self.name).is_dir():
             raise DataAbsent(
                 f"The data folder {self.name} does not exist. Make it with convert_dataset.py, "
                 f"or set {'data_remote' if self.remote else 'data_local'} to where it is."
             )
         try:
-            data = self._read(FILE_NAME)
+            data = self._origin.read_bytes(FILE_NAME)
         except OSError:
             data = None
         self.manifest = None if data is None else Manifest.parse(data, f"{self.name}/{FILE_NAME}")
         if self.manifest and self.manifest.part:
             raise UserError(f"{self.name} is only a part of a corpus. Join all parts with `bert-recipes merge`.")
 
-    def _read(self, path: str) -> bytes:
-        """Reads a file from the origin, never from the cache. It raises `OSError` if the file is missing."""
-        if "://" not in self.name:
-            return Path(self.name, path).read_bytes()
-        with tempfile.TemporaryDirectory() as folder:
-            target = Path(folder, "file")
-            attempts = self._source.download_retry or DOWNLOAD_ATTEMPTS
-            download = retry(num_attempts=attempts, initial_backoff=0.1)(download_file)
-            try:
-                timeout = self._source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS
-                download(f"{self.name.rstrip('/')}/{path}", str(target), timeout)
-            except Exception as error:  # Each storage back end has its own exception types.
-                if is_outage(error) or is_refusal(error):
-                    raise unreachable(self.name, error) from None
-                raise OSError(first_line(error)) from error
-            return target.read_bytes()
-
     def tokenizer(self) -> Tokenizer | None:
         """Returns the tokenizer that is stored with the shards, or None if there is none."""
         if not self.manifest or not self.manifest.tokenizer_fingerprint:
             return None
         try:
-            files = {n: self._read(f"{TOKENIZER_FOLDER}/{n}").decode() for n in self.manifest.tokenizer_files}
+            names = self.manifest.tokenizer_files
+            files = {name: self._origin.read_bytes(f"{TOKENIZER_FOLDER}/{name}").decode() for name in names}
         except OSError as error:
             raise UserError(
                 f"The tokenizer in {self.name} cannot be read: {first_line(error)}. "
@@ -128,7 +118,7 @@ class Corpus:
         view = self._view(manifest.splits[split].views, max_seq_len) if manifest and split in manifest.splits else None
         path = view.path if view else split
         try:
-            index = self._read(f"{path}/index.json")
+            index = self._origin.read_bytes(f"{path}/index.json")
         except OSError as error:
             raise UserError(self._missing_split_message(split, error)) from None
         tokens = manifest.splits[split].tokens if manifest and view else None
@@ -159,7 +149,7 @@ class Corpus:
 
     def _missing_split_message(self, split: str, error: OSError) -> str:
         found = {*self.manifest.splits} if self.manifest else set()
-        if "://" not in self.name:
+        if not self._origin.is_remote:
             found |= {path.parent.name for path in Path(self.name).glob("[!.]*/index.json")}
             if Path(self.name, "index.json").exists():
                 found.add(".")
@@ -168,7 +158,7 @@ class Corpus:
                 f"{self.name} has no split '{split}'. {suggest(split, found, 'splits')} "
                 "Set train_loader.dataset.split or eval_loader.dataset.split, or convert that split."
             )
-        if "://" not in self.name and Path(self.name, STAGING).exists():
+        if not self._origin.is_remote and Path(self.name, STAGING).exists():
             return f"The conversion into {self.name} has not finished. Run its command again, and it will go on."
         return (
             f"Split '{split}' of {self.name} cannot be read: {first_line(error)}. "

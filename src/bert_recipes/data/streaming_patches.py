@@ -23,7 +23,7 @@ from bert_recipes import distributed
 from bert_recipes.console import notice
 from bert_recipes.data.downloads import Downloader, remedy
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.stores.outages import patiently
+from bert_recipes.stores.outages import retry_during_outage
 
 _FETCHES = 7
 _PARTIAL = re.compile(r"\.(tmp|[0-9a-fA-F]{8})")  # Streaming's ending, and boto3's.
@@ -159,7 +159,7 @@ class ShardCache(StreamingDataset):
         if (_folder(stream) / shard.raw_data.basename).exists():
             return
         try:
-            patiently(lambda: self._fetch(shard_id), str(stream.remote), self._retry_seconds * blocking)
+            retry_during_outage(lambda: self._fetch(shard_id), str(stream.remote), self._retry_seconds * blocking)
         except Exception as error:  # Each storage back end has its own kinds.
             raise UserError(
                 f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. {remedy(error)}"

@@ -72,7 +72,7 @@ def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
     setup = rehearsal.setup
     folder, record = setup.start.folder, setup.start.own_record
     saves = _times(setup.recipe.save_interval, setup, seconds) + (len(record.checkpoints) if record else 0)
-    count = checkpoints_at_once(setup, bool(folder.store), saves)[0] if folder else 0
+    count = checkpoints_at_once(setup, folder.storage.is_remote, saves)[0] if folder else 0
     count += bool(setup.recipe.load_path)
     weights = sum(parameter.nbytes for parameter in rehearsal.objective.saved_parameters())
     logs = _LOG_BYTES_A_STEP * setup.timeline.last_step

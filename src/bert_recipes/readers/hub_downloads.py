@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -20,6 +19,7 @@ import huggingface_hub
 
 from bert_recipes.console import amount, notice
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.stores.outages import Failure, retry
 
 T = TypeVar("T")
 
@@ -33,6 +33,10 @@ _DOWNLOADS_OF_A_DAMAGED_FILE = 3
 
 class BrokenTransfer(ConnectionError):
     """A download ended before the file was whole."""
+
+
+class _Damaged(UserError):
+    """A download has another size or hash than the hub lists."""
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -109,31 +113,28 @@ def _refusal(response: Any, what: str) -> UserError:
 
 def ask_hub(request: Callable[[], T], what: str, seconds_without_answer: float = RETRY_SECONDS) -> T:
     """Repeats `request` until the hub serves it. An error that is not about the hub is raised as it is."""
-    waited = 0.0
-    failures = 0
-    while True:
-        try:
-            return request()
-        except UserError:
-            raise
-        except Exception as error:
-            response = failed_response(error)
-            if not _will_pass(error):
-                if response is None:
-                    raise
-                raise _refusal(response, what) from None
-            if waited >= (seconds_without_answer if response is None else RETRY_SECONDS):
-                raise UserError(
-                    f"{what} cannot be fetched, after waiting for {waited:,.0f} s. {_trouble(error)} "
-                    "Check --dataset and the network, then run the same command. It keeps what is done."
-                ) from None
-            asked = None if response is None else _seconds_asked_for(response.headers)
-            # The extra second makes up for the hub's rounding.
-            pause = min(2**failures, _LONGEST_PAUSE_SECONDS) if asked is None else max(asked, 0) + 1
-            notice(f"{_trouble(error)} Asking for {what} again in {pause:,.0f} s.")
-        time.sleep(pause)
-        waited += pause
-        failures += 1
+
+    def pause_after(failure: Failure) -> float | None:
+        error = failure.error
+        if isinstance(error, UserError):
+            return None
+        response = failed_response(error)
+        if not _will_pass(error):
+            if response is None:
+                return None
+            raise _refusal(response, what) from None
+        if failure.waited >= (seconds_without_answer if response is None else RETRY_SECONDS):
+            raise UserError(
+                f"{what} cannot be fetched, after waiting for {failure.waited:,.0f} s. {_trouble(error)} "
+                "Check --dataset and the network, then run the same command. It keeps what is done."
+            ) from None
+        asked = None if response is None else _seconds_asked_for(response.headers)
+        # The extra second makes up for the hub's rounding.
+        pause = min(2 ** (failure.count - 1), _LONGEST_PAUSE_SECONDS) if asked is None else max(asked, 0) + 1
+        notice(f"{_trouble(error)} Asking for {what} again in {pause:,.0f} s.")
+        return pause
+
+    return retry(request, pause_after)
 
 
 @dataclass
@@ -181,21 +182,28 @@ class Download:
         return self._checked
 
     def _download(self) -> Path:
+        def pause_after(failure: Failure) -> float | None:
+            return 0 if isinstance(failure.error, _Damaged) and failure.count < _DOWNLOADS_OF_A_DAMAGED_FILE else None
+
+        return retry(self._download_once, pause_after)
+
+    def _download_once(self) -> Path:
         target = self.folder or Path(huggingface_hub.constants.HF_HUB_CACHE)
-        for _ in range(_DOWNLOADS_OF_A_DAMAGED_FILE):
-            if damaged := self._copies():
-                notice(f"{damaged[0]} is not what the hub lists, so the file is downloaded again.")
-            try:
-                self._check_room(target)
-                path = ask_hub(self._request, str(self))
-            except OSError as error:
-                raise UserError(
-                    f"{self} cannot be saved in {target}: {first_line(error)}. Mend that, and run the same command."
-                ) from None
-            if self._is_intact(path):
-                self._delete_unfinished_downloads()
-                return path
-        raise UserError(f"{self} arrives damaged each time. Check your proxy or HF_ENDPOINT, and run the same command.")
+        if damaged := self._copies():
+            notice(f"{damaged[0]} is not what the hub lists, so the file is downloaded again.")
+        try:
+            self._check_room(target)
+            path = ask_hub(self._request, str(self))
+        except OSError as error:
+            raise UserError(
+                f"{self} cannot be saved in {target}: {first_line(error)}. Mend that, and run the same command."
+            ) from None
+        if not self._is_intact(path):
+            raise _Damaged(
+                f"{self} arrives damaged each time. Check your proxy or HF_ENDPOINT, and run the same command."
+            )
+        self._delete_unfinished_downloads()
+        return path
 
     def _delete_unfinished_downloads(self) -> None:
         """Deletes the partial files that killed downloads leave, since newer clients give each try its own file."""

@@ -14,6 +14,7 @@ from bert_recipes.config.parsing import flatten
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS, RECIPE, RESULTS, parse_log
+from bert_recipes.stores.location import Location, is_remote
 from bert_recipes.supervision.endings import FAILURE_FILE
 
 Line = dict[str, Any]
@@ -43,14 +44,8 @@ class Folder:
 
 
 def _read(location: str, name: str) -> str:
-    if "://" in location:
-        from bert_recipes.stores.store import Store
-
-        return Store(location).read_text(name)
     try:
-        return Path(location, name).read_text("utf-8-sig", "replace")
-    except FileNotFoundError:
-        return ""
+        return Location.of(location).read_text(name)
     except OSError as error:
         raise UserError(f"{location}/{name} cannot be read: {error.strerror}. Give a run's save_folder.") from None
 
@@ -84,7 +79,7 @@ def has_run(location: str) -> bool:
 def read_folders(location: str) -> list[Folder]:
     """Returns the folder at `location`, and then the phases that are inside it at any depth."""
     location = location.removesuffix(f"/{METRICS}").rstrip("/") or "/"
-    if "://" not in location:
+    if not is_remote(location):
         location = str(Path(location).expanduser())
     if not has_run(location):
         is_suite = bool(_read(location, RESULTS))

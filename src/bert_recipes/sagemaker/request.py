@@ -20,8 +20,8 @@ from bert_recipes.errors import UserError
 from bert_recipes.planning.estimate import estimate
 from bert_recipes.sagemaker.contract import PATH_KEYS, RECIPE_FILE, recipe_and_overrides
 from bert_recipes.stores.buckets import open_bucket
+from bert_recipes.stores.location import Store, reaching
 from bert_recipes.stores.s3 import S3Bucket
-from bert_recipes.stores.store import Store, reaching
 from bert_recipes.training.hardware.gpus import Gpu
 
 _NUMBER = r"([-+0-9.e]+)"

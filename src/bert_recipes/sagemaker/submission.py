@@ -11,7 +11,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from bert_recipes.errors import UserError
-from bert_recipes.stores.store import Store
+from bert_recipes.stores.location import Store
 
 _LONGEST_LIFE = timedelta(days=60)  # A job may wait 28 days for capacity, and then last 30.
 _LARGEST_PAGE = 100

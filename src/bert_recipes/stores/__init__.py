@@ -1,1 +1,1 @@
-"""Connects to object stores, waits out their outages, and keeps two writers from sharing a folder."""
+"""Reaches folders on a disk or in an object store, waits out outages, and keeps two writers from sharing a folder."""

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 from urllib.parse import urlparse
 
 _TIMEOUT_SECONDS = 60.0
@@ -19,7 +19,6 @@ class Bucket(Protocol):
     def upload(self, key: str, source: Path) -> None: ...
 
 
-@runtime_checkable
 class Editable(Protocol):
     """A bucket whose objects can also be renamed and deleted."""
 
@@ -31,10 +30,10 @@ class Editable(Protocol):
 class _ComposerBucket:
     """Wraps Composer's client, for the stores that have no client here. It cannot delete objects."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, address: str) -> None:
         from composer.utils import maybe_create_object_store_from_uri
 
-        self._objects = maybe_create_object_store_from_uri(location)
+        self._objects = maybe_create_object_store_from_uri(address)
 
     def keys(self, prefix: str) -> list[str]:
         return self._objects.list_objects(prefix)
@@ -46,23 +45,31 @@ class _ComposerBucket:
         self._objects.upload_object(key, source)
 
 
-def _split(location: str) -> tuple[str, str, str]:
+def _split(address: str) -> tuple[str, str, str]:
     """Returns an address's scheme, host and path."""
-    parts = urlparse(location.replace("AZURE_BLOBS://", "azure://"))  # Composer takes this spelling too.
+    parts = urlparse(address.replace("AZURE_BLOBS://", "azure://"))  # Composer takes this spelling too.
     return parts.scheme, parts.netloc, parts.path.lstrip("/")
 
 
-def has_own_client(location: str) -> bool:
+def has_native_client(address: str) -> bool:
     """Returns whether this package has its own client for the store, and needs neither Composer's nor Streaming's."""
-    scheme = _split(location)[0]
+    scheme = _split(address)[0]
     return scheme in ("s3", "azure") or (scheme == "gs" and {"GCS_KEY", "GCS_SECRET"} <= os.environ.keys())
 
 
-def open_bucket(location: str, timeout: float = _TIMEOUT_SECONDS, use_threads: bool = True) -> tuple[Bucket, str]:
-    """Returns the bucket of `location`, and the path inside it."""
-    scheme, host, path = _split(location)
-    if not has_own_client(location):
-        return _ComposerBucket(location), path
+def is_editable(address: str) -> bool:
+    """Returns whether objects may be renamed and deleted there.
+
+    None are on Google Cloud Storage, so that it behaves the same with either kind of credentials.
+    """
+    return _split(address)[0] in ("s3", "azure")
+
+
+def open_bucket(address: str, timeout: float = _TIMEOUT_SECONDS, use_threads: bool = True) -> tuple[Bucket, str]:
+    """Returns the bucket of `address`, and the path inside it."""
+    scheme, host, path = _split(address)
+    if not has_native_client(address):
+        return _ComposerBucket(address), path
     if scheme == "azure":
         from bert_recipes.stores.azure_blobs import open_container
 
@@ -79,3 +86,10 @@ def open_bucket(location: str, timeout: float = _TIMEOUT_SECONDS, use_threads: b
             "aws_secret_access_key": os.environ["GCS_SECRET"],
         }
     return S3Bucket(host, timeout, use_threads, **connection), path
+
+
+def download_url(url: str, copy: Path) -> None:
+    """Downloads a file from the web, or raises `FileNotFoundError`. Like Composer, it follows a `.symlink` file."""
+    from composer.utils import get_file
+
+    get_file(url, str(copy), progress_bar=False)

@@ -12,7 +12,7 @@ import uuid
 
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.stores.store import Store
+from bert_recipes.stores.location import Location, Store
 
 RENEW_SECONDS = 5.0
 _RENEWALS_MISSED = 4
@@ -26,9 +26,9 @@ class Lease:
     died, so its lease is taken over without waiting.
     """
 
-    def __init__(self, location: str, taken: str, dead_owner: str = "") -> None:
+    def __init__(self, address: str, taken: str, dead_owner: str = "") -> None:
         self.owner = uuid.uuid4().hex
-        self._store = Store(location)
+        self._store = Store(address)
         self._taken = taken
         self._dead_owner = dead_owner
         self._released = threading.Event()
@@ -38,7 +38,7 @@ class Lease:
         seen = self._store.read_text(_NAME)
         if seen and seen.partition(" ")[0] != self._dead_owner:
             wait = _RENEWALS_MISSED * RENEW_SECONDS
-            say(f"{self._store.location} is claimed. Watching for {wait:.0f} s whether its writer is alive.")
+            say(f"{self._store} is claimed. Watching for {wait:.0f} s whether its writer is alive.")
             for _ in range(_RENEWALS_MISSED):
                 time.sleep(RENEW_SECONDS)
                 if self._store.read_text(_NAME) not in (seen, ""):
@@ -47,7 +47,7 @@ class Lease:
         self._renewer.start()
         return self
 
-    def check(self, store: Store) -> None:
+    def check(self, store: Location) -> None:
         """Raises if another writer holds the lease. Call it before each write.
 
         Two writers may have started at the same moment, or another may have taken over during an outage.

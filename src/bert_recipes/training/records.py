@@ -122,7 +122,7 @@ def prepare_folder(setup: Setup) -> None:
         folder.write_text(METRICS, "".join(json.dumps(line) + "\n" for line in kept))
         folder.write_text(RECIPE, _effective_recipe(setup))
     distributed.barrier()
-    reaches_all_nodes = folder.store or current_mirror()
+    reaches_all_nodes = folder.storage.is_remote or current_mirror()
     if not reaches_all_nodes and not all(distributed.all_gather((folder.local / RECIPE).exists())):
         notice(
             f"Some nodes do not see {folder.location}. To resume, they will need a copy of its newest checkpoint. "

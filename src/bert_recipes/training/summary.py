@@ -133,7 +133,7 @@ def _describe_folder(setup: Setup) -> None:
         return
     moved = start.folder.location != str(recipe.save_folder).rstrip("/")
     say(f"saving to: {start.folder.location}" + (f", as {recipe.save_folder} holds an earlier run" if moved else ""))
-    if (store := start.folder.store) and (keep := recipe.save_num_checkpoints_to_keep) > 0:
+    if (store := start.folder.storage).is_remote and (keep := recipe.save_num_checkpoints_to_keep) > 0:
         if store.can_delete:
             notice(f"Unlike stock Composer, this keeps only the newest {keep} checkpoints in the store too.")
         else:

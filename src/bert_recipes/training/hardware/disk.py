@@ -88,7 +88,7 @@ def check_disk(
     beside = bytes_beside_checkpoints(setup, objective, exports)
     present = len({*retention.names} - {*retention.spared})
     saves = times_due(recipe.save_interval, setup.timeline)
-    count, fix = checkpoints_at_once(setup, bool(folder.store), saves, present)
+    count, fix = checkpoints_at_once(setup, folder.storage.is_remote, saves, present)
     usage = shutil.disk_usage(next(path for path in (folder.local, *folder.local.parents) if path.exists()))
     if not usage.total:
         return notice(f"The disk of {folder.local} does not tell its size. Checkpoints need {amount(count * size)}.")
@@ -98,5 +98,5 @@ def check_disk(
     if needed > usage.free:
         raise UserError(f"There is too little disk space: checkpoints need {room}. {fix}.")
     say(f"disk: checkpoints need {room}")
-    if saves is None and recipe.save_num_checkpoints_to_keep < 0 and not folder.store:
+    if saves is None and recipe.save_num_checkpoints_to_keep < 0 and not folder.storage.is_remote:
         notice(f"All checkpoints are kept, and the disk is full after {usage.free // size:,} of them. {fix}.")
