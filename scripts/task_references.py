@@ -19,9 +19,9 @@ from pathlib import Path
 
 import torch
 
-from bert_recipes.evaluation.ranking import RANKING, ranked_scores
-from bert_recipes.labelled.retrieval import read_beir
 from bert_recipes.readers.options import ReadOptions
+from bert_recipes.tasks.embedding.data import read_beir
+from bert_recipes.tasks.embedding.metrics import RANKING, ranked_scores
 
 QUESTIONS = Path("squad-1000.jsonl")
 BM25_K1 = 1.2

@@ -33,7 +33,7 @@ def with_random_new_rows(moved: Path, out: Path) -> None:
     import torch
     from transformers import AutoModelForMaskedLM
 
-    from bert_recipes.adapting.matching import match_tokens
+    from bert_recipes.adapting.vocabulary import match_tokens
     from bert_recipes.tokenization.tokenizer import Tokenizer
 
     is_shared = torch.tensor(match_tokens(Tokenizer(TEACHER), Tokenizer(str(moved))).is_shared)

@@ -7,9 +7,8 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import load_encoder
 from bert_recipes.inference.predictor import Predictor
-from bert_recipes.tasks.classification import Classification
+from bert_recipes.tasks.classification.task import Classification, LabelledObjective
 from bert_recipes.tasks.finetuning import Finetuning
-from bert_recipes.tasks.labelled import LabelledObjective
 from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 from bert_recipes.tasks.tagging import Tagging
 from bert_recipes.training.objective import Objective

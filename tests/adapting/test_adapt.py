@@ -12,8 +12,8 @@ import transformers
 from helpers import command, convert, finetune, labelled_rows, make_tokenizer, metrics, refusal, train, write_csv
 
 from bert_recipes.adapting import sample
-from bert_recipes.adapting.matching import match_tokens
-from bert_recipes.adapting.shape import spread
+from bert_recipes.adapting.resizing import spread
+from bert_recipes.adapting.vocabulary import match_tokens
 from bert_recipes.encoders.huggingface_config import follow_tokenizer
 from bert_recipes.encoders.loading import restore
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM

@@ -23,10 +23,9 @@ from helpers import (
 from streaming import MDSWriter
 from transformers import BertConfig, BertForMaskedLM, BertForSequenceClassification
 
-from bert_recipes.evaluation.models import load_subject
-from bert_recipes.evaluation.pair_files import read_pairs
-from bert_recipes.evaluation.pairs import Pair
-from bert_recipes.evaluation.probe_files import read_probe_data
+from bert_recipes.evaluation.evaluate import load_for_scoring
+from bert_recipes.evaluation.linear_probe import read_probe_data
+from bert_recipes.evaluation.minimal_pairs import Pair, read_pairs
 from bert_recipes.evaluation.text_files import read_corpus
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 
@@ -118,7 +117,7 @@ def test_the_readers_advice_works_as_it_is_written(capsys):
 
 def test_random_weights_are_new_and_the_same_each_time():
     for name in ("mosaic", "bert"):
-        own, one, other = (load_subject(prefix + name, None).trained.model for prefix in ("", "random:", "random:"))
+        own, one, other = (load_for_scoring(prefix + name, None).trained.model for prefix in ("", "random:", "random:"))
         torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
         assert not torch.equal(own.get_input_embeddings().weight, one.get_input_embeddings().weight)
         assert one.get_output_embeddings().weight is one.get_input_embeddings().weight

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bert_recipes.evaluation.comparisons import compare, first_targets
 from bert_recipes.labelled.spans import has_entities
+from bert_recipes.tasks.classification.metrics import COMPARISONS, Classes
+from bert_recipes.tasks.tagging import Entities
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("references.jsonl").read_text().splitlines()]
 
@@ -19,7 +20,8 @@ def comparison_of(case, copies=None):
     units = [unit for unit, count in zip(units, copies or [1] * len(units), strict=True) for _ in range(count)]
     predicted, true = (np.array(case[side])[np.concatenate(units)] for side in ("predicted", "true"))
     are_entities = case["problem"] == "tagging" and has_entities(case["names"])
-    return compare(case["problem"], case["names"], predicted, true, first_targets([*map(len, units)]), are_entities)
+    kind = Entities if are_entities else COMPARISONS.get(case["problem"], Classes)
+    return kind(case["names"], predicted, true, np.repeat(np.arange(len(units)), [*map(len, units)]))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["problem"])
@@ -46,5 +48,5 @@ def test_weights_count_as_copies_of_rows(case):
 def test_an_entity_with_other_ends_is_missed_once_and_invented_once():
     names = ["O", "B-PER", "I-PER", "B-LOC"]
     true, predicted = np.array([1, 2, 0, 3, 1]), np.array([1, 0, 0, 1, 1])
-    confusion = compare("tagging", names, predicted, true, first_targets([5]), True).breakdown()["confusion"]
+    confusion = Entities(names, predicted, true, np.zeros(5, int)).breakdown()["confusion"]
     assert confusion == {"labels": ["LOC", "PER", "O"], "counts": [[0, 1, 0], [0, 1, 1], [0, 1, 0]]}

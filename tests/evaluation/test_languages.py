@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from helpers import command, write_lines
 
-from bert_recipes.evaluation.segmenting import Segmenter
-from bert_recipes.evaluation.streams import Stream, windows_of
+from bert_recipes.evaluation.passages import Segmenter, Stream, chunks_of
 from bert_recipes.evaluation.word_order import WordOrder
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -43,7 +42,7 @@ def test_every_script_has_swaps_that_keep_the_spaces_in_place(own):
     for language, text in TEXTS.items():
         scorer = WordOrder([Stream(language, [text])], own, 256)
         assert scorer.counts["word_order_sentences"] == (1 if language == "thai" else 2)
-        for query in scorer._queries:
+        for query in scorer._inputs:
             orders = [query.ids.copy(), query.ids.copy()]
             orders[0][query.places], orders[1][query.places] = query.tokens.T
             true, swapped = (own.pretrained.decode(ids, skip_special_tokens=True) for ids in orders)
@@ -53,7 +52,7 @@ def test_every_script_has_swaps_that_keep_the_spaces_in_place(own):
 
 def test_long_passages_are_cut_between_words_and_lose_nothing(own):
     text = TEXTS["english"]
-    windows = windows_of([Stream("text", [text])], own, 14, None)
+    windows = chunks_of([Stream("text", [text])], own, 14, None)
     assert max(len(window.ids) for window in windows) <= 14 < len(own.encode([text])[0])
     words = [word.text for window in windows for word in window.words if word.text]
     assert words == text.replace(".", " .").split()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import BIN, shell
 
-from bert_recipes.evaluation.probe import Example, Probe, ProbeData, fit_and_predict
+from bert_recipes.evaluation.linear_probe import Example, LinearProbe, ProbeData, fit_and_predict
 
 WITH_SKLEARN = BIN.parent / "embeddings"
 _REFERENCE = """
@@ -37,6 +37,6 @@ def test_the_fit_is_that_of_scikit_learn():
 
 def test_entity_f1_counts_whole_entities_within_sentences(tokenizer):
     rows = [Example(["w1"] * 3, [1, 2, 0]), Example(["w1"] * 2, [0, 1]), Example(["w1"] * 2, [2, 0])]
-    probe = Probe(ProbeData(rows, rows, ["O", "B-PER", "I-PER"], tagging=True), tokenizer, 16)
+    probe = LinearProbe(ProbeData(rows, rows, ["O", "B-PER", "I-PER"], tagging=True), tokenizer, 16)
     # Of three true entities, the first is found too short, the second is found, and the third is missed.
     assert probe._entity_f1(np.array([1, 0, 0, 0, 1, 0, 0])).value == pytest.approx(2 * 1 / (2 + 3))

@@ -11,12 +11,12 @@ from helpers import CLS, MASK, PAD, SEP, WORDS, ids_of, make_documents, make_tok
 
 from bert_recipes.data.masking import Masker
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation import running
-from bert_recipes.evaluation.pairs import MinimalPairs, Pair, pseudo_log_likelihoods
-from bert_recipes.evaluation.probe import Example, Probe, ProbeData
-from bert_recipes.evaluation.streams import Stream
+from bert_recipes.evaluation.linear_probe import Example, LinearProbe, ProbeData
+from bert_recipes.evaluation.minimal_pairs import MinimalPairs, Pair, pseudo_log_likelihoods
+from bert_recipes.evaluation.passages import Stream
 from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
+from bert_recipes.inference import running
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 
@@ -42,7 +42,7 @@ def all_scorers(tokenizer):
     texts = make_documents(30, longest=20)
     streams = [Stream("text", texts)]
     pairs = [Pair(text, text + " w1") for text in texts[:5]]
-    kinds = ((TextLoss, streams), (WordOrder, streams), (MinimalPairs, pairs), (Probe, tagging()))
+    kinds = ((TextLoss, streams), (WordOrder, streams), (MinimalPairs, pairs), (LinearProbe, tagging()))
     return [kind(data, tokenizer, 32) for kind, data in kinds]
 
 
@@ -57,7 +57,7 @@ def test_pseudo_log_likelihood_is_that_of_a_plain_loop(encoder, tokenizer, monke
     ranked = [text for _, text in sorted(zip(expected, texts, strict=True), reverse=True)]
     pairs = [Pair(ranked[0], ranked[1], "a"), Pair(ranked[2], ranked[3], "a"), Pair(ranked[5], ranked[4], "b")]
     scorer = MinimalPairs([*pairs, Pair("w1 w2", "W1  w2", "b"), Pair("w1 " * 20, "w2", "b")], tokenizer, 16)
-    assert {key: score.value for key, score in scorer.score(encoder).items()} == {
+    assert {key: score.value for key, score in scorer.score(encoder).scores.items()} == {
         "pairs_accuracy": 0.5,
         "pairs_ties": 0.25,
         "pairs_accuracy/paradigm/a": 1,
@@ -75,11 +75,11 @@ def test_loss_and_accuracy_are_those_of_a_plain_loop(encoder, tokenizer):
         scores = log_probabilities(encoder, batch.input_ids.tolist())[batch.positions]
         losses += (-scores[range(len(scores)), batch.targets]).tolist()
         hits += (scores.argmax(1).numpy() == batch.targets).tolist()
-    alone = TextLoss([Stream("a", texts)], tokenizer, 32).score(encoder)
+    alone = TextLoss([Stream("a", texts)], tokenizer, 32).score(encoder).scores
     assert (alone["loss"].value, alone["accuracy"].value) == pytest.approx((np.mean(losses), np.mean(hits)), abs=1e-4)
     assert [key for key in alone if key.startswith("loss/")] == ["loss/length/1-16", "loss/length/17-32"]
 
-    beside = TextLoss([Stream("b", make_documents(9, seed=1)), Stream("a", texts)], tokenizer, 32).score(encoder)
+    beside = TextLoss([Stream("b", make_documents(9, seed=1)), Stream("a", texts)], tokenizer, 32).score(encoder).scores
     for name in ("loss", "bits_per_character"):
         assert beside[f"{name}/stream/a"].value == pytest.approx(alone[name].value, abs=1e-4)
 
@@ -91,7 +91,7 @@ def test_bits_per_character_count_the_same_words_for_any_tokenizer(encoder, tmp_
     bits = []
     for name, words in (("whole", ["ab", "c"]), ("split", ["a", "##b"])):
         scorer = TextLoss(streams, Tokenizer(str(make_tokenizer(tmp_path / name, words))), 64)
-        bits.append(scorer.score(encoder)["bits_per_character"].value)
+        bits.append(scorer.score(encoder).scores["bits_per_character"].value)
     assert bits == pytest.approx([math.log2(7) / 2, math.log2(7)])
 
 
@@ -99,7 +99,7 @@ def test_a_words_later_tokens_are_predicted_from_its_earlier_ones(encoder, tmp_p
     tokenizer = Tokenizer(str(make_tokenizer(tmp_path / "split", ["a", "##b", *WORDS[:93]])))
     first = log_probabilities(encoder, [CLS, MASK, MASK, SEP])[1, 5]
     second = log_probabilities(encoder, [CLS, 5, MASK, SEP])[2, 6]
-    scores = TextLoss([Stream("text", ["ab"] * 40)], tokenizer, 16).score(encoder)
+    scores = TextLoss([Stream("text", ["ab"] * 40)], tokenizer, 16).score(encoder).scores
     assert scores["bits_per_character"].value == pytest.approx(-float(first + second) / math.log(2) / 2, abs=1e-4)
 
 
@@ -111,7 +111,9 @@ def test_word_order_is_that_of_a_plain_loop_and_takes_stored_ids(encoder, tokeni
         wins.append(bool(scores[2, second] + scores[3, third] > scores[2, third] + scores[3, second]))
     stored = [np.array([CLS, *ids_of(text), SEP, PAD], np.uint16) for text in texts]
     for passages in (texts, stored):
-        assert WordOrder([Stream("val", passages)], tokenizer, 16).score(encoder)["word_order"].value == np.mean(wins)
+        assert WordOrder([Stream("val", passages)], tokenizer, 16).score(encoder).scores["word_order"].value == np.mean(
+            wins
+        )
     capped = WordOrder([Stream("val", stored)], tokenizer, 16, limit=7)
     assert (capped.counts, capped.tokens) == ({"word_order_sentences": 7}, 35)
 
@@ -120,18 +122,18 @@ def test_a_model_of_word_frequencies_wins_no_word_order(encoder, tokenizer):
     head = encoder.model.get_output_embeddings()
     head.weight.data.zero_()
     head.bias.data.normal_()
-    scores = WordOrder([Stream("text", make_documents(30))], tokenizer, 64).score(encoder)
+    scores = WordOrder([Stream("text", make_documents(30))], tokenizer, 64).score(encoder).scores
     assert (scores["word_order"].value, scores["word_order_ties"].value) == (0, 1)
 
 
 def test_the_probe_reads_each_word_at_its_own_place_however_sentences_are_cut(encoder, tokenizer):
     data = tagging()
-    _, dev = Probe(data, tokenizer, 16).features(encoder)
+    _, dev = LinearProbe(data, tokenizer, 16).features(encoder)
     with torch.no_grad():
         rows = ([CLS, *ids_of(" ".join(row.texts)), SEP] for row in data.dev)
         expected = [encoder.model.eval().base_model(torch.tensor([ids]))[0][0, 1:-1] for ids in rows]
     torch.testing.assert_close(torch.from_numpy(dev), torch.cat(expected), atol=1e-4, rtol=0)
-    assert Probe(data, tokenizer, 6).features(encoder)[1].shape == dev.shape
+    assert LinearProbe(data, tokenizer, 6).features(encoder)[1].shape == dev.shape
 
 
 def test_scoring_leaves_no_trace(encoder, tokenizer, capfd):
@@ -141,9 +143,9 @@ def test_scoring_leaves_no_trace(encoder, tokenizer, capfd):
     states = (torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate())
     for scorer in all_scorers(tokenizer):
         steps = []
-        scores = scorer.score(encoder, lambda *step, steps=steps: steps.append(step))
+        scores = scorer.score(encoder, lambda *step, steps=steps: steps.append(step)).scores
         with torch.autocast("cpu", torch.bfloat16):
-            assert scorer.score(encoder) == scores
+            assert scorer.score(encoder).scores == scores
         assert steps[-1][0] == steps[-1][1]
         assert all(score.low <= score.value <= score.high for score in scores.values())
     assert [module.training for module in encoder.modules()] == modes
@@ -175,6 +177,8 @@ def test_data_that_cannot_be_scored_is_refused(tokenizer):
 
 def test_a_diverged_model_wins_nothing_and_raises_nothing(encoder, tokenizer):
     encoder.model.get_input_embeddings().weight.data.fill_(math.nan)
-    scores = {key: score.value for scorer in all_scorers(tokenizer) for key, score in scorer.score(encoder).items()}
+    scores = {
+        key: score.value for scorer in all_scorers(tokenizer) for key, score in scorer.score(encoder).scores.items()
+    }
     assert math.isnan(scores["loss"] + scores["probe_accuracy"])
     assert scores["accuracy"] == scores["word_order"] == scores["pairs_accuracy"] == 0

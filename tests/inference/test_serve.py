@@ -17,8 +17,7 @@ from helpers import BIN, command, predictions, refusal, started
 
 from bert_recipes.cli.container import enter
 from bert_recipes.encoders.loading import restore
-from bert_recipes.inference.connections import build_server
-from bert_recipes.inference.server import Limits, build_app
+from bert_recipes.inference.server import Limits, build_app, build_server
 from bert_recipes.tasks.mlm import MaskFiller
 from bert_recipes.tasks.tagging import Tagger
 

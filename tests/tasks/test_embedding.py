@@ -25,11 +25,11 @@ from tasks.cases import pairs, write_rows
 from transformers import BertConfig, BertModel
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.evaluation.ranking import ranked_scores
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.retrieval import PAIRS, examples_of
 from bert_recipes.tasks.catalog import build_task
+from bert_recipes.tasks.embedding.data import PAIRS, examples_of
+from bert_recipes.tasks.embedding.metrics import ranked_scores
 from bert_recipes.training.building import build_objective
 from bert_recipes.training.setup import make_setup
 

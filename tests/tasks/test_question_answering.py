@@ -14,12 +14,11 @@ from tasks.cases import questions, write_rows
 from torchmetrics.functional.text import squad
 from transformers import BertConfig, BertForTokenClassification, ModernBertConfig, ModernBertForQuestionAnswering
 
-from bert_recipes.data.windows import Windowing
 from bert_recipes.encoders.loading import restore
-from bert_recipes.evaluation.overlap import squad_scores
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.questions import QUESTIONS, questions_of
+from bert_recipes.tasks.question_answering.data import QUESTIONS, Windowing, questions_of
+from bert_recipes.tasks.question_answering.metrics import squad_scores
 from bert_recipes.tokenization.files import save_tokenizer
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.tokenization.train import Folding, train_tokenizer

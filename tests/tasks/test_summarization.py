@@ -11,7 +11,7 @@ from tasks.cases import summaries, write_rows, writer
 from torchmetrics.functional.text.rouge import rouge_score
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig, pipeline
 
-from bert_recipes.evaluation.overlap import ROUGE, rouge_scores
+from bert_recipes.tasks.summarization import ROUGE, rouge_scores
 
 RUN = "runs/summarization"
 

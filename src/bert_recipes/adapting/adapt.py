@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bert_recipes.adapting.matching import match_tokens
-from bert_recipes.adapting.new_words import with_new_words
+from bert_recipes.adapting.resizing import with_layers, with_positions, with_vocabulary
 from bert_recipes.adapting.sample import Sample
-from bert_recipes.adapting.shape import with_layers, with_positions
-from bert_recipes.adapting.vocabulary import with_vocabulary
+from bert_recipes.adapting.vocabulary import match_tokens, with_new_words
 from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.console import say
 from bert_recipes.encoders.loading import Trained, restore

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,15 +14,15 @@ from bert_recipes.cli.reading import add_table_flags, table_settings
 from bert_recipes.config.finetuning import check_encoding
 from bert_recipes.config.load import read_override
 from bert_recipes.config.parsing import parse
-from bert_recipes.console import held_notices, print_line
+from bert_recipes.console import print_line
 from bert_recipes.errors import UserError
 from bert_recipes.readers.files import check_table_settings
 from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
 
 if TYPE_CHECKING:
-    from bert_recipes.evaluation.measures import Measure
+    from bert_recipes.evaluation.evaluate import ScorerFactory
+    from bert_recipes.evaluation.passages import Stream
     from bert_recipes.evaluation.results import Result
-    from bert_recipes.evaluation.streams import Stream
     from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _USUAL_PASSAGES = 500
@@ -130,60 +131,44 @@ def _streams(args: Namespace, tokenizer: "Tokenizer") -> "list[Stream]":
     ]
 
 
-def _measures(args: Namespace, tokenizer: "Tokenizer") -> "list[Measure]":
+def _scorer_factories(args: Namespace, tokenizer: "Tokenizer") -> "list[ScorerFactory]":
     """Reads the data. `tokenizer` is the first model's, for shards that do not come with their own."""
-    from bert_recipes.evaluation.measures import PairsMeasure, ProbeMeasure, TextMeasure
-    from bert_recipes.evaluation.pair_files import read_pairs
-    from bert_recipes.evaluation.probe_files import read_probe_data
-    from bert_recipes.tasks.file_measure import FileMeasure
+    from bert_recipes.evaluation.evaluate import pair_scorers, probe_scorers, text_scorers
+    from bert_recipes.evaluation.linear_probe import read_probe_data
+    from bert_recipes.evaluation.minimal_pairs import read_pairs
+    from bert_recipes.tasks.catalog import file_scorers
 
     keys = {key: getattr(args, key) for key in _READER_KEYS if getattr(args, key) is not None}
     if not args.text:
         check_table_settings(_labelled_files(args), _options(args))
-    measures: list[Measure] = []
+    factories: list[ScorerFactory] = []
     if args.text:
-        measures.append(TextMeasure(_streams(args, tokenizer), args.max_seq_len))
+        factories.append(partial(text_scorers, _streams(args, tokenizer)))
     if args.pairs:
         pairs = [pair for name in args.pairs for pair in read_pairs(name, _options(args))]
-        measures.append(PairsMeasure(pairs, args.max_seq_len, args.limit))
+        factories.append(partial(pair_scorers, pairs, args.limit))
     if args.probe:
         train, dev = args.probe
         tagging = None if args.probe_task is None else args.probe_task == "tag"
         data = read_probe_data(train, dev, tagging, labels=args.labels, **keys)
-        measures.append(ProbeMeasure(data, args.max_seq_len, args.limit))
+        factories.append(partial(probe_scorers, data, args.limit))
     if args.file:
-        measures.append(FileMeasure(args.file, keys, args.max_seq_len))
-    return measures
+        factories.append(partial(file_scorers, args.file, keys))
+    return factories
 
 
 def _results(args: Namespace) -> "Iterator[Result]":
     """Yields each model's scores. Every model is checked first, so that a mistake does not show after an hour."""
     import torch
 
-    from bert_recipes.evaluation.models import load_subject
-    from bert_recipes.evaluation.results import Result
+    from bert_recipes.evaluation.evaluate import evaluate_models
     from bert_recipes.training.hardware.cards import prediction_device
     from bert_recipes.training.hardware.tensor_memory import keep_freed_memory
 
     device = prediction_device(args.device)
     torch.set_flush_denormal(True)  # ALiBi's far attention weights underflow into these slow numbers.
     keep_freed_memory()
-    measures: list[Measure] = []
-    for name in args.models:
-        subject = load_subject(name, args.tokenizer)
-        subject.length(args.max_seq_len)  # It refuses a length beyond the position table.
-        measures = measures or _measures(args, subject.tokenizer)
-        for measure in measures:
-            measure.check(subject)
-    for name in args.models:
-        if name != subject.name:  # Models are loaded again and not kept, since they may not all fit in memory.
-            with held_notices():
-                subject = load_subject(name, args.tokenizer)
-        subject.trained.encoder.to(device)
-        result = Result(name, extras={"weights_id": None if subject.is_random else subject.trained.source.identity})
-        for measure in measures:
-            measure.add_scores(subject, result)
-        yield result
+    return evaluate_models(args.models, partial(_scorer_factories, args), device, args.tokenizer, args.max_seq_len)
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -191,8 +176,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         args = _parser(prog).parse_intermixed_args(_with_keys_as_flags(argv))
         _check_flags(args)
 
-        from bert_recipes.evaluation.results import as_json
-        from bert_recipes.evaluation.tables import as_tables
+        from bert_recipes.evaluation.results import as_json, as_tables
 
         stdout = sys.stdout
         results = []

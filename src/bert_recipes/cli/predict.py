@@ -107,7 +107,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         predictor = load_predictor(args)
         texts = _texts(args, predictor)
 
-        from bert_recipes.inference.tables import as_table
+        from bert_recipes.inference.predictor import as_table
 
         results = (
             result

@@ -50,8 +50,7 @@ def main(argv: Sequence[str], prog: str, is_hosted: bool = False) -> None:
                 f"{args.host}:{args.port} cannot be served: {first_line(error)}. Try another --port."
             ) from None
 
-    from bert_recipes.inference.connections import build_server
-    from bert_recipes.inference.server import Limits, build_app
+    from bert_recipes.inference.server import Limits, build_app, build_server
 
     answer_bytes = args.max_answer_bytes or max(10 * args.max_body_bytes, Limits.answer_bytes)
     app = build_app(

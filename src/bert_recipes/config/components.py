@@ -16,11 +16,11 @@ from bert_recipes.errors import UserError, first_line, nearest, suggest
 
 TASKS = {
     "mlm": "bert_recipes.tasks.mlm.MaskedLM",
-    "classification": "bert_recipes.tasks.classification.Classification",
+    "classification": "bert_recipes.tasks.classification.task.Classification",
     "token_classification": "bert_recipes.tasks.tagging.Tagging",
     "distillation": "bert_recipes.tasks.distillation.Distillation",
-    "question_answering": "bert_recipes.tasks.question_answering.QuestionAnswering",
-    "embedding": "bert_recipes.tasks.embedding.Embedding",
+    "question_answering": "bert_recipes.tasks.question_answering.task.QuestionAnswering",
+    "embedding": "bert_recipes.tasks.embedding.task.Embedding",
     "summarization": "bert_recipes.tasks.summarization.Summarization",
 }
 # Each task names its own `keys`. They are repeated here so that a misspelt key is reported without importing torch.

@@ -20,7 +20,7 @@ _CHARACTERS_READ_FIRST = 20_000  # Encoding takes over 100 bytes a character.
 class Encoded:
     """One input sequence, with its special tokens."""
 
-    ids: NDArray[np.int32]
+    ids: NDArray[np.integer]
     second_from: int  # The position where segment 1 begins, or the length if there is only one segment.
     places: Sequence[int] = (0,)  # The positions to predict at.
     is_cut: bool = False

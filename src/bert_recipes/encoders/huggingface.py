@@ -180,12 +180,16 @@ class HuggingFaceEncoder(Encoder):
     def prepare_masked_lm(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         if alibi := recipe.algorithms.alibi:
             self._training_width = max(round(recipe.training_length * alibi.train_sequence_length_scaling), 1)
+        if recipe.model.sparse_head:
+            self.try_sparse_head(tokenizer)
+        say(f"head: on {'masked positions only' if self.sparse_head else 'all positions'}")
+
+    def try_sparse_head(self, tokenizer: Tokenizer) -> None:
         ids = tokenizer.frame(np.full(6, tokenizer.mask_id)).tolist()
         with self.dry_run(), torch.no_grad():
             self.model.eval()
-            self.sparse_head = self._sparse_head_agrees(ids) if recipe.model.sparse_head else False
+            self.sparse_head = self._sparse_head_agrees(ids)
             self.model.train()
-        say(f"head: on {'masked positions only' if self.sparse_head else 'all positions'}")
 
     def _sparse_head_agrees(self, token_ids: list[int]) -> bool:
         """Returns whether the head gives the same logits when it sees the targets alone."""

@@ -43,9 +43,14 @@ class Head:
     pipeline: str
     is_per_sequence: bool = False  # It gives one prediction for each sequence, and not one for each token.
 
+    @property
+    def generates(self) -> bool:
+        """Whether it is an encoder-decoder's, which writes text."""
+        return self.name == "summarize"
+
     def further_inputs(self, input_ids: Any) -> dict[str, Any]:
         """Returns what a trial of the model needs beside an encoder's inputs."""
-        return {"decoder_input_ids": input_ids} if self.name == "summarize" else {}
+        return {"decoder_input_ids": input_ids} if self.generates else {}
 
     @property
     def auto_class(self) -> Any:
@@ -164,6 +169,9 @@ class Encoder(nn.Module, ABC):
 
     def prepare_masked_lm(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         """Settles how `masked_lm_loss` will run. The model is still on the CPU."""
+
+    def try_sparse_head(self, tokenizer: Tokenizer) -> None:
+        """Lets the masked-LM head run on the masked positions alone, if it gives the same logits there."""
 
     def set_compiled(self, enabled: bool) -> None:
         raise NotImplementedError(f"{self.kind} models are not compiled.")

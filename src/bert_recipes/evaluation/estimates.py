@@ -21,6 +21,9 @@ class Estimate:
     low: float
     high: float
 
+    def scaled(self, factor: float) -> "Estimate":
+        return Estimate(factor * self.value, factor * self.low, factor * self.high)
+
 
 def part_key(score: str, by: str, part: str) -> str:
     """Returns the key of a score on a part of the data, such as `loss/stream/news.txt`. No other key has a slash."""

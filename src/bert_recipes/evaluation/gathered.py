@@ -1,62 +1,59 @@
-"""Metrics of the predictions of a whole evaluation, on any number of ranks."""
+"""The `torchmetrics` objects that an evaluation during training updates, on any number of ranks.
+
+Importing torchmetrics takes seconds, so tasks import this module only where they train.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
-Score = Callable[[NDArray[Any], NDArray[Any]], dict[str, float]]
+from bert_recipes.evaluation.scorer import TaskScorer
 
 
 class Gathered(Metric):
-    """Puts each prediction in the row of its index, so that every one counts once on any number of ranks.
+    """One of a scorer's metrics. Each prediction goes into the row of its index, so it counts once on any rank count.
 
     Args:
-        rows: The indices of its predictions.
-        width: The numbers in one prediction.
-        score: Takes the table of predictions, and which of its rows the evaluation has reached.
-        name: The one of its scores that this metric gives.
+        first: The index of the scorer's first prediction.
+        shape: That of one prediction.
     """
 
-    table: Tensor
+    predictions: Tensor
     seen: Tensor
 
-    def __init__(self, rows: range, width: int, score: Score, name: str) -> None:
+    def __init__(self, scorer: TaskScorer, name: str, first: int, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._first = rows.start
-        self._score = score
-        self._name = name
-        self.add_state("table", torch.zeros(len(rows), width), dist_reduce_fx="sum")
-        self.add_state("seen", torch.zeros(len(rows)), dist_reduce_fx="sum")
+        self._first = first
+        # Composer deep-copies its metrics. A closure keeps the scorer's data from being copied with them.
+        self._score = lambda predictions, seen: scorer.training_scores(predictions, seen)[name]
+        self.add_state("predictions", torch.zeros(scorer.prediction_count, *shape), dist_reduce_fx="sum")
+        self.add_state("seen", torch.zeros(scorer.prediction_count), dist_reduce_fx="sum")
 
     def update(self, predictions: Tensor, indices: Tensor) -> None:
-        indices = indices - self._first
-        own = (indices >= 0) & (indices < len(self.seen))
-        self.table[indices[own]] = predictions[own].to(self.table)
-        self.seen[indices[own]] = 1
+        rows = indices - self._first
+        is_in_file = (rows >= 0) & (rows < len(self.seen))
+        self.predictions[rows[is_in_file]] = predictions[is_in_file].to(self.predictions)
+        self.seen[rows[is_in_file]] = 1
 
     def compute(self) -> Tensor:
         seen = self.seen.cpu().numpy() > 0
-        value = self._score(self.table.cpu().numpy(), seen)[self._name] if seen.any() else torch.nan
-        return torch.tensor(value, dtype=torch.float64)
+        value = self._score(self.predictions.cpu().numpy(), seen) if seen.any() else np.nan
+        return torch.from_numpy(np.asarray(value))  # A float keeps its 64 bits, and a count stays an integer.
 
 
-def gathered_metrics(files: Sequence[tuple[int, Sequence[str], Score]], first: int, width: int) -> dict[str, Metric]:
+def gathered_metrics(scorers: Sequence[TaskScorer], first: int, shape: tuple[int, ...]) -> dict[str, Metric]:
     """Returns the metrics of all evaluation files. Those of the second file end in `_2`, and so on.
 
-    Each file has its number of predictions, the names of its scores, and the function that gives those.
-    `first` is the index of the first file's first prediction.
+    `first` is the index of the first file's first prediction, and `shape` is that of one prediction.
     """
     metrics: dict[str, Metric] = {}
-    for number, (count, names, score) in enumerate(files, 1):
-        for name in names:
-            metrics[name if number == 1 else f"{name}_{number}"] = Gathered(
-                range(first, first + count), width, score, name
-            )
-        first += count
+    for number, scorer in enumerate(scorers, 1):
+        for name in (*scorer.metric_names, *scorer.training_only):
+            metrics[name if number == 1 else f"{name}_{number}"] = Gathered(scorer, name, first, shape)
+        first += scorer.prediction_count
     return metrics
 
 

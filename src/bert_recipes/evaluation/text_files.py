@@ -9,8 +9,8 @@ from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME
 from bert_recipes.data.samples import to_rows
 from bert_recipes.errors import UserError, suggest
+from bert_recipes.evaluation.passages import Stream
 from bert_recipes.evaluation.sampling import sample_in_one_pass, spread_numbers
-from bert_recipes.evaluation.streams import Stream
 from bert_recipes.readers.files import ReadOptions, file_kind, read_documents
 from bert_recipes.readers.plain import parts
 from bert_recipes.readers.sources import open_source
@@ -97,26 +97,26 @@ def read_corpus(name: str, split: str | None, length: int | None, limit: int | N
     names = [*splits] or [path.parent.name for path in corpus.local.glob("*/index.json")]
     if split not in names:
         raise UserError(f"{name} has no split '{split}'. {suggest(split, names, 'splits')} Name one with --split.")
-    own = corpus.tokenizer()
+    stored = corpus.tokenizer()
     lengths = [view.max_seq_len for view in splits[split].views if view.max_seq_len] if splits else []
     length = length or min(USUAL_LENGTH, max(lengths, default=USUAL_LENGTH))
-    located = corpus.locate(length, own or tokenizer)
+    located = corpus.locate(length, stored or tokenizer)
     samples = StoredShards(corpus.local / located.path).samples()
     if located.is_text:
         return _of_documents(name, (decode(data)["text"] for decode, data in samples), length, limit)
-    if not own:
+    if not stored:
         notice(f"{name} does not name its tokenizer, so its ids are taken to be those of {tokenizer.name}.")
-    own = own or tokenizer
+    stored = stored or tokenizer
     total = sum(shard["samples"] for shard in located.shards)
     chosen = {*spread_numbers(total, limit)}
     owners = {}
-    for number, sample_owners in enumerate(_documents_of_samples(located, split, own)):
+    for number, sample_owners in enumerate(_documents_of_samples(located, split, stored)):
         if number in chosen:
             owners[number] = sample_owners
     passages, documents = [], []
     for number, (decode, data) in enumerate(samples):
         if number in chosen:
-            rows = to_rows([decode(data)], [number], 0, own, length)
+            rows = to_rows([decode(data)], [number], 0, stored, length)
             passages += [row.ids for row in rows]
             documents += owners[number] if len(owners) == len(chosen) else [number] * len(rows)
-    return Stream(name, passages, documents, own)
+    return Stream(name, passages, documents, stored)

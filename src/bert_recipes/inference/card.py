@@ -16,13 +16,17 @@ from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import Phase
+from bert_recipes.config.parsing import TARGET
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import sentence_head_of
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.inference.public_recipe import public_recipe, without_folders
 from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, last_probes
 
+# Loggers name accounts, and may hold keys. The others say only where something was kept.
+_LEFT_OUT = ("loggers", "save_folder", "load_path", "data_local", "data_remote", "local", "remote")
+_NO_PATHS = ("labels", "label_separator", "text_column", "text_pair_column", "label_column")  # A slash is text here.
+_QUERY = re.compile(r"(?<=\S)\?\S*=\S*")
 _HERE = '"PATH_TO_THIS_FOLDER"'
 _LORA = """
 To train a classifier on it with LoRA:
@@ -42,6 +46,36 @@ _RECIPE_BLOCK = re.compile(r"(?<=## Recipe\n\n```yaml\n).*?(?=^```$)", re.DOTALL
 _OLD_ORIGIN = re.compile(r"(?<=It began from `)(/|\w+://)[^`]*")  # Cards of earlier releases have its whole path.
 
 
+def without_folders(text: str) -> str:
+    """Returns the last part of a path or a URL. Any other text stays as it is."""
+    return re.split(r"[/@]", _QUERY.sub("", text).rstrip("/"))[-1] if "/" in text else text
+
+
+def _stated(values: Any) -> Any:
+    if isinstance(values, str):
+        return without_folders(values)
+    if isinstance(values, list):
+        return [_stated(value) for value in values]
+    if not isinstance(values, dict):
+        return values
+    kept = {
+        name: value if name in _NO_PATHS else _stated(value)
+        for name, value in values.items()
+        if value is not None and name not in _LEFT_OUT
+    }
+    return {name: value for name, value in kept.items() if value != {} or values[name] == {}}
+
+
+def public_recipe(recipe: dict[str, Any]) -> str:
+    """Returns YAML. The options of the user's own callbacks are left out too, as they may hold an address or a key."""
+    callbacks = {
+        name: {TARGET: options[TARGET]} if isinstance(options, dict) and TARGET in options else options
+        for name, options in recipe.get("callbacks", {}).items()
+    }
+    stated = _stated({**recipe, "callbacks": callbacks or None})
+    return yaml.safe_dump(stated, sort_keys=False, allow_unicode=True)
+
+
 @dataclass(frozen=True)
 class Facts:
     """What only the user knows."""
@@ -57,12 +91,12 @@ def _read_scores(file: str, source: Checkpoint) -> dict[str, Any]:
     fix = f"Write it with `bert-recipes evaluate {source.path} ... --json > FILE`."
     try:
         lines = [json.loads(line) for line in Path(file).read_text("utf-8-sig").splitlines() if line.strip()]
-        own = [line for line in lines if line.get("weights_id") == source.identity]
+        matching = [line for line in lines if line.get("weights_id") == source.identity]
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"--scores {file} cannot be read: {first_line(error)}. {fix}") from None
-    if not own:
+    if not matching:
         raise UserError(f"{file} has scores of other models, but none of the weights in {source.path}. {fix}")
-    return own[-1]
+    return matching[-1]
 
 
 def _literal(text: object) -> str:
@@ -72,7 +106,7 @@ def _literal(text: object) -> str:
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
 
 
-def _told(phase: Phase) -> str:
+def _describe_phase(phase: Phase) -> str:
     if phase["kind"] == "source":
         return f"It began as {_literal(phase['name'])}."
     if phase["kind"] == "adapted":
@@ -120,7 +154,7 @@ def _new_card(trained: Trained, phases: Sequence[Phase]) -> str:
     size = f"{config.num_hidden_layers} layers and {trained.model.num_parameters():,} parameters"
     has_labels = trained.head.name in ("classify", "tag")
     labels = f" Its outputs are: {', '.join(map(_literal, config.id2label.values()))}." if has_labels else ""
-    history = "\n".join(f"{number}. {_told(phase)}" for number, phase in enumerate(phases, 1))
+    history = "\n".join(f"{number}. {_describe_phase(phase)}" for number, phase in enumerate(phases, 1))
     usage = f'from transformers import pipeline\n\npredict = pipeline("{trained.head.pipeline}", {_HERE}{trust})'
     if sentence_head_of(source):
         front |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
@@ -135,7 +169,7 @@ A `{type(trained.model).__name__}` with {size}.{labels}
 ```python
 {usage}
 ```
-{"" if trained.head.name == "summarize" else _LORA.format(here=_HERE, trust=trust)}
+{"" if trained.head.generates else _LORA.format(here=_HERE, trust=trust)}
 ## Training
 
 {history}

@@ -1,15 +1,16 @@
-"""A trained model as a Hugging Face folder, which is loaded again and compared before it gets its name."""
+"""Exports a trained model as a Hugging Face folder, which is loaded again and compared before it gets its name."""
 
 import copy
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoTokenizer, logging
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoTokenizer, logging
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE
@@ -24,13 +25,44 @@ from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.publishing import Repository
 from bert_recipes.inference.replacing import USUAL_FILES, check_destination, files_in, replacing_export
-from bert_recipes.inference.stand_ins import stand_in_weights
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
+from bert_recipes.model.configuration import MosaicBertConfig
+from bert_recipes.model.heads import MosaicBertForSequenceClassification
 from bert_recipes.tokenization.files import save_tokenizer
 
+_SAVED_BY_PEFT = re.compile(r"classifier|score")
 TOLERANCE = 1e-5
 _STOCK_TOLERANCE = 1e-4  # Of the largest output. Another implementation sums in another order.
-_PROBE = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
+_TRIAL_PAIR = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
+
+
+def _new_weight(name: str, shape: torch.Size, spread: float, generator: torch.Generator) -> Tensor:
+    if len(shape) > 1:
+        return spread * torch.randn(shape, generator=generator)
+    return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+
+
+def stand_in_weights(trained: Trained) -> dict[str, Tensor]:
+    """Returns what a classifier has below its last layer and this model lacks, named as in this model's file."""
+    model, config = trained.model, trained.model.config
+    kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    if isinstance(config, MosaicBertConfig):
+        kind = MosaicBertForSequenceClassification
+    if kind is None or trained.head.name == "classify" or trained.head.generates:
+        return {}
+    with torch.device("meta"):
+        wanted = dict(kind(copy.deepcopy(config)).named_parameters())
+    if model.base_model is model:  # A file with the bare encoder can hold nothing outside it.
+        prefix = f"{kind.base_model_prefix}."
+        wanted = {name.removeprefix(prefix): weight for name, weight in wanted.items() if name.startswith(prefix)}
+    present = model.state_dict()
+    spread = getattr(config, "initializer_range", 0.02)
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: _new_weight(name, weight.shape, spread, generator).to(model.dtype)
+        for name, weight in wanted.items()
+        if name not in present and not _SAVED_BY_PEFT.search(name)
+    }
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
@@ -100,7 +132,7 @@ def _verify(trained: Trained, stand_ins: dict[str, Tensor], folder: Path) -> flo
         raise fail(f"its outputs differ from the source's by {gap:.2g}, or are not finite")
     if trained.tokenizer:
         again = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if again(*_PROBE).input_ids != trained.tokenizer.pretrained(*_PROBE).input_ids:
+        if again(*_TRIAL_PAIR).input_ids != trained.tokenizer.pretrained(*_TRIAL_PAIR).input_ids:
             raise fail("its tokenizer gives other ids")
     return gap
 
@@ -112,9 +144,11 @@ def _as_stock_class(trained: Trained) -> Trained:
     inputs = trial_inputs(trained, (300, 7, 16))  # The longest goes beyond a usual window.
     with torch.no_grad():
         theirs = outputs_of(model, inputs)
-        ours = {name: own[..., : theirs[name].shape[-1]] for name, own in outputs_of(trained.model, inputs).items()}
+        ours = {
+            name: output[..., : theirs[name].shape[-1]] for name, output in outputs_of(trained.model, inputs).items()
+        }
     gap = largest_gap(ours, theirs, inputs)
-    if not gap <= _STOCK_TOLERANCE * max(*(float(own.abs().max()) for own in theirs.values()), 1):
+    if not gap <= _STOCK_TOLERANCE * max(*(float(output.abs().max()) for output in theirs.values()), 1):
         raise UserError(
             f"{type(model).__name__} differs from {trained.source.path} by {gap:.2g}, so nothing is written."
         )
@@ -183,7 +217,7 @@ def export(
     trained = restore(location, tokenizer)
     source = trained.source
     refuse_surgery(trained, "exported")
-    if onnx and source.is_encoder_decoder and trained.head.name == "summarize":
+    if onnx and trained.head.generates:
         raise UserError("A model that writes text is no single graph, so it has no ONNX export. Leave out --onnx.")
     if trained.tokenizer is None:
         notice(f"{source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")

@@ -1,21 +1,25 @@
 """Texts in, plain results out. The results have the shapes that the pipelines of `transformers` give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from tabulate import tabulate
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.loading import Trained
-from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
+from bert_recipes.inference.running import (
+    Runner,
+    padded,
+    padded_inputs,
+)
 from bert_recipes.inference.trials import input_names
 from bert_recipes.labelled.columns import Usual
+
+_WIDEST = 60
 
 Text = tuple[str, ...]  # One text, or a pair.
 _TEXT_AND_PAIR = ("text", "text_pair")
@@ -85,13 +89,13 @@ class Predictor(ABC):
     @torch.inference_mode()
     def run(self, sequences: Sequence[Encoded], read: Callable[[Tensor, Encoded], Any]) -> list[Any]:
         """Returns `read(output, sequence)` for each sequence, in their order. Rows of like length share a batch."""
-        results: list[Any] = [None] * len(sequences)
-        for numbers in self._batches(sequences):
+
+        def step(rows: list[Encoded]) -> list[Any]:
             self.before_batch()
-            rows = [sequences[number] for number in numbers]
-            for number, row, output in zip(numbers, rows, self._outputs(self._inputs(rows)), strict=True):
-                results[number] = read(output, row)
-        return results
+            return [read(output, row) for output, row in zip(self._outputs(self._inputs(rows)), rows, strict=True)]
+
+        runner = Runner(self.trained.encoder, most_tokens=self.most_tokens, most_rows=self._batch_size)
+        return [*runner.run(sequences, step)]
 
     def _outputs(self, inputs: dict[str, Tensor]) -> Tensor:
         """Runs a GPU in fp16, which rounds an eighth as much as bf16. A batch that overflows it runs again in fp32."""
@@ -102,22 +106,11 @@ class Predictor(ABC):
                 return outputs.float() if outputs.is_floating_point() else outputs
         return self.forward(inputs)
 
-    def _batches(self, sequences: Sequence[Encoded]) -> Iterator[list[int]]:
-        order = sorted(range(len(sequences)), key=lambda number: len(sequences[number].ids))
-        while order:
-            rows = min(self.most_tokens // len(sequences[order[-1]].ids), self._batch_size)
-            yield [order.pop() for _ in range(min(max(rows, 1), len(order)))]
-
     def _inputs(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        def padded(parts: Sequence[NDArray[Any]], padding: int) -> Tensor:
-            return pad_sequence([*map(torch.from_numpy, parts)], batch_first=True, padding_value=padding).long()
-
-        inputs = {
-            "input_ids": padded([row.ids for row in rows], self.tokenizer.pad_id),
-            "token_type_ids": padded([row.segments for row in rows], 0),
-            "attention_mask": padded([np.ones_like(row.ids) for row in rows], 0),
-        }
-        return {name: inputs[name].to(self.trained.model.device) for name in input_names(self.trained)}
+        inputs = padded_inputs(self.trained.encoder, [row.ids for row in rows])
+        if "token_type_ids" in input_names(self.trained):
+            inputs["token_type_ids"] = padded([row.segments for row in rows], 0).to(self.trained.model.device)
+        return inputs
 
     def __call__(self, texts: Sequence[Text], top_k: int | None = None, first: int = 1) -> list[Any]:
         if top_k and not self.takes_top_k:
@@ -129,27 +122,11 @@ class Predictor(ABC):
         return self.predict(texts, top_k, first)
 
 
-class Embedder(Predictor):
-    """Gives each text the vector of the model's sentence-transformers modules, or else the mean of its final states.
-
-    It needs no head, so it serves every encoder.
-    """
-
-    task = "embed"
-    headers = ("size", "embedding")
-
-    def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:
-        super().__init__(trained, device, batch_size, longest)
-        if trained.tokenizer and trained.tokenizer.mask_id < 0:
-            raise UserError(f"{trained.source.path} writes text, and has no states to embed. Use an encoder.")
-        self._head = (sentence_head_of(trained.source) or SentenceHead()).to(device)
-
-    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self._head(self.trained.model.base_model(**inputs)[0], inputs["attention_mask"].sum(1))
-
-    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        sequences = self.encode([(self._head.prepared(text),) for (text,) in texts])
-        return self.run(sequences, lambda vector, row: vector.tolist())
-
-    def rows(self, result: Any) -> list[list[Any]]:
-        return [[len(result), " ".join(f"{value:.3f}" for value in result[:6]) + " ... (--json has all)"]]
+def as_table(predictor: Predictor, texts: Sequence[Sequence[str]], results: Iterable[Any]) -> str:
+    """Returns the predictions as a table for people."""
+    lines = []
+    for text, result in zip(texts, results, strict=True):
+        shown = " ".join(" | ".join(text).split())
+        shown = shown if len(shown) <= _WIDEST else shown[: _WIDEST - 3] + "..."
+        lines += [["" if number else shown, *row] for number, row in enumerate(predictor.rows(result) or [["(none)"]])]
+    return tabulate(lines, ("input", *predictor.headers), disable_numparse=True)

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
@@ -25,6 +27,7 @@ _SHAPE = 'Send {"inputs": TEXT}, where TEXT may also be {"text": ..., "text_pair
 _MOST_CANDIDATES = 100  # For one text: its masks times top_k.
 _TEXTS_AT_ONCE = 1024
 _JSON_LINES = ("application/jsonlines", "application/x-jsonlines", "application/jsonl", "application/x-ndjson")
+_SHUTDOWN_SECONDS = 3  # Requests that have no answer by then get a 503.
 
 
 @dataclass(frozen=True)
@@ -157,10 +160,10 @@ def _answers(predictor: Predictor, queries: list[_Query]) -> Iterator[bytes]:
     """Yields the JSON that answers each query."""
     results = _results(predictor, queries)
     for query in queries:
-        own = list(itertools.islice(results, len(query.texts)))
+        answers = list(itertools.islice(results, len(query.texts)))
         # As from a pipeline, one text gives a list too: of its candidates, of its entities, or of its one label.
-        is_bare = not query.is_list and (isinstance(own[0], list) or predictor.lone_result_is_bare)
-        yield bytes(JSONResponse(own[0] if is_bare else own).body)
+        is_bare = not query.is_list and (isinstance(answers[0], list) or predictor.lone_result_is_bare)
+        yield bytes(JSONResponse(answers[0] if is_bare else answers).body)
 
 
 def build_app(predictor: Predictor, limits: Limits) -> Starlette:
@@ -244,3 +247,25 @@ def build_app(predictor: Predictor, limits: Limits) -> Starlette:
 
     routes = [Route("/ping", ping, methods=["GET", "POST"]), Route("/invocations", invocations, methods=["POST"])]
     return Starlette(routes=routes, exception_handlers={HTTPException: refuse}, lifespan=lifespan)
+
+
+def build_server(app: Starlette, header_seconds: float, **settings: Any) -> uvicorn.Server:
+    """`settings` are further ones for uvicorn."""
+
+    class WithHeaderTimeout(H11Protocol):
+        """Closes a connection whose request's headers do not arrive. uvicorn itself would wait for ever."""
+
+        def _expect_request(self) -> None:
+            last = self.cycle
+            self.loop.call_later(header_seconds, lambda: self.transport.close() if self.cycle is last else None)
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._expect_request()
+
+        def on_response_complete(self) -> None:
+            self._expect_request()
+            super().on_response_complete()
+
+    config = uvicorn.Config(app, http=WithHeaderTimeout, timeout_graceful_shutdown=_SHUTDOWN_SECONDS, **settings)
+    return uvicorn.Server(config)

@@ -47,6 +47,10 @@ class LabelledOptions:
         settings = {name: getattr(self, name) for name in TABLE_SETTINGS}
         return ReadOptions(encoding=self.encoding or "utf-8", from_recipe=True, **settings)
 
+    def refuse_classes(self, task: str) -> None:
+        """Refuses the options that are about classes, for a task that has none."""
+        self.refuse(f"on {task}", "problem_type", "labels", "label_separator", "tag_kind", "class_weights")
+
     def refuse(self, reason: str, *keys: str) -> None:
         """Raises a `UserError` if one of the keys is set. `reason` says where they have no effect."""
         if stated := [key for key in keys if getattr(self, key) not in (None, "auto")]:

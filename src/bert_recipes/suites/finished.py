@@ -12,9 +12,9 @@ from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import FinetuningRecipe, Recipe
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.retrieval import beir_files, is_beir
 from bert_recipes.runlog import METRICS, RESULTS
 from bert_recipes.suites.jobs import Job
+from bert_recipes.tasks.embedding.data import beir_files, is_beir
 
 _DONE = "job.json"
 _START = "start"  # It holds the identity of the first weights, or the settings of the job that trained them.

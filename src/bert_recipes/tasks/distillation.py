@@ -19,7 +19,7 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.swaps import adapt_command, check_before_use
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.models import as_subject
+from bert_recipes.evaluation.evaluate import prepare_for_scoring
 from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import NEW_RUN
@@ -116,7 +116,7 @@ class Distillation(MaskedLM):
                 f"Name that one in task.teacher. {NEW_RUN}"
             )
         write_metadata(setup.config, {**metadata, "teacher": identity})
-        return as_subject(self.teacher, teacher).trained
+        return prepare_for_scoring(self.teacher, teacher).trained
 
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
         teacher = self._checked_teacher(setup)

@@ -1,31 +1,40 @@
 """What all fine-tuning tasks share: they start from their own checkpoint, from `load_path`, or from random weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin
 from bert_recipes.checkpoints.sources import NoSuchModel, assumed_tokenizer, is_hub_id, open_model, phases_of
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.model import resolve_model
 from bert_recipes.config.parsing import parse
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Alibi, FinetuningRecipe, GatedLinearUnits, class_name
+from bert_recipes.config.schema import DEFAULT_TOKENIZER, Alibi, FinetuningRecipe, GatedLinearUnits, Loader, class_name
 from bert_recipes.console import notice, say
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.data.examples import Examples
+from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
+from bert_recipes.evaluation.results import plain_scores
+from bert_recipes.evaluation.scorer import Scorer, TaskScorer
+from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.rows import Sheet
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, absolute, check_overwrite, restart
-from bert_recipes.training.task import ScheduledProbe, Scores, Task
+from bert_recipes.training.task import Feed, ScheduledProbe, Scores, Task, check_best_metric
 
 if TYPE_CHECKING:
-    from bert_recipes.evaluation.running import FileScorer
+    from torchmetrics import Metric
+
     from bert_recipes.training.setup import Setup
 
 _HIGHEST_USUAL_RATE = 1e-4
@@ -102,11 +111,20 @@ def _warn_of_low_rate(recipe: FinetuningRecipe, source: Checkpoint) -> None:
 
 
 class Finetuning(Task):
-    """A subclass names its `head`, and defines `data` and `objective`."""
+    """The base of every fine-tuning task. A subclass names its `head`, and defines `data` and `objective`.
+
+    A task that reads labelled files takes these steps in `data`: `load_sheets`, `describe_model`, and then `feeds`
+    with a `TaskScorer` for each evaluation sheet. Its `read_scorer` builds the same scorer for any other file.
+    """
 
     keys: ClassVar[type[FinetuningRecipe]] = FinetuningRecipe
 
+    columns: ClassVar[Usual | None] = None  # The default names of a file's columns, unless they are classification's.
+    labels_each_word: ClassVar[bool] = False
+    default_metric: ClassVar[str | None] = "loss"  # With None, the first of `metrics` picks the best checkpoint.
+
     recipe: FinetuningRecipe
+    metrics: "Mapping[str, Metric]" = MappingProxyType({})  # `feeds` sets them.
 
     def start(self) -> Start:
         start = _choose(self.recipe)
@@ -117,10 +135,6 @@ class Finetuning(Task):
         resolve_model(self.recipe)
         return start
 
-    @property
-    def data_options(self) -> LabelledOptions:
-        return LabelledOptions.from_recipe(self.recipe)
-
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint
         tokenizer = stated_tokenizer(self.recipe, start)
@@ -128,24 +142,83 @@ class Finetuning(Task):
             return tokenizer
         raise UserError(f"{self.recipe.load_path} has no tokenizer. Name its own with tokenizer_name=NAME_OR_FOLDER.")
 
+    # Reading labelled data.
+
+    @property
+    def data_options(self) -> LabelledOptions:
+        return LabelledOptions.from_recipe(self.recipe)
+
+    def check_data_options(self, options: LabelledOptions) -> None:
+        """Refuses options that have no meaning for this task, be they a recipe's keys or the flags of `evaluate`."""
+
+    def check_recipe(self) -> None:
+        self.check_data_options(self.data_options)
+
+    def load_sheets(self) -> list[Sheet]:
+        """Reads the training sheet, and then those for evaluation."""
+        return load_sheets(self.data_options, self.labels_each_word, self.columns)
+
+    def sheet_to_score(self, file: str, options: LabelledOptions) -> Sheet:
+        sheet = read_sheet(options, file, self.labels_each_word, self.columns)
+        say(f"scoring on: {sheet}")
+        return sheet
+
+    def describe_model(self, config: PretrainedConfig, metadata: ModelMetadata) -> None:
+        """Writes into the config which head the model has, and what its predictor must know."""
+        config.architectures = [HEADS[self.head].suffix or "Model"]
+        write_metadata(config, metadata)
+
+    def feeds(
+        self,
+        start: Start,
+        train: Examples,
+        evaluation: Examples,
+        scorers: Sequence[TaskScorer],
+        first: int,
+        shape: tuple[int, ...],
+    ) -> tuple[Feed, Feed]:
+        """Returns the result of `data`, and sets `metrics`. It refuses to resume a run on other data.
+
+        Args:
+            scorers: One for each evaluation sheet.
+            first: The index that `Objective.evaluate` gives the first sheet's first prediction.
+            shape: That of one prediction.
+        """
+        from bert_recipes.evaluation.gathered import gathered_metrics
+
+        train.fingerprint += evaluation.fingerprint  # The best checkpoint is the best on that data.
+        if start.own_record and start.own_record.data_fingerprint != train.fingerprint:
+            raise UserError(f"{self.recipe.save_folder} holds a run on other data or labels. Restore them. {NEW_RUN}")
+        self.metrics = gathered_metrics(scorers, first, shape)
+        # Here, the run's folder does not exist yet.
+        check_best_metric(self.best_metric, [*dict.fromkeys(["loss", *self.metrics])])
+        loader = Loader(drop_last=False, num_workers=0)
+        return Feed(train, loader), Feed(evaluation, loader)
+
+    # Scoring.
+
     @property
     def best_metric(self) -> str | None:
-        return self.recipe.best_metric or "loss"
+        return self.recipe.best_metric or self.default_metric or next(iter(self.metrics))
 
-    def file_scorer(self, file: str, tokenizer: Tokenizer, config: PretrainedConfig) -> "FileScorer":
-        """Reads a labelled file for the model with this config. `test_file` and `evaluate --file` both call this."""
+    def read_scorer(
+        self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
+    ) -> Scorer:
+        """Reads a labelled file for the model with this config. It needs no recipe, so `evaluate --file` calls it."""
         raise UserError(f"{type(self).__name__} cannot score {file}, since it has no file_scorer. Leave the file out.")
 
-    def test(self, setup: "Setup") -> Callable[[Encoder], Scores] | None:
-        from bert_recipes.evaluation.results import plain_scores
+    def file_scorer(self, file: str, tokenizer: Tokenizer, config: PretrainedConfig) -> Scorer:
+        """Reads the recipe's `test_file` or `probes.file`, as it reads the training data."""
+        return self.read_scorer(file, self.data_options, self.recipe.max_seq_len, tokenizer, config)
 
+    def test(self, setup: "Setup") -> Callable[[Encoder], Scores] | None:
         if not (file := self.recipe.test_file):
             return None
         scorer = self.file_scorer(file, setup.tokenizer, setup.config)
 
         def score(encoder: Encoder) -> Scores:
-            scores, breakdown = scorer.judge(encoder)
-            return {"file": file, **plain_scores(scores), **scorer.counts, **breakdown}
+            measurement = scorer.score(encoder)
+            return {"file": file, **plain_scores(measurement.scores), **scorer.counts, **measurement.details}
 
         return score
 
@@ -153,6 +226,8 @@ class Finetuning(Task):
         from bert_recipes.tasks.probes import finetuning_probes
 
         return finetuning_probes(setup, lambda file: self.file_scorer(file, setup.tokenizer, setup.config))
+
+    # Loading the source's weights.
 
     def source_labels(self, source: Checkpoint | None) -> list[str]:
         """Returns the names of the source's outputs, if it has this task's kind of head."""

@@ -1,29 +1,42 @@
-"""`task: mlm`: masked-language modelling on shards, and filling in masks."""
+"""`task: mlm`: masked-language modelling on shards, with an optional `sentence_loss`, and filling in masks."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bert_recipes import distributed
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice
-from bert_recipes.data.batch import Batch, Samples
+from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Samples
 from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.inference.running import (
+    MOST_LOGITS,
+)
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tasks.pretraining import Pretraining
 from bert_recipes.training.hardware.xla import FixedGrid
 from bert_recipes.training.objective import Objective
 
 if TYPE_CHECKING:
+    from torchmetrics import Metric
+
     from bert_recipes.training.setup import Setup
 
-_USUAL_TOP_K = 5
-_MOST_LOGITS = 1 << 26  # In one batch of predictions, which makes 256 MB.
+_DEFAULT_TOP_K = 5
+# The names of these weights in BERT's and in ALBERT's pre-training classes.
+_PUBLISHED = {
+    "pooler": re.compile(r"\w+\.pooler(?:\.dense)?\.(weight|bias)"),
+    "classifier": re.compile(r"(?:cls\.seq_relationship|sop_classifier\.classifier)\.(weight|bias)"),
+}
+_LEAST_WEIGHT = 1e-12  # The trainer gives this weight to a microbatch that has no masked token.
 
 
 class MaskedLMObjective(Objective):
@@ -64,6 +77,72 @@ class MaskedLMObjective(Objective):
         return (replace(batch, packing=None) if self._grids else batch).split(rows)
 
 
+def _adopt_published_head(checkpoint: Checkpoint) -> None:
+    """Makes a published model's pooler and sentence classifier the further weights that the objective loads."""
+    for key in [*checkpoint.weights]:
+        for part, pattern in _PUBLISHED.items():
+            if found := pattern.fullmatch(key):
+                checkpoint.extras[f"sentence_head.{part}.{found[1]}"] = checkpoint.weights.pop(key)
+
+
+def _sentence_labels(batch: Batch) -> np.ndarray:
+    return np.full(len(batch.lengths), NO_SENTENCE_LABEL) if batch.sentence_labels is None else batch.sentence_labels
+
+
+class WithSentenceLoss(MaskedLMObjective):
+    """Adds the recipe's `sentence_loss` to masked-LM: ALBERT's sentence order, or BERT's next sentence.
+
+    As in those two, a pooler and a classifier read the first token's final state, and the two mean losses are summed.
+    """
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        config = encoder.config
+        width = config.hidden_size
+        layers = {"pooler": nn.Linear(width, width), "classifier": nn.Linear(width, 2)}
+        self.sentence_head = nn.ModuleDict(layers)
+        for layer in layers.values():
+            nn.init.normal_(layer.weight, std=config.initializer_range)
+            nn.init.zeros_(layer.bias)
+        self._dropout = getattr(config, "classifier_dropout_prob", 0.0)  # Only ALBERT has it.
+        self._targets_a_pair = 1.0  # In the global batch.
+
+    def _logits(self, states: Tensor) -> Tensor:
+        pooled = torch.tanh(self.sentence_head["pooler"](states))
+        return self.sentence_head["classifier"](F.dropout(pooled, self._dropout, self.training)).float()
+
+    def split(self, batch: Batch, rows: int) -> list[Batch]:
+        if self.training:
+            counts = (batch.target_count, int(np.sum(_sentence_labels(batch) != NO_SENTENCE_LABEL)))
+            targets, pairs = np.sum(distributed.all_gather(counts), 0).tolist()
+            self._targets_a_pair = max(targets, _LEAST_WEIGHT) / max(pairs, 1)
+        return super().split(batch, rows)
+
+    def loss(self, batch: Batch) -> Tensor:
+        masked_lm, states = self.encoder.masked_lm_loss_and_first_states(batch)
+        labels = self.encoder.to_device(_sentence_labels(batch))
+        logits = self._logits(states[: len(labels)])
+        total = F.cross_entropy(logits, labels, ignore_index=NO_SENTENCE_LABEL, reduction="sum")
+        # The trainer weights a microbatch by its masked tokens. This makes the second term a mean over all pairs.
+        return masked_lm + total * self._targets_a_pair / max(batch.target_count, _LEAST_WEIGHT)
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        labels = _sentence_labels(batch)
+        is_pair = labels != NO_SENTENCE_LABEL
+        at_firsts = np.full_like(batch.labels, IGNORED_LABEL)
+        at_firsts[batch.starts[is_pair]] = 0
+        logits = self._logits(self.encoder.states(Batch(batch.input_ids, at_firsts, batch.lengths, batch.segments)))
+        return {**super().evaluate(batch), "predictions": logits, "targets": self.encoder.to_device(labels[is_pair])}
+
+    def metrics(self) -> "dict[str, Metric]":
+        from bert_recipes.evaluation.gathered import MeanOfRows
+
+        return {
+            "sentence_accuracy": MeanOfRows(lambda logits, labels: logits.argmax(1) == labels),
+            "sentence_loss": MeanOfRows(lambda logits, labels: F.cross_entropy(logits, labels, reduction="none")),
+        }
+
+
 class MaskFiller(Predictor):
     """Gives each text a list of candidates, or with several masks a list of such lists."""
 
@@ -75,16 +154,16 @@ class MaskFiller(Predictor):
     def _mask(self) -> str:
         return self.tokenizer.pretrained.mask_token
 
-    def _with_own_masks(self, text: Text) -> str:
+    def _with_model_masks(self, text: Text) -> str:
         return text[0].replace("[MASK]", self._mask).replace("<mask>", self._mask)
 
     def candidate_count(self, text: Text, top_k: int | None) -> int:
-        return self._with_own_masks(text).count(self._mask) * (top_k or _USUAL_TOP_K)
+        return self._with_model_masks(text).count(self._mask) * (top_k or _DEFAULT_TOP_K)
 
     def _likeliest(self, logits: Tensor, top_k: int) -> list[list[tuple[float, int]]]:
         """Returns the scores and the ids of each mask's candidates, so that no logits outlast their batch."""
         best = logits[:, : self.tokenizer.size].softmax(1).topk(min(top_k, self.tokenizer.size))
-        return [[*zip(*own, strict=True)] for own in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
+        return [[*zip(*mask, strict=True)] for mask in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
 
     def _candidates(self, best: list[tuple[float, int]], text: str, which: int) -> list[dict[str, Any]]:
         parts = text.split(self._mask)
@@ -96,7 +175,7 @@ class MaskFiller(Predictor):
         ]
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        written = [self._with_own_masks(text) for text in texts]
+        written = [self._with_model_masks(text) for text in texts]
         sequences = self.encode([(text,) for text in written])
         for number, (sequence, text) in enumerate(zip(sequences, written, strict=True), first):
             if self._mask not in text:
@@ -104,15 +183,15 @@ class MaskFiller(Predictor):
             sequence.places = np.flatnonzero(sequence.ids == self.tokenizer.mask_id).tolist()
             if len(sequence.places) < text.count(self._mask):
                 raise UserError(f"Input {number} has a [MASK] beyond {self.longest} tokens. Shorten it.")
-        self.most_tokens = min(self.most_tokens, _MOST_LOGITS // self.tokenizer.size)
+        self.most_tokens = min(self.most_tokens, MOST_LOGITS // self.tokenizer.size)
         at_masks = self.run(
-            sequences, lambda logits, row: self._likeliest(logits[[*row.places]], top_k or _USUAL_TOP_K)
+            sequences, lambda logits, row: self._likeliest(logits[[*row.places]], top_k or _DEFAULT_TOP_K)
         )
         filled = [
-            [self._candidates(best, text, which) for which, best in enumerate(own)]
-            for own, text in zip(at_masks, written, strict=True)
+            [self._candidates(best, text, which) for which, best in enumerate(masks)]
+            for masks, text in zip(at_masks, written, strict=True)
         ]
-        return [own[0] if len(own) == 1 else own for own in filled]
+        return [masks[0] if len(masks) == 1 else masks for masks in filled]
 
     def rows(self, result: Any) -> list[list[Any]]:
         masks = result if isinstance(result[0], list) else [result]
@@ -127,15 +206,13 @@ class MaskedLM(Pretraining):
     predictor = MaskFiller
 
     def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
-        from bert_recipes.tasks.sentence_loss import adopt_published_head
 
         if self.recipe.sentence_loss and setup.start.checkpoint:
-            adopt_published_head(setup.start.checkpoint)
+            _adopt_published_head(setup.start.checkpoint)
         elif self.recipe.sentence_loss and self.recipe.model.use_pretrained:
             notice("The sentence classifier starts from random weights. To load the model's own, use load_path.")
         super().load_weights(setup, encoder)
 
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
-        from bert_recipes.tasks.sentence_loss import WithSentenceLoss  # It builds on this module.
 
         return WithSentenceLoss(encoder) if self.recipe.sentence_loss else MaskedLMObjective(encoder)

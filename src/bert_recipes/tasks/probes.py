@@ -15,12 +15,10 @@ from bert_recipes.data.batch import Request, Samples
 from bert_recipes.data.order import even_sample
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.pair_files import read_pairs
-from bert_recipes.evaluation.pairs import MinimalPairs
-from bert_recipes.evaluation.probe import Probe
-from bert_recipes.evaluation.probe_files import read_probe_data
-from bert_recipes.evaluation.running import Scorer
-from bert_recipes.evaluation.streams import Stream
+from bert_recipes.evaluation.linear_probe import LinearProbe, read_probe_data
+from bert_recipes.evaluation.minimal_pairs import MinimalPairs, read_pairs
+from bert_recipes.evaluation.passages import Stream
+from bert_recipes.evaluation.scorer import Scorer
 from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
 from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
@@ -44,7 +42,7 @@ def _flat_scores(scorer: Scorer, encoder: Encoder) -> dict[str, float]:
     """Returns each score, and the ends of its interval as `NAME/low` and `NAME/high`."""
     return {
         name + suffix: number
-        for name, estimate in scorer.score(encoder).items()
+        for name, estimate in scorer.score(encoder).scores.items()
         for suffix, number in (("", estimate.value), ("/low", estimate.low), ("/high", estimate.high))
     }
 
@@ -133,7 +131,7 @@ def _linear_probe(setup: Setup, probes: Probes) -> list[Scorer]:
         label_column=probes.label_column,
         task_setting="probes.probe_task=",
     )
-    return [Probe(data, setup.tokenizer, setup.recipe.training_length, probes.limit or _USUAL_LIMIT)]
+    return [LinearProbe(data, setup.tokenizer, setup.recipe.training_length, probes.limit or _USUAL_LIMIT)]
 
 
 def _scheduled(

@@ -4,7 +4,9 @@ A sequence in a batch is the text and then its summary, as segment 1. The summar
 """
 
 import copy
-from collections.abc import Sequence
+import itertools
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig, PreTrainedModel
 
 from bert_recipes.checkpoints.sources import FORCED_TOKENS
-from bert_recipes.config.schema import Count, Length
+from bert_recipes.config.schema import Count, LabelledRecipe, Length
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch, Request
 from bert_recipes.data.examples import Examples
@@ -25,20 +26,26 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.huggingface_config import longest_input
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.estimates import Estimate, proportion
-from bert_recipes.evaluation.overlap import ROUGE, rouge_scores
-from bert_recipes.evaluation.running import Progress, Query, Runner, evaluating, token_count
+from bert_recipes.evaluation.passages import UNSPACED
+from bert_recipes.evaluation.scorer import Means, TaskScorer, overlap_f1
 from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.inference.running import (
+    Progress,
+    padded,
+    padded_inputs,
+    scoring,
+    token_count,
+)
 from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.columns import Usual
-from bert_recipes.labelled.load import load_sheets
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.tasks.tables import FromTables
+from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
-from bert_recipes.training.task import Feed, check_best_metric
+from bert_recipes.training.task import Feed
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -49,25 +56,14 @@ SUMMARIES = Usual(
     texts=("text", "article", "document", "dialogue", "content", "source", "input"),
     labels=("summary", "highlights", "abstract", "target", "output", "headline", "title"),
 )
-_USUAL_LENGTH = 128
+_DEFAULT_LENGTH = 128
+ROUGE = ("rouge1", "rouge2", "rougeL")
 
 
 def _settings(config: PretrainedConfig) -> dict[str, Any]:
     """Returns the prefix and the settings of generation, from where the pipeline of transformers reads them."""
     stated = (getattr(config, "task_specific_params", None) or {}).get("summarization", {})
-    return {"prefix": getattr(config, "prefix", None) or "", "max_length": _USUAL_LENGTH, **stated}
-
-
-def _padded(rows: Sequence[NDArray[Any]], padding: int, device: torch.device) -> Tensor:
-    return pad_sequence([*map(torch.from_numpy, rows)], batch_first=True, padding_value=padding).long().to(device)
-
-
-def _inputs(encoder: Encoder, texts: Sequence[NDArray[Any]]) -> dict[str, Tensor]:
-    masks = [np.ones_like(ids) for ids in texts]
-    return {
-        "input_ids": _padded(texts, encoder.pad_id, encoder.device),
-        "attention_mask": _padded(masks, 0, encoder.device),
-    }
+    return {"prefix": getattr(config, "prefix", None) or "", "max_length": _DEFAULT_LENGTH, **stated}
 
 
 def _generated(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
@@ -80,6 +76,61 @@ def _written(tokenizer: Tokenizer, ids: Tensor) -> str:
     return tokenizer.pretrained.decode(known, skip_special_tokens=True).strip()
 
 
+def _rouge_words(text: str) -> list[str]:
+    """Splits a text of any script, where the usual ROUGE keeps only ASCII. One without spaces goes letter by letter."""
+    kept = (
+        f" {letter} " if UNSPACED.match(letter) else letter if unicodedata.category(letter)[0] in "LMN" else " "
+        for letter in unicodedata.normalize("NFC", text).lower()
+    )
+    return "".join(kept).split()
+
+
+def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
+    lengths = [0] * (len(second) + 1)
+    for word in first:
+        above = lengths.copy()
+        for place, other in enumerate(second):
+            lengths[place + 1] = above[place] + 1 if word == other else max(above[place + 1], lengths[place])
+    return lengths[-1]
+
+
+def rouge_scores(predicted: str, reference: str) -> tuple[float, float, float]:
+    """Returns the F1 of words, of pairs of words, and of the longest common subsequence, without stemming."""
+    ours, right = _rouge_words(predicted), _rouge_words(reference)
+    of_pairs = overlap_f1([*itertools.pairwise(ours)], [*itertools.pairwise(right)])
+    common = _longest_common_subsequence(ours, right)
+    return overlap_f1(ours, right), of_pairs, 2 * common / (len(ours) + len(right)) if common else 0.0
+
+
+def _summaries(encoder: Encoder, tokenizer: Tokenizer, texts: Sequence[NDArray[Any]]) -> list[str]:
+    """Writes a summary of each row of token ids."""
+    return [_written(tokenizer, ids) for ids in _generated(encoder.model, padded_inputs(encoder, texts))]
+
+
+@dataclass
+class SummaryScorer(TaskScorer):
+    """A prediction is the three ROUGE scores of the summary that the model writes."""
+
+    tokenizer: Tokenizer
+    texts: Sequence[Encoded]
+    references: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.metric_names = ROUGE
+        self.prediction_count = len(self.texts)
+        self.counts = {"samples": len(self.texts)}
+
+    def predict(self, encoder: Encoder, progress: Progress | None) -> NDArray[Any]:
+        with scoring(encoder, token_count(self.texts), progress) as runner:
+            written = runner.run(
+                self.texts, lambda rows: _summaries(encoder, self.tokenizer, [row.ids for row in rows])
+            )
+            return np.array([*map(rouge_scores, written, self.references)])
+
+    def compare(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> Means:
+        return Means(dict(zip(ROUGE, predictions[seen].T, strict=True)), np.flatnonzero(seen))
+
+
 def _sides(batch: Batch) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
     """Returns each sequence's text, and its summary."""
     ends = np.cumsum(batch.lengths)[:-1]
@@ -90,8 +141,8 @@ def _sides(batch: Batch) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
 class _TextsAndSummaries(Examples):
     def worst_case(self, rows: int) -> Batch:
         """Texts and summaries are padded apart, so the longest of each may meet in one microbatch."""
-        text = max((own.ids[: own.second_from] for own in self._sequences), key=len)
-        summary = max((own.ids[own.second_from :] for own in self._sequences), key=len)
+        text = max((row.ids[: row.second_from] for row in self._sequences), key=len)
+        summary = max((row.ids[row.second_from :] for row in self._sequences), key=len)
         return Examples([_joined(text, summary)], self._answers).batch(Request([0] * rows, 0, 0))
 
 
@@ -108,7 +159,7 @@ class SummaryObjective(Objective):
         tokenizer: Tokenizer,
         owners: NDArray[np.int64],
         references: Sequence[str],
-        metrics: "dict[str, Metric]",
+        metrics: "Mapping[str, Metric]",
     ) -> None:
         super().__init__(encoder)
         self._tokenizer = tokenizer
@@ -124,23 +175,20 @@ class SummaryObjective(Objective):
     def loss(self, batch: Batch) -> Tensor:
         # A rank that the last batch did not reach must still join in the gradient sum.
         texts, summaries = _sides(batch if batch.lengths else self.probe_batch(2))
-        labels = _padded(summaries, IGNORED_LABEL, self.encoder.device)
+        labels = padded(summaries, IGNORED_LABEL).to(self.encoder.device)
         shifted = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
-        logits = self.model(**_inputs(self.encoder, texts), decoder_input_ids=shifted, use_cache=False).logits
+        logits = self.model(**padded_inputs(self.encoder, texts), decoder_input_ids=shifted, use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten()) * bool(batch.lengths)
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
         rows = [*dict.fromkeys(self._owners[batch.targets].tolist())]
-        written = _generated(self.model, _inputs(self.encoder, _sides(batch)[0])) if rows else torch.empty(0)
-        scores = [
-            rouge_scores(_written(self._tokenizer, ids), self._references[row])
-            for ids, row in zip(written, rows, strict=True)
-        ]
+        written = _summaries(self.encoder, self._tokenizer, _sides(batch)[0]) if rows else []
+        scores = [rouge_scores(text, self._references[row]) for text, row in zip(written, rows, strict=True)]
         loss = self.loss(batch) * batch.target_count
         return {"loss": loss, "predictions": torch.tensor(scores), "targets": torch.tensor(rows)}
 
     def metrics(self) -> "dict[str, Metric]":
-        return self._metrics
+        return {**self._metrics}
 
 
 class Summarizer(Predictor):
@@ -163,48 +211,21 @@ class Summarizer(Predictor):
         return [[result["summary_text"]]]
 
 
-@dataclass
-class SummaryFile:
-    tokenizer: Tokenizer
-    texts: Sequence[Encoded]
-    references: Sequence[str]
-
-    def __post_init__(self) -> None:
-        self.counts = {"samples": len(self.texts)}
-
-    def judge(self, encoder: Encoder, progress: Progress | None = None) -> tuple[dict[str, Estimate], dict[str, Any]]:
-        def write(batch: Batch) -> Tensor:
-            texts = np.split(batch.input_ids, np.cumsum(batch.lengths)[:-1])
-            return _generated(encoder.model, _inputs(encoder, texts))
-
-        queries = [Query(text.ids, (0,)) for text in self.texts]
-        with evaluating(encoder):
-            outputs = Runner(encoder, token_count(queries), progress).outputs(queries, write)
-            written = [_written(self.tokenizer, torch.from_numpy(ids[0]).long()) for ids in outputs]
-        table = np.array([*map(rouge_scores, written, self.references)])
-        return {name: proportion(table[:, n], 1, range(len(table))) for n, name in enumerate(ROUGE)}, {}
-
-    def score(self, encoder: Encoder, progress: Progress | None = None) -> dict[str, Estimate]:
-        return self.judge(encoder, progress)[0]
-
-
-def _mean_rouge(table: NDArray[Any], seen: NDArray[Any]) -> dict[str, float]:
-    return dict(zip(ROUGE, table[seen].mean(0, dtype=float).tolist(), strict=True))
-
-
 @dataclass(eq=False)
-class Summarization(FromTables):
-    max_summary_len: Length = _USUAL_LENGTH  # In tokens.
+class Summarization(Finetuning):
+    max_summary_len: Length = _DEFAULT_LENGTH  # In tokens.
     beams: Count = 1
     prefix: str | None = None  # It goes before each text. Unset, it is the model's own, such as T5's "summarize: ".
 
+    keys = LabelledRecipe
     head = "summarize"
     predictor = Summarizer
     columns = SUMMARIES
+    default_metric = "rougeL"
 
-    def check_recipe(self) -> None:
-        super().check_recipe()
-        if self.recipe.text_pair_column or isinstance(self.recipe.label_column, list):
+    def check_data_options(self, options: LabelledOptions) -> None:
+        options.refuse_classes("summarization")
+        if options.text_pair_column or isinstance(options.label_column, list):
             raise UserError("Summarization reads two columns. Name them with text_column and label_column alone.")
 
     def tokenizer(self, start: Start) -> Tokenizer:
@@ -212,27 +233,29 @@ class Summarization(FromTables):
             raise UserError("Summarization needs an encoder-decoder. Pass one, such as load_path=google-t5/t5-small.")
         return super().tokenizer(start)
 
-    def _read(self, sheet: Sheet, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[list[Encoded], list[str]]:
+    def _read(self, sheet: Sheet, tokenizer: Tokenizer, length: int, config: PretrainedConfig) -> SummaryScorer:
         references = [text_of(row.labels[0], row.where) for row in sheet.rows]
         if "" in references:
             raise UserError(f"{sheet.rows[references.index('')].where} has no summary. Add it, or remove the row.")
-        prefix, length = _settings(config)["prefix"], self.recipe.max_seq_len
+        prefix = _settings(config)["prefix"]
         texts = [*encode_texts(tokenizer, [[prefix + text_of(row.texts[0], row.where)] for row in sheet.rows], length)]
         if cut := sum(text.is_cut for text in texts):
             notice(f"{cut:,} of the {len(texts):,} texts of {sheet.name} are cut to max_seq_len={length} tokens.")
-        return texts, references
+        return SummaryScorer(tokenizer, texts, references)
 
-    def file_scorer(self, file: str, tokenizer: Tokenizer, config: PretrainedConfig) -> SummaryFile:
-        return SummaryFile(tokenizer, *self._read(self.sheet_to_score(file), tokenizer, config))
+    def read_scorer(
+        self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
+    ) -> SummaryScorer:
+        return self._read(self.sheet_to_score(file, options), tokenizer, length, config)
 
     def _set_generation(self, config: PretrainedConfig) -> None:
         """A published model's own settings, such as a least length of 56 tokens, suit the data that it was made for."""
         if (limit := longest_input(config)) and self.max_summary_len >= limit:
             raise UserError(f"task.max_summary_len must be below {limit}, where the position table ends. Lower it.")
-        own = _settings(config)
+        published = _settings(config)
         settings = {
-            **{name: own[name] for name in FORCED_TOKENS if name in own},
-            "prefix": own["prefix"] if self.prefix is None else self.prefix,
+            **{name: published[name] for name in FORCED_TOKENS if name in published},
+            "prefix": published["prefix"] if self.prefix is None else self.prefix,
             "max_length": self.max_summary_len + 1,  # The decoder's first token counts.
             "min_length": 0,
             "num_beams": self.beams,
@@ -242,31 +265,25 @@ class Summarization(FromTables):
             "early_stopping": False,
         }
         config.task_specific_params = {"summarization": settings}
-        self.describe_in(config, {"summarizes": True})
+        self.describe_model(config, {"summarizes": True})
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
-        from bert_recipes.evaluation.gathered import gathered_metrics
 
         self._set_generation(config)
-        sheets = [self._read(sheet, tokenizer, config) for sheet in load_sheets(self.data_options, usual=SUMMARIES)]
-        self._references = [reference for _, references in sheets for reference in references]
+        files = [self._read(sheet, tokenizer, self.recipe.max_seq_len, config) for sheet in self.load_sheets()]
+        self._references = [reference for file in files for reference in file.references]
         summaries = [*encode_texts(tokenizer, [[text] for text in self._references], self.max_summary_len)]
         if cut := sum(summary.is_cut for summary in summaries):
             notice(f"{cut:,} summaries are cut to task.max_summary_len={self.max_summary_len} tokens.")
-        texts = [text for own, _ in sheets for text in own]
+        texts = [text for file in files for text in file.texts]
         sequences = [_joined(text.ids, summary.ids) for text, summary in zip(texts, summaries, strict=True)]
         self._owners = np.repeat(np.arange(len(summaries)), [len(summary.ids) for summary in summaries])
 
-        count = len(sheets[0][0])
-        self._metrics = gathered_metrics([(len(own), ROUGE, _mean_rouge) for own, _ in sheets[1:]], count, len(ROUGE))
-        check_best_metric(self.best_metric, ["loss", *self._metrics])
+        count = len(files[0].texts)
         show_first(tokenizer, sequences[0].ids)
         train = _TextsAndSummaries(sequences[:count], self._owners, 0, self.recipe.seed)
-        return self.feeds(start, train, _TextsAndSummaries(sequences[count:], self._owners, train.end))
-
-    @property
-    def best_metric(self) -> str:
-        return self.recipe.best_metric or "rougeL"
+        evaluation = _TextsAndSummaries(sequences[count:], self._owners, train.end)
+        return self.feeds(start, train, evaluation, files[1:], count, (len(ROUGE),))
 
     def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
-        return SummaryObjective(encoder, setup.tokenizer, self._owners, self._references, self._metrics)
+        return SummaryObjective(encoder, setup.tokenizer, self._owners, self._references, self.metrics)

@@ -3,13 +3,15 @@
 import bisect
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.metadata import ModelMetadata
-from bert_recipes.config.finetuning import as_list, refuse_keys
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
+from bert_recipes.config.finetuning import as_list
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Request
 from bert_recipes.data.examples import Examples
@@ -18,13 +20,26 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.cells import text_of
+from bert_recipes.labelled.labels import Labels
 from bert_recipes.labelled.marked import items_of
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet
 from bert_recipes.labelled.spans import continuations, has_entities, spans
-from bert_recipes.tasks.labelled import Labelled, LabelledObjective, marks_entities
+from bert_recipes.tasks.classification.metrics import (
+    ClassCounts,
+    Classes,
+    Events,
+    LabelComparison,
+    LabelScorer,
+    Weights,
+    confusion,
+    rates,
+)
+from bert_recipes.tasks.classification.task import Classification, LabelledObjective
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
 from bert_recipes.training.objective import Objective
+from bert_recipes.training.start import Start
 
 if TYPE_CHECKING:
     from bert_recipes.training.setup import Setup
@@ -45,6 +60,48 @@ class _EveryToken(Examples):
         words = self._firsts[number] + np.searchsorted(sequence.places, later) - 1
         labels[later] = len(self._answers) + self._answers[words]
         return labels
+
+
+class Entities(LabelComparison):
+    """The scores of seqeval. An entity is right only if its type, its first word and its last word are."""
+
+    metric_names = ("f1", "precision", "recall", "accuracy")
+
+    def __init__(
+        self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]
+    ) -> None:
+        super().__init__(names, predicted, true, unit_of)
+        starts = {*np.flatnonzero(np.diff(unit_of, prepend=-1)).tolist()}
+        self._found, self._wanted = (
+            {*spans([names[int(tag)] for tag in tags.tolist()], starts)} for tags in (predicted, true)
+        )
+        kinds = sorted({kind for kind, _, _ in self._found | self._wanted})
+
+        def events(entities: set[tuple[str, int, int]]) -> Events:
+            pairs = [(unit_of[start], kinds.index(kind)) for kind, start, _ in entities]
+            sentences, classes = np.array(pairs, np.int64).reshape(-1, 2).T
+            return sentences, classes
+
+        self._counts = ClassCounts(kinds, *map(events, (self._found & self._wanted, self._found, self._wanted)))
+
+    def weighted_scores(self, weights: Weights) -> dict[str, float]:
+        of_entities = rates(self._counts.by_class(weights).sum(1))
+        return {**{name: float(rate) for name, rate in of_entities.items()}, "accuracy": self._accuracy(weights)}
+
+    def breakdown(self) -> dict[str, Any]:
+        """In the matrix, `O` stands for there being no entity with just those words."""
+        names = [*self._counts.names, "O"]
+        found, true = (
+            {(start, stop): names.index(kind) for kind, start, stop in side} for side in (self._found, self._wanted)
+        )
+        places = sorted({*found, *true})
+        sides = ([side.get(place, len(names) - 1) for place in places] for side in (found, true))
+        return {"per_class": self._counts.per_class(self.units), "confusion": confusion(names, *sides)}
+
+
+def _marks_entities(config: PretrainedConfig, names: Sequence[str]) -> bool:
+    """Returns whether a trained tagger's tags mark entities. Its config says so where their names would mislead."""
+    return read_metadata(config).get("entities", has_entities(names))
 
 
 class Tagger(Predictor):
@@ -77,15 +134,15 @@ class Tagger(Predictor):
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
         names = self.trained.model.config.id2label
-        are_entities = marks_entities(self.trained.model.config, [*names.values()])
+        are_entities = _marks_entities(self.trained.model.config, [*names.values()])
         words = [self._words(text) for (text,) in texts]
         sequences = [window for windows, _ in words for window in windows]
         best = iter(self.run(sequences, lambda logits, row: logits[[*row.places]].softmax(1).cpu().max(1)))
         results = []
         for (text,), (windows, places) in zip(texts, words, strict=True):
-            own = list(itertools.islice(best, len(windows)))
-            tags = [names[index] for window in own for index in window.indices.tolist()]
-            scores = [score for window in own for score in window.values.tolist()]
+            found = list(itertools.islice(best, len(windows)))
+            tags = [names[index] for window in found for index in window.indices.tolist()]
+            scores = [score for window in found for score in window.values.tolist()]
             each_word = ((tag, index, index + 1) for index, tag in enumerate(tags))
             entities = []
             for kind, begin, stop in spans(tags) if are_entities else each_word:
@@ -101,31 +158,46 @@ class Tagger(Predictor):
         return [[entity["word"], entity["entity_group"], f"{entity['score']:.4f}"] for entity in result]
 
 
-class Tagging(Labelled):
+class Tagging(Classification):
+    """Classification with a target at the first token of each word."""
+
     head = "tag"
     predictor = Tagger
     labels_each_word = True
     training_examples = _EveryToken
 
-    def check_recipe(self) -> None:
-        refuse_keys(self.recipe, "on token_classification", "problem_type", "text_pair_column", "label_separator")
-        if len(as_list(self.recipe.label_column)) > 1:
+    def check_data_options(self, options: LabelledOptions) -> None:
+        options.refuse("on token_classification", "problem_type", "text_pair_column", "label_separator")
+        if len(as_list(options.label_column)) > 1:
             raise UserError("Several label columns are for problem_type=multi_label. Name one label_column.")
 
-    def encode(self, sheet: Sheet, tokenizer: Tokenizer) -> list[Encoded]:
+    def encode(self, sheet: Sheet, tokenizer: Tokenizer, length: int, metadata: ModelMetadata) -> list[Encoded]:
         sentences = ([text_of(word, row.where) for word in items_of(row.texts[0])] for row in sheet.rows)
-        settings = (self.recipe.max_seq_len, "unspaced" in self._noted)
-        return [window for words in sentences for window in encode_words(tokenizer, words, *settings)]
+        is_unspaced = "unspaced" in metadata
+        return [sequence for words in sentences for sequence in encode_words(tokenizer, words, length, is_unspaced)]
 
-    def _usage(self, train: Sheet) -> ModelMetadata:
-        usage: ModelMetadata = {}
+    def metadata_for(self, train: Sheet, start: Start) -> ModelMetadata:
+        metadata = super().metadata_for(train, start)
         if self.labels.are_entities != has_entities(self.labels.names):
-            usage["entities"] = self.labels.are_entities
+            metadata["entities"] = self.labels.are_entities
+        if start.own_record and start.checkpoint and "unspaced" not in read_metadata(start.checkpoint.model_config):
+            return metadata  # A run goes on encoding its words as it began to.
         words = (str(word) for row in train.rows for word in items_of(row.texts[0]))
         are_single = [len(word) == 1 for word in words if UNSPACED.search(word)]
         if are_single:  # Chinese and Japanese are often tagged by character.
-            usage["unspaced"] = "characters" if sum(are_single) > _MOSTLY * len(are_single) else "words"
-        return usage
+            metadata["unspaced"] = "characters" if sum(are_single) > _MOSTLY * len(are_single) else "words"
+        return metadata
+
+    def problem_of(self, config: PretrainedConfig) -> str:
+        return "tagging"
+
+    def labels_to_score(self, sheet: Sheet, options: LabelledOptions, config: PretrainedConfig) -> Labels:
+        labels = super().labels_to_score(sheet, options, config)
+        are_entities = options.tag_kind == "entities" if options.tag_kind else _marks_entities(config, labels.names)
+        return replace(labels, are_entities=are_entities)
+
+    def scorer(self, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
+        return LabelScorer(sequences, labels, Entities if labels.are_entities else Classes)
 
     def _answers(self) -> NDArray[np.int64]:
         return np.concatenate([self.labels.targets, continuations(self.labels.names, self.labels.are_entities)])

@@ -6,6 +6,7 @@ log-probabilities of the masked tokens are summed.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,23 @@ from numpy.typing import NDArray
 
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.estimates import Estimate, part_key, proportion, wins_and_ties
-from bert_recipes.evaluation.running import Progress, Query, Runner, evaluating
+from bert_recipes.evaluation.estimates import part_key, proportion, wins_and_ties
 from bert_recipes.evaluation.sampling import spread_numbers
+from bert_recipes.evaluation.scorer import Measurement, Scorer
+from bert_recipes.inference.running import (
+    MaskedInput,
+    Progress,
+    scoring,
+)
+from bert_recipes.labelled.cells import label_of, text_of
+from bert_recipes.labelled.columns import MissingColumns, Wanted
+from bert_recipes.labelled.rows import NoRows, Sheet
+from bert_recipes.labelled.sources import read_file
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
+
+# Each has the columns of the acceptable sentence, the unacceptable one and the paradigm, which a file may lack.
+_LAYOUTS = (("sentence_good", "sentence_bad", "UID"), ("sen", "wrong_sen", "phenomenon"))
 
 
 class Pair(NamedTuple):
@@ -25,12 +39,12 @@ class Pair(NamedTuple):
     paradigm: str = ""
 
 
-def _each_token_masked(ids: Ids, tokenizer: Tokenizer) -> Iterator[Query]:
+def _each_token_masked(ids: Ids, tokenizer: Tokenizer) -> Iterator[MaskedInput]:
     framed = tokenizer.frame(ids)
     for place in range(len(tokenizer.prefix), len(tokenizer.prefix) + len(ids)):
         masked = framed.copy()
         masked[place] = tokenizer.mask_id
-        yield Query(masked, (place,), framed[place : place + 1, None])
+        yield MaskedInput(masked, (place,), framed[place : place + 1, None])
 
 
 def pseudo_log_likelihoods(
@@ -38,18 +52,18 @@ def pseudo_log_likelihoods(
 ) -> NDArray[np.float64]:
     """Returns a score for each sentence of token ids. The special tokens are added here, and are not scored."""
     framing = len(tokenizer.prefix) + len(tokenizer.suffix)
-    runner = Runner(encoder, sum(len(ids) * (len(ids) + framing) for ids in sentences), progress)
+    tokens = sum(len(ids) * (len(ids) + framing) for ids in sentences)
     order = sorted(range(len(sentences)), key=lambda number: -len(sentences[number]))
-    queries = (query for number in order for query in _each_token_masked(sentences[number], tokenizer))
+    inputs = (masked for number in order for masked in _each_token_masked(sentences[number], tokenizer))
     totals = np.zeros(len(sentences))
-    with evaluating(encoder):
-        predictions = runner.predictions(queries, tokenizer.size)
+    with scoring(encoder, tokens, progress) as runner:
+        predictions = runner.mask_scores(inputs, tokenizer.size)
         for number in order:
             totals[number] = sum(scores[0, 0] for scores, _ in itertools.islice(predictions, len(sentences[number])))
     return totals
 
 
-class MinimalPairs:
+class MinimalPairs(Scorer):
     """Gives `pairs_accuracy`, also by paradigm if there are several, and the share of ties as `pairs_ties`.
 
     A pair is left out if a sentence has no tokens or too many, and `counts["pairs_left_out"]` says how many are.
@@ -77,13 +91,41 @@ class MinimalPairs:
         self._paradigms = np.array(paradigms)
         self.counts = {"pairs": len(kept), "pairs_left_out": len(sample) - len(kept)}
 
-    def score(self, encoder: Encoder, progress: Progress | None = None) -> dict[str, Estimate]:
+    def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
         totals = pseudo_log_likelihoods(encoder, self._tokenizer, self._sentences, progress)
         wins, ties = wins_and_ties(totals[self._good], totals[self._bad])
         units = self._good  # MultiBLiMP makes several pairs of one sentence, and those are resampled together.
         scores = {"pairs_accuracy": proportion(wins, 1, units), "pairs_ties": proportion(ties, 1, units)}
         names = np.unique(self._paradigms).tolist()
         for name in names if len(names) > 1 else []:
-            own = self._paradigms == name
-            scores[part_key("pairs_accuracy", "paradigm", name)] = proportion(wins[own], 1, units[own])
-        return scores
+            chosen = self._paradigms == name
+            scores[part_key("pairs_accuracy", "paradigm", name)] = proportion(wins[chosen], 1, units[chosen])
+        return Measurement(scores)
+
+
+def _sheet(name: str, options: ReadOptions) -> Sheet:
+    """Reads the file in the first layout that fits it."""
+    wanted = ", or ".join(f"'{good}' and '{bad}'" for good, bad, _ in _LAYOUTS)
+    found = ""
+    for good, bad, paradigm in _LAYOUTS:
+        for labels in ((paradigm,), ()):
+            try:
+                return read_file(name, options, Wanted(good, bad, labels, unlabelled=True))
+            except MissingColumns as error:
+                found = error.listed
+            except NoRows:
+                raise UserError(f"{name} has no pairs. Give a file with the columns {wanted}.") from None
+    raise UserError(f"{name} has the columns {found}. Minimal pairs need {wanted}. Rename the columns.")
+
+
+def read_pairs(name: str, options: ReadOptions | None = None) -> list[Pair]:
+    """Returns a file's pairs. One that names no paradigm belongs to a paradigm with the file's name."""
+    sheet = _sheet(name, options or ReadOptions())
+    pairs = []
+    for row in sheet.rows:
+        good, bad = (text_of(text, row.where) for text in row.texts)
+        if not good or not bad:
+            raise UserError(f"{row.where} has an empty sentence. Fill it in, or remove the row.")
+        paradigm = label_of(row.labels[0], row.where) if row.labels else ""
+        pairs.append(Pair(good, bad, paradigm or Path(name).name))
+    return pairs

@@ -1,22 +1,39 @@
-"""A loss over the vectors of the whole global batch, whose gradient is still taken a microbatch at a time.
+"""The contrastive loss. It is over the vectors of the whole global batch, but its gradient is taken by microbatch.
 
 This is gradient caching (Gao et al., 2021). A first pass without gradients gives every vector. The loss and its
 gradient by each vector follow from those. A second pass then takes that gradient back through the model.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from bert_recipes import distributed
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.sentence import SentenceHead
 from bert_recipes.training.objective import Objective
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+_QUERIES_AT_ONCE = 1024
+
+
+def vectors_of(encoder: Encoder, head: SentenceHead, batch: Batch) -> Tensor:
+    """Returns a vector for each sequence. For an empty batch there are none, but they still have a gradient."""
+    everywhere = Batch(batch.input_ids, np.zeros_like(batch.input_ids), batch.lengths, batch.segments)
+    states = encoder.states(everywhere)
+    if not batch.lengths:
+        return head(states[:, None], states.new_ones(0))
+    return head(encoder.padded(states, batch.lengths), encoder.to_device(np.array(batch.lengths)))
 
 
 @dataclass
@@ -56,10 +73,10 @@ class GradientCaching(Objective):
             torch.cuda.manual_seed(part.seed)
         return self.vectors(part.batch).float()
 
-    def _cache_gradients(self, own: list[Tensor]) -> None:
-        """`own` has the vectors of each of this rank's microbatches."""
+    def _cache_gradients(self, local: list[Tensor]) -> None:
+        """`local` has the vectors of each of this rank's microbatches."""
         labels = np.concatenate([part.batch.targets for part in self._cached])
-        ranks = distributed.all_gather((labels, torch.cat(own).detach().cpu()))
+        ranks = distributed.all_gather((labels, torch.cat(local).detach().cpu()))
         # In the order of their labels, the sums are the same however the batch was split.
         everyones = np.concatenate([labels for labels, _ in ranks])
         order = np.argsort(everyones, kind="stable")
@@ -82,10 +99,10 @@ class GradientCaching(Objective):
         self._step = []
         is_alone = len(self._cached) == 1
         with torch.set_grad_enabled(is_alone):
-            own = [self._seeded_vectors(part) for part in self._cached]
+            local = [self._seeded_vectors(part) for part in self._cached]
         torch.clear_autocast_cache()  # It may now hold casts of the weights that pass no gradient on.
-        self._cache_gradients(own)
-        return own[0] if is_alone else None
+        self._cache_gradients(local)
+        return local[0] if is_alone else None
 
     def loss(self, batch: Batch) -> Tensor:
         if not (self._step or self._cached):  # Before training, a batch is tried by itself.
@@ -98,3 +115,58 @@ class GradientCaching(Objective):
         # The trainer weights this by the microbatch's share of the sequences, which the factor undoes.
         # The value is the global loss, and only the gradient comes from `linear`.
         return self._loss + (linear - linear.detach()) * self._sequences / max(batch.target_count, 1)
+
+
+class InBatchNegatives(GradientCaching):
+    """Every other document in the global batch is a negative for a query, unless it is a copy of one of its positives.
+
+    A batch's labels number the training texts. Each example has its query, then its positive, then its negatives.
+
+    Args:
+        is_query: For each text, whether it is a query.
+        copies: For each text, a number that its copies share.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        head: SentenceHead,
+        is_query: NDArray[np.bool_],
+        copies: NDArray[np.int64],
+        scale: float,
+        metrics: "Mapping[str, Metric]",
+    ) -> None:
+        super().__init__(encoder)
+        self.sentence = head
+        encoder.find_sentence_head = lambda: head
+        self._is_query = is_query
+        self._copies = copies
+        self._scale = scale
+        self._metrics = metrics
+
+    def vectors(self, batch: Batch) -> Tensor:
+        return vectors_of(self.encoder, self.sentence, batch)
+
+    def loss_terms(self, vectors: Tensor, labels: NDArray[np.int64]) -> Iterator[Tensor]:
+        documents = np.flatnonzero(~self._is_query[labels])
+        queries = np.flatnonzero(self._is_query[labels] & np.isin(labels + 1, labels))
+        positives = np.searchsorted(labels[documents], labels[queries] + 1)
+        asked, texts = self._copies[labels[queries]], self._copies[labels[documents]]
+        matches: dict[int, list[int]] = {}  # The same query may come with several positives.
+        for query, positive in zip(asked.tolist(), texts[positives].tolist(), strict=True):
+            matches.setdefault(query, []).append(positive)
+        to_device = self.encoder.to_device
+        for first in range(0, len(queries), _QUERIES_AT_ONCE):
+            rows = slice(first, first + _QUERIES_AT_ONCE)
+            is_no_negative = np.stack([np.isin(texts, matches[query]) for query in asked[rows].tolist()])
+            is_no_negative[np.arange(len(is_no_negative)), positives[rows]] = False
+            unit = F.normalize(vectors)
+            logits = self._scale * unit[to_device(queries[rows])] @ unit[to_device(documents)].T
+            logits = logits.masked_fill(to_device(is_no_negative), -torch.inf)
+            yield F.cross_entropy(logits, to_device(positives[rows]), reduction="sum") / len(queries)
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        return {"predictions": self.vectors(batch).float(), "targets": torch.from_numpy(batch.targets)}
+
+    def metrics(self) -> "dict[str, Metric]":
+        return {**self._metrics}

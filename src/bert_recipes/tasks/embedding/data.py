@@ -46,7 +46,7 @@ class Retrieval:
     queries: list[str]
     documents: list[str]
     gains: list[dict[int, float]]  # For each query: its relevant documents' numbers, and how relevant they are.
-    own_entries: dict[int, int] = field(default_factory=dict)  # The document that a query itself is, as in ArguAna.
+    query_documents: dict[int, int] = field(default_factory=dict)  # The document that a query itself is, as in ArguAna.
 
     @property
     def texts(self) -> list[str]:
@@ -185,9 +185,11 @@ def read_beir(name: str, options: ReadOptions) -> Retrieval:
         notice(f"{problem} They are left out.")
     if not gains:
         raise UserError(f"{path} marks no document as relevant. Give a split that does.")
-    own_entries = {
+    query_documents = {
         number: numbers[query]
         for number, query in enumerate(gains)
         if query in documents and documents[query].endswith(queries[query]) and numbers[query] not in gains[query]
     }
-    return Retrieval(name, [queries[query] for query in gains], [*documents.values()], [*gains.values()], own_entries)
+    return Retrieval(
+        name, [queries[query] for query in gains], [*documents.values()], [*gains.values()], query_documents
+    )

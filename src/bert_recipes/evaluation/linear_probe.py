@@ -5,25 +5,44 @@ fine-tuning. The fit is that of scikit-learn's `StandardScaler` and `LogisticReg
 starts from zero, so it has no seed and no learning rate.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bert_recipes.console import held_notices
 from bert_recipes.data.inputs import Encoded, encode_texts, encode_words
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import Estimate, proportion
-from bert_recipes.evaluation.running import Progress, Query, Runner, evaluating, token_count
 from bert_recipes.evaluation.sampling import spread_numbers
+from bert_recipes.evaluation.scorer import Measurement, Scorer
+from bert_recipes.inference.running import (
+    Progress,
+    by_sequence,
+    flat_batch,
+    scoring,
+    token_count,
+)
+from bert_recipes.labelled.cells import text_of
+from bert_recipes.labelled.columns import MissingColumns, Wanted
+from bert_recipes.labelled.labels import number_labels
+from bert_recipes.labelled.load import load_sheets
+from bert_recipes.labelled.marked import items_of
+from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.sources import read_file
 from bert_recipes.labelled.spans import spans
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 INVERSE_PENALTY = 0.1  # This is scikit-learn's C.
 _MOST_STEPS = 500
+_LONGEST_USUAL_SENTENCE = 100  # Words. Longer runs of lines are a table of texts with a stray empty line.
 
 
 class Example(NamedTuple):
@@ -68,7 +87,7 @@ def fit_and_predict(train: NDArray[Any], labels: NDArray[np.int64], dev: NDArray
     return classes[torch.addmm(bias, (torch.from_numpy(dev) - mean) / spread, weights).argmax(1).numpy()]
 
 
-class Probe:
+class LinearProbe(Scorer):
     """Gives `probe_accuracy`, and for entity tags `probe_f1`. `probe_majority` is the commonest class's accuracy.
 
     Args:
@@ -90,33 +109,35 @@ class Probe:
         if data.tagging:
             encoded = [window for row in train + dev for window in encode_words(tokenizer, row.texts, max_seq_len)]
         else:
-            encoded = list(encode_texts(tokenizer, [row.texts for row in train + dev], max_seq_len))
-        self._queries = [self._query(sequence) for sequence in encoded]
+            texts = encode_texts(tokenizer, [row.texts for row in train + dev], max_seq_len)
+            encoded = [replace(text, places=range(len(text.ids))) for text in texts]
+        self._sequences = encoded
         cut = sum(sequence.is_cut for sequence in encoded)
         self.counts = {"probe_train_rows": len(train), "probe_dev_rows": len(dev), "probe_rows_cut": cut}
 
-    def _query(self, sequence: Encoded) -> Query:
-        places = sequence.places if self._tagging else range(len(sequence.ids))
-        return Query(sequence.ids, places, segments=sequence.segments)
-
     def features(self, encoder: Encoder, progress: Progress | None = None) -> tuple[NDArray[Any], NDArray[Any]]:
         """Returns a row of states for each training label, and one for each label to predict."""
-        with evaluating(encoder):
-            states = Runner(encoder, token_count(self._queries), progress).states(self._queries, not self._tagging)
-            rows = np.concatenate([*states])
+
+        def step(sequences: list[Encoded]) -> list[NDArray[Any]]:
+            states = by_sequence(encoder.states(flat_batch(sequences)), sequences)
+            return states if self._tagging else [text.mean(0, keepdims=True) for text in states]
+
+        with scoring(encoder, token_count(self._sequences), progress) as runner:
+            rows = np.concatenate([*runner.run(self._sequences, step)])
         return rows[: len(self._train_labels)], rows[len(self._train_labels) :]
 
-    def score(self, encoder: Encoder, progress: Progress | None = None) -> dict[str, Estimate]:
+    def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
         train, dev = self.features(encoder, progress)
         if not (np.isfinite(train).all() and np.isfinite(dev).all()):  # The model has diverged.
-            return {"probe_accuracy": Estimate(np.nan, np.nan, np.nan)}
+            return Measurement({"probe_accuracy": Estimate(np.nan, np.nan, np.nan)})
         with torch.autocast("cpu", enabled=False):
             predicted = fit_and_predict(train, self._train_labels, dev)
         scores = {"probe_accuracy": proportion(predicted == self._dev_labels, 1, self._dev_sentences)}
         if self._are_entities and (f1 := self._entity_f1(predicted)):
             scores["probe_f1"] = f1
         commonest = np.bincount(self._train_labels).argmax()
-        return {**scores, "probe_majority": proportion(self._dev_labels == commonest, 1, self._dev_sentences)}
+        scores["probe_majority"] = proportion(self._dev_labels == commonest, 1, self._dev_sentences)
+        return Measurement(scores)
 
     def _entity_f1(self, predicted: NDArray[np.int64]) -> Estimate | None:
         """Returns the share of the found and the true entities that the other side has too. It is None without any."""
@@ -127,3 +148,82 @@ class Probe:
             return None
         hits = [entity in found and entity in true for entity in entities]
         return proportion(hits, 1, [self._dev_sentences[start] for _, start, _ in entities])
+
+
+def _has_a_tag_a_word(name: str, options: ReadOptions, wanted: Wanted) -> bool:
+    """Returns whether the reader for tagging finds sentences of several words, with a tag for each."""
+    if ".conll" in Path(name).name.lower():
+        return True
+    try:
+        with held_notices():
+            rows = read_file(name, options, replace(wanted, tagging=True)).rows
+    except UserError:
+        return False
+    sizes = [(len(items_of(row.texts[0])), len(items_of(row.labels[0]))) for row in rows]
+    return sum(1 < words == tags <= _LONGEST_USUAL_SENTENCE for words, tags in sizes) > max(len(rows) / 2, 1)
+
+
+def _are_single_words(rows: list[list[str]]) -> bool:
+    """Such rows may be a tagging file with a mistake in it. Whole texts have spaces, unless their script has none."""
+    texts = [text for row in rows for text in row]
+    return not any(" " in text for text in texts) and sum(map(str.isascii, texts)) > len(texts) / 2
+
+
+def read_probe_data(
+    train: str,
+    dev: str,
+    tagging: bool | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    labels: list[str] | None = None,
+    task_setting: str = "--probe_task ",
+    **keys: Any,
+) -> ProbeData:
+    """Reads both files. Unless `tagging` is given, the training file shows whether it has a tag for each word.
+
+    `task_setting` is what the user writes before `tag` or `classify`. Messages quote it.
+    `keys` are further fields of `LabelledOptions`, such as `encoding`.
+    """
+    options = LabelledOptions(
+        problem_type="auto" if tagging is None else "single_label",
+        train_file=train,
+        eval_file=dev,
+        text_column=text_column,
+        text_pair_column=text_pair_column,
+        label_column=label_column,
+        labels=labels,
+        **keys,
+    )
+    is_guessed = tagging is None
+    if tagging is None:
+        wanted = Wanted(text_column, labels=(label_column,) if label_column else ())
+        tagging = not text_pair_column and _has_a_tag_a_word(train, options.read_options, wanted)
+    if not tagging:
+        options.refuse("on a class for each text", "tag_kind")
+    if tagging and text_pair_column:
+        raise UserError("Tagging takes no pairs of texts. Leave out text_pair_column.")
+    try:
+        sheets = load_sheets(options, tagging)
+    except MissingColumns as error:
+        if is_guessed and not tagging:
+            raise UserError(f"{error} For a tag on each word, set {task_setting}tag.") from None
+        raise
+    texts = [
+        [text_of(text, row.where) for text in (items_of(row.texts[0]) if tagging else row.texts)]
+        for sheet in sheets
+        for row in sheet.rows
+    ]
+    if is_guessed and not tagging and _are_single_words(texts):
+        raise UserError(f"{train} has one word a row. Say how to read it, with {task_setting}tag or classify.")
+    numbered = number_labels(options, sheets, tagging=tagging)
+    if numbered.problem not in ("single_label", "tagging"):
+        what = "numbers on a scale" if numbered.problem == "regression" else "several for each row"
+        raise UserError(f"The labels of {train} are {what}. A probe needs one class for each text or word.")
+    targets = iter(numbered.targets.tolist())
+    examples = [Example(row, [*itertools.islice(targets, len(row) if tagging else 1)]) for row in texts]
+    sides = examples[: len(sheets[0].rows)], examples[len(sheets[0].rows) :]
+    train_rows, dev_rows = ([row for row in side if row.labels] for side in sides)
+    if not dev_rows:
+        raise UserError(f"{dev} has no words. Give a file with sentences and their tags.")
+    return ProbeData(train_rows, dev_rows, numbered.names, tagging, numbered.are_entities)

@@ -1,0 +1,297 @@
+"""The classification task: its data, its loss and its prediction. Tagging builds on it, with a target for each word."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import PretrainedConfig
+
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
+from bert_recipes.config.schema import LabelledRecipe
+from bert_recipes.console import notice, say
+from bert_recipes.data.batch import Batch
+from bert_recipes.data.examples import Examples
+from bert_recipes.data.inputs import Encoded, encode_texts
+from bert_recipes.encoders.interface import Encoder, HeadName
+from bert_recipes.errors import UserError, suggest
+from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.labelled.cells import text_of
+from bert_recipes.labelled.known import number_by
+from bert_recipes.labelled.labels import Labels, number_labels
+from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.model.heads import sequence_loss
+from bert_recipes.tasks.classification.metrics import COMPARISONS, DISTINCT_PREDICTIONS, LabelScorer, decide
+from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.start import Start
+from bert_recipes.training.task import Feed, Scores
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+    from bert_recipes.training.setup import Setup
+
+_MANY_UNKNOWN = 0.05
+_LABELS_SHOWN = 30
+# The names that `transformers` has for our kinds of problem. It has none for tagging.
+_PROBLEM_TYPES = {
+    "single_label": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+def _problem_of(config: PretrainedConfig) -> str:
+    """Returns a classifier's kind of problem. Other people's configs often leave it unset."""
+    stated = [problem for problem, name in _PROBLEM_TYPES.items() if name == config.problem_type]
+    return stated[0] if stated else "regression" if config.num_labels == 1 else "single_label"
+
+
+class LabelledObjective(Objective):
+    """The loss and the predictions of a classifier or a tagger. A batch's labels are indices into `answers`."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        answers: NDArray[Any],
+        metrics: "Mapping[str, Metric]",
+        class_weights: NDArray[np.float32] | None = None,
+    ) -> None:
+        super().__init__(encoder)
+        self.class_weights = class_weights
+        self.answers = answers
+        self._metrics = metrics
+        self._problem = _problem_of(encoder.config)
+
+    def loss_of(self, logits: Tensor, answers: Tensor) -> Tensor:
+        """Returns the mean loss. There is at least one answer. Class weights count in training only."""
+        if self.class_weights is None or not self.training:
+            return sequence_loss(logits, answers, _PROBLEM_TYPES[self._problem])
+        weights = self.encoder.to_device(self.class_weights)
+        if self._problem == "single_label":
+            return F.cross_entropy(logits.float(), answers, weights, reduction="none").mean()
+        return F.binary_cross_entropy_with_logits(logits.float(), answers, pos_weight=weights)
+
+    def _mean_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        if not batch.target_count:
+            return logits.float().sum()
+        return self.loss_of(logits, self.encoder.to_device(self.answers[batch.targets]))
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self._mean_loss(self.encoder.logits(batch), batch)
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.encoder.logits(batch).float()
+        return {
+            "loss": self._mean_loss(logits, batch) * batch.target_count,
+            "predictions": decide(logits, self._problem),
+            "targets": torch.from_numpy(batch.targets),  # The metrics look these indices up on the host.
+        }
+
+    def metrics(self) -> "dict[str, Metric]":
+        return {**self._metrics}
+
+
+def _class_weights(stated: str | Mapping[str, float], labels: Labels, answers: NDArray[Any]) -> NDArray[np.float32]:
+    """Returns a weight for each of the model's outputs, from `balanced` or from weights by name.
+
+    `answers` are the training data's. In a multi-label problem, a weight counts for a label's positive rows.
+    """
+    if labels.problem == "regression":
+        raise UserError("class_weights has no effect on a regression. Leave it out.")
+    is_multi = labels.problem == "multi_label"
+    counts = answers.sum(0) if is_multi else np.bincount(answers, minlength=len(labels.names))
+    if isinstance(stated, str):
+        weights = (np.maximum(len(answers) - counts, 1) if is_multi else 1) / np.maximum(counts, 1)
+    elif unknown := [name for name in stated if name not in labels.names]:
+        hint = suggest(unknown[0], labels.names, "labels")[:300]
+        raise UserError(f"class_weights names '{unknown[0]}', which is no label. {hint}")
+    else:
+        weights = np.array([stated.get(name, 1.0) for name in labels.names])
+    if not is_multi:  # The weights average 1 over the data, and not over a microbatch, whose size must not matter.
+        weights = weights * counts.sum() / (weights * counts).sum()
+    shown = [f"{name} {weight:.3g}" for name, weight in zip(labels.names, weights, strict=True)]
+    say(f"class weights: {_listed(shown)}")
+    return weights.astype(np.float32)
+
+
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items[:_LABELS_SHOWN]) + (" ..." if len(items) > _LABELS_SHOWN else "")
+
+
+def _report_lost_text(sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, longest: int) -> None:
+    if cut := sum(sequence.is_cut for sequence in sequences):
+        notice(f"{cut:,} of the {len(sequences):,} rows of {sheet.name} are cut to max_seq_len={longest} tokens.")
+    ids = np.concatenate([[], *(sequence.ids for sequence in sequences)])
+    if (unknown := np.count_nonzero(ids == tokenizer.unknown_id)) > _MANY_UNKNOWN * len(ids):
+        notice(f"{unknown / len(ids):.0%} of the tokens of {sheet.name} are unknown to {tokenizer.name}.")
+
+
+def _show_first(sequence: Encoded, labels: Labels, tokenizer: Tokenizer) -> None:
+    targets = labels.targets[: min(len(sequence.places), _LABELS_SHOWN)]
+    if labels.problem == "regression":
+        answer = " ".join(f"{score:g}" for score in targets.flat)
+    else:
+        numbers = targets.nonzero()[1] if labels.problem == "multi_label" else targets
+        answer = " ".join(labels.names[number] for number in numbers)
+    show_first(tokenizer, sequence.ids, answer or "no label")
+
+
+class Classifier(Predictor):
+    """Gives each text one label, or a list of them for `top_k` and for multi-label models."""
+
+    task = "classify"
+    headers = ("label", "score")
+    takes_top_k = True
+    null_top_k_is_all = True
+    takes_pairs = True
+
+    def _classes(self, logits: Tensor, top_k: int | None) -> Any:
+        config = self.trained.model.config
+        is_multi = config.problem_type == "multi_label_classification"
+        is_number = config.problem_type == "regression" or len(logits) == 1
+        scores = logits.sigmoid() if is_multi else logits if is_number else logits.softmax(0)
+        order = scores.argsort(descending=True, stable=True).tolist()
+        ranked = [{"label": config.id2label[index], "score": float(scores[index])} for index in order]
+        if top_k or (is_number and len(ranked) > 1):
+            return ranked[:top_k]
+        return [entry for entry in ranked if entry["score"] > 0.5] if is_multi else ranked[0]
+
+    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
+        return self.run(self.encode(texts), lambda logits, row: self._classes(logits, top_k))
+
+    def rows(self, result: Any) -> list[list[Any]]:
+        entries = result if isinstance(result, list) else [result]
+        return [[entry["label"], f"{entry['score']:.4f}"] for entry in entries]
+
+
+class Classification(Finetuning):
+    keys = LabelledRecipe
+    head: ClassVar[HeadName] = "classify"
+    predictor: ClassVar[type[Predictor]] = Classifier
+    lower_is_better = ("loss", "mse")
+    default_metric = None
+    training_examples: ClassVar[type[Examples]] = Examples
+
+    # These are known once `data` has been called.
+    labels: Labels
+    training_answers: NDArray[Any]
+    class_weights: NDArray[np.float32] | None = None
+
+    # What tagging does in another way.
+
+    def check_data_options(self, options: LabelledOptions) -> None:
+        options.refuse("on classification", "tag_kind")
+
+    def encode(self, sheet: Sheet, tokenizer: Tokenizer, length: int, metadata: ModelMetadata) -> list[Encoded]:
+        """Returns sequences with a place for each of the sheet's answers, in their order."""
+        rows = [[text_of(text, row.where) for text in row.texts] for row in sheet.rows]
+        return list(encode_texts(tokenizer, rows, length))
+
+    def metadata_for(self, train: Sheet, start: Start) -> ModelMetadata:
+        """Returns what the model's predictor must know about the training data."""
+        return {"pairs": len(train.columns.texts) == 2}
+
+    def trained_answers(self, train: Examples) -> NDArray[Any]:
+        """Returns the answer of every target that an epoch trains on."""
+        return self.training_answers
+
+    def problem_of(self, config: PretrainedConfig) -> str:
+        return _problem_of(config)
+
+    def labels_to_score(self, sheet: Sheet, options: LabelledOptions, config: PretrainedConfig) -> Labels:
+        """Numbers a sheet's labels as the trained model with this config does."""
+        return number_by(options, sheet, self.problem_of(config))
+
+    def scorer(self, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
+        return LabelScorer(sequences, labels, COMPARISONS[labels.problem])
+
+    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+        return LabelledObjective(encoder, self.labels.targets, self.metrics, self.class_weights)
+
+    # What they share.
+
+    def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
+        options, length = self.data_options, self.recipe.max_seq_len
+        sheets = self.load_sheets()
+        labels = self.labels = number_labels(
+            options, sheets, self.source_labels(start.checkpoint), self.labels_each_word
+        )
+        say(f"labels: {labels.problem}, {_listed(labels.names)}")
+        config.id2label = dict(enumerate(labels.names))
+        config.label2id = {name: number for number, name in enumerate(labels.names)}
+        config.problem_type = _PROBLEM_TYPES.get(labels.problem)
+        metadata = self.metadata_for(sheets[0], start)
+        self.describe_model(config, metadata)
+
+        encoded = [self.encode(sheet, tokenizer, length, metadata) for sheet in sheets]
+        for sheet, sequences in zip(sheets, encoded, strict=True):
+            _report_lost_text(sheet, sequences, tokenizer, length)
+        _show_first(encoded[0][0], labels, tokenizer)
+        meaning = (labels.problem, labels.names)
+        train = self.training_examples(encoded[0], labels.targets, 0, self.recipe.seed, meaning)
+        held_out = [sequence for sequences in encoded[1:] for sequence in sequences]
+        evaluation = Examples(held_out, labels.targets, train.end, None, meaning)
+
+        sizes = [sum(len(sequence.places) for sequence in sequences) for sequences in encoded]
+        self.training_answers, *answers = np.split(labels.targets, np.cumsum(sizes)[:-1])
+        scorers = [
+            self.scorer(sequences, replace(labels, targets=targets))
+            for sequences, targets in zip(encoded[1:], answers, strict=True)
+        ]
+        scorers[0].training_only = (DISTINCT_PREDICTIONS,)
+        feeds = self.feeds(start, train, evaluation, scorers, train.end, labels.targets.shape[1:])
+        if options.class_weights:
+            self.class_weights = _class_weights(options.class_weights, labels, self.trained_answers(train))
+        return feeds
+
+    def read_scorer(
+        self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
+    ) -> LabelScorer:
+        names = [str(config.id2label[number]) for number in range(config.num_labels)]
+        options = replace(options, labels=None if self.problem_of(config) == "regression" else names)
+        sheet, metadata = self.sheet_to_score(file, options), read_metadata(config)
+        if (pairs := metadata.get("pairs")) not in (None, len(sheet.columns.texts) == 2):
+            kind = "pairs of texts" if pairs else "single texts"
+            raise UserError(
+                f"The model takes {kind}, but {sheet.name} has {sheet.columns}. Give it the training data's columns."
+            )
+        labels = self.labels_to_score(sheet, options, config)
+        sequences = self.encode(sheet, tokenizer, length, metadata)
+        if not sequences:
+            raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
+        _report_lost_text(sheet, sequences, tokenizer, length)
+        return self.scorer(sequences, labels)
+
+    def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
+        """Starts a regression at the mean. At a fine-tuning rate, its bias would need thousands of steps for that."""
+        in_head = [name for name in names if name.startswith("classifier.")]
+        if self.labels.problem == "regression" and in_head:
+            with torch.no_grad():
+                encoder.model.get_parameter(in_head[-1]).fill_(float(self.training_answers.mean()))
+
+    def check_objective(self, objective: Objective) -> None:
+        if self.class_weights is not None and getattr(objective, "class_weights", None) is None:
+            raise UserError(
+                f"class_weights would have no effect on {type(objective).__name__}. "
+                "Leave it out, or give that objective the task's `class_weights`."
+            )
+
+    def results(self) -> dict[str, Any]:
+        return {"labels": self.labels.names, "problem_type": self.labels.problem}
+
+    def warnings(self, best: Scores) -> Sequence[str]:
+        if best.get(DISTINCT_PREDICTIONS) != 1 or best["samples"] == 1:
+            return []
+        what = "value" if self.labels.problem == "regression" else "class"
+        return [
+            f"The model predicts a single {what} for all of the evaluation data, so it has learnt nothing useful. "
+            "Try another optimizer.lr or a longer max_duration, and check the labels."
+        ]

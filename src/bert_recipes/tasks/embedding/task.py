@@ -1,0 +1,164 @@
+"""The embedding task: its prediction, and the steps from sheets to examples."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from torch import Tensor
+from transformers import PretrainedConfig
+
+from bert_recipes.config.finetuning import as_list
+from bert_recipes.config.schema import LabelledRecipe, Positive
+from bert_recipes.console import notice, say
+from bert_recipes.data.examples import Examples, Groups
+from bert_recipes.data.inputs import encode_texts
+from bert_recipes.encoders import sentence
+from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.loading import Trained
+from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
+from bert_recipes.errors import UserError
+from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.labelled.load import read_sheet
+from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.tasks.embedding.data import (
+    PAIRS,
+    Example,
+    Retrieval,
+    ScoredPairs,
+    evaluation_of,
+    examples_of,
+    is_beir,
+    read_beir,
+)
+from bert_recipes.tasks.embedding.loss import InBatchNegatives
+from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScorer, SimilarityScorer
+from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.start import Start
+from bert_recipes.training.task import Feed
+
+if TYPE_CHECKING:
+    from bert_recipes.training.setup import Setup
+
+
+class Embedder(Predictor):
+    """Gives each text the vector of the model's sentence-transformers modules, or else the mean of its final states.
+
+    It needs no head, so it serves every encoder.
+    """
+
+    task = "embed"
+    headers = ("size", "embedding")
+
+    def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:
+        super().__init__(trained, device, batch_size, longest)
+        if trained.tokenizer and trained.tokenizer.mask_id < 0:
+            raise UserError(f"{trained.source.path} writes text, and has no states to embed. Use an encoder.")
+        self._head = (sentence_head_of(trained.source) or SentenceHead()).to(device)
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self._head(self.trained.model.base_model(**inputs)[0], inputs["attention_mask"].sum(1))
+
+    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
+        sequences = self.encode([(self._head.prepared(text),) for (text,) in texts])
+        return self.run(sequences, lambda vector, row: vector.tolist())
+
+    def rows(self, result: Any) -> list[list[Any]]:
+        return [[len(result), " ".join(f"{value:.3f}" for value in result[:6]) + " ... (--json has all)"]]
+
+
+@dataclass(eq=False)
+class Embedding(Finetuning):
+    pooling: Literal["mean", "cls", "max"] | None = None  # Unset, it is that of the source's folder, or else `mean`.
+    scale: Positive = 20.0  # The factor on the cosines, which is 1 over the temperature.
+
+    keys = LabelledRecipe
+    head = "embed"
+    predictor = Embedder
+    columns = PAIRS
+    default_metric = None
+
+    def _new_head(self, start: Start) -> SentenceHead:
+        """Its dense layers are random here. They are filled from the checkpoint's further weights."""
+        source = sentence_head_of(start.checkpoint) if start.checkpoint else None
+        settings = replace(source.settings) if source else sentence.Settings(layers=[{}])
+        if source and start.checkpoint:
+            start.checkpoint.extras |= {f"{sentence.KEY}.{key}": value for key, value in source.state_dict().items()}
+        if self.pooling and [self.pooling] != settings.pooling:
+            if start.restarted or any(settings.layers):
+                pooling = " and ".join(settings.pooling)
+                raise UserError(f"The model's later layers were trained on {pooling} pooling. Leave out task.pooling.")
+            settings.pooling = [self.pooling]
+        settings.prompts = {**settings.prompts, "similarity_fn_name": "cosine"}
+        return SentenceHead(settings)
+
+    def check_data_options(self, options: LabelledOptions) -> None:
+        options.refuse_classes("embedding")
+
+    def _read_evaluation(self, file: str, options: LabelledOptions) -> Retrieval | ScoredPairs:
+        if is_beir(file):
+            data = read_beir(file, options.read_options)
+            say(f"eval: {file}, {len(data.queries):,} queries and {len(data.documents):,} documents")
+            return data
+        return evaluation_of(self.sheet_to_score(file, options))
+
+    def _scorer(self, data: Retrieval | ScoredPairs, tokenizer: Tokenizer, length: int) -> EmbeddingScorer:
+        if isinstance(data, Retrieval):
+            return RetrievalScorer(data, tokenizer, length, self.scale)
+        return SimilarityScorer(data, tokenizer, length)
+
+    def read_scorer(
+        self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
+    ) -> EmbeddingScorer:
+        return self._scorer(self._read_evaluation(file, options), tokenizer, length)
+
+    def _read(self) -> tuple[list[Example], list[Retrieval | ScoredPairs]]:
+        options = self.data_options
+        if self.recipe.eval_subset_num_batches > 0:
+            raise UserError("eval_subset_num_batches would leave documents out of the ranking. Use a smaller file.")
+        if not options.eval_file:
+            train, *held_out = self.load_sheets()
+            return examples_of(train), [*map(evaluation_of, held_out)]
+        train = read_sheet(options, str(options.train_file), usual=PAIRS)
+        say(f"train: {train.name}, {len(train.rows):,} rows ({train.form}; {train.columns})")
+        return examples_of(train), [self._read_evaluation(file, options) for file in as_list(options.eval_file)]
+
+    def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
+
+        recipe = self.recipe
+        examples, evaluations = self._read()
+        if recipe.global_train_batch_size == 1 and not any(example.negatives for example in examples):
+            raise UserError("With global_train_batch_size=1, a pair has no negatives. Raise it.")
+        self._head = self._new_head(start)
+        source_length = sentence.stated_length(start.checkpoint) if start.checkpoint else None
+        if source_length not in (None, recipe.max_seq_len) and "max_seq_len" not in recipe.overridden:
+            notice(
+                f"The source takes {source_length} tokens, and this model will take max_seq_len={recipe.max_seq_len}."
+            )
+        self.describe_model(config, {"sentence": self._head.stored()})
+        groups = [[example.query, example.positive, *example.negatives] for example in examples]
+        texts = [*itertools.chain(*groups, *(data.texts for data in evaluations))]
+        distinct = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        encoded = [*encode_texts(tokenizer, [[self._head.prepared(text)] for text in distinct], recipe.max_seq_len)]
+        if cut := sum(sequence.is_cut for sequence in encoded):
+            notice(f"{cut:,} of the {len(encoded):,} texts are cut to max_seq_len={recipe.max_seq_len} tokens.")
+        sequences = [encoded[distinct[text]] for text in texts]
+
+        # Texts that the model cannot tell apart are copies, also if they differ in case or beyond the cut.
+        by_tokens: dict[bytes, int] = {}
+        self._copies = np.array([by_tokens.setdefault(text.ids.tobytes(), len(by_tokens)) for text in sequences])
+        *starts, count = itertools.accumulate(map(len, groups), initial=0)
+        self._is_query = np.isin(np.arange(len(texts)), starts)
+        show_first(tokenizer, sequences[0].ids)
+        train = Groups(sequences[:count], [*map(len, groups)], recipe.seed)
+        judged = [data.gains if isinstance(data, Retrieval) else data.scores for data in evaluations]
+        evaluation = Examples(sequences[count:], self._copies, count, meaning=(judged,))
+        scorers = [self._scorer(data, tokenizer, recipe.max_seq_len) for data in evaluations]
+        return self.feeds(start, train, evaluation, scorers, count, (self._head.width(config.hidden_size),))
+
+    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+        head = SentenceHead(self._head.settings)  # It is built again here, where the run's seed has been set.
+        return InBatchNegatives(encoder, head, self._is_query, self._copies, self.scale, self.metrics)
