@@ -1,6 +1,6 @@
 """Turn text into MDS shards: `python convert_dataset.py --help`."""
 
-from bert_recipes.cli.convert import main
+from bert_recipes.cli.main import run_command
 
 if __name__ == "__main__":
-    main()
+    run_command("convert")

@@ -9,7 +9,7 @@ import statistics
 
 import torch
 
-from bert_recipes.benchmarks import step
+from bert_recipes.benchmarks import HEAD_SIZE, Case, step
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.parsing import to_plain
 from bert_recipes.model import MosaicBertConfig
@@ -27,10 +27,10 @@ def speed_ratios(recipe: str, rounds: int, device: torch.device) -> list[float]:
     stated = to_plain(load_recipe(recipe, []).model.model_config)
     encoder = {name: value for name, value in stated.items() if value is not None}
     width = encoder["hidden_size"]
-    mosaic = {**{name: encoder[name] for name in SHARED}, "num_attention_heads": width // step.HEAD_SIZE}
+    mosaic = {**{name: encoder[name] for name in SHARED}, "num_attention_heads": width // HEAD_SIZE}
     configs = (MosaicBertConfig.for_vocabulary(VOCABULARY, **own) for own in (mosaic, encoder))
     old, new = (step.Peer(step.as_in_a_run(config, device, dtype), device, dtype) for config in configs)
-    case = step.Case(encoder["num_hidden_layers"], width, 128, GPU_ROWS if on_gpu else 4096 // width, full_rows=True)
+    case = Case(encoder["num_hidden_layers"], width, 128, GPU_ROWS if on_gpu else 4096 // width, full_rows=True)
     batch = {name: torch.where(ids > 0, ids % VOCABULARY, ids) for name, ids in step.make_batch(case, seed=0).items()}
     batches = [batch] * (step.GPU_STEPS_PER_ROUND if on_gpu else 1)
     turns = [[step.seconds_of(device, peer.steps, batches) for peer in (old, new)] for _ in range(1 + rounds)]

@@ -97,7 +97,7 @@ def benchmark(shell: Shell, scratch: Path, args: argparse.Namespace) -> Any:
 def prepare(scratch: Path, corpus: Path | None, overrides: list[str]) -> None:
     """Writes an untrained encoder-base, and without `corpus` converts the source of Python's standard library."""
     from bert_recipes.cli.main import main as command
-    from bert_recipes.cli.train import run_rank
+    from bert_recipes.cli.main import run_rank
 
     if corpus is None:
         library = Path(sysconfig.get_path("stdlib"))

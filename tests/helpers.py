@@ -18,9 +18,7 @@ from streaming import LocalDataset
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from bert_recipes.cli import convert as convert_command
-from bert_recipes.cli.main import main
-from bert_recipes.cli.train import run_rank
+from bert_recipes.cli.main import main, run_rank
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.interface import HEADS
 from bert_recipes.encoders.mosaic import MosaicEncoder
@@ -78,7 +76,7 @@ def write_lines(path, lines):
 
 def convert(dataset, out, *flags):
     datasets = dataset if isinstance(dataset, list) else [dataset]
-    convert_command.main([str(a) for a in ("--dataset", *datasets, "--out_root", out, *flags)])
+    command("convert", "--dataset", *datasets, "--out_root", out, *flags)
     return json.loads((Path(out) / "manifest.json").read_text())
 
 
@@ -148,9 +146,10 @@ def snapshot(folder):
 
 
 def environment(changes):
-    """A `PATH` among the changes goes before this environment's own."""
+    """A `PATH` or a `PYTHONPATH` among the changes goes before this environment's own."""
     path = os.pathsep.join(filter(None, (changes.get("PATH"), str(BIN), os.environ["PATH"])))
-    return {**os.environ, **changes, "PATH": path}
+    modules = os.pathsep.join(filter(None, (changes.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, **changes, "PATH": path, **({"PYTHONPATH": modules} if modules else {})}
 
 
 @contextlib.contextmanager

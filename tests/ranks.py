@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from bert_recipes.cli.train import run_rank
+from bert_recipes.cli.main import run_rank
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.optim.muon import Muon
 from bert_recipes.training.callbacks.step_setup import StepSetup
 from bert_recipes.training.composer_model import ObjectiveModel
 
-PRELOADED = ("extend", "tasks.catalog", "data.dataset", "labelled.load", "training.run", "cli.train")
+PRELOADED = ("extend", "tasks.catalog", "data.dataset", "labelled.load", "training.run", "cli.main", "api.ranks")
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([*(f"bert_recipes.{name}" for name in PRELOADED), "pytest"])
 

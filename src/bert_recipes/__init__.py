@@ -1,7 +1,40 @@
-"""Pre-train a BERT-style encoder on your own text. The public Python API is `bert_recipes.model`."""
+"""Pre-train a BERT-style encoder on your own text. Every command of `bert-recipes` is a function here.
 
-from bert_recipes.api import Run, convert, export, load_model, load_tokenizer, predict, train
+`bert_recipes.model` has the model's classes, and `bert_recipes.extend` the names for writing a task.
+"""
+
+from bert_recipes.api.cloud import sagemaker_submit, sagemaker_train
+from bert_recipes.api.corpora import convert, merge, tokenizer
+from bert_recipes.api.evaluation import evaluate
+from bert_recipes.api.experiments import glue, suite, sweep
+from bert_recipes.api.machine import benchmark, doctor
+from bert_recipes.api.models import adapt, export, load_model, load_tokenizer, predict, serve
+from bert_recipes.api.outcomes import Run
+from bert_recipes.api.training import plan, report, train
 from bert_recipes.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Run", "UserError", "convert", "export", "load_model", "load_tokenizer", "predict", "train"]
+__all__ = [
+    "Run",
+    "UserError",
+    "adapt",
+    "benchmark",
+    "convert",
+    "doctor",
+    "evaluate",
+    "export",
+    "glue",
+    "load_model",
+    "load_tokenizer",
+    "merge",
+    "plan",
+    "predict",
+    "report",
+    "sagemaker_submit",
+    "sagemaker_train",
+    "serve",
+    "suite",
+    "sweep",
+    "tokenizer",
+    "train",
+]

@@ -10,7 +10,7 @@ import torch
 from helpers import make_documents, refusal, shell, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
-from bert_recipes.benchmarks import MODELS, pipeline, step
+from bert_recipes.benchmarks import MODELS, Case, pipeline, step
 from bert_recipes.cli.main import main
 from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.interface import HEADS
@@ -31,7 +31,7 @@ def test_the_step_benchmark_runs_without_the_training_stack():
 
 
 def test_the_encoders_peer_is_the_same_model():
-    case, cpu = step.Case(4, 64, 40, 3), torch.device("cpu")
+    case, cpu = Case(4, 64, 40, 3), torch.device("cpu")
     ours, theirs = (step._model(name, case, cpu, torch.float32) for name in ("encoder", "modernbert"))
     weights = modernbert.stock_model(ours, HEADS["fill-mask"], None).state_dict()
     with torch.no_grad():
@@ -45,7 +45,7 @@ def test_the_encoders_peer_is_the_same_model():
 
 def test_useful_flops_are_what_pytorch_counts(monkeypatch):
     monkeypatch.setitem(backends.BACKENDS, "sdpa", attention.textbook)
-    case = step.Case(2, 64, 200, 4)
+    case = Case(2, 64, 200, 4)
     batch, model = step.make_batch(case, 0), MosaicBertForMaskedLM(MosaicBertConfig(step.VOCAB, **case.sizes))
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model.train()(**batch)
@@ -53,9 +53,9 @@ def test_useful_flops_are_what_pytorch_counts(monkeypatch):
 
 
 def test_lengths_are_like_c4s():
-    lengths = step.make_batch(step.Case(1, 64, 512, 4000), 0)["attention_mask"].sum(1)
+    lengths = step.make_batch(Case(1, 64, 512, 4000), 0)["attention_mask"].sum(1)
     assert lengths.median() == pytest.approx(270, rel=0.05)
-    assert step.make_batch(step.Case(1, 64, 512, 8, full_rows=True), 0)["attention_mask"].all()
+    assert step.make_batch(Case(1, 64, 512, 8, full_rows=True), 0)["attention_mask"].all()
 
 
 @pytest.mark.parametrize(

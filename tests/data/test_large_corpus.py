@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from streaming import MDSWriter
 from streaming.base.spanner import Spanner
 
-from bert_recipes.benchmarks import opening
+from bert_recipes.benchmarks import pipeline
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.streaming_patches import _Spanner
 from bert_recipes.tasks.catalog import build_task
@@ -65,7 +65,7 @@ def test_five_billion_samples_are_opened_and_entered_near_their_end_under_a_memo
 
 def test_the_opening_benchmark_runs_through_to_a_batch(tokenizer_dir, monkeypatch, capsys):
     for name, value in (("_SHARDS", 3), ("_SAMPLES_PER_SHARD", 3000), ("_STEPS", (1,))):
-        monkeypatch.setattr(opening, name, value)
+        monkeypatch.setattr(pipeline, name, value)
     command("benchmark", "open", "--tokenizer", tokenizer_dir, "--rounds", 1, "--json")
     (row,) = json.loads(capsys.readouterr().out)["results"]
     assert (row["samples"], row["after_step"]) == (9000, 1)

@@ -146,7 +146,7 @@ def test_mistakes_raise_user_errors(tiny, trained, monkeypatch):
         "no head for": lambda: bert_recipes.predict(model, "w1", task="tag"),
         "no local folder": lambda: bert_recipes.export(model, "s3://bucket/model"),
         "Did you mean 'tokenizer'": lambda: bert_recipes.convert("text", "out", tokeniser="x"),
-        "invalid int": lambda: bert_recipes.convert("text", "out", max_seq_len="long"),
+        "must be a whole number": lambda: bert_recipes.convert("text", "out", max_seq_len="long"),
     }
     for message, call in mistakes.items():
         with pytest.raises(UserError, match=message):

@@ -15,8 +15,7 @@ import torch
 from torch._dynamo.utils import counters
 from waivers import waive_values
 
-from bert_recipes.cli.main import main
-from bert_recipes.cli.train import run_rank
+from bert_recipes.cli.main import main, run_rank
 from bert_recipes.training.callbacks.step_setup import StepSetup
 
 DRIVER = ctypes.CDLL(None)

@@ -3,15 +3,15 @@
 import torch
 import transformers
 
-from bert_recipes.doctor import checks
+from bert_recipes.benchmarks import doctor
 from bert_recipes.model import backends
 
 
 def waive_values():
     """No kernel computes anything, so a check of values would fail, and Composer would miss an epoch's end."""
     backends.relative_error = lambda *arguments, **options: 0.0
-    checks.sum_over_ranks = lambda backend, ranks: 0.0  # The mock has no NCCL.
-    checks._has_learned = lambda losses: len(losses) >= 3
+    doctor.sum_over_ranks = lambda backend, ranks: 0.0  # The mock has no NCCL.
+    doctor._has_learned = lambda losses: len(losses) >= 3
     # ModernBERT's sparse head would read the number of masked tokens back from the device.
     build = transformers.ModernBertForMaskedLM.__init__
     transformers.ModernBertForMaskedLM.__init__ = lambda model, config: (

@@ -29,8 +29,7 @@ from ranks import finish_on_ranks, free_port
 from safetensors.torch import load_file
 
 from bert_recipes.console import amount
-from bert_recipes.sagemaker.contract import recipe_and_overrides
-from bert_recipes.sagemaker.sync import CheckpointSync
+from bert_recipes.sagemaker.container import CheckpointSync, recipe_and_overrides
 
 ENTRY = json.loads((ROOT / "Dockerfile").read_text().partition("ENTRYPOINT")[2])
 HOSTS = ["127.0.0.1", "localhost"]
@@ -119,13 +118,10 @@ def test_one_host_trains_a_baseline_from_a_read_only_channel_and_resumes(corpus,
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    """The entry point sets handlers and variables for good."""
+    """The entry point sets the mirror for good."""
     monkeypatch.setenv("BERT_RECIPES_ML_ROOT", "ml")
     monkeypatch.setattr("bert_recipes.durable._mirror", None)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
-    yield lambda: command("sagemaker", "train")
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return lambda: command("sagemaker", "train")
 
 
 def test_fine_tuning_takes_an_earlier_jobs_archive(trained, in_this_process, capsys):
@@ -155,7 +151,7 @@ def test_another_ranks_failure_opens_the_failure_file(corpus, in_this_process, m
         "        os.environ['LOCAL_RANK'] = '0'\n"
         "        raise KeyError('the root cause')\n"
     )
-    monkeypatch.setenv("PYTHONPATH", "site")
+    monkeypatch.setenv("PYTHONPATH", "site", prepend=":")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     mock_root("ml", {"recipe": "test/main", "device": "cpu"}, data=corpus)
     with pytest.raises(SystemExit) as stop:

@@ -14,9 +14,7 @@ from stores.servers import serving
 from werkzeug import Response
 
 from bert_recipes.errors import UserError
-from bert_recipes.sagemaker.instances import gpus_of
-from bert_recipes.sagemaker.request import METRICS
-from bert_recipes.sagemaker.submission import send
+from bert_recipes.sagemaker.submission import METRICS, gpus_of, send
 from bert_recipes.training.hardware.gpus import GPUS
 
 ROLE = "arn:aws:iam::123456789012:role/training"

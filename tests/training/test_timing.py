@@ -8,7 +8,8 @@ from ranks import CountEvents, Fault, finish_on_ranks
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import BertConfig, BertForMaskedLM
 
-from bert_recipes.benchmarks.step import Case, useful_flops
+from bert_recipes.benchmarks import Case
+from bert_recipes.benchmarks.step import useful_flops
 from bert_recipes.data.batch import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.training.callbacks import stragglers

@@ -87,4 +87,3 @@ def adapt(location: str, out: Path, changes: Changes, text: Source | None, overw
         sample.describe("after", trained)
 
     write_export(trained, out, [*phases_of(original.source), {"kind": "adapted", "changes": done}], Facts())
-    say(f"Wrote {out}. Next: bert-recipes convert --tokenizer {out} --dataset ..., and train with load_path={out}")

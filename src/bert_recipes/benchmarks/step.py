@@ -4,18 +4,21 @@ It needs only torch and transformers: `PYTHONPATH=src python -m bert_recipes.cli
 """
 
 import copy
+import os
+import platform
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from bert_recipes.benchmarks.report import Row, ratios, spread
+from bert_recipes.benchmarks import Case, Row, ratios, spread
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders import modernbert
@@ -32,7 +35,6 @@ from bert_recipes.training.hardware.tensor_memory import PeakTracker, keep_freed
 
 VOCAB = 30522
 MASK_RATE = 0.3
-HEAD_SIZE = 64
 _MEDIAN_LENGTH, _LENGTH_SIGMA = 270, 1.05  # Of C4's documents, which are about log-normal.
 # The options of the encoder recipes, which are not read from them since this runs without OmegaConf.
 ENCODER: dict[str, Any] = {
@@ -49,19 +51,18 @@ _PEERS = {"over_stock": "stock_bert", "over_modernbert": "modernbert"}
 GPU_STEPS_PER_ROUND = 10  # So that the host can run ahead of the device, as it does in training.
 
 
-@dataclass(frozen=True)
-class Case:
-    layers: int
-    width: int
-    length: int
-    batch: int
-    full_rows: bool = False
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        heads = self.width // HEAD_SIZE
-        sizes = {"num_hidden_layers": self.layers, "hidden_size": self.width, "num_attention_heads": heads}
-        return {**sizes, "intermediate_size": 4 * self.width}
+def describe_machine(device: torch.device) -> Row:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    cpu = names[0].partition(":")[2].strip() if names else platform.processor()
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
 
 
 def make_batch(case: Case, seed: int) -> dict[str, Tensor]:
@@ -229,7 +230,7 @@ def measure(case: Case, device: torch.device, rounds: int, precision: str, model
     def row_of(name: str) -> Row:
         compared = {**_PEERS, "over_fp32": f"{name} in fp32"}
         row: Row = {
-            "case": f"{case.layers}x{case.width},{case.length},{case.batch}",
+            "case": case.name,
             "rows": "full" if case.full_rows else "c4",
             "model": name,
             "precision": precision,

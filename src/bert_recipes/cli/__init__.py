@@ -1,1 +1,1 @@
-"""Arguments in, messages out. Torch is imported only once a command needs it."""
+"""The command line. Each command parses its arguments, calls its function of `bert_recipes`, and prints the result."""

@@ -156,12 +156,6 @@ def _as_stock_class(trained: Trained) -> Trained:
     return Trained(trained.source, HuggingFaceEncoder(model, trained.head, trained.encoder.pad_id), trained.tokenizer)
 
 
-def local_folder(out: str) -> Path:
-    if "://" in out:
-        raise UserError(f"{out} is no local folder. Export to one, and upload that.")
-    return Path(out).expanduser()
-
-
 def refuse_surgery(trained: Trained, done: str) -> None:
     if surgery := trained.source.surgery:
         raise UserError(

@@ -1,1 +1,1 @@
-"""SageMaker: the contract of its training containers, and the request for a spot job."""
+"""SageMaker: what its containers must do, and the request for a spot job."""

@@ -31,10 +31,10 @@ _PRELOADED = (
     "bert_recipes.training.run",
 )
 _LOG_LINES_SHOWN = 20
-Train = Callable[[Sequence[str]], None]
+Train = Callable[[Sequence[str]], object]
 
 
-def _child(work: Callable[[], None], log: Path | None, environment: dict[str, str], place: Path) -> None:
+def _child(work: Callable[[], object], log: Path | None, environment: dict[str, str], place: Path) -> None:
     os.chdir(place)
     os.environ.update(environment)
     if log:
@@ -85,7 +85,7 @@ class Runner:
         self.finished: list[Job] = []
         self.failed: dict[Job, str] = {}  # Each has its cause.
 
-    def _start(self, work: Callable[[], None], log: Path | None) -> Any:
+    def _start(self, work: Callable[[], object], log: Path | None) -> Any:
         slot = self._free.pop(0)
         environment = {**os.environ, **({} if slot is None else {"CUDA_VISIBLE_DEVICES": slot})}
         process = self._context.Process(target=_child, args=(work, log, environment, Path.cwd()))

@@ -1,4 +1,7 @@
-"""Sums a tensor over real ranks of this machine, as a run sums its gradients."""
+"""Sums a tensor over real ranks of this machine, as a run sums its gradients.
+
+Each rank imports this module anew, which is why it is apart from the other checks.
+"""
 
 import multiprocessing
 import tempfile

@@ -1,8 +1,12 @@
-"""Each check computes something on the device, and compares it with the plain formula in fp64 on the host."""
+"""Checks that a machine computes the model rightly, and then how fast. It needs only torch and transformers.
+
+Each check computes something on the device, and compares it with the plain formula in fp64 on the host.
+"""
 
 import copy
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,16 +14,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from bert_recipes.benchmarks import HEAD_SIZE, MODELS, Case, Row, step
+from bert_recipes.benchmarks.all_reduce import sum_over_ranks
 from bert_recipes.data.batch import Batch
-from bert_recipes.doctor.all_reduce import sum_over_ranks
 from bert_recipes.encoders.interface import HEADS, Encoder, autocast
 from bert_recipes.encoders.mosaic import MosaicEncoder
+from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, backends, heads
 from bert_recipes.model.backends import BACKENDS, Workload
 from bert_recipes.model.cpu import NATIVE_BF16
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.optim.muon import Muon, orthogonalise
+from bert_recipes.training.hardware.cards import ask_driver, usable_device
 from bert_recipes.training.hardware.compiling import compile_and_check
+from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
 
 Outcome = tuple[Literal["ok", "failed", "skipped"], str]
 
@@ -32,6 +40,10 @@ _ROWS = 16
 _LENGTH = 16
 _PATTERNS = 4
 _LEARNED_LOSS = 0.5  # Knowing only which tokens occur would give ln 4, or 1.39.
+FORMAT_VERSION = 1
+_ROUNDS = 3
+_CPU_CASE = Case(4, 256, 128, 16)
+_GPU_BATCHES = ((60, 256), (30, 128), (0, 32))  # From this many GiB on, stock BERT and its peers fit this batch.
 
 
 def _judged(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> Outcome:
@@ -99,7 +111,7 @@ class Checks:
         return MosaicEncoder(MosaicBertForMaskedLM(config), HEADS["fill-mask"]).to(self.work.device)
 
     def products(self) -> Outcome:
-        """This one runs on every GPU. The others run on the first."""
+        """Checks a matrix product on every GPU. The other checks run on the first."""
         a, b = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(self.work.dtype)
         gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
         devices = gpus if self.work.device.type == "cuda" else [self.work.device]
@@ -200,3 +212,66 @@ class Checks:
         if not _has_learned(losses):
             return "failed", f"{course}, and should fall below {_LEARNED_LOSS}"
         return "ok", course
+
+
+def _case(device: torch.device) -> Case:
+    if device.type == "cpu":
+        return _CPU_CASE
+    gib = torch.cuda.get_device_properties(device).total_memory / 2**30
+    return Case(12, 768, 128, next(batch for least, batch in _GPU_BATCHES if gib >= least))
+
+
+def _build(device: torch.device) -> Outcome:
+    if device.type == "cpu":
+        return "ok", f"torch {torch.__version__} on the CPU"
+    cards, driver = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)}", ask_driver("driver_version")
+    return "ok", f"{cards}, driver {driver or 'unknown'}, torch {torch.__version__} with CUDA {torch.version.cuda}"
+
+
+def examine(wanted_device: str | None, show: Callable[[Row], None]) -> dict[str, Any]:
+    """Runs the checks and then the step benchmark. Each check is given to `show` as soon as it has ended."""
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "ok": True, "hardware": None, "precision": None}
+    report |= {"checks": [], "results": []}
+
+    def attempt(name: str, check: Callable[[], Outcome]) -> None:
+        try:
+            status, detail = check()
+        except UserError as error:
+            status, detail = "failed", str(error)
+        except Exception as error:  # A broken card, driver or compiler fails in ways of its own.
+            status, detail = "failed", f"{type(error).__name__}: {first_line(error)}"
+        report["checks"].append({"name": name, "status": status, "detail": detail})
+        report["ok"] &= status != "failed"
+        show(report["checks"][-1])
+
+    def speed() -> Outcome:
+        if not report["ok"]:
+            return "skipped", "the speed of wrong results means nothing"
+        print("Timing MosaicBERT, stock BERT, ModernBERT and the recommended encoder.", file=sys.stderr)
+        report["results"] = step.measure(case, device, _ROUNDS, "auto", MODELS)
+        return (
+            "ok",
+            f"the encoder takes {report['results'][-1]['tokens_per_second']['median']:,.0f} real tokens a second",
+        )
+
+    attempt("card, driver and torch", lambda: _build(usable_device(wanted_device)))
+    if not report["ok"]:
+        return report
+    device = usable_device(wanted_device)
+    case, precision = _case(device), automatic_precision(device)[0]
+    report["hardware"] = {
+        **step.describe_machine(device),
+        "cuda": torch.version.cuda,
+        "driver": ask_driver("driver_version"),
+    }
+    report["precision"] = precision
+    step.prepare_process(device)
+    work = Workload(device, DTYPES[precision], case.width // HEAD_SIZE, HEAD_SIZE, 0.0)
+    architectures = {"encoder": Checks(replace(work, has_alibi=False), step.ENCODER), "MosaicBERT": Checks(work)}
+    for name, check in Checks(work).of_machine().items():
+        attempt(name, check)
+    for architecture, checks in architectures.items():
+        for name, check in checks.of_model().items():
+            attempt(f"{name} ({architecture})", check)
+    attempt("speed", speed)
+    return report

@@ -1,10 +1,12 @@
-"""What SageMaker leaves under its root folder, as a recipe, overrides and a place among the hosts."""
+"""What SageMaker gives its containers and expects of them: a training job's folders, and an endpoint's variables."""
 
 import contextlib
 import json
 import os
 import re
+import shlex
 import socket
+import sys
 import tarfile
 import time
 from pathlib import Path
@@ -23,6 +25,10 @@ PATH_KEYS = (
     *("load_path", "tokenizer_name", "teacher"),
 )
 _EVALUATION = ("eval", "validation", "valid", "val", "dev")
+_SYNC_SECONDS = 300
+SERVE_FLAGS = "BERT_RECIPES_SERVE_FLAGS"
+_DEFAULT_PAYLOAD_MB = 6
+_MOST_CONCURRENT_TRANSFORMS = 100
 
 
 def ml_root() -> Path:
@@ -41,7 +47,7 @@ def _config(root: Path, name: str) -> dict[str, Any]:
 
 
 def _decoded(value: Any) -> str:
-    """SageMaker's Python SDK may have put a text in JSON's quotes."""
+    """Returns a hyper-parameter as a text. SageMaker's Python SDK may have put a text in JSON's quotes."""
     text = value if isinstance(value, str) else json.dumps(value)
     with contextlib.suppress(ValueError):
         text = decoded if isinstance(decoded := json.loads(text), str) else text
@@ -49,7 +55,7 @@ def _decoded(value: Any) -> str:
 
 
 def _unpacked(channel: Path, scratch: Path) -> Path:
-    """An earlier job's model arrives as its archive."""
+    """Returns the model in a channel. An earlier job's arrives as an archive, which is unpacked."""
     files = [path for path in channel.iterdir() if not path.name.startswith(".")]
     if len(files) != 1 or not files[0].name.endswith((".tar.gz", ".pt")):
         return channel
@@ -64,7 +70,7 @@ def _unpacked(channel: Path, scratch: Path) -> Path:
 
 
 def _labelled_file(channels: dict[str, Path], names: tuple[str, ...]) -> tuple[str, Path] | None:
-    """The one file of a channel with such a name, or a file with such a name in the channel `data`."""
+    """Finds the one file of a channel with one of these names, or a file with such a name in the channel `data`."""
     for name, channel in channels.items():
         if name in names and (channel / "qrels").is_dir():  # A BEIR folder counts as one file.
             return name, channel
@@ -86,6 +92,7 @@ def _quoted(path: Path | str) -> str:
 
 
 def recipe_and_overrides(root: Path, scratch: Path) -> tuple[str, dict[str, str]]:
+    """Returns the job's recipe, and the overrides that its hyper-parameters and channels stand for."""
     given = _config(root, "hyperparameters")
     settings = {key: _decoded(value) for key, value in given.items() if not key.startswith(("sagemaker_", "_tuning"))}
     inputs = root / "input/data"
@@ -144,7 +151,7 @@ def _with_saving(root: Path, settings: dict[str, str]) -> dict[str, str]:
 
 
 def join_hosts(root: Path) -> tuple[int, int, str]:
-    """The number of hosts, this one's place among them, and the first one's address."""
+    """Returns the number of hosts, this one's place among them, and the first one's address."""
     resources = _config(root, "resourceconfig")
     hosts = sorted(resources.get("hosts") or [])
     if len(hosts) < 2:
@@ -162,3 +169,51 @@ def join_hosts(root: Path) -> tuple[int, int, str]:
             if time.monotonic() > deadline:
                 raise UserError(f"The first host, {hosts[0]}, cannot be found: {first_line(error)}.") from None
             time.sleep(1)
+
+
+class CheckpointSync:
+    """SageMaker's copying of the checkpoint folder to S3."""
+
+    ignored_suffix = "sagemaker-ignore"
+
+    def may_lack(self, path: Path) -> bool:
+        """SageMaker's marker files tell whether it has uploaded a file. Where there are none, the file's age does."""
+        begun, done = (path.with_name(f"{path.name}.sagemaker-{state}").exists() for state in ("uploading", "uploaded"))
+        return not done and (begun or time.time() - path.stat().st_mtime < _SYNC_SECONDS)
+
+
+def _batch_transform_flags() -> list[str]:
+    """Lifts the limits, as Batch Transform fills each request up to its payload, and fails the job on a refusal."""
+    text = os.environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", str(_DEFAULT_PAYLOAD_MB))
+    if not text.isdecimal():
+        raise UserError(f"SAGEMAKER_MAX_PAYLOAD_IN_MB is '{text}'. Set it to a whole number of megabytes.")
+    size = int(text) * 2**20 or sys.maxsize  # SageMaker's 0 stands for no limit.
+    sizes = [f"--max_body_bytes={size}", f"--max_batch={size}", f"--max_answer_bytes={sys.maxsize}"]
+    return [*sizes, f"--max_waiting={_MOST_CONCURRENT_TRANSFORMS}"]
+
+
+def serve_arguments() -> list[str]:
+    """Returns the arguments of `serve` from an endpoint's variables. The user's flags come last, and win."""
+    host, port = os.environ.get("BERT_RECIPES_HOST", "0.0.0.0"), os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
+    arguments = [str(ml_root() / "model"), "--host", host, "--port", port]
+    if os.environ.get("SAGEMAKER_BATCH", "").lower() == "true":
+        arguments += _batch_transform_flags()
+    try:
+        return arguments + shlex.split(os.environ.get(SERVE_FLAGS, ""))
+    except ValueError as error:
+        raise UserError(
+            f"{SERVE_FLAGS} cannot be read: {error}. Write it as you would write flags in a shell."
+        ) from None
+
+
+def check_hosted_gpu(device: str | None) -> None:
+    """Checks the GPU, and adds advice for SageMaker to the error, since no driver can be installed there."""
+    from bert_recipes.training.hardware.cards import usable_device
+
+    try:
+        usable_device(device)
+    except UserError as error:
+        raise UserError(
+            f"{error} On SageMaker, the endpoint's InferenceAmiVersion or the transform job's TransformAmiVersion "
+            f"chooses the driver, and flags go in the variable {SERVE_FLAGS}. See docs/cloud.md."
+        ) from None

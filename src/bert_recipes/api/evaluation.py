@@ -1,0 +1,211 @@
+"""The `evaluate` command."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from typing_extensions import Unpack
+
+from bert_recipes.api.models import flushed_denormals
+from bert_recipes.api.options import Documents, TableOptions, path_text, path_texts
+from bert_recipes.api.signatures import Count, Device, Location, Locations, command
+from bert_recipes.errors import UserError
+
+if TYPE_CHECKING:
+    from bert_recipes.evaluation.evaluate import ScorerFactory
+    from bert_recipes.evaluation.passages import Stream
+    from bert_recipes.readers.options import ReadOptions
+    from bert_recipes.tokenization.tokenizer import Tokenizer
+
+_PASSAGES = 500
+_MEASURES = ("text", "pairs", "probe", "file")
+# Each of these flags needs one of the measures after it.
+_NEEDS = {
+    "split": ("text",),
+    "documents": ("text",),
+    "limit": ("text", "pairs", "probe"),
+    "text_column": ("text", "probe", "file"),
+    "text_pair_column": ("probe", "file"),
+    "label_column": ("probe", "file"),
+    "labels": ("probe",),
+    "probe_task": ("probe",),
+    "tag_kind": ("probe", "file"),
+}
+# These flags are keys of a fine-tuning recipe too.
+READER_KEYS = ("text_column", "text_pair_column", "label_column", "encoding", "tag_kind", *TableOptions.__annotations__)
+
+
+class Scores(list[dict[str, Any]]):
+    """Each model's scores, as `evaluate --json` has them. Printing it gives the table that compares the models."""
+
+    table = ""
+
+    def __str__(self) -> str:
+        return self.table
+
+
+@command
+def evaluate(
+    models: Locations,
+    *,
+    text: Locations | None = None,
+    pairs: Locations | None = None,
+    probe: tuple[Location, Location] | None = None,
+    file: Location | None = None,
+    limit: Count | None = None,
+    max_seq_len: Count | None = None,
+    split: str | None = None,
+    documents: Documents | None = None,
+    probe_task: Literal["classify", "tag"] | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    labels: Sequence[str] | None = None,
+    tag_kind: Literal["entities", "words"] | None = None,
+    encoding: str | None = None,
+    tokenizer: Location | None = None,
+    device: Device | None = None,
+    on_model: Callable[[dict[str, Any]], None] | None = None,
+    **tables: Unpack[TableOptions],
+) -> Scores:
+    """Scores models by their loss, word order, minimal pairs, a linear probe or a labelled file.
+
+    Args:
+        models: Checkpoints, runs' folders, model folders or hub ids. random:MODEL is the same with random weights.
+        text: Files, folders or corpora, for the loss and word order.
+        pairs: Files of minimal pairs, with BLiMP's or MultiBLiMP's columns.
+        probe: A training and a dev file of tagging or classification, for a linear probe.
+        file: A labelled file, for a fine-tuned model's metrics.
+        limit: The most passages, pairs and probe rows. The default is {_PASSAGES} passages a path.
+        max_seq_len: The default is 128 for --text, and else the most that a model takes.
+        split: The split of a corpus. The default is val.
+        documents: What a document is in a .txt.
+        probe_task: The default is what the training file shows.
+        text_column: The texts' column in the tables and JSON files of --text, --probe and --file.
+        text_pair_column: The second texts' column.
+        label_column: The labels' column.
+        labels: All of the probe's classes, if its training file lacks some.
+        tag_kind: What is scored. The default is what the tags show.
+        encoding: That of the files. The default is UTF-8.
+        tokenizer: The tokenizer of a checkpoint that has none.
+        device: The default is a GPU if there is one.
+        on_model: Gets each model's scores as soon as they are known.
+
+    Returns:
+        A dict for each model, as `--json` prints them.
+    """
+    flags = {name: value for name, value in {**locals(), **tables}.items() if value is not None}
+    _check_flags(flags)
+    _check_paths(flags)
+
+    from bert_recipes.evaluation.evaluate import evaluate_models
+    from bert_recipes.evaluation.results import as_json, as_tables
+    from bert_recipes.training.hardware.cards import prediction_device
+    from bert_recipes.training.hardware.tensor_memory import keep_freed_memory
+
+    place, factories = prediction_device(device), partial(_scorer_factories, flags)
+    keep_freed_memory()
+    results, scores = [], Scores()
+    with flushed_denormals():
+        for result in evaluate_models(path_texts(models), factories, place, path_text(tokenizer), max_seq_len):
+            results.append(result)
+            scores.append(json.loads(as_json(result)))
+            if on_model:
+                on_model(scores[-1])
+    scores.table = as_tables(results)
+    return scores
+
+
+def _check_flags(flags: dict[str, Any]) -> None:
+    """Refuses flags that would have no effect. `flags` has those that are given."""
+    from bert_recipes.config.finetuning import check_encoding
+
+    if not flags.keys() & _MEASURES:
+        raise UserError(f"There is nothing to score. Give {' or '.join(f'--{name}' for name in _MEASURES)}.")
+    for flag, measures in _NEEDS.items():
+        if flag in flags and not flags.keys() & measures:
+            raise UserError(f"--{flag} is for {' or '.join(f'--{name}' for name in measures)}. Leave it out.")
+    for names in (flags.get("text", []), flags.get("pairs", [])):
+        if name := next((name for name in names if names.count(name) > 1), None):
+            raise UserError(f"{name} is named twice. Name it once.")
+    check_encoding(flags.get("encoding", "utf-8"))
+
+
+def _check_paths(flags: dict[str, Any]) -> None:
+    from bert_recipes.config.paths import check_labelled_data, check_model, check_text, check_tokenizer
+
+    for name in flags["models"]:
+        if source := name.removeprefix("random:"):
+            check_model(source)
+    check_tokenizer(flags.get("tokenizer"))
+    for name in flags.get("text", ()):
+        check_text(name)
+    for name in _labelled_files(flags):
+        check_labelled_data(name)
+
+
+def _labelled_files(flags: dict[str, Any]) -> list[str]:
+    return [*flags.get("pairs", ()), *flags.get("probe", ()), *path_texts(flags.get("file"))]
+
+
+def _read_options(flags: dict[str, Any]) -> "ReadOptions":
+    from bert_recipes.readers.options import ReadOptions
+
+    names = ("documents", "text_column", "encoding", *TableOptions.__annotations__)
+    return ReadOptions(**{name: flags[name] for name in names if name in flags})
+
+
+def _streams(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[Stream]":
+    """Reads a sample of each path in `text`."""
+    from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
+    from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
+
+    options, labelled = _read_options(flags), _labelled_files(flags)
+    split, length, limit = flags.get("split"), flags.get("max_seq_len"), flags.get("limit", _PASSAGES)
+    corpora = [name for name in flags["text"] if is_corpus(name)]
+    files = {name: files_of(name, split, bool(corpora)) for name in flags["text"] if name not in corpora}
+    all_files = [file for found in files.values() for file in found]
+    kinds = {content_kind(file, options) for file in all_files}
+    if "documents" in flags and "text" not in kinds:
+        raise UserError("--documents is for plain text, and there is none among the files. Leave it out.")
+    if "text_column" in flags and not flags.keys() & {"probe", "file"} and kinds <= {"text"}:
+        raise UserError("--text_column is for JSON and tables, and there are none among the files. Leave it out.")
+    if "encoding" in flags and not (labelled or kinds & {"text", "json", "table", "FASTA"}):
+        raise UserError("--encoding has no effect on a corpus, or on Parquet and Arrow files. Leave it out.")
+    check_table_settings([*(file for file in all_files if file_kind(file) == "table"), *map(Path, labelled)], options)
+    return [
+        read_files(name, files[name], options, length, limit)
+        if name in files
+        else read_corpus(name, split, length, limit, tokenizer)
+        for name in flags["text"]
+    ]
+
+
+def _scorer_factories(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[ScorerFactory]":
+    """Reads the data. `tokenizer` is the first model's, for shards that do not come with their own."""
+    from bert_recipes.evaluation.evaluate import pair_scorers, probe_scorers, text_scorers
+    from bert_recipes.evaluation.linear_probe import read_probe_data
+    from bert_recipes.evaluation.minimal_pairs import read_pairs
+    from bert_recipes.readers.files import check_table_settings
+    from bert_recipes.tasks.catalog import file_scorers
+
+    keys = {key: flags[key] for key in READER_KEYS if key in flags}
+    options, limit = _read_options(flags), flags.get("limit")
+    factories: list[ScorerFactory] = []
+    if "text" in flags:
+        factories.append(partial(text_scorers, _streams(flags, tokenizer)))
+    else:
+        check_table_settings(map(Path, _labelled_files(flags)), options)
+    if "pairs" in flags:
+        pairs = [pair for name in flags["pairs"] for pair in read_pairs(name, options)]
+        factories.append(partial(pair_scorers, pairs, limit))
+    if "probe" in flags:
+        train, dev = flags["probe"]
+        tagging = flags["probe_task"] == "tag" if "probe_task" in flags else None
+        data = read_probe_data(train, dev, tagging, labels=flags.get("labels"), **keys)
+        factories.append(partial(probe_scorers, data, limit))
+    if "file" in flags:
+        factories.append(partial(file_scorers, flags["file"], keys))
+    return factories

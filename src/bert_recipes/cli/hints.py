@@ -1,0 +1,122 @@
+"""The line with which a command ends: the next step on the recommended route.
+
+That route is tokenizer, convert, encoder-tiny, encoder-512, evaluate, export, fine-tuning, and predict or serve.
+"""
+
+import json
+import shlex
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from bert_recipes.api.options import DatasetOptions
+from bert_recipes.api.outcomes import Run
+from bert_recipes.console import held_notices, say
+
+_FIRST_LENGTH, _SECOND_LENGTH = 128, 512  # Those of encoder-tiny and encoder-512.
+_SECOND_PHASE_SHARE = 0.1  # Of the first phase's steps, with as many tokens in each.
+
+
+def _command(*words: object) -> str:
+    return shlex.join(["bert-recipes", *map(str, words)])
+
+
+def _next(*commands: str, joined_by: str = "then") -> None:
+    say("Next: " + f"\n{joined_by.capitalize()}: ".join(commands))
+
+
+def _conversion(tokenizer: Path, args: Namespace) -> str:
+    """Returns the command that converts the text of `args`, read in the same way."""
+    reading = [
+        f"--{name}={value}" for name in DatasetOptions.__annotations__ if (value := vars(args)[name]) is not None
+    ]
+    dataset = args.dataset or ["my-text"]
+    return _command("convert", "--dataset", *dataset, *reading, "--out_root", "my-corpus", "--tokenizer", tokenizer)
+
+
+def _data_key(corpus: Path | str) -> str:
+    return f"{'data_remote' if '://' in str(corpus) else 'data_local'}={corpus}"
+
+
+def after_tokenizer(folder: Path, args: Namespace) -> None:
+    _next(_conversion(folder, args))
+
+
+def after_corpus(corpus: Path | str, longest: int = _FIRST_LENGTH) -> None:
+    shorter = [f"max_seq_len={longest}"] if longest < _FIRST_LENGTH else []
+    _next(_command("train", "encoder-tiny", _data_key(corpus), *shorter))
+
+
+def after_convert(corpus: Path | str, args: Namespace) -> None:
+    if args.num_parts:
+        say(f"Once all {args.num_parts} parts are done: bert-recipes merge PART... --out_root DIR")
+    elif args.add_length and (longest := max(args.add_length)) > _FIRST_LENGTH:
+        length = [] if longest == _SECOND_LENGTH else [f"max_seq_len={longest}"]
+        _next(_command("train", "encoder-512", _data_key(corpus), *length, "load_path=RUN"))
+    else:
+        after_corpus(corpus, max(args.add_length or args.max_seq_len or [args.concat_tokens or _FIRST_LENGTH]))
+
+
+def _history(export: Path) -> list[dict[str, object]]:
+    return json.loads((export / "config.json").read_bytes())["bert_recipes"]["history"]
+
+
+def _used_muon(export: Path) -> bool:
+    """Muon leaves large weights, which the rates of the recipes for published models hardly move."""
+    return any(phase.get("optimizer") == "muon" for phase in _history(export))
+
+
+def after_adapt(folder: Path, args: Namespace) -> None:
+    if args.tokenizer or args.add_tokens:
+        recipe = ["encoder-tiny" if _used_muon(folder) else "language-transfer"]
+    elif args.layers:
+        recipe = ["distillation", f"task.teacher={args.model}"]
+    else:
+        recipe = ["domain-adaptation", f"max_seq_len={args.max_positions}"]
+    lengths = f" --max_seq_len {_FIRST_LENGTH} {args.max_positions}" if args.max_positions else ""
+    _next(
+        _conversion(folder, args) + lengths, _command("train", *recipe, f"load_path={folder}", "data_local=my-corpus")
+    )
+
+
+def _use_of(model: Path | str) -> None:
+    _next(_command("predict", model, "--file", "inputs.csv"), _command("serve", model), joined_by="or")
+
+
+def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
+    """Advises nothing for a run that is unsaved, or that stops before its end."""
+    from bert_recipes.config.load import load_recipe
+    from bert_recipes.config.schema import PretrainingRecipe
+
+    with held_notices():  # The run has printed them.
+        recipe = load_recipe(name, overrides)
+    if not (run.folder and run.checkpoint) or recipe.stop_at:
+        return
+    if not isinstance(recipe, PretrainingRecipe):
+        return _use_of(run.folder)
+    data = [f"{key}={value}" for key in ("data_local", "data_remote") if (value := getattr(recipe, key))]
+    if Path(name).stem.startswith("encoder-") and recipe.training_length < _SECOND_LENGTH:
+        steps = max(round(_SECOND_PHASE_SHARE * run.metrics["step"]), 1)
+        batch = max(recipe.global_train_batch_size * recipe.training_length // _SECOND_LENGTH, 1)
+        sizes = f"max_duration={steps}ba", f"global_train_batch_size={batch}"
+        return _next(_command("train", "encoder-512", *data, *sizes, f"load_path={run.folder}"))
+    text = recipe.data_local if recipe.data_local and not recipe.data_remote else "my-text"
+    evaluation = _command("evaluate", run.folder, f"random:{run.folder}", "--text", text)
+    _next(evaluation, _command("export", run.folder, "my-model"))
+
+
+def after_evaluate(args: Namespace) -> None:
+    """Advises an export where one run of the user's own was scored."""
+    from bert_recipes.runlog import METRICS
+
+    runs = [name for name in args.models if Path(name, METRICS).is_file()]
+    if len(runs) == 1:
+        _next(_command("export", runs[0], "my-model"))
+
+
+def after_export(folder: Path) -> None:
+    """Advises fine-tuning for a masked language model, and using any other."""
+    if not json.loads((folder / "config.json").read_bytes())["architectures"][0].endswith("ForMaskedLM"):
+        return _use_of(folder)
+    recipe = "encoder-classification" if _used_muon(folder) else "classification"
+    _next(_command("train", recipe, f"load_path={folder}", "train_file=train.csv", "eval_file=dev.csv"))
