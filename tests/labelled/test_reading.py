@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from labelled_files import read, table, write
 
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.marked import items_of
-from bert_recipes.labelled.sources import read_texts
+from bert_recipes.labelled.load import read_texts
+from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.labelled.spans import spans
 from bert_recipes.readers import records
 from bert_recipes.readers.options import ReadOptions

@@ -180,7 +180,7 @@ def test_negatives_are_read_in_any_row_and_form_and_a_label_is_none(trained, cap
     write_rows("rows.jsonl", [{"query": "a", "pos": "b"}, {"query": "c", "pos": "d", "neg": ["e", "f"]}])
     write_csv("rows.csv", [("a", "b", "[]"), ("c", "d", "['e', 'f']")], header=("query", "pos", "neg"))
     for name in ("rows.jsonl", "rows.csv"):
-        assert [own.negatives for own in examples_of(read_sheet(LabelledOptions(), name, usual=PAIRS))] == [
+        assert [own.negatives for own in examples_of(read_sheet(LabelledOptions(), name, defaults=PAIRS))] == [
             [],
             ["e", "f"],
         ]

@@ -139,7 +139,7 @@ def test_every_form_reads_as_the_same_questions():
     write_rows("flat.jsonl", rows)
     parquet.write_table(pyarrow.Table.from_pylist(rows), "flat.parquet")
     names = ("squad.json", "wrapped.json", "flat.jsonl", "flat.parquet")
-    first, *others = (questions_of(read_sheet(LabelledOptions(), name, usual=QUESTIONS)) for name in names)
+    first, *others = (questions_of(read_sheet(LabelledOptions(), name, defaults=QUESTIONS)) for name in names)
     assert [(own.name, own.span is None) for own in first] == [("id q0", True), ("id q1", False), ("id q2", False)]
     assert others == [first] * 3
 

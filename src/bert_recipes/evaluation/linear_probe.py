@@ -29,13 +29,12 @@ from bert_recipes.inference.running import (
     scoring,
     token_count,
 )
-from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.columns import MissingColumns, Wanted
+from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
 from bert_recipes.labelled.labels import number_labels
-from bert_recipes.labelled.load import load_sheets
-from bert_recipes.labelled.marked import items_of
+from bert_recipes.labelled.load import load_sheets, read_file
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.sources import read_file
+from bert_recipes.labelled.row_labels import items_of
+from bert_recipes.labelled.rows import text_of
 from bert_recipes.labelled.spans import spans
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -150,13 +149,13 @@ class LinearProbe(Scorer):
         return proportion(hits, 1, [self._dev_sentences[start] for _, start, _ in entities])
 
 
-def _has_a_tag_a_word(name: str, options: ReadOptions, wanted: Wanted) -> bool:
+def _has_a_tag_a_word(name: str, options: ReadOptions, spec: ColumnSpec) -> bool:
     """Returns whether the reader for tagging finds sentences of several words, with a tag for each."""
     if ".conll" in Path(name).name.lower():
         return True
     try:
         with held_notices():
-            rows = read_file(name, options, replace(wanted, tagging=True)).rows
+            rows = read_file(name, options, replace(spec, tagging=True)).rows
     except UserError:
         return False
     sizes = [(len(items_of(row.texts[0])), len(items_of(row.labels[0]))) for row in rows]
@@ -197,8 +196,8 @@ def read_probe_data(
     )
     is_guessed = tagging is None
     if tagging is None:
-        wanted = Wanted(text_column, labels=(label_column,) if label_column else ())
-        tagging = not text_pair_column and _has_a_tag_a_word(train, options.read_options, wanted)
+        spec = ColumnSpec(text_column, labels=(label_column,) if label_column else ())
+        tagging = not text_pair_column and _has_a_tag_a_word(train, options.read_options, spec)
     if not tagging:
         options.refuse("on a class for each text", "tag_kind")
     if tagging and text_pair_column:

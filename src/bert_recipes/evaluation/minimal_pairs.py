@@ -22,10 +22,9 @@ from bert_recipes.inference.running import (
     Progress,
     scoring,
 )
-from bert_recipes.labelled.cells import label_of, text_of
-from bert_recipes.labelled.columns import MissingColumns, Wanted
-from bert_recipes.labelled.rows import NoRows, Sheet
-from bert_recipes.labelled.sources import read_file
+from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
+from bert_recipes.labelled.load import read_file
+from bert_recipes.labelled.rows import NoRows, Sheet, label_of, text_of
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
@@ -110,7 +109,7 @@ def _sheet(name: str, options: ReadOptions) -> Sheet:
     for good, bad, paradigm in _LAYOUTS:
         for labels in ((paradigm,), ()):
             try:
-                return read_file(name, options, Wanted(good, bad, labels, unlabelled=True))
+                return read_file(name, options, ColumnSpec(good, bad, labels, unlabelled=True))
             except MissingColumns as error:
                 found = error.listed
             except NoRows:

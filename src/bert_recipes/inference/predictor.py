@@ -17,7 +17,7 @@ from bert_recipes.inference.running import (
     padded_inputs,
 )
 from bert_recipes.inference.trials import input_names
-from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.columns import DefaultColumns
 
 _WIDEST = 60
 
@@ -37,7 +37,9 @@ class Predictor(ABC):
     allows_fp16: ClassVar[bool] = True  # On a GPU. It needs outputs in which an overflow would show.
     # The keys of an input in a request and in `predict --json`. A task with names of its own always takes both.
     input_keys: ClassVar[tuple[str, str]] = _TEXT_AND_PAIR
-    columns: ClassVar[Usual | None] = None  # The usual names in a file of inputs, if they are not classification's.
+    columns: ClassVar[DefaultColumns | None] = (
+        None  # The usual names in a file of inputs, if they are not classification's.
+    )
     lone_result_is_bare: ClassVar[bool] = False  # Whether the server answers one input without a list around it.
 
     def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.columns import Columns, Wanted
+from bert_recipes.labelled.columns import Columns, ColumnSpec
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.options import ReadOptions
@@ -25,15 +25,15 @@ def is_fasttext(path: Path, options: ReadOptions) -> bool:
     return "\t" not in first and any(word.startswith(_FASTTEXT) for word in first.split())
 
 
-def read_fasttext(path: Path, options: ReadOptions, wanted: Wanted) -> Sheet:
-    if wanted.named or options.table_settings:
+def read_fasttext(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
+    if spec.named or options.table_settings:
         raise UserError(f"{path} is in fastText's format, which has no columns. Leave out the settings for tables.")
     rows = []
     for number, line in enumerate(record_lines(path, options), 1):
         where = f"{path}, line {number},"
         labels = [word.removeprefix(_FASTTEXT) for word in line.split() if word.startswith(_FASTTEXT)]
         text = " ".join(word for word in line.split() if not word.startswith(_FASTTEXT))
-        if text and not labels and not wanted.unlabelled:
+        if text and not labels and not spec.unlabelled:
             raise UserError(f"{where} has no word that begins with {_FASTTEXT}. Give it a label, or remove it.")
         if text or labels:
             rows.append(Row(where, [text], [labels]))
@@ -74,50 +74,51 @@ def _prodigy(records: list[Record], tagging: bool) -> list[Record]:
     return records
 
 
-def _answers_of(annotation: dict[str, Any], wanted: Wanted) -> list[Any]:
+def _answers_of(annotation: dict[str, Any], spec: ColumnSpec) -> list[Any]:
     """Returns an annotation's spans or classes. `label_column` chooses among several of the form's questions."""
     results = annotation["result"]
-    if wanted.labels:
-        results = [result for result in results if result.get("from_name") == wanted.labels[0]]
-    results = [result for result in results if (result.get("type") == "labels") == wanted.tagging and "value" in result]
-    if not wanted.tagging and len(names := sorted({str(result.get("from_name")) for result in results})) > 1:
+    if spec.labels:
+        results = [result for result in results if result.get("from_name") == spec.labels[0]]
+    results = [result for result in results if (result.get("type") == "labels") == spec.tagging and "value" in result]
+    if not spec.tagging and len(names := sorted({str(result.get("from_name")) for result in results})) > 1:
         raise UserError(f"The annotations answer several questions. Set label_column to {' or '.join(names)}.")
     values = [result["value"] for result in results]
-    if wanted.tagging:
+    if spec.tagging:
         return sorted(values, key=lambda value: value["start"])
     return sorted(label for value in values for label in value.get("choices") or [value["rating"]])
 
 
-def _label_studio(records: list[Record], wanted: Wanted) -> list[Record]:
+def _label_studio(records: list[Record], spec: ColumnSpec) -> list[Record]:
     kept = []
     for where, task in records:
         try:
-            answers = [_answers_of(own, wanted) for own in task["annotations"] if not own.get("was_cancelled")]
+            finished = (annotation for annotation in task["annotations"] if not annotation.get("was_cancelled"))
+            answers = [_answers_of(annotation, spec) for annotation in finished]
         except (KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{where} has annotations that are no choices, ratings or text spans. Export those."
             ) from None
         if any(other != answers[0] for other in answers):
             raise UserError(f"{where} has annotations that disagree. Keep one of them.")
-        if answers and (answers[0] or wanted.tagging):
+        if answers and (answers[0] or spec.tagging):
             kept.append((where, {**task["data"], "label": answers[0]}))
     kept = _with_single_labels(_left_out(records, kept, "have no finished annotation in Label Studio"))
     # The task's own data may have a column of the same kind, such as labels from before the annotation.
-    name = wanted.labels[0] if wanted.labels else "ner_tags" if wanted.tagging else "label"
+    name = spec.labels[0] if spec.labels else "ner_tags" if spec.tagging else "label"
     return [(where, {**row, name: row["label"]}) for where, row in kept]
 
 
-def from_annotation_tool(records: list[Record], wanted: Wanted) -> tuple[str, list[Record]]:
+def from_annotation_tool(records: list[Record], spec: ColumnSpec) -> tuple[str, list[Record]]:
     """Returns the name of the JSON file's format, and its records with a plain text and label each."""
     rows = [row for _, row in records]
-    if wanted.usual or not all(isinstance(row, dict) for row in rows):
+    if spec.defaults or not all(isinstance(row, dict) for row in rows):
         return "JSON", records
     if all(isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list) for row in rows):
         tasks = [(where, row["data"]) for where, row in records]
-        return "Label Studio", tasks if wanted.unlabelled else _label_studio(records, wanted)
+        return "Label Studio", tasks if spec.unlabelled else _label_studio(records, spec)
     has_verdicts = sum(row.get("answer") in _VERDICTS for row in rows) > len(rows) / 2
-    if has_verdicts and not wanted.unlabelled and "answer" not in wanted.named:
-        return "Prodigy", _prodigy(records, wanted.tagging)
+    if has_verdicts and not spec.unlabelled and "answer" not in spec.named:
+        return "Prodigy", _prodigy(records, spec.tagging)
     return "JSON", records
 
 

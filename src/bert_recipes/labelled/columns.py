@@ -53,8 +53,8 @@ Records = Iterable[tuple[str, Any]]  # Each has its place in the file.
 
 
 @dataclass(frozen=True)
-class Usual:
-    """The usual names of a task's columns, in lower case and without punctuation. Earlier names come first."""
+class DefaultColumns:
+    """The default names of a task's columns, in lower case and without punctuation. Earlier names come first."""
 
     texts: tuple[str, ...]
     seconds: tuple[str, ...] = ()  # Those of the second text, if the task has one.
@@ -64,8 +64,8 @@ class Usual:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The user's choices. A number stands for a position, from 1, in a file with no header."""
+class ColumnSpec:
+    """The columns that the user has named. A number stands for a position, from 1, in a file with no header."""
 
     text: str | None = None
     pair: str | None = None
@@ -73,7 +73,7 @@ class Wanted:
     tagging: bool = False
     unlabelled: bool = False
     text_setting: str = "text_column="  # What the user writes before the text column's name. Messages quote it.
-    usual: Usual | None = None  # Without it, the names are those of classification or tagging.
+    defaults: DefaultColumns | None = None  # Without it, the names are those of classification or tagging.
 
     @property
     def named(self) -> list[str]:
@@ -98,59 +98,63 @@ def bare_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _usual(names: Sequence[str], usual: Sequence[str]) -> str | None:
-    return next((name for wanted in usual for name in names if bare_name(name) == wanted), None)
+def _first_match(names: Sequence[str], candidates: Sequence[str]) -> str | None:
+    return next((name for candidate in candidates for name in names if bare_name(name) == candidate), None)
 
 
-def _find_for_task(names: Sequence[str], wanted: Wanted, usual: Usual) -> tuple[list[str | None], list[str | None]]:
-    taken = [find_column(names, name) for name in wanted.named]
+def _find_for_task(
+    names: Sequence[str], spec: ColumnSpec, defaults: DefaultColumns
+) -> tuple[list[str | None], list[str | None]]:
+    taken = [find_column(names, name) for name in spec.named]
 
     def take(stated: str | None, candidates: Sequence[str]) -> str | None:
-        taken.append(find_column(names, stated) if stated else _usual([n for n in names if n not in taken], candidates))
+        taken.append(
+            find_column(names, stated) if stated else _first_match([n for n in names if n not in taken], candidates)
+        )
         return taken[-1]
 
-    texts = [take(wanted.text, usual.texts)]
-    if usual.seconds or wanted.pair:
-        texts.append(take(wanted.pair, usual.seconds))
-    if wanted.unlabelled:
+    texts = [take(spec.text, defaults.texts)]
+    if defaults.seconds or spec.pair:
+        texts.append(take(spec.pair, defaults.seconds))
+    if spec.unlabelled:
         return texts, []
-    labels = [take(name, ()) for name in wanted.labels] or [take(None, usual.labels) for _ in usual.labels[:1]]
-    is_complete = wanted.labels and not usual.labels  # The user's choice then stands for all further columns.
-    return texts, [*labels, *filter(None, (take(None, own) for own in usual.optional if not is_complete))]
+    labels = [take(name, ()) for name in spec.labels] or [take(None, defaults.labels) for _ in defaults.labels[:1]]
+    is_complete = spec.labels and not defaults.labels  # The user's choice then stands for all further columns.
+    return texts, [*labels, *filter(None, (take(None, group) for group in defaults.optional if not is_complete))]
 
 
-def _find(names: Sequence[str], wanted: Wanted) -> tuple[list[str | None], list[str | None]]:
+def _find(names: Sequence[str], spec: ColumnSpec) -> tuple[list[str | None], list[str | None]]:
     """Returns the text columns and the label columns, with None for each one that is missing."""
-    if wanted.usual:
-        return _find_for_task(names, wanted, wanted.usual)
-    labels: list[str | None] = [find_column(names, name) for name in wanted.labels]
-    texts: list[str | None] = [find_column(names, name) for name in (wanted.text, wanted.pair) if name]
+    if spec.defaults:
+        return _find_for_task(names, spec, spec.defaults)
+    labels: list[str | None] = [find_column(names, name) for name in spec.labels]
+    texts: list[str | None] = [find_column(names, name) for name in (spec.text, spec.pair) if name]
     free = [name for name in names if name not in (*labels, *texts)]
-    if not wanted.text:
-        pairs = [] if wanted.tagging or wanted.pair else [[_usual(free, [name]) for name in pair] for pair in _PAIRS]
-        texts = next(filter(all, pairs), [_usual(free, _WORDS if wanted.tagging else _TEXTS), *texts])
-    if not labels and not wanted.unlabelled:
-        labels = [_usual([name for name in free if name not in texts], _TAGS if wanted.tagging else _LABELS)]
+    if not spec.text:
+        pairs = [] if spec.tagging or spec.pair else [[_first_match(free, [name]) for name in pair] for pair in _PAIRS]
+        texts = next(filter(all, pairs), [_first_match(free, _WORDS if spec.tagging else _TEXTS), *texts])
+    if not labels and not spec.unlabelled:
+        labels = [_first_match([name for name in free if name not in texts], _TAGS if spec.tagging else _LABELS)]
     return texts, labels
 
 
-def count_found(names: Sequence[str], wanted: Wanted) -> tuple[bool, int]:
+def count_found(names: Sequence[str], spec: ColumnSpec) -> tuple[bool, int]:
     """Returns whether `names` has all the wanted columns, and how many of them it has."""
-    found = [name for part in _find(names, wanted) for name in part]
+    found = [name for part in _find(names, spec) for name in part]
     return all(found), sum(map(bool, found))
 
 
-def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
-    texts, labels = _find(names, wanted)
+def choose_columns(where: str, names: Sequence[str], spec: ColumnSpec) -> Columns:
+    texts, labels = _find(names, spec)
     listed = ", ".join(f"'{name}'" for name in names)[:300]
-    for name in wanted.named:
+    for name in spec.named:
         if find_column(names, name) is None:
             raise MissingColumns(f"{where} has no column '{name}', only {listed}. Name one of those.", listed)
     missing = []
     if texts[0] is None:
-        missing.append(f"{wanted.text_setting}NAME")
+        missing.append(f"{spec.text_setting}NAME")
     if None in texts[1:]:
-        missing.append(f"{wanted.text_setting.replace('text_', 'text_pair_')}NAME")
+        missing.append(f"{spec.text_setting.replace('text_', 'text_pair_')}NAME")
     if None in labels:
         missing.append("label_column=NAME")
     if missing:
@@ -163,11 +167,11 @@ def choose_columns(where: str, names: Sequence[str], wanted: Wanted) -> Columns:
             raise UserError(f"{where} has two columns named '{name}'. Rename one.")
         if used.count(name) > 1:
             raise UserError(f"In {where}, column '{name}' is named for two purposes. Give each its own.")
-    if not (wanted.tagging or wanted.usual):
-        for keys, is_named, usual in (
-            ("label_column", wanted.labels or wanted.unlabelled, _LABELS),
-            ("text_column and text_pair_column", wanted.text, (*_TEXTS, *(name for _, name in _PAIRS))),
+    if not (spec.tagging or spec.defaults):
+        for keys, is_named, candidates in (
+            ("label_column", spec.labels or spec.unlabelled, _LABELS),
+            ("text_column and text_pair_column", spec.text, (*_TEXTS, *(name for _, name in _PAIRS))),
         ):
-            if not is_named and (spare := _usual([name for name in names if name not in used], usual)):
+            if not is_named and (spare := _first_match([name for name in names if name not in used], candidates)):
                 notice(f"{where} is read with {chosen}, and without its column '{spare}'. To change that, set {keys}.")
     return chosen

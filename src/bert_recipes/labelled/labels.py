@@ -1,4 +1,7 @@
-"""The kind of problem that the labels pose, their names, and each row's target as numbers."""
+"""Works out the kind of problem that the labels pose, their names, and each row's target as numbers.
+
+`number_labels` does so for training, and `number_by` for a model whose labels are fixed.
+"""
 
 import re
 import unicodedata
@@ -12,11 +15,20 @@ from numpy.typing import NDArray
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.labelled.cells import list_of, number_of
-from bert_recipes.labelled.doubts import check_minus_one, check_spellings_of_numbers, tags_are_entities
-from bert_recipes.labelled.marked import SEPARATORS, Marked, all_rows, one_label, several_labels, word_tags
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.labelled.row_labels import (
+    SEPARATORS,
+    LocatedLabel,
+    all_rows,
+    check_minus_one,
+    check_spellings_of_numbers,
+    items_of,
+    one_label,
+    several_labels,
+    tags_are_entities,
+    word_tags,
+)
+from bert_recipes.labelled.rows import Row, Sheet, list_of, number_of
 from bert_recipes.labelled.spans import OUTSIDE, parse_tag
 
 
@@ -41,32 +53,32 @@ def _guess_problem(options: LabelledOptions, train: Sheet) -> str:
         return "multi_label"
     if options.labels or train.label_names:
         return "single_label"
-    marked = [one_label(options, train, row.labels[0], row.where) for row in train.rows]
-    counts = Counter(label for label, _ in marked)
+    located = [one_label(options, train, row.labels[0], row.where) for row in train.rows]
+    counts = Counter(label for label, _ in located)
     numbers = {label: number_of(label, train.decimal_comma) for label in counts}
-    words = [(label, where) for label, where in marked if numbers[label] is None]
+    words = [(label, where) for label, where in located if numbers[label] is None]
     parts = {label: [part.strip() for part in re.split(f"[{SEPARATORS}]", label)] for label in counts}
     uses = Counter(part for pieces in parts.values() for part in {*pieces})
     # Beside whole numbers, 8,20 may be two. A spreadsheet that writes semicolons and 3,8 does not write 3,80.
     is_spreadsheet = train.delimiter == ";" and not any(re.search(r",\d*0$", label) for label in counts)
     is_decimal = not words and (is_spreadsheet or all("," in str(row.labels[0]) for row in train.rows))
-    for label, where in [] if is_decimal else marked:  # "a,b" beside "a" and "b,c".
+    for label, where in [] if is_decimal else located:  # "a,b" beside "a" and "b,c".
         if len(parts[label]) > 1 and (not words or all(uses[part] > 1 for part in parts[label])):
             raise UserError(
                 f"{where} has the label '{label}', which may be several. "
                 "Set problem_type to multi_label, single_label or regression."
             )
     has_fractions = any(number is not None and number % 1 for number in numbers.values())
-    if words and len(words) < len(marked) / (2 if has_fractions else 10):
+    if words and len(words) < len(located) / (2 if has_fractions else 10):
         raise UserError(
             f"{words[0][1]} has the label '{words[0][0]}', where the others are numbers. "
             "Mend it. If it is a class of its own, set problem_type=single_label."
         )
     if not words and has_fractions:
         return "regression"
-    if len(counts) > max(len(marked) / 2, 20):
+    if len(counts) > max(len(located) / 2, 20):
         raise UserError(
-            f"{train.name} has {len(counts):,} different labels in {len(marked):,} rows, with {train.columns}. "
+            f"{train.name} has {len(counts):,} different labels in {len(located):,} rows, with {train.columns}. "
             "Check label_column, or set problem_type to regression, multi_label or single_label."
         )
     return "single_label"
@@ -82,7 +94,9 @@ def _natural(label: str) -> tuple[Any, ...]:
     return label not in OUTSIDE, number is None, number or 0, (entity and entity[1]) or label, label
 
 
-def _name_classes(declared: list[str], train: list[Marked], others: list[Marked], tagging: bool) -> list[str]:
+def _name_classes(
+    declared: list[str], train: list[LocatedLabel], others: list[LocatedLabel], tagging: bool
+) -> list[str]:
     """Returns the classes' names. They are sorted, unless the recipe or the source gives an order."""
     first: dict[str, str] = {}
     for label, where in (*train, *others):
@@ -170,4 +184,52 @@ def number_labels(
         targets[index, [number[label] for label, _ in row]] = 1
     if (targets[:count] == targets[0]).all():
         raise UserError(f"All rows of {sheets[0].name} have the same labels. Check label_column.")
+    return Labels(problem, names, targets)
+
+
+def _unknown_labels(located: list[LocatedLabel], known: list[str], sheet: Sheet) -> list[str]:
+    """Returns the labels that the model lacks. Where they look like a mistake, it raises an error instead."""
+    unknown = [(label, where) for label, where in located if label not in known]
+    spellings = {*map(spelling, known)}
+    misspelt = [(label, where) for label, where in unknown if spelling(label) in spellings]
+    if misspelt or len(unknown) >= len(located) / 2 > 0:
+        label, where = (misspelt or unknown)[0]
+        hint = suggest(label, known, "labels")[:300]
+        raise UserError(f"{where} has the label '{label}', which the model does not have. {hint} Mend the file.")
+    names = [*dict.fromkeys(label for label, _ in unknown)]
+    if names:
+        notice(
+            f"{sheet.name} has {len(unknown):,} label(s) that the model cannot predict, which count as its mistakes "
+            f"and are left out of its loss: {', '.join(names[:10])}. {unknown[0][1]} has the first."
+        )
+    return names
+
+
+def _report_numbering(sheet: Sheet, known: list[str]) -> None:
+    cells = {str(item).strip() for row in sheet.rows for item in items_of(row.labels[0])}
+    if len(sheet.columns.labels) == 1 and cells and all(map(str.isdecimal, cells)) and not cells & {*known}:
+        pairs = ", ".join(f"{number} is {name}" for number, name in enumerate(known[:5]))
+        notice(f"The labels of {sheet.name} are numbers, and are read in the model's order: {pairs}.")
+
+
+def number_by(options: LabelledOptions, sheet: Sheet, problem: str) -> Labels:
+    """`options.labels` are the model's. The result's names begin with them, and go on with any that the model lacks."""
+    known = options.labels or []
+    if problem == "regression":
+        return Labels(problem, known, np.array(numbers_of(options, [sheet]), np.float32)[:, None])
+    if problem == "multi_label":
+        rows, _ = several_labels(options, [sheet])
+    elif problem == "tagging":
+        rows = [word_tags(options, sheet, row) for row in sheet.rows]
+    else:
+        rows = [[one_label(options, sheet, row.labels[0], row.where)] for row in sheet.rows]
+    located = [label for row in rows for label in row]
+    names = [*known, *_unknown_labels(located, known, sheet)]
+    _report_numbering(sheet, known)
+    number = {name: index for index, name in enumerate(names)}
+    if problem != "multi_label":
+        return Labels(problem, names, np.array([number[label] for label, _ in located], np.int64))
+    targets = np.zeros((len(rows), len(names)), np.float32)
+    for index, row in enumerate(rows):
+        targets[index, [number[label] for label, _ in row]] = 1
     return Labels(problem, names, targets)

@@ -1,45 +1,195 @@
-"""A fine-tuning recipe's data: the training sheet first, then those for evaluation."""
+"""Loads labelled data from files or a hub data set, each with the reader that suits it.
+
+`load_sheets` gives a fine-tuning run's training sheet, and then those for evaluation.
+"""
 
 import dataclasses
+import itertools
 import math
 import random
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from bert_recipes.config.finetuning import as_list
+from bert_recipes.config.finetuning import as_list, check_encoding
 from bert_recipes.console import notice, say
-from bert_recipes.errors import UserError
-from bert_recipes.labelled.cells import label_of, number_of
-from bert_recipes.labelled.columns import Usual, Wanted
+from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext, spans_to_tags
+from bert_recipes.labelled.columns import ColumnSpec, DefaultColumns, choose_columns, count_found
+from bert_recipes.labelled.delimited import cells_of, labelled_table, read_conll, read_delimited
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
-from bert_recipes.labelled.sources import read_file, read_hub
-from bert_recipes.readers.files import check_table_settings
+from bert_recipes.labelled.rows import NoRows, Sheet, label_of, number_of, pick, text_of
+from bert_recipes.readers.decoding import line_count, record_lines
+from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
+from bert_recipes.readers.options import DELIMITERS, ReadOptions
+from bert_recipes.readers.plain import read_fasta
+from bert_recipes.readers.records import json_records, open_columnar, storable
+from bert_recipes.readers.sources import VALIDATION_NAMES
+from bert_recipes.readers.tables import ROWS_SEARCHED, Table, is_spreadsheet, split_line
 
 _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
-def _wanted(options: LabelledOptions, tagging: bool, usual: Usual | None) -> Wanted:
+def _starts_with_names(path: Path, options: ReadOptions, spec: ColumnSpec) -> bool:
+    """Only titles may stand above a header of words and tags. Further down, `word` and `pos` are a word and its tag."""
+    top = [*itertools.islice(record_lines(path, options), ROWS_SEARCHED)]
+    firsts = {mark: next((line for line in top if mark in line), "") for mark in DELIMITERS.values()}
+    return any(count_found(split_line(line, mark), spec)[0] for mark, line in firsts.items())
+
+
+def _read_lines(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
+    """Reads a table, or a text file in one of the formats with a text or a word on each line."""
+    is_conll = ".conll" in path.name.lower()
+    if is_conll and not spec.tagging:
+        raise UserError(f"{path} has a tag for each word. Use the recipe finetuning/token-classification for it.")
+    is_table = file_kind(path) == "table"
+    if not (is_table or spec.tagging or spec.defaults) and is_fasttext(path, options):
+        return read_fasttext(path, options, spec)
+    if not spec.tagging:
+        return read_delimited(labelled_table(path, options, spec), spec)
+    if not (is_table or options.header_line or _starts_with_names(path, options, spec)):
+        return read_conll(path, options, spec, None)
+    table = labelled_table(path, options, spec)
+    if table.header_line and not spec.by_position and _has_a_sentence_a_row(table, spec):
+        return read_delimited(table, spec)
+    return read_conll(path, options, spec, table if table.header_line or is_spreadsheet(path) else None)
+
+
+def read_file(name: str, options: ReadOptions, spec: ColumnSpec) -> Sheet:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"{name} is no file. Give a CSV, TSV, .xlsx, JSON, Parquet or CoNLL file on this machine.")
+    kind = content_kind(path, options)
+    if kind in ("Parquet", "Arrow"):
+        sheet = _read_columnar(path, kind, spec)
+    else:
+        sheet = _read_json(path, options, spec) if kind == "json" else _read_lines(path, options, spec)
+        sheet.lines = None if is_spreadsheet(path) else line_count(path, options)
+    if not sheet.rows:
+        raise NoRows(name)
+    if spec.tagging:
+        spans_to_tags(sheet)
+    return sheet
+
+
+def read_texts(
+    name: str, options: ReadOptions, column: str | None, pair_column: str | None, defaults: DefaultColumns | None = None
+) -> list[tuple[str, ...]]:
+    """Returns the inputs for prediction: a plain file's lines, or a table's texts or pairs."""
+    check_encoding(options.encoding)
+    path = Path(name).expanduser()
+    check_table_settings([path], options)
+    spec = ColumnSpec(column, pair_column, unlabelled=True, text_setting="--text_column ", defaults=defaults)
+    if path.is_file() and file_kind(path) == "FASTA" and not spec.named:
+        return [(sequence,) for sequence in read_fasta(path, options)]
+    if path.is_file() and content_kind(path, options) == "text" and not (spec.named or options.table_settings):
+        lines = [line for line in record_lines(path, options) if line.strip()]
+        has_header = bool(lines) and "\t" in lines[0] and count_found(split_line(lines[0], "\t"), spec)[0]
+        if not has_header and not is_fasttext(path, options):
+            say(f"inputs: {name}, {len(lines):,} rows ({line_count(path, options):,} lines, a text a line)")
+            return [(line.strip(),) for line in lines]
+    sheet = read_file(name, options, spec)
+    say(f"inputs: {sheet}")
+    if defaults and defaults.seconds:  # An answer's offsets count the white space of its context.
+        return [(text_of(row.texts[0], row.where), storable(str(row.texts[1] or ""))) for row in sheet.rows]
+    return [tuple(text_of(text, row.where) for text in row.texts) for row in sheet.rows]
+
+
+def _has_a_sentence_a_row(table: Table, spec: ColumnSpec) -> bool:
+    tags = table.header.index(choose_columns(str(table.path), table.header, spec).labels[0])
+    return any(row and (" " in row[tags].strip() or row[tags].startswith("[")) for _, row in cells_of(table))
+
+
+def _read_json(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
+    stored = json_records(path, options, spec.text or "text")
+    records = list(spec.defaults.flattened(stored) if spec.defaults else stored)
+    if not records:
+        raise NoRows(path)
+    form, records = from_annotation_tool(records, spec)
+    where, first = records[0]
+    if not isinstance(first, dict):
+        raise UserError(f'{where} has no JSON object. Each row must look like {{"text": "...", "label": "..."}}.')
+    if not (spec.defaults and spec.defaults.optional):
+        columns = choose_columns(str(path), [*first], spec)
+        return Sheet(str(path), form, columns, pick(records, columns))
+    # Any row may be the first to have an optional key, and any may lack it.
+    names = dict.fromkeys(name for _, record in records if isinstance(record, dict) for name in record)
+    columns = choose_columns(str(path), [*names], spec)
+    absent = dict.fromkeys(columns.labels[len(spec.defaults.labels[:1]) :])
+    records = [(where, absent | record if isinstance(record, dict) else record) for where, record in records]
+    return Sheet(str(path), form, columns, pick(records, columns))
+
+
+def _from_arrow(name: str, form: str, table: Any, features: Any, spec: ColumnSpec) -> Sheet:
+    columns = choose_columns(name, table.column_names, spec)
+    values = table.select([*columns.texts, *columns.labels]).to_pylist()
+    rows = pick(((f"{name}, row {number},", row) for number, row in enumerate(values, 1)), columns)
+    feature = features.get(columns.labels[0]) if len(columns.labels) == 1 else None
+    if hasattr(feature, "names") and (bare := sum(row.labels[0] == -1 for row in rows)):  # The hub's mark for none.
+        if bare == len(rows):
+            raise UserError(f"{name} has no labels, as is usual for a test split. Use another.")
+        notice(f"{bare:,} row(s) of {name} are marked as having no label, and are left out.")
+        rows = [row for row in rows if row.labels[0] != -1]
+    return Sheet(name, form, columns, rows, getattr(getattr(feature, "feature", feature), "names", []))
+
+
+def _read_columnar(path: Path, kind: str, spec: ColumnSpec) -> Sheet:
+    with open_columnar(path, kind == "Parquet") as reader:
+        table = reader.read() if kind == "Parquet" else reader.read_all()
+    features = {}
+    if b"huggingface" in (table.schema.metadata or {}):  # It has the names of the classes.
+        import datasets
+
+        features = datasets.Features.from_arrow_schema(table.schema)
+    return _from_arrow(str(path), kind, table, features, spec)
+
+
+def read_hub(name: str, subset: str | None, splits: Sequence[str], spec: ColumnSpec, validation: bool) -> list[Sheet]:
+    """Returns a sheet for each of `splits`, followed by the data set's own validation splits if `validation`."""
+    import datasets
+
+    try:
+        is_saved = Path(name, "dataset_dict.json").exists() and not subset
+        loaded = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset)
+    except Exception as error:  # `datasets` passes on whatever its many back ends raise.
+        raise UserError(
+            f"'{name}' cannot be opened as a data set: {first_line(error)}. "
+            "Check dataset and data_subset, and that the hub can be reached."
+        ) from None
+    for split in splits:
+        if split not in loaded:
+            raise UserError(f"{name} has no split '{split}'. {suggest(split, map(str, loaded), 'splits')}")
+    found = [split for split in loaded if validation and split.partition("_")[0] in VALIDATION_NAMES]
+    chosen = [(f"{name} ({split})", loaded[split].with_format("arrow")) for split in [*splits, *found]]
+    return [_from_arrow(title, "a data set", rows[:], rows.features, spec) for title, rows in chosen]
+
+
+def _column_spec(options: LabelledOptions, tagging: bool, defaults: DefaultColumns | None) -> ColumnSpec:
     labels = tuple(as_list(options.label_column))
-    return Wanted(options.text_column, options.text_pair_column, labels, tagging, usual=usual)
+    return ColumnSpec(options.text_column, options.text_pair_column, labels, tagging, defaults=defaults)
 
 
-def read_sheet(options: LabelledOptions, name: str, tagging: bool = False, usual: Usual | None = None) -> Sheet:
+def read_sheet(
+    options: LabelledOptions, name: str, tagging: bool = False, defaults: DefaultColumns | None = None
+) -> Sheet:
     """Reads one file, with the recipe's columns and encoding."""
-    sheet = read_file(name, options.read_options, _wanted(options, tagging, usual))
+    sheet = read_file(name, options.read_options, _column_spec(options, tagging, defaults))
     _refuse_total(sheet)
     _drop_unlabelled(options, sheet)
     return sheet
 
 
-def _read(options: LabelledOptions, tagging: bool, usual: Usual | None) -> list[Sheet]:
+def _read(options: LabelledOptions, tagging: bool, defaults: DefaultColumns | None) -> list[Sheet]:
     if not options.dataset:
         files = (str(options.train_file), *as_list(options.eval_file))
         check_table_settings(map(Path, files), options.read_options)
-        return [read_sheet(options, name, tagging, usual) for name in files]
+        return [read_sheet(options, name, tagging, defaults) for name in files]
     splits = [options.train_split or "train", *as_list(options.eval_split)]
     finds_validation = len(splits) < 2 and not options.eval_fraction
-    sheets = read_hub(options.dataset, options.data_subset, splits, _wanted(options, tagging, usual), finds_validation)
+    sheets = read_hub(
+        options.dataset, options.data_subset, splits, _column_spec(options, tagging, defaults), finds_validation
+    )
     for sheet in sheets:
         _refuse_total(sheet)
         _drop_unlabelled(options, sheet)
@@ -81,9 +231,9 @@ def _hold_out(sheet: Sheet, fraction: float, kept_together: slice) -> list[Sheet
     return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation, lines=None)]
 
 
-def load_sheets(options: LabelledOptions, tagging: bool = False, usual: Usual | None = None) -> list[Sheet]:
-    sheets = _read(options, tagging, usual)
-    together = slice(-1, None) if usual else slice(None)  # All questions on a context are then held out together.
+def load_sheets(options: LabelledOptions, tagging: bool = False, defaults: DefaultColumns | None = None) -> list[Sheet]:
+    sheets = _read(options, tagging, defaults)
+    together = slice(-1, None) if defaults else slice(None)  # All questions on a context are then held out together.
     sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], options.eval_fraction or _HELD_OUT, together)
     train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
     for sheet in sheets:

@@ -33,10 +33,10 @@ def spans(tags: Sequence[str], sentence_starts: Container[int] = ()) -> Iterator
     start = 0
     closed = False
     for index, tag in enumerate([*tags, "O"]):
-        role, own = parse_tag(tag) or ("I", None if tag in OUTSIDE else tag)
-        if own != kind or role in "BSU" or closed or index in sentence_starts:
+        role, tag_kind = parse_tag(tag) or ("I", None if tag in OUTSIDE else tag)
+        if tag_kind != kind or role in "BSU" or closed or index in sentence_starts:
             if kind is not None:
                 yield kind, start, index
-            kind = own
+            kind = tag_kind
             start = index
         closed = role in "ESLU"

@@ -23,7 +23,7 @@ from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.results import plain_scores
 from bert_recipes.evaluation.scorer import Scorer, TaskScorer
-from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet
@@ -119,7 +119,9 @@ class Finetuning(Task):
 
     keys: ClassVar[type[FinetuningRecipe]] = FinetuningRecipe
 
-    columns: ClassVar[Usual | None] = None  # The default names of a file's columns, unless they are classification's.
+    columns: ClassVar[DefaultColumns | None] = (
+        None  # The default names of a file's columns, unless they are classification's.
+    )
     labels_each_word: ClassVar[bool] = False
     default_metric: ClassVar[str | None] = "loss"  # With None, the first of `metrics` picks the best checkpoint.
 

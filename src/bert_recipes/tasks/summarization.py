@@ -36,10 +36,9 @@ from bert_recipes.inference.running import (
     scoring,
     token_count,
 )
-from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
@@ -52,7 +51,7 @@ if TYPE_CHECKING:
 
     from bert_recipes.training.setup import Setup
 
-SUMMARIES = Usual(
+SUMMARIES = DefaultColumns(
     texts=("text", "article", "document", "dialogue", "content", "source", "input"),
     labels=("summary", "highlights", "abstract", "target", "output", "headline", "title"),
 )

@@ -19,11 +19,10 @@ from bert_recipes.data.inputs import Encoded, encode_words, in_windows, without_
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
-from bert_recipes.labelled.cells import text_of
 from bert_recipes.labelled.labels import Labels
-from bert_recipes.labelled.marked import items_of
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.row_labels import items_of
+from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.labelled.spans import continuations, has_entities, spans
 from bert_recipes.tasks.classification.metrics import (
     ClassCounts,

@@ -20,11 +20,9 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.inference.predictor import Predictor, Text
-from bert_recipes.labelled.cells import text_of
-from bert_recipes.labelled.known import number_by
-from bert_recipes.labelled.labels import Labels, number_labels
+from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.tasks.classification.metrics import COMPARISONS, DISTINCT_PREDICTIONS, LabelScorer, decide
 from bert_recipes.tasks.finetuning import Finetuning

@@ -7,9 +7,8 @@ from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.cells import list_of, number_of, text_of
-from bert_recipes.labelled.columns import Usual, bare_name
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.columns import DefaultColumns, bare_name
+from bert_recipes.labelled.rows import Sheet, list_of, number_of, text_of
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.records import json_records
@@ -17,7 +16,7 @@ from bert_recipes.readers.tables import split_line
 
 _MOST_NEGATIVE_COLUMNS = 50
 _SCORES = ("score", "similarity", "similarityscore", "label")
-PAIRS = Usual(
+PAIRS = DefaultColumns(
     texts=("query", "anchor", "question", "sentence1", "text1", "texta", "sentencea", "title"),
     seconds=(
         *("positive", "pos", "positives", "passage", "document", "answer", "context"),

@@ -122,7 +122,7 @@ class Embedding(Finetuning):
         if not options.eval_file:
             train, *held_out = self.load_sheets()
             return examples_of(train), [*map(evaluation_of, held_out)]
-        train = read_sheet(options, str(options.train_file), usual=PAIRS)
+        train = read_sheet(options, str(options.train_file), defaults=PAIRS)
         say(f"train: {train.name}, {len(train.rows):,} rows ({train.form}; {train.columns})")
         return examples_of(train), [self._read_evaluation(file, options) for file in as_list(options.eval_file)]
 

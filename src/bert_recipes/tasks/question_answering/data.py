@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bert_recipes.console import notice
 from bert_recipes.data.inputs import Encoded
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.columns import Usual
+from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.readers.records import storable
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ def _flattened(records: Iterable[Record]) -> Iterator[Record]:
             ) from None
 
 
-QUESTIONS = Usual(
+QUESTIONS = DefaultColumns(
     texts=("question", "query"),
     seconds=("context", "passage", "paragraph"),
     labels=("answers",),

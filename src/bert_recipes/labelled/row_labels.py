@@ -1,21 +1,26 @@
-"""Reads a row's label, labels or tags, each with its place in the file."""
+"""Reads a row's label, labels or tags, each with its place in the file.
+
+Where labels can be read in two ways, the checks here raise an error that names the key which chooses.
+"""
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.cells import NUMBER, label_of, list_of, number_of
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.labelled.rows import NUMBER, Row, Sheet, label_of, list_of, number_of
+from bert_recipes.labelled.spans import OUTSIDE, has_entities, parse_tag
 
-Marked = tuple[str, str]  # A label, and where it stands.
+LocatedLabel = tuple[str, str]  # A label, and where it stands.
 _NO_VALUE = re.compile(r"#?n/a|#[a-z/0]+[!?]|[-?]|-?inf", re.IGNORECASE)  # With a spreadsheet's errors.
 SEPARATORS = ",;|"
 _YES = ("1", "true", "yes")
 _NO = ("0", "false", "no")
+_RARE = 0.1  # Of the rows.
 
 
 def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
@@ -37,7 +42,7 @@ def _named(options: LabelledOptions, sheet: Sheet, label: str) -> str:
     return declared.get(label, label)
 
 
-def one_label(options: LabelledOptions, sheet: Sheet, value: Any, where: str) -> Marked:
+def one_label(options: LabelledOptions, sheet: Sheet, value: Any, where: str) -> LocatedLabel:
     where = getattr(value, "where", where)
     if isinstance(value, list) and len(value) == 1:  # Annotation tools store one class as a list too.
         (value,) = value
@@ -50,7 +55,7 @@ def one_label(options: LabelledOptions, sheet: Sheet, value: Any, where: str) ->
     return label, where
 
 
-def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[Marked]:
+def _flags(cells: list[Any], where: str, names: Sequence[str]) -> list[LocatedLabel]:
     flags = [label_of(cell, where).lower() for cell in cells]
     for name, flag in zip(names, flags, strict=True):
         if flag not in (*_YES, *_NO):
@@ -62,7 +67,7 @@ def _as_declared(cell: Any, where: str, declared: list[str]) -> str:
     return cell.strip() if isinstance(cell, str) and cell.strip() in declared else label_of(cell, where)
 
 
-def several_labels(options: LabelledOptions, sheets: Sequence[Sheet]) -> tuple[list[list[Marked]], list[str]]:
+def several_labels(options: LabelledOptions, sheets: Sequence[Sheet]) -> tuple[list[list[LocatedLabel]], list[str]]:
     """Returns each row's labels, and the names of all labels if the source or the recipe gives them."""
     declared = options.labels or sheets[0].label_names
     if len(names := sheets[0].columns.labels) > 1:
@@ -82,13 +87,13 @@ def several_labels(options: LabelledOptions, sheets: Sequence[Sheet]) -> tuple[l
         if len(declared) != width:
             raise UserError(f"{sheets[0].name} has {width} flags a row, and labels has {len(declared)} names.")
         return [_flags(cells, row.where, declared) for (_, row), cells in zip(rows, lists, strict=True)], declared
-    marked = [
+    located = [
         [one_label(options, sheet, cell, row.where) for cell in cells]
         for (sheet, row), cells in zip(rows, lists, strict=True)
     ]
-    if bare := [row.where for (_, row), labels in zip(rows, marked, strict=True) if not labels]:
+    if bare := [row.where for (_, row), labels in zip(rows, located, strict=True) if not labels]:
         notice(f"{len(bare):,} row(s) have none of the labels, and are learnt as such. {bare[0]} is the first.")
-    return marked, declared
+    return located, declared
 
 
 def items_of(value: Any) -> list[Any]:
@@ -97,9 +102,63 @@ def items_of(value: Any) -> list[Any]:
     return str("" if value is None else value).split() if listed is None else listed
 
 
-def word_tags(options: LabelledOptions, sheet: Sheet, row: Row) -> list[Marked]:
+def word_tags(options: LabelledOptions, sheet: Sheet, row: Row) -> list[LocatedLabel]:
     words = len(items_of(row.texts[0]))
     tags = items_of(row.labels[0])
     if words != len(tags):
         raise UserError(f"{row.where} has {words} words and {len(tags)} tags. Give each word one tag.")
     return [one_label(options, sheet, tag, row.where) for tag in tags]
+
+
+def check_spellings_of_numbers(options: LabelledOptions, sheets: Sequence[Sheet], is_regression: bool) -> None:
+    """Codes such as 250.0 and 250.00 are two classes. In a table, 2.0 beside 2 is only how programs write a number."""
+    first: dict[float | str, LocatedLabel] = {}
+    for sheet, row in all_rows(sheets):
+        for cell in row.labels[0] if isinstance(row.labels[0], list) else row.labels[:1]:
+            label = cell.strip().removeprefix("+") if isinstance(cell, str) else ""
+            number = number_of(label, sheet.decimal_comma)
+            if number is None or label in (options.labels or ()) or (sheet.delimiter and is_regression):
+                continue
+            plain = label.removesuffix(".0").removesuffix(",0") if sheet.delimiter else label
+            reading = number if is_regression else label_of(label, row.where, sheet.decimal_comma)
+            other, where = first.setdefault(reading, (plain, row.where))
+            if other != plain:
+                raise UserError(
+                    f"{row.where} has the label '{label}', and {where} has the same number spelt otherwise. "
+                    "If they are two classes, list all in labels=[...]. "
+                    "If not, spell them alike, or set problem_type=regression."
+                )
+
+
+def check_minus_one(train: list[LocatedLabel]) -> None:
+    """Data sets mark a row without a label as -1, but -1, 0 and 1 are a usual scale too."""
+    counts = Counter(label for label, _ in train)
+    others = sorted(counts.keys() - {"-1"})
+    is_scale = any(label.startswith("-") for label in others) or (
+        {*others} <= {"0", "1"} and (len(others) < 2 or counts["-1"] >= _RARE * len(train))
+    )
+    if counts["-1"] and not is_scale:
+        where = next(where for label, where in train if label == "-1")
+        listed = ",".join(others) if len(others) < 10 else "..."
+        raise UserError(
+            f"{where} has the label -1, which may mark a row without a label. To leave the {counts['-1']:,} such "
+            f"row(s) out, set labels=[{listed}]. If it is a class, set labels=[-1,{listed}]."
+        )
+
+
+def tags_are_entities(options: LabelledOptions, names: list[str], train: list[LocatedLabel]) -> bool:
+    """`O` means "outside any entity", but some sets of parts of speech have such a tag too."""
+    if options.tag_kind or not has_entities(names):
+        return options.tag_kind == "entities"
+    counts = Counter(label for label, _ in train)
+    outside = sum(counts[name] for name in OUTSIDE)
+    roles = [parse_tag(name) for name in names if name not in OUTSIDE]
+    if all(roles) or any(role and role[0] == "B" and role[1] for role in roles) or outside > len(train) / 2:
+        return True
+    if outside < max(counts.values()):
+        notice("O is not the commonest tag, so each word is scored. If the tags are entities, set tag_kind=entities.")
+        return False
+    raise UserError(
+        f"The tags ({', '.join(names[:8])}) are entities with O between them, or classes of words such as parts of "
+        "speech. For the first, set tag_kind=entities, and for the second tag_kind=words."
+    )
