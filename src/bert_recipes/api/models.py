@@ -252,7 +252,7 @@ def _given_inputs(texts: Any, pair: Sequence[str] | None) -> list[tuple[str, ...
 def _file_inputs(file: str, options: dict[str, Any], predictor: "Predictor") -> list[tuple[str, ...]]:
     """Reads the inputs from a file, or for `-` from the lines of stdin."""
     from bert_recipes.data.inputs import encode_texts
-    from bert_recipes.labelled.sources import read_texts
+    from bert_recipes.labelled.load import read_texts
     from bert_recipes.readers.options import ReadOptions
     from bert_recipes.readers.records import storable
     from bert_recipes.tokenization.tokenizer import show_first
