@@ -7,7 +7,7 @@ import pytest
 from helpers import command, metrics, refusal, results, train, write_lines
 from PIL import Image
 
-from bert_recipes.reporting import summary
+from bert_recipes.reporting.page import speed_rows
 from bert_recipes.reporting.runs import load_runs
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_{$ &amp;"
@@ -120,7 +120,7 @@ def test_a_finetuning_run_shows_its_own_metric_while_it_runs_and_afterwards(trai
 )
 def test_a_late_rank_is_named_only_among_several(slow, words):
     write_run("run", *({"step": 4, "loss": 5.0, "late_cause": "data", **line} for line in slow))
-    assert summary.speed(load_runs("run")[0])["Slow steps"] == words
+    assert speed_rows(load_runs("run")[0])["Slow steps"] == words
 
 
 def test_a_run_with_no_step_yet_has_a_page():

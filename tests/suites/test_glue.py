@@ -7,9 +7,17 @@ import pytest
 from helpers import ROOT, command, labelled_rows, refusal, results, write_csv, write_lines
 
 from bert_recipes.suites import runner
-from bert_recipes.suites.glue import load_suite
+from bert_recipes.suites.glue import load_glue
+from bert_recipes.suites.suite import load_suite
 
 ORIGINAL, OUT = Path(__file__).with_name("original.yaml"), Path("local-finetune-checkpoints/original")
+FAILING = """
+from composer import Callback
+
+class Failing(Callback):
+    def batch_start(self, state, logger):
+        raise ValueError("It broke.")
+"""
 PUBLISHED = {
     "mnli": (5e-5, 5e-6, 48, "3ep", 1, None),
     "qqp": (3e-5, 3e-6, 16, "5ep", 1, None),
@@ -22,9 +30,16 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", ["mosaic-bert-base", "yamls/finetuning/glue/hf-bert-base.yaml"])
-def test_the_shipped_suite_is_the_published_one(name, capsys):
-    jobs = load_suite(name, []).jobs
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: load_glue("mosaic-bert-base", []),
+        lambda: load_glue("yamls/finetuning/glue/hf-bert-base.yaml", []),
+        lambda: load_suite("glue", ["runs/mine"]),
+    ],
+)
+def test_the_shipped_suite_is_the_published_one(load, capsys):
+    jobs = load().jobs
     assert capsys.readouterr().err == ""
     for task, (lr, decay, batch, epochs, seeds, after) in PUBLISHED.items():
         own = [job for job in jobs if job.task == task]
@@ -77,11 +92,16 @@ def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_le
     mismatched = Path("glue/MNLI/dev_mismatched.tsv")
     whole = mismatched.read_text()
     mismatched.write_text(whole + "w1\tw2\tunseen\n")
-    assert "3 job(s) are not finished, since mnli, seed 19 failed" in refusal(capsys, command, *suite)
-    assert "line 11, has the label 'unseen'" in (OUT / "mnli-seed19/log.txt").read_text()
-    assert (list(results(OUT)["tasks"]), results(OUT)["average"]) == (["cola"], None)
+    assert "line 11, has the label 'unseen'" in refusal(capsys, command, *suite)
+    assert not OUT.exists()
 
     mismatched.write_text(whole)
+    write_lines(Path("failing.py"), [FAILING])
+    assert "1 of 4 job(s) failed" in refusal(capsys, command, *suite, "tasks.mnli.callbacks.x._target_=failing.Failing")
+    assert "It broke." in (OUT / "mnli-seed19/log.txt").read_text()
+    summary = results(OUT)
+    assert (list(summary["tasks"]), summary["average"], len(summary["unfinished"])) == (["cola"], None, 3)
+
     command(*suite)
     output, summary = capsys.readouterr().out, results(OUT)
     assert "3 job(s) to run, 1 finished earlier" in output
@@ -104,12 +124,37 @@ def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_le
     )
 
 
+def test_the_suite_command_compares_models_on_glue(suite, trained, capsys):
+    arguments = ["suite", "glue", trained / "pretrained", "random", "--tasks=mnli,rte", "seeds=[19]", *suite[3:]]
+    assert "rte, " in refusal(capsys, command, *arguments, "tasks.rte.label_column=absent")
+    command(*arguments, "save_num_checkpoints_to_keep=0")
+    summary = results("runs/glue")
+    assert [model["random"] for model in summary["models"].values()] == [False, True]
+    folders = [Path(job["folder"]) for job in summary["jobs"]]
+    assert [any(folder.glob("*.pt")) for folder in folders] == [True, True, False, False]
+    assert summary["tasks"]["mnli"]["metric"] == "mean(accuracy, accuracy_2)"
+    for mnli, rte, cell in zip(folders[:2], folders[2:], summary["tasks"]["mnli"]["models"].values(), strict=True):
+        assert results(rte)["started_from"][0]["path"].endswith(f"{mnli}/latest-rank0.pt")
+        last = results(mnli)["last"]
+        assert cell["mean"] == pytest.approx((last["accuracy"] + last["accuracy_2"]) / 2)
+    assert "is not GLUE's" in refusal(capsys, command, *suite, "save_folder=runs/glue")
+
+
+def test_a_glue_recipe_goes_over_the_published_settings_and_may_name_its_own_files(capsys):
+    mine = ["max_duration=1ep", "tasks.rte.max_duration=2ep", "tasks.rte.train_file=t.tsv", "tasks.mnli=null"]
+    recipes = {job.task: job.recipe for job in load_glue("mosaic-bert-base", mine).jobs}
+    assert [str(recipes[task].max_duration) for task in ("rte", "qqp")] == ["2ep", "1ep"]
+    assert (recipes["rte"].dataset, recipes["rte"].load_path) == (None, "runs/mosaic-bert-base")
+    assert capsys.readouterr().err.count("rte starts from the pre-trained model") == 1
+
+
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
         ("--tasks=sst", "Did you mean 'sst2'"),
         ("--tasks=qqp", "no folder for qqp"),
         ("seed=3", "tasks.NAME.seeds"),
+        ("tasks.rte.metrics=[]", "would have no score"),
         ("tasks.rte.trainer_kwargs.max_duraton=1ep", "Did you mean 'max_duration'"),
     ],
 )
@@ -128,9 +173,11 @@ def test_a_folder_that_the_last_release_finished_is_skipped_although_recipes_hav
             write_lines(Path(name), ["sentence1\tsentence2\tlabel"])
     glue = ["glue", "mosaic-bert-base", f"load_path={files}/export", "data_local=glue", "device=cpu"]
     glue += ["max_duration=1ba", "tasks.rte.seeds=[19]", "save_folder=out", "--tasks=mnli,rte"]
+    write_lines(Path("out/results.json"), ['{"format_version": 1, "tasks": {}, "average": null, "unfinished": []}'])
     command(*glue)
     assert "GLUE: 0 job(s) to run, 2 finished earlier" in capsys.readouterr().out
     assert results("out")["tasks"]["rte"]["mean"] == 50
+    assert any("metrics names accuracy_2" in warning for warning in results("out")["warnings"])
     # A key that the release lacked may keep its default, but a value for it is a change like any other.
     assert "classifier_dropout" in refusal(capsys, command, *glue, "model.model_config.classifier_dropout=0.3")
     assert "clipping" in refusal(capsys, command, *glue, "algorithms.gradient_clipping.clipping_threshold=1")

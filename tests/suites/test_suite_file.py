@@ -4,28 +4,25 @@ import pytest
 from helpers import write_lines
 
 from bert_recipes.errors import UserError
-from bert_recipes.suites.comparison import load_comparison
+from bert_recipes.suites.suite import load_suite
 
 FILES = "train_file: t.conll, eval_file: d.conll"
 PLAIN = f"seeds: [1, 2]\noptimizer: {{lr: 1.0e-4}}\ntasks: {{ner: {{recipe: token-classification, {FILES}}}}}"
 
 
 def load(text, *overrides, models=("a",), path="suite.yaml"):
-    return load_comparison(str(write_lines(Path(path), [text])), models, overrides).jobs
+    return load_suite(str(write_lines(Path(path), [text])), models, overrides).jobs
 
 
 @pytest.mark.parametrize(
     "text",
     [
         f"seeds: 2\noptimizer.lr: 1e-4\ntasks: {{ner: {{task: token_classification, {FILES}}}}}",
-        f"seeds: 1, 2\ndefaults: {{optimizer.lr: 1e-4}}\ntasks: [{{name: ner, task: token-classification, {FILES}}}]",
-        f"tasks: [{{ner: {{extends: token_classification, seed: [1, 2], overrides: [optimizer.lr=1e-4], {FILES}}}}}]",
-        "seeds: 2\nkind: conll\ntasks:\n  ner:\n    task: ner.yaml\n    train: t.${kind}\n    dev: d.${kind}",
-        "seeds: 2\ntasks: {ner: ner.yaml}",
-        "seeds: 2\ntasks: [ner.yaml]",
+        "seeds: 2\nkind: conll\ntasks:\n  ner:\n    recipe: ner.yaml\n    train_file: t.${kind}",
+        "tasks: {ner: {recipe: ner.yaml, seeds: [1, 2]}}",
     ],
 )
-def test_the_usual_ways_to_write_a_suite_give_the_same_jobs(text):
+def test_the_documented_ways_to_write_a_suite_give_the_same_jobs(text):
     alone = f"{{extends: token-classification, optimizer: {{lr: 1.0e-4}}, load_path: other, seed: 9, {FILES}}}"
     write_lines(Path("ner.yaml"), [alone])
     assert [job.recipe for job in load(text)] == [job.recipe for job in load(PLAIN)]
@@ -74,8 +71,14 @@ def test_a_file_may_lie_beside_the_suite_but_not_in_both_places():
         (PLAIN, "load_path=b", "differs from job to job"),
         (PLAIN, "models.a.eval_file=other", "would not compare"),
         (PLAIN + "\nseed: 3", "parallel=true", "both seeds and seed"),
-        (PLAIN + "\nmodels: [A]", "seeds=2", "would share"),
-        ("tasks: [{train_file: a, eval_file: b}]", "seeds=2", "has no name"),
+        (PLAIN + "\nmodels: {A: }", "seeds=2", "would share"),
+        ("tasks: [{train_file: a, eval_file: b}]", "seeds=2", "must be a section with an entry for each name"),
+        ("tasks: {ner: ner.yaml}", "seeds=2", "tasks.ner is 'ner.yaml', but must be a section"),
+        (PLAIN, "tasks.ner.dev=d.conll", "Unknown key 'dev'"),
+        (PLAIN, "tasks.ner.save_folder=here", "differs from job to job"),
+        (PLAIN, "tasks.ner.after=ner", "does not come before ner"),
+        (PLAIN, "tasks.ner.afer=pos", "Did you mean 'after'"),
+        ("tasks: {x: {dataset: org/name}}", "data_local=here", "each data_subset, but none is set"),
     ],
 )
 def test_a_mistake_is_named(text, override, message):

@@ -4,10 +4,9 @@ import pytest
 from helpers import write_lines
 
 from bert_recipes.errors import UserError
-from bert_recipes.suites import comparison_table, sweep_table
-from bert_recipes.suites.comparison import load_comparison
-from bert_recipes.suites.noise import compare, critical_t
-from bert_recipes.suites.scores import Scores
+from bert_recipes.suites.results import suite_table, summarise_suite, summarise_sweep, sweep_table
+from bert_recipes.suites.scores import Scores, compare
+from bert_recipes.suites.suite import load_suite
 from bert_recipes.suites.sweep import load_sweep
 
 
@@ -17,8 +16,6 @@ def scored(jobs, values, tests=()):
 
 
 def test_the_noise_is_that_of_welchs_test():
-    published = {1: 12.706, 2: 4.303, 4: 2.776, 10: 2.228, 120: 1.980}
-    assert {freedom: critical_t(freedom) for freedom in published} == pytest.approx(published, abs=1e-3)
     # Equal variances of 1 in groups of three have 4 degrees of freedom.
     margin = pytest.approx(2.776 * (2 / 3) ** 0.5, abs=1e-3)
     assert compare([[3, 4, 5]], [[1, 2, 3]], False) == {"difference": 2, "margin": margin, "verdict": "within noise"}
@@ -28,10 +25,10 @@ def test_the_noise_is_that_of_welchs_test():
 
 def test_a_suites_table_prefers_test_scores_and_says_what_is_missing():
     write_lines(Path("suite.yaml"), ["train_file: t.csv", "tasks: {x: , y: }"])
-    jobs = load_comparison("suite.yaml", ["runs/mine", "org/theirs"]).jobs
+    jobs = load_suite("suite.yaml", ["runs/mine", "org/theirs"]).jobs
     scores = scored(jobs[:6], [0.5] * 6, tests=[0.7, 0.71, 0.72, 0.9, 0.91, 0.92])
     scores |= scored(jobs[6:], [0.4, 0.5, 0.6, 0.45, 0.55, 0.65])
-    table = comparison_table.as_table(comparison_table.summarise(jobs, scores, {}))
+    table = suite_table(summarise_suite(jobs, scores, {}))
     assert [table.header, *table.rows] == [
         ["task", "metric", "split", "mine", "theirs"],
         ["x", "f1", "test", "0.7100 ± 0.0100", "0.9100 ± 0.0100 better"],
@@ -39,7 +36,7 @@ def test_a_suites_table_prefers_test_scores_and_says_what_is_missing():
         ["average of 2", "", "", "0.6050 ± 0.0502", "0.7300 ± 0.0502 better"],
     ]
     del scores[jobs[-1]]
-    table = comparison_table.as_table(comparison_table.summarise(jobs, scores, {jobs[-1]: "It diverged."}))
+    table = suite_table(summarise_suite(jobs, scores, {jobs[-1]: "It diverged."}))
     assert table.rows[-1][-1] == "0.5000 ± 0.0707 (2 of 3 seeds) within noise"
     assert table.notes[-1] == "Failed: y, org/theirs, seed 3: It diverged."
 
@@ -49,13 +46,13 @@ def test_a_sweep_ranks_by_validation_with_its_seeds_together_and_failures_last()
     jobs = load_sweep("classification", [*fixed, "optimizer.lr=1e-3,2e-3,3e-3,4e-3", "seed=1,2"]).jobs
     scores = scored(jobs, [0.5, 0.6, 0.6, 0.7, 0.9], tests=[0.9, 0.9, 0.1, 0.1, 0.5])
     failed = dict.fromkeys(jobs[5:], "It diverged.")
-    assert sweep_table.as_table(sweep_table.summarise(jobs, scores, failed)).rows == [
+    assert sweep_table(summarise_sweep(jobs, scores, failed)).rows == [
         ["1", "optimizer.lr=2e-3", "0.6500 ± 0.0707", "0.1000 ± 0.0000", ""],
         ["2", "optimizer.lr=1e-3", "0.5500 ± 0.0707", "0.9000 ± 0.0000", "within noise"],
         ["3", "optimizer.lr=3e-3", "0.9000", "0.5000", "1 of 2 seeds"],
         ["-", "optimizer.lr=4e-3", "-", "", "failed"],
     ]
     with pytest.raises(UserError, match="Did you mean 'f1'"):
-        sweep_table.summarise(jobs, scores, failed, by="F1")
+        summarise_sweep(jobs, scores, failed, by="F1")
     jobs = load_sweep("classification", [*fixed, "eval_file=a.csv,b.csv"]).jobs
-    assert "differ in eval_file" in str(sweep_table.as_table(sweep_table.summarise(jobs, scored(jobs, [1, 0]), {})))
+    assert "differ in eval_file" in str(sweep_table(summarise_sweep(jobs, scored(jobs, [1, 0]), {})))

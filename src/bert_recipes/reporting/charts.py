@@ -147,8 +147,8 @@ def _metric_charts(runs: Sequence[Run], along: Sequence[str]) -> list[Chart]:
     """A run appears only in the charts of its own metric. The loss has its charts already."""
     drawn: list[Chart] = []
     for metric in dict.fromkeys(run.metric for run in runs if run.evaluations and run.metric != "loss"):
-        own = [run for run in runs if run.metric == metric]
-        drawn += [partial(_scores, own, f"Validation {metric}", x, f"eval_{metric}") for x in along]
+        scored = [run for run in runs if run.metric == metric]
+        drawn += [partial(_scores, scored, f"Validation {metric}", x, f"eval_{metric}") for x in along]
     return drawn
 
 

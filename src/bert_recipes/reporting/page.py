@@ -1,12 +1,17 @@
 """Builds HTML pages with no script and nothing to fetch. All text that comes from a user is escaped here."""
 
+import math
+import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
-from typing import Any, Protocol
+from typing import Any
 
-from bert_recipes.reporting import summary
+from tabulate import tabulate
+
 from bert_recipes.reporting.charts import KEY, Chart, as_svg, brief_charts, charts, colour
-from bert_recipes.reporting.runs import Run
+from bert_recipes.reporting.runs import PROBE, Run, number, probe_keys, series
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff }
@@ -26,16 +31,105 @@ th, td { max-width: 46ch }
 _MOST_COLUMNS = 5  # With more runs than this, the summary has a row for each.
 _HOURS = "Hours count the steps that were kept, with checkpoints, evaluations and probes."
 _BAND = "A band is a score's interval."
-_Part = Callable[[Run], dict[str, str]]
-_ALL_PARTS: tuple[_Part, ...] = (summary.progress, summary.scores, summary.probes, summary.speed)
+
+_ABSENT = "-"
 
 
-class Table(Protocol):
+@dataclass
+class ResultsTable:
     """The table that a suite or a sweep ends in, with the sentences that follow it."""
 
     header: list[str]
     rows: list[list[str]]
     notes: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([tabulate(self.rows, self.header, disable_numparse=True), "", *self.notes]).rstrip()
+
+
+# What a run did, as rows of the summary.
+
+
+def _shown(value: float, form: str) -> str:
+    return format(value, form) if math.isfinite(value) else _ABSENT
+
+
+def _state(run: Run) -> str:
+    if run.failure:
+        errors = [line for line in run.failure.splitlines() if line.startswith("error: ")]
+        return f"failed, {errors[-1] if errors else run.failure}"
+    if not run.steps:
+        return "no step yet"
+    seconds_left = number(run.steps[-1], "seconds_left")
+    if seconds_left == 0 or run.results.get("finished"):
+        return "at its last step"
+    if seconds_left > 0:
+        return f"running or stopped, {seconds_left / 3600:.2f} hours left"
+    return _ABSENT
+
+
+def _slow_steps(run: Run) -> str:
+    """Names a late rank only where there were several. An older log shows that only by naming one above 0."""
+    slow = [line for line in run.steps if "late_cause" in line]
+    is_old_with_ranks = any(line.get("late_rank") and "late_among" not in line for line in slow)
+    causes: Counter[str] = Counter()
+    for line in slow:
+        is_one_of_several = "late_rank" in line and ("late_among" in line or is_old_with_ranks)
+        causes[f"{line['late_cause']}" + (f" on rank {line['late_rank']}" if is_one_of_several else "")] += 1
+    return "; ".join(f"{count:,} for {what}" for what, count in causes.most_common(5)) or "none"
+
+
+def progress_rows(run: Run) -> dict[str, str]:
+    last = run.steps[-1] if run.steps else {}
+    return {
+        "State": _state(run),
+        "Steps": _shown(number(last, "steps"), ",.0f"),
+        "Real tokens": _shown(number(last, "tokens_seen"), ",.0f"),
+        "Hours": _shown(number(last, "hours"), ".3g"),
+        "Phases, restarts": f"{len(run.phases) + 1}, {len(run.restarts)}",
+    }
+
+
+def score_rows(run: Run) -> dict[str, str]:
+    metric, evaluation = run.metric, run.evaluations[-1] if run.evaluations else {}
+    form = ".2%" if metric.startswith("accuracy") else ".4f"
+    rows = {
+        "Last validation loss": _shown(number(evaluation, "eval_loss"), ".4f"),
+        f"Last validation {metric}": _shown(number(evaluation, f"eval_{metric}"), form),
+    }
+    if math.isfinite(best := number(run.results, metric)):
+        rows[f"Best validation {metric}"] = f"{best:{form}} at step {number(run.results, 'step'):,.0f}"
+    if isinstance(test := run.results.get("test"), dict):
+        rows[f"Test {metric}"] = _shown(number(test, metric), form)
+    return rows
+
+
+def probe_rows(run: Run) -> dict[str, str]:
+    rows = {}
+    for key in probe_keys([run]):
+        line = next(line for line in reversed(run.probes) if key in line)
+        score, low, high = (_shown(number(line, key + end), ".3f") for end in ("", "/low", "/high"))
+        rows[f"Last probe: {key.removeprefix(PROBE)}"] = score + ("" if low == _ABSENT else f" ({low} to {high})")
+    return rows
+
+
+def speed_rows(run: Run) -> dict[str, str]:
+    def median(key: str) -> float:
+        return statistics.median([value for value in series(run.steps, key) if math.isfinite(value)] or [math.nan])
+
+    return {
+        "Tokens a second, median": _shown(median("tokens_per_second"), ",.0f"),
+        "FLOP utilisation, median": _shown(median("mfu"), ".0%"),
+        "Padding share, median": _shown(median("padding_share"), ".0%"),
+        "Slow steps": _slow_steps(run),
+    }
+
+
+_Part = Callable[[Run], dict[str, str]]
+_ALL_PARTS: tuple[_Part, ...] = (progress_rows, score_rows, probe_rows, speed_rows)
+
+
+# The markup.
 
 
 class _Html(str):
@@ -64,8 +158,8 @@ def _summaries(runs: Sequence[Run], names: Sequence[str], parts: Sequence[_Part]
     rows: list[list[str]] = [["", *(_marked(name, run.colour) for run, name in zip(runs, names, strict=True))]]
     for part in parts:
         values = [part(run) for run in runs]
-        for key in dict.fromkeys(key for own in values for key in own):
-            rows.append([key, *(own.get(key, summary.ABSENT) for own in values)])
+        for key in dict.fromkeys(key for column in values for key in column):
+            rows.append([key, *(column.get(key, _ABSENT) for column in values)])
     header, *body = zip(*rows, strict=True) if len(runs) > _MOST_COLUMNS else rows
     return _table(header, body)
 
@@ -88,9 +182,9 @@ def _recipe_rows(recipes: Sequence[dict[str, Any]]) -> tuple[list[list[Any]], li
     rows = []
     for key in dict.fromkeys(key for recipe in recipes for key in recipe):
         values = [recipe.get(key) for recipe in recipes]
-        rows.append([key, *(summary.ABSENT if value is None else value for value in values)])
+        rows.append([key, *(_ABSENT if value is None else value for value in values)])
     different = [row for row in rows if any(cell != row[1] for cell in row[1:])]
-    return different, [row[:2] for row in rows if row not in different and row[1] != summary.ABSENT]
+    return different, [row[:2] for row in rows if row not in different and row[1] != _ABSENT]
 
 
 def _recipes(runs: Sequence[Run], with_differences: bool = True) -> str:
@@ -121,15 +215,15 @@ def as_html(runs: Sequence[Run]) -> str:
 
 
 def _jobs(runs: Sequence[Run]) -> str:
-    table = _summaries(runs, [run.name for run in runs], (summary.progress, summary.scores, summary.probes))
+    table = _summaries(runs, [run.name for run in runs], (progress_rows, score_rows, probe_rows))
     return _collapsed("Jobs", table) + _recipes(runs, with_differences=False)
 
 
-def _with_notes(table: Table) -> str:
+def _with_notes(table: ResultsTable) -> str:
     return _table(table.header, table.rows) + "".join(f"<p>{escape(note)}</p>" for note in table.notes)
 
 
-def suite_html(title: str, table: Table, models: Sequence[str], tasks: Mapping[str, Sequence[Run]]) -> str:
+def suite_html(title: str, table: ResultsTable, models: Sequence[str], tasks: Mapping[str, Sequence[Run]]) -> str:
     """Returns a suite's table, and a few charts for each task. A run's `colour` is its model's index."""
     legend = _legend(dict(enumerate(models)))
     sections = [
@@ -140,7 +234,7 @@ def suite_html(title: str, table: Table, models: Sequence[str], tasks: Mapping[s
     return _page(title, _with_notes(table), *sections, f"<p>{KEY} {_HOURS}</p>" if sections else "")
 
 
-def sweep_html(title: str, table: Table, settings: Sequence[str], runs: Sequence[Run]) -> str:
+def sweep_html(title: str, table: ResultsTable, settings: Sequence[str], runs: Sequence[Run]) -> str:
     """Returns a sweep's ranking, and the charts of all its jobs. A run's `colour` is its setting's index."""
     if not runs:
         return _page(title, _with_notes(table))

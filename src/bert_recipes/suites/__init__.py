@@ -1,1 +1,1 @@
-"""Many runs and one table: GLUE, the user's own tasks on several models, and sweeps."""
+"""Many runs and one table: suites of tasks on several models, GLUE among them, and sweeps."""

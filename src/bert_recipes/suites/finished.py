@@ -1,4 +1,4 @@
-"""Records what a job was finished with, and decides from that record whether a later command may skip it."""
+"""JobRecords what a job was finished with, and decides from that record whether a later command may skip it."""
 
 import functools
 import hashlib
@@ -79,7 +79,7 @@ def _changes(job: Job, earlier: dict[str, Any], now: dict[str, Any]) -> list[str
     return changed
 
 
-class Records:
+class JobRecords:
     """Knows the present settings of the jobs. It opens their starting weights once, before any job has run."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:

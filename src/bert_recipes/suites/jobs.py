@@ -1,13 +1,13 @@
 """What every kind of suite comes down to: ordinary runs, each with a checked recipe and a folder of its own."""
 
+import contextlib
 import copy
 import hashlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
 
-from bert_recipes.config.load import to_recipe
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import held_notices, notice
 from bert_recipes.errors import UserError
@@ -21,7 +21,6 @@ class Job:
     recipe: Recipe
     after: "Job | None" = None  # This job starts from that one's last checkpoint.
     keeps_checkpoints: bool = True
-    fate: str | None = None  # Once a job has failed, the others with the same `fate` are not started.
     may_stop_early: bool = True  # Whether a job that has reached its `stop_at` counts as finished.
 
     @property
@@ -34,29 +33,29 @@ AnyJob = TypeVar("AnyJob", bound=Job, covariant=True)
 
 @dataclass(frozen=True)
 class Suite(Generic[AnyJob]):
+    kind: Literal["suite", "glue", "sweep"]  # The command that made it, as results.json records it.
     title: str
     folder: str
     parallel: bool
     jobs: Sequence[AnyJob]
 
 
-@dataclass
-class Recipes:
-    """Checks the recipes of a suite's jobs. It prints each notice once, and not for every job."""
-
-    _said: set[str] = field(default_factory=set)
-
-    def checked(self, values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> Recipe:
+@contextlib.contextmanager
+def notices_once() -> Iterator[None]:
+    """Prints each notice of the block once, at its end. A suite's jobs would otherwise all repeat it."""
+    try:
         with held_notices() as notices:
-            recipe = to_recipe(copy.deepcopy(values), overridden)
-        self.say_once(notices)
-        return recipe
+            yield
+    finally:
+        for message in dict.fromkeys(notices):
+            notice(message)
 
-    def say_once(self, notices: Sequence[str]) -> None:
-        for message in notices:
-            if message not in self._said:
-                notice(message)
-            self._said.add(message)
+
+def replaced(recipe: Recipe, **changes: Any) -> Recipe:
+    """Does what `dataclasses.replace` does, and also keeps the fields that are no keys, such as `overridden`."""
+    changed = copy.copy(recipe)
+    vars(changed).update(changes)
+    return changed
 
 
 def without_zero_checkpoints(values: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -1,4 +1,7 @@
-"""Runs a suite's unfinished jobs, each in a process of its own and one on each GPU."""
+"""Runs a suite's unfinished jobs, each in a process of its own and one on each GPU.
+
+The jobs are first rehearsed up to their first step, so a mistake in the last one's data shows before the first runs.
+"""
 
 import json
 import multiprocessing
@@ -7,6 +10,7 @@ import re
 import signal
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,13 +20,14 @@ import torch
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.components import TASKS
-from bert_recipes.config.load import to_yaml
+from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.config.parsing import flatten, to_plain
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.suites.finished import Records, results_of
-from bert_recipes.suites.jobs import Job, Suite
-from bert_recipes.suites.rehearsal import distinct, rehearse
+from bert_recipes.runlog import RESULTS
+from bert_recipes.suites.finished import JobRecords, results_of
+from bert_recipes.suites.jobs import Job, Suite, replaced
 from bert_recipes.supervision.endings import FAILURE_FILE, STOP_SIGNALS
 
 _PRELOADED = (
@@ -32,6 +37,45 @@ _PRELOADED = (
 )
 _LOG_LINES_SHOWN = 20
 Train = Callable[[Sequence[str]], object]
+
+
+def _distinct(jobs: Sequence[Job]) -> list[Job]:
+    """Returns one of each group of jobs that differ only in what cannot keep a run from starting."""
+    groups: dict[str, Job] = {}
+    for job in jobs:
+        plain: dict[str, Any] = {**to_plain(job.recipe), "seed": None, "run_name": None, "save_folder": None}
+        plain["optimizer"]["lr"] = None
+        groups.setdefault(json.dumps(plain, default=str), job)
+    return [*groups.values()]
+
+
+def _rehearse(recipe: Recipe) -> None:
+    from bert_recipes.tasks.catalog import build_task
+    from bert_recipes.training.building import build_objective
+    from bert_recipes.training.setup import make_setup
+    from bert_recipes.training.summary import check_steps_left
+
+    setup = make_setup(build_task(recipe))
+    if setup.start.folder and setup.start.folder.location != recipe.save_folder:
+        raise UserError(f"{recipe.save_folder} holds another run. Set another save_folder, or delete it.")
+    if setup.eval_loader is None:
+        raise UserError("There is no evaluation data, so there would be no score to compare. Name some.")
+    check_steps_left(setup)
+    build_objective(replace(setup, is_rehearsal=True))
+
+
+def _rehearse_all(commands: dict[str, list[str]], verdict: Path) -> None:
+    """Writes the jobs' first mistake to `verdict`. It runs in a new process, which gives the GPU back as it ends.
+
+    `commands` has each job's recipe file and overrides, under the job's name.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for name, (recipe, *overrides) in commands.items():
+        try:
+            _rehearse(load_recipe(recipe, overrides))
+        except UserError as error:
+            verdict.write_text(f"{name}: {error}", "utf-8", "backslashreplace")
+            return
 
 
 def _child(work: Callable[[], object], log: Path | None, environment: dict[str, str], place: Path) -> None:
@@ -63,23 +107,47 @@ def _command(job: Job, path: Path) -> list[str]:
     return [str(path), *(f"{key}={json.dumps(values[key], ensure_ascii=False)}" for key in keys)]
 
 
+def _rehearsal_command(job: Job, command: list[str]) -> list[str]:
+    """Returns `command`, but with the pre-trained model as the start where the job before has no checkpoint yet."""
+    first = job
+    while first.after and not RunFolder(first.after.folder).checkpoints():
+        first = first.after
+    if first is job:
+        return command
+    start = {"load_path": first.recipe.load_path, "random_init": first.recipe.discards_weights}
+    path = Path(command[0]).with_suffix(".rehearsal.yaml")
+    return _command(replace(job, recipe=replaced(job.recipe, **start)), path)
+
+
+def _check_folder(suite: Suite[Job]) -> None:
+    """Refuses a folder whose results.json belongs to a run or to another command, since it would be overwritten."""
+    folder = RunFolder(suite.folder)
+    folder.check_writable()
+    results = folder.read_text(RESULTS)
+    stated = re.search(r'"kind":\s*"(\w+)"', results)
+    kind = stated[1] if stated else "glue" if '"unfinished"' in results else None  # Earlier GLUE results state none.
+    if results and kind != suite.kind:
+        what = "GLUE" if suite.kind == "glue" else f"a {suite.kind}"
+        raise UserError(f"{suite.folder}/{RESULTS} is not {what}'s, and would be replaced. Set another save_folder.")
+
+
 def _cause(job: Job, status: int) -> str:
     errors = re.findall(r"^error: (?:rank 0: )?(.*)", RunFolder(job.folder).read_text(FAILURE_FILE), re.MULTILINE)
     return errors[-1] if errors else f"It ended with exit status {status}. Its output has the cause."
 
 
 class Runner:
-    """With `rehearses`, no job starts until all have shown that they can."""
+    """Runs the jobs with `train`, which takes a recipe file and its overrides."""
 
-    def __init__(self, suite: Suite[Job], train: Train, rehearses: bool = False) -> None:
+    def __init__(self, suite: Suite[Job], train: Train) -> None:
+        _check_folder(suite)
         self._suite = suite
         self._train = train
-        self._rehearses = rehearses
         self._free = _slots(suite)
         self._is_parallel = len(self._free) > 1
         # A fork would save each job its imports, but CUDA does not survive one.
         self._context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
-        self._records = Records(suite.jobs)
+        self._records = JobRecords(suite.jobs)
         self._running: dict[Any, str | None] = {}  # Each process has a slot.
         self.signal = 0
         self.finished: list[Job] = []
@@ -103,8 +171,8 @@ class Runner:
     def _rehearse(self, commands: dict[Job, list[str]], scratch: Path) -> None:
         say("Checking their data and models")
         verdict, log = scratch / "verdict.txt", scratch / "rehearsal.txt"
-        named = {job.name: commands[job] for job in distinct([*commands])}
-        status = self._join(self._start(partial(rehearse, named, verdict), log))
+        named = {job.name: _rehearsal_command(job, commands[job]) for job in _distinct([*commands])}
+        status = self._join(self._start(partial(_rehearse_all, named, verdict), log))
         if verdict.exists():
             raise UserError(verdict.read_text("utf-8"))
         if status and not self.signal:
@@ -129,8 +197,7 @@ class Runner:
             say(f"== {job.name}: did not finish (exit status {status})")
 
     def _is_ready(self, job: Job) -> bool:
-        is_doomed = job.fate is not None and any(job.fate == other.fate for other in self.failed)
-        return not (self.signal or is_doomed) and (job.after is None or job.after in self.finished)
+        return not self.signal and (job.after is None or job.after in self.finished)
 
     def _work_through(self, waiting: dict[Job, list[str]]) -> None:
         launched: dict[Any, Job] = {}
@@ -157,7 +224,7 @@ class Runner:
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 commands = {job: _command(job, Path(scratch, f"{index}.yaml")) for index, job in enumerate(waiting)}
-                if self._rehearses and commands:
+                if commands:
                     self._rehearse(commands, Path(scratch))
                 self._work_through(commands)
         finally:

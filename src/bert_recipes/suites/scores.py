@@ -1,19 +1,21 @@
-"""Reads a finished job's scores, whatever its task, and words them for a table."""
+"""Reads a finished job's scores, whatever its task, and tests whether two means differ by more than the seeds do."""
 
 import copy
 import math
+import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-from tabulate import tabulate
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.console import held_notices
+from bert_recipes.evaluation.estimates import student_t
 from bert_recipes.runlog import METRICS, parse_log
 from bert_recipes.suites.finished import results_of
 from bert_recipes.suites.jobs import Job
 from bert_recipes.tasks.catalog import build_task
+
+Seeds = Sequence[float]  # One score for each seed.
 
 PROBE = "probe/"
 _LOWER_PROBES = ("loss", "bits_per_character")
@@ -28,6 +30,7 @@ class Scores:
     validation: dict[str, float | None]
     test: dict[str, float | None]
     warnings: list[str]
+    last: dict[str, float | None] = field(default_factory=dict)  # A fine-tuning run's scores at its last step.
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float | None]:
@@ -43,8 +46,8 @@ def scores_of(job: Job) -> Scores:
     lines = parse_log(RunFolder(job.folder).read_text(METRICS))
     probes = _numbers({name: value for line in lines for name, value in line.items() if name.startswith(PROBE)})
     if results := results_of(job):
-        test = _numbers(results.get("test") or {})
-        return Scores(results["best_metric"], _numbers(results) | probes, test, results["warnings"])
+        test, at_end = (_numbers(results.get(key) or {}) for key in ("test", "last"))
+        return Scores(results["best_metric"], _numbers(results) | probes, test, results["warnings"], at_end)
     last: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
     evaluation = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
     return Scores("loss", _numbers(evaluation) | probes, {}, [])
@@ -58,47 +61,37 @@ def is_lower_better(job: Job, metric: str) -> bool:
     return metric.startswith(("loss", *task.lower_is_better))
 
 
-def job_summaries(jobs: Sequence[Job], scores: Mapping[Job, Scores], failed: Mapping[Job, str]) -> dict[str, Any]:
-    """Returns the keys that the results of a suite and of a sweep both end with."""
-    entries = [
-        {
-            "name": job.name,
-            "folder": job.folder,
-            "finished": job in scores,
-            "failure": failed.get(job),
-            "validation": scores[job].validation if job in scores else {},
-            "test": scores[job].test if job in scores else {},
-            "warnings": scores[job].warnings if job in scores else [],
-        }
-        for job in jobs
-    ]
-    return {"unfinished": [job.name for job in jobs if job not in scores], "jobs": entries}
+def spread(scores: Seeds) -> dict[str, float | None]:
+    """Returns the mean and the sample standard deviation, each as None where there are too few scores for it."""
+    return {
+        "mean": statistics.mean(scores) if scores else None,
+        "std": statistics.stdev(scores) if len(scores) > 1 else None,
+    }
 
 
-def worded(entry: Mapping[str, Any], absent: str = "-") -> str:
-    """Returns a mean with its standard deviation, as in `0.8120 ± 0.0061`."""
-    if entry["mean"] is None:
-        return absent
-    return f"{entry['mean']:.4f}" + ("" if entry["std"] is None else f" ± {entry['std']:.4f}")
+def _margin(groups: Sequence[Seeds]) -> float | None:
+    """Returns half the width of Welch's interval, for any sum or difference of the groups' means."""
+    if any(len(scores) < 2 for scores in groups):
+        return None
+    variances = [statistics.variance(scores) / len(scores) for scores in groups]
+    if not (total := sum(variances)):
+        return 0.0
+    freedom = 1 / sum((part / total) ** 2 / (len(scores) - 1) for part, scores in zip(variances, groups, strict=True))
+    return student_t(freedom) * math.sqrt(total)
 
 
-def remarks(summary: Mapping[str, Any]) -> list[str]:
-    """Returns the failures and the warnings, which follow a table. A warning that many jobs share comes once."""
-    jobs_by_text: dict[str, list[str]] = {}
-    for job in summary["jobs"]:
-        for warning in job["warnings"]:
-            jobs_by_text.setdefault(warning, []).append(job["name"])
-    failures = [f"Failed: {job['name']}: {job['failure']}" for job in summary["jobs"] if job["failure"]]
-    return [*failures, *(f"Warning: {text} ({'; '.join(names)})" for text, names in jobs_by_text.items())]
-
-
-@dataclass
-class Table:
-    """A table of text, for the console and for the report."""
-
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str]
-
-    def __str__(self) -> str:
-        return "\n".join([tabulate(self.rows, self.header, disable_numparse=True), "", *self.notes])
+def compare(ours: Sequence[Seeds], reference: Sequence[Seeds], lower_is_better: bool) -> dict[str, Any] | None:
+    """Compares two sides' means over their tasks. Each side has the seeds of one task, or of several to average."""
+    if not all([*ours, *reference]):
+        return None
+    first, second = (statistics.mean(map(statistics.mean, side)) for side in (ours, reference))
+    difference, margin = first - second, _margin([*ours, *reference])
+    if margin is None:
+        return {"difference": difference, "margin": None, "verdict": None}
+    margin /= len(ours)
+    verdict = "better" if (difference < 0) == lower_is_better else "worse"
+    return {
+        "difference": difference,
+        "margin": margin,
+        "verdict": "within noise" if abs(difference) <= margin else verdict,
+    }

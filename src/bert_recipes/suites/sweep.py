@@ -10,12 +10,19 @@ from typing import Any
 import yaml
 
 from bert_recipes.config.earlier_defaults import keep_earlier_defaults
-from bert_recipes.config.load import read_values, shipped_sources
+from bert_recipes.config.load import read_values, shipped_sources, to_recipe
 from bert_recipes.config.parsing import to_plain
-from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import RECIPE
-from bert_recipes.suites.jobs import Job, Recipes, Suite, check_folders_differ, folder_name, without_zero_checkpoints
+from bert_recipes.suites.jobs import (
+    Job,
+    Suite,
+    check_folders_differ,
+    folder_name,
+    notices_once,
+    replaced,
+    without_zero_checkpoints,
+)
 
 _PER_JOB = ("save_folder", "run_name")
 # This matches a quoted text, or else one character. A quote inside a word, as in `it's`, opens nothing.
@@ -75,17 +82,14 @@ def _value_at(values: Any, key: str) -> Any:
     return values
 
 
-def _job(recipe_name: str, fixed: Sequence[str], typed: dict[str, str], recipes: Recipes) -> SweptJob:
+def _job(recipe_name: str, fixed: Sequence[str], typed: dict[str, str]) -> SweptJob:
     swept = [f"{key}={value}" for key, value in typed.items()]
-    with held_notices() as notices:
-        values, overridden = read_values(recipe_name, [*fixed, *swept])
-    recipes.say_once(notices)
+    values, overridden = read_values(recipe_name, [*fixed, *swept])
     if "tasks" in values:
         raise UserError(f"{recipe_name} lists tasks, but a sweep takes one run's recipe. Use `suite` or `glue` for it.")
     point = {key: _value_at(values, key) for key in typed}
     values, keeps_checkpoints = without_zero_checkpoints(values)
-    recipe = recipes.checked(values, overridden)
-    recipe.shipped_sources = shipped_sources(recipe_name, overridden)
+    recipe = replaced(to_recipe(values, overridden), shipped_sources=shipped_sources(recipe_name, overridden))
     return SweptJob(name=" ".join(swept), recipe=recipe, keeps_checkpoints=keeps_checkpoints, values=point, typed=typed)
 
 
@@ -96,11 +100,11 @@ def _check_recipes_differ(jobs: Sequence[SweptJob]) -> None:
             raise UserError(f"'{other.name}' and '{job.name}' are the same run. Leave one of them out.")
 
 
+@notices_once()
 def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
     grid, fixed = _grid(arguments)
-    recipes = Recipes()
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    jobs = [_job(recipe_name, fixed, typed, recipes) for typed in points]
+    jobs = [_job(recipe_name, fixed, typed) for typed in points]
     _check_recipes_differ(jobs)
     first = jobs[0].recipe
     if not first.save_folder:
@@ -113,10 +117,7 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
     for job in jobs:
         # The name depends neither on the order of the keys nor on how a number is spelt, so a wider sweep finds it.
         name = folder_name("+".join(f"{key}={value}" for key, value in sorted(job.values.items())))
-        job.recipe.save_folder = f"{folder}/{name}"
-        job.recipe.run_name = f"{job.recipe.run_name}-{name}"
-        with held_notices() as notices:
-            keep_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
-        recipes.say_once(notices)
+        job.recipe = replaced(job.recipe, save_folder=f"{folder}/{name}", run_name=f"{job.recipe.run_name}-{name}")
+        keep_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
     check_folders_differ(jobs)
-    return Suite(title, folder, True, jobs)
+    return Suite("sweep", title, folder, True, jobs)
