@@ -11,12 +11,11 @@ from typing import IO, Any
 
 import torch
 
-from bert_recipes.checkpoints.files import disk_errors
 from bert_recipes.checkpoints.reader import RECORD_KEY, Checkpoint, Damaged, read_checkpoint
 from bert_recipes.checkpoints.record import FORMAT_VERSION, Record
 from bert_recipes.console import notice
 from bert_recipes.durable import current_mirror, replacing, temporary_for
-from bert_recipes.errors import UserError
+from bert_recipes.errors import UserError, first_line
 from bert_recipes.runlog import METRICS
 from bert_recipes.stores.lease import Lease
 from bert_recipes.stores.location import LINK_SUFFIX, Location, is_remote, local_copy
@@ -25,6 +24,21 @@ LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"
 _REMOTE_LATEST = LATEST + LINK_SUFFIX
 _CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
+
+
+@contextlib.contextmanager
+def disk_errors(path: Path) -> Iterator[None]:
+    """Turns a failed write to `path`, as on a full disk, into a `UserError`."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save turns a full disk into a RuntimeError.
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(
+            f"{path} cannot be written: {cause.strerror or first_line(cause)}. Earlier checkpoints are intact. "
+            "Make room or move the run's folder, then run the same command."
+        ) from None
 
 
 def step_of(name: str) -> int:

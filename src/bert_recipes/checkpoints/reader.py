@@ -19,7 +19,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bert_recipes.checkpoints.metadata import read_metadata
-from bert_recipes.checkpoints.record import FORMAT_VERSION, Record, read_record
+from bert_recipes.checkpoints.migrations import read_record
+from bert_recipes.checkpoints.record import FORMAT_VERSION, Record
 from bert_recipes.errors import UserError, first_line, is_damaged_archive
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -140,19 +141,7 @@ class Checkpoint:
     @property
     def precision(self) -> str | None:
         """The precision that the run trained in, if that is known."""
-        if self.record is None:
-            return None
-        if self.record.precision:
-            return self.record.precision
-        # Before format 3, `auto` meant fp32 on a CPU. On a GPU, the class of Composer's loss scaler tells.
-        recipe, scalers = self.record.recipe, self.state.get("scaler", {})
-        if recipe["precision"] != "auto":
-            return recipe["precision"]
-        if recipe["device"] == "tpu":
-            return None
-        if recipe["device"] == "cpu" or not any(scalers.values()):
-            return "fp32"
-        return "amp_fp16" if "GradScaler" in scalers else "amp_bf16"
+        return self.record.precision if self.record else None
 
     @property
     def step(self) -> int:
@@ -290,7 +279,7 @@ def _read_file(path: Path, name: str) -> Checkpoint:
         return Checkpoint(name, weights, config, state, _composer_tokenizer(described.get("tokenizer", {})))
     version = stored.pop("format_version")
     _check_version(name, version, FORMAT_VERSION)
-    record = read_record(stored, version)
+    record = read_record(stored, version, state)
     return Checkpoint(name, weights, record.model_config, state, record.tokenizer_files, record, extras)
 
 

@@ -1,4 +1,4 @@
-"""What our checkpoints hold beside Composer's state, and the reading of its earlier formats."""
+"""What our checkpoints hold beside Composer's state. `migrations.py` reads the earlier formats."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,19 +49,9 @@ class Record:
     time_budget: str | None = None  # The time that the recipe's `max_duration` in steps was fitted to.
     frozen_steps: int = 0  # The run's first steps, in which `freeze` holds.
     has_frozen: bool = False  # Then the optimizer may have no state for some parameters.
-    history: list[dict[str, Any]] | None = None  # The phases before this run's. Before format 5, it is None.
+    history: list[dict[str, Any]] = field(default_factory=list)  # The phases before this run's.
 
     def class_name(self, key: str) -> str:
         """Returns the name or the `_target_` of the task or the optimizer. It is only ever compared and shown."""
         component = self.recipe[key]
         return component if isinstance(component, str) else component.get(TARGET) or component["name"]
-
-
-def read_record(stored: dict[str, Any], version: int) -> Record:
-    """Format 1 has no `scores`, and format 2 no `precision`. Those take their defaults."""
-    if version < 4:  # Only fine-tuning recipes named their task then.
-        recipe = stored["recipe"]
-        is_finetuning = recipe.get("task", "mlm") != "mlm"
-        length = (recipe if is_finetuning else recipe["train_loader"]["dataset"])["max_seq_len"]
-        stored = {**stored, "recipe": {"task": "mlm", **recipe}, "is_finetuning": is_finetuning, "length": length}
-    return Record(**{**stored, "origins": [Origin(**origin) for origin in stored["origins"]]})

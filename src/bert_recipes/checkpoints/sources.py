@@ -7,6 +7,7 @@ The phases are for the model card, and hold no path of the machine that trained 
 - `source` is someone else's model, with its `name`.
 - `adapted` has the `changes` of `bert-recipes adapt`.
 - `pre-trained` and `fine-tuned` have `task`, `optimizer`, `step`, `total_steps`, `batch_size` and `max_seq_len`.
+- `link` stands for the phases of another checkpoint, by its `path`. It is only in a `Record`, and is followed here.
 """
 
 import contextlib
@@ -166,20 +167,19 @@ def phases_of_source(location: str, settings: dict[str, Any]) -> list[Phase]:
     return read_metadata(settings).get("history") or [{"kind": "source", "name": name}]
 
 
-def earlier_phases(record: Record) -> list[Phase]:
-    """Returns the phases before a run's own. A checkpoint before format 5 has only the path that it began from."""
-    if record.history is not None:
-        return record.history
-    if record.recipe["model"]["use_pretrained"]:
-        return phases_of_source(record.recipe["model"]["pretrained_model_name"], {})
-    if not record.origins or record.recipe.get("random_init"):
-        return []
-    origin = record.origins[0]
+def _followed(link: Phase, length: int) -> list[Phase]:
+    """Returns the phases of the checkpoint that a link names if it is still there, and else only its name."""
     with contextlib.suppress(UserError):
-        source = None if "://" in origin.path else open_checkpoint(origin.path)
-        if source and source.identity == origin.identity:
-            return phases_before(source, origin.mode, record.length)
-    return phases_of_source(origin.path, {})
+        source = open_checkpoint(link["path"]) if link["identity"] and "://" not in link["path"] else None
+        if source and source.identity == link["identity"]:
+            return phases_before(source, link["mode"], length)
+    return phases_of_source(link["path"], {})
+
+
+def earlier_phases(record: Record) -> list[Phase]:
+    """Returns the phases before the run's, with no link among them."""
+    parts = (_followed(phase, record.length) if phase["kind"] == "link" else [phase] for phase in record.history)
+    return [phase for part in parts for phase in part]
 
 
 def phases_of(checkpoint: Checkpoint) -> list[Phase]:

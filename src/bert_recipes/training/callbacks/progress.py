@@ -11,7 +11,7 @@ from composer import Callback, Logger, State
 from composer.loggers import LoggerDestination
 
 from bert_recipes import distributed
-from bert_recipes.checkpoints.files import disk_errors
+from bert_recipes.checkpoints.folder import disk_errors
 from bert_recipes.console import notice, say
 from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks.guards import GradientGuard
