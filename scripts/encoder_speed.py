@@ -11,10 +11,9 @@ import torch
 
 from bert_recipes.benchmarks import HEAD_SIZE, Case, step
 from bert_recipes.config.load import load_recipe
-from bert_recipes.config.parsing import to_plain
 from bert_recipes.model import MosaicBertConfig
-from bert_recipes.training.hardware.cards import usable_device
-from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
+from bert_recipes.options import to_plain
+from bert_recipes.training.hardware.cards import DTYPES, automatic_precision, usable_device
 
 VOCABULARY = 8192  # A larger one would hide the blocks' cost behind the head's.
 SHARED = ("num_hidden_layers", "hidden_size", "intermediate_size", "hidden_dropout_prob")

@@ -5,7 +5,7 @@ from pathlib import Path
 from bert_recipes.config.load import load_recipe
 from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets
-from bert_recipes.tasks.catalog import build_task
+from bert_recipes.training.plan import build_task
 
 
 def read(name, *overrides, evaluation=None, recipe="classification"):

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from bert_recipes.cli.main import run_rank
 from bert_recipes.data.dataset import MaskedDataset
 from bert_recipes.optim.muon import Muon
-from bert_recipes.training.callbacks.step_setup import StepSetup
+from bert_recipes.training.callbacks.step import StepSetup
 from bert_recipes.training.composer_model import ObjectiveModel
 
 PRELOADED = ("extend", "tasks.catalog", "data.dataset", "labelled.load", "training.run", "cli.main", "api.ranks")

@@ -1,9 +1,10 @@
 """The public names for writing a task. `docs/extending.md` explains them. All other modules may change."""
 
-from bert_recipes.config.schema import FinetuningRecipe, Loader, PretrainingRecipe
+from bert_recipes.config.schema import FinetuningRecipe, PretrainingRecipe
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.data.inputs import Encoded, encode_texts
+from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import load_encoder
 from bert_recipes.inference.predictor import Predictor
@@ -12,7 +13,7 @@ from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 from bert_recipes.tasks.tagging import Tagging
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.task import Feed, Task
+from bert_recipes.training.plan import Feed, Task
 
 __all__ = [
     "Batch",

@@ -5,7 +5,7 @@ import pytest
 from helpers import write_lines
 
 from bert_recipes.config.load import load_recipe, to_yaml
-from bert_recipes.config.parsing import parse
+from bert_recipes.config.validation import parse
 from bert_recipes.errors import UserError
 
 NAMES = ["2024_01", "007", "010", "08", "1:30", "0x1f", "+5", "1_000", "7"]

@@ -3,12 +3,11 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from bert_recipes.config.durations import Duration
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe, to_yaml
-from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.errors import UserError
+from bert_recipes.options import Duration, all_keys
 
 MINIMAL = "max_duration: 5ba\nglobal_train_batch_size: 4\ndata_local: here\n"
 

@@ -18,8 +18,7 @@ from streaming.base.spanner import Spanner
 from bert_recipes.benchmarks import pipeline
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.streaming_patches import _Spanner
-from bert_recipes.tasks.catalog import build_task
-from bert_recipes.training.setup import make_setup
+from bert_recipes.training.resolve import resolve
 
 
 @given(st.lists(st.integers(0, 700), min_size=1, max_size=8).filter(any))
@@ -53,7 +52,7 @@ def test_five_billion_samples_are_opened_and_entered_near_their_end_under_a_memo
     run = ["data_local=big", f"tokenizer_name={tokenizer_dir}", "device=cpu", "eval_loader=null", "max_duration=1ep"]
     recipe = load_recipe("test/main", [*run, f"global_train_batch_size={batch_size}", "train_loader.num_workers=0"])
     with at_most_more_memory(300_000_000):
-        plan = make_setup(build_task(recipe))
+        plan = resolve(recipe)
         loader, step = plan.train_loader, per_shard * shards // batch_size - 1
         loader.step, loader.cursor = step, plan.timeline.at(step).cursor
         ids = next(loader.requests()).sample_ids

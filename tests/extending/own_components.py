@@ -4,7 +4,7 @@ import torch
 from composer import Algorithm, Callback, Event
 from composer.loggers import LoggerDestination
 
-from bert_recipes.extend import MaskedLM, MaskedLMObjective
+from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 
 
 class Options(Callback):

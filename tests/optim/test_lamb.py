@@ -7,8 +7,8 @@ from helpers import assert_same_run, metrics, state, train
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.order import Batching
-from bert_recipes.training.components.optimizer import build_optimizer
-from bert_recipes.training.components.schedule import Schedule
+from bert_recipes.training.optimizer import build_optimizer
+from bert_recipes.training.schedule import Schedule
 from bert_recipes.training.timeline import Progress, Timeline
 
 

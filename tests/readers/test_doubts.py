@@ -8,7 +8,8 @@ import pytest
 from helpers import convert, refusal, stored, write_lines
 
 from bert_recipes.errors import UserError
-from bert_recipes.readers.files import ReadOptions, read_documents
+from bert_recipes.readers.files import read_documents
+from bert_recipes.readers.options import ReadOptions
 
 
 def read(data, name="in.txt", **options):

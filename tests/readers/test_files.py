@@ -16,7 +16,8 @@ from pyarrow import parquet
 
 from bert_recipes.errors import UserError
 from bert_recipes.readers import decoding, plain, records, tables
-from bert_recipes.readers.files import ReadOptions, read_documents
+from bert_recipes.readers.files import read_documents
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.sources import open_source
 
 

@@ -23,10 +23,10 @@ from starlette.testclient import TestClient
 
 from bert_recipes import model
 from bert_recipes.config.files import shipped_recipes
-from bert_recipes.config.parsing import all_keys
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.encoders.loading import restore
 from bert_recipes.inference.server import Limits, build_app
+from bert_recipes.options import all_keys
 from bert_recipes.tasks.catalog import predictor_for
 
 COMMANDS = "tokenizer convert merge plan train report glue export predict serve sagemaker benchmark".split()  # noqa: SIM905

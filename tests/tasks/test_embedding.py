@@ -25,13 +25,14 @@ from tasks.cases import pairs, write_rows
 from transformers import BertConfig, BertModel
 
 from bert_recipes.config.load import load_recipe
+from bert_recipes.tasks.embedding.metrics import ranked_scores
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.tasks.catalog import build_task
-from bert_recipes.tasks.embedding.data import PAIRS, examples_of
-from bert_recipes.tasks.embedding.metrics import ranked_scores
+from bert_recipes.tasks.embedding.data import PAIRS
+from bert_recipes.tasks.embedding.data import examples_of
 from bert_recipes.training.building import build_objective
-from bert_recipes.training.setup import make_setup
+from bert_recipes.training.resolve import resolve
+from bert_recipes.tasks.catalog import build_task
 
 RUN = "runs/embedding"
 TEXTS = ["w1", "w2 w3 w4 w5 w6 w7 w8", "w30 w61"]
@@ -120,7 +121,7 @@ def test_training_raises_the_score(trained, capsys):
 def test_with_dropout_the_cached_gradient_is_that_of_one_pass(trained):
     write_rows("train.jsonl", triplets(12))
     run = [f"load_path={trained}/pretrained", "train_file=train.jsonl", "global_train_batch_size=8", "device=cpu"]
-    setup = make_setup(build_task(load_recipe("embedding", [*run, "model.model_config.hidden_dropout_prob=0.3"])))
+    setup = resolve(load_recipe("embedding", [*run, "model.model_config.hidden_dropout_prob=0.3"]))
     objective = build_objective(setup).objective
     batch, parameters = next(iter(setup.train_loader)), [*objective.trained_parameters().values()]
     parts = objective.split(batch, 1)

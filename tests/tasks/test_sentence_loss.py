@@ -29,8 +29,7 @@ from readers.test_hdf5 import write_shard
 from torch.nn.utils.rnn import pad_sequence
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.tasks.catalog import build_task
-from bert_recipes.training.setup import make_setup
+from bert_recipes.training.resolve import resolve
 
 STOP = 96  # The id of ".".
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
@@ -54,7 +53,7 @@ def prose(tokenizer):
 
 
 def first_batch(*overrides, recipe="test/main"):
-    return next(iter(make_setup(build_task(load_recipe(recipe, [*RUN, *overrides]))).train_loader))
+    return next(iter(resolve(load_recipe(recipe, [*RUN, *overrides]))).train_loader)
 
 
 def test_a_pair_is_whole_sentences_and_its_label_says_whether_they_are_swapped(prose):

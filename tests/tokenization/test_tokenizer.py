@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, BertTokenizerFast
 
 from bert_recipes.corpus.tokenizer_sample import draw
 from bert_recipes.data.masking import Masker, Words
-from bert_recipes.readers.files import ReadOptions
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.sources import open_source
 from bert_recipes.tokenization import tokenizer as tokenizer_module
 from bert_recipes.tokenization.tokenizer import Tokenizer

@@ -11,9 +11,8 @@ from transformers import BertConfig, BertForMaskedLM, BertModel
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.encoders.loading import restore
-from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.building import build_objective
-from bert_recipes.training.setup import make_setup
+from bert_recipes.training.resolve import resolve
 
 RUN = "runs/distillation"
 SIZES = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -36,7 +35,7 @@ def run(data, trained):
 def test_the_loss_is_hintons_at_any_microbatch(run, trained, tokenizer_dir):
     wise, student = teacher(tokenizer_dir), restore(f"{trained}/pretrained").model
     run += [*NO_DROPOUT, "task.temperature=3", "task.teacher_weight=0.8", "max_duration=1ba"]
-    batch = next(iter(make_setup(build_task(load_recipe("distillation", run))).train_loader))
+    batch = next(iter(resolve(load_recipe("distillation", run))).train_loader)
     total = 0.0
     for row in batch.split(1):
         ids = torch.tensor(row.input_ids)[None]
@@ -77,7 +76,7 @@ def test_a_cut_down_student_comes_closer_to_its_teacher_on_two_ranks(run, tokeni
 def test_the_teacher_counts_in_the_flops_by_its_forward_pass_alone(run, tokenizer_dir):
     teacher(tokenizer_dir)
     taught, alone = (
-        build_objective(make_setup(build_task(load_recipe("distillation", [*run, *more])))).flops.per_token
+        build_objective(resolve(load_recipe("distillation", [*run, *more]))).flops.per_token
         for more in ([], ["task=mlm"])
     )
     assert taught - alone == pytest.approx(2 * (4 * 48 * 48 + 2 * 48 * 16))
@@ -86,9 +85,7 @@ def test_the_teacher_counts_in_the_flops_by_its_forward_pass_alone(run, tokenize
 def test_matching_predictions_says_that_it_has_no_sampled_softmax(run, tokenizer_dir, capsys):
     teacher(tokenizer_dir)
     for task, is_told in (([], True), (["task=mlm"], False)):
-        build_objective(
-            make_setup(build_task(load_recipe("distillation", [*run, "sampled_softmax_until=1dur", *task])))
-        )
+        build_objective(resolve(load_recipe("distillation", [*run, "sampled_softmax_until=1dur", *task])))
         assert ("sampled_softmax_until has no effect" in capsys.readouterr().err) == is_told
 
 

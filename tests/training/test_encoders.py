@@ -24,8 +24,7 @@ from ranks import finish_on_ranks
 
 from bert_recipes.checkpoints.folder import open_checkpoint
 from bert_recipes.config.load import load_recipe
-from bert_recipes.tasks.catalog import build_task
-from bert_recipes.training.setup import make_setup
+from bert_recipes.training.resolve import resolve
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
 TINY = [*(f"model.model_config.{name}={value}" for name, value in SIZES.items()), "global_train_batch_size=4"]
@@ -110,7 +109,7 @@ def test_domain_adaptation_starts_at_the_models_own_loss(data, tokenizer_dir):
     transformers.AutoTokenizer.from_pretrained(tokenizer_dir).save_pretrained("published")
     run = [*data, "model.pretrained_model_name=published", "global_train_batch_size=16", "max_duration=1ba"]
     run += ["precision=fp32"]
-    (batch,) = make_setup(build_task(load_recipe("domain-adaptation", run))).eval_loader
+    (batch,) = resolve(load_recipe("domain-adaptation", run)).eval_loader
     rows = [row for row in batch.split(1) if row.target_count]
     losses = [model(torch.tensor(row.input_ids)[None], labels=torch.tensor(row.labels)[None]).loss for row in rows]
     own = sum(loss.item() * row.target_count for loss, row in zip(losses, rows, strict=True)) / batch.target_count
@@ -128,7 +127,7 @@ def test_packed_documents_train_as_they_would_alone(tokenizer_dir, model):
     assert samples[0] < 8
     run = ["data_local=packed", "device=cpu", f"model.name={model}", *NO_DROPOUT, "max_duration=1ba"]
     run += [f"global_train_batch_size={samples[0]}", "whole_word_masking=true", "precision=fp32"]
-    (batch,) = make_setup(build_task(load_recipe("test/main", run))).train_loader
+    (batch,) = resolve(load_recipe("test/main", run)).train_loader
     assert (len(batch.lengths), batch.samples) == (40, samples[0])
     assert all(len(part.lengths) * max(part.lengths) <= 256 for part in batch.split(2))
     assert batch.input_ids[torch.tensor([0, *batch.lengths[:-1]]).cumsum(0)].tolist() == [CLS] * 40

@@ -9,7 +9,7 @@ from helpers import metrics, refusal, saved_steps, state, train
 from ranks import Fault
 
 from bert_recipes.training.callbacks.health import Health
-from bert_recipes.training.callbacks.step_setup import StepSetup
+from bert_recipes.training.callbacks.step import StepSetup
 from bert_recipes.training.composer_model import ObjectiveModel
 
 RUN = Path("runs/test")

@@ -16,11 +16,10 @@ from bert_recipes import distributed
 from bert_recipes.config.load import load_recipe
 from bert_recipes.data.batch import Batch
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, backends, blocks, cpu
-from bert_recipes.tasks.catalog import build_task
 from bert_recipes.training.hardware import compiling, kernels
 from bert_recipes.training.hardware.device import Hardware
-from bert_recipes.training.hardware.tensor_memory import PeakTracker
-from bert_recipes.training.setup import make_setup
+from bert_recipes.training.hardware.memory import PeakTracker
+from bert_recipes.training.resolve import resolve
 
 OPTIONS = {"pre_norm": True, "rope_theta": 1e4, "layer_windows": [0, 8], "input_mixing": True, "neighbour_mixing": True}
 
@@ -123,7 +122,7 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_loud_fallback(data, c
     assert symptom in refusal(capsys, train, *data, "model.compile=true")
     recipe = load_recipe("test/main", [*data, "model.compile=auto"])
     objective, as_if_gpu = tiny("sdpa"), Hardware(torch.device("cuda"), "fp32", "")
-    kernels.compile_blocks(recipe, as_if_gpu, objective, make_setup(build_task(recipe)).train_loader, 4)
+    kernels.compile_blocks(recipe, as_if_gpu, objective, resolve(recipe).train_loader, 4)
     assert symptom in capsys.readouterr().err
     assert objective(random_batch(0)).isfinite()
 
@@ -160,7 +159,7 @@ def test_the_check_passes_right_code_on_weights_that_magnify_rounding_and_leaves
 
 def test_a_problem_on_another_rank_leaves_this_one_uncompiled_too(data, capsys, monkeypatch, graphs):
     recipe = load_recipe("test/main", [*data, "model.compile=auto"])
-    objective, loader = tiny("sdpa"), make_setup(build_task(recipe)).train_loader
+    objective, loader = tiny("sdpa"), resolve(recipe).train_loader
     monkeypatch.setattr(distributed, "all_gather", lambda own: [own, "The blocks cannot be compiled"])
     kernels.compile_blocks(recipe, Hardware(torch.device("cuda"), "fp32", ""), objective, loader, 4)
     assert "cannot be compiled, so they run uncompiled" in capsys.readouterr().err

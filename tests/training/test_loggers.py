@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.training.components.loggers import check_loggers
+from bert_recipes.training.components import check_loggers
 
 _BLOCK, _HEADER = 32768, 7
 

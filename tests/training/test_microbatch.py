@@ -10,8 +10,8 @@ from transformers import BertConfig, BertForMaskedLM
 from bert_recipes.data.batch import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.training.hardware import memory, microbatch
+from bert_recipes.training.hardware.memory import PeakTracker, on_fake_tensors
 from bert_recipes.training.hardware.microbatch import trial_step
-from bert_recipes.training.hardware.tensor_memory import PeakTracker, on_fake_tensors
 
 MIB = 2**20
 

@@ -52,7 +52,7 @@ def test_fine_tuning_learns_and_resumes_exactly_in_bf16(trained, either_bf16):
 @pytest.fixture
 def cpu_with_bf16(monkeypatch):
     """Only the choice sees the other processor. The products stay those that this one can compute."""
-    module = "bert_recipes.training.hardware.precision.cpu"
+    module = "bert_recipes.training.hardware.cards.cpu"
     return lambda has: monkeypatch.setattr(module, SimpleNamespace(**{**vars(cpu), "NATIVE_BF16": has}))
 
 

@@ -12,8 +12,8 @@ from bert_recipes.benchmarks import Case
 from bert_recipes.benchmarks.step import useful_flops
 from bert_recipes.data.batch import worst_case
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
-from bert_recipes.training.callbacks import stragglers
-from bert_recipes.training.callbacks.stragglers import Split, Stragglers
+from bert_recipes.training.callbacks import timing
+from bert_recipes.training.callbacks.timing import Split, Stragglers
 from bert_recipes.training.hardware.flops import count_flops
 from bert_recipes.training.hardware.gpus import by_device_name
 
@@ -65,10 +65,10 @@ USUAL = Split(0.0, 0.2, 0.01, 0.0, 1000)
 )
 def test_ranks_compare_times_only_at_a_spike_and_name_its_cause(monkeypatch, splits, verdict):
     judge, exchanges = Stragglers(), []
-    monkeypatch.setattr(stragglers.distributed, "all_gather", lambda own: exchanges.append(own) or [USUAL] * 2)
+    monkeypatch.setattr(timing.distributed, "all_gather", lambda own: exchanges.append(own) or [USUAL] * 2)
     assert not any(judge.judge(step, 0.21, USUAL) for step in range(1, 101))
     assert len(exchanges) == 6
-    monkeypatch.setattr(stragglers.distributed, "all_gather", lambda own: splits)
+    monkeypatch.setattr(timing.distributed, "all_gather", lambda own: splits)
     among = {"late_among": len(splits)} if "late_rank" in verdict else {}
     assert judge.judge(101, 1.01, splits[0]) == verdict | among
 

@@ -21,21 +21,30 @@ import numpy as np
 from composer import Callback, Event, Logger, State
 from streaming import MDSWriter
 
-from bert_recipes.benchmarks import Case, Row, ratios, spread
-from bert_recipes.config.load import load_recipe
-from bert_recipes.config.schema import PretrainingRecipe, Recipe
-from bert_recipes.corpus.convert import Conversion, convert
+from bert_recipes.benchmarks import Row
+from bert_recipes.benchmarks import ratios
+from bert_recipes.benchmarks import spread
+from bert_recipes.config.schema import PretrainingRecipe
+from bert_recipes.corpus.convert import Conversion
+from bert_recipes.corpus.convert import convert
 from bert_recipes.corpus.writers import ShardFormat
-from bert_recipes.errors import UserError
-from bert_recipes.readers.inputs import Source
-from bert_recipes.runlog import METRICS, parse_log
-from bert_recipes.tasks.catalog import build_task
+from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.sources import open_source
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.timing import StepTimer
-from bert_recipes.training.components.optimizer import build_optimizer
-from bert_recipes.training.setup import Setup, make_setup
+from bert_recipes.training.optimizer import build_optimizer
+from bert_recipes.training.resolve import resolve
 from bert_recipes.training.trainer import build_trainer
+from bert_recipes.benchmarks import Case
+from bert_recipes.config.load import load_recipe
+from bert_recipes.config.schema import Recipe
+from bert_recipes.errors import UserError
+from bert_recipes.readers.inputs import Source
+from bert_recipes.runlog import METRICS
+from bert_recipes.runlog import parse_log
+from bert_recipes.tasks.catalog import build_task
+from bert_recipes.training.plan import Plan
 
 _WARM_UP_STEPS = 2
 _SEQUENCES_PER_ROUND = 20_000
@@ -85,8 +94,8 @@ def _clock(callback: Callback, seconds: defaultdict[int, float]) -> None:
     callback.run_event = timed
 
 
-def _set_up(recipe: PretrainingRecipe) -> Setup:
-    return make_setup(build_task(recipe))
+def _set_up(recipe: PretrainingRecipe) -> Plan:
+    return resolve(recipe)
 
 
 @contextlib.contextmanager
@@ -103,18 +112,18 @@ def _small_run(corpus: str, rounds: int, *overrides: str) -> contextlib.Abstract
     return _scratch_run("mosaic-bert-small", f"data_local={corpus}", f"max_duration={steps}ba", *overrides)
 
 
-def _read_batch_after(setup: Setup, step: int) -> None:
-    setup.train_loader.step, setup.train_loader.cursor = step, setup.timeline.at(step).cursor
-    next(iter(setup.train_loader))
+def _read_batch_after(plan: Plan, step: int) -> None:
+    plan.train_loader.step, plan.train_loader.cursor = step, plan.timeline.at(step).cursor
+    next(iter(plan.train_loader))
 
 
 def measure_trainer(corpus: str, rounds: int) -> list[Row]:
     """Compares the trainer's steps with the same steps taken bare."""
     diagnosis: defaultdict[int, float] = defaultdict(float)
     with _small_run(corpus, rounds) as recipe:
-        setup = _set_up(recipe)
-        trainer = build_trainer(setup).trainer
-        twin = _BareTwin(setup.recipe, trainer.state)
+        plan = _set_up(recipe)
+        trainer = build_trainer(plan).trainer
+        twin = _BareTwin(plan.recipe, trainer.state)
         for callback in trainer.state.callbacks:
             if isinstance(callback, StepTimer | GradientGuard):
                 _clock(callback, diagnosis)
@@ -133,8 +142,8 @@ def measure_trainer(corpus: str, rounds: int) -> list[Row]:
 def measure_loader(corpus: str, rounds: int) -> list[Row]:
     """Measures the sequences a second that one loader worker gives."""
     with _small_run(corpus, rounds, "train_loader.num_workers=1") as recipe:
-        setup = _set_up(recipe)
-    batches = itertools.chain.from_iterable(itertools.repeat(setup.train_loader))
+        plan = _set_up(recipe)
+    batches = itertools.chain.from_iterable(itertools.repeat(plan.train_loader))
     next(batches)
     speeds = []
     for _ in range(rounds):
@@ -205,9 +214,9 @@ def _peak_mb() -> float:
 
 def _open(recipe: PretrainingRecipe, step: int) -> dict[str, float]:
     start, before = time.perf_counter(), _peak_mb()
-    setup = _set_up(recipe)
+    plan = _set_up(recipe)
     opened = {"seconds_to_open": time.perf_counter() - start, "mb_to_open": _peak_mb() - before}
-    _read_batch_after(setup, step)
+    _read_batch_after(plan, step)
     return {**opened, "seconds_to_batch": time.perf_counter() - start, "mb_to_batch": _peak_mb() - before}
 
 

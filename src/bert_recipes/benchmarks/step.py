@@ -29,9 +29,8 @@ from bert_recipes.model.attention import to_device
 from bert_recipes.model.backends import Workload, verified_backend
 from bert_recipes.model.cpu import HAS_ONEDNN, is_emulated, onednn_linear, product
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.training.hardware.cards import prepare_gpu
-from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
-from bert_recipes.training.hardware.tensor_memory import PeakTracker, keep_freed_memory
+from bert_recipes.training.hardware.cards import DTYPES, automatic_precision, prepare_gpu
+from bert_recipes.training.hardware.memory import PeakTracker, keep_freed_memory
 
 VOCAB = 30522
 MASK_RATE = 0.3

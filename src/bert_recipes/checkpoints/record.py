@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from bert_recipes.config.parsing import TARGET
+from bert_recipes.options import TARGET
 
 FORMAT_VERSION = 5
 

@@ -22,9 +22,9 @@ from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint
 from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import EXTRAS_FILE, Checkpoint, read_checkpoint
 from bert_recipes.checkpoints.record import Record
-from bert_recipes.config.schema import DEFAULT_TOKENIZER
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.readers.sources import HUB_ID
 from bert_recipes.tokenization.tokenizer import Tokenizer
 

@@ -1,1 +1,1 @@
-"""Recipes: YAML and overrides in, checked dataclasses out."""
+"""Recipes: YAML and overrides in, frozen dataclasses out. Nothing here imports torch."""

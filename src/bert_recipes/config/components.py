@@ -9,10 +9,11 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from bert_recipes.config.parsing import TARGET, all_keys, unknown_key
-from bert_recipes.config.schema import Component, LabelledRecipe, PretrainingRecipe, Recipe
+from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
 from bert_recipes.errors import UserError, first_line, nearest, suggest
+from bert_recipes.options import TARGET, Component, all_keys, unknown_key
 
 TASKS = {
     "mlm": "bert_recipes.tasks.mlm.MaskedLM",
@@ -65,7 +66,7 @@ def task_component(task: str | Component) -> Component:
     if (name := str(task.name).lower().replace("-", "_")) not in TASKS:
         hint = f"Did you mean '{match}'?" if (match := nearest(name, TASKS)) else f"Or give a class as task.{TARGET}."
         raise UserError(f"task is {task.name!r}, but must be {' or '.join(TASKS)}. {hint}")
-    return Component.of(TASKS[name], task.others, name)
+    return Component(name, TASKS[name], others=task.others)
 
 
 def added_components(recipe: Recipe) -> dict[str, Component]:
@@ -83,7 +84,7 @@ def added_components(recipe: Recipe) -> dict[str, Component]:
             if not isinstance(options, dict):
                 raise UserError(f"{key} is {options!r}, but must be a section of keys, as in {key}.KEY=VALUE.")
             options = dict(options)
-            added[key] = Component.of(str(options.pop(TARGET) if has_target else named[name]), options)
+            added[key] = Component(None, str(options.pop(TARGET) if has_target else named[name]), others=options)
     return added
 
 
@@ -123,3 +124,33 @@ def import_class(target: str, key: str) -> type:
     if not isinstance(found, type):
         raise UserError(f"{stated}, which is not a class. Name a class.")
     return found
+
+
+def construct(cls: type, key: str, /, *arguments: Any, **options: Any) -> Any:
+    """Calls the class. Its own complaint about an option is the user's mistake, and gets no traceback."""
+    try:
+        return cls(*arguments, **options)
+    except ImportError as error:
+        missing = first_line(error.__cause__ or error)
+        raise UserError(f"{key} needs a package that is not installed ({missing}). Install it.") from None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{cls.__name__} refuses the options of {key}: {first_line(error)}. Change them.") from error
+
+
+def require_subclass(cls: type, base: type, public_name: str, key: str) -> None:
+    if not issubclass(cls, base):
+        raise UserError(f"{key} names {cls.__name__}, which is not a {public_name}. Make it a subclass of that.")
+
+
+def target_of(cls: type, key: str) -> str:
+    """Returns the name that a class is imported by. The run records that name, and a restart looks it up again."""
+    # The shortest name is the public one: torch.optim.RAdam, and not torch.optim.radam.RAdam.
+    parts = cls.__module__.split(".")
+    for count in range(1, len(parts) + 1):
+        module = ".".join(parts[:count])
+        if getattr(sys.modules.get(module), cls.__name__, None) is cls:
+            return f"{module}.{cls.__name__}"
+    raise UserError(
+        f"{key} is the class {cls.__qualname__}, which cannot be found by its name. "
+        "Define it at the top level of a module or a notebook, and pass its latest definition."
+    )

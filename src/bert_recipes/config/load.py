@@ -2,49 +2,46 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bert_recipes.config.checks import complete
 from bert_recipes.config.components import KEYS_OF_TASKS, NAMED, import_class, task_component
-from bert_recipes.config.files import find_recipe, read_yaml, shipped_recipes
-from bert_recipes.config.finetuning import resolve_finetuning
-from bert_recipes.config.legacy import default_task, modernise
-from bert_recipes.config.merging import merge
-from bert_recipes.config.parsing import TARGET, all_keys, flatten, parse, to_plain
-from bert_recipes.config.pretraining import resolve_pretraining
-from bert_recipes.config.resolve import resolve_run, resolve_weight_decay
-from bert_recipes.config.schema import Component, FinetuningRecipe, PretrainingRecipe, Recipe
-from bert_recipes.config.yaml_text import to_text, with_spellings_kept
+from bert_recipes.config.files import find_recipe, read_yaml, shipped_recipes, to_text
+from bert_recipes.config.merging import merge, read_override
+from bert_recipes.config.original import TRANSLATED_KEYS, translate
+from bert_recipes.config.schema import FinetuningRecipe, Recipe
+from bert_recipes.config.validation import parse
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.optim.options import LAMB_DECAY, Optimizer
+from bert_recipes.options import TARGET, Component, all_keys, flatten, to_plain, updated
 
 _CLASS_KEYS = (TARGET, "optimizer.name", "scheduler.name")
 
 
 def load_recipe(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> Recipe:
-    """An override is `key=value`, as on the command line, or a section of values."""
+    """Returns a frozen recipe. An override is `key=value`, as on the command line, or a section of values."""
     values, overridden = read_values(name, overrides)
     if "tasks" in values:
         raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
-    recipe = to_recipe(values, overridden)
-    recipe.shipped_sources = shipped_sources(name, overridden)
-    return recipe
+    return replace(to_recipe(values, overridden), shipped_sources=shipped_sources(name, overridden))
 
 
 def shipped_sources(name: str, overridden: frozenset[str]) -> dict[str, str]:
     """Returns for each dotted key that the user leaves to a shipped recipe, that recipe's name."""
-    shipped = {path.resolve(): own for own, path in shipped_recipes().items()}
+    shipped = {path.resolve(): short for short, path in shipped_recipes().items()}
     files = {key: path.resolve() for path, values in _ancestry(find_recipe(name)) for key in flatten(values)}
     return {key: shipped[path] for key, path in files.items() if path in shipped and key not in overridden}
 
 
 def keys_of(values: dict[str, Any]) -> type[Recipe]:
     """Returns the class that has the keys of the recipe's task."""
-    stated = _resolved(values, "task") if values.get("task") else default_task(values)
+    stated = _resolved(values, "task") if values.get("task") else "mlm"
     task = task_component(parse(str | Component, stated, "task"))
     if task.name in KEYS_OF_TASKS:
         return KEYS_OF_TASKS[task.name]
@@ -55,23 +52,20 @@ def keys_of(values: dict[str, Any]) -> type[Recipe]:
 
 
 def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> Recipe:
+    """Checks a recipe's merged values, and fills in what they inherit."""
     kind = keys_of(values)
-    values = interpolate(values, {*all_keys(kind)})
-    modernise(values)
-    recipe: Recipe = parse(kind, values)
-    recipe.overridden = overridden
-    resolve_weight_decay(recipe, is_stated=flatten(values).get("optimizer.weight_decay") is not None)
-    resolve_run(recipe)
-    if isinstance(recipe, PretrainingRecipe):
-        resolve_pretraining(recipe)
-    if isinstance(recipe, FinetuningRecipe):
-        resolve_finetuning(recipe)
-    return recipe
+    values = interpolate(values, {*all_keys(kind), *TRANSLATED_KEYS})
+    translate(values, issubclass(kind, FinetuningRecipe), overridden)
+    recipe = replace(parse(kind, values), overridden=overridden)
+    is_lamb = isinstance(recipe.optimizer, Optimizer) and recipe.optimizer.name == "lamb"
+    if is_lamb and values["optimizer"].get("weight_decay") is None:  # Its decay is on another scale.
+        recipe = updated(recipe, {"optimizer.weight_decay": LAMB_DECAY})
+    return complete(recipe)
 
 
 def read_values(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> tuple[dict[str, Any], frozenset[str]]:
     """Returns the recipe's values before any check, and the dotted keys that the overrides set."""
-    values: dict[str, Any] = reduce(_extended, (own for _, own in _ancestry(find_recipe(name))), {})
+    values: dict[str, Any] = reduce(_extended, (layer for _, layer in _ancestry(find_recipe(name))), {})
     changes = [read_override(override) if isinstance(override, str) else override for override in overrides]
     # A change of class drops the options before it. It goes first, so that it keeps those on the same command line.
     for change in sorted(changes, key=lambda change: not any(key.endswith(_CLASS_KEYS) for key in flatten(change))):
@@ -110,18 +104,6 @@ def to_yaml(recipe: Recipe) -> str:
         if section[name] is None:
             del section[name]
     return to_text(values)
-
-
-def read_override(override: str) -> dict[str, Any]:
-    key, equals, text = override.partition("=")
-    if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key):
-        example = f"{key.lstrip('-+')}=VALUE" if key.startswith(("-", "+")) else "optimizer.lr=1e-4"
-        raise UserError(f"'{override}' is not an override. Write KEY=VALUE with no spaces or dashes, as in {example}.")
-    try:
-        change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={with_spellings_kept(text)}"]))
-    except (yaml.YAMLError, OmegaConfBaseException):
-        raise UserError(f"The value in '{override}' is not valid YAML. If it is text, put it in quotes.") from None
-    return change
 
 
 def _resolved(values: dict[str, Any], key: str | None = None) -> Any:

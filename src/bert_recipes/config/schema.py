@@ -1,259 +1,66 @@
-"""Every key of a recipe, with its type, range and default. `docs/recipes.md` and `docs/finetuning.md` explain them."""
+"""The top-level keys of a recipe. Each section's keys are in the `options.py` beside its code."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.parsing import Rule
-
-Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
-Natural = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
-Limit = Annotated[int, Rule("at least 1, or -1 for no limit", lambda n: n >= 1 or n == -1)]
-Seed = Annotated[int, Rule("from 0 to 4000000000", lambda n: 0 <= n <= 4_000_000_000)]
-Length = Annotated[int, Rule("at least 4", lambda n: n >= 4)]
-Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
-BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
-Share = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
-MaskRate = Annotated[float, Rule("above 0 and below 1", lambda x: 0 < x < 1)]
-TimeUnit = Literal["seconds", "minutes", "hours", "days"]
-Schedule = Literal[
-    "linear_decay_with_warmup",
-    "cosine_with_warmup",
-    "constant_with_warmup",
-    "polynomial_with_warmup",
-    "warmup_stable_decay",
-]
-Span = Annotated[
+from bert_recipes.data.options import Loader
+from bert_recipes.encoders.options import Algorithms, Model
+from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.optim.options import CustomOptimizer, CustomScheduler, Optimizer, Scheduler
+from bert_recipes.options import (
+    NOT_A_KEY,
+    AboveZero,
+    Component,
+    Count,
     Duration,
-    Rule("in ba, sp, ep, tok or dur, not in time", lambda d: d.unit != "sec"),
-    Rule("at most 1dur", lambda d: d.unit != "dur" or d.value <= 1),
-]
-Seconds = Annotated[Duration, Rule("a time such as 90s or 10m", lambda d: d.unit == "sec")]
-AboveZero = Rule("above 0", lambda d: d.value > 0)
+    Extensible,
+    Length,
+    Limit,
+    MaskRate,
+    Natural,
+    Options,
+    Positive,
+    Rule,
+    Seconds,
+    Seed,
+    Span,
+)
 
-DEFAULT_TOKENIZER = "bert-base-uncased"
-
-
-@dataclass
-class Component:
-    """A built-in `name` or a `_target_`. All other keys are options, which are checked against that class."""
-
-    name: str | None = None
-    _target_: str | None = None
-    others: dict[str, Any] = field(default_factory=dict, init=False)  # Not a key: the options.
-
-    @classmethod
-    def of(cls, target: str, options: dict[str, Any], name: str | None = None) -> "Component":
-        component = cls(name, target)
-        component.others.update(options)
-        return component
+TimeUnit = Literal["seconds", "minutes", "hours", "days"]
 
 
 @dataclass
-class Extensible:
-    """A section that also takes components by their `_target_`, under any name."""
-
-    others: dict[str, Any] = field(default_factory=dict, init=False)  # Not a key: all keys that are not fields.
-
-
-@dataclass
-class ModelConfig:
-    """Unset keys come from the checkpoint, else from `pretrained_model_name`, else from BERT-base."""
-
-    vocab_size: Count | None = None
-    hidden_size: Count | None = None
-    num_hidden_layers: Count | None = None
-    num_attention_heads: Count | None = None
-    intermediate_size: Count | None = None
-    hidden_act: Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish"] | None = None
-    hidden_dropout_prob: BelowOne | None = None
-    attention_probs_dropout_prob: BelowOne | None = None
-    max_position_embeddings: Count | None = None
-    position_embedding_type: Literal["absolute", "relative_key", "relative_key_query"] | None = None
-    type_vocab_size: Natural | None = None
-    initializer_range: Positive | None = None
-    layer_norm_eps: Positive | None = None
-    classifier_dropout: BelowOne | None = None
-    tie_word_embeddings: bool | None = None
-    pre_norm: bool | None = None
-    use_bias: bool | None = None
-    rope_theta: Positive | None = None
-    local_rope_theta: Positive | None = None
-    alibi_slopes: list[NonNegative] | None = None
-    layer_windows: list[Natural] | None = None
-    input_mixing: bool | None = None
-    neighbour_mixing: bool | None = None
-    classifier_pooling: Literal["cls", "mean"] | None = None
-    classifier_transform: bool | None = None
-    # Not a key: all other keys, which are for other architectures and are checked against their config class.
-    others: dict[str, Any] = field(default_factory=dict, init=False)
-
-
-@dataclass
-class Model:
-    name: Literal["mosaic_bert", "hf_bert", "auto"] = "mosaic_bert"
-    model_type: str | None = None
-    pretrained_model_name: str | None = None
-    tokenizer_name: str | None = None
-    use_pretrained: bool = False
-    pretrained_checkpoint: str | None = None
-    gradient_checkpointing: bool = False
-    sparse_head: bool = True
-    attention_backend: Literal["auto", "varlen", "flash", "flex", "sdpa"] = "auto"
-    compile: bool | Literal["auto"] = "auto"
-    model_config: ModelConfig = field(default_factory=ModelConfig)
-
-
-@dataclass
-class Source:
-    """Where shards are and how they are fetched. A stream takes what it leaves unset from its dataset."""
-
-    local: str | None = None
-    remote: str | None = None
-    split: str | None = None
-    download_retry: Count | None = None
-    download_timeout: Positive | None = None
-    validate_hash: str | None = None
-    keep_zip: bool | None = None
-
-
-@dataclass
-class Stream(Source):
-    proportion: NonNegative | None = None
-    repeat: NonNegative | None = None
-    samples: Natural | None = None
-
-
-@dataclass
-class Dataset(Source):
-    tokenizer_name: str | None = None
-    max_seq_len: Length | None = None
-    mlm_probability: MaskRate | None = None
-    whole_word_masking: bool | None = None
-    shuffle: bool | None = None
-    shuffle_seed: Seed | None = None
-    shuffle_block_size: Count | None = None
-    streams: dict[str, Stream] = field(default_factory=dict)
-    epoch_size: Count | None = None
-    sampling_method: Literal["balanced", "fixed"] = "balanced"
-    predownload: Natural | None = None
-    cache_limit: Count | str | None = None
-
-    @property
-    def sources(self) -> list[Source]:
-        """The streams of this data set, or the data set itself if it has none."""
-        return [*self.streams.values()] or [self]
-
-
-@dataclass
-class Loader:
-    name: Literal["text"] = "text"
-    dataset: Dataset = field(default_factory=Dataset)
-    drop_last: bool | None = None
-    num_workers: Natural | Literal["auto"] = "auto"
-    pin_memory: bool = True
-    prefetch_factor: Count = 2
-    persistent_workers: bool = True
-    timeout: NonNegative = 0.0
-
-
-@dataclass
-class Optimizer:
-    name: Literal["decoupled_adamw", "muon", "lamb"] = "decoupled_adamw"
-    lr: Positive = 5e-4
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.98)
-    eps: Positive = 1e-6
-    weight_decay: BelowOne = 1e-5
-    decay_biases_and_norms: bool | None = None
-    momentum: BelowOne | None = None
-    lr_width: Count | None = None
-    embedding_lr_scale: Positive | None = None
-    vector_lr_scale: Positive | None = None
-    layer_lr_decay: Annotated[Positive, Rule("at most 1", lambda x: x <= 1)] | None = None
-
-
-@dataclass
-class CustomOptimizer(Component):
-    lr: Positive = 5e-4
-
-
-@dataclass
-class Scheduler:
-    name: Schedule = "linear_decay_with_warmup"
-    t_warmup: Span = field(default_factory=lambda: Duration.parse("0.06dur"))
-    alpha_f: Share = 0.0
-    power: Positive | None = None
-    t_decay: Annotated[Span, AboveZero] | None = None
-    decay_from_start: bool = False
-
-
-@dataclass
-class CustomScheduler(Component):
-    t_warmup: Span | None = None
-
-
-@dataclass
-class NoOptions:
-    """A component that is switched on by naming it."""
-
-
-@dataclass
-class GradientClipping:
-    clipping_threshold: Positive
-    clipping_type: Literal["norm", "value", "adaptive"] = "norm"
-
-
-@dataclass
-class Alibi:
-    max_sequence_length: Count
-    train_sequence_length_scaling: Annotated[Positive, Rule("at most 1", lambda x: x <= 1)] = 0.25
-
-
-@dataclass
-class GatedLinearUnits:
-    gated_layer_bias: bool = False
-    non_gated_layer_bias: bool = False
-
-
-@dataclass
-class Algorithms(Extensible):
-    gradient_clipping: GradientClipping | None = None
-    alibi: Alibi | None = None
-    gated_linear_units: GatedLinearUnits | None = None
-    low_precision_layernorm: NoOptions | None = None
-
-
-@dataclass
-class SpeedMonitor:
+class SpeedMonitor(Options):
     window_size: Count = 100
     gpu_flops_available: Positive | None = None
     time_unit: TimeUnit = "hours"
 
 
 @dataclass
-class RuntimeEstimator:
+class RuntimeEstimator(Options):
     skip_batches: Natural = 1
     time_unit: TimeUnit = "hours"
 
 
 @dataclass
-class OptimizerMonitor:
+class OptimizerMonitor(Options):
     log_optimizer_metrics: bool = True
     batch_log_interval: Count = 10
 
 
 @dataclass
 class Callbacks(Extensible):
+    """Composer's callbacks, with its options. Name one to switch it on, as in `callbacks.lr_monitor=true`."""
+
     speed_monitor: SpeedMonitor | None = None
-    lr_monitor: NoOptions | None = None
-    memory_monitor: NoOptions | None = None
+    lr_monitor: Options | None = None
+    memory_monitor: Options | None = None
     runtime_estimator: RuntimeEstimator | None = None
     optimizer_monitor: OptimizerMonitor | None = None
 
 
 @dataclass
-class Wandb:
+class Wandb(Options):
     project: str | None = None
     entity: str | None = None
     group: str | None = None
@@ -265,49 +72,68 @@ class Wandb:
 
 
 @dataclass
-class Tensorboard:
+class Tensorboard(Options):
     log_dir: str | None = None
+    """Unset, it is `tensorboard` in the run's folder."""
     flush_interval: Count = 100
 
 
 @dataclass
 class Loggers(Extensible):
+    """Composer's loggers, with its options. Name one to switch it on, as in `loggers.wandb.project=bert`."""
+
     wandb: Wandb | None = None
     tensorboard: Tensorboard | None = None
 
 
 @dataclass
-class Probes:
-    """The measures of `bert-recipes evaluate` that run during training."""
+class Probes(Options):
+    """The measures of `bert-recipes evaluate` that run during training. `probes=null` turns all of them off."""
 
     interval: Duration | None = None
-    word_order: bool | None = None  # Unset, it runs wherever it can.
+    """Unset, it is `eval_interval`. The last step is always probed."""
+    word_order: bool | None = None
+    """It reads the evaluation data, or else `text`. Unset, it is on in pre-training."""
     text: list[str] | str | None = None
+    """As `--text`. It needs a masked-LM head."""
     pairs: str | None = None
+    """As `--pairs`. It needs a masked-LM head."""
     probe: tuple[str, str] | None = None
+    """As `--probe`: a training file and a dev file"""
     file: str | None = None
+    """In fine-tuning: a labelled file to score beside the validation data"""
     limit: Count | None = None
+    """The most passages, pairs and rows. Unset, it is 1,000."""
     probe_task: Literal["classify", "tag"] | None = None
+    """This key and the next two say how to read the files of `probe`."""
     text_column: str | None = None
     label_column: str | None = None
 
 
 @dataclass
-class Freeze:
+class Freeze(Options):
     patterns: Annotated[list[str], Rule("a list that is not empty", bool)] | str
-    until: Span | None = None  # Unset, they stay frozen for the whole run.
+    """The names of the parameters that do not train. `*` stands for any text."""
+    until: Span | None = None
+    """Unset, they stay frozen for the whole run."""
 
 
 @dataclass
-class Recipe:
+class Recipe(Options):
     """The keys that all tasks share."""
 
     max_duration: Annotated[Duration, AboveZero, Rule("in ba, sp, ep, tok or time", lambda d: d.unit != "dur")]
+    """The length of the run and of its schedule. It may be a time, such as `24h`."""
     global_train_batch_size: Count
+    """Sequences in an optimizer step. It must divide among the ranks."""
 
     task: str | Component = "mlm"
+    """Or `distillation`, `classification`, `token_classification`, `question_answering`, `embedding`,
+    `summarization`, or a class as `task._target_`. A task's own options are `task.OPTION`."""
     max_seq_len: Length = 128
+    """The sequence length, special tokens included"""
     tokenizer_name: str | None = None
+    """Unset, it is the checkpoint's, else the corpus's, else `bert-base-uncased`."""
     model: Model = field(default_factory=Model)
     optimizer: Optimizer | CustomOptimizer = field(default_factory=Optimizer)
     scheduler: Scheduler | CustomScheduler = field(default_factory=Scheduler)
@@ -315,42 +141,63 @@ class Recipe:
     freeze: Freeze | None = None
 
     run_name: str | None = None
+    """Unset, it is `$COMPOSER_RUN_NAME`, or `bert`."""
     seed: Seed = 17
+    """It seeds the weights, the data order, the masks and dropout."""
     device: Literal["cpu", "gpu", "tpu"] | None = None
+    """Unset, it is a GPU if there is one."""
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    """`auto` takes the device's fastest."""
     stop_at: Annotated[Span, AboveZero] | None = None
+    """Save and stop at this point, without shortening the schedule"""
     device_train_microbatch_size: Count | Literal["auto"] = "auto"
+    """Sequences in a forward pass on each rank. Gradient accumulation covers the rest of the batch."""
     train_subset_num_batches: Limit = -1
+    """The most batches in an epoch"""
 
-    eval_interval: Duration = field(default_factory=lambda: Duration.parse("2000ba"))
+    eval_interval: Duration = Duration.parse("2000ba")
+    """The last step is always evaluated."""
     global_eval_batch_size: Count | None = None
+    """Unset, it is the training batch's size."""
     device_eval_batch_size: Count | Literal["auto"] = "auto"
+    """The microbatch size in evaluation"""
     eval_subset_num_batches: Limit = -1
+    """The most batches in an evaluation, which takes a fixed, even sample of the whole split"""
     probes: Probes | None = field(default_factory=Probes)
 
     save_folder: str | None = "runs/{run_name}"
-    save_interval: Duration = field(default_factory=lambda: Duration.parse("1000ba"))
+    """A folder or a bucket. If it is empty, nothing is saved."""
+    save_interval: Duration = Duration.parse("1000ba")
     save_num_checkpoints_to_keep: Annotated[int, Rule("at least -1", lambda n: n >= -1)] = -1
+    """-1 keeps all, and the shipped recipes keep 2. On S3, 0 keeps all too. On a local disk, 0 is an error."""
     save_keep_every: Annotated[Span, AboveZero] | None = None
+    """Also save at this interval, such as `0.25dur`, and never delete those checkpoints"""
     save_overwrite: bool = False
+    """With `autoresume=false`, replace the run in `save_folder`"""
     autoresume: bool = True
+    """Resume from the newest checkpoint in `save_folder`"""
     load_path: str | None = None
-    grace_period: Annotated[Seconds, AboveZero] = field(default_factory=lambda: Duration.parse("30s"))
-    store_timeout: Seconds = field(default_factory=lambda: Duration.parse("10m"))
+    """The start: a checkpoint, a run's folder, a model folder or a hub id"""
+    grace_period: Annotated[Seconds, AboveZero] = Duration.parse("30s")
+    """The time between a signal and the forced kill"""
+    store_timeout: Seconds = Duration.parse("10m")
+    """How long to wait for an object store that has stopped responding"""
 
     progress_bar: bool = False
+    """Show Composer's own bars, in place of the one that a terminal gets"""
     log_to_console: bool = True
-    console_log_interval: Duration = field(default_factory=lambda: Duration.parse("10ba"))
+    """Show the steps and the evaluations"""
+    console_log_interval: Duration = Duration.parse("10ba")
+    """Each line has the mean loss since the one before."""
     python_log_level: Literal["debug", "info", "warning", "error", "critical"] | None = None
+    """As in Composer"""
     callbacks: Callbacks = field(default_factory=Callbacks)
     loggers: Loggers = field(default_factory=Loggers)
 
-    # Not a key: a `max_duration` that was given as a time. That key then holds the number of steps.
-    time_budget: Duration | None = field(default=None, init=False, compare=False)
-    # Not a key: the dotted names that the command line set.
-    overridden: frozenset[str] = field(default=frozenset(), init=False, compare=False)
-    # Not a key: for each dotted name that the user has left to a shipped recipe, that recipe's name.
-    shipped_sources: dict[str, str] = field(default_factory=dict, init=False, compare=False)
+    # The dotted keys that the command line set. `config/overrides.py` has all the cases where that matters.
+    overridden: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=NOT_A_KEY)
+    # For each dotted key that the user has left to a shipped recipe, that recipe's name.
+    shipped_sources: dict[str, str] = field(default_factory=dict, kw_only=True, compare=False, metadata=NOT_A_KEY)
 
     @property
     def duration_units(self) -> set[str]:
@@ -378,20 +225,33 @@ class PretrainingRecipe(Recipe):
     """The keys of a task that trains on shards."""
 
     data_local: str | None = None
+    """The corpus's folder. With `data_remote`, it is the local cache."""
     data_remote: str | None = None
+    """The corpus in a bucket, or on a slow disk"""
     mlm_probability: MaskRate = 0.3
+    """The masking rate in training"""
     final_mlm_probability: MaskRate | None = None
+    """The masking rate moves in a straight line to this value, at the last step."""
     mlm_span_length: Annotated[float, Rule("at least 1", lambda x: x >= 1)] | None = None
+    """The mean length of a masked span, in training"""
     whole_word_masking: bool = False
+    """In training, mask all of a word's tokens or none"""
     causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
+    """The end of the causal stage, whose steps predict the next token"""
     sampled_softmax_until: Span | None = None
+    """Up to here, a step scores only a sample of the vocabulary."""
     unigram_bias: bool | None = None
+    """From random weights, start the decoder's bias at the tokens' log-frequencies in the first 4,096 samples"""
     cooccurrence_embeddings: bool | None = None
+    """From random weights, start the embeddings from counts of each token's neighbours"""
     sentence_loss: Literal["order", "next"] | None = None
+    """Add ALBERT's or BERT's sentence-level loss"""
     train_loader: Loader = field(default_factory=Loader)
+    """`eval_loader` has the same keys."""
     eval_loader: Loader | None = field(default_factory=Loader)
+    """It has the keys of `train_loader`. `null` turns evaluation off."""
     load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"
-    load_weights_only: bool = False
+    """What is kept of `load_path`"""
 
     @property
     def training_length(self) -> int:
@@ -408,9 +268,13 @@ class FinetuningRecipe(Recipe):
 
     train_file: str | None = None
     eval_file: list[str] | str | None = None
+    """With a list, the second file's metric names end in `_2`."""
     test_file: str | None = None
+    """Scored once, on the best checkpoint, when the run has finished. On a finished run, that takes no training."""
     best_metric: str | None = None
+    """The metric that picks the best checkpoint, or `loss`. Unset, it is the task's first."""
     random_init: bool = False
+    """Use the architecture and the tokenizer of `load_path`, but not its weights"""
 
     @property
     def discards_weights(self) -> bool:
@@ -418,32 +282,5 @@ class FinetuningRecipe(Recipe):
 
 
 @dataclass
-class LabelledRecipe(FinetuningRecipe):
-    """The keys of a task that reads texts and labels from tables, CoNLL files or the hub."""
-
-    problem_type: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
-    encoding: str | None = None
-    delimiter: Literal["tab", "semicolon", "comma", "bar"] | None = None
-    header_line: Natural | None = None
-    quotes: Literal["csv", "text"] | None = None
-    sheet: str | None = None
-    dataset: str | None = None
-    data_subset: str | None = None
-    train_split: str | None = None
-    eval_split: list[str] | str | None = None
-    eval_fraction: MaskRate | None = None
-
-    text_column: str | None = None
-    text_pair_column: str | None = None
-    label_column: list[str] | str | None = None
-    label_separator: str | None = None
-    labels: list[str] | None = None
-    tag_kind: Literal["entities", "words"] | None = None
-    class_weights: Literal["balanced"] | dict[str, Positive] | None = None
-
-
-def class_name(component: str | Component | Optimizer | Scheduler) -> str:
-    """Returns the built-in name or the `_target_` that the recipe gives."""
-    if isinstance(component, Component):
-        return str(component._target_ or component.name)
-    return component if isinstance(component, str) else component.name
+class LabelledRecipe(LabelledOptions, FinetuningRecipe):
+    """The keys of the built-in fine-tuning tasks."""

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from streaming import Stream
 
-from bert_recipes.config import schema
 from bert_recipes.console import amount, notice, say
+from bert_recipes.data import options
 from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Request, worst_case
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
@@ -38,9 +38,9 @@ _SENTENCE_NEEDS = {
 }
 
 
-def _stream(source: schema.Source, located: Located) -> Stream:
+def _stream(source: options.Source, located: Located) -> Stream:
     weights = {}
-    if isinstance(source, schema.Stream):
+    if isinstance(source, options.Stream):
         weights = {"proportion": source.proportion, "repeat": source.repeat, "choose": source.samples}
     if source.validate_hash and source.validate_hash not in (hashes := located.shards[0]["hashes"]):
         raise UserError(f"validate_hash is {source.validate_hash}, but {located.name} has {hashes}. Use one of those.")
@@ -77,7 +77,7 @@ def _segments(row: Row) -> Ids:
 class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
     def __init__(
         self,
-        config: schema.Dataset,
+        config: options.Dataset,
         tokenizer: Tokenizer,
         mask_seed: int,
         retry_seconds: float = 0,

@@ -15,8 +15,8 @@ from typing import Any, cast
 from torch import Generator
 from torch.utils.data import DataLoader
 
-from bert_recipes.config import schema
 from bert_recipes.data.batch import Batch, Request, Samples, Stage
+from bert_recipes.data.options import Loader
 from bert_recipes.data.order import Batching, Cursor, even_sample
 from bert_recipes.errors import UserError
 from bert_recipes.supervision.endings import STOP_SIGNALS
@@ -73,7 +73,7 @@ class BatchLoader:
     def __init__(
         self,
         dataset: Samples,
-        config: schema.Loader,
+        config: Loader,
         *,
         global_batch_size: int,
         training: bool,

@@ -16,8 +16,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import CONFIG_MAPPING, PretrainedConfig, PreTrainedModel
 
-from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders import huggingface_config
@@ -30,8 +28,10 @@ from bert_recipes.encoders.interface import (
     adapt_to_cpu_bf16,
     gather_in_rows,
 )
+from bert_recipes.encoders.options import ModelRecipe
 from bert_recipes.encoders.versions import IN_FP32, IS_VERSION_5, LOCKED_STACK, for_this_release, in_common_keys
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.options import to_plain
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _TOKENS_A_PASS_COSTS = 64  # On a CPU, apart from its tokens: it reads all weights and writes all gradients.
@@ -116,7 +116,7 @@ class HuggingFaceEncoder(Encoder):
 
     @classmethod
     def training_config(
-        cls, recipe: Recipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
+        cls, recipe: ModelRecipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
     ) -> PretrainedConfig:
         return huggingface_config.checked_config(recipe, settings, stated)
 
@@ -129,17 +129,17 @@ class HuggingFaceEncoder(Encoder):
 
     @classmethod
     def choose_attention(
-        cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
+        cls, recipe: ModelRecipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
     ) -> Choice:
         return huggingface_config.attention_for(recipe, config)
 
     @classmethod
-    def choose_plain_attention(cls, recipe: Recipe, config: PretrainedConfig) -> Choice:
+    def choose_plain_attention(cls, recipe: ModelRecipe, config: PretrainedConfig) -> Choice:
         return huggingface_config.attention_for(recipe, config)
 
     @classmethod
     def new_model(
-        cls, recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
+        cls, recipe: ModelRecipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
     ) -> PreTrainedModel:
         attention, _ = huggingface_config.attention_for(recipe, config)
         options = {"attn_implementation": attention, "trust_remote_code": False, **IN_FP32}
@@ -177,7 +177,7 @@ class HuggingFaceEncoder(Encoder):
     def prepare_cpu_bf16(self) -> None:
         adapt_to_cpu_bf16(self.model)
 
-    def prepare_masked_lm(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def prepare_masked_lm(self, recipe: ModelRecipe, tokenizer: Tokenizer) -> None:
         if alibi := recipe.algorithms.alibi:
             self._training_width = max(round(recipe.training_length * alibi.train_sequence_length_scaling), 1)
         if recipe.model.sparse_head:

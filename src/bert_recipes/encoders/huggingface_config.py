@@ -13,9 +13,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 )
 
-from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.encoders.interface import Choice, Settings
+from bert_recipes.encoders.options import ModelRecipe
 from bert_recipes.encoders.versions import COMMON_KEYS, MODERNBERT, for_this_release
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ def follow_tokenizer(settings: Settings, tokenizer: Tokenizer) -> None:
             notice(f"{kind} counts positions from the padding id, {tokenizer.pad_id:,}, so that many rows stay unused.")
 
 
-def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> PretrainedConfig:
+def checked_config(recipe: ModelRecipe, settings: Settings, stated: Settings) -> PretrainedConfig:
     common = COMMON_KEYS if settings.get("model_type") == MODERNBERT else ()
     if "rope_parameters" in stated:  # It is then no key that transformers 4 has only carried along.
         settings = {**settings, "transformers_version": None}
@@ -104,7 +104,7 @@ def checked_config(recipe: Recipe, settings: Settings, stated: Settings) -> Pret
     return config
 
 
-def attention_for(recipe: Recipe, config: PretrainedConfig) -> Choice:
+def attention_for(recipe: ModelRecipe, config: PretrainedConfig) -> Choice:
     """Returns the attention implementation to ask `transformers` for, and why it was chosen."""
     plain = recipe.algorithms.alibi or getattr(config, "position_embedding_type", "absolute") != "absolute"
     classes = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if _writes_text(config.model_type) else MODEL_FOR_MASKED_LM_MAPPING

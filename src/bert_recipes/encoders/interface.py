@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from bert_recipes.config.schema import Recipe
 from bert_recipes.data.batch import Batch
+from bert_recipes.encoders.options import ModelRecipe
 from bert_recipes.encoders.sentence import SentenceHead
 from bert_recipes.model import cpu
 from bert_recipes.model.modeling import IGNORED_LABEL
@@ -105,7 +105,7 @@ class Encoder(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def training_config(
-        cls, recipe: Recipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
+        cls, recipe: ModelRecipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
     ) -> PretrainedConfig:
         """Checks `settings` against the recipe, and keeps them all. `stated` are those that the recipe itself set."""
 
@@ -117,18 +117,18 @@ class Encoder(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def choose_attention(
-        cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
+        cls, recipe: ModelRecipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
     ) -> Choice:
         """Picks the kernel for this machine, and puts it into `config`."""
 
     @classmethod
     @abstractmethod
-    def choose_plain_attention(cls, recipe: Recipe, config: PretrainedConfig) -> Choice:
+    def choose_plain_attention(cls, recipe: ModelRecipe, config: PretrainedConfig) -> Choice:
         """Picks a kernel that also runs on XLA and on fake tensors, and puts it into `config`."""
 
     @classmethod
     def check_attention_elsewhere(
-        cls, recipe: Recipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
+        cls, recipe: ModelRecipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
     ) -> None:
         """Refuses a kernel that a GPU in another machine is known not to run."""
 
@@ -137,7 +137,7 @@ class Encoder(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def new_model(
-        cls, recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
+        cls, recipe: ModelRecipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
     ) -> PreTrainedModel:
         """Builds a model on the CPU. With `pretrained`, it has the weights of `model.pretrained_model_name`."""
 
@@ -167,7 +167,7 @@ class Encoder(nn.Module, ABC):
     def prepare_cpu_bf16(self) -> None:
         """Makes the model safe to run under a CPU's bf16 autocast."""
 
-    def prepare_masked_lm(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def prepare_masked_lm(self, recipe: ModelRecipe, tokenizer: Tokenizer) -> None:
         """Settles how `masked_lm_loss` will run. The model is still on the CPU."""
 
     def try_sparse_head(self, tokenizer: Tokenizer) -> None:

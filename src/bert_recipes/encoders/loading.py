@@ -9,7 +9,6 @@ from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model
 from bert_recipes.checkpoints.weights import load_weights
-from bert_recipes.config.components import TASKS
 from bert_recipes.encoders import sentence
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.interface import HEADS, Encoder, Head
@@ -76,7 +75,7 @@ class Trained:
         if record := self.source.record:
             metadata["max_seq_len"] = record.length
             metadata.pop("task", None)
-            if (task := record.class_name("task")) not in TASKS:
+            if "." in (task := record.class_name("task")):  # A `_target_`, and no built-in name.
                 metadata["task"] = task
         return metadata
 

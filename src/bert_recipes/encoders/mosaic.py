@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from bert_recipes import model as mosaic
-from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.interface import HEADS, ROWS_OF_LOGITS, Choice, Encoder, Head, Settings, gather_in_rows
+from bert_recipes.encoders.options import ModelRecipe
 from bert_recipes.errors import UserError
 from bert_recipes.model import MosaicBertConfig
 from bert_recipes.model.attention import QKV
@@ -73,7 +73,7 @@ class MosaicEncoder(Encoder):
 
     @classmethod
     def training_config(
-        cls, recipe: Recipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
+        cls, recipe: ModelRecipe, settings: Settings, stated: Settings, tokenizer: Tokenizer
     ) -> PretrainedConfig:
         if settings.get("hidden_act", "gelu") != "gelu":
             notice("hidden_act applies to the masked-LM head only: as in the original, the blocks gate with GELU.")
@@ -89,7 +89,7 @@ class MosaicEncoder(Encoder):
 
     @classmethod
     def choose_attention(
-        cls, recipe: Recipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
+        cls, recipe: ModelRecipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
     ) -> Choice:
         work = Workload.of(config, device, dtype, training=True)
         try:
@@ -105,13 +105,13 @@ class MosaicEncoder(Encoder):
         return backend, reason
 
     @classmethod
-    def choose_plain_attention(cls, recipe: Recipe, config: PretrainedConfig) -> Choice:
+    def choose_plain_attention(cls, recipe: ModelRecipe, config: PretrainedConfig) -> Choice:
         config.attention_backend = "sdpa"
         return "sdpa", "on the padded grid, whose shape is fixed"
 
     @classmethod
     def check_attention_elsewhere(
-        cls, recipe: Recipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
+        cls, recipe: ModelRecipe, config: PretrainedConfig, has_bf16: bool, dtype: torch.dtype
     ) -> None:
         backend = recipe.model.attention_backend
         if backend in ("varlen", "flash", "flex") and not has_bf16:
@@ -125,7 +125,7 @@ class MosaicEncoder(Encoder):
 
     @classmethod
     def new_model(
-        cls, recipe: Recipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
+        cls, recipe: ModelRecipe, config: PretrainedConfig, head: Head, pretrained: bool, precision: str
     ) -> PreTrainedModel:
         return _class_for(head)(config)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.schema import PretrainingRecipe
+from bert_recipes.console import collected_messages
 from bert_recipes.data.locate import Corpus
 from bert_recipes.errors import UserError
 from bert_recipes.planning.estimate import MANY_PASSES, estimate
-from bert_recipes.training.clock import quietly
 from bert_recipes.training.hardware.gpus import Gpu
 
 _TOKENS_A_PARAMETER = 20  # The fewest that justify a size. They are counted for the blocks, without the embeddings.
@@ -76,7 +76,7 @@ def recommend(
     size = _SIZES[0]
     recipe = _load(size, words)
     corpora = [Corpus(source) for source in recipe.train_loader.dataset.sources]  # It refuses one that is absent.
-    with quietly():
+    with collected_messages():
         plan = estimate(recipe, gpu, ranks, price)
     corpus_tokens = plan["tokens"] / plan["passes"]
     for larger in _SIZES[1:]:
@@ -85,7 +85,7 @@ def recommend(
         # A larger model sees no more tokens than a smaller one, so most need not be built to be ruled out.
         if plan["tokens"] < needed or _block_parameters(candidate) > _PARAMETERS_A_CORPUS_TOKEN * corpus_tokens:
             break
-        with quietly():
+        with collected_messages():
             larger_plan = estimate(candidate, gpu, ranks, price)
         if larger_plan["tokens"] < needed:
             break

@@ -3,24 +3,33 @@
 import math
 from typing import Any
 
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.resolve import check_batches_divide
-from bert_recipes.config.schema import PretrainingRecipe, Recipe
+from bert_recipes.config.checks import check_batches_divide
+from bert_recipes.config.schema import PretrainingRecipe
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
+from bert_recipes.options import Duration
 from bert_recipes.planning.memory import estimate_memory
-from bert_recipes.planning.rehearsal import Rehearsal, rehearse
-from bert_recipes.planning.speed import Speed, estimate_speed
-from bert_recipes.training.clock import SAVED_BYTES_A_SECOND, Costs, seconds_spent, steps_within
-from bert_recipes.training.hardware.disk import (
-    bytes_beside_checkpoints,
-    check_disk,
-    checkpoint_bytes,
-    checkpoints_at_once,
-    times_due,
-)
+from bert_recipes.planning.rehearsal import Rehearsal
+from bert_recipes.planning.rehearsal import plan_for
+from bert_recipes.planning.rehearsal import rehearse
+from bert_recipes.planning.speed import Speed
+from bert_recipes.planning.speed import estimate_speed
+from bert_recipes.training.clock import SAVED_BYTES_A_SECOND
+from bert_recipes.training.clock import Costs
+from bert_recipes.training.clock import steps_that_fit
+from bert_recipes.training.hardware.disk import bytes_beside_checkpoints
+from bert_recipes.training.hardware.disk import check_disk
+from bert_recipes.training.hardware.disk import checkpoint_bytes
+from bert_recipes.training.hardware.disk import checkpoints_at_once
 from bert_recipes.training.hardware.gpus import Gpu
+from bert_recipes.training.plan import Plan
 from bert_recipes.training.records import retention_of
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.resolve import with_steps
+from bert_recipes.training.summary import describe
+from bert_recipes.training.summary import describe_end
+from bert_recipes.training.clock import seconds_spent
+from bert_recipes.training.clock import steps_within
+from bert_recipes.training.hardware.disk import times_due
 
 FORMAT_VERSION = 1
 MANY_PASSES = 10
@@ -28,38 +37,35 @@ _SOFTWARE_BYTES = 8 * 10**9
 _LOG_BYTES_A_STEP = 500
 
 
-def _times(interval: Duration, setup: Setup, seconds: float) -> int:
-    due = times_due(interval, setup.timeline)
+def _times(interval: Duration, plan: Plan, seconds: float) -> int:
+    due = plan.timeline.times_due(interval)
     return math.ceil(seconds / interval.value) if due is None else due
 
 
-def _steps_an_evaluation(setup: Setup) -> float:
+def _steps_an_evaluation(plan: Plan) -> float:
     """Returns an evaluation's cost in training steps. A forward pass is a third of a step's work."""
-    if (loader := setup.eval_loader) is None:
+    if (loader := plan.eval_loader) is None:
         return 0.0
-    longer = loader.dataset.max_seq_len / setup.train_loader.dataset.max_seq_len
-    return longer * loader.batching.samples / setup.recipe.global_train_batch_size / 3
+    longer = loader.dataset.max_seq_len / plan.train_loader.dataset.max_seq_len
+    return longer * loader.batching.samples / plan.recipe.global_train_batch_size / 3
 
 
-def _fit_to_clock(setup: Setup, speed: Speed, size: int) -> None:
+def _fitted_to_clock(plan: Plan, speed: Speed, size: int) -> Plan:
     """Gives a run whose length is a time the steps that it would take at the middle of the estimated speeds."""
-    recipe, timeline = setup.recipe, setup.timeline
-    assert recipe.time_budget
+    assert plan.time_budget
     step = math.sqrt(speed.slow * speed.fast)
-    costs = Costs(step, step * _steps_an_evaluation(setup), size / SAVED_BYTES_A_SECOND[0])
-    seconds = float(recipe.time_budget.value) - seconds_spent(setup)
-    steps = max(steps_within(seconds, costs, timeline, recipe.eval_interval, recipe.save_interval), 1)
-    recipe.max_duration = Duration.parse(f"{timeline.start.step + steps}ba")
-    timeline.follow_recipe()
+    costs = Costs(step, step * _steps_an_evaluation(plan), size / SAVED_BYTES_A_SECOND[0])
+    steps = max(steps_that_fit(plan, costs, float(plan.time_budget.value)), 1)
+    return with_steps(plan, plan.timeline.start.step + steps)
 
 
-def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
-    recipe = setup.recipe
-    steps = setup.timeline.last_step - setup.timeline.start.step
-    evaluation = _steps_an_evaluation(setup)
+def _hours(plan: Plan, speed: Speed, size: int) -> dict[str, float]:
+    recipe = plan.recipe
+    steps = plan.timeline.last_step - plan.timeline.start.step
+    evaluation = _steps_an_evaluation(plan)
     typical = steps * math.sqrt(speed.slow * speed.fast)
-    evaluations, saves = (_times(due, setup, typical) for due in (recipe.eval_interval, recipe.save_interval))
-    saved = saves * size * bool(setup.start.folder)
+    evaluations, saves = (_times(due, plan, typical) for due in (recipe.eval_interval, recipe.save_interval))
+    saved = saves * size * bool(plan.start.folder)
     work = steps + evaluations * evaluation
     slow_disk, fast_disk = SAVED_BYTES_A_SECOND
     return {
@@ -69,19 +75,19 @@ def _hours(setup: Setup, speed: Speed, size: int) -> dict[str, float]:
 
 
 def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
-    setup = rehearsal.setup
-    folder, record = setup.start.folder, setup.start.own_record
-    saves = _times(setup.recipe.save_interval, setup, seconds) + (len(record.checkpoints) if record else 0)
-    count = checkpoints_at_once(setup, folder.storage.is_remote, saves)[0] if folder else 0
-    count += bool(setup.recipe.load_path)
+    plan = rehearsal.plan
+    folder, record = plan.start.folder, plan.start.own_record
+    saves = _times(plan.recipe.save_interval, plan, seconds) + (len(record.checkpoints) if record else 0)
+    count = checkpoints_at_once(plan, folder.storage.is_remote, saves)[0] if folder else 0
+    count += bool(plan.recipe.load_path)
     weights = sum(parameter.nbytes for parameter in rehearsal.objective.saved_parameters())
-    logs = _LOG_BYTES_A_STEP * setup.timeline.last_step
-    datasets = [loader.dataset for loader in (setup.train_loader, setup.eval_loader) if loader]
+    logs = _LOG_BYTES_A_STEP * plan.timeline.last_step
+    datasets = [loader.dataset for loader in (plan.train_loader, plan.eval_loader) if loader]
     data = sum(getattr(dataset, "bytes_on_disk", 0) for dataset in datasets)
     if not rehearsal.has_data:  # As much as one pass reads.
-        data = setup.timeline.at(setup.timeline.last_step).slots * setup.tokenizer.dtype.itemsize
+        data = plan.timeline.at(plan.timeline.last_step).slots * plan.tokenizer.dtype.itemsize
     return {
-        "checkpoints": count * size + bytes_beside_checkpoints(setup, rehearsal.objective) + logs,
+        "checkpoints": count * size + bytes_beside_checkpoints(plan, rehearsal.objective) + logs,
         "data": data,
         "export": weights,
         "software": _SOFTWARE_BYTES,
@@ -91,19 +97,23 @@ def _disk(rehearsal: Rehearsal, size: int, seconds: float) -> dict[str, int]:
 def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = None) -> dict[str, Any]:
     """Returns the plan for `gpu`, or without one for this machine's CPU. `price` is for an hour of one rank."""
     check_batches_divide(recipe, ranks)
-    rehearsal = rehearse(recipe, gpu, ranks)
-    setup, objective = rehearsal.setup, rehearsal.objective
-    size = checkpoint_bytes(setup, objective, rehearsal.optimizer)
+    plan = plan_for(recipe, gpu)
+    describe(plan)
+    if not plan.timeline.has_steps:
+        describe_end(plan)
+    rehearsal = rehearse(plan, ranks)
+    recipe, objective = plan.recipe, rehearsal.objective
+    size = checkpoint_bytes(plan, objective, rehearsal.optimizer)
     memory = estimate_memory(rehearsal, gpu, ranks)
     speed = estimate_speed(rehearsal, memory, gpu, ranks)
-    if setup.timeline.awaits_clock:
-        _fit_to_clock(setup, speed, size)
+    if plan.awaits_timing:
+        plan = rehearsal.plan = _fitted_to_clock(plan, speed, size)
     if gpu is None:
-        check_disk(setup, objective, rehearsal.optimizer, retention_of(setup), exports=0)
-    first, last = setup.timeline.start, setup.timeline.at(setup.timeline.last_step)
-    hours = _hours(setup, speed, size)
+        check_disk(plan, objective, rehearsal.optimizer, retention_of(plan), exports=0)
+    first, last = plan.timeline.start, plan.timeline.at(plan.timeline.last_step)
+    hours = _hours(plan, speed, size)
     disk = _disk(rehearsal, size, hours["high"] * 3600)
-    loader = setup.train_loader
+    loader = plan.train_loader
     share_read = loader.batching.samples / loader.dataset.mix.size  # Below 1 under train_subset_num_batches.
     passes = float(last.epochs - first.epochs) * share_read if rehearsal.has_data else None
     warnings = []
@@ -118,7 +128,7 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
     else:
         warnings.append("The data is not here, so it is not checked.")
         data = "Rows are full, the corpus is as large as the run's tokens, and evaluations are left out."
-        data += "" if recipe.tokenizer_name or setup.start.checkpoint else f" The tokenizer is {setup.tokenizer.name}."
+        data += "" if recipe.tokenizer_name or plan.start.checkpoint else f" The tokenizer is {plan.tokenizer.name}."
     return {
         "format_version": FORMAT_VERSION,
         "parameters": objective.model.num_parameters(),
@@ -127,7 +137,7 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
         "passes": passes,
         "flops": speed.flops * (last.step - first.step),
         "ranks": ranks,
-        "precision": setup.hardware.precision,
+        "precision": plan.hardware.precision,
         "microbatch_size": memory.microbatch,
         "largest_microbatch_size": memory.largest,
         "accumulation_steps": math.ceil(recipe.global_train_batch_size / ranks / memory.microbatch),
@@ -137,6 +147,7 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
         "disk": disk,
         "hours": hours,
         "cost": None if price is None else {end: value * price * ranks for end, value in hours.items()},
+        "fingerprint": plan.fingerprint if rehearsal.has_data and not plan.time_budget else None,
         "data_checked": rehearsal.has_data,
         "warnings": warnings,
         "assumptions": [

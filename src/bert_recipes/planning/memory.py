@@ -17,11 +17,11 @@ from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
 from bert_recipes.model import attention, backends
 from bert_recipes.planning.rehearsal import Rehearsal
-from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.hardware import microbatch
 from bert_recipes.training.hardware.disk import state_bytes
 from bert_recipes.training.hardware.gpus import Gpu
-from bert_recipes.training.hardware.tensor_memory import HEAP_OVER_TENSORS, PeakTracker, on_fake_tensors
+from bert_recipes.training.hardware.memory import HEAP_OVER_TENSORS, PeakTracker, on_fake_tensors
+from bert_recipes.training.optimizer import state_copies
 
 _CUDA_CONTEXT = 2**30  # With the kernels' scratch and NCCL's buffers.
 _TRAINER_BYTES = 60 * 2**20
@@ -63,7 +63,7 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
 
 
 def _trial(rehearsal: Rehearsal, gpu: Gpu | None, batch: Batch) -> PeakTracker:
-    step = functools.partial(microbatch.trial_step, rehearsal.objective, rehearsal.setup.hardware.precision, batch)
+    step = functools.partial(microbatch.trial_step, rehearsal.objective, rehearsal.plan.hardware.precision, batch)
     with _gpu_kernels(gpu) if gpu else contextlib.nullcontext():
         return on_fake_tensors(step)
 
@@ -78,7 +78,7 @@ class _OnGpu:
         self._trials: dict[int, PeakTracker] = {}
         self._room = (1 - microbatch.SPARE_GPU_MEMORY) * gpu.gib * 2**30 - _CUDA_CONTEXT
         self._room -= rehearsal.objective.weight_bytes
-        self._room -= microbatch.reserved_bytes(rehearsal.objective, ranks, state_copies(rehearsal.setup.recipe))
+        self._room -= microbatch.reserved_bytes(rehearsal.objective, ranks, state_copies(rehearsal.plan.recipe))
 
     def trial(self, size: int) -> PeakTracker:
         if size not in self._trials:
@@ -101,9 +101,9 @@ class _OnGpu:
 
 def _check_evaluation(rehearsal: Rehearsal, gpu: Gpu, ranks: int) -> None:
     """A training step stands in for it, as in a run. That takes more, so only the hopeless is refused."""
-    setup, loader = rehearsal.setup, rehearsal.setup.eval_loader
-    asked = setup.recipe.device_eval_batch_size
-    if loader is None or (asked == "auto" and loader.dataset.max_seq_len <= setup.train_loader.dataset.max_seq_len):
+    plan, loader = rehearsal.plan, rehearsal.plan.eval_loader
+    asked = plan.recipe.device_eval_batch_size
+    if loader is None or (asked == "auto" and loader.dataset.max_seq_len <= plan.train_loader.dataset.max_seq_len):
         return
     size = 1 if isinstance(asked, str) else min(asked, -(-loader.batching.batch_size // ranks))
     if not _OnGpu(rehearsal, gpu, ranks, loader).fits(size):
@@ -113,11 +113,11 @@ def _check_evaluation(rehearsal: Rehearsal, gpu: Gpu, ranks: int) -> None:
 
 
 def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory:
-    setup, objective = rehearsal.setup, rehearsal.objective
-    rows = setup.recipe.global_train_batch_size // ranks
-    asked = setup.recipe.device_train_microbatch_size
+    plan, objective = rehearsal.plan, rehearsal.objective
+    rows = plan.recipe.global_train_batch_size // ranks
+    asked = plan.recipe.device_train_microbatch_size
     if gpu:
-        sizes = _OnGpu(rehearsal, gpu, ranks, setup.train_loader)
+        sizes = _OnGpu(rehearsal, gpu, ranks, plan.train_loader)
         largest = sizes.largest(rows)
         size = min(asked, rows) if isinstance(asked, int) else largest
         if not size or not sizes.fits(size):
@@ -127,10 +127,8 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
         tracker = sizes.trial(size)
         passing: float = _CUDA_CONTEXT + tracker.peak
     else:
-        worst_case = setup.train_loader.dataset.worst_case
-        largest, _ = microbatch.settle_microbatch(
-            objective, setup.hardware, rows, worst_case, state_copies(setup.recipe)
-        )
+        worst_case = plan.train_loader.dataset.worst_case
+        largest, _ = microbatch.settle_microbatch(objective, plan.hardware, rows, worst_case, state_copies(plan.recipe))
         size = min(asked, rows) if isinstance(asked, int) else largest
         if size > largest:
             notice(f"device_train_microbatch_size={asked} may not fit in this machine's memory. {largest} would.")
@@ -141,5 +139,5 @@ def estimate_memory(rehearsal: Rehearsal, gpu: Gpu | None, ranks: int) -> Memory
     # Beside the step's own gradient, there are that of earlier microbatches and DistributedDataParallel's copy.
     gradients = microbatch.trained_bytes(objective) * ((size < rows) + (ranks > 1))
     unsaved = objective.weight_bytes - sum(parameter.nbytes for parameter in objective.saved_parameters())
-    held = state_bytes(setup.recipe, objective, rehearsal.optimizer) + unsaved + gradients
+    held = state_bytes(plan.recipe, objective, rehearsal.optimizer) + unsaved + gradients
     return Memory(size, largest, int(held + passing), tracker.operations)

@@ -51,8 +51,8 @@ def _work(rehearsal: Rehearsal, batch: Batch, microbatch: int) -> float:
     total = 0.0
     for part in batch.split(microbatch):
         lengths = [max(part.lengths)] * len(part.lengths) if rehearsal.objective.encoder.pads_batches else part.lengths
-        total += rehearsal.flops.of(lengths, part.target_count, part.unscored_tokens(rehearsal.setup.config.vocab_size))
-    return total * (4 / 3 if rehearsal.setup.recipe.model.gradient_checkpointing else 1)
+        total += rehearsal.flops.of(lengths, part.target_count, part.unscored_tokens(rehearsal.plan.config.vocab_size))
+    return total * (4 / 3 if rehearsal.plan.recipe.model.gradient_checkpointing else 1)
 
 
 def _timed(work: Callable[[int], object]) -> float:
@@ -68,7 +68,7 @@ def _timed(work: Callable[[int], object]) -> float:
 def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float) -> float:
     """Times a step on batches of `count` samples whose work is the most typical. `work` is a rank's in a step."""
     batch_count = min(len(rehearsal.sample_ids) // count, 32)
-    batches = trial_batches(rehearsal.setup, rehearsal.sample_ids[: batch_count * count], count)
+    batches = trial_batches(rehearsal.plan, rehearsal.sample_ids[: batch_count * count], count)
     works = [_work(rehearsal, batch, microbatch) for batch in batches]
     order = sorted(range(len(batches)), key=lambda index: abs(works[index] - statistics.mean(works)))
     chosen = [order[trial % len(order)] for trial in range(_TRIALS)]
@@ -83,12 +83,12 @@ def _time_a_step(rehearsal: Rehearsal, count: int, microbatch: int, work: float)
 
 
 def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks: int) -> Speed:
-    setup, samples = rehearsal.setup, len(rehearsal.sample_ids)
-    rows = setup.recipe.global_train_batch_size / ranks
+    plan, samples = rehearsal.plan, len(rehearsal.sample_ids)
+    rows = plan.recipe.global_train_batch_size / ranks
     per_sample = sum(_work(rehearsal, batch, memory.microbatch) for batch in rehearsal.batches) / samples
     work = rows * per_sample
     if gpu:
-        peak, launches = gpu.peak(setup.hardware.precision), memory.operations * -(-rows // memory.microbatch)
+        peak, launches = gpu.peak(plan.hardware.precision), memory.operations * -(-rows // memory.microbatch)
         exchanged = 2 * rehearsal.objective.weight_bytes * (ranks > 1)
         ends = zip(_GPU_UTILISATION, _SECONDS_AN_OPERATION, _EXCHANGED_BYTES_A_SECOND, strict=True)
         slow, fast = (max(work / peak / share, launches * each, exchanged / rate) for share, each, rate in ends)
@@ -97,7 +97,7 @@ def estimate_speed(rehearsal: Rehearsal, memory: Memory, gpu: Gpu | None, ranks:
             "launching kernels or exchanging gradients takes longer. No run of this package on a GPU has checked that."
         )
         return Speed(slow, fast, work * ranks, basis)
-    peak = peak_flops(setup.hardware)
+    peak = peak_flops(plan.hardware)
     count = int(min(_SECONDS_A_TRIAL * peak * _CPU_UTILISATION[1] / per_sample, rows, samples))
     if count < min(rows, samples) and count * rehearsal.tokens_a_sample < _FEWEST_TOKENS:
         slow, fast = (work / peak / share for share in _CPU_UTILISATION)

@@ -17,9 +17,10 @@ import huggingface_hub
 
 from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.readers.files import Document, ReadOptions, file_kind, read_documents
+from bert_recipes.readers.files import Document, file_kind, read_documents
 from bert_recipes.readers.hub_downloads import LOG_IN, RETRY_SECONDS, Download, ask_hub
 from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Sample, Source, sample_file
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.records import text_of
 
 _FORMATS_OF_SEPARATE_FILES = ("json", "parquet", "csv", "text", "arrow", "webdataset", "xml")

@@ -15,7 +15,8 @@ from typing import IO, Any
 from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.readers import hdf5, records
-from bert_recipes.readers.files import Document, ReadOptions, file_kind, read_documents
+from bert_recipes.readers.files import Document, file_kind, read_documents
+from bert_recipes.readers.options import ReadOptions
 
 _CHARACTERS_READ = 8_000_000  # Far more than the readers and the unpackers read ahead.
 _LONGEST_EXCERPT = 20_000  # Characters, so that one long document is not the whole sample.

@@ -14,7 +14,6 @@ from bert_recipes.readers.decoding import PACKED_ENDINGS
 from bert_recipes.readers.files import (
     READABLE,
     Document,
-    ReadOptions,
     check_table_settings,
     content_kind,
     describe,
@@ -23,6 +22,7 @@ from bert_recipes.readers.files import (
 )
 from bert_recipes.readers.hdf5 import sequence_length
 from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Sample, Source, sample_file
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.tables import is_spreadsheet
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

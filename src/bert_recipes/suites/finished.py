@@ -9,30 +9,23 @@ from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.checkpoints.sources import open_model
-from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import FinetuningRecipe, Recipe
+from bert_recipes.config.original import TRANSLATED_KEYS
+from bert_recipes.config.schema import FinetuningRecipe
+from bert_recipes.config.schema import Recipe
+from bert_recipes.config.settings import deciding_settings
+from bert_recipes.config.settings import is_harmless
 from bert_recipes.errors import UserError
-from bert_recipes.runlog import METRICS, RESULTS
+from bert_recipes.tasks.embedding.data import beir_files
+from bert_recipes.tasks.embedding.data import is_beir
+from bert_recipes.options import to_plain
+from bert_recipes.runlog import METRICS
+from bert_recipes.runlog import RESULTS
 from bert_recipes.suites.jobs import Job
-from bert_recipes.tasks.embedding.data import beir_files, is_beir
+from bert_recipes.config.parsing import flatten
 
 _DONE = "job.json"
 _START = "start"  # It holds the identity of the first weights, or the settings of the job that trained them.
 _CONTENT = "content of "  # This, and then the key of a file, holds the file's digest.
-# These do not change a finished job's scores.
-_INCIDENTAL = (
-    "save_",
-    "load_path",
-    "device",
-    "log",
-    "console_",
-    "progress_",
-    "python_",
-    "grace_",
-    "store_",
-    "callbacks",
-    "probes",
-)
 # A finished run can act on a change to these, so its job runs again.
 _RUN_AGAIN = ("stop_at", "test_file", f"{_CONTENT}test_file")
 
@@ -43,8 +36,8 @@ def results_of(job: Job) -> dict[str, Any]:
 
 
 def _recipe_settings(recipe: Recipe) -> dict[str, Any]:
-    plain = {name: value for name, value in to_plain(recipe).items() if not name.startswith(_INCIDENTAL)}
-    return flatten(plain) | flatten(recipe.callbacks.others, "callbacks.")  # An added callback may end the run.
+    """Returns the keys that decide a job's scores. `_START` stands for its `load_path`."""
+    return deciding_settings({name: value for name, value in to_plain(recipe).items() if name != "load_path"})
 
 
 def _digest(name: str) -> str | None:
@@ -66,6 +59,8 @@ def _changes(job: Job, earlier: dict[str, Any], now: dict[str, Any]) -> list[str
     defaults = _recipe_settings(type(recipe)(recipe.max_duration, recipe.global_train_batch_size))
     changed = []
     for key in {**now, **earlier}:
+        if is_harmless(key) or key in TRANSLATED_KEYS:  # An earlier release recorded some of these.
+            continue
         old, new = earlier.get(key, defaults.get(key)), now.get(key)
         if key.startswith(_CONTENT):
             file_key = key.removeprefix(_CONTENT)

@@ -20,15 +20,24 @@ import torch
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.components import TASKS
-from bert_recipes.config.load import load_recipe, to_yaml
-from bert_recipes.config.parsing import flatten, to_plain
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.load import to_yaml
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
+from bert_recipes.options import flatten
+from bert_recipes.options import to_plain
+from bert_recipes.suites.finished import Records
+from bert_recipes.suites.finished import results_of
+from bert_recipes.suites.jobs import Job
+from bert_recipes.suites.jobs import Suite
+from bert_recipes.suites.rehearsal import distinct
+from bert_recipes.suites.rehearsal import rehearse
+from bert_recipes.supervision.endings import FAILURE_FILE
+from bert_recipes.supervision.endings import STOP_SIGNALS
+from bert_recipes.config.load import load_recipe
+from bert_recipes.config.schema import Recipe
 from bert_recipes.runlog import RESULTS
-from bert_recipes.suites.finished import JobRecords, results_of
-from bert_recipes.suites.jobs import Job, Suite, replaced
-from bert_recipes.supervision.endings import FAILURE_FILE, STOP_SIGNALS
+from bert_recipes.suites.finished import JobRecords
+from bert_recipes.suites.jobs import replaced
 
 _PRELOADED = (
     *(target.rpartition(".")[0] for target in TASKS.values()),
@@ -52,16 +61,16 @@ def _distinct(jobs: Sequence[Job]) -> list[Job]:
 def _rehearse(recipe: Recipe) -> None:
     from bert_recipes.tasks.catalog import build_task
     from bert_recipes.training.building import build_objective
-    from bert_recipes.training.setup import make_setup
+    from bert_recipes.training.plan import resolve
     from bert_recipes.training.summary import check_steps_left
 
-    setup = make_setup(build_task(recipe))
-    if setup.start.folder and setup.start.folder.location != recipe.save_folder:
+    plan = resolve(recipe)
+    if plan.start.folder and plan.start.folder.location != recipe.save_folder:
         raise UserError(f"{recipe.save_folder} holds another run. Set another save_folder, or delete it.")
-    if setup.eval_loader is None:
+    if plan.eval_loader is None:
         raise UserError("There is no evaluation data, so there would be no score to compare. Name some.")
-    check_steps_left(setup)
-    build_objective(replace(setup, is_rehearsal=True))
+    check_steps_left(plan)
+    build_objective(replace(plan, is_rehearsal=True))
 
 
 def _rehearse_all(commands: dict[str, list[str]], verdict: Path) -> None:

@@ -13,7 +13,7 @@ from bert_recipes.evaluation.estimates import student_t
 from bert_recipes.runlog import METRICS, parse_log
 from bert_recipes.suites.finished import results_of
 from bert_recipes.suites.jobs import Job
-from bert_recipes.tasks.catalog import build_task
+from bert_recipes.training.plan import build_task
 
 Seeds = Sequence[float]  # One score for each seed.
 

@@ -4,25 +4,28 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
 
-from bert_recipes.config.earlier_defaults import keep_earlier_defaults
-from bert_recipes.config.load import read_values, shipped_sources, to_recipe
-from bert_recipes.config.parsing import to_plain
+from bert_recipes.config.load import read_values
+from bert_recipes.config.load import shipped_sources
+from bert_recipes.config.settings import with_earlier_defaults
+from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
+from bert_recipes.options import to_plain
 from bert_recipes.runlog import RECIPE
-from bert_recipes.suites.jobs import (
-    Job,
-    Suite,
-    check_folders_differ,
-    folder_name,
-    notices_once,
-    replaced,
-    without_zero_checkpoints,
-)
+from bert_recipes.suites.jobs import Job
+from bert_recipes.suites.jobs import Recipes
+from bert_recipes.suites.jobs import Suite
+from bert_recipes.suites.jobs import check_folders_differ
+from bert_recipes.suites.jobs import folder_name
+from bert_recipes.suites.jobs import without_zero_checkpoints
+from bert_recipes.config.earlier_defaults import keep_earlier_defaults
+from bert_recipes.config.load import to_recipe
+from bert_recipes.suites.jobs import notices_once
+from bert_recipes.suites.jobs import replaced
 
 _PER_JOB = ("save_folder", "run_name")
 # This matches a quoted text, or else one character. A quote inside a word, as in `it's`, opens nothing.
@@ -118,6 +121,6 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
         # The name depends neither on the order of the keys nor on how a number is spelt, so a wider sweep finds it.
         name = folder_name("+".join(f"{key}={value}" for key, value in sorted(job.values.items())))
         job.recipe = replaced(job.recipe, save_folder=f"{folder}/{name}", run_name=f"{job.recipe.run_name}-{name}")
-        keep_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
+        job.recipe = with_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
     check_folders_differ(jobs)
     return Suite("sweep", title, folder, True, jobs)

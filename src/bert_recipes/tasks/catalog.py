@@ -1,50 +1,41 @@
-"""The task that a recipe names, and the predictor and the file scorer for a trained model.
+"""The built-in tasks, and the predictor and the file scorer for a trained model.
 
 A task's module imports Composer, streaming and torchmetrics only where it trains, so that `predict` starts quickly.
 """
 
 from typing import Any
 
-from bert_recipes.config.components import TASKS, import_class, task_component
-from bert_recipes.config.options import check_options, construct, require_subclass
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.components import TASKS
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
-from bert_recipes.errors import UserError, suggest
+from bert_recipes.errors import UserError
+from bert_recipes.errors import suggest
+from bert_recipes.tasks.embedding.task import Embedder
+from bert_recipes.inference.predictor import Predictor
+from bert_recipes.training.plan import Task
+from bert_recipes.training.plan import task_class
+from bert_recipes.config.components import import_class
+from bert_recipes.config.components import task_component
+from bert_recipes.config.options import check_options
+from bert_recipes.config.options import construct
+from bert_recipes.config.options import require_subclass
+from bert_recipes.config.schema import Recipe
 from bert_recipes.evaluation.evaluate import ModelUnderTest
 from bert_recipes.evaluation.scorer import Scorer
-from bert_recipes.inference.predictor import Predictor
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.tasks.embedding.data import is_beir
-from bert_recipes.tasks.embedding.task import Embedder
 from bert_recipes.tasks.finetuning import Finetuning
-from bert_recipes.training.task import Task
 
 # A checkpoint reads a file as its run read the training data, unless a flag says otherwise.
 _KEYS_OF_THE_RUN = ("text_column", "text_pair_column", "label_column", "label_separator")
 
 
-def _task_class(target: str, key: str) -> type[Task]:
-    cls = import_class(target, key)
-    require_subclass(cls, Task, "bert_recipes.extend.Task", key)
-    return cls
-
-
 def built_in_tasks() -> list[type[Task]]:
-    return [_task_class(target, "task") for target in TASKS.values()]
-
-
-def build_task(recipe: Recipe) -> Task:
-    component = task_component(recipe.task)
-    cls = _task_class(str(component._target_), "task")
-    task: Task = construct(cls, "task", **check_options(cls, component.others, "task"))
-    task.recipe = recipe
-    task.check_recipe()
-    return task
+    return [task_class(target, "task") for target in TASKS.values()]
 
 
 def _custom_predictor(trained: Trained, target: str) -> type[Predictor]:
-    cls = _task_class(target, "--task")
+    cls = task_class(target, "--task")
     if cls.predictor is None:
         raise UserError(f"{target} has no predictor. Give it one, as in docs/extending.md.")
     if cls.head != trained.head.name:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,9 +12,7 @@ from bert_recipes.data.batch import Batch, Request, Stage
 from bert_recipes.data.cooccurrence import count_neighbours, word_vectors
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-
-if TYPE_CHECKING:
-    from bert_recipes.training.setup import Setup
+from bert_recipes.training.plan import Plan
 
 _SAMPLES_A_BATCH = 256
 _SAMPLES_FOR_FREQUENCIES = 4096
@@ -24,44 +21,44 @@ _MOST_TOKENS = 1 << 25  # but in no more tokens than this.
 _EMBEDDING_SPREAD = 0.5  # Training would soon overwrite smaller vectors.
 
 
-def _first_batches(setup: "Setup", samples: int) -> Iterator[Batch]:
+def _first_batches(plan: Plan, samples: int) -> Iterator[Batch]:
     """Yields the first samples of the first epoch. They are asked for as causal batches, which are not masked."""
-    data = setup.train_loader.dataset
+    data = plan.train_loader.dataset
     ids = data.mix.take(0, 0, samples).tolist()
     for first in range(0, len(ids), _SAMPLES_A_BATCH):
         yield data.batch(Request(ids[first : first + _SAMPLES_A_BATCH], epoch=0, step=0, stage=Stage(is_causal=True)))
 
 
-def _frequencies(setup: "Setup") -> NDArray[np.int64]:
-    counts = np.zeros(setup.tokenizer.size, np.int64)
-    for batch in _first_batches(setup, min(_SAMPLES_FOR_FREQUENCIES, setup.train_loader.dataset.mix.size)):
+def _frequencies(plan: Plan) -> NDArray[np.int64]:
+    counts = np.zeros(plan.tokenizer.size, np.int64)
+    for batch in _first_batches(plan, min(_SAMPLES_FOR_FREQUENCIES, plan.train_loader.dataset.mix.size)):
         counts += np.bincount(batch.input_ids, minlength=len(counts))
     return counts
 
 
 @torch.no_grad()
-def start_decoder_bias(setup: "Setup", encoder: Encoder) -> None:
+def start_decoder_bias(plan: Plan, encoder: Encoder) -> None:
     """Gives the decoder's bias the tokens' log-frequencies, which the first steps would otherwise go to learn."""
     bias = getattr(encoder.model.get_output_embeddings(), "bias", None)
     if bias is None:
         raise UserError("unigram_bias needs a decoder with a bias, which this model lacks. Leave it out.")
-    if not setup.is_rehearsal:
-        counts = _frequencies(setup) + 1
+    if not plan.is_rehearsal:
+        counts = _frequencies(plan) + 1
         bias[: len(counts)] = torch.from_numpy(np.log(counts / counts.sum()))
 
 
 @torch.no_grad()
-def start_embeddings(setup: "Setup", encoder: Encoder) -> None:
+def start_embeddings(plan: Plan, encoder: Encoder) -> None:
     """Adds to each token's random embedding a vector that is made from its neighbours in the text."""
-    if setup.is_rehearsal:
+    if plan.is_rehearsal:
         return
     began = time.monotonic()
-    loader, timeline = setup.train_loader, setup.timeline
+    loader, timeline = plan.train_loader, plan.timeline
     trained = timeline.at(timeline.total_steps).samples
     samples = min(_TIMES_THE_RUN * trained, _MOST_TOKENS // loader.dataset.max_seq_len, loader.batching.samples)
     say(f"embeddings: counting neighbours in {samples:,} samples")
     width = encoder.config.hidden_size
-    vectors = word_vectors(count_neighbours(_first_batches(setup, samples), _frequencies(setup)), width)
+    vectors = word_vectors(count_neighbours(_first_batches(plan, samples), _frequencies(plan)), width)
     length = _EMBEDDING_SPREAD * width**0.5
     encoder.model.get_input_embeddings().weight[: len(vectors)] += length * vectors
     if encoder.config.tie_word_embeddings:

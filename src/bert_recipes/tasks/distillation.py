@@ -5,27 +5,31 @@ masked-LM head has none, so the student matches its final states instead, throug
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bert_recipes.checkpoints.metadata import read_metadata, write_metadata
-from bert_recipes.config.schema import Positive, Share
+from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.metadata import write_metadata
 from bert_recipes.console import say
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.loading import Trained, restore
-from bert_recipes.encoders.swaps import adapt_command, check_before_use
+from bert_recipes.encoders.loading import Trained
+from bert_recipes.encoders.loading import restore
+from bert_recipes.encoders.swaps import adapt_command
+from bert_recipes.encoders.swaps import check_before_use
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.evaluate import prepare_for_scoring
-from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
+from bert_recipes.evaluation.models import as_subject
+from bert_recipes.options import Positive
+from bert_recipes.options import Share
+from bert_recipes.tasks.mlm import MaskedLM
+from bert_recipes.tasks.mlm import MaskedLMObjective
 from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import NEW_RUN
-
-if TYPE_CHECKING:
-    from bert_recipes.training.setup import Setup
+from bert_recipes.evaluation.evaluate import prepare_for_scoring
 
 _USUAL_TEMPERATURE = 2.0
 
@@ -90,16 +94,16 @@ class Distillation(MaskedLM):
         if not self.teacher_weight:
             raise UserError("With task.teacher_weight=0, the teacher has no effect. Raise it, or use task: mlm.")
 
-    def _checked_teacher(self, setup: "Setup") -> Trained:
+    def _checked_teacher(self, plan: Plan) -> Trained:
         teacher = restore(self.teacher)
         if teacher.tokenizer is None:
             raise UserError(
                 f"The teacher {self.teacher} has no tokenizer. "
                 f"Add its own with `bert-recipes export {self.teacher} FOLDER --tokenizer ITS_OWN`, and name FOLDER."
             )
-        if teacher.tokenizer.fingerprint != setup.tokenizer.fingerprint:
+        if teacher.tokenizer.fingerprint != plan.tokenizer.fingerprint:
             raise UserError(
-                f"The teacher {self.teacher} has another tokenizer than the student, {setup.tokenizer.name}. "
+                f"The teacher {self.teacher} has another tokenizer than the student, {plan.tokenizer.name}. "
                 f"Use the teacher's for the shards and the student, or move it with {adapt_command(self.teacher)}."
             )
         check_before_use(teacher.encoder, teacher.tokenizer, teacher.source)
@@ -108,24 +112,24 @@ class Distillation(MaskedLM):
                 f"max_seq_len is {self.recipe.training_length}, but the teacher takes {limit} tokens. Lower it."
             )
         # Checkpoints do not hold the teacher, so their config says which one it was.
-        metadata = read_metadata(setup.config)
+        metadata = read_metadata(plan.config)
         identity = teacher.source.identity
-        if setup.start.resumed and metadata.get("teacher", identity) != identity:
+        if plan.start.resumed and metadata.get("teacher", identity) != identity:
             raise UserError(
-                f"{self.teacher} is not the teacher that {setup.start.resumed.path} was trained with. "
+                f"{self.teacher} is not the teacher that {plan.start.resumed.path} was trained with. "
                 f"Name that one in task.teacher. {NEW_RUN}"
             )
-        write_metadata(setup.config, {**metadata, "teacher": identity})
+        write_metadata(plan.config, {**metadata, "teacher": identity})
         return prepare_for_scoring(self.teacher, teacher).trained
 
-    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
-        teacher = self._checked_teacher(setup)
+    def objective(self, plan: Plan, encoder: Encoder) -> Objective:
+        teacher = self._checked_teacher(plan)
         predicts = teacher.head.name == "fill-mask"
         what = "predictions" if predicts else "final states, as it has no masked-LM head"
         say(f"teacher: {self.teacher}, {teacher.model.num_parameters():,} parameters; the student matches its {what}")
         if predicts:
             temperature = self.temperature or _USUAL_TEMPERATURE
-            return MatchPredictions(encoder, teacher.encoder, self.teacher_weight, temperature, setup.tokenizer.size)
+            return MatchPredictions(encoder, teacher.encoder, self.teacher_weight, temperature, plan.tokenizer.size)
         if self.temperature:
             raise UserError("task.temperature has no effect on a teacher without a masked-LM head. Leave it out.")
         return MatchStates(encoder, teacher.encoder, self.teacher_weight)

@@ -6,108 +6,61 @@ from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
+from bert_recipes.training.plan import Plan
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.checkpoints.record import Origin
-from bert_recipes.checkpoints.sources import NoSuchModel, assumed_tokenizer, is_hub_id, open_model, phases_of
+from bert_recipes.checkpoints.sources import assumed_tokenizer
 from bert_recipes.checkpoints.weights import load_weights
-from bert_recipes.config.model import resolve_model
-from bert_recipes.config.parsing import parse
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Alibi, FinetuningRecipe, GatedLinearUnits, Loader, class_name
-from bert_recipes.console import notice, say
-from bert_recipes.data.examples import Examples
-from bert_recipes.encoders.interface import HEADS, Encoder
+from bert_recipes.config.schema import FinetuningRecipe
+from bert_recipes.console import say
+from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
-from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.results import plain_scores
-from bert_recipes.evaluation.scorer import Scorer, TaskScorer
-from bert_recipes.labelled.columns import DefaultColumns
-from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
-from bert_recipes.training.start import NEW_RUN, Start, absolute, check_overwrite, restart
-from bert_recipes.training.task import Feed, ScheduledProbe, Scores, Task, check_best_metric
+from bert_recipes.training.plan import Plan
+from bert_recipes.training.plan import ScheduledProbe
+from bert_recipes.training.plan import Scores
+from bert_recipes.training.plan import Task
+from bert_recipes.training.start import Start
+from bert_recipes.checkpoints.folder import RunFolder
+from bert_recipes.checkpoints.metadata import ModelMetadata
+from bert_recipes.checkpoints.metadata import write_metadata
+from bert_recipes.checkpoints.record import Origin
+from bert_recipes.checkpoints.sources import NoSuchModel
+from bert_recipes.checkpoints.sources import is_hub_id
+from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.checkpoints.sources import phases_of
+from bert_recipes.config.model import resolve_model
+from bert_recipes.config.parsing import parse
+from bert_recipes.config.schema import Alibi
+from bert_recipes.config.schema import GatedLinearUnits
+from bert_recipes.config.schema import Loader
+from bert_recipes.config.schema import class_name
+from bert_recipes.console import notice
+from bert_recipes.data.examples import Examples
+from bert_recipes.encoders.interface import HEADS
+from bert_recipes.encoders.modernbert import training_kind
+from bert_recipes.evaluation.results import plain_scores
+from bert_recipes.evaluation.scorer import Scorer
+from bert_recipes.evaluation.scorer import TaskScorer
+from bert_recipes.labelled.columns import DefaultColumns
+from bert_recipes.labelled.load import load_sheets
+from bert_recipes.labelled.load import read_sheet
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.training.start import NEW_RUN
+from bert_recipes.training.start import absolute
+from bert_recipes.training.start import check_overwrite
+from bert_recipes.training.start import restart
+from bert_recipes.training.task import Feed
+from bert_recipes.training.task import check_best_metric
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from bert_recipes.training.setup import Setup
-
-_HIGHEST_USUAL_RATE = 1e-4
-_WITH_MUON = "optimizer.name=muon optimizer.lr=2e-3 optimizer.lr_width=128 optimizer.embedding_lr_scale=4"
 
 
-def _path(location: str) -> str:
-    return location if is_hub_id(location) else absolute(location)
-
-
-def _check_same_run(recipe: FinetuningRecipe, newest: Checkpoint) -> None:
-    record = newest.record
-    if not (record and record.is_finetuning):
-        raise UserError(f"save_folder holds a pre-training run, with {newest.path}. {NEW_RUN}")
-    earlier = {**record.recipe, "task": record.class_name("task")}
-    now = {**vars(recipe), "task": class_name(recipe.task)}
-    if changed := [key for key in ("task", "max_seq_len", "seed", "random_init") if earlier[key] != now[key]]:
-        key = changed[0]
-        raise UserError(f"The run that wrote {newest.path} has {key}={earlier[key]}. Restore that. {NEW_RUN}")
-    began = record.origins[0] if record.origins else None
-    if began and recipe.load_path:
-        named_alike = began.path in (recipe.load_path, absolute(recipe.load_path))
-        try:
-            is_same = open_model(began.path if named_alike else recipe.load_path).identity == began.identity
-        except NoSuchModel:  # It need not outlast the first checkpoint.
-            is_same = named_alike
-    else:
-        is_same = not began and not recipe.load_path
-    if not is_same:
-        source = f"the weights that {began.path} then had" if began else "random weights"
-        raise UserError(f"The run that wrote {newest.path} began from {source}, not from this load_path. {NEW_RUN}")
-
-
-def _choose(recipe: FinetuningRecipe) -> Start:
-    folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
-    if folder and folder.traces():
-        newest = folder.newest()
-        assert newest
-        if recipe.autoresume or not (newest.record and newest.record.is_finetuning):
-            _check_same_run(recipe, newest)
-            return restart(folder, newest)
-        check_overwrite(recipe, folder)
-    if not recipe.load_path:
-        if not recipe.random_init:
-            notice("There is no load_path, so the whole model starts from random weights.")
-        return Start(folder)
-    source = open_model(recipe.load_path)
-    source.state.pop("optimizers", None)
-    return Start(folder, "weights", source, origins=(Origin(_path(recipe.load_path), source.identity, "weights"),))
-
-
-def _adopt_architecture(recipe: FinetuningRecipe, checkpoint: Checkpoint) -> None:
-    """Gives the recipe the checkpoint's kind of model, and the algorithms that changed its layers."""
-    if "model.name" not in recipe.overridden or recipe.model.name == "auto":
-        recipe.model.name = training_kind(checkpoint)
-    for name, kind in (("alibi", Alibi), ("gated_linear_units", GatedLinearUnits)):
-        if name in checkpoint.surgery:
-            setattr(recipe.algorithms, name, parse(kind, checkpoint.surgery[name]))
-        elif getattr(recipe.algorithms, name) and checkpoint.allows_surgery:
-            raise UserError(f"{checkpoint.path} was trained without algorithms.{name}. Leave it out.")
-
-
-def _warn_of_low_rate(recipe: FinetuningRecipe, source: Checkpoint) -> None:
-    """Muon leaves large weights, which the rate for a published BERT hardly moves."""
-    is_usual = class_name(recipe.optimizer) == "decoupled_adamw" and recipe.optimizer.lr <= _HIGHEST_USUAL_RATE
-    if not is_usual or "optimizer.lr" in recipe.overridden or recipe.random_init:
-        return
-    if any(phase.get("optimizer") == "muon" for phase in phases_of(source)):
-        notice(
-            f"{source.path} was trained with Muon, and optimizer.lr={recipe.optimizer.lr:g} is likely far too low for "
-            "it. Use the recipe encoder-classification or encoder-token-classification, or for any task pass "
-            f"{_WITH_MUON}. To keep that rate, state it."
-        )
 
 
 class Finetuning(Task):
@@ -128,14 +81,6 @@ class Finetuning(Task):
     recipe: FinetuningRecipe
     metrics: "Mapping[str, Metric]" = MappingProxyType({})  # `feeds` sets them.
 
-    def start(self) -> Start:
-        start = _choose(self.recipe)
-        if start.checkpoint:
-            _adopt_architecture(self.recipe, start.checkpoint)
-        if start.checkpoint and not start.restarted:
-            _warn_of_low_rate(self.recipe, start.checkpoint)
-        resolve_model(self.recipe)
-        return start
 
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint
@@ -213,10 +158,10 @@ class Finetuning(Task):
         """Reads the recipe's `test_file` or `probes.file`, as it reads the training data."""
         return self.read_scorer(file, self.data_options, self.recipe.max_seq_len, tokenizer, config)
 
-    def test(self, setup: "Setup") -> Callable[[Encoder], Scores] | None:
+    def test(self, plan: Plan) -> Callable[[Encoder], Scores] | None:
         if not (file := self.recipe.test_file):
             return None
-        scorer = self.file_scorer(file, setup.tokenizer, setup.config)
+        scorer = self.file_scorer(file, plan.tokenizer, plan.config)
 
         def score(encoder: Encoder) -> Scores:
             measurement = scorer.score(encoder)
@@ -224,10 +169,10 @@ class Finetuning(Task):
 
         return score
 
-    def probes(self, setup: "Setup") -> list[ScheduledProbe]:
+    def probes(self, plan: Plan) -> list[ScheduledProbe]:
         from bert_recipes.tasks.probes import finetuning_probes
 
-        return finetuning_probes(setup, lambda file: self.file_scorer(file, setup.tokenizer, setup.config))
+        return finetuning_probes(plan, lambda file: self.file_scorer(file, plan.tokenizer, plan.config))
 
     # Loading the source's weights.
 
@@ -245,18 +190,18 @@ class Finetuning(Task):
     def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
         """May give better starting values to the weights that did not come from the source."""
 
-    def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
-        source, model = setup.start.checkpoint, encoder.model
-        if source and setup.start.restarted:
-            load_weights(model, source, setup.tokenizer.size)
+    def load_weights(self, plan: Plan, encoder: Encoder) -> None:
+        source, model = plan.start.checkpoint, encoder.model
+        if source and plan.start.restarted:
+            load_weights(model, source, plan.tokenizer.size)
             return
         if source is None or self.recipe.random_init:
             say("new weights: all")
             self.start_new_weights(encoder, [name for name, _ in model.named_parameters()])
             return
-        if not self.keeps_head(source, setup.config):
+        if not self.keeps_head(source, plan.config):
             for key in [key for key in source.weights if key.startswith("classifier.")]:
                 del source.weights[key]
-        new = load_weights(model, source, setup.tokenizer.size, new_head=True)
+        new = load_weights(model, source, plan.tokenizer.size, new_head=True)
         say(f"new weights: {', '.join(new) or 'none, as the labels are those of its head'}")
         self.start_new_weights(encoder, new)

@@ -3,32 +3,35 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bert_recipes import distributed
-from bert_recipes.checkpoints.reader import Checkpoint
+from bert_recipes.training.plan import Plan
 from bert_recipes.console import notice
-from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Samples
-from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Encoder
+from bert_recipes.data.batch import Batch
+from bert_recipes.data.batch import Samples
+from bert_recipes.encoders.interface import ROWS_OF_LOGITS
+from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.inference.predictor import Predictor, Text
-from bert_recipes.inference.running import (
-    MOST_LOGITS,
-)
+from bert_recipes.inference.predictor import Predictor
+from bert_recipes.inference.predictor import Text
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tasks.pretraining import Pretraining
 from bert_recipes.training.hardware.xla import FixedGrid
 from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Plan
+from bert_recipes import distributed
+from bert_recipes.checkpoints.reader import Checkpoint
+from bert_recipes.data.batch import NO_SENTENCE_LABEL
+from bert_recipes.inference.running import MOST_LOGITS
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from bert_recipes.training.setup import Setup
 
 _DEFAULT_TOP_K = 5
 # The names of these weights in BERT's and in ALBERT's pre-training classes.
@@ -205,14 +208,14 @@ class MaskFiller(Predictor):
 class MaskedLM(Pretraining):
     predictor = MaskFiller
 
-    def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
+    def load_weights(self, plan: Plan, encoder: Encoder) -> None:
 
-        if self.recipe.sentence_loss and setup.start.checkpoint:
-            _adopt_published_head(setup.start.checkpoint)
+        if self.recipe.sentence_loss and plan.start.checkpoint:
+            _adopt_published_head(plan.start.checkpoint)
         elif self.recipe.sentence_loss and self.recipe.model.use_pretrained:
             notice("The sentence classifier starts from random weights. To load the model's own, use load_path.")
-        super().load_weights(setup, encoder)
+        super().load_weights(plan, encoder)
 
-    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+    def objective(self, plan: Plan, encoder: Encoder) -> Objective:
 
         return WithSentenceLoss(encoder) if self.recipe.sentence_loss else MaskedLMObjective(encoder)

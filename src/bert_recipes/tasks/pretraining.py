@@ -1,29 +1,28 @@
-"""What all tasks that train on masked shards share: their start, their tokenizer and their data."""
+"""What all tasks that train on masked shards share: their tokenizer, their data and their stages."""
 
 from typing import TYPE_CHECKING
 
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_weights
-from bert_recipes.config.earlier_defaults import keep_earlier_defaults
-from bert_recipes.config.pretraining import resolve_pretrained_model
-from bert_recipes.config.schema import DEFAULT_TOKENIZER, Loader, PretrainingRecipe
+from bert_recipes.config.overrides import insists_on_causal_stage
+from bert_recipes.config.schema import PretrainingRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import AssumedCorpus, Curriculum
+from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.modernbert import training_kind
 from bert_recipes.errors import UserError
+from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.tasks.counted_start import start_decoder_bias, start_embeddings
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.start import Start, changed_keys, choose_start
-from bert_recipes.training.task import Feed, ScheduledProbe, Task
+from bert_recipes.training.plan import Feed, Plan, ScheduledProbe, Task
+from bert_recipes.training.start import Start, changed_keys
 from bert_recipes.training.timeline import Timeline
 
 if TYPE_CHECKING:
     from bert_recipes.data.dataset import MaskedDataset
-    from bert_recipes.training.setup import Setup
 
 _EVAL_MASK_SEED = 0  # It is not the recipe's seed, so that all runs are scored on the same masks.
 
@@ -48,14 +47,6 @@ class Pretraining(Task):
     recipe: PretrainingRecipe
     _is_data_assumed = False
     _training_data: "MaskedDataset | None" = None
-
-    def start(self) -> Start:
-        start = choose_start(self.recipe)
-        if self.recipe.model.name == "auto":
-            resolve_pretrained_model(self.recipe, training_kind(start.checkpoint) if start.checkpoint else None)
-        if start.resumed and start.resumed.record:
-            keep_earlier_defaults(self.recipe, start.resumed.record.recipe)
-        return start
 
     def tokenizer(self, start: Start) -> Tokenizer:
         from bert_recipes.data.locate import Corpus
@@ -99,7 +90,7 @@ class Pretraining(Task):
             is_over = timeline.start.step >= resumed.record.causal_steps
             if is_over and "causal_until" not in changed_keys(recipe, resumed):
                 return resumed.record.causal_steps
-        if start.checkpoint and not resumed and "causal_until" not in recipe.overridden:
+        if start.checkpoint and not resumed and not insists_on_causal_stage(recipe):
             say("causal stage: none, as the weights are trained already. To have one, pass causal_until yourself.")
             return 0
         steps = timeline.first_step_at(recipe.causal_until)
@@ -127,25 +118,25 @@ class Pretraining(Task):
             data.has_causal_stage = timeline.start.step < curriculum.causal_steps
         return curriculum
 
-    def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
-        if setup.start.checkpoint:
-            load_weights(encoder.model, setup.start.checkpoint, setup.tokenizer.size)
+    def load_weights(self, plan: Plan, encoder: Encoder) -> None:
+        if plan.start.checkpoint:
+            load_weights(encoder.model, plan.start.checkpoint, plan.tokenizer.size)
         elif not self.recipe.model.use_pretrained:
             if self.recipe.unigram_bias:
-                start_decoder_bias(setup, encoder)
+                start_decoder_bias(plan, encoder)
             if self.recipe.cooccurrence_embeddings:
-                start_embeddings(setup, encoder)
+                start_embeddings(plan, encoder)
         encoder.pin_memory = self.recipe.train_loader.pin_memory
-        encoder.prepare_masked_lm(self.recipe, setup.tokenizer)
+        encoder.prepare_masked_lm(self.recipe, plan.tokenizer)
 
     def check_objective(self, objective: Objective) -> None:
         if self.recipe.sentence_loss and not hasattr(objective, "sentence_head"):
             raise UserError(f"sentence_loss would have no effect on {type(objective).__name__}. Leave it out.")
 
-    def probes(self, setup: "Setup") -> list[ScheduledProbe]:
+    def probes(self, plan: Plan) -> list[ScheduledProbe]:
         from bert_recipes.tasks.probes import pretraining_probes
 
-        return [] if self._is_data_assumed else pretraining_probes(setup)
+        return [] if self._is_data_assumed else pretraining_probes(plan)
 
     def assume_absent_data(self) -> None:
         from bert_recipes.data.locate import Corpus, DataAbsent

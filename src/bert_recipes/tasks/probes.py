@@ -7,26 +7,34 @@ from functools import partial
 import numpy as np
 
 from bert_recipes import distributed
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.finetuning import as_list
 from bert_recipes.config.schema import Probes
-from bert_recipes.console import notice, say
-from bert_recipes.data.batch import Request, Samples
+from bert_recipes.console import notice
+from bert_recipes.console import say
+from bert_recipes.data.batch import Request
+from bert_recipes.data.batch import Samples
 from bert_recipes.data.order import even_sample
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.linear_probe import LinearProbe, read_probe_data
-from bert_recipes.evaluation.minimal_pairs import MinimalPairs, read_pairs
-from bert_recipes.evaluation.passages import Stream
+from bert_recipes.evaluation.minimal_pairs import read_pairs
+from bert_recipes.evaluation.minimal_pairs import MinimalPairs
+from bert_recipes.evaluation.probe import Probe
+from bert_recipes.evaluation.linear_probe import read_probe_data
 from bert_recipes.evaluation.scorer import Scorer
-from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
+from bert_recipes.evaluation.passages import Stream
+from bert_recipes.evaluation.text_files import files_of
+from bert_recipes.evaluation.text_files import is_corpus
+from bert_recipes.evaluation.text_files import read_corpus
+from bert_recipes.evaluation.text_files import read_files
 from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.readers.files import ReadOptions
+from bert_recipes.options import Duration
+from bert_recipes.options import as_list
+from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Ids
-from bert_recipes.training.setup import Setup
-from bert_recipes.training.task import ScheduledProbe
+from bert_recipes.training.plan import Plan
+from bert_recipes.training.plan import ScheduledProbe
+from bert_recipes.evaluation.linear_probe import LinearProbe
 
 _USUAL_LIMIT = 1000
 # Word order may pass this share of a rank's training tokens through the model, forward only and in fp32.
@@ -61,14 +69,14 @@ def _held_out(data: Samples, count: int) -> list[Ids]:
     return np.split(tokens, np.cumsum(batch.lengths)[:-1])
 
 
-def _word_order_schedule(setup: Setup, probes: Probes) -> tuple[Duration, int]:
+def _word_order_schedule(plan: Plan, probes: Probes) -> tuple[Duration, int]:
     """Returns the interval and the number of sentences that keep word order under 2% of the training time.
 
     Both follow from the whole run's size and not from a clock, so a resumed run measures what an unbroken one does.
     """
-    timeline, loader = setup.timeline, setup.eval_loader
+    timeline, loader = plan.timeline, plan.eval_loader
     whole = timeline.at(timeline.total_steps)
-    length = float(setup.recipe.training_length)
+    length = float(plan.recipe.training_length)
     if loader:  # Short documents leave their rows partly empty.
         count = min(_FEWEST_SENTENCES, loader.dataset.mix.size)
         length = min(sum(map(len, _held_out(loader.dataset, count))) / count, length)
@@ -83,18 +91,18 @@ def _word_order_schedule(setup: Setup, probes: Probes) -> tuple[Duration, int]:
     return probes.interval, probes.limit or min(max(sentences, _USEFUL_SENTENCES), _MOST_SENTENCES)
 
 
-def _word_order(setup: Setup, probes: Probes, texts: list[Stream]) -> list[ScheduledProbe]:
+def _word_order(plan: Plan, probes: Probes, texts: list[Stream]) -> list[ScheduledProbe]:
     """Scores the evaluation data, or else the text of `probes.text`."""
-    if probes.word_order is False or (probes.word_order is None and not (setup.eval_loader or texts)):
+    if probes.word_order is False or (probes.word_order is None and not (plan.eval_loader or texts)):
         return []
-    if not (setup.eval_loader or texts):
+    if not (plan.eval_loader or texts):
         raise UserError("probes.word_order needs held-out text. Add evaluation data or probes.text, or leave it out.")
-    interval, sentences = _word_order_schedule(setup, probes)
+    interval, sentences = _word_order_schedule(plan, probes)
     streams = (
-        [Stream("The evaluation data", _held_out(setup.eval_loader.dataset, sentences))] if setup.eval_loader else texts
+        [Stream("The evaluation data", _held_out(plan.eval_loader.dataset, sentences))] if plan.eval_loader else texts
     )
     try:
-        scorer = WordOrder(streams, setup.tokenizer, setup.recipe.training_length, sentences)
+        scorer = WordOrder(streams, plan.tokenizer, plan.recipe.training_length, sentences)
     except UserError as error:
         if probes.word_order:
             raise
@@ -108,18 +116,18 @@ def _how_often(interval: Duration) -> str:
     return f"{round(1 / interval.value)} time(s)" if interval.unit == "dur" and interval.value else f"every {interval}"
 
 
-def _texts(setup: Setup, probes: Probes) -> list[Stream]:
-    length = setup.recipe.training_length
+def _texts(plan: Plan, probes: Probes) -> list[Stream]:
+    length = plan.recipe.training_length
     limit = probes.limit or _USUAL_LIMIT
     return [
-        read_corpus(name, None, length, limit, setup.tokenizer)
+        read_corpus(name, None, length, limit, plan.tokenizer)
         if is_corpus(name)
         else read_files(name, files_of(name, None), ReadOptions(), length, limit)
         for name in as_list(probes.text)
     ]
 
 
-def _linear_probe(setup: Setup, probes: Probes) -> list[Scorer]:
+def _linear_probe(plan: Plan, probes: Probes) -> list[Scorer]:
     if not probes.probe:
         _refuse(probes, "has no effect without probes.probe", "probe_task", "text_column", "label_column")
         return []
@@ -131,48 +139,46 @@ def _linear_probe(setup: Setup, probes: Probes) -> list[Scorer]:
         label_column=probes.label_column,
         task_setting="probes.probe_task=",
     )
-    return [LinearProbe(data, setup.tokenizer, setup.recipe.training_length, probes.limit or _USUAL_LIMIT)]
+    return [LinearProbe(data, plan.tokenizer, plan.recipe.training_length, probes.limit or _USUAL_LIMIT)]
 
 
-def _scheduled(
-    setup: Setup, probes: Probes, scorers: list[Scorer], others: list[ScheduledProbe]
-) -> list[ScheduledProbe]:
+def _scheduled(plan: Plan, probes: Probes, scorers: list[Scorer], others: list[ScheduledProbe]) -> list[ScheduledProbe]:
     if not (scorers or others):
         _refuse(probes, "has no effect, since this run has no probe", "interval", "limit")
-    interval = probes.interval or setup.recipe.eval_interval
+    interval = probes.interval or plan.recipe.eval_interval
     return [*others, *(ScheduledProbe(interval, partial(_flat_scores, scorer)) for scorer in scorers)]
 
 
-def pretraining_probes(setup: Setup) -> list[ScheduledProbe]:
-    probes = setup.recipe.probes
+def pretraining_probes(plan: Plan) -> list[ScheduledProbe]:
+    probes = plan.recipe.probes
     if probes is None:
         return []
     _refuse(probes, "is for fine-tuning", "file")
-    if setup.hardware.xla_cores:
+    if plan.hardware.xla_cores:
         _refuse(probes, "does not run on a TPU, which would compile a program for each batch", *vars(probes))
         say("probes: none on a TPU")
         return []
-    length = setup.recipe.training_length
-    texts = _texts(setup, probes)
-    scorers = _linear_probe(setup, probes)
+    length = plan.recipe.training_length
+    texts = _texts(plan, probes)
+    scorers = _linear_probe(plan, probes)
     if texts:
-        scorers.append(TextLoss(texts, setup.tokenizer, length))
+        scorers.append(TextLoss(texts, plan.tokenizer, length))
     if probes.pairs:
-        pairs = MinimalPairs(read_pairs(probes.pairs), setup.tokenizer, length, probes.limit or _USUAL_LIMIT)
+        pairs = MinimalPairs(read_pairs(probes.pairs), plan.tokenizer, length, probes.limit or _USUAL_LIMIT)
         if left_out := pairs.counts["pairs_left_out"]:
             notice(
                 f"{left_out:,} pair(s) of {probes.pairs} are left out: a sentence has over {length} tokens, or none."
             )
         scorers.append(pairs)
-    return _scheduled(setup, probes, scorers, _word_order(setup, probes, texts))
+    return _scheduled(plan, probes, scorers, _word_order(plan, probes, texts))
 
 
-def finetuning_probes(setup: Setup, file_scorer: Callable[[str], Scorer]) -> list[ScheduledProbe]:
-    probes = setup.recipe.probes
+def finetuning_probes(plan: Plan, file_scorer: Callable[[str], Scorer]) -> list[ScheduledProbe]:
+    probes = plan.recipe.probes
     if probes is None:
         return []
     _refuse(probes, "needs a masked-LM head, which a fine-tuned model lacks", "word_order", "text", "pairs")
-    scorers = _linear_probe(setup, probes)
+    scorers = _linear_probe(plan, probes)
     if probes.file:
         scorers.append(file_scorer(probes.file))
-    return _scheduled(setup, probes, scorers, [])
+    return _scheduled(plan, probes, scorers, [])

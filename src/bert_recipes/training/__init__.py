@@ -1,1 +1,1 @@
-"""The one place where a Composer Trainer is built."""
+"""From a recipe to a finished run. Read `resolve.py` first."""

@@ -1,25 +1,27 @@
-"""Builds a task's objective on the CPU, fills it from the checkpoint, and examines it on a made-up batch."""
+"""Builds a task's objective on the CPU, fills it from the checkpoint, and tries it on a made-up batch."""
 
+import fnmatch
 from dataclasses import dataclass
 
 import torch
 from composer.utils import reproducibility
+from torch import nn
 
 from bert_recipes.checkpoints.weights import load_extras
-from bert_recipes.config.schema import class_name
+from bert_recipes.config.schema import Freeze
 from bert_recipes.console import notice, say
 from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.encoders.swaps import check_for_swap
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.training.freezing import freeze
+from bert_recipes.options import class_name
 from bert_recipes.training.hardware.flops import Flops, count_flops
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.setup import Setup
-from bert_recipes.training.task import check_best_metric
+from bert_recipes.training.plan import Plan, check_best_metric
 
 _PROBE_LENGTH = 8
 _FOR_METRICS = ("predictions", "targets")
+_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -34,28 +36,28 @@ class Built:
         return [*self.means, *self.objective.metrics()]
 
 
-def _build_encoder(setup: Setup) -> Encoder:
+def _build_encoder(plan: Plan) -> Encoder:
     """Returns the encoder with random weights, or with those that `model.use_pretrained` asks for."""
-    recipe, config = setup.recipe, setup.config
+    recipe, config = plan.recipe, plan.config
     kind = ENCODERS[recipe.model.name]
-    head = HEADS[setup.task.head]
-    is_pretrained = recipe.model.use_pretrained and not setup.start.checkpoint
-    model = kind.new_model(recipe, config, head, is_pretrained, setup.hardware.composer_precision)
+    head = HEADS[plan.task.head]
+    is_pretrained = recipe.model.use_pretrained and not plan.start.checkpoint
+    model = kind.new_model(recipe, config, head, is_pretrained, plan.hardware.composer_precision)
     if recipe.model.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{config.model_type} models have no gradient checkpointing. Switch that setting off.")
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return kind(model, head, setup.tokenizer.pad_id)
+    return kind(model, head, plan.tokenizer.pad_id)
 
 
-def _check_tokenizer_is_its_own(setup: Setup, encoder: Encoder) -> None:
+def _check_tokenizer_is_its_own(plan: Plan, encoder: Encoder) -> None:
     """Stating the model's vocab_size says that its rows are meant to be as they are."""
-    recipe, source = setup.recipe, setup.start.checkpoint
+    recipe, source = plan.recipe, plan.start.checkpoint
     is_trained = (source or recipe.model.use_pretrained) and not recipe.discards_weights
     if not is_trained or recipe.model.model_config.vocab_size:
         return
-    if_its_own = f"pass model.model_config.vocab_size={setup.config.vocab_size}"
-    check_for_swap(encoder, setup.tokenizer, source or str(recipe.model.pretrained_model_name), if_its_own)
+    if_its_own = f"pass model.model_config.vocab_size={plan.config.vocab_size}"
+    check_for_swap(encoder, plan.tokenizer, source or str(recipe.model.pretrained_model_name), if_its_own)
 
 
 def _check_model_runs(encoder: Encoder) -> None:
@@ -118,42 +120,81 @@ def _evaluation_means(objective: Objective) -> list[str]:
     return means
 
 
-def _load_further_models(setup: Setup, objective: Objective) -> None:
-    start = setup.start
+def _load_further_models(plan: Plan, objective: Objective) -> None:
+    start = plan.start
     if start.checkpoint is None:
         return
     record = start.checkpoint.record
-    is_same_task = record is None or record.class_name("task") == class_name(setup.recipe.task)
-    is_wanted = start.mode != "weights" or (is_same_task and not setup.recipe.discards_weights)
+    is_same_task = record is None or record.class_name("task") == class_name(plan.recipe.task)
+    is_wanted = start.mode != "weights" or (is_same_task and not plan.recipe.discards_weights)
     further = {key: value for key, value in objective.saved_weights().items() if not key.startswith("model.")}
     load_extras(further, start.checkpoint, is_wanted, is_required=start.mode != "weights")
 
 
-def build_objective(setup: Setup) -> Built:
-    recipe, config = setup.recipe, setup.config
+def build_objective(plan: Plan) -> Built:
+    recipe, config = plan.recipe, plan.config
     reproducibility.seed_all(recipe.seed)
-    encoder = _build_encoder(setup)
-    setup.task.load_weights(setup, encoder)
-    _check_tokenizer_is_its_own(setup, encoder)
+    encoder = _build_encoder(plan)
+    plan.task.load_weights(plan, encoder)
+    _check_tokenizer_is_its_own(plan, encoder)
     size = f"{config.num_hidden_layers} x {config.hidden_size}"
-    say(f"model: {recipe.model.name}, {size}, {encoder.model.num_parameters():,} parameters")
+    tokens = f"tokenizer: {plan.tokenizer.name}, {plan.tokenizer.size:,} tokens"
+    say(f"model: {recipe.model.name}, {size}, {encoder.model.num_parameters():,} parameters; {tokens}")
     _check_model_runs(encoder)
 
-    objective = setup.task.objective(setup, encoder)
-    setup.task.check_objective(objective)
+    objective = plan.task.objective(plan, encoder)
+    plan.task.check_objective(objective)
     _apply_roles(objective)
-    _load_further_models(setup, objective)
-    if setup.start.checkpoint:
-        setup.start.checkpoint.release_weights()  # The setup lives as long as the run.
+    _load_further_models(plan, objective)
+    if plan.start.checkpoint:
+        plan.start.checkpoint.release_weights()  # The plan lives as long as the run.
     objective.eval()
     with encoder.dry_run():
         _freeze_unreached(objective)
-        thawing = freeze(objective, recipe.freeze, setup.frozen_steps, setup.timeline.start.step + 1)
-        is_sampled = setup.curriculum.sampled_softmax_steps > setup.timeline.start.step
+        thawing = freeze(objective, recipe.freeze, plan.frozen_steps, plan.timeline.start.step + 1)
+        is_sampled = plan.curriculum.sampled_softmax_steps > plan.timeline.start.step
         built = Built(objective, count_flops(objective, is_sampled), _evaluation_means(objective), thawing)
     if is_sampled and not built.flops.per_candidate:
         notice(f"sampled_softmax_until has no effect, since {type(objective).__name__} does not call masked_lm_loss.")
-    objective.train().to(setup.hardware.device)
+    objective.train().to(plan.hardware.device)
 
-    check_best_metric(setup.task.best_metric, built.metric_names)
+    check_best_metric(plan.task.best_metric, built.metric_names)
     return built
+
+
+def _matching(objective: Objective, patterns: list[str]) -> list[nn.Parameter]:
+    """A tied parameter has several names, and any of them selects it."""
+    named = objective.named_parameters(remove_duplicate=False)
+    trained = {name.removeprefix("model."): parameter for name, parameter in named if parameter.requires_grad}
+    chosen: dict[nn.Parameter, None] = {}
+    for pattern in patterns:
+        if not (names := fnmatch.filter(trained, pattern)):
+            examples = ", ".join([*trained][:: max(len(trained) // _NAMES_SHOWN, 1)])
+            raise UserError(
+                f"freeze.patterns has '{pattern}', which matches no parameter. A pattern must match a whole name, "
+                f"and * stands for any text. Names are like these: {examples}."
+            )
+        chosen |= dict.fromkeys(trained[name] for name in names)
+    if len(chosen) == len({*trained.values()}):
+        raise UserError("freeze.patterns matches every parameter, so nothing would be trained. Narrow it.")
+    return [*chosen]
+
+
+def freeze(objective: Objective, settings: Freeze | None, last_step: int, first_step: int) -> list[nn.Parameter]:
+    """Freezes what is frozen for good, and returns what is frozen up to `last_step`.
+
+    Those keep their gradients, since DistributedDataParallel and the compiled blocks are built for a fixed set.
+    """
+    if settings is None:
+        return []
+    patterns = [settings.patterns] if isinstance(settings.patterns, str) else settings.patterns
+    parameters = _matching(objective, patterns)
+    count = sum(parameter.numel() for parameter in parameters)
+    if settings.until is None:
+        say(f"frozen: {count:,} parameters, for the whole run")
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+        return []
+    if first_step <= last_step:
+        say(f"frozen: {count:,} parameters, up to step {last_step:,}")
+    return parameters

@@ -4,24 +4,24 @@ The real run starts afresh with that number of steps, so it is an ordinary run, 
 """
 
 import bisect
-import contextlib
-import dataclasses
-import io
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from composer import Callback, Logger, State
 
 from bert_recipes import distributed
-from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Callbacks, Loggers
-from bert_recipes.console import held_notices, say
+from bert_recipes.console import collected_messages, say
 from bert_recipes.errors import UserError
-from bert_recipes.training.callbacks.stopwatch import Stopwatch
+from bert_recipes.options import Duration, updated
 from bert_recipes.training.hardware.disk import checkpoint_bytes
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.plan import Plan
+from bert_recipes.training.resolve import with_recipe
 from bert_recipes.training.timeline import Timeline
 from bert_recipes.training.trainer import build_trainer
 
+_UNTIMED_STEPS = 3  # The first steps allocate memory and compile.
+_FEWEST_TIMED_STEPS = 8
 _TIMED_SHARE = 0.01  # Of the budget, for the timed steps.
 _MOST_TIMED_SECONDS = 120
 _RESERVE = 0.03  # Of the budget, for the probes and for a machine that slows down.
@@ -37,35 +37,42 @@ class Costs:
     save: float
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The lines of a start that is made twice are printed once."""
-    with contextlib.redirect_stdout(io.StringIO()), held_notices():
-        yield
+class Stopwatch(Callback):
+    """Times the steps of a trial run, and ends that run once it has seen enough."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._steps = -_UNTIMED_STEPS
+        self._began = 0.0
+        self.seconds_a_step = 0.0
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._steps += 1
+        if self._steps <= 0:
+            self._began = time.perf_counter()
+            return
+        elapsed = time.perf_counter() - self._began
+        self.seconds_a_step = elapsed / self._steps
+        if distributed.broadcast(self._steps >= _FEWEST_TIMED_STEPS and elapsed >= self._seconds):
+            state.stop_training()
 
 
-def _measure(setup: Setup, budget: float) -> Costs:
-    """Uses up `setup`. Nothing is saved or logged, and the timed steps sample all stages of the run."""
-    recipe, timeline = setup.recipe, setup.timeline
-    recipe.callbacks = Callbacks()
-    recipe.loggers = Loggers()
-    recipe.algorithms = dataclasses.replace(recipe.algorithms)  # This leaves out the user's own.
-    recipe.eval_interval = Duration.parse("0ba")
-    recipe.stop_at = None
-    timeline.follow_recipe()
-    setup.train_loader.stage_of = setup.curriculum.stage_of_trial
-    without_folder = dataclasses.replace(setup.start, folder=None)
-    training = build_trainer(dataclasses.replace(setup, start=without_folder, is_rehearsal=True))
+def _measure(plan: Plan, budget: float) -> Costs:
+    """Times a trial run, which saves and logs nothing. Its steps sample all stages of the run."""
+    bare = {"callbacks": Callbacks(), "loggers": Loggers(), "algorithms.others": {}, "log_to_console": False}
+    trial = with_recipe(plan, updated(plan.recipe, {**bare, "eval_interval": Duration.parse("0ba"), "stop_at": None}))
+    trial.train_loader.stage_of = trial.curriculum.stage_of_trial
+    training = build_trainer(replace(trial, start=replace(plan.start, folder=None), probes=(), is_rehearsal=True))
     trainer, state = training.trainer, training.trainer.state
     stopwatch = Stopwatch(min(_TIMED_SHARE * budget, _MOST_TIMED_SECONDS))
     state.callbacks.append(stopwatch)
     try:
         trainer.fit()
         began = time.perf_counter()
-        if setup.eval_loader:
+        if plan.eval_loader:
             trainer.eval()
         evaluation = time.perf_counter() - began
-        size = checkpoint_bytes(setup, training.objective, state.optimizers[0]) if setup.start.folder else 0
+        size = checkpoint_bytes(plan, training.objective, state.optimizers[0]) if plan.start.folder else 0
     finally:
         trainer.engine.close()
     return Costs(stopwatch.seconds_a_step, evaluation, size / SAVED_BYTES_A_SECOND[0])
@@ -89,28 +96,28 @@ def steps_within(seconds: float, costs: Costs, timeline: Timeline, evaluating: D
     return bisect.bisect_right(range(1, 2**40), seconds, key=total)
 
 
-def seconds_spent(setup: Setup) -> float:
-    """Returns the training time that a resumed run has behind it."""
-    resumed = setup.start.resumed
-    return resumed.timestamp["total_wct"].total_seconds() if resumed and "total_wct" in resumed.timestamp else 0.0
+def steps_that_fit(plan: Plan, costs: Costs, seconds: float) -> int:
+    """Returns how many further steps fit into `seconds`, less the training time that a resumed run has behind it."""
+    resumed, recipe = plan.start.resumed, plan.recipe
+    spent = resumed.timestamp["total_wct"].total_seconds() if resumed and "total_wct" in resumed.timestamp else 0.0
+    return steps_within(seconds - spent, costs, plan.timeline, recipe.eval_interval, recipe.save_interval)
 
 
-def fit_to_clock(setup: Setup, began: float) -> Duration:
-    """Returns the run's length in steps. `began` is `time.monotonic()` at the run's start. It uses up `setup`."""
-    recipe, timeline = setup.recipe, setup.timeline
-    assert recipe.time_budget
-    budget = float(recipe.time_budget.value)
-    intervals = (recipe.eval_interval, recipe.save_interval)
-    spent = seconds_spent(setup)
+def fit_to_clock(plan: Plan, began: float) -> int:
+    """Returns the run's last step. `began` is `time.monotonic()` at the run's start.
+
+    The plan cannot be trained afterwards, since its checkpoint's tensors have gone into the timed model.
+    """
+    assert plan.time_budget
+    budget = float(plan.time_budget.value)
     say("clock: timing some steps, to fit the run into max_duration")
-    with quietly():
-        costs = _measure(setup, budget)
-    left = budget * (1 - _RESERVE) - spent - (time.monotonic() - began)
-    steps = distributed.broadcast(steps_within(left, costs, timeline, *intervals))
+    with collected_messages():
+        costs = _measure(plan, budget)
+    steps = distributed.broadcast(steps_that_fit(plan, costs, budget * (1 - _RESERVE) - (time.monotonic() - began)))
     if not steps:
         raise UserError(
             f"max_duration is {budget:,.0f} s, of which the start and any earlier training have left too little for a "
             f"step of {costs.step:.3g} s. Raise it."
         )
     say(f"clock: a step takes {costs.step:.3g} s and an evaluation {costs.evaluation:.3g} s, so {steps:,} steps fit")
-    return Duration.parse(f"{timeline.start.step + steps}ba")
+    return plan.timeline.start.step + steps

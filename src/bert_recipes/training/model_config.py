@@ -1,23 +1,109 @@
-"""The tokenizer and the config that a recipe and its checkpoint call for."""
+"""What a recipe and its checkpoint settle between them: the kind of model, the tokenizer and the config."""
 
 from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
 
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.config.earlier_defaults import leave_options_to_checkpoint
+from bert_recipes.checkpoints.sources import phases_of
+from bert_recipes.config import overrides
+from bert_recipes.config.checks import with_model_kind
 from bert_recipes.config.merging import merge
-from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import FinetuningRecipe, Recipe
+from bert_recipes.config.settings import with_earlier_defaults, without_shipped_architecture
+from bert_recipes.config.validation import parse
 from bert_recipes.console import notice
 from bert_recipes.encoders import modernbert
 from bert_recipes.encoders.loading import ENCODERS
+from bert_recipes.encoders.options import Alibi, GatedLinearUnits
 from bert_recipes.encoders.swaps import adapt_command, refuse_recorded_swap
 from bert_recipes.encoders.versions import MODERNBERT
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
+from bert_recipes.options import class_name, to_plain, updated
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
+
+_HIGHEST_USUAL_RATE = 1e-4
+_WITH_MUON = "optimizer.name=muon optimizer.lr=2e-3 optimizer.lr_width=128 optimizer.embedding_lr_scale=4"
+
+
+def fit_to_start(recipe: Recipe, start: Start) -> Recipe:
+    """Returns the recipe with what it leaves to its checkpoint: the kind of model, and the architecture."""
+    checkpoint, model = start.checkpoint, recipe.model
+    named = "hf_bert" if model.model_type or model.use_pretrained else "mosaic_bert"
+    kind = modernbert.training_kind(checkpoint) if checkpoint else named
+    if isinstance(recipe, FinetuningRecipe):
+        _warn_about_source(recipe, start)
+        is_stated = overrides.insists_on_model_kind(recipe) if checkpoint else model.name != "auto"
+        recipe = _with_surgery_of(checkpoint, recipe) if checkpoint else recipe
+        recipe = with_model_kind(recipe, model.name if is_stated else kind)
+    elif model.name == "auto":
+        recipe = with_model_kind(recipe, kind)
+    if checkpoint is None:
+        return recipe
+    if start.resumed and checkpoint.record:
+        recipe = with_earlier_defaults(recipe, checkpoint.record.recipe)
+    _check_same_kind(recipe, start, checkpoint)
+    if not checkpoint.model_config:
+        return recipe
+    return without_shipped_architecture(recipe, ENCODERS[recipe.model.name].completed(dict(checkpoint.model_config)))
+
+
+def _with_surgery_of(checkpoint: Checkpoint, recipe: FinetuningRecipe) -> FinetuningRecipe:
+    """Returns the recipe with the algorithms that have changed the checkpoint's layers."""
+    for name, kind in (("alibi", Alibi), ("gated_linear_units", GatedLinearUnits)):
+        if name in checkpoint.surgery:
+            recipe = updated(recipe, {f"algorithms.{name}": parse(kind, checkpoint.surgery[name])})
+        elif getattr(recipe.algorithms, name) and checkpoint.allows_surgery:
+            raise UserError(f"{checkpoint.path} was trained without algorithms.{name}. Leave it out.")
+    return recipe
+
+
+def _warn_about_source(recipe: FinetuningRecipe, start: Start) -> None:
+    """Warns where there is no source, or where Muon has left large weights that a usual rate hardly moves."""
+    if start.restarted or recipe.random_init:
+        return
+    if (source := start.checkpoint) is None:
+        return notice("There is no load_path, so the whole model starts from random weights.")
+    is_usual = class_name(recipe.optimizer) == "decoupled_adamw" and recipe.optimizer.lr <= _HIGHEST_USUAL_RATE
+    if not is_usual or overrides.insists_on_rate(recipe):
+        return
+    if any(phase.get("optimizer") == "muon" for phase in phases_of(source)):
+        notice(
+            f"{source.path} was trained with Muon, and optimizer.lr={recipe.optimizer.lr:g} is likely far too low for "
+            "it. Use the recipe encoder-classification or encoder-token-classification, or for any task pass "
+            f"{_WITH_MUON}. To keep that rate, state it."
+        )
+
+
+def _convert_modernbert(start: Start, checkpoint: Checkpoint) -> None:
+    if (checkpoint.model_config or {}).get("model_type") != MODERNBERT or start.restarted:
+        return
+    if start.mode != "weights":
+        raise UserError(
+            f"{checkpoint.path} holds the ModernBERT of transformers, whose optimizer state mosaic_bert cannot use. "
+            "Pass load_mode=weights, or model.name=hf_bert."
+        )
+    modernbert.convert_to_ours(checkpoint)
+
+
+def _check_same_kind(recipe: Recipe, start: Start, checkpoint: Checkpoint) -> None:
+    """Refuses a checkpoint of another kind of model. A ModernBERT of transformers is converted instead."""
+    model = recipe.model
+    if checkpoint.model_name != model.name:
+        _convert_modernbert(start, checkpoint)
+    if checkpoint.model_name != model.name:
+        raise UserError(
+            f"{checkpoint.path} holds a {checkpoint.model_name} model, but model.name is {model.name}. "
+            f"Pass model.name={checkpoint.model_name}, or use a recipe for it."
+        )
+    if checkpoint.record:
+        had_alibi = checkpoint.record.recipe["algorithms"]["alibi"] is not None
+        if had_alibi != bool(recipe.algorithms.alibi):  # The weights' names are the same, so loading would not notice.
+            raise UserError(
+                f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Keep it so."
+            )
 
 
 def _source(recipe: Recipe, start: Start) -> str:
@@ -63,8 +149,7 @@ def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
 
 def _may_move(recipe: Recipe, start: Start, insists: bool) -> bool:
     """Returns whether a setting that shapes no weight takes effect. A recipe file for a later phase insists too."""
-    is_later_phase = getattr(recipe, "load_mode", None) == "new_phase" and "load_mode" not in recipe.overridden
-    return start.mode != "resume" and (insists or is_later_phase)
+    return start.mode != "resume" and (insists or overrides.is_written_for_later_phase(recipe))
 
 
 def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any], stated: dict[str, Any]) -> None:
@@ -82,7 +167,7 @@ def _keep_trained_architecture(recipe: Recipe, start: Start, base: dict[str, Any
         if start.restarted and checkpoint and checkpoint.record:
             insists = key in changed
         else:  # A general recipe, pointed at a checkpoint from the command line, takes on its architecture.
-            insists = key in recipe.overridden or "load_path" not in recipe.overridden
+            insists = overrides.insists_on_architecture(recipe, key)
         if name in ENCODERS[recipe.model.name].shapeless_settings and _may_move(recipe, start, insists):
             notice(f"{key} changes from {base[name]} in the checkpoint to {value}.")
             stated[name] = value
@@ -98,36 +183,10 @@ def _brings_its_tokenizer(recipe: Recipe, start: Start, tokenizer: Tokenizer) ->
     return recipe.model.use_pretrained and tokenizer.name == recipe.model.pretrained_model_name
 
 
-def _convert_modernbert(start: Start, checkpoint: Checkpoint) -> None:
-    if (checkpoint.model_config or {}).get("model_type") != MODERNBERT or start.restarted:
-        return
-    if start.mode != "weights":
-        raise UserError(
-            f"{checkpoint.path} holds the ModernBERT of transformers, whose optimizer state mosaic_bert cannot use. "
-            "Pass load_mode=weights, or model.name=hf_bert."
-        )
-    modernbert.convert_to_ours(checkpoint)
-
-
 def model_config(recipe: Recipe, start: Start, tokenizer: Tokenizer) -> PretrainedConfig:
     model, checkpoint = recipe.model, start.checkpoint
     kind = ENCODERS[model.name]
-    if checkpoint and checkpoint.model_name != model.name:
-        _convert_modernbert(start, checkpoint)
-    if checkpoint and checkpoint.model_name != model.name:
-        raise UserError(
-            f"{checkpoint.path} holds a {checkpoint.model_name} model, but model.name is {model.name}. "
-            f"Pass model.name={checkpoint.model_name}, or use a recipe for it."
-        )
-    if checkpoint and checkpoint.record:
-        had_alibi = checkpoint.record.recipe["algorithms"]["alibi"] is not None
-        if had_alibi != bool(recipe.algorithms.alibi):  # The weights' names are the same, so loading would not notice.
-            raise UserError(
-                f"{checkpoint.path} was trained {'with' if had_alibi else 'without'} algorithms.alibi. Keep it so."
-            )
     base = kind.completed(_base_settings(recipe, start))
-    if checkpoint and checkpoint.model_config:
-        leave_options_to_checkpoint(recipe, base)
     if model.model_type not in (None, base.get("model_type", "bert")):
         where = _source(recipe, start)
         raise UserError(

@@ -1,6 +1,5 @@
 """What a run writes about itself before its first step, and what it takes over from its earlier attempts."""
 
-import copy
 import json
 import uuid
 
@@ -10,64 +9,66 @@ from bert_recipes import distributed
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import Phase, phases_before, phases_of_source
 from bert_recipes.config.load import to_yaml
-from bert_recipes.config.parsing import parse, to_plain
-from bert_recipes.config.schema import FinetuningRecipe, ModelConfig
+from bert_recipes.config.schema import FinetuningRecipe
+from bert_recipes.config.validation import parse
 from bert_recipes.console import notice
 from bert_recipes.durable import current_mirror
+from bert_recipes.encoders.options import ModelConfig
 from bert_recipes.encoders.versions import in_common_keys
+from bert_recipes.options import to_plain, updated
 from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
 from bert_recipes.training.callbacks.health import Health
 from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import changed_keys
 
 
-def _history(setup: Setup) -> list[Phase]:
-    recipe, start = setup.recipe, setup.start
+def _history(plan: Plan) -> list[Phase]:
+    recipe, start = plan.recipe, plan.start
     if start.checkpoint and (start.restarted or not recipe.discards_weights):
         return phases_before(start.checkpoint, start.mode, recipe.training_length)
     if recipe.model.use_pretrained:
-        return phases_of_source(str(recipe.model.pretrained_model_name), vars(setup.config))
+        return phases_of_source(str(recipe.model.pretrained_model_name), vars(plan.config))
     return []
 
 
-def new_record(setup: Setup, objective: Objective, microbatch: int) -> Record:
+def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
     """Returns the part of the checkpoints' record that does not change from step to step."""
-    config = json.loads(setup.config.to_json_string(use_diff=False))
+    config = json.loads(plan.config.to_json_string(use_diff=False))
     config.pop("attention_backend", None)  # It depends on this machine, and not on the model.
-    earlier = setup.start.own_record
+    earlier = plan.start.own_record
     threads = torch.get_num_threads()
-    if earlier and earlier.threads != threads and setup.hardware.device.type == "cpu":
+    if earlier and earlier.threads != threads and plan.hardware.device.type == "cpu":
         notice(f"The run had {earlier.threads} thread(s) a rank and now has {threads}, so the resume is not exact.")
     return Record(
-        recipe=to_plain(setup.recipe),
+        recipe=to_plain(plan.recipe),
         model_config=config,
-        tokenizer_name=setup.tokenizer.name,
-        tokenizer_files=setup.tokenizer.to_files(),
-        data_fingerprint=setup.train_loader.dataset.fingerprint,
+        tokenizer_name=plan.tokenizer.name,
+        tokenizer_files=plan.tokenizer.to_files(),
+        data_fingerprint=plan.train_loader.dataset.fingerprint,
         microbatch_size=microbatch,
         ranks=distributed.world_size(),
-        phase=setup.start.phase,
-        origins=list(setup.start.origins),
-        total_steps=setup.timeline.total_steps,
+        phase=plan.start.phase,
+        origins=list(plan.start.origins),
+        total_steps=plan.timeline.total_steps,
         run_id=earlier.run_id if earlier else uuid.uuid4().hex[:16],
         threads=threads,
-        is_finetuning=isinstance(setup.recipe, FinetuningRecipe),
-        length=setup.recipe.training_length,
-        precision=setup.hardware.precision,
+        is_finetuning=isinstance(plan.recipe, FinetuningRecipe),
+        length=plan.recipe.training_length,
+        precision=plan.hardware.precision,
         exported_extras=list(objective.exported),
-        causal_steps=setup.curriculum.causal_steps,
-        time_budget=str(setup.recipe.time_budget) if setup.recipe.time_budget else None,
-        frozen_steps=setup.frozen_steps,
-        has_frozen=setup.recipe.freeze is not None,
-        history=_history(setup),
+        causal_steps=plan.curriculum.causal_steps,
+        time_budget=str(plan.time_budget) if plan.time_budget else None,
+        frozen_steps=plan.frozen_steps,
+        has_frozen=plan.recipe.freeze is not None,
+        history=_history(plan),
     )
 
 
-def retention_of(setup: Setup) -> Retention | None:
-    folder, earlier = setup.start.folder, setup.start.own_record
-    keep = setup.recipe.save_num_checkpoints_to_keep
+def retention_of(plan: Plan) -> Retention | None:
+    folder, earlier = plan.start.folder, plan.start.own_record
+    keep = plan.recipe.save_num_checkpoints_to_keep
     if folder is None:
         return None
     if earlier is None:
@@ -76,51 +77,49 @@ def retention_of(setup: Setup) -> Retention | None:
     return Retention(folder, keep, own, earlier.spared)
 
 
-def health_of(setup: Setup) -> Health:
+def health_of(plan: Plan) -> Health:
     """Returns what is known of the run's loss so far."""
-    earlier, level_keys = setup.start.own_record, setup.task.loss_level_keys
+    earlier, level_keys = plan.start.own_record, plan.task.loss_level_keys
     sound_step = earlier.health["sound_step"] if earlier else 0
     if level_keys is None:
         return Health(sound_step, watches_level=False)
-    if earlier is None or setup.start.checkpoint is None:
+    if earlier is None or plan.start.checkpoint is None:
         return Health()
-    if any(key.startswith(level_keys) for key in changed_keys(setup.recipe, setup.start.checkpoint)):
+    if any(key.startswith(level_keys) for key in changed_keys(plan.recipe, plan.start.checkpoint)):
         return Health(sound_step)  # The loss has another level now.
     return Health(**earlier.health)
 
 
-def repeats_evaluation(setup: Setup) -> bool:
+def repeats_evaluation(plan: Plan) -> bool:
     """Returns whether the resumed step's evaluation has to run again, for the sake of the added components.
 
     Their states were saved before it.
     """
-    checkpoint = setup.start.resumed
+    checkpoint = plan.start.resumed
     record = checkpoint.record if checkpoint else None
-    has_steps = setup.timeline.last_step > setup.timeline.start.step
-    return bool(has_steps and setup.eval_loader and record and record.evaluation_due and record.components)
+    return bool(plan.timeline.has_steps and plan.eval_loader and record and record.evaluation_due and record.components)
 
 
-def _effective_recipe(setup: Setup) -> str:
-    """A checkpoint's sizes may have taken the place of the recipe's."""
-    recipe = copy.deepcopy(setup.recipe)
+def _effective_recipe(plan: Plan) -> str:
+    """Returns the recipe's YAML, with a checkpoint's sizes where those have taken the place of its own."""
+    recipe = plan.recipe
     stated = [name for name, value in to_plain(recipe.model.model_config).items() if value is not None]
-    respelt = in_common_keys(setup.config.to_dict())  # transformers 5 keeps ModernBERT's bases under another name.
-    values = {name: getattr(setup.config, name, respelt.get(name)) for name in stated}
-    recipe.model.model_config = parse(ModelConfig, values)
-    return to_yaml(recipe)
+    respelt = in_common_keys(plan.config.to_dict())  # transformers 5 keeps ModernBERT's bases under another name.
+    values = {name: getattr(plan.config, name, respelt.get(name)) for name in stated}
+    return to_yaml(updated(recipe, {"model.model_config": parse(ModelConfig, values)}))
 
 
-def prepare_folder(setup: Setup) -> None:
+def prepare_folder(plan: Plan) -> None:
     """Writes the recipe, and cuts the log back to the step that the run goes on from."""
-    folder, step = setup.start.folder, setup.timeline.start.step
+    folder, step = plan.start.folder, plan.timeline.start.step
     if folder is None:
         return
     if distributed.rank() == 0:
-        kept = lines_up_to(folder.read_text(METRICS) if setup.start.restarted else "", step)
-        if repeats_evaluation(setup):
+        kept = lines_up_to(folder.read_text(METRICS) if plan.start.restarted else "", step)
+        if repeats_evaluation(plan):
             kept = [line for line in kept if line["step"] < step or "eval_loss" not in line]
         folder.write_text(METRICS, "".join(json.dumps(line) + "\n" for line in kept))
-        folder.write_text(RECIPE, _effective_recipe(setup))
+        folder.write_text(RECIPE, _effective_recipe(plan))
     distributed.barrier()
     reaches_all_nodes = folder.storage.is_remote or current_mirror()
     if not reaches_all_nodes and not all(distributed.all_gather((folder.local / RECIPE).exists())):

@@ -1,23 +1,24 @@
-"""A run: everything is checked first, then the Trainer is built, and only then is anything written."""
+"""Trains a plan: takes the run's folder, builds the Trainer, fits, and reports how the run has ended."""
 
-import copy
 import gc
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bert_recipes import distributed
 from bert_recipes.checkpoints.folder import BEST, LATEST, RunFolder, step_of
-from bert_recipes.console import say
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import end_bar, say
 from bert_recipes.runlog import METRICS, last_evaluation, last_loss
 from bert_recipes.supervision.endings import FAILURE_FILE
 from bert_recipes.supervision.watch import BaseWatch
 from bert_recipes.training.callbacks.guards import Stopper
 from bert_recipes.training.callbacks.results import Results
-from bert_recipes.training.clock import fit_to_clock, quietly
+from bert_recipes.training.clock import fit_to_clock
+from bert_recipes.training.hardware.device import open_hardware
+from bert_recipes.training.plan import Plan, Scores
 from bert_recipes.training.records import repeats_evaluation
-from bert_recipes.training.setup import Setup, make_setup
-from bert_recipes.training.summary import check_steps_left, describe_end, describe_start
-from bert_recipes.training.task import Scores, Task
+from bert_recipes.training.resolve import resolve, with_steps
+from bert_recipes.training.summary import describe, describe_end
 from bert_recipes.training.trainer import Training, build_trainer
 
 _LEAST_RESCUE_SECONDS = 300
@@ -34,61 +35,59 @@ class Outcome:
     train_loss: float | None  # That of the last step.
 
 
-def train(task: Task, watch: BaseWatch, exports: int = 0) -> Outcome:
-    """`exports` is the number of copies of the weights that will be written to the disk after the run."""
-    setup = _settled_setup(task, watch)
-    task = setup.task
-    start, timeline = setup.start, setup.timeline
-    check_steps_left(setup)
-    has_steps = timeline.last_step > timeline.start.step
-    evaluates_first = _evaluates_first(setup)
-    if has_steps:
-        describe_start(setup)
-    probes = task.probes(setup) if has_steps or evaluates_first else []
-    test = task.test(setup)
-    if start.folder:
-        _take_folder(setup, start.folder, watch)
+def run_recipe(recipe: Recipe, watch: BaseWatch, exports: int = 0) -> Outcome:
+    """Resolves the recipe on this rank, and trains it."""
+    began = time.monotonic()
+    hardware = open_hardware(recipe)
+    watch.join_ranks()
+    plan = resolve(recipe, hardware=hardware)
+    if plan.awaits_timing:
+        steps = fit_to_clock(plan, began)
+        del plan
+        gc.collect()  # The timed model must leave the device before the real one is built.
+        plan = with_steps(resolve(recipe, hardware=hardware), steps)
+    return train(plan, watch, exports)
 
-    results = Results(setup, task.best_metric) if task.best_metric and distributed.rank() == 0 else None
+
+def train(plan: Plan, watch: BaseWatch, exports: int = 0) -> Outcome:
+    """Trains the plan. `exports` is the number of copies of the weights that will be written after the run."""
+    describe(plan)
+    start, has_steps, metric = plan.start, plan.timeline.has_steps, plan.task.best_metric
+    evaluates_first = _evaluates_first(plan)
+    if start.folder:
+        _take_folder(plan, start.folder, watch)
+
+    results = Results(plan, metric) if metric and distributed.rank() == 0 else None
     training = None
     if has_steps or evaluates_first:
-        training = build_trainer(setup, results, Stopper(watch, timeline.last_step), exports, probes)
+        training = build_trainer(plan, results, Stopper(watch, plan.timeline.last_step), exports)
         watch.cleanup.callback(training.trainer.engine.close)  # `trainer.close` waits for ranks that may have died.
         _attach(training, watch)
-        _fit(setup, training, evaluates_first)
+        try:
+            last_step = _fit(plan, training, evaluates_first)
+        finally:
+            end_bar()
+        if last_step != plan.timeline.last_step:
+            plan = replace(plan, timeline=replace(plan.timeline, ended_at=last_step))
+    timeline = plan.timeline
     if results:
-        results.write(test)
-    outcome = _outcome(setup, training, results)
+        results.write(timeline.is_finished)
+    outcome = _outcome(plan, training, results)
 
     distributed.barrier()
     watch.finish()
     distributed.barrier()
     if has_steps:
-        is_finished = timeline.last_step == timeline.total_steps
-        how = "Ended by a callback" if timeline.ended_early else "Finished" if is_finished else "Stopped by stop_at"
+        how = "Finished" if timeline.is_finished else "Stopped by stop_at"
         latest = f" Checkpoint: {start.folder.location}/{LATEST}" if start.folder else ""
-        say(f"{how} at step {timeline.last_step:,}.{latest}")
+        say(f"{how if timeline.ended_at is None else 'Ended by a callback'} at step {timeline.last_step:,}.{latest}")
     else:
-        describe_end(setup)
+        describe_end(plan)
     return outcome
 
 
-def _settled_setup(task: Task, watch: BaseWatch) -> Setup:
-    """Returns a setup whose length is in steps, also where the recipe gives a time."""
-    began = time.monotonic()
-    untouched = copy.deepcopy(task) if task.recipe.max_duration.unit == "sec" else task
-    setup = make_setup(task, watch.join_ranks)
-    if not setup.timeline.awaits_clock:
-        return setup
-    untouched.recipe.time_budget = untouched.recipe.max_duration
-    untouched.recipe.max_duration = fit_to_clock(setup, began)
-    del setup
-    gc.collect()  # The timed model must leave the device before the real one is built.
-    with quietly():
-        return make_setup(untouched)
-
-
-def _fit(setup: Setup, training: Training, evaluates_first: bool) -> None:
+def _fit(plan: Plan, training: Training, evaluates_first: bool) -> int:
+    """Returns the step that training has reached."""
     trainer, state = training.trainer, training.trainer.state
     prober = training.callbacks.prober
     if prober:
@@ -98,20 +97,20 @@ def _fit(setup: Setup, training: Training, evaluates_first: bool) -> None:
     if state.timestamp < state.max_duration:
         trainer.fit()
     step = int(state.timestamp.batch)
-    if step == setup.timeline.last_step:
-        return
+    if step == plan.timeline.last_step:
+        return step
     # A callback has called `state.stop_training()`. This step gets what a last step gets.
-    setup.timeline.end_at(step)
     if prober:
         prober.take_at_early_end(state, trainer.logger)
-    if setup.eval_loader and training.callbacks.reporter.last_scores.get("step") != step:
+    if plan.eval_loader and training.callbacks.reporter.last_scores.get("step") != step:
         trainer.eval()
     if saver := training.callbacks.saver:
         saver.save_early_end(state, trainer.logger)
+    return step
 
 
-def _outcome(setup: Setup, training: Training | None, results: Results | None) -> Outcome:
-    folder, step = setup.start.folder, setup.timeline.last_step
+def _outcome(plan: Plan, training: Training | None, results: Results | None) -> Outcome:
+    folder, step = plan.start.folder, plan.timeline.last_step
     scores: Scores = training.callbacks.reporter.last_scores if training else {}
     loss = training.callbacks.reporter.last_loss if training else None
     if folder and distributed.rank() == 0 and (not scores or loss is None):  # An earlier attempt did that work.
@@ -126,31 +125,31 @@ def _outcome(setup: Setup, training: Training | None, results: Results | None) -
     return Outcome(folder, name, step, best or scores, loss)
 
 
-def _evaluates_first(setup: Setup) -> bool:
+def _evaluates_first(plan: Plan) -> bool:
     """An evaluation before the first step shows what loaded weights score, or makes up for an interrupted one."""
-    start = setup.start
-    if setup.eval_loader is None:
+    start = plan.start
+    if plan.eval_loader is None:
         return False
-    if repeats_evaluation(setup):
+    if repeats_evaluation(plan):
         return True
     if not (start.restarted and start.folder):
-        return setup.task.evaluates_loaded_weights and bool(start.checkpoint or setup.recipe.model.use_pretrained)
+        return plan.task.evaluates_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
     is_owed = False
     if distributed.rank() == 0 and start.own_record and start.own_record.evaluation_due:
-        step = setup.timeline.start.step
+        step = plan.timeline.start.step
         is_owed = last_evaluation(start.folder.read_text(METRICS), step).get("step") != step
     return distributed.broadcast(is_owed)
 
 
-def _take_folder(setup: Setup, folder: RunFolder, watch: BaseWatch) -> None:
+def _take_folder(plan: Plan, folder: RunFolder, watch: BaseWatch) -> None:
     if distributed.rank() == 0:
         watch.cleanup.enter_context(folder.claimed())
         folder.free_scratch()
-        if setup.start.restarted and setup.start.checkpoint:
-            folder.tidy(setup.start.checkpoint)
+        if plan.start.restarted and plan.start.checkpoint:
+            folder.tidy(plan.start.checkpoint)
         folder.clear_text(FAILURE_FILE)
     distributed.barrier()
-    folder.wait_out_outages(float(setup.recipe.store_timeout.value))
+    folder.wait_out_outages(float(plan.recipe.store_timeout.value))
 
     def write_failure(text: str) -> None:
         folder.wait_out_outages(0)

@@ -1,29 +1,36 @@
-"""Where a run starts and where it writes: afresh, from its own checkpoint, or from `load_path`."""
+"""Where a run starts and where it writes: afresh, from its own checkpoint, or from `load_path`.
+
+`choose_start` has the rules, and tests/training/test_start_rules.py has them as a table.
+"""
 
 import contextlib
 import dataclasses
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin, Record
 from bert_recipes.checkpoints.sources import NoSuchModel, is_hub_id, open_model
-from bert_recipes.config.parsing import TARGET, flatten, to_plain
-from bert_recipes.config.schema import PretrainingRecipe, Recipe, class_name
+from bert_recipes.config.schema import FinetuningRecipe, PretrainingRecipe, Recipe
+from bert_recipes.config.settings import changed_settings
 from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
+from bert_recipes.options import TARGET, class_name
 from bert_recipes.training.timeline import Progress
 
+Mode = Literal["fresh", "weights", "new_phase", "resume"]
 NEW_RUN = "To start a new run, set another save_folder."
 
 
 @dataclass(frozen=True)
 class Start:
+    """`weights` keeps only the checkpoint's weights, `new_phase` its optimizer's state too, and `resume` all."""
+
     folder: RunFolder | None
-    mode: str = "fresh"  # Or a `load_mode` other than auto.
+    mode: Mode = "fresh"
     checkpoint: Checkpoint | None = None
     restarted: bool = False  # The checkpoint is the newest in `folder`, whose run goes on.
     phase: int = 1
@@ -40,25 +47,33 @@ class Start:
         return self.checkpoint.record if self.restarted and self.checkpoint else None
 
 
-def choose_start(recipe: PretrainingRecipe) -> Start:
-    """Decides where a run on shards starts. It only reads, as nothing is written until the whole recipe is checked."""
+def choose_start(recipe: Recipe) -> Start:
+    """Decides where a run of any task starts. It reads folders and checkpoints, and neither writes nor prints."""
     folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
+    if isinstance(recipe, PretrainingRecipe):
+        return _pretraining_start(recipe, folder)
+    if isinstance(recipe, FinetuningRecipe):
+        return _finetuning_start(recipe, folder)
+    raise UserError("The task's `keys` must be PretrainingRecipe or FinetuningRecipe, or add to one of them.")
+
+
+def _pretraining_start(recipe: PretrainingRecipe, folder: RunFolder | None) -> Start:
     if recipe.load_path:
         return _from_load_path(recipe, recipe.load_path, folder)
     if folder is None or not folder.traces():
         return Start(folder)
     if not recipe.autoresume:
-        check_overwrite(recipe, folder)
+        _check_overwrite(recipe, folder)
         return Start(folder)
     newest = folder.newest()
     assert newest
     _refuse_finetuned(newest)
-    if trained_length(newest) not in (None, recipe.training_length):
+    if _trained_length(newest) not in (None, recipe.training_length):
         raise UserError(
-            f"{folder.location} holds a run at max_seq_len {trained_length(newest)}, not {recipe.training_length}. "
+            f"{folder.location} holds a run at max_seq_len {_trained_length(newest)}, not {recipe.training_length}. "
             f"To continue it at the new length, add load_path={newest.path}. {NEW_RUN}"
         )
-    return restart(folder, newest)
+    return _restart(folder, newest)
 
 
 def _refuse_finetuned(checkpoint: Checkpoint | None) -> None:
@@ -69,38 +84,39 @@ def _refuse_finetuned(checkpoint: Checkpoint | None) -> None:
         )
 
 
-def absolute(location: str) -> str:
+def _absolute(location: str) -> str:
     return location if "://" in location else str(Path(location).absolute())
 
 
 def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder | None) -> Start:
-    source, path = open_checkpoint(load_path), absolute(load_path)
+    source, path = open_checkpoint(load_path), _absolute(load_path)
     if source is None and "/" in load_path and is_hub_id(load_path):
         with contextlib.suppress(NoSuchModel):  # It may be a folder that is gone, and that the run no longer needs.
             source, path = open_model(load_path), load_path
     _refuse_finetuned(source)
-    origin = Origin(path, source.identity, _mode(recipe, source)) if source else None
+    mode = _mode(recipe, source) if source else "fresh"
+    origin = Origin(path, source.identity, mode) if source else None
     # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
     while folder and (newest := folder.newest()):
         is_source = source is not None and source.identity == newest.identity
         begins_anew = is_source and recipe.load_mode in ("new_phase", "weights")
-        if trained_length(newest) == recipe.training_length and not begins_anew:
+        if _trained_length(newest) == recipe.training_length and not begins_anew:
             if _began_from(newest, path, origin, is_source):
                 if recipe.autoresume:
-                    return restart(folder, newest)
-                check_overwrite(recipe, folder)
+                    return _restart(folder, newest)
+                _check_overwrite(recipe, folder)
                 if not is_source:
                     break
             if is_source and origin and origin.mode == "resume":
-                return restart(folder, newest, origin)
+                return _restart(folder, newest, origin)
         folder = folder.child(f"phase{_phase(newest) + 1}-{recipe.training_length}")
     if source is None or origin is None:
         raise UserError(
             f"load_path {load_path} does not exist or holds no checkpoint. "
             "Give a checkpoint, a run's folder, a model folder, or the id of a model that the hub gives."
         )
-    same_phase = origin.mode == "resume" and trained_length(source) in (None, recipe.training_length)
-    return Start(folder, origin.mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
+    same_phase = mode == "resume" and _trained_length(source) in (None, recipe.training_length)
+    return Start(folder, mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
 
 
 def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source: bool) -> bool:
@@ -123,12 +139,51 @@ def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source:
     return same_path
 
 
-def restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
+def _finetuning_start(recipe: FinetuningRecipe, folder: RunFolder | None) -> Start:
+    if folder and folder.traces():
+        newest = folder.newest()
+        assert newest
+        if recipe.autoresume or not (newest.record and newest.record.is_finetuning):
+            _check_same_finetuning(recipe, newest)
+            return _restart(folder, newest)
+        _check_overwrite(recipe, folder)
+    if not recipe.load_path:
+        return Start(folder)
+    source = open_model(recipe.load_path)
+    source.state.pop("optimizers", None)
+    path = recipe.load_path if is_hub_id(recipe.load_path) else _absolute(recipe.load_path)
+    return Start(folder, "weights", source, origins=(Origin(path, source.identity, "weights"),))
+
+
+def _check_same_finetuning(recipe: FinetuningRecipe, newest: Checkpoint) -> None:
+    record = newest.record
+    if not (record and record.is_finetuning):
+        raise UserError(f"save_folder holds a pre-training run, with {newest.path}. {NEW_RUN}")
+    earlier = {**record.recipe, "task": record.class_name("task")}
+    now = {**vars(recipe), "task": class_name(recipe.task)}
+    if changed := [key for key in ("task", "max_seq_len", "seed", "random_init") if earlier[key] != now[key]]:
+        key = changed[0]
+        raise UserError(f"The run that wrote {newest.path} has {key}={earlier[key]}. Restore that. {NEW_RUN}")
+    began = record.origins[0] if record.origins else None
+    if began and recipe.load_path:
+        named_alike = began.path in (recipe.load_path, _absolute(recipe.load_path))
+        try:
+            is_same = open_model(began.path if named_alike else recipe.load_path).identity == began.identity
+        except NoSuchModel:  # It need not outlast the first checkpoint.
+            is_same = named_alike
+    else:
+        is_same = not began and not recipe.load_path
+    if not is_same:
+        source = f"the weights that {began.path} then had" if began else "random weights"
+        raise UserError(f"The run that wrote {newest.path} began from {source}, not from this load_path. {NEW_RUN}")
+
+
+def _restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
     earlier = newest.record.origins if newest.record else []
     return Start(folder, "resume", newest, restarted=True, phase=_phase(newest), origins=(*earlier, *origins))
 
 
-def check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
+def _check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
     if "://" in folder.location:
         raise UserError(f"{folder.location} already holds checkpoints. Pass autoresume=true to continue. {NEW_RUN}")
     if not recipe.save_overwrite:
@@ -142,7 +197,7 @@ def _phase(checkpoint: Checkpoint) -> int:
     return checkpoint.record.phase if checkpoint.record else 1
 
 
-def trained_length(checkpoint: Checkpoint) -> int | None:
+def _trained_length(checkpoint: Checkpoint) -> int | None:
     if checkpoint.record:
         return checkpoint.record.length
     # The original pads every sample to the full length, and Composer counts the padding.
@@ -150,7 +205,7 @@ def trained_length(checkpoint: Checkpoint) -> int | None:
     return tokens // samples if tokens and samples and tokens % samples == 0 else None
 
 
-def _mode(recipe: PretrainingRecipe, source: Checkpoint) -> str:
+def _mode(recipe: PretrainingRecipe, source: Checkpoint) -> Mode:
     if not source.state.get("optimizers"):
         if recipe.load_mode in ("resume", "new_phase"):
             raise UserError(
@@ -229,14 +284,4 @@ def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Pr
 
 def changed_keys(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
     """Returns the old and new value of each key that differs from the checkpoint's recipe."""
-    if checkpoint.record is None:
-        return {}
-    old, new = flatten(checkpoint.record.recipe), flatten(to_plain(recipe))
-    from_checkpoint = ("model.model_config.", "model.pretrained_model_name", "tokenizer_name")  # Where left unset.
-    return {
-        key: (old.get(key), new.get(key))
-        for key in {**old, **new}
-        if old.get(key) != new.get(key)
-        and not key.startswith("load_")
-        and not (key.startswith(from_checkpoint) and new.get(key) is None)
-    }
+    return changed_settings(recipe, checkpoint.record.recipe) if checkpoint.record else {}

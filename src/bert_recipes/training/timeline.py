@@ -2,13 +2,13 @@
 
 import bisect
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.schema import Recipe
 from bert_recipes.data.order import Batching, Cursor
+from bert_recipes.options import Duration
 
 
 @dataclass(frozen=True)
@@ -33,42 +33,51 @@ class Progress:
         return cls(**{**values, "epochs": Fraction(values["epochs"]), "cursor": Cursor(**values["cursor"])})
 
 
+@dataclass(frozen=True)
 class Timeline:
     """The steps that follow `start`."""
 
-    def __init__(self, recipe: Recipe, batching: Batching, max_seq_len: int, start: Progress) -> None:
-        self._recipe = recipe
-        self._batching = batching
-        self._max_seq_len = max_seq_len
-        self.start = start
-        self.ended_early = False
-        self.awaits_clock = False  # The length is a stand-in, until the steps have been timed.
-        self.follow_recipe()
+    batching: Batching
+    max_seq_len: int
+    start: Progress
+    max_duration: Duration  # It is never a time.
+    stop_at: Duration | None = None
+    ended_at: int | None = None  # The step at which a callback has ended the run.
 
-    def follow_recipe(self) -> None:
-        recipe = self._recipe
-        self.total_steps = self.first_step_at(recipe.max_duration)
-        self.last_step = min(self.first_step_at(recipe.stop_at or recipe.max_duration), self.total_steps)
+    @functools.cached_property
+    def total_steps(self) -> int:
+        return self.first_step_at(self.max_duration) if self.ended_at is None else self.ended_at
+
+    @functools.cached_property
+    def last_step(self) -> int:
+        """The step after which this attempt ends."""
+        if self.stop_at is None or self.ended_at is not None:
+            return self.total_steps
+        return min(self.first_step_at(self.stop_at), self.total_steps)
+
+    @property
+    def has_steps(self) -> bool:
+        return self.last_step > self.start.step
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run is over at `last_step`, and not only stopped."""
+        return self.last_step == self.total_steps
 
     @property
     def steps_an_epoch(self) -> int:
-        return self._batching.steps()
-
-    def end_at(self, step: int) -> None:
-        """Makes `step` the run's last, because a callback has ended the run there."""
-        self.last_step = self.total_steps = step
-        self.ended_early = True
+        return self.batching.steps()
 
     def at(self, step: int) -> Progress:
         """Returns the progress once `step` is done."""
         start, steps = self.start, step - self.start.step
-        cursor, samples = self._batching.advance(start.cursor, steps)
+        cursor, samples = self.batching.advance(start.cursor, steps)
         epochs = start.epochs + Fraction(steps, self.steps_an_epoch)
-        return Progress(step, start.samples + samples, start.slots + samples * self._max_seq_len, epochs, cursor)
+        return Progress(step, start.samples + samples, start.slots + samples * self.max_seq_len, epochs, cursor)
 
     def absolute(self, duration: Duration) -> Duration:
         """Returns a share of the run, such as 0.1dur, in the unit of max_duration. Other durations stay as they are."""
-        whole = self._recipe.max_duration
+        whole = self.max_duration
         return Duration(duration.value * whole.value, whole.unit) if duration.unit == "dur" else duration
 
     def first_step_at(self, duration: Duration) -> int:
@@ -81,3 +90,14 @@ class Timeline:
         interval = self.absolute(interval)
         before, after = (self.at(n).value(interval.unit) // interval.value for n in (step - 1, step))
         return after > before
+
+    def times_due(self, interval: Duration) -> int | None:
+        """Returns how many checkpoints or evaluations are still to come, or None if that depends on the clock."""
+        interval = self.absolute(interval)
+        first, last = self.start.step, self.last_step
+        if last == first or not interval.value:
+            return min(last - first, 1)
+        if interval.unit == "sec":
+            return None
+        before, after = (self.at(step).value(interval.unit) // interval.value for step in (first, last - 1))
+        return min(after - before + 1, last - first)

@@ -1,13 +1,13 @@
-"""From a checked `Setup` to Composer's Trainer. This is the one place where a Trainer is built."""
+"""Builds Composer's Trainer from a plan, with its callbacks in their order. No other place builds one."""
 
-from collections.abc import Sequence
+import dataclasses
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import composer
 import torch
-from composer import Evaluator, Event, State
+from composer import Callback, Evaluator, Event, State
 from torch.optim import Optimizer
 
 from bert_recipes import distributed
@@ -17,27 +17,22 @@ from bert_recipes.optim.adamw import Resumable
 from bert_recipes.optim.muon import Muon
 from bert_recipes.training.building import Built, build_objective
 from bert_recipes.training.callbacks.added import AddedCallbacks, RaiseFailure
-from bert_recipes.training.callbacks.attention_logits import AttentionLogits
-from bert_recipes.training.callbacks.freezer import Freezer
 from bert_recipes.training.callbacks.guards import DivergenceGuard, GradientGuard, Stopper
-from bert_recipes.training.callbacks.muon_exchange import MuonExchange
-from bert_recipes.training.callbacks.order import Callbacks
-from bert_recipes.training.callbacks.probes import Prober
+from bert_recipes.training.callbacks.probes import AttentionLogits, Prober
 from bert_recipes.training.callbacks.progress import Reporter
 from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.callbacks.saving import Retention, Saver
-from bert_recipes.training.callbacks.step_setup import Due, StepSetup, every
-from bert_recipes.training.callbacks.timing import GarbageCollector, StepTimer
-from bert_recipes.training.callbacks.xla_programs import XlaPrograms
-from bert_recipes.training.components.added import Added, build_added
-from bert_recipes.training.components.loggers import build_loggers
-from bert_recipes.training.components.monitors import build_monitors
-from bert_recipes.training.components.optimizer import (
-    build_optimizer,
-    custom_state,
-    restore_optimizer,
-    scheduled_shares,
+from bert_recipes.training.callbacks.step import (
+    Due,
+    Freezer,
+    GarbageCollector,
+    MuonExchange,
+    StepSetup,
+    XlaPrograms,
+    every,
 )
+from bert_recipes.training.callbacks.timing import StepTimer
+from bert_recipes.training.components import Added, build_added, build_loggers, build_monitors
 from bert_recipes.training.composer_model import ObjectiveModel, data_spec
 from bert_recipes.training.hardware.device import exchange_timeout
 from bert_recipes.training.hardware.disk import check_disk
@@ -45,9 +40,50 @@ from bert_recipes.training.hardware.flops import peak_flops
 from bert_recipes.training.hardware.kernels import compile_blocks
 from bert_recipes.training.hardware.microbatch import choose_microbatches
 from bert_recipes.training.objective import Objective
+from bert_recipes.training.optimizer import build_optimizer, custom_state, restore_optimizer, scheduled_shares
+from bert_recipes.training.plan import Plan
 from bert_recipes.training.records import health_of, new_record, prepare_folder, retention_of
-from bert_recipes.training.setup import Setup
-from bert_recipes.training.task import ScheduledProbe
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """At every event, Composer calls them in the order of these fields."""
+
+    garbage: GarbageCollector
+    # It sets the learning rate and the seed, which later callbacks read.
+    step_setup: StepSetup
+    # It drops the frozen parameters' gradients, so that they do not count when the gradient is clipped.
+    freezer: Freezer | None
+    # It waits for the other ranks' gradients. If a rank is gone, the step stops here, before any weight has changed.
+    gradient: GradientGuard
+    xla: XlaPrograms | None
+    # Composer's monitors and the recipe's own callbacks see the clipped gradient. What they log is reported, and
+    # their state is saved, in the same step.
+    monitors: list[Callback]
+    added: AddedCallbacks | None
+    # It needs the final gradient, and must have heard from the other ranks before the saver takes the update as begun.
+    muon: MuonExchange | None
+    # It saves the best checkpoint before the reporter's line marks the evaluation as done.
+    results: Results | None
+    timer: StepTimer
+    # It writes the step's line before the step is saved, so no checkpoint is ahead of its log.
+    reporter: Reporter
+    # It keeps weights that have diverged from being saved.
+    divergence: DivergenceGuard
+    saver: Saver | None
+    # These two end the run, and so come once the step is safe.
+    failure: RaiseFailure | None
+    stopper: Stopper | None
+    # It may take long, so it comes after the save and the stop. A restart makes up for what it has missed.
+    prober: Prober | None
+
+    def in_order(self) -> list[Callback]:
+        ordered: list[Callback] = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None:
+                ordered += value if isinstance(value, list) else [value]
+        return ordered
 
 
 class Trainer(composer.Trainer):
@@ -64,49 +100,46 @@ class Training:
 
 
 def build_trainer(
-    setup: Setup,
+    plan: Plan,
     results: Results | None = None,
     stopper: Stopper | None = None,
     exports: int = 0,
-    probes: Sequence[ScheduledProbe] = (),
 ) -> Training:
     """`exports` is the number of copies of the weights that will be written to the disk after the run."""
-    recipe, start, hardware = setup.recipe, setup.start, setup.hardware
-    built = build_objective(setup)
+    recipe, start, hardware = plan.recipe, plan.start, plan.hardware
+    built = build_objective(plan)
     objective = built.objective
     if hardware.is_cpu_bf16:
         objective.compute_on_cpu_in(torch.bfloat16)
-    optimizer = build_optimizer(recipe, objective, setup.config.hidden_size, hardware.is_cpu_bf16)
-    added = build_added(recipe, built.metric_names if setup.eval_loader else (), setup.task)
-    retention = retention_of(setup) if distributed.rank() == 0 else None
-    check_disk(setup, objective, optimizer, retention, exports)
+    optimizer = build_optimizer(recipe, objective, plan.config.hidden_size, hardware.is_cpu_bf16)
+    added = build_added(recipe, built.metric_names if plan.eval_loader else (), plan.task)
+    retention = retention_of(plan) if distributed.rank() == 0 else None
+    check_disk(plan, objective, optimizer, retention, exports)
 
-    microbatch, eval_microbatch = choose_microbatches(setup, objective)
-    for loader, rows in ((setup.train_loader, microbatch), (setup.eval_loader, eval_microbatch)):
+    microbatch, eval_microbatch = choose_microbatches(plan, objective)
+    for loader, rows in ((plan.train_loader, microbatch), (plan.eval_loader, eval_microbatch)):
         if loader and hardware.xla_cores:
-            objective.fix_shapes(loader is setup.train_loader, rows, loader.dataset, hardware.xla_cores)
-    compile_blocks(recipe, hardware, objective, setup.train_loader, microbatch)
+            objective.fix_shapes(loader is plan.train_loader, rows, loader.dataset, hardware.xla_cores)
+    compile_blocks(recipe, hardware, objective, plan.train_loader, microbatch)
     if start.checkpoint and start.mode != "weights":
-        restore_optimizer(objective, optimizer, start.checkpoint, setup.tokenizer.size)
-    prepare_folder(setup)
+        restore_optimizer(objective, optimizer, start.checkpoint, plan.tokenizer.size)
+    prepare_folder(plan)
 
-    record = new_record(setup, objective, microbatch)
+    record = new_record(plan, objective, microbatch)
     if results:
         results.attach(record, objective.saved_weights)
-    callbacks = _callbacks(setup, built, optimizer, added, record, retention, results, stopper, probes)
+    callbacks = _callbacks(plan, built, optimizer, added, record, retention, results, stopper)
     loggers = [*build_loggers(recipe, start.folder, record.run_id), *_instances(added, "loggers")]
     parameters = [*map(id, objective.parameters())]
     trainer = Trainer(
-        model=ObjectiveModel(
-            objective, built.means, setup.eval_loader.dataset.stream_names if setup.eval_loader else ()
-        ),
+        model=ObjectiveModel(objective, built.means, plan.eval_loader.dataset.stream_names if plan.eval_loader else ()),
         optimizers=optimizer,
-        train_dataloader=data_spec(setup.train_loader, objective),
-        eval_dataloader=_evaluator(setup, objective, eval_microbatch),
-        max_duration=f"{setup.timeline.last_step}ba",
+        train_dataloader=data_spec(plan.train_loader, objective),
+        eval_dataloader=_evaluator(plan, objective, eval_microbatch),
+        max_duration=f"{plan.timeline.last_step}ba",
         device_train_microbatch_size=microbatch,
         accumulate_train_batch_on_tokens=True,
-        ddp_sync_strategy=_sync_strategy(setup),
+        ddp_sync_strategy=_sync_strategy(plan),
         spin_dataloaders=False,
         algorithms=_instances(added, "algorithms"),
         callbacks=callbacks.in_order(),
@@ -124,7 +157,7 @@ def build_trainer(
             "know of. Hold further layers in a task's objective instead: see docs/extending.md."
         )
     _choose_serialized(trainer.state, optimizer)
-    _restore_clock(setup, trainer.state)
+    _restore_clock(plan, trainer.state)
     return Training(trainer, callbacks, objective)
 
 
@@ -132,12 +165,12 @@ def _instances(added: list[Added], section: str) -> list[Any]:
     return [component.instance for component in added if component.section == section]
 
 
-def _evaluation_due(setup: Setup) -> Due:
-    return every(setup.recipe.eval_interval, setup.timeline) if setup.eval_loader else lambda state: False
+def _evaluation_due(plan: Plan) -> Due:
+    return every(plan.recipe.eval_interval, plan.timeline) if plan.eval_loader else lambda state: False
 
 
 def _callbacks(
-    setup: Setup,
+    plan: Plan,
     built: Built,
     optimizer: Optimizer,
     components: list[Added],
@@ -145,15 +178,14 @@ def _callbacks(
     retention: Retention | None,
     results: Results | None,
     stopper: Stopper | None,
-    probes: Sequence[ScheduledProbe],
 ) -> Callbacks:
-    recipe, start, timeline = setup.recipe, setup.start, setup.timeline
+    recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     stated_peak = recipe.callbacks.speed_monitor and recipe.callbacks.speed_monitor.gpu_flops_available
-    peak = stated_peak or peak_flops(setup.hardware)
-    timer = StepTimer(setup.train_loader, built.objective, optimizer, built.flops, peak)
+    peak = stated_peak or peak_flops(plan.hardware)
+    timer = StepTimer(plan.train_loader, built.objective, optimizer, built.flops, peak)
     gradient = GradientGuard(recipe.algorithms.gradient_clipping)
-    added = AddedCallbacks(setup, components) if components else None
-    health = health_of(setup)
+    added = AddedCallbacks(plan, components) if components else None
+    health = health_of(plan)
     saver = None
     if start.folder and retention:
         saver = Saver(
@@ -161,7 +193,7 @@ def _callbacks(
             record=record,
             timeline=timeline,
             due=every(recipe.save_interval, timeline),
-            evaluation_due=_evaluation_due(setup),
+            evaluation_due=_evaluation_due(plan),
             keep_every=recipe.save_keep_every,
             retention=retention,
             health=health,
@@ -171,52 +203,52 @@ def _callbacks(
             component_states=added.states if added else dict,
         )
     console = every(recipe.console_log_interval, timeline) if recipe.log_to_console else None
-    has_logits = setup.task.head == "fill-mask" and not setup.hardware.xla_cores  # XLA would compile another program.
+    has_logits = plan.task.head == "fill-mask" and not plan.hardware.xla_cores  # XLA would compile another program.
     logits = [AttentionLogits(built.objective.encoder)] if has_logits else []
-    reporter = Reporter(setup, console, timer, gradient)
+    reporter = Reporter(plan, console, timer, gradient)
     return Callbacks(
         garbage=GarbageCollector(),
-        step_setup=StepSetup(setup.schedule, scheduled_shares(recipe, optimizer), recipe.seed),
-        freezer=Freezer(built.thawing, setup.frozen_steps) if built.thawing else None,
+        step_setup=StepSetup(plan.schedule, scheduled_shares(recipe, optimizer), recipe.seed),
+        freezer=Freezer(built.thawing, plan.frozen_steps) if built.thawing else None,
         gradient=gradient,
-        xla=XlaPrograms(optimizer) if setup.hardware.xla_cores else None,
-        monitors=[*build_monitors(recipe, setup.hardware), *logits],
+        xla=XlaPrograms(optimizer) if plan.hardware.xla_cores else None,
+        monitors=[*build_monitors(recipe, plan.hardware), *logits],
         added=added,
-        muon=_muon_exchange(setup, optimizer),
+        muon=_muon_exchange(plan, optimizer),
         results=results,
         timer=timer,
         reporter=reporter,
-        divergence=DivergenceGuard(health, gradient, saver, timeline.last_step, setup.curriculum.causal_steps),
+        divergence=DivergenceGuard(health, gradient, saver, timeline.last_step, plan.curriculum.causal_steps),
         saver=saver,
         failure=RaiseFailure(added) if added else None,
         stopper=stopper,
-        prober=Prober(setup, probes, built.objective.encoder, timer, reporter, saver) if probes else None,
+        prober=Prober(plan, built.objective.encoder, timer, reporter, saver) if plan.probes else None,
     )
 
 
-def _muon_exchange(setup: Setup, optimizer: Optimizer) -> MuonExchange | None:
-    if isinstance(optimizer, Muon) and (peers := distributed.local_peers(exchange_timeout(setup.recipe))):
+def _muon_exchange(plan: Plan, optimizer: Optimizer) -> MuonExchange | None:
+    if isinstance(optimizer, Muon) and (peers := distributed.local_peers(exchange_timeout(plan.recipe))):
         return MuonExchange(optimizer, peers)
     return None
 
 
-def _sync_strategy(setup: Setup) -> str:
+def _sync_strategy(plan: Plan) -> str:
     """Returns how gradients are summed across ranks. Either way, that is once a step and not for each microbatch.
 
     DistributedDataParallel regroups its buckets after a process's first step. With over two ranks that changes the
     order of the sums, and so a restart would change the weights. `forced_sync` sums each tensor alone.
     """
-    is_regrouped = setup.hardware.device.type == "cpu" and distributed.world_size() > 2
+    is_regrouped = plan.hardware.device.type == "cpu" and distributed.world_size() > 2
     return "forced_sync" if is_regrouped else "single_auto_sync"
 
 
-def _evaluator(setup: Setup, objective: Objective, microbatch: int) -> Evaluator | None:
-    if setup.eval_loader is None:
+def _evaluator(plan: Plan, objective: Objective, microbatch: int) -> Evaluator | None:
+    if plan.eval_loader is None:
         return None
-    due = _evaluation_due(setup)
+    due = _evaluation_due(plan)
     return Evaluator(
         label="eval",
-        dataloader=data_spec(setup.eval_loader, objective, by_stream=True),
+        dataloader=data_spec(plan.eval_loader, objective, by_stream=True),
         eval_interval=lambda state, event: event == Event.BATCH_END and due(state),
         device_eval_microbatch_size=microbatch,
     )
@@ -237,13 +269,13 @@ def _stored_state(objective: Objective, optimizer: Optimizer, state: State) -> d
     return stored
 
 
-def _restore_clock(setup: Setup, state: State) -> None:
-    checkpoint = setup.start.checkpoint
+def _restore_clock(plan: Plan, state: State) -> None:
+    checkpoint = plan.start.checkpoint
     if checkpoint is None:
         return
-    if setup.start.mode == "resume":
+    if plan.start.mode == "resume":
         state.timestamp.load_state_dict({**state.timestamp.state_dict(), **checkpoint.timestamp})
-        if setup.train_loader.cursor.offset == 0 and state.timestamp.batch_in_epoch > 0:
+        if plan.train_loader.cursor.offset == 0 and state.timestamp.batch_in_epoch > 0:
             state.timestamp = state.timestamp.to_next_epoch()
         if scale := next(iter(checkpoint.state.get("scaler", {}).values()), None):
             state.scaler.load_state_dict(scale)

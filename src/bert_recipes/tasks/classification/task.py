@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PretrainedConfig
 
+from bert_recipes.training.plan import Plan
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
@@ -34,7 +35,6 @@ from bert_recipes.training.task import Feed, Scores
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from bert_recipes.training.setup import Setup
 
 _MANY_UNKNOWN = 0.05
 _LABELS_SHOWN = 30

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from bert_recipes.training.plan import Plan
 from bert_recipes.config.finetuning import as_list
 from bert_recipes.config.schema import LabelledRecipe, Positive
 from bert_recipes.console import notice, say
@@ -39,9 +40,6 @@ from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
 from bert_recipes.training.task import Feed
-
-if TYPE_CHECKING:
-    from bert_recipes.training.setup import Setup
 
 
 class Embedder(Predictor):

@@ -13,33 +13,48 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.config.schema import Count, LabelledRecipe, Natural
-from bert_recipes.console import notice, say
+from bert_recipes.console import notice
+from bert_recipes.console import say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
+from bert_recipes.tasks.question_answering.data import Window
+from bert_recipes.tasks.question_answering.data import Windowing
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
-from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.errors import UserError
+from bert_recipes.evaluation.answers import SCORES
+from bert_recipes.evaluation.answers import QuestionFile
+from bert_recipes.tasks.question_answering.metrics import Span
+from bert_recipes.tasks.question_answering.metrics import answer_of
+from bert_recipes.evaluation.answers import best_span
+from bert_recipes.inference.predictor import Predictor
+from bert_recipes.inference.predictor import Text
+from bert_recipes.labelled.load import load_sheets
+from bert_recipes.tasks.question_answering.data import QUESTIONS
+from bert_recipes.labelled.questions import Question
+from bert_recipes.tasks.question_answering.data import questions_of
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.options import Count
+from bert_recipes.options import Natural
+from bert_recipes.tasks.tables import FromTables
+from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import show_first
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Feed
+from bert_recipes.training.plan import Plan
+from bert_recipes.training.plan import check_best_metric
+from bert_recipes.training.start import Start
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.tasks.finetuning import Finetuning
-from bert_recipes.tasks.question_answering.data import (
-    QUESTIONS,
-    EncodedQuestions,
-    Window,
-    Windowing,
-    checked_questions,
-    questions_of,
-)
-from bert_recipes.tasks.question_answering.metrics import AnswerScorer, Span, answer_of, best_spans
-from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
-from bert_recipes.training.objective import Objective
-from bert_recipes.training.start import Start
-from bert_recipes.training.task import Feed
+from bert_recipes.tasks.question_answering.data import EncodedQuestions
+from bert_recipes.tasks.question_answering.data import checked_questions
+from bert_recipes.tasks.question_answering.metrics import AnswerScorer
+from bert_recipes.tasks.question_answering.metrics import best_spans
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from bert_recipes.training.setup import Setup
 
 _OVERLAP = 128
 _LONGEST_ANSWER = 30
@@ -183,5 +198,5 @@ class QuestionAnswering(Finetuning):
     def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
         return head_of(source).name == self.head
 
-    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+    def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         return SpanObjective(encoder, self._windows, self._answers, self.metrics)

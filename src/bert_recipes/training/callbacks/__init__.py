@@ -1,1 +1,1 @@
-"""What happens around each step. `order.py` puts the callbacks in order."""
+"""What happens around each step. `trainer.py` puts the callbacks in order."""

@@ -10,8 +10,8 @@ from bert_recipes import distributed
 from bert_recipes.checkpoints.reader import can_be_read_back
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.training.components.added import Added
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.components import Added
+from bert_recipes.training.plan import Plan
 
 # Composer looks at whether training has been stopped right after these.
 _BEFORE_A_CHECK = (Event.FIT_START, Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.EVAL_STANDALONE_END)
@@ -23,8 +23,8 @@ class AddedCallbacks(Callback):
     they were at its step's `batch_end`. A resume therefore repeats the events between that and the next step.
     """
 
-    def __init__(self, setup: Setup, components: Sequence[Added]) -> None:
-        self._setup = setup
+    def __init__(self, plan: Plan, components: Sequence[Added]) -> None:
+        self._plan = plan
         self._components = components
         self._callbacks: list[Callback] = [added.instance for added in components if added.section == "callbacks"]
         self._states: dict[str, Any] = {}
@@ -52,7 +52,7 @@ class AddedCallbacks(Callback):
     def _take_states(self, state: State) -> None:
         states = {added: added.instance.state_dict() for added in self._components}
         self._states = {a.key: {"class": a.target, "state": copy.deepcopy(own)} for a, own in states.items() if own}
-        is_early = int(state.timestamp.batch) <= self._setup.timeline.start.step + 1
+        is_early = int(state.timestamp.batch) <= self._plan.timeline.start.step + 1
         if is_early and (unfit := self._unfit_keys()):
             raise UserError(f"The state of {unfit[0]} holds Python objects, which a checkpoint cannot. {_PLAIN_VALUES}")
 
@@ -67,7 +67,7 @@ class AddedCallbacks(Callback):
         return {key: stored for key, stored in self._states.items() if key not in unfit}
 
     def _restore(self) -> None:
-        checkpoint = self._setup.start.resumed
+        checkpoint = self._plan.start.resumed
         stored = checkpoint.record.components if checkpoint and checkpoint.record else {}
         for added in self._components:
             if added.key not in stored:
@@ -81,7 +81,7 @@ class AddedCallbacks(Callback):
 
     def _repeat_events(self, state: State, logger: Logger) -> None:
         """The evaluation, if one was due, has already been repeated."""
-        has_epoch_ended = self._setup.train_loader.cursor.offset == 0
+        has_epoch_ended = self._plan.train_loader.cursor.offset == 0
         events = [Event.BATCH_CHECKPOINT, *((Event.EPOCH_END, Event.EPOCH_CHECKPOINT) if has_epoch_ended else ())]
         for event in events:
             for callback in self._restored:
@@ -89,7 +89,7 @@ class AddedCallbacks(Callback):
 
     def _agree_on_stopping(self, state: State) -> None:
         """`state.stop_training()` on one rank stops them all."""
-        is_asked = int(state.max_duration) < self._setup.timeline.last_step
+        is_asked = int(state.max_duration) < self._plan.timeline.last_step
         if distributed.maximum(int(is_asked)):
             state.stop_training()
 

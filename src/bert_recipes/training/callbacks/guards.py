@@ -8,10 +8,10 @@ from composer.algorithms.gradient_clipping import apply_gradient_clipping
 from composer.core import Precision
 
 from bert_recipes import distributed
-from bert_recipes.config.parsing import to_plain
-from bert_recipes.config.schema import GradientClipping
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.optim.options import GradientClipping
+from bert_recipes.options import to_plain
 from bert_recipes.supervision.endings import Stopped
 from bert_recipes.supervision.watch import BaseWatch
 from bert_recipes.training.callbacks.health import BAD_STEPS_ALLOWED, HIGH_STEPS_BEFORE_WARNING, Health

@@ -1,4 +1,4 @@
-"""Takes the task's probes at their intervals. Rank 0 does the work, and the others wait."""
+"""Measures of the model that are taken during training, beside the evaluation."""
 
 import time
 from collections.abc import Sequence
@@ -10,24 +10,26 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.runlog import METRICS, has_probes_at
 from bert_recipes.training.callbacks.progress import Reporter
 from bert_recipes.training.callbacks.saving import Saver
-from bert_recipes.training.callbacks.step_setup import every
+from bert_recipes.training.callbacks.step import every
 from bert_recipes.training.callbacks.timing import StepTimer
-from bert_recipes.training.setup import Setup
-from bert_recipes.training.task import ScheduledProbe
+from bert_recipes.training.plan import Plan, ScheduledProbe
+
+_MOST_TOKENS = 512
 
 
 class Prober(Callback):
+    """Takes the task's probes at their intervals. Rank 0 does the work, and the others wait."""
+
     def __init__(
         self,
-        setup: Setup,
-        probes: Sequence[ScheduledProbe],
+        plan: Plan,
         encoder: Encoder,
         timer: StepTimer,
         reporter: Reporter,
         saver: Saver | None,
     ) -> None:
-        self._setup = setup
-        self._probes = probes
+        self._plan = plan
+        self._probes = plan.probes
         self._encoder = encoder
         self._timer = timer
         self._reporter = reporter
@@ -35,14 +37,14 @@ class Prober(Callback):
         self._probed_step = -1
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        due = [probe for probe in self._probes if every(probe.interval, self._setup.timeline)(state)]
+        due = [probe for probe in self._probes if every(probe.interval, self._plan.timeline)(state)]
         self._timer.note_probes(self._take(due, state, logger))
 
     def make_up(self, state: State, logger: Logger) -> None:
         """Takes the probes of the step that a run restarts from, if it was interrupted before it had done so."""
-        folder, timeline = self._setup.start.folder, self._setup.timeline
+        folder, timeline = self._plan.start.folder, self._plan.timeline
         step = timeline.start.step
-        if not (self._setup.start.restarted and folder):
+        if not (self._plan.start.restarted and folder):
             return
         if distributed.broadcast(distributed.rank() == 0 and has_probes_at(folder.read_text(METRICS), step)):
             return
@@ -69,3 +71,17 @@ class Prober(Callback):
             if self._saver:
                 self._saver.persist_log()
         return distributed.broadcast(time.perf_counter() - began)
+
+
+class AttentionLogits(Callback):
+    """Logs the largest attention logit on an evaluation's first sequence. Its steady growth warns of a divergence."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def eval_batch_start(self, state: State, logger: Logger) -> None:
+        if distributed.rank() or state.eval_timestamp.batch > 0 or not state.batch.lengths:
+            return
+        ids = state.batch.input_ids[: min(state.batch.lengths[0], _MOST_TOKENS)]
+        if (largest := self._encoder.largest_attention_logit(ids)) is not None:
+            logger.log_metrics({"max_attention_logit": largest})

@@ -3,7 +3,8 @@
 import json
 import math
 import time
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,15 +13,20 @@ from composer.loggers import LoggerDestination
 
 from bert_recipes import distributed
 from bert_recipes.checkpoints.folder import disk_errors
-from bert_recipes.console import notice, say
+from bert_recipes.console import draw_bar
+from bert_recipes.console import end_bar
+from bert_recipes.console import has_terminal
+from bert_recipes.console import notice
+from bert_recipes.console import say
 from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks.guards import GradientGuard
-from bert_recipes.training.callbacks.step_setup import Due
+from bert_recipes.training.callbacks.step import Due
 from bert_recipes.training.callbacks.timing import StepTimer
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.plan import Plan
 
 _UNSHOWN = ("step", "samples", "distinct_predictions")
 _ALREADY_REPORTED = ("time/", "loss/train/", "metrics/eval/", "trainer/", "step/", "probe/")
+_STEPS_IN_BAR = 20  # The bar's loss and speed are the means of so many.
 
 
 class LoggedValues(LoggerDestination):
@@ -66,23 +72,38 @@ def _with_interval(name: str, scores: dict[str, float]) -> str:
     return f"{name} {scores[name]:.3f}{interval}"
 
 
-class Reporter(Callback):
-    """Writes a line for each step and each evaluation."""
+def _loss(lines: Sequence[dict[str, Any]]) -> str:
+    kind = "causal loss" if "causal" in lines[-1] else "loss"
+    return f"{kind} {sum(line['loss'] for line in lines) / len(lines):.3f}"
 
-    def __init__(self, setup: Setup, console: Due | None, timer: StepTimer, gradient: GradientGuard) -> None:
+
+def _speed(lines: Sequence[dict[str, Any]]) -> str:
+    return f"{sum(line['tokens'] for line in lines) / sum(line['seconds'] for line in lines):,.0f} tokens/s"
+
+
+def _time_left(line: dict[str, Any]) -> str:
+    return f"{timedelta(seconds=round(line['seconds_left']))} left"
+
+
+class Reporter(Callback):
+    """Logs each step and each evaluation. A terminal gets one progress bar for the steps, and a log gets lines."""
+
+    def __init__(self, plan: Plan, console: Due | None, timer: StepTimer, gradient: GradientGuard) -> None:
         self.logged = LoggedValues()
         self.last_loss: float | None = None
         self.last_scores: dict[str, float] = {}
-        self._timeline = setup.timeline
-        self._causal_steps = setup.curriculum.causal_steps
+        self._timeline = plan.timeline
+        self._causal_steps = plan.curriculum.causal_steps
         self._console = console
         self._timer = timer
         self._gradient = gradient
-        self._restarted = setup.start.restarted
-        folder = setup.start.folder
+        self._restarted = plan.start.restarted
+        folder = plan.start.folder
         self._path = folder.local / METRICS if folder and distributed.rank() == 0 else None
         self._own_names = {"step", "loss", "restart", "late_cause", "late_rank", "late_among", "probe_seconds"}
         self._since_console: list[dict[str, Any]] = []
+        has_bar = console and has_terminal() and not plan.recipe.progress_bar
+        self._in_bar: deque[dict[str, Any]] | None = deque(maxlen=_STEPS_IN_BAR) if has_bar else None
         self._first_step_ended = 0.0
 
     def _write(self, line: dict[str, Any]) -> None:
@@ -117,21 +138,30 @@ class Reporter(Callback):
         self.last_loss = line["loss"]
         self._own_names.update(line)
         self._write({**line, **self.logged.take(self._own_names)})
-        if self._console:
+        if self._in_bar is not None:
+            self._draw_bar(self._in_bar, line)
+        elif self._console:
             self._since_console.append(line)
             if self._console(state) or is_first:
                 self._print_steps(step)
 
+    def fit_end(self, state: State, logger: Logger) -> None:
+        end_bar()
+
+    def _draw_bar(self, lines: deque[dict[str, Any]], line: dict[str, Any]) -> None:
+        step, total = line["step"], self._timeline.total_steps
+        if step == self._causal_steps + 1:  # The two losses do not belong in one mean.
+            lines.clear()
+        lines.append(line)
+        draw_bar(step / total, f"step {step:,}/{total:,}", f"{_loss(lines)}  {_speed(lines)}  {_time_left(line)}")
+
     def _print_steps(self, step: int) -> None:
         lines, last = self._since_console, self._since_console[-1]
-        loss, tokens, seconds = (sum(line[key] for line in lines) for key in ("loss", "tokens", "seconds"))
-        kind = "causal loss" if "causal" in last else "loss"
-        mfu = sum(line["mfu"] * line["seconds"] for line in lines) / seconds
+        mfu = sum(line["mfu"] * line["seconds"] for line in lines) / sum(line["seconds"] for line in lines)
         say(
-            f"step {step:,}/{self._timeline.total_steps:,}  {kind} {loss / len(lines):.3f}  lr {last['lr']:.2e}  "
-            f"grad {last['grad_norm']:.2f}  {tokens / seconds:,.0f} tokens/s  "
-            f"{f'MFU {mfu:.0%}  ' if math.isfinite(mfu) else ''}"
-            f"{timedelta(seconds=round(last['seconds_left']))} left"
+            f"step {step:,}/{self._timeline.total_steps:,}  {_loss(lines)}  lr {last['lr']:.2e}  "
+            f"grad {last['grad_norm']:.2f}  {_speed(lines)}  "
+            f"{f'MFU {mfu:.0%}  ' if math.isfinite(mfu) else ''}{_time_left(last)}"
         )
         lines.clear()
 

@@ -16,8 +16,7 @@ from bert_recipes.encoders.loading import load_encoder
 from bert_recipes.errors import UserError
 from bert_recipes.runlog import METRICS, RESULTS, last_evaluation
 from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
-from bert_recipes.training.setup import Setup
-from bert_recipes.training.task import Scores
+from bert_recipes.training.plan import Plan, Scores
 
 FORMAT_VERSION = 1
 
@@ -25,18 +24,18 @@ FORMAT_VERSION = 1
 class Results(Callback):
     """Runs on rank 0. The best checkpoint holds its own scores, so that no restart can separate the two."""
 
-    def __init__(self, setup: Setup, metric: str) -> None:
-        self._setup = setup
-        self._folder = setup.start.folder
+    def __init__(self, plan: Plan, metric: str) -> None:
+        self._plan = plan
+        self._folder = plan.start.folder
         self._metric = metric
         self._saved: tuple[Record, Callable[[], dict[str, Tensor]]] | None = None
         self._best: Scores = {}
         self._last: Scores = {}
         self.test_entry: dict[str, Scores] = {}  # It holds `test`, once that is scored.
-        if self._folder and (own := setup.start.own_record):
+        if self._folder and (own := plan.start.own_record):
             best = self._folder.best()
             self._best = best.record.scores if best and best.record and best.record.run_id == own.run_id else {}
-            self._last = last_evaluation(self._folder.read_text(METRICS), setup.timeline.start.step)
+            self._last = last_evaluation(self._folder.read_text(METRICS), plan.timeline.start.step)
 
     @property
     def best(self) -> Scores:
@@ -52,7 +51,7 @@ class Results(Callback):
 
     def _merit(self, scores: Scores) -> tuple[float, ...]:
         """Returns a key that is larger for better scores. A tie goes to the lower loss."""
-        lower = ("loss", *self._setup.task.lower_is_better)
+        lower = ("loss", *self._plan.task.lower_is_better)
         signs = {name: -1 if name.startswith(lower) else 1 for name in (self._metric, "loss")}
         return tuple(-math.inf if scores.get(name) is None else sign * scores[name] for name, sign in signs.items())
 
@@ -69,34 +68,33 @@ class Results(Callback):
         self._best = self._last
         if self._folder and self._saved:
             record, weights = self._saved
-            record = dataclasses.replace(record, progress=self._setup.timeline.at(step).to_plain(), scores=self._best)
+            record = dataclasses.replace(record, progress=self._plan.timeline.at(step).to_plain(), scores=self._best)
             content = {"model": weights(), "timestamp": {"Timestamp": state.timestamp.state_dict()}}
             self._folder.save(BEST, {"state": content}, record)
 
     def _score_test(self, test: Callable[[Encoder], Scores]) -> None:
-        if self._setup.timeline.last_step < self._setup.timeline.total_steps:
-            say("test: it is scored once the run has finished")
-            return
         if not (self._folder and self.has_checkpoint):
             raise UserError(f"The run's {BEST} is gone, so the test data cannot be scored on it. Restore that file.")
-        encoder = load_encoder(f"{self._folder.location}/{BEST}").to(self._setup.hardware.device)
+        encoder = load_encoder(f"{self._folder.location}/{BEST}").to(self._plan.hardware.device)
         self.test_entry = {"test": {"step": self.best["step"], **test(encoder)}}
 
-    def write(self, test: Callable[[Encoder], Scores] | None = None) -> None:
-        setup, best = self._setup, self.best
-        if test:
-            self._score_test(test)
+    def write(self, is_finished: bool) -> None:
+        plan, best = self._plan, self.best
+        if plan.test and is_finished:
+            self._score_test(plan.test)
+        elif plan.test:
+            say("test: it is scored once the run has finished")
         if not best:  # There is no evaluation data, or only the checkpoint of a finished run was copied here.
             return
-        warnings = [*setup.task.warnings(best)]
+        warnings = [*plan.task.warnings(best)]
         results = {
             **best,
             "best_metric": self._metric,
             "last": self._last,
             **self.test_entry,
-            **setup.task.results(),
-            "finished": setup.timeline.last_step == setup.timeline.total_steps,
-            "started_from": [dataclasses.asdict(origin) for origin in setup.start.origins],
+            **plan.task.results(),
+            "finished": is_finished,
+            "started_from": [dataclasses.asdict(origin) for origin in plan.start.origins],
             "warnings": warnings,
             "format_version": FORMAT_VERSION,
         }

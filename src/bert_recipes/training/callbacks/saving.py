@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 from bert_recipes.checkpoints.folder import RunFolder, step_of
 from bert_recipes.checkpoints.record import Record
-from bert_recipes.config.durations import Duration
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
+from bert_recipes.options import Duration
 from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks.health import Health
-from bert_recipes.training.callbacks.step_setup import Due
+from bert_recipes.training.callbacks.step import Due
 from bert_recipes.training.timeline import Timeline
 
 _LONGEST_UPDATE_SECONDS = 10  # It is longer only when a rank has died in it.
@@ -58,7 +58,7 @@ class Retention:
         return next((name for name in reversed(self.names) if step_of(name) < step), None)
 
     def prune(self, sound_step: int) -> None:
-        """A checkpoint is proved good only by a sound step after it, so the last such one is kept as well."""
+        """Deletes old checkpoints. Keeps the newest ones, and the last one that was followed by a normal loss."""
         if self._keep > 0:
             # A deletion reaches SageMaker's copy at once, so the newest that has arrived there stays.
             synced = [name for name in self.names if not self._folder.may_be_unsynced(name)]

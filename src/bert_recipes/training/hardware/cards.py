@@ -1,4 +1,4 @@
-"""Checks that the installed torch can use this machine's GPUs. Each error says what to install instead."""
+"""The devices that this torch can use, and their precisions. Each error says what to install instead."""
 
 import os
 import re
@@ -10,11 +10,13 @@ import torch
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.model import cpu
 from bert_recipes.training.hardware.busy_cores import share_busy_cores
 
 _LATEST = "Run `make install-latest`, or see docs/machines.md for the latest stack without a clone"
 _LOCKED = "Run `make install STACK=locked`, or build the image with `--build-arg STACK=locked`"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # Each major release of CUDA needs at least this NVIDIA driver.
+DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
 def _capabilities(architectures: Sequence[str], kind: str) -> list[tuple[int, int]]:
@@ -109,3 +111,29 @@ def prediction_device(wanted: str | None) -> str:
     else:
         share_busy_cores()
     return str(device)
+
+
+def precisions_of(device: torch.device) -> tuple[str, ...]:
+    """Returns all precisions that a CPU or a GPU can train in."""
+    return gpu_precisions(_has_bf16(device)) if device.type == "cuda" else ("fp32", "amp_bf16")
+
+
+def gpu_precisions(has_bf16: bool) -> tuple[str, ...]:
+    return tuple(name for name in DTYPES if has_bf16 or name != "amp_bf16")
+
+
+def _has_bf16(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_capability(gpu) >= (8, 0)
+
+
+def automatic_precision(device: torch.device) -> tuple[str, str]:
+    """Returns the fastest precision of a CPU or a GPU, and why it was chosen."""
+    if device.type == "cuda":
+        return automatic_gpu_precision(_has_bf16(device))
+    return ("amp_bf16", "this CPU has bf16") if cpu.NATIVE_BF16 else ("fp32", "this CPU has no bf16")
+
+
+def automatic_gpu_precision(has_bf16: bool) -> tuple[str, str]:
+    if has_bf16:
+        return "amp_bf16", "this GPU has bf16"
+    return "amp_fp16", "this GPU has no bf16, so fp16 with loss scaling"

@@ -7,20 +7,23 @@ import torch
 
 from bert_recipes import distributed
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.config.schema import Loader, Recipe
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
+from bert_recipes.data.options import Loader
 from bert_recipes.errors import UserError
 from bert_recipes.model import cpu
 from bert_recipes.training.hardware.busy_cores import share_busy_cores
-from bert_recipes.training.hardware.cards import check_kernels, count_gpus, prepare_gpu
-from bert_recipes.training.hardware.precision import (
+from bert_recipes.training.hardware.cards import (
     DTYPES,
     automatic_gpu_precision,
     automatic_precision,
+    check_kernels,
+    count_gpus,
     gpu_precisions,
     precisions_of,
+    prepare_gpu,
 )
-from bert_recipes.training.hardware.tensor_memory import keep_freed_memory
+from bert_recipes.training.hardware.memory import keep_freed_memory
 from bert_recipes.training.hardware.xla import open_xla
 
 _MOST_WORKERS = 8
@@ -34,6 +37,7 @@ class Hardware:
     xla_runtime: str = ""
     xla_cores: int = 0
     precisions: tuple[str, ...] = ("fp32", "amp_bf16")  # All that the device can train in.
+    is_elsewhere: bool = False  # A GPU that a run is only planned for. `device` is then this machine's CPU.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,6 +70,13 @@ def _tpu(recipe: Recipe) -> Hardware:
         notice(f"device=tpu runs on XLA's {runtime} runtime here, and not on a TPU. See PJRT_DEVICE.")
     automatic = ("amp_bf16", "a TPU has bf16") if runtime == "TPU" else ("fp32", f"XLA's {runtime} runtime")
     return Hardware(device, *_asked_or(recipe, automatic), runtime, cores)
+
+
+def open_hardware(recipe: Recipe) -> Hardware:
+    """Chooses this rank's device and precision, prepares the process for them, and connects the ranks."""
+    hardware = choose_hardware(recipe)
+    _prepare_process(recipe, hardware)
+    return hardware
 
 
 def choose_hardware(recipe: Recipe) -> Hardware:
@@ -114,7 +125,7 @@ def settle_precision(recipe: Recipe, hardware: Hardware, resumed: Checkpoint | N
     return hardware
 
 
-def prepare_process(recipe: Recipe, hardware: Hardware) -> None:
+def _prepare_process(recipe: Recipe, hardware: Hardware) -> None:
     # ALiBi's far attention weights underflow into denormal numbers, which many CPUs handle a hundred times slower.
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in os.environ and distributed.local_world_size() > 1:
@@ -149,10 +160,11 @@ def loader_workers(loader: Loader, hardware: Hardware) -> int:
 
 
 def describe_hardware(hardware: Hardware) -> None:
-    device = hardware.device
+    device, precision = hardware.device, f"precision: {hardware.precision} ({hardware.precision_reason})"
+    if hardware.is_elsewhere:
+        return say(precision)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
     name = f"{hardware.xla_runtime} through XLA" if hardware.xla_cores else name
-    say(f"device: {hardware.xla_cores or distributed.world_size()} x {name}")
-    say(f"precision: {hardware.precision} ({hardware.precision_reason})")
+    say(f"device: {hardware.xla_cores or distributed.world_size()} x {name}; {precision}")
     if hardware.is_cpu_bf16 and not cpu.NATIVE_BF16:
         notice("This CPU has no bf16 instructions, so bf16 is emulated. precision=fp32 is faster here.")

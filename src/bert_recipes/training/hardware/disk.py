@@ -4,19 +4,22 @@ import shutil
 
 from torch.optim import Optimizer
 
-from bert_recipes.config.durations import Duration
 from bert_recipes.config.schema import Recipe
-from bert_recipes.console import amount, notice, say
+from bert_recipes.console import amount
+from bert_recipes.console import notice
+from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.adamw import Resumable
 from bert_recipes.training.callbacks.saving import Retention
-from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.optimizer import state_copies
+from bert_recipes.training.plan import Plan
+from bert_recipes.config.durations import Duration
 from bert_recipes.training.timeline import Timeline
 
 _BYTES_BESIDE_TENSORS = 440  # For each tensor: its entries in the archive and in the pickle.
 _BYTES_OF_RECORDS = 12_000  # The recipe, the config and the generators' states.
+_NOTABLE_SHARE = 0.25  # Of the free space. A run that needs less does not speak of it.
 
 
 def _state_tensors(recipe: Recipe, objective: Objective, optimizer: Optimizer) -> list[int]:
@@ -33,37 +36,25 @@ def state_bytes(recipe: Recipe, objective: Objective, optimizer: Optimizer) -> i
     return sum(_state_tensors(recipe, objective, optimizer))
 
 
-def checkpoint_bytes(setup: Setup, objective: Objective, optimizer: Optimizer) -> int:
-    tensors = _state_tensors(setup.recipe, objective, optimizer)
-    tokenizer = sum(len(text.encode()) for text in setup.tokenizer.to_files().values())
+def checkpoint_bytes(plan: Plan, objective: Objective, optimizer: Optimizer) -> int:
+    tensors = _state_tensors(plan.recipe, objective, optimizer)
+    tokenizer = sum(len(text.encode()) for text in plan.tokenizer.to_files().values())
     return sum(tensors) + _BYTES_BESIDE_TENSORS * len(tensors) + tokenizer + _BYTES_OF_RECORDS
 
 
-def bytes_beside_checkpoints(setup: Setup, objective: Objective, exports: int = 0) -> int:
+def bytes_beside_checkpoints(plan: Plan, objective: Objective, exports: int = 0) -> int:
     """Returns the bytes of the exports, and of the best checkpoint and its successor while that is written."""
-    copies = exports + (2 if setup.task.best_metric else 0)
+    copies = exports + (2 if plan.task.best_metric else 0)
     return copies * sum(parameter.nbytes for parameter in objective.saved_parameters())
 
 
-def times_due(interval: Duration, timeline: Timeline) -> int | None:
-    """Returns how many checkpoints or evaluations are still to come, or None if that depends on the clock."""
-    interval = timeline.absolute(interval)
-    first, last = timeline.start.step, timeline.last_step
-    if last == first or not interval.value:
-        return min(last - first, 1)
-    if interval.unit == "sec":
-        return None
-    before, after = (timeline.at(step).value(interval.unit) // interval.value for step in (first, last - 1))
-    return min(after - before + 1, last - first)
-
-
-def checkpoints_at_once(setup: Setup, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
+def checkpoints_at_once(plan: Plan, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
     """Returns how many more the local disk must hold, and how to need less. The `present` ones will be pruned."""
-    count, fix = _regular_checkpoints(setup.recipe, in_store, saves, present)
-    keep_every = setup.recipe.save_keep_every
+    count, fix = _regular_checkpoints(plan.recipe, in_store, saves, present)
+    keep_every = plan.recipe.save_keep_every
     if in_store or not keep_every:
         return count, fix
-    milestones = max((times_due(keep_every, setup.timeline) or 0) - 1, 0)  # The last step is counted already.
+    milestones = max((plan.timeline.times_due(keep_every) or 0) - 1, 0)  # The last step is counted already.
     return count + milestones, f"{fix}, or raise save_keep_every"
 
 
@@ -78,17 +69,17 @@ def _regular_checkpoints(recipe: Recipe, in_store: bool, saves: int | None, pres
 
 
 def check_disk(
-    setup: Setup, objective: Objective, optimizer: Optimizer, retention: Retention | None, exports: int
+    plan: Plan, objective: Objective, optimizer: Optimizer, retention: Retention | None, exports: int
 ) -> None:
     """Refuses a run that would fill its disk. Only the rank that saves has a `retention`."""
-    recipe, folder = setup.recipe, setup.start.folder
+    recipe, folder = plan.recipe, plan.start.folder
     if folder is None or retention is None:
         return None
-    size = checkpoint_bytes(setup, objective, optimizer)
-    beside = bytes_beside_checkpoints(setup, objective, exports)
+    size = checkpoint_bytes(plan, objective, optimizer)
+    beside = bytes_beside_checkpoints(plan, objective, exports)
     present = len({*retention.names} - {*retention.spared})
-    saves = times_due(recipe.save_interval, setup.timeline)
-    count, fix = checkpoints_at_once(setup, folder.storage.is_remote, saves, present)
+    saves = plan.timeline.times_due(recipe.save_interval)
+    count, fix = checkpoints_at_once(plan, folder.storage.is_remote, saves, present)
     usage = shutil.disk_usage(next(path for path in (folder.local, *folder.local.parents) if path.exists()))
     if not usage.total:
         return notice(f"The disk of {folder.local} does not tell its size. Checkpoints need {amount(count * size)}.")
@@ -97,6 +88,7 @@ def check_disk(
     room = f"{count:,} x {amount(size)}{more} = {amount(needed)}, and {folder.local} has {amount(usage.free)} free"
     if needed > usage.free:
         raise UserError(f"There is too little disk space: checkpoints need {room}. {fix}.")
-    say(f"disk: checkpoints need {room}")
+    if needed > _NOTABLE_SHARE * usage.free:
+        say(f"disk: checkpoints need {room}")
     if saves is None and recipe.save_num_checkpoints_to_keep < 0 and not folder.storage.is_remote:
         notice(f"All checkpoints are kept, and the disk is full after {usage.free // size:,} of them. {fix}.")

@@ -2,27 +2,14 @@
 
 import dataclasses
 
-from transformers import PretrainedConfig
-
 from bert_recipes import distributed
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.loader import BatchLoader
-from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.errors import UserError
 from bert_recipes.training.hardware.compiling import compile_and_check
 from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.objective import Objective
-
-
-def choose_attention(recipe: Recipe, hardware: Hardware, config: PretrainedConfig) -> None:
-    """Puts the choice into `config`."""
-    kind = ENCODERS[recipe.model.name]
-    if hardware.xla_cores:
-        backend, reason = kind.choose_plain_attention(recipe, config)
-    else:
-        backend, reason = kind.choose_attention(recipe, config, hardware.device, hardware.dtype)
-    say(f"attention: {backend} ({reason})")
 
 
 def compile_blocks(

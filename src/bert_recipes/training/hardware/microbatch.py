@@ -13,12 +13,11 @@ from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError, is_out_of_memory
-from bert_recipes.training.components.optimizer import state_copies
 from bert_recipes.training.hardware.device import Hardware
-from bert_recipes.training.hardware.memory import available_memory
-from bert_recipes.training.hardware.tensor_memory import HEAP_OVER_TENSORS, on_fake_tensors
+from bert_recipes.training.hardware.memory import HEAP_OVER_TENSORS, available_memory, on_fake_tensors
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.setup import Setup
+from bert_recipes.training.optimizer import state_copies
+from bert_recipes.training.plan import Plan
 
 _USABLE_HOST_MEMORY = 0.9  # The rest is for the Trainer and the loader.
 SPARE_GPU_MEMORY = 0.05
@@ -95,27 +94,27 @@ def settle_microbatch(
     return size, f"auto: a worst-case batch of this size fits in {where}"
 
 
-def choose_microbatches(setup: Setup, objective: Objective) -> tuple[int, int]:
+def choose_microbatches(plan: Plan, objective: Objective) -> tuple[int, int]:
     """Returns the microbatch sizes for training and for evaluation."""
-    recipe = setup.recipe
+    recipe = plan.recipe
     ranks = distributed.world_size()
 
     def settle(asked: int | str, loader: BatchLoader, most: int | None = None) -> tuple[int, str]:
         rows = -(-loader.batching.batch_size // ranks)
         if isinstance(asked, int):
             return min(asked, rows), "as asked" if asked <= rows else f"{asked} was asked, but a rank has only {rows}"
-        if cores := setup.hardware.xla_cores:
+        if cores := plan.hardware.xla_cores:
             most = cores * max(_TOKENS_A_TPU_CORE // loader.dataset.max_seq_len, 1)
             return -(-rows // -(-rows // most)), f"auto: at most {_TOKENS_A_TPU_CORE} tokens a core, which is not tried"
         largest = min(most or rows, rows)
-        return settle_microbatch(objective, setup.hardware, largest, loader.dataset.worst_case, state_copies(recipe))
+        return settle_microbatch(objective, plan.hardware, largest, loader.dataset.worst_case, state_copies(recipe))
 
     # Dropout is drawn a microbatch at a time, so only the same size repeats an interrupted run exactly.
-    record = setup.start.own_record
+    record = plan.start.own_record
     same_batch = record and record.recipe["global_train_batch_size"] == recipe.global_train_batch_size
     earlier = record.microbatch_size if record and same_batch and record.ranks == ranks else None
     was_auto = record is not None and record.recipe["device_train_microbatch_size"] == "auto"
-    size, reason = settle(recipe.device_train_microbatch_size, setup.train_loader, earlier if was_auto else None)
+    size, reason = settle(recipe.device_train_microbatch_size, plan.train_loader, earlier if was_auto else None)
     rows = recipe.global_train_batch_size // ranks
     say(f"microbatch: {size} of each rank's {rows} sequences a step ({reason})")
     if record and same_batch and size != earlier:
@@ -123,9 +122,9 @@ def choose_microbatches(setup: Setup, objective: Objective) -> tuple[int, int]:
             f"The run had microbatches of {record.microbatch_size} on {record.ranks} rank(s), and now has {size} on "
             f"{ranks}. Dropout and rounding will differ, so the resume is not exact."
         )
-    if setup.eval_loader is None:
+    if plan.eval_loader is None:
         return size, size
-    is_longer = setup.eval_loader.dataset.max_seq_len > setup.train_loader.dataset.max_seq_len
+    is_longer = plan.eval_loader.dataset.max_seq_len > plan.train_loader.dataset.max_seq_len
     if recipe.device_eval_batch_size == "auto" and not is_longer:
         return size, size
-    return size, settle(recipe.device_eval_batch_size, setup.eval_loader)[0]
+    return size, settle(recipe.device_eval_batch_size, plan.eval_loader)[0]

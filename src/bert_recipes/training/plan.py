@@ -1,25 +1,40 @@
-"""The interface between the trainer and a task. The trainer never asks which task it has."""
+"""A run's plan, and the interface of the task that it asks. The trainer never asks which task it has.
 
+Tasks import this, and `predict` imports tasks, so it loads neither Composer nor Streaming.
+"""
+
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from transformers import PretrainedConfig
 
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.schema import Loader, Recipe
+from bert_recipes.config.components import construct, import_class, require_subclass, task_component
+from bert_recipes.config.schema import Recipe
+from bert_recipes.config.settings import deciding_settings
+from bert_recipes.config.validation import check_options
+from bert_recipes.console import Message
 from bert_recipes.data.batch import Curriculum, Samples
+from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.inference.predictor import Predictor
+from bert_recipes.options import Duration, to_plain
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
 from bert_recipes.training.timeline import Timeline
 
 if TYPE_CHECKING:
-    from bert_recipes.training.setup import Setup
+    from bert_recipes.data.loader import BatchLoader
+    from bert_recipes.training.hardware.device import Hardware
+    from bert_recipes.training.schedule import Schedule
 
+# The last parts of the keys that say where something is. The fingerprint has that thing's content in their place.
+_LOCATIONS = {"data_local", "data_remote", "local", "remote", "train_file", "eval_file", "load_path", "tokenizer_name"}
 Scores = dict[str, Any]  # An evaluation's `step`, its metrics by name, and its number of `samples`.
 
 
@@ -35,6 +50,47 @@ class ScheduledProbe(NamedTuple):
 
     interval: Duration
     score: Callable[[Encoder], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a run will do. `resolve` makes it, and training, `plan`, time budgets and suites read it."""
+
+    recipe: Recipe  # With what the start has settled, and with `max_duration` never a time.
+    task: "Task"
+    start: Start
+    hardware: "Hardware"
+    tokenizer: Tokenizer
+    config: PretrainedConfig
+    train_loader: "BatchLoader"
+    eval_loader: "BatchLoader | None"
+    timeline: Timeline
+    schedule: "Schedule"
+    curriculum: Curriculum
+    frozen_steps: int  # The last step of `freeze.until`.
+    time_budget: Duration | None  # The time that the user gave as `max_duration`.
+    awaits_timing: bool  # The steps that fit that time are not known yet, so `max_duration` is a stand-in.
+    probes: Sequence[ScheduledProbe] = ()
+    test: Callable[[Encoder], Scores] | None = None
+    messages: Sequence[Message] = ()  # What resolving had to tell the user.
+    is_rehearsal: bool = False  # The model will only be checked or timed, so its starting weights do not matter.
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the keys that are not harmless, and of the tokenizer, the data and the weights that it began from.
+
+        It stays the same through resumes, and when the data or the source is moved.
+        """
+        settings = deciding_settings(to_plain(self.recipe))
+        loaders = filter(None, (self.train_loader, self.eval_loader))
+        content = {
+            "settings": {key: value for key, value in settings.items() if key.rpartition(".")[2] not in _LOCATIONS},
+            "precision": self.hardware.precision,
+            "tokenizer": self.tokenizer.fingerprint,
+            "data": [loader.dataset.fingerprint for loader in loaders],
+            "sources": [origin.identity for origin in self.start.origins],
+        }
+        return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def check_best_metric(wanted: str | None, names: Sequence[str]) -> None:
@@ -64,10 +120,6 @@ class Task(ABC):
         return
 
     @abstractmethod
-    def start(self) -> Start:
-        """Decides which checkpoint the run starts from, and which folder it writes to."""
-
-    @abstractmethod
     def tokenizer(self, start: Start) -> Tokenizer:
         """Returns the run's tokenizer."""
 
@@ -76,11 +128,11 @@ class Task(ABC):
         """Returns the training and the evaluation data. What the data settles about the model goes into `config`."""
 
     @abstractmethod
-    def load_weights(self, setup: "Setup", encoder: Encoder) -> None:
+    def load_weights(self, plan: Plan, encoder: Encoder) -> None:
         """Fills the new encoder from the start's checkpoint, if there is one."""
 
     @abstractmethod
-    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+    def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         """Returns the objective, on the CPU."""
 
     def check_objective(self, objective: Objective) -> None:
@@ -96,11 +148,11 @@ class Task(ABC):
         """Returns what changes from step to step in the making of a batch."""
         return Curriculum()
 
-    def probes(self, setup: "Setup") -> list[ScheduledProbe]:
+    def probes(self, plan: Plan) -> list[ScheduledProbe]:
         """Reads the data of the recipe's `probes`, and returns them."""
         return []
 
-    def test(self, setup: "Setup") -> Callable[[Encoder], Scores] | None:
+    def test(self, plan: Plan) -> Callable[[Encoder], Scores] | None:
         """Reads the test data, if there is any, and returns the function that scores the best checkpoint on it."""
         return None
 
@@ -115,3 +167,18 @@ class Task(ABC):
     def assume_absent_data(self) -> None:
         """Lets a plan be made on a machine that does not have the data, if the task can stand in for it."""
         return
+
+
+def task_class(target: str, key: str) -> type[Task]:
+    cls = import_class(target, key)
+    require_subclass(cls, Task, "bert_recipes.extend.Task", key)
+    return cls
+
+
+def build_task(recipe: Recipe) -> Task:
+    component = task_component(recipe.task)
+    cls = task_class(str(component._target_), "task")
+    task: Task = construct(cls, "task", **check_options(cls, component.others, "task"))
+    task.recipe = recipe
+    task.check_recipe()
+    return task

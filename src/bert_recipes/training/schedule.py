@@ -10,12 +10,12 @@ from composer import Time, Timestamp
 from composer.optim import ComposerScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from bert_recipes.config.components import import_class
-from bert_recipes.config.durations import Duration
-from bert_recipes.config.options import check_options, construct
-from bert_recipes.config.schema import CustomScheduler, Recipe, Scheduler
+from bert_recipes.config.components import construct, import_class
+from bert_recipes.config.schema import Recipe
+from bert_recipes.config.validation import check_options
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.optim.schedules import decay_factor
+from bert_recipes.optim.options import CustomScheduler, Scheduler, decay_factor
+from bert_recipes.options import Duration
 from bert_recipes.training.timeline import Progress, Timeline
 
 _CHECKED_STEPS = 100

@@ -12,16 +12,17 @@ from torch.utils._pytree import tree_leaves
 
 from bert_recipes.checkpoints.reader import Checkpoint, can_be_read_back
 from bert_recipes.checkpoints.weights import load_moments
-from bert_recipes.config import schema
-from bert_recipes.config.components import import_class
-from bert_recipes.config.options import check_options, construct, require_subclass
-from bert_recipes.config.schema import CustomOptimizer, Recipe
+from bert_recipes.config.components import construct, import_class, require_subclass
+from bert_recipes.config.schema import Recipe
+from bert_recipes.config.validation import check_options
 from bert_recipes.console import notice
 from bert_recipes.encoders.interface import block_of
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model import cpu
 from bert_recipes.optim.adamw import FusedDecoupledAdamW, Resumable, Scales, decay_groups
 from bert_recipes.optim.muon import MOMENTUM, Muon
+from bert_recipes.optim.options import CustomOptimizer
+from bert_recipes.optim.options import Optimizer as BuiltInOptimizer
 from bert_recipes.training.objective import Objective
 
 _NAMES = "parameter_names"  # Beside a custom optimizer's state in a checkpoint, which only numbers them.
@@ -29,7 +30,7 @@ _NAMES = "parameter_names"  # Beside a custom optimizer's state in a checkpoint,
 
 def width_scale(recipe: Recipe, width: int) -> float:
     """Returns the factor on all learning rates. An update's spectral norm grows as the root of the width."""
-    stated_for = recipe.optimizer.lr_width if isinstance(recipe.optimizer, schema.Optimizer) else None
+    stated_for = recipe.optimizer.lr_width if isinstance(recipe.optimizer, BuiltInOptimizer) else None
     return math.sqrt(stated_for / width) if stated_for else 1.0
 
 
@@ -48,7 +49,7 @@ def _layer_scales(decay: float, model: nn.Module) -> dict[Tensor, float]:
     return scales
 
 
-def _lr_scales(settings: schema.Optimizer, model: nn.Module) -> Scales:
+def _lr_scales(settings: BuiltInOptimizer, model: nn.Module) -> Scales:
     vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     scales: dict[Tensor, float] = {
@@ -59,7 +60,7 @@ def _lr_scales(settings: schema.Optimizer, model: nn.Module) -> Scales:
     return scales | {parameter: scale * scales.get(parameter, 1.0) for parameter, scale in by_layer.items()}
 
 
-def _built_in(settings: schema.Optimizer, lr: float, model: nn.Module, is_cpu_bf16: bool) -> Optimizer:
+def _built_in(settings: BuiltInOptimizer, lr: float, model: nn.Module, is_cpu_bf16: bool) -> Optimizer:
     decay, decay_vectors = settings.weight_decay, bool(settings.decay_biases_and_norms)
     options = (lr, settings.betas, settings.eps)
     scales = _lr_scales(settings, model)

@@ -1,0 +1,101 @@
+"""Which of a recipe's keys decide what a run gives, and how they compare with those that an earlier run stored."""
+
+from typing import Any
+
+from bert_recipes.config.original import TRANSLATED_KEYS
+from bert_recipes.config.schema import Recipe
+from bert_recipes.console import notice
+from bert_recipes.options import Duration, flatten, to_plain, updated
+
+# These change neither the weights nor the scores, beyond rounding. Any other key counts, also one that is added later.
+HARMLESS = {
+    *("run_name", "autoresume", "save_folder", "save_interval", "save_overwrite", "save_keep_every"),
+    *("save_num_checkpoints_to_keep", "grace_period", "store_timeout", "probes"),
+    *("loggers", "progress_bar", "log_to_console", "console_log_interval", "python_log_level"),
+    *("device", "device_train_microbatch_size", "device_eval_batch_size"),
+    *(f"model.{key}" for key in ("attention_backend", "compile", "gradient_checkpointing", "sparse_head")),
+    *(f"callbacks.{key}_monitor" for key in ("speed", "lr", "memory", "optimizer", "nan", "system_metrics")),
+    "callbacks.runtime_estimator",
+}
+# The same, for the last part of a key under a loader.
+_HARMLESS_IN_LOADER = {
+    *("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout"),
+    *("predownload", "cache_limit", "download_retry", "download_timeout", "validate_hash", "keep_zip"),
+}
+_LOADERS = ("train_loader", "eval_loader")
+
+_CONFIG = "model.model_config."
+_MIXING = ("input_mixing", "neighbour_mixing")  # Only the earlier encoder recipes state these.
+_ARCHITECTURE = ("type_vocab_size", "alibi_slopes", "layer_windows", "rope_theta", "local_rope_theta")
+# For each shipped recipe, the values that it has had for a key that it sets.
+_EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "encoder-base": {
+        "global_train_batch_size": 1024,
+        "max_duration": "100000ba",
+        "optimizer.embedding_lr_scale": 4,
+        "eval_interval": "2000ba",
+        "eval_subset_num_batches": -1,
+        "save_interval": "1000ba",
+    },
+    "encoder-large": {"global_train_batch_size": 2048, "max_duration": "100000ba"},
+    "encoder-512": {
+        "global_train_batch_size": 256,
+        "max_duration": "10000ba",
+        "eval_subset_num_batches": -1,
+        "save_interval": "500ba",
+    },
+    "encoder-long": {"global_train_batch_size": 64, "max_duration": "5000ba"},
+}
+
+
+def is_harmless(key: str) -> bool:
+    """Returns whether a change to this dotted key leaves a run's weights and scores as they are."""
+    parts = key.split(".")
+    in_loader = parts[0] in _LOADERS and parts[-1] in _HARMLESS_IN_LOADER
+    return in_loader or any(".".join(parts[:end]) in HARMLESS for end in range(1, len(parts) + 1))
+
+
+def deciding_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns by their dotted keys those of a recipe's plain values that count. The recipe may be a stored one."""
+    return {key: value for key, value in flatten(values).items() if not (is_harmless(key) or key in TRANSLATED_KEYS)}
+
+
+def changed_settings(recipe: Recipe, stored_recipe: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Returns the old and the new value of each key that differs from a stored recipe's, harmless or not."""
+    old, new = flatten(stored_recipe), flatten(to_plain(recipe))
+    from_checkpoint = (_CONFIG, "model.pretrained_model_name", "tokenizer_name")  # Where they are left unset.
+    return {
+        key: (old.get(key), new.get(key))
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+        and not (key.startswith("load_") or key in TRANSLATED_KEYS)
+        and not (key.startswith(from_checkpoint) and new.get(key) is None)
+    }
+
+
+def with_earlier_defaults(recipe: Recipe, stored_recipe: dict[str, Any]) -> Recipe:
+    """Gives a resumed run its own value for each key that the user leaves to a shipped recipe that has changed."""
+    stored, now = flatten(stored_recipe), flatten(to_plain(recipe))
+    kept = {
+        key: value
+        for name, values in _EARLIER_DEFAULTS.items()
+        for key, value in values.items()
+        if recipe.shipped_sources.get(key) == name and key in now and stored.get(key) == value != now[key]
+    }
+    described = [f"{key}={value}" for key, value in kept.items()]
+    is_encoder = recipe.shipped_sources.get(f"{_CONFIG}pre_norm") == "encoder-base"
+    if is_encoder and stored.get(f"{_CONFIG}neighbour_mixing") is not None:
+        keys = (_CONFIG + name for name in (*_ARCHITECTURE, *_MIXING))
+        architecture = {key: stored[key] for key in keys if key in recipe.shipped_sources or now[key] is None}
+        described += ["its architecture"] * any(value != now[key] for key, value in architecture.items())
+        kept |= architecture
+    if described:
+        notice(f"The shipped recipe has changed since the run began. The run keeps {', '.join(described)}.")
+    return updated(recipe, {key: Duration.parse(old) if isinstance(old, str) else old for key, old in kept.items()})
+
+
+def without_shipped_architecture(recipe: Recipe, trained_config: dict[str, Any]) -> Recipe:
+    """Unsets the options that only `encoder-base` states, where a trained model has others."""
+    shipped = [name for name in _ARCHITECTURE if recipe.shipped_sources.get(_CONFIG + name) == "encoder-base"]
+    differing = [name for name in shipped if getattr(recipe.model.model_config, name) != trained_config.get(name)]
+    return updated(recipe, {_CONFIG + name: None for name in differing})

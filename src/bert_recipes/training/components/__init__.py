@@ -1,1 +1,0 @@
-"""The optimizer, schedule, callbacks, algorithms and loggers that a recipe names."""
