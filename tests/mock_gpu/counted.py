@@ -15,8 +15,7 @@ import torch
 from torch._dynamo.utils import counters
 from waivers import waive_values
 
-from bert_recipes.cli.main import main
-from bert_recipes.cli.main import run_rank
+from bert_recipes.cli.main import main, run_rank
 from bert_recipes.training.callbacks.step import StepSetup
 
 DRIVER = ctypes.CDLL(None)

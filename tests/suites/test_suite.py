@@ -8,7 +8,7 @@ from bert_recipes.suites import runner
 
 OUT = Path("runs/suite")
 OWN_TASK = """
-from bert_recipes.tasks.classification import Classification
+from bert_recipes.tasks.classification.task import Classification
 
 class Modest(Classification):
     lower_is_better = ("loss", "macro_f1")

@@ -25,14 +25,12 @@ from tasks.cases import pairs, write_rows
 from transformers import BertConfig, BertModel
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.tasks.embedding.metrics import ranked_scores
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.tasks.embedding.data import PAIRS
-from bert_recipes.tasks.embedding.data import examples_of
+from bert_recipes.tasks.embedding.data import PAIRS, examples_of
+from bert_recipes.tasks.embedding.metrics import ranked_scores
 from bert_recipes.training.building import build_objective
 from bert_recipes.training.resolve import resolve
-from bert_recipes.tasks.catalog import build_task
 
 RUN = "runs/embedding"
 TEXTS = ["w1", "w2 w3 w4 w5 w6 w7 w8", "w30 w61"]

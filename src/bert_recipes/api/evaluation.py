@@ -103,7 +103,7 @@ def evaluate(
     from bert_recipes.evaluation.evaluate import evaluate_models
     from bert_recipes.evaluation.results import as_json, as_tables
     from bert_recipes.training.hardware.cards import prediction_device
-    from bert_recipes.training.hardware.tensor_memory import keep_freed_memory
+    from bert_recipes.training.hardware.memory import keep_freed_memory
 
     place, factories = prediction_device(device), partial(_scorer_factories, flags)
     keep_freed_memory()
@@ -120,7 +120,7 @@ def evaluate(
 
 def _check_flags(flags: dict[str, Any]) -> None:
     """Refuses flags that would have no effect. `flags` has those that are given."""
-    from bert_recipes.config.finetuning import check_encoding
+    from bert_recipes.labelled.options import check_encoding
 
     if not flags.keys() & _MEASURES:
         raise UserError(f"There is nothing to score. Give {' or '.join(f'--{name}' for name in _MEASURES)}.")

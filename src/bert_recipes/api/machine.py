@@ -94,7 +94,7 @@ def benchmark(
         return _benchmark_step(sizes, full_rows, [*dict.fromkeys(models or MODELS)], device, precision, rounds)
 
     from bert_recipes.config.paths import check_corpus, check_tokenizer
-    from bert_recipes.config.schema import DEFAULT_TOKENIZER
+    from bert_recipes.options import DEFAULT_TOKENIZER
 
     check_tokenizer(path_text(tokenizer))
     if corpus:
@@ -139,8 +139,7 @@ def _benchmark_step(
     cases: list[Case], full_rows: bool, models: list[str], wanted_device: str | None, precision: str | None, rounds: int
 ) -> dict[str, Any]:
     from bert_recipes.benchmarks import step
-    from bert_recipes.training.hardware.cards import usable_device
-    from bert_recipes.training.hardware.precision import precisions_of
+    from bert_recipes.training.hardware.cards import precisions_of, usable_device
 
     device = usable_device(wanted_device)
     if precision not in (None, "auto", *precisions_of(device)):

@@ -214,7 +214,7 @@ def _predictor(
     is_path = isinstance(model, str | os.PathLike)
     trained = _restore(model, tokenizer) if is_path else _already_loaded(model, tokenizer)
 
-    from bert_recipes.config.python_values import target_of
+    from bert_recipes.config.components import target_of
     from bert_recipes.tasks.catalog import predictor_for
     from bert_recipes.training.hardware.cards import prediction_device
 

@@ -106,8 +106,7 @@ def chosen_gpu(name: str | None, gib: float | None, tflops: float | None) -> "Gp
 
 def override_text(key: str, value: Any) -> str:
     """Spells a recipe key's value from Python as it is typed after `key=`."""
-    from bert_recipes.config.load import read_override
-    from bert_recipes.config.python_values import as_changes
+    from bert_recipes.config.merging import as_changes, read_override
 
     (change,) = as_changes({key: value})
     plain = change

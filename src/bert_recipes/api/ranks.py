@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bert_recipes.api.outcomes import RankFailed, Run, Stopped, as_place, exit_on_errors
+from bert_recipes.config.checks import check_batches_divide
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.paths import check_recipe_paths
-from bert_recipes.config.resolve import check_batches_divide
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import is_local_leader, notice
 from bert_recipes.durable import set_mirror
@@ -33,13 +33,13 @@ def _train(recipe: Recipe, watch: Watch | InProcessWatch, copies_to_export: int 
     was_collecting = gc.isenabled()
     gc.disable()  # Collecting is a ninth of this import's time, and finds nothing.
     try:
-        from bert_recipes.tasks.catalog import build_task
-        from bert_recipes.training.run import train
+        from bert_recipes.training.plan import build_task
+        from bert_recipes.training.run import run_recipe
     finally:
         if was_collecting:
             gc.enable()
     watch.take_signals()
-    outcome = train(build_task(recipe), watch, copies_to_export)
+    outcome = run_recipe(recipe, watch, copies_to_export)
 
     metrics = {"step": outcome.last_step, **outcome.scores, "train_loss": outcome.train_loss}
     if outcome.folder is None:

@@ -45,8 +45,8 @@ def train(
     """
     from bert_recipes.api import ranks
     from bert_recipes.config.load import load_recipe
+    from bert_recipes.config.merging import as_changes
     from bert_recipes.config.paths import check_recipe_paths
-    from bert_recipes.config.python_values import as_changes
 
     name = os.fspath(recipe)
     if all(option is None for option in (nproc, world_size, node_rank, master_addr, master_port)):
@@ -108,9 +108,9 @@ def plan(
     Returns:
         The plan, as `--json` prints it.
     """
+    from bert_recipes.config.checks import check_batches_divide
     from bert_recipes.config.load import load_recipe
     from bert_recipes.config.paths import check_recipe_paths
-    from bert_recipes.config.resolve import check_batches_divide
 
     name, words = recipe and os.fspath(recipe), [*overrides, *as_overrides(keys)]
     if hours and budget:

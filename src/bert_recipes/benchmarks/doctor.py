@@ -25,9 +25,8 @@ from bert_recipes.model.backends import BACKENDS, Workload
 from bert_recipes.model.cpu import NATIVE_BF16
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.optim.muon import Muon, orthogonalise
-from bert_recipes.training.hardware.cards import ask_driver, usable_device
+from bert_recipes.training.hardware.cards import DTYPES, ask_driver, automatic_precision, usable_device
 from bert_recipes.training.hardware.compiling import compile_and_check
-from bert_recipes.training.hardware.precision import DTYPES, automatic_precision
 
 Outcome = tuple[Literal["ok", "failed", "skipped"], str]
 

@@ -21,30 +21,21 @@ import numpy as np
 from composer import Callback, Event, Logger, State
 from streaming import MDSWriter
 
-from bert_recipes.benchmarks import Row
-from bert_recipes.benchmarks import ratios
-from bert_recipes.benchmarks import spread
-from bert_recipes.config.schema import PretrainingRecipe
-from bert_recipes.corpus.convert import Conversion
-from bert_recipes.corpus.convert import convert
+from bert_recipes.benchmarks import Case, Row, ratios, spread
+from bert_recipes.config.load import load_recipe
+from bert_recipes.config.schema import PretrainingRecipe, Recipe
+from bert_recipes.corpus.convert import Conversion, convert
 from bert_recipes.corpus.writers import ShardFormat
-from bert_recipes.readers.options import ReadOptions
-from bert_recipes.readers.sources import open_source
+from bert_recipes.errors import UserError
+from bert_recipes.readers.inputs import Source
+from bert_recipes.runlog import METRICS, parse_log
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.timing import StepTimer
 from bert_recipes.training.optimizer import build_optimizer
+from bert_recipes.training.plan import Plan
 from bert_recipes.training.resolve import resolve
 from bert_recipes.training.trainer import build_trainer
-from bert_recipes.benchmarks import Case
-from bert_recipes.config.load import load_recipe
-from bert_recipes.config.schema import Recipe
-from bert_recipes.errors import UserError
-from bert_recipes.readers.inputs import Source
-from bert_recipes.runlog import METRICS
-from bert_recipes.runlog import parse_log
-from bert_recipes.tasks.catalog import build_task
-from bert_recipes.training.plan import Plan
 
 _WARM_UP_STEPS = 2
 _SEQUENCES_PER_ROUND = 20_000

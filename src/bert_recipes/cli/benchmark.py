@@ -1,9 +1,5 @@
 """Runs `bert-recipes benchmark` as `python -m bert_recipes.cli.benchmark`, in a clone that is not installed."""
 
-from bert_recipes.benchmarks import MODELS
-from bert_recipes.cli.messages import Parser
-from bert_recipes.cli.messages import user_errors
-from bert_recipes.errors import UserError
 from bert_recipes.cli.main import run_command
 
 if __name__ == "__main__":

@@ -113,8 +113,8 @@ def _plan(argv: Sequence[str], prog: str) -> None:
 def _recipes_and_keys() -> str:
     """Lists the shipped recipes and the top-level keys, for the help of `train`."""
     from bert_recipes.config.files import shipped_recipes
-    from bert_recipes.config.parsing import all_keys
     from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
+    from bert_recipes.options import all_keys
 
     shared, *others = (
         [key for key in all_keys(kind) if "." not in key] for kind in (Recipe, PretrainingRecipe, LabelledRecipe)
@@ -161,8 +161,8 @@ def _report(argv: Sequence[str], prog: str) -> None:
 
 def _with_keys_as_flags(argv: Sequence[str]) -> list[str]:
     """Turns a recipe's keys, such as text_column=body, into flags. The readers of labelled files advise such keys."""
-    from bert_recipes.config.load import read_override
-    from bert_recipes.config.parsing import parse
+    from bert_recipes.config.merging import read_override
+    from bert_recipes.config.validation import parse
 
     words, last = [], []
     for word in argv:

@@ -1,11 +1,13 @@
-"""What one key of a recipe means for another: inherited values, and settings that conflict."""
+"""What one key of a recipe means for another: inherited values, settings that conflict, and absent paths."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from bert_recipes.config.components import added_components, task_component
+from bert_recipes.paths import CHECKPOINTS, check_corpus, check_labelled_data, check_model, check_tokenizer, is_hub_id, lacks_model, no_such_load_path
+from bert_recipes.options import as_list
+from bert_recipes.config.components import TASKS, added_components, task_component
 from bert_recipes.config.overrides import DATASET_KEYS, check_overrides_take_effect
 from bert_recipes.config.schema import FinetuningRecipe, LabelledRecipe, PretrainingRecipe, Recipe
 from bert_recipes.console import notice
@@ -145,3 +147,31 @@ def _check_finetuning(recipe: FinetuningRecipe) -> None:
         raise UserError("test_file is scored on the best checkpoint, which needs a save_folder. Set one.")
     if recipe.device == "tpu":
         raise UserError("Fine-tuning does not run on a TPU. Pass device=cpu or device=gpu.")
+
+
+def _may_resume(recipe: Recipe) -> bool:
+    """Returns whether the run may have a checkpoint. A run that has saved one no longer needs its source."""
+    folder = recipe.save_folder
+    return bool(folder and ("://" in folder or any(Path(folder).glob(CHECKPOINTS))))
+
+
+def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
+    """Checks the model, the tokenizer and the data that a run would open. A custom task may read its keys otherwise."""
+    task = task_component(recipe.task)
+    if task.name not in TASKS:
+        return
+    if not _may_resume(recipe):
+        if (path := recipe.load_path) and not isinstance(recipe, PretrainingRecipe):
+            check_model(path)
+        elif path and not ("/" in path and is_hub_id(path)) and lacks_model(path):
+            raise no_such_load_path(path)
+        if isinstance(teacher := task.others.get("teacher"), str):
+            check_model(teacher)
+    check_tokenizer(recipe.tokenizer_name)
+    if isinstance(recipe, PretrainingRecipe) and needs_corpus:
+        for loader in filter(None, (recipe.train_loader, recipe.eval_loader)):
+            for source in loader.dataset.sources:
+                check_corpus(source.local, source.remote)
+    if isinstance(recipe, FinetuningRecipe):
+        for name in filter(None, (recipe.train_file, *as_list(recipe.eval_file), recipe.test_file)):
+            check_labelled_data(name)

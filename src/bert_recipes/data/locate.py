@@ -9,27 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.console import notice
-from bert_recipes.corpus.manifest import FILE_NAME
-from bert_recipes.corpus.manifest import TOKENIZER_FOLDER
-from bert_recipes.corpus.manifest import Manifest
-from bert_recipes.corpus.manifest import View
-from bert_recipes.corpus.staging import STAGING
-from bert_recipes.corpus.staging import stored_file
-from bert_recipes.data.downloads import download_file
-from bert_recipes.data.options import Source
-from bert_recipes.errors import UserError
-from bert_recipes.errors import first_line
-from bert_recipes.errors import suggest
-from bert_recipes.stores.outages import is_outage
-from bert_recipes.stores.outages import is_refusal
-from bert_recipes.stores.outages import unreachable
-from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.config import schema
+from bert_recipes.console import notice
+from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
+from bert_recipes.corpus.staging import STAGING, stored_file
 from bert_recipes.data.downloads import RemoteCorpus
-from bert_recipes.stores.location import LocalFolder
-from bert_recipes.stores.location import Location
-from bert_recipes.stores.location import is_remote
+from bert_recipes.data.options import Source
+from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.stores.location import LocalFolder, Location, is_remote
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.
 DOWNLOAD_ATTEMPTS = 2

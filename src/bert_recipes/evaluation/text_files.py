@@ -8,18 +8,14 @@ from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME
 from bert_recipes.data.options import Source
 from bert_recipes.data.samples import to_rows
-from bert_recipes.errors import UserError
-from bert_recipes.errors import suggest
-from bert_recipes.evaluation.sampling import sample_in_one_pass
-from bert_recipes.evaluation.sampling import spread_numbers
+from bert_recipes.errors import UserError, suggest
 from bert_recipes.evaluation.passages import Stream
-from bert_recipes.readers.files import file_kind
-from bert_recipes.readers.files import read_documents
+from bert_recipes.evaluation.sampling import sample_in_one_pass, spread_numbers
+from bert_recipes.readers.files import file_kind, read_documents
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import parts
 from bert_recipes.readers.sources import open_source
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.config import schema
 
 if TYPE_CHECKING:
     from bert_recipes.data.locate import Located

@@ -16,11 +16,11 @@ from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import Phase
-from bert_recipes.config.parsing import TARGET
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import sentence_head_of
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.options import TARGET
 from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, last_probes
 
 # Loggers name accounts, and may hold keys. The others say only where something was kept.

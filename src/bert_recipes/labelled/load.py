@@ -11,52 +11,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.console import notice
-from bert_recipes.console import say
-from bert_recipes.errors import UserError
-from bert_recipes.labelled.rows import label_of
-from bert_recipes.labelled.rows import number_of
-from bert_recipes.labelled.columns import Usual
-from bert_recipes.labelled.columns import Wanted
-from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
-from bert_recipes.labelled.sources import read_file
-from bert_recipes.labelled.sources import read_hub
+from bert_recipes.console import notice, say
+from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext, spans_to_tags
+from bert_recipes.labelled.columns import ColumnSpec, DefaultColumns, choose_columns, count_found
+from bert_recipes.labelled.delimited import cells_of, labelled_table, read_conll, read_delimited
+from bert_recipes.labelled.options import LabelledOptions, check_encoding
+from bert_recipes.labelled.rows import NoRows, Sheet, label_of, number_of, pick, text_of
 from bert_recipes.options import as_list
-from bert_recipes.readers.files import check_table_settings
-from bert_recipes.config.finetuning import check_encoding
-from bert_recipes.errors import first_line
-from bert_recipes.errors import suggest
-from bert_recipes.labelled.annotations import from_annotation_tool
-from bert_recipes.labelled.annotations import is_fasttext
-from bert_recipes.labelled.annotations import read_fasttext
-from bert_recipes.labelled.annotations import spans_to_tags
-from bert_recipes.labelled.columns import ColumnSpec
-from bert_recipes.labelled.columns import DefaultColumns
-from bert_recipes.labelled.columns import choose_columns
-from bert_recipes.labelled.columns import count_found
-from bert_recipes.labelled.delimited import cells_of
-from bert_recipes.labelled.delimited import labelled_table
-from bert_recipes.labelled.delimited import read_conll
-from bert_recipes.labelled.delimited import read_delimited
-from bert_recipes.labelled.rows import NoRows
-from bert_recipes.labelled.rows import pick
-from bert_recipes.labelled.rows import text_of
-from bert_recipes.readers.decoding import line_count
-from bert_recipes.readers.decoding import record_lines
-from bert_recipes.readers.files import content_kind
-from bert_recipes.readers.files import file_kind
-from bert_recipes.readers.options import DELIMITERS
-from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.decoding import line_count, record_lines
+from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
+from bert_recipes.readers.inputs import VALIDATION_NAMES
+from bert_recipes.readers.options import DELIMITERS, ReadOptions
 from bert_recipes.readers.plain import read_fasta
-from bert_recipes.readers.records import json_records
-from bert_recipes.readers.records import open_columnar
-from bert_recipes.readers.records import storable
-from bert_recipes.readers.sources import VALIDATION_NAMES
-from bert_recipes.readers.tables import ROWS_SEARCHED
-from bert_recipes.readers.tables import Table
-from bert_recipes.readers.tables import is_spreadsheet
-from bert_recipes.readers.tables import split_line
+from bert_recipes.readers.records import json_records, open_columnar, storable
+from bert_recipes.readers.tables import ROWS_SEARCHED, Table, is_spreadsheet, split_line
 
 _HELD_OUT = 0.1
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.

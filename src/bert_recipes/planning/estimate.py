@@ -4,32 +4,24 @@ import math
 from typing import Any
 
 from bert_recipes.config.checks import check_batches_divide
-from bert_recipes.config.schema import PretrainingRecipe
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import PretrainingRecipe, Recipe
 from bert_recipes.console import notice
 from bert_recipes.options import Duration
 from bert_recipes.planning.memory import estimate_memory
-from bert_recipes.planning.rehearsal import Rehearsal
-from bert_recipes.planning.rehearsal import plan_for
-from bert_recipes.planning.rehearsal import rehearse
-from bert_recipes.planning.speed import Speed
-from bert_recipes.planning.speed import estimate_speed
-from bert_recipes.training.clock import SAVED_BYTES_A_SECOND
-from bert_recipes.training.clock import Costs
-from bert_recipes.training.clock import steps_that_fit
-from bert_recipes.training.hardware.disk import bytes_beside_checkpoints
-from bert_recipes.training.hardware.disk import check_disk
-from bert_recipes.training.hardware.disk import checkpoint_bytes
-from bert_recipes.training.hardware.disk import checkpoints_at_once
+from bert_recipes.planning.rehearsal import Rehearsal, plan_for, rehearse
+from bert_recipes.planning.speed import Speed, estimate_speed
+from bert_recipes.training.clock import SAVED_BYTES_A_SECOND, Costs, steps_that_fit
+from bert_recipes.training.hardware.disk import (
+    bytes_beside_checkpoints,
+    check_disk,
+    checkpoint_bytes,
+    checkpoints_at_once,
+)
 from bert_recipes.training.hardware.gpus import Gpu
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.records import retention_of
 from bert_recipes.training.resolve import with_steps
-from bert_recipes.training.summary import describe
-from bert_recipes.training.summary import describe_end
-from bert_recipes.training.clock import seconds_spent
-from bert_recipes.training.clock import steps_within
-from bert_recipes.training.hardware.disk import times_due
+from bert_recipes.training.summary import describe, describe_end
 
 FORMAT_VERSION = 1
 MANY_PASSES = 10

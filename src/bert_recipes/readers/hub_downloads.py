@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub
 
-from bert_recipes.console import amount, notice
+from bert_recipes.console import amount, alert
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.stores.outages import Failure, retry
 
@@ -131,7 +131,7 @@ def ask_hub(request: Callable[[], T], what: str, seconds_without_answer: float =
         asked = None if response is None else _seconds_asked_for(response.headers)
         # The extra second makes up for the hub's rounding.
         pause = min(2 ** (failure.count - 1), _LONGEST_PAUSE_SECONDS) if asked is None else max(asked, 0) + 1
-        notice(f"{_trouble(error)} Asking for {what} again in {pause:,.0f} s.")
+        alert(f"{_trouble(error)} Asking for {what} again in {pause:,.0f} s.")
         return pause
 
     return retry(request, pause_after)
@@ -190,7 +190,7 @@ class Download:
     def _download_once(self) -> Path:
         target = self.folder or Path(huggingface_hub.constants.HF_HUB_CACHE)
         if damaged := self._copies():
-            notice(f"{damaged[0]} is not what the hub lists, so the file is downloaded again.")
+            alert(f"{damaged[0]} is not what the hub lists, so the file is downloaded again.")
         try:
             self._check_room(target)
             path = ask_hub(self._request, str(self))

@@ -13,9 +13,9 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from bert_recipes.config.parsing import flatten
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.options import flatten
 from bert_recipes.runlog import METRICS, RECIPE, RESULTS, parse_log
 from bert_recipes.stores.location import Location, is_remote
 from bert_recipes.supervision.endings import FAILURE_FILE

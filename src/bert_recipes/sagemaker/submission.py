@@ -20,13 +20,12 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from bert_recipes.config.files import find_recipe, shipped_recipes
+from bert_recipes.config.files import find_recipe, shipped_recipes, to_text
 from bert_recipes.config.load import keys_of, load_recipe, read_values
-from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.config.schema import PretrainingRecipe, Recipe
-from bert_recipes.config.yaml_text import to_text
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.options import flatten, to_plain
 from bert_recipes.sagemaker.container import PATH_KEYS, RECIPE_FILE, recipe_and_overrides
 from bert_recipes.stores.buckets import open_bucket
 from bert_recipes.stores.location import Store, reaching

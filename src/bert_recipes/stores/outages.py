@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from bert_recipes.console import notice
+from bert_recipes.console import alert
 from bert_recipes.errors import UserError, first_line
 
 T = TypeVar("T")
@@ -156,11 +156,11 @@ def retry_during_outage(action: Callable[[], T], address: str, seconds: float) -
         if left <= 0 or not is_outage(failure.error):
             return None
         if not is_down:
-            notice(f"{address} does not answer ({first_line(failure.error)}). Waiting for up to {seconds:g} s.")
+            alert(f"{address} does not answer ({first_line(failure.error)}). Waiting for up to {seconds:g} s.")
             is_down = True
         return min(failure.count, _LONGEST_PAUSE_SECONDS, left)
 
     result = retry(action, pause_after)
     if is_down:
-        notice(f"{address} answers again.")
+        alert(f"{address} answers again.")
     return result

@@ -10,18 +10,13 @@ from typing import Any
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.config.original import TRANSLATED_KEYS
-from bert_recipes.config.schema import FinetuningRecipe
-from bert_recipes.config.schema import Recipe
-from bert_recipes.config.settings import deciding_settings
-from bert_recipes.config.settings import is_harmless
+from bert_recipes.config.schema import FinetuningRecipe, Recipe
+from bert_recipes.config.settings import deciding_settings, is_harmless
 from bert_recipes.errors import UserError
-from bert_recipes.tasks.embedding.data import beir_files
-from bert_recipes.tasks.embedding.data import is_beir
 from bert_recipes.options import to_plain
-from bert_recipes.runlog import METRICS
-from bert_recipes.runlog import RESULTS
+from bert_recipes.runlog import METRICS, RESULTS
 from bert_recipes.suites.jobs import Job
-from bert_recipes.config.parsing import flatten
+from bert_recipes.tasks.embedding.data import beir_files, is_beir
 
 _DONE = "job.json"
 _START = "start"  # It holds the identity of the first weights, or the settings of the job that trained them.

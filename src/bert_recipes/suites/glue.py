@@ -4,34 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bert_recipes.config.files import GLUE_TASKS
-from bert_recipes.config.files import read_yaml
-from bert_recipes.config.load import interpolate
-from bert_recipes.config.load import read_values
+from bert_recipes.config.load import interpolate, read_values
 from bert_recipes.config.merging import merge
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.config.validation import parse
 from bert_recipes.console import notice
-from bert_recipes.errors import UserError
-from bert_recipes.errors import suggest
-from bert_recipes.options import Seed
-from bert_recipes.options import all_keys
-from bert_recipes.suites.glue_data import data_keys
-from bert_recipes.suites.jobs import Job
-from bert_recipes.suites.jobs import Recipes
-from bert_recipes.suites.jobs import Suite
-from bert_recipes.suites.jobs import notices_once
-from bert_recipes.suites.suite import Model
-from bert_recipes.suites.suite import SuiteJob
-from bert_recipes.suites.suite import suite_jobs
-from bert_recipes.suites.suite_file import HUB_KEYS
-from bert_recipes.suites.suite_file import SHIPPED_SUITES
-from bert_recipes.suites.suite_file import Section
-from bert_recipes.suites.suite_file import SuiteFile
-from bert_recipes.suites.suite_file import TaskKeys
-from bert_recipes.suites.suite_file import read_suite_file
-from bert_recipes.suites.suite_file import take_keys
-from bert_recipes.suites.suite_file import tidy_folder
+from bert_recipes.errors import UserError, suggest
+from bert_recipes.options import Seed, all_keys
+from bert_recipes.suites.jobs import Suite, notices_once
+from bert_recipes.suites.suite import Model, SuiteJob, suite_jobs
+from bert_recipes.suites.suite_file import (
+    HUB_KEYS,
+    SHIPPED_SUITES,
+    Section,
+    SuiteFile,
+    TaskKeys,
+    read_suite_file,
+    take_keys,
+    tidy_folder,
+)
 
 _ORIGINAL_NAMES = {"starting_checkpoint_load_path": "load_path", "save_finetune_checkpoint_folder": "save_folder"}
 _PER_JOB = ("seed", "run_name", "task")

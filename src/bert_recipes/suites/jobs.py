@@ -51,13 +51,6 @@ def notices_once() -> Iterator[None]:
             notice(message)
 
 
-def replaced(recipe: Recipe, **changes: Any) -> Recipe:
-    """Does what `dataclasses.replace` does, and also keeps the fields that are no keys, such as `overridden`."""
-    changed = copy.copy(recipe)
-    vars(changed).update(changes)
-    return changed
-
-
 def without_zero_checkpoints(values: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """Returns values that a run accepts, and whether the finished job keeps its checkpoints.
 

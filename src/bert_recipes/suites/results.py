@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.config.parsing import flatten, to_plain
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.evaluation.estimates import CONFIDENCE
+from bert_recipes.options import flatten, to_plain
 from bert_recipes.reporting.page import ResultsTable, suite_html, sweep_html
 from bert_recipes.reporting.runs import Run, load_job
 from bert_recipes.runlog import RESULTS

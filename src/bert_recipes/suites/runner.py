@@ -20,24 +20,15 @@ import torch
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.components import TASKS
-from bert_recipes.config.load import to_yaml
+from bert_recipes.config.load import load_recipe, to_yaml
+from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.options import flatten
-from bert_recipes.options import to_plain
-from bert_recipes.suites.finished import Records
-from bert_recipes.suites.finished import results_of
-from bert_recipes.suites.jobs import Job
-from bert_recipes.suites.jobs import Suite
-from bert_recipes.suites.rehearsal import distinct
-from bert_recipes.suites.rehearsal import rehearse
-from bert_recipes.supervision.endings import FAILURE_FILE
-from bert_recipes.supervision.endings import STOP_SIGNALS
-from bert_recipes.config.load import load_recipe
-from bert_recipes.config.schema import Recipe
+from bert_recipes.options import flatten, to_plain
 from bert_recipes.runlog import RESULTS
-from bert_recipes.suites.finished import JobRecords
-from bert_recipes.suites.jobs import replaced
+from bert_recipes.suites.finished import JobRecords, results_of
+from bert_recipes.suites.jobs import Job, Suite
+from bert_recipes.supervision.endings import FAILURE_FILE, STOP_SIGNALS
 
 _PRELOADED = (
     *(target.rpartition(".")[0] for target in TASKS.values()),
@@ -59,17 +50,14 @@ def _distinct(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _rehearse(recipe: Recipe) -> None:
-    from bert_recipes.tasks.catalog import build_task
     from bert_recipes.training.building import build_objective
-    from bert_recipes.training.plan import resolve
-    from bert_recipes.training.summary import check_steps_left
+    from bert_recipes.training.resolve import resolve
 
     plan = resolve(recipe)
     if plan.start.folder and plan.start.folder.location != recipe.save_folder:
         raise UserError(f"{recipe.save_folder} holds another run. Set another save_folder, or delete it.")
     if plan.eval_loader is None:
         raise UserError("There is no evaluation data, so there would be no score to compare. Name some.")
-    check_steps_left(plan)
     build_objective(replace(plan, is_rehearsal=True))
 
 
@@ -125,7 +113,7 @@ def _rehearsal_command(job: Job, command: list[str]) -> list[str]:
         return command
     start = {"load_path": first.recipe.load_path, "random_init": first.recipe.discards_weights}
     path = Path(command[0]).with_suffix(".rehearsal.yaml")
-    return _command(replace(job, recipe=replaced(job.recipe, **start)), path)
+    return _command(replace(job, recipe=replace(job.recipe, **start)), path)
 
 
 def _check_folder(suite: Suite[Job]) -> None:

@@ -57,7 +57,7 @@ def is_lower_better(job: Job, metric: str) -> bool:
     if metric.startswith(PROBE):
         return any(word in metric for word in _LOWER_PROBES)
     with held_notices():  # The job has printed them.
-        task = build_task(copy.deepcopy(job.recipe))
+        task = build_task(job.recipe)
     return metric.startswith(("loss", *task.lower_is_better))
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import keys_of, read_values, to_recipe
 from bert_recipes.config.merging import merge
-from bert_recipes.config.parsing import all_keys, flatten, parse
-from bert_recipes.config.schema import Count, FinetuningRecipe, Seed
+from bert_recipes.config.schema import FinetuningRecipe
+from bert_recipes.config.validation import parse
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, nearest, suggest
+from bert_recipes.options import Count, Seed, all_keys, flatten
 from bert_recipes.suites.jobs import (
     Job,
     Suite,

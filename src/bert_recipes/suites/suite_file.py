@@ -6,17 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.config.files import find_recipe
-from bert_recipes.config.load import interpolate
-from bert_recipes.config.load import read_values
-from bert_recipes.config.merging import merge
-from bert_recipes.config.merging import read_override
+from bert_recipes.config.files import GLUE_TASKS
+from bert_recipes.config.load import interpolate, read_values
+from bert_recipes.config.merging import merge, read_override
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.config.validation import parse
-from bert_recipes.errors import UserError
-from bert_recipes.errors import nearest
+from bert_recipes.errors import UserError, nearest
 from bert_recipes.options import all_keys
-from bert_recipes.config.files import GLUE_TASKS
 from bert_recipes.readers.files import file_kind
 
 Section = dict[str, Any]

@@ -9,23 +9,19 @@ from typing import Any
 
 import yaml
 
-from bert_recipes.config.load import read_values
-from bert_recipes.config.load import shipped_sources
+from bert_recipes.config.load import read_values, shipped_sources, to_recipe
 from bert_recipes.config.settings import with_earlier_defaults
-from bert_recipes.console import held_notices
 from bert_recipes.errors import UserError
 from bert_recipes.options import to_plain
 from bert_recipes.runlog import RECIPE
-from bert_recipes.suites.jobs import Job
-from bert_recipes.suites.jobs import Recipes
-from bert_recipes.suites.jobs import Suite
-from bert_recipes.suites.jobs import check_folders_differ
-from bert_recipes.suites.jobs import folder_name
-from bert_recipes.suites.jobs import without_zero_checkpoints
-from bert_recipes.config.earlier_defaults import keep_earlier_defaults
-from bert_recipes.config.load import to_recipe
-from bert_recipes.suites.jobs import notices_once
-from bert_recipes.suites.jobs import replaced
+from bert_recipes.suites.jobs import (
+    Job,
+    Suite,
+    check_folders_differ,
+    folder_name,
+    notices_once,
+    without_zero_checkpoints,
+)
 
 _PER_JOB = ("save_folder", "run_name")
 # This matches a quoted text, or else one character. A quote inside a word, as in `it's`, opens nothing.
@@ -92,7 +88,7 @@ def _job(recipe_name: str, fixed: Sequence[str], typed: dict[str, str]) -> Swept
         raise UserError(f"{recipe_name} lists tasks, but a sweep takes one run's recipe. Use `suite` or `glue` for it.")
     point = {key: _value_at(values, key) for key in typed}
     values, keeps_checkpoints = without_zero_checkpoints(values)
-    recipe = replaced(to_recipe(values, overridden), shipped_sources=shipped_sources(recipe_name, overridden))
+    recipe = replace(to_recipe(values, overridden), shipped_sources=shipped_sources(recipe_name, overridden))
     return SweptJob(name=" ".join(swept), recipe=recipe, keeps_checkpoints=keeps_checkpoints, values=point, typed=typed)
 
 
@@ -120,7 +116,7 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
     for job in jobs:
         # The name depends neither on the order of the keys nor on how a number is spelt, so a wider sweep finds it.
         name = folder_name("+".join(f"{key}={value}" for key, value in sorted(job.values.items())))
-        job.recipe = replaced(job.recipe, save_folder=f"{folder}/{name}", run_name=f"{job.recipe.run_name}-{name}")
+        job.recipe = replace(job.recipe, save_folder=f"{folder}/{name}", run_name=f"{job.recipe.run_name}-{name}")
         job.recipe = with_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
     check_folders_differ(jobs)
     return Suite("sweep", title, folder, True, jobs)

@@ -8,23 +8,15 @@ from typing import Any
 from bert_recipes.config.components import TASKS
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
-from bert_recipes.errors import UserError
-from bert_recipes.errors import suggest
-from bert_recipes.tasks.embedding.task import Embedder
-from bert_recipes.inference.predictor import Predictor
-from bert_recipes.training.plan import Task
-from bert_recipes.training.plan import task_class
-from bert_recipes.config.components import import_class
-from bert_recipes.config.components import task_component
-from bert_recipes.config.options import check_options
-from bert_recipes.config.options import construct
-from bert_recipes.config.options import require_subclass
-from bert_recipes.config.schema import Recipe
+from bert_recipes.errors import UserError, suggest
 from bert_recipes.evaluation.evaluate import ModelUnderTest
 from bert_recipes.evaluation.scorer import Scorer
+from bert_recipes.inference.predictor import Predictor
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.tasks.embedding.data import is_beir
+from bert_recipes.tasks.embedding.task import Embedder
 from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.training.plan import Task, task_class
 
 # A checkpoint reads a file as its run read the training data, unless a flag says otherwise.
 _KEYS_OF_THE_RUN = ("text_column", "text_pair_column", "label_column", "label_separator")

@@ -11,25 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bert_recipes.checkpoints.metadata import read_metadata
-from bert_recipes.checkpoints.metadata import write_metadata
+from bert_recipes.checkpoints.metadata import read_metadata, write_metadata
 from bert_recipes.console import say
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.loading import Trained
-from bert_recipes.encoders.loading import restore
-from bert_recipes.encoders.swaps import adapt_command
-from bert_recipes.encoders.swaps import check_before_use
+from bert_recipes.encoders.loading import Trained, restore
+from bert_recipes.encoders.swaps import adapt_command, check_before_use
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.models import as_subject
-from bert_recipes.options import Positive
-from bert_recipes.options import Share
-from bert_recipes.tasks.mlm import MaskedLM
-from bert_recipes.tasks.mlm import MaskedLMObjective
+from bert_recipes.evaluation.evaluate import prepare_for_scoring
+from bert_recipes.options import Positive, Share
+from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import NEW_RUN
-from bert_recipes.evaluation.evaluate import prepare_for_scoring
 
 _USUAL_TEMPERATURE = 2.0
 

@@ -6,61 +6,31 @@ from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PretrainedConfig
 
-from bert_recipes.training.plan import Plan
+from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import assumed_tokenizer
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.schema import FinetuningRecipe
 from bert_recipes.console import say
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.data.examples import Examples
+from bert_recipes.data.options import Loader
+from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
+from bert_recipes.evaluation.results import plain_scores
+from bert_recipes.evaluation.scorer import Scorer, TaskScorer
+from bert_recipes.labelled.columns import DefaultColumns
+from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.rows import Sheet
 from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
-from bert_recipes.training.plan import Plan
-from bert_recipes.training.plan import ScheduledProbe
-from bert_recipes.training.plan import Scores
-from bert_recipes.training.plan import Task
-from bert_recipes.training.start import Start
-from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.checkpoints.metadata import ModelMetadata
-from bert_recipes.checkpoints.metadata import write_metadata
-from bert_recipes.checkpoints.record import Origin
-from bert_recipes.checkpoints.sources import NoSuchModel
-from bert_recipes.checkpoints.sources import is_hub_id
-from bert_recipes.checkpoints.sources import open_model
-from bert_recipes.checkpoints.sources import phases_of
-from bert_recipes.config.model import resolve_model
-from bert_recipes.config.parsing import parse
-from bert_recipes.config.schema import Alibi
-from bert_recipes.config.schema import GatedLinearUnits
-from bert_recipes.config.schema import Loader
-from bert_recipes.config.schema import class_name
-from bert_recipes.console import notice
-from bert_recipes.data.examples import Examples
-from bert_recipes.encoders.interface import HEADS
-from bert_recipes.encoders.modernbert import training_kind
-from bert_recipes.evaluation.results import plain_scores
-from bert_recipes.evaluation.scorer import Scorer
-from bert_recipes.evaluation.scorer import TaskScorer
-from bert_recipes.labelled.columns import DefaultColumns
-from bert_recipes.labelled.load import load_sheets
-from bert_recipes.labelled.load import read_sheet
-from bert_recipes.labelled.rows import Sheet
-from bert_recipes.training.start import NEW_RUN
-from bert_recipes.training.start import absolute
-from bert_recipes.training.start import check_overwrite
-from bert_recipes.training.start import restart
-from bert_recipes.training.task import Feed
-from bert_recipes.training.task import check_best_metric
+from bert_recipes.training.plan import Feed, Plan, ScheduledProbe, Scores, Task, check_best_metric
+from bert_recipes.training.start import NEW_RUN, Start
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
-
-
-
 
 
 class Finetuning(Task):
@@ -80,7 +50,6 @@ class Finetuning(Task):
 
     recipe: FinetuningRecipe
     metrics: "Mapping[str, Metric]" = MappingProxyType({})  # `feeds` sets them.
-
 
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint

@@ -3,31 +3,26 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bert_recipes.training.plan import Plan
+from bert_recipes import distributed
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice
-from bert_recipes.data.batch import Batch
-from bert_recipes.data.batch import Samples
-from bert_recipes.encoders.interface import ROWS_OF_LOGITS
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Samples
+from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.inference.predictor import Predictor
-from bert_recipes.inference.predictor import Text
+from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.inference.running import MOST_LOGITS
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tasks.pretraining import Pretraining
 from bert_recipes.training.hardware.xla import FixedGrid
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
-from bert_recipes import distributed
-from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.data.batch import NO_SENTENCE_LABEL
-from bert_recipes.inference.running import MOST_LOGITS
 
 if TYPE_CHECKING:
     from torchmetrics import Metric

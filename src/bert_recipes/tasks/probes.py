@@ -8,33 +8,23 @@ import numpy as np
 
 from bert_recipes import distributed
 from bert_recipes.config.schema import Probes
-from bert_recipes.console import notice
-from bert_recipes.console import say
-from bert_recipes.data.batch import Request
-from bert_recipes.data.batch import Samples
+from bert_recipes.console import notice, say
+from bert_recipes.data.batch import Request, Samples
 from bert_recipes.data.order import even_sample
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.minimal_pairs import read_pairs
-from bert_recipes.evaluation.minimal_pairs import MinimalPairs
-from bert_recipes.evaluation.probe import Probe
-from bert_recipes.evaluation.linear_probe import read_probe_data
-from bert_recipes.evaluation.scorer import Scorer
+from bert_recipes.evaluation.linear_probe import LinearProbe, read_probe_data
+from bert_recipes.evaluation.minimal_pairs import MinimalPairs, read_pairs
 from bert_recipes.evaluation.passages import Stream
-from bert_recipes.evaluation.text_files import files_of
-from bert_recipes.evaluation.text_files import is_corpus
-from bert_recipes.evaluation.text_files import read_corpus
-from bert_recipes.evaluation.text_files import read_files
+from bert_recipes.evaluation.scorer import Scorer
+from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
 from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
 from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.options import Duration
-from bert_recipes.options import as_list
+from bert_recipes.options import Duration, as_list
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Ids
-from bert_recipes.training.plan import Plan
-from bert_recipes.training.plan import ScheduledProbe
-from bert_recipes.evaluation.linear_probe import LinearProbe
+from bert_recipes.training.plan import Plan, ScheduledProbe
 
 _USUAL_LIMIT = 1000
 # Word order may pass this share of a rank's training tokens through the model, forward only and in fp32.

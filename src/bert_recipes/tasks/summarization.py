@@ -18,52 +18,28 @@ from torch.nn import functional as F
 from transformers import PretrainedConfig, PreTrainedModel
 
 from bert_recipes.checkpoints.sources import FORCED_TOKENS
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice
-from bert_recipes.data.batch import Batch
-from bert_recipes.data.batch import Request
+from bert_recipes.data.batch import Batch, Request
 from bert_recipes.data.examples import Examples
-from bert_recipes.data.inputs import Encoded
-from bert_recipes.data.inputs import encode_texts
+from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.huggingface_config import longest_input
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.estimates import Estimate
-from bert_recipes.evaluation.estimates import proportion
-from bert_recipes.evaluation.overlap import ROUGE
-from bert_recipes.evaluation.overlap import rouge_scores
-from bert_recipes.inference.running import Progress
-from bert_recipes.evaluation.running import Query
-from bert_recipes.evaluation.running import Runner
-from bert_recipes.evaluation.running import evaluating
-from bert_recipes.inference.running import token_count
-from bert_recipes.inference.predictor import Predictor
-from bert_recipes.inference.predictor import Text
-from bert_recipes.labelled.rows import text_of
-from bert_recipes.labelled.columns import Usual
-from bert_recipes.labelled.load import load_sheets
-from bert_recipes.labelled.rows import Sheet
-from bert_recipes.model.modeling import IGNORED_LABEL
-from bert_recipes.options import Count
-from bert_recipes.options import Length
-from bert_recipes.tasks.tables import FromTables
-from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.tokenizer import show_first
-from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed
-from bert_recipes.training.plan import Plan
-from bert_recipes.training.plan import check_best_metric
-from bert_recipes.training.start import Start
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.evaluation.passages import UNSPACED
-from bert_recipes.evaluation.scorer import Means
-from bert_recipes.evaluation.scorer import TaskScorer
-from bert_recipes.evaluation.scorer import overlap_f1
-from bert_recipes.inference.running import padded
-from bert_recipes.inference.running import padded_inputs
-from bert_recipes.inference.running import scoring
+from bert_recipes.evaluation.scorer import Means, TaskScorer, overlap_f1
+from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.inference.running import Progress, padded, padded_inputs, scoring, token_count
 from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.rows import Sheet, text_of
+from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.options import Count, Length
 from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Feed, Plan
+from bert_recipes.training.start import Start
 
 if TYPE_CHECKING:
     from torchmetrics import Metric

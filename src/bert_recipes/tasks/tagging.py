@@ -4,52 +4,41 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.metadata import ModelMetadata
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Request
 from bert_recipes.data.examples import Examples
-from bert_recipes.data.inputs import Encoded
-from bert_recipes.data.inputs import encode_words
-from bert_recipes.data.inputs import in_windows
-from bert_recipes.data.inputs import without_bare_spaces
+from bert_recipes.data.inputs import Encoded, encode_words, in_windows, without_bare_spaces
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.inference.predictor import Predictor
-from bert_recipes.inference.predictor import Text
-from bert_recipes.labelled.rows import text_of
-from bert_recipes.labelled.row_labels import items_of
-from bert_recipes.labelled.rows import Sheet
-from bert_recipes.labelled.spans import continuations
-from bert_recipes.labelled.spans import has_entities
-from bert_recipes.labelled.spans import spans
-from bert_recipes.options import as_list
-from bert_recipes.tasks.labelled import Labelled
-from bert_recipes.tasks.classification.task import LabelledObjective
-from bert_recipes.tasks.labelled import marks_entities
-from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.word_breaks import UNSPACED
-from bert_recipes.tokenization.word_breaks import missing_spaces
-from bert_recipes.tokenization.word_breaks import with_spaces
-from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Plan
-from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.tasks.classification.metrics import ClassCounts
-from bert_recipes.tasks.classification.metrics import Classes
-from bert_recipes.tasks.classification.metrics import Events
-from bert_recipes.tasks.classification.metrics import LabelComparison
-from bert_recipes.tasks.classification.metrics import LabelScorer
-from bert_recipes.tasks.classification.metrics import Weights
-from bert_recipes.tasks.classification.metrics import confusion
-from bert_recipes.tasks.classification.metrics import rates
-from bert_recipes.tasks.classification.task import Classification
+from bert_recipes.labelled.row_labels import items_of
+from bert_recipes.labelled.rows import Sheet, text_of
+from bert_recipes.labelled.spans import continuations, has_entities, spans
+from bert_recipes.options import as_list
+from bert_recipes.tasks.classification.metrics import (
+    ClassCounts,
+    Classes,
+    Events,
+    LabelComparison,
+    LabelScorer,
+    Weights,
+    confusion,
+    rates,
+)
+from bert_recipes.tasks.classification.task import Classification, LabelledObjective
+from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import Start
 
 _MOSTLY = 0.95

@@ -192,6 +192,6 @@ def build_loggers(recipe: Recipe, folder: RunFolder | None, run_id: str) -> list
         options["init_kwargs"] = {"config": to_plain(recipe), **same_run, **options["init_kwargs"]}
         built.append(loggers.WandBLogger(**options))
     if board := recipe.loggers.tensorboard:
-        beside_run = folder.local if folder and not folder.store else Path()
+        beside_run = folder.local if folder and not folder.storage.is_remote else Path()
         built.append(loggers.TensorboardLogger(board.log_dir or str(beside_run / "tensorboard"), board.flush_interval))
     return built

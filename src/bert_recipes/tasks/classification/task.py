@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PretrainedConfig
 
-from bert_recipes.training.plan import Plan
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.config.schema import LabelledRecipe
+from bert_recipes.training.plan import Plan
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
@@ -29,8 +29,8 @@ from bert_recipes.tasks.classification.metrics import COMPARISONS, DISTINCT_PRED
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Feed, Scores
 from bert_recipes.training.start import Start
-from bert_recipes.training.task import Feed, Scores
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -211,7 +211,7 @@ class Classification(Finetuning):
     def scorer(self, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
         return LabelScorer(sequences, labels, COMPARISONS[labels.problem])
 
-    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+    def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         return LabelledObjective(encoder, self.labels.targets, self.metrics, self.class_weights)
 
     # What they share.

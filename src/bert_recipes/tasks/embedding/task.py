@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from bert_recipes.config.schema import LabelledRecipe
+from bert_recipes.config.overrides import insists_on_length
 from bert_recipes.training.plan import Plan
-from bert_recipes.config.finetuning import as_list
-from bert_recipes.config.schema import LabelledRecipe, Positive
 from bert_recipes.console import notice, say
 from bert_recipes.data.examples import Examples, Groups
 from bert_recipes.data.inputs import encode_texts
@@ -23,6 +23,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.options import Positive, as_list
 from bert_recipes.tasks.embedding.data import (
     PAIRS,
     Example,
@@ -38,8 +39,8 @@ from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScore
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Feed
 from bert_recipes.training.start import Start
-from bert_recipes.training.task import Feed
 
 
 class Embedder(Predictor):
@@ -132,7 +133,7 @@ class Embedding(Finetuning):
             raise UserError("With global_train_batch_size=1, a pair has no negatives. Raise it.")
         self._head = self._new_head(start)
         source_length = sentence.stated_length(start.checkpoint) if start.checkpoint else None
-        if source_length not in (None, recipe.max_seq_len) and "max_seq_len" not in recipe.overridden:
+        if source_length not in (None, recipe.max_seq_len) and not insists_on_length(recipe):
             notice(
                 f"The source takes {source_length} tokens, and this model will take max_seq_len={recipe.max_seq_len}."
             )
@@ -157,6 +158,6 @@ class Embedding(Finetuning):
         scorers = [self._scorer(data, tokenizer, recipe.max_seq_len) for data in evaluations]
         return self.feeds(start, train, evaluation, scorers, count, (self._head.width(config.hidden_size),))
 
-    def objective(self, setup: "Setup", encoder: Encoder) -> Objective:
+    def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         head = SentenceHead(self._head.settings)  # It is built again here, where the run's seed has been set.
         return InBatchNegatives(encoder, head, self._is_query, self._copies, self.scale, self.metrics)

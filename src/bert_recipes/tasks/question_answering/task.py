@@ -13,44 +13,29 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.console import notice
-from bert_recipes.console import say
+from bert_recipes.config.schema import LabelledRecipe
+from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
-from bert_recipes.tasks.question_answering.data import Window
-from bert_recipes.tasks.question_answering.data import Windowing
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
-from bert_recipes.errors import UserError
-from bert_recipes.evaluation.answers import SCORES
-from bert_recipes.evaluation.answers import QuestionFile
-from bert_recipes.tasks.question_answering.metrics import Span
-from bert_recipes.tasks.question_answering.metrics import answer_of
-from bert_recipes.evaluation.answers import best_span
-from bert_recipes.inference.predictor import Predictor
-from bert_recipes.inference.predictor import Text
-from bert_recipes.labelled.load import load_sheets
-from bert_recipes.tasks.question_answering.data import QUESTIONS
-from bert_recipes.labelled.questions import Question
-from bert_recipes.tasks.question_answering.data import questions_of
-from bert_recipes.labelled.rows import Sheet
-from bert_recipes.options import Count
-from bert_recipes.options import Natural
-from bert_recipes.tasks.tables import FromTables
-from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.tokenizer import show_first
-from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed
-from bert_recipes.training.plan import Plan
-from bert_recipes.training.plan import check_best_metric
-from bert_recipes.training.start import Start
-from bert_recipes.config.schema import LabelledRecipe
+from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.options import Count, Natural
 from bert_recipes.tasks.finetuning import Finetuning
-from bert_recipes.tasks.question_answering.data import EncodedQuestions
-from bert_recipes.tasks.question_answering.data import checked_questions
-from bert_recipes.tasks.question_answering.metrics import AnswerScorer
-from bert_recipes.tasks.question_answering.metrics import best_spans
+from bert_recipes.tasks.question_answering.data import (
+    QUESTIONS,
+    EncodedQuestions,
+    Window,
+    Windowing,
+    checked_questions,
+    questions_of,
+)
+from bert_recipes.tasks.question_answering.metrics import AnswerScorer, Span, answer_of, best_spans
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
+from bert_recipes.training.objective import Objective
+from bert_recipes.training.plan import Feed, Plan
+from bert_recipes.training.start import Start
 
 if TYPE_CHECKING:
     from torchmetrics import Metric

@@ -13,11 +13,7 @@ from composer.loggers import LoggerDestination
 
 from bert_recipes import distributed
 from bert_recipes.checkpoints.folder import disk_errors
-from bert_recipes.console import draw_bar
-from bert_recipes.console import end_bar
-from bert_recipes.console import has_terminal
-from bert_recipes.console import notice
-from bert_recipes.console import say
+from bert_recipes.console import draw_bar, end_bar, has_terminal, notice, say
 from bert_recipes.runlog import METRICS
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.step import Due

@@ -5,17 +5,13 @@ import shutil
 from torch.optim import Optimizer
 
 from bert_recipes.config.schema import Recipe
-from bert_recipes.console import amount
-from bert_recipes.console import notice
-from bert_recipes.console import say
+from bert_recipes.console import amount, notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.optim.adamw import Resumable
 from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.optimizer import state_copies
 from bert_recipes.training.plan import Plan
-from bert_recipes.config.durations import Duration
-from bert_recipes.training.timeline import Timeline
 
 _BYTES_BESIDE_TENSORS = 440  # For each tensor: its entries in the archive and in the pickle.
 _BYTES_OF_RECORDS = 12_000  # The recipe, the config and the generators' states.

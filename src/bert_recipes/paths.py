@@ -6,13 +6,10 @@ Remote places and hub ids pass. Whoever opens them finds out whether they exist.
 import re
 from pathlib import Path
 
-from bert_recipes.config.components import TASKS, task_component
-from bert_recipes.config.finetuning import as_list
-from bert_recipes.config.schema import FinetuningRecipe, PretrainingRecipe, Recipe
 from bert_recipes.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_CHECKPOINTS = "*-rank0.pt*"  # It also matches the links to the latest and the best.
+CHECKPOINTS = "*-rank0.pt*"  # It also matches the links to the latest and the best.
 
 
 class DataAbsent(UserError):
@@ -29,14 +26,14 @@ def is_hub_id(location: str) -> bool:
     return bool(HUB_ID.fullmatch(location)) and path.suffix != ".pt" and not Path(path.parts[0]).exists()
 
 
-def _lacks_model(location: str) -> bool:
+def lacks_model(location: str) -> bool:
     """Returns whether `location` is a local path at which no checkpoint or model folder can be."""
     if "://" in location:
         return False
     path = Path(location).expanduser()
     if path.name.startswith("latest-rank0.pt"):  # It stands for its folder, even where the link is lost.
         path = path.parent
-    return not (path.is_file() or (path / "config.json").exists() or any(path.glob(_CHECKPOINTS)))
+    return not (path.is_file() or (path / "config.json").exists() or any(path.glob(CHECKPOINTS)))
 
 
 def no_such_model(location: str) -> NoSuchModel:
@@ -62,7 +59,7 @@ def no_such_tokenizer(name: str, cause: str) -> UserError:
 
 
 def check_model(location: str) -> None:
-    if not is_hub_id(location) and _lacks_model(location):
+    if not is_hub_id(location) and lacks_model(location):
         raise no_such_model(location)
 
 
@@ -113,31 +110,3 @@ def check_vocabulary_file(name: str | Path) -> Path:
     if not path.is_file():
         raise UserError(f"--import_file: {path} is no file. Give a vocab.txt or a SentencePiece .model.")
     return path
-
-
-def _may_resume(recipe: Recipe) -> bool:
-    """A run that has saved a checkpoint no longer needs the model that it began from."""
-    folder = recipe.save_folder
-    return bool(folder and ("://" in folder or any(Path(folder).glob(_CHECKPOINTS))))
-
-
-def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
-    """Checks the model, the tokenizer and the data that a run would open. A custom task may read its keys otherwise."""
-    task = task_component(recipe.task)
-    if task.name not in TASKS:
-        return
-    if not _may_resume(recipe):
-        if (path := recipe.load_path) and not isinstance(recipe, PretrainingRecipe):
-            check_model(path)
-        elif path and not ("/" in path and is_hub_id(path)) and _lacks_model(path):
-            raise no_such_load_path(path)
-        if isinstance(teacher := task.others.get("teacher"), str):
-            check_model(teacher)
-    check_tokenizer(recipe.tokenizer_name)
-    if isinstance(recipe, PretrainingRecipe) and needs_corpus:
-        for loader in filter(None, (recipe.train_loader, recipe.eval_loader)):
-            for source in loader.dataset.sources:
-                check_corpus(source.local, source.remote)
-    if isinstance(recipe, FinetuningRecipe):
-        for name in filter(None, (recipe.train_file, *as_list(recipe.eval_file), recipe.test_file)):
-            check_labelled_data(name)
