@@ -144,8 +144,8 @@ def sagemaker_train() -> Run:
 def _run_job(root: Path, scratch: Path) -> Run:
     from bert_recipes.api.models import export
     from bert_recipes.api.ranks import count_gpus, launch
+    from bert_recipes.config.checks import check_recipe_paths
     from bert_recipes.config.load import load_recipe
-    from bert_recipes.config.paths import check_recipe_paths
     from bert_recipes.durable import set_mirror
     from bert_recipes.sagemaker.container import CheckpointSync, join_hosts, recipe_and_overrides
     from bert_recipes.supervision.launcher import Node

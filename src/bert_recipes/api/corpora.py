@@ -65,7 +65,7 @@ def tokenizer(
     Returns:
         The tokenizer's folder.
     """
-    from bert_recipes.config.paths import check_vocabulary_file
+    from bert_recipes.paths import check_vocabulary_file
 
     if not dataset and not import_file:
         raise UserError("Pass --dataset to train a tokenizer, or --import_file to import one.")
@@ -232,8 +232,8 @@ def convert(
 
 def _check_conversion_flags(flags: dict[str, Any]) -> None:
     """Refuses flags that contradict each other or are out of range. `flags` has those that are given."""
-    from bert_recipes.config.paths import check_tokenizer
     from bert_recipes.corpus.routing import SMALL_SPLITS
+    from bert_recipes.paths import check_tokenizer
 
     for flag, needed in _NEEDS.items():
         if flag in flags and needed not in flags:

@@ -134,7 +134,7 @@ def _check_flags(flags: dict[str, Any]) -> None:
 
 
 def _check_paths(flags: dict[str, Any]) -> None:
-    from bert_recipes.config.paths import check_labelled_data, check_model, check_text, check_tokenizer
+    from bert_recipes.paths import check_labelled_data, check_model, check_text, check_tokenizer
 
     for name in flags["models"]:
         if source := name.removeprefix("random:"):

@@ -86,7 +86,7 @@ def glue(recipe: Location, /, *overrides: str, tasks: Sequence[str] = (), **keys
 
 def _check_paths(suite: "Suite[Job]") -> None:
     """Checks the jobs that have not begun, but for those that start from another job's checkpoint."""
-    from bert_recipes.config.paths import check_recipe_paths
+    from bert_recipes.config.checks import check_recipe_paths
 
     for job in suite.jobs:
         try:

@@ -93,8 +93,8 @@ def benchmark(
     if what == "step":
         return _benchmark_step(sizes, full_rows, [*dict.fromkeys(models or MODELS)], device, precision, rounds)
 
-    from bert_recipes.config.paths import check_corpus, check_tokenizer
     from bert_recipes.options import DEFAULT_TOKENIZER
+    from bert_recipes.paths import check_corpus, check_tokenizer
 
     check_tokenizer(path_text(tokenizer))
     if corpus:

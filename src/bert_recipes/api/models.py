@@ -33,7 +33,7 @@ _loaded: "weakref.WeakKeyDictionary[PreTrainedModel, Any]" = weakref.WeakKeyDict
 
 
 def _check_sources(model: Location, tokenizer: Location | None) -> None:
-    from bert_recipes.config.paths import check_model, check_tokenizer
+    from bert_recipes.paths import check_model, check_tokenizer
 
     check_model(os.fspath(model))
     check_tokenizer(path_text(tokenizer))
@@ -309,7 +309,7 @@ def predict(
     Note:
         An input may be a pair of texts. A model from `load_model` stays on its device unless `device` is given.
     """
-    from bert_recipes.config.paths import check_file
+    from bert_recipes.paths import check_file
 
     if (texts is None) == (file is None):
         raise UserError("Give either texts as arguments, or --file.")

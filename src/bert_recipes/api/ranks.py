@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bert_recipes.api.outcomes import RankFailed, Run, Stopped, as_place, exit_on_errors
-from bert_recipes.config.checks import check_batches_divide
+from bert_recipes.config.checks import check_batches_divide, check_recipe_paths
 from bert_recipes.config.load import load_recipe
-from bert_recipes.config.paths import check_recipe_paths
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import is_local_leader, notice
 from bert_recipes.durable import set_mirror
@@ -33,7 +32,6 @@ def _train(recipe: Recipe, watch: Watch | InProcessWatch, copies_to_export: int 
     was_collecting = gc.isenabled()
     gc.disable()  # Collecting is a ninth of this import's time, and finds nothing.
     try:
-        from bert_recipes.training.plan import build_task
         from bert_recipes.training.run import run_recipe
     finally:
         if was_collecting:

@@ -44,9 +44,9 @@ def train(
         Without `nproc` and the options for several machines, it trains in this process, on one device.
     """
     from bert_recipes.api import ranks
+    from bert_recipes.config.checks import check_recipe_paths
     from bert_recipes.config.load import load_recipe
     from bert_recipes.config.merging import as_changes
-    from bert_recipes.config.paths import check_recipe_paths
 
     name = os.fspath(recipe)
     if all(option is None for option in (nproc, world_size, node_rank, master_addr, master_port)):
@@ -108,9 +108,8 @@ def plan(
     Returns:
         The plan, as `--json` prints it.
     """
-    from bert_recipes.config.checks import check_batches_divide
+    from bert_recipes.config.checks import check_batches_divide, check_recipe_paths
     from bert_recipes.config.load import load_recipe
-    from bert_recipes.config.paths import check_recipe_paths
 
     name, words = recipe and os.fspath(recipe), [*overrides, *as_overrides(keys)]
     if hours and budget:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from bert_recipes.paths import CHECKPOINTS, check_corpus, check_labelled_data, check_model, check_tokenizer, is_hub_id, lacks_model, no_such_load_path
-from bert_recipes.options import as_list
 from bert_recipes.config.components import TASKS, added_components, task_component
 from bert_recipes.config.overrides import DATASET_KEYS, check_overrides_take_effect
 from bert_recipes.config.schema import FinetuningRecipe, LabelledRecipe, PretrainingRecipe, Recipe
@@ -15,7 +13,17 @@ from bert_recipes.data.options import complete_loader
 from bert_recipes.encoders.options import check_model_keys
 from bert_recipes.errors import UserError
 from bert_recipes.optim.options import Optimizer, Scheduler, complete_optimizer, complete_scheduler
-from bert_recipes.options import TARGET, Component, to_plain, updated
+from bert_recipes.options import TARGET, Component, as_list, to_plain, updated
+from bert_recipes.paths import (
+    CHECKPOINTS,
+    check_corpus,
+    check_labelled_data,
+    check_model,
+    check_tokenizer,
+    is_hub_id,
+    lacks_model,
+    no_such_load_path,
+)
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.config import schema
 from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
 from bert_recipes.corpus.staging import STAGING, stored_file
@@ -53,7 +52,7 @@ def _default_cache(remote: str) -> Path:
     return Path(tempfile.gettempdir(), "bert-recipes-" + hashlib.sha256(remote.encode()).hexdigest()[:16])
 
 
-def _origin(address: str, source: schema.Source) -> Location:
+def _origin(address: str, source: Source) -> Location:
     if not is_remote(address):
         return LocalFolder(address)
     attempts = source.download_retry or DOWNLOAD_ATTEMPTS

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub
 
-from bert_recipes.console import amount, alert
+from bert_recipes.console import alert, amount
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.stores.outages import Failure, retry
 

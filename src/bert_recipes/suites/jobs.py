@@ -1,7 +1,6 @@
 """What every kind of suite comes down to: ordinary runs, each with a checked recipe and a folder of its own."""
 
 import contextlib
-import copy
 import hashlib
 import re
 from collections.abc import Iterator, Sequence

@@ -24,7 +24,7 @@ from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
-from bert_recipes.options import flatten, to_plain
+from bert_recipes.options import flatten, to_plain, updated
 from bert_recipes.runlog import RESULTS
 from bert_recipes.suites.finished import JobRecords, results_of
 from bert_recipes.suites.jobs import Job, Suite
@@ -113,7 +113,7 @@ def _rehearsal_command(job: Job, command: list[str]) -> list[str]:
         return command
     start = {"load_path": first.recipe.load_path, "random_init": first.recipe.discards_weights}
     path = Path(command[0]).with_suffix(".rehearsal.yaml")
-    return _command(replace(job, recipe=replace(job.recipe, **start)), path)
+    return _command(replace(job, recipe=updated(job.recipe, start)), path)
 
 
 def _check_folder(suite: Suite[Job]) -> None:

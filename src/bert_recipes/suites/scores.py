@@ -1,6 +1,5 @@
 """Reads a finished job's scores, whatever its task, and tests whether two means differ by more than the seeds do."""
 
-import copy
 import math
 import statistics
 from collections.abc import Mapping, Sequence

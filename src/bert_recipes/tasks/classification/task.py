@@ -13,7 +13,6 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.config.schema import LabelledRecipe
-from bert_recipes.training.plan import Plan
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
@@ -29,7 +28,7 @@ from bert_recipes.tasks.classification.metrics import COMPARISONS, DISTINCT_PRED
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed, Scores
+from bert_recipes.training.plan import Feed, Plan, Scores
 from bert_recipes.training.start import Start
 
 if TYPE_CHECKING:

@@ -9,9 +9,8 @@ import numpy as np
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.config.overrides import insists_on_length
-from bert_recipes.training.plan import Plan
+from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.examples import Examples, Groups
 from bert_recipes.data.inputs import encode_texts
@@ -39,7 +38,7 @@ from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScore
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed
+from bert_recipes.training.plan import Feed, Plan
 from bert_recipes.training.start import Start
 
 
