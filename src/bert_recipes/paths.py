@@ -103,10 +103,3 @@ def check_text(name: str) -> Path:
     if not path.exists():
         raise UserError(f"--text: {name} does not exist. Give a file, a folder or a corpus on this machine.")
     return path
-
-
-def check_vocabulary_file(name: str | Path) -> Path:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"--import_file: {path} is no file. Give a vocab.txt or a SentencePiece .model.")
-    return path

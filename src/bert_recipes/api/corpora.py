@@ -13,6 +13,7 @@ from bert_recipes.api.outcomes import as_place
 from bert_recipes.api.signatures import Location, Locations, command
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.paths import check_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -65,8 +66,6 @@ def tokenizer(
     Returns:
         The tokenizer's folder.
     """
-    from bert_recipes.paths import check_vocabulary_file
-
     if not dataset and not import_file:
         raise UserError("Pass --dataset to train a tokenizer, or --import_file to import one.")
     unused: dict[str, Any] = {"type": type, "vocab_size": vocab_size} if import_file else {}
@@ -80,7 +79,9 @@ def tokenizer(
     if sample_mb is not None and not 0 < sample_mb < 1e6:
         raise UserError("--sample_mb must be above 0 and below a million. It counts megabytes.")
     folder = _new_tokenizer_folder(os.fspath(out))
-    vocabulary = check_vocabulary_file(os.fspath(import_file)) if import_file else None
+    vocabulary = Path(import_file).expanduser() if import_file else None
+    if vocabulary and not vocabulary.is_file():
+        raise UserError(f"--import_file: {vocabulary} is no file. Give a vocab.txt or a SentencePiece .model.")
     source = open_dataset(dataset, reading, folder) if dataset else None
 
     from bert_recipes.corpus import tokenizer_sample
@@ -233,7 +234,6 @@ def convert(
 def _check_conversion_flags(flags: dict[str, Any]) -> None:
     """Refuses flags that contradict each other or are out of range. `flags` has those that are given."""
     from bert_recipes.corpus.routing import SMALL_SPLITS
-    from bert_recipes.paths import check_tokenizer
 
     for flag, needed in _NEEDS.items():
         if flag in flags and needed not in flags:
@@ -291,12 +291,17 @@ def _shard_format(flags: dict[str, Any]) -> "ShardFormat":
 
 
 def _add_lengths(out_root: str, lengths: list[int], splits: list[str], allow_inexact: bool, checks_disk: bool) -> Path:
+    from bert_recipes.corpus.manifest import FILE_NAME
+    from bert_recipes.corpus.staging import STAGING
+
     if "://" in out_root:
         raise UserError(
             "--add_length works on a disk. Download the corpus and add the length there. "
             "Then upload the new folders, and manifest.json last."
         )
     root = Path(out_root).expanduser()
+    if not (root / FILE_NAME).exists() and not (root / STAGING / FILE_NAME).exists():
+        raise UserError(f"{root} has no {FILE_NAME}. Give the --out_root of a conversion that has finished.")
 
     from bert_recipes.corpus.lengthen import add_lengths
 
@@ -324,10 +329,15 @@ def merge(parts: Locations, out_root: Location) -> Path:
     Returns:
         The corpus's folder.
     """
+    from bert_recipes.corpus.manifest import FILE_NAME
+
     names = path_texts(parts)
     if any("://" in name for name in (*names, os.fspath(out_root))):
         raise UserError("Parts are merged on a disk. Give local folders, and upload the merged corpus.")
     root, folders = Path(out_root).expanduser(), [Path(name).expanduser() for name in names]
+    for folder in folders:
+        if not (folder / FILE_NAME).is_file():
+            raise UserError(f"{folder} has no {FILE_NAME}, so its conversion has not finished. Run that command again.")
 
     from bert_recipes.corpus.merge import merge
 

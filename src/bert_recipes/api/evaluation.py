@@ -12,6 +12,7 @@ from bert_recipes.api.models import flushed_denormals
 from bert_recipes.api.options import Documents, TableOptions, path_text, path_texts
 from bert_recipes.api.signatures import Count, Device, Location, Locations, command
 from bert_recipes.errors import UserError
+from bert_recipes.paths import check_labelled_data, check_model, check_text, check_tokenizer
 
 if TYPE_CHECKING:
     from bert_recipes.evaluation.evaluate import ScorerFactory
@@ -134,7 +135,6 @@ def _check_flags(flags: dict[str, Any]) -> None:
 
 
 def _check_paths(flags: dict[str, Any]) -> None:
-    from bert_recipes.paths import check_labelled_data, check_model, check_text, check_tokenizer
 
     for name in flags["models"]:
         if source := name.removeprefix("random:"):

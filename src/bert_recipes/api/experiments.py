@@ -6,6 +6,7 @@ Each job runs in a process of its own. A script that calls them needs Python's `
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bert_recipes.api.options import as_overrides, override_text, path_texts
@@ -87,10 +88,12 @@ def glue(recipe: Location, /, *overrides: str, tasks: Sequence[str] = (), **keys
 def _check_paths(suite: "Suite[Job]") -> None:
     """Checks the jobs that have not begun, but for those that start from another job's checkpoint."""
     from bert_recipes.config.checks import check_recipe_paths
+    from bert_recipes.stores.location import is_remote
 
     for job in suite.jobs:
+        may_have_begun = is_remote(job.folder) or Path(job.folder).exists()
         try:
-            if job.after is None and not os.path.exists(job.folder):  # noqa: PTH110 (Path raises on a long name.)
+            if job.after is None and not may_have_begun:
                 check_recipe_paths(job.recipe)
         except UserError as error:
             raise UserError(f"{job.name}: {error}") from None

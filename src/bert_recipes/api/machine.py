@@ -15,6 +15,7 @@ from bert_recipes.api.options import open_dataset, path_text
 from bert_recipes.api.signatures import Device, Location, Locations, command
 from bert_recipes.benchmarks import MODELS, Case, ModelName, Row
 from bert_recipes.errors import UserError
+from bert_recipes.paths import check_corpus, check_tokenizer
 
 
 class _Benchmark(NamedTuple):
@@ -94,7 +95,6 @@ def benchmark(
         return _benchmark_step(sizes, full_rows, [*dict.fromkeys(models or MODELS)], device, precision, rounds)
 
     from bert_recipes.options import DEFAULT_TOKENIZER
-    from bert_recipes.paths import check_corpus, check_tokenizer
 
     check_tokenizer(path_text(tokenizer))
     if corpus:

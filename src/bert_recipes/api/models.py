@@ -15,6 +15,7 @@ from bert_recipes.api.options import DatasetOptions, TableOptions, changed_optio
 from bert_recipes.api.signatures import Count, Device, Location, Locations, command
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.paths import check_file, check_model, check_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -33,7 +34,6 @@ _loaded: "weakref.WeakKeyDictionary[PreTrainedModel, Any]" = weakref.WeakKeyDict
 
 
 def _check_sources(model: Location, tokenizer: Location | None) -> None:
-    from bert_recipes.paths import check_model, check_tokenizer
 
     check_model(os.fspath(model))
     check_tokenizer(path_text(tokenizer))
@@ -309,8 +309,6 @@ def predict(
     Note:
         An input may be a pair of texts. A model from `load_model` stays on its device unless `device` is given.
     """
-    from bert_recipes.paths import check_file
-
     if (texts is None) == (file is None):
         raise UserError("Give either texts as arguments, or --file.")
     stated = {"text_column": text_column, "text_pair_column": text_pair_column, "encoding": encoding, **tables}

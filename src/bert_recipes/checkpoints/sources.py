@@ -25,7 +25,7 @@ from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import DEFAULT_TOKENIZER
-from bert_recipes.readers.sources import HUB_ID
+from bert_recipes.paths import NoSuchModel, is_hub_id, no_such_model
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 Phase = dict[str, Any]
@@ -39,10 +39,6 @@ _GENERATION = (
     *("no_repeat_ngram_size", "repetition_penalty"),
 )
 _NEVER = -1e4  # The bias of a token that is not to be written.
-
-
-class NoSuchModel(UserError):
-    """Nothing is at the location, or it cannot be reached."""
 
 
 def _from_hub(name: str) -> Checkpoint:
@@ -64,11 +60,6 @@ def _from_hub(name: str) -> Checkpoint:
     return read_checkpoint(folder, name)
 
 
-def is_hub_id(location: str) -> bool:
-    path = Path(location)
-    return bool(HUB_ID.fullmatch(location)) and path.suffix != ".pt" and not Path(path.parts[0]).exists()
-
-
 def open_model(location: str) -> Checkpoint:
     """Opens any source. A run's folder stands for its best checkpoint if it has one, and else for its newest."""
     location = str(Path(location).expanduser()) if location.startswith("~") else location
@@ -80,10 +71,7 @@ def open_model(location: str) -> Checkpoint:
             notice(f"{location} stands for its {BEST}, from step {best.step:,}.")
             checkpoint = best
     if checkpoint is None:
-        raise NoSuchModel(
-            f"{location} does not exist or holds no checkpoint. "
-            "Give a checkpoint, a run's folder, a model folder or a hub id."
-        )
+        raise no_such_model(location)
     if later := sorted({str(path.parent) for path in Path(location).glob("phase*/**/ep*-rank0.pt")}):
         notice(f"{location} stands for its own phase only. For a later one, name {' or '.join(later)}.")
     _complete_config(checkpoint)

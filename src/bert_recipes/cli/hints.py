@@ -3,15 +3,18 @@
 That route is tokenizer, convert, encoder-tiny, encoder-512, evaluate, export, fine-tuning, and predict or serve.
 """
 
+import contextlib
 import json
 import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bert_recipes.api.options import DatasetOptions
 from bert_recipes.api.outcomes import Run
 from bert_recipes.console import held_notices, say
+from bert_recipes.errors import UserError
 
 _FIRST_LENGTH, _SECOND_LENGTH = 128, 512  # Those of encoder-tiny and encoder-512.
 _SECOND_PHASE_SHARE = 0.1  # Of the first phase's steps, with as many tokens in each.
@@ -57,13 +60,15 @@ def after_convert(corpus: Path | str, args: Namespace) -> None:
         after_corpus(corpus, max(args.add_length or args.max_seq_len or [args.concat_tokens or _FIRST_LENGTH]))
 
 
-def _history(export: Path) -> list[dict[str, object]]:
-    return json.loads((export / "config.json").read_bytes())["bert_recipes"]["history"]
+def _config(export: Path) -> dict[str, Any]:
+    return json.loads((export / "config.json").read_bytes())
 
 
 def _used_muon(export: Path) -> bool:
-    """Muon leaves large weights, which the rates of the recipes for published models hardly move."""
-    return any(phase.get("optimizer") == "muon" for phase in _history(export))
+    """Returns whether Muon trained it. That leaves large weights, which the rates for published models hardly move."""
+    from bert_recipes.checkpoints.metadata import read_metadata
+
+    return any(phase.get("optimizer") == "muon" for phase in read_metadata(_config(export)).get("history", ()))
 
 
 def after_adapt(folder: Path, args: Namespace) -> None:
@@ -88,9 +93,10 @@ def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
     from bert_recipes.config.load import load_recipe
     from bert_recipes.config.schema import PretrainingRecipe
 
-    with held_notices():  # The run has printed them.
+    recipe = None
+    with held_notices(), contextlib.suppress(UserError):  # Its file may have been moved or edited during the run.
         recipe = load_recipe(name, overrides)
-    if not (run.folder and run.checkpoint) or recipe.stop_at:
+    if not (recipe and run.folder and run.checkpoint) or recipe.stop_at:
         return
     if not isinstance(recipe, PretrainingRecipe):
         return _use_of(run.folder)
@@ -116,7 +122,7 @@ def after_evaluate(args: Namespace) -> None:
 
 def after_export(folder: Path) -> None:
     """Advises fine-tuning for a masked language model, and using any other."""
-    if not json.loads((folder / "config.json").read_bytes())["architectures"][0].endswith("ForMaskedLM"):
+    if not _config(folder)["architectures"][0].endswith("ForMaskedLM"):
         return _use_of(folder)
     recipe = "encoder-classification" if _used_muon(folder) else "classification"
     _next(_command("train", recipe, f"load_path={folder}", "train_file=train.csv", "eval_file=dev.csv"))

@@ -19,6 +19,7 @@ from bert_recipes.paths import (
     check_corpus,
     check_labelled_data,
     check_model,
+    check_text,
     check_tokenizer,
     is_hub_id,
     lacks_model,
@@ -158,7 +159,7 @@ def _check_finetuning(recipe: FinetuningRecipe) -> None:
 
 
 def _may_resume(recipe: Recipe) -> bool:
-    """Returns whether the run may have a checkpoint. A run that has saved one no longer needs its source."""
+    """Returns whether the run may have a checkpoint. It then needs no source, and at its end no probes."""
     folder = recipe.save_folder
     return bool(folder and ("://" in folder or any(Path(folder).glob(CHECKPOINTS))))
 
@@ -175,6 +176,11 @@ def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
             raise no_such_load_path(path)
         if isinstance(teacher := task.others.get("teacher"), str):
             check_model(teacher)
+        if probes := recipe.probes:
+            for name in as_list(probes.text):
+                check_text(name)
+            for name in filter(None, (probes.pairs, *(probes.probe or ()), probes.file)):
+                check_labelled_data(name)
     check_tokenizer(recipe.tokenizer_name)
     if isinstance(recipe, PretrainingRecipe) and needs_corpus:
         for loader in filter(None, (recipe.train_loader, recipe.eval_loader)):

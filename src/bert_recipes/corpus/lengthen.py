@@ -25,8 +25,6 @@ def add_lengths(
     root: Path, lengths: Sequence[int], splits: Sequence[str], allow_inexact: bool, check_disk: bool
 ) -> Manifest:
     """Adds a view for each of `lengths` to each of `splits`, or to every split if `splits` is empty."""
-    if not (root / FILE_NAME).exists() and not (root / STAGING / FILE_NAME).exists():
-        raise UserError(f"{root} has no {FILE_NAME}. Give the --out_root of a conversion that has finished.")
     with writing_to(root):
         manifest = Staging(root).finish_publishing() or Manifest.parse((root / FILE_NAME).read_bytes(), str(root))
         tokenizer = _tokenizer(root, manifest)

@@ -17,8 +17,6 @@ from bert_recipes.stores.location import LocalFolder
 
 def _open_part(folder: Path) -> tuple[Part, Manifest]:
     path = folder / FILE_NAME
-    if not path.is_file():
-        raise UserError(f"{folder} has no {FILE_NAME}, so its conversion has not finished. Run that command again.")
     manifest = Manifest.parse(path.read_bytes(), str(path))
     if manifest.part is None:
         raise UserError(f"{folder} is a whole corpus, not a part. To train on several, mix them as streams.")

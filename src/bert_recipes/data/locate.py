@@ -15,6 +15,7 @@ from bert_recipes.corpus.staging import STAGING, stored_file
 from bert_recipes.data.downloads import RemoteCorpus
 from bert_recipes.data.options import Source
 from bert_recipes.errors import UserError, first_line, suggest
+from bert_recipes.paths import check_corpus
 from bert_recipes.stores.location import LocalFolder, Location, is_remote
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -59,14 +60,11 @@ def _origin(address: str, source: Source) -> Location:
     return RemoteCorpus(address, attempts, source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS)
 
 
-class DataAbsent(UserError):
-    """The corpus is not on this machine. `plan` catches this, since it can work without the data."""
-
-
 class Corpus:
     """The root of a converted corpus, on this machine or elsewhere."""
 
     def __init__(self, source: Source) -> None:
+        check_corpus(source.local, source.remote)
         self._source = source
         remote = source.remote
         if remote and not is_remote(remote):
@@ -74,14 +72,7 @@ class Corpus:
         self.local = Path(source.local).expanduser() if source.local else _default_cache(str(remote))
         self.remote = None if not remote or Path(remote).resolve() == self.local.resolve() else remote
         self.name = self.remote or str(self.local)
-        if is_remote(source.local or ""):
-            raise UserError(f"{source.local} is not a local folder. Pass it as data_remote, not data_local.")
         self._origin = _origin(self.name, source)  # Files are read from here, never from the cache.
-        if not self._origin.is_remote and not Path(self.name).is_dir():
-            raise DataAbsent(
-                f"The data folder {self.name} does not exist. Make it with convert_dataset.py, "
-                f"or set {'data_remote' if self.remote else 'data_local'} to where it is."
-            )
         try:
             data = self._origin.read_bytes(FILE_NAME)
         except OSError:

@@ -11,6 +11,7 @@ from bert_recipes.data.samples import to_rows
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.evaluation.passages import Stream
 from bert_recipes.evaluation.sampling import sample_in_one_pass, spread_numbers
+from bert_recipes.paths import check_text
 from bert_recipes.readers.files import file_kind, read_documents
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import parts
@@ -44,9 +45,7 @@ def _of_documents(name: str, documents: Iterable[Any], length: int, limit: int |
 
 def files_of(name: str, split: str | None, beside_a_corpus: bool = False) -> list[Path]:
     """Returns the text files that a path stands for. Of a folder whose files are named for splits, it takes one."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise UserError(f"--text: {name} does not exist. Give a file, a folder or a corpus on this machine.")
+    path = check_text(name)
     if any(path.glob("shard.*.mds*")) or any(path.glob("*/shard.*.mds*")):
         raise UserError(
             f"{name} is a part of a corpus. Give the corpus's own folder, and choose the part with --split."

@@ -19,6 +19,7 @@ from bert_recipes.labelled.delimited import cells_of, labelled_table, read_conll
 from bert_recipes.labelled.options import LabelledOptions, check_encoding
 from bert_recipes.labelled.rows import NoRows, Sheet, label_of, number_of, pick, text_of
 from bert_recipes.options import as_list
+from bert_recipes.paths import check_file
 from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
 from bert_recipes.readers.inputs import VALIDATION_NAMES
@@ -57,9 +58,7 @@ def _read_lines(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
 
 
 def read_file(name: str, options: ReadOptions, spec: ColumnSpec) -> Sheet:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"{name} is no file. Give a CSV, TSV, .xlsx, JSON, Parquet or CoNLL file on this machine.")
+    path = check_file(name)
     kind = content_kind(path, options)
     if kind in ("Parquet", "Arrow"):
         sheet = _read_columnar(path, kind, spec)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.paths import HUB_ID
 from bert_recipes.readers.decoding import PACKED_ENDINGS
 from bert_recipes.readers.files import (
     READABLE,
@@ -25,7 +26,6 @@ from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Inpu
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.tables import is_spreadsheet
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOVED = {"c4": "allenai/c4"}
 
 

@@ -191,12 +191,12 @@ def _plan(job: Job, hyperparameters: dict[str, str], recipe_text: str | None) ->
         if recipe_text:
             (inputs / "recipe").mkdir(parents=True)
             (inputs / "recipe" / RECIPE_FILE).write_text(recipe_text, "utf-8")
-        _stage_checkpoints(job.checkpoints, root / "checkpoints")
         channels = job.channels.items()
         remote = [_stage(name, uri, inputs / name, is_pretraining and name == "data") for name, uri in channels]
         name, settings = recipe_and_overrides(root, root)
         recipe = load_recipe(name, [*(f"{key}={value}" for key, value in settings.items()), *filter(None, remote)])
         _check_paths(recipe, root)
+        _stage_checkpoints(job.checkpoints, root / "checkpoints")
         if recipe.loggers.wandb and not {"WANDB_API_KEY", "WANDB_MODE"} & {*job.environment}:
             notice("The recipe logs to wandb. Unless the image has a key, pass --env WANDB_API_KEY.")
 

@@ -14,6 +14,7 @@ from bert_recipes.config.settings import with_earlier_defaults
 from bert_recipes.errors import UserError
 from bert_recipes.options import to_plain
 from bert_recipes.runlog import RECIPE
+from bert_recipes.stores.location import Location
 from bert_recipes.suites.jobs import (
     Job,
     Suite,
@@ -110,13 +111,13 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
         raise UserError("A sweep keeps each job's scores in a folder. Pass save_folder=FOLDER.")
     # The recipe's own folder is left to `train`.
     folder = first.save_folder.rstrip("/") + ("" if "save_folder" in first.overridden else "-sweep")
-    from bert_recipes.checkpoints.folder import RunFolder  # It imports torch, which a mistake need not wait for.
-
     title = f"Sweep of {first.run_name}"
     for job in jobs:
         # The name depends neither on the order of the keys nor on how a number is spelt, so a wider sweep finds it.
         name = folder_name("+".join(f"{key}={value}" for key, value in sorted(job.values.items())))
         job.recipe = replace(job.recipe, save_folder=f"{folder}/{name}", run_name=f"{job.recipe.run_name}-{name}")
-        job.recipe = with_earlier_defaults(job.recipe, yaml.safe_load(RunFolder(job.folder).read_text(RECIPE) or "{}"))
+        job.recipe = with_earlier_defaults(
+            job.recipe, yaml.safe_load(Location.of(job.folder).read_text(RECIPE) or "{}")
+        )
     check_folders_differ(jobs)
     return Suite("sweep", title, folder, True, jobs)

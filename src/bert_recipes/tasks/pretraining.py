@@ -13,6 +13,7 @@ from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.options import DEFAULT_TOKENIZER
+from bert_recipes.paths import DataAbsent
 from bert_recipes.tasks.counted_start import start_decoder_bias, start_embeddings
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
@@ -139,7 +140,7 @@ class Pretraining(Task):
         return [] if self._is_data_assumed else pretraining_probes(plan)
 
     def assume_absent_data(self) -> None:
-        from bert_recipes.data.locate import Corpus, DataAbsent
+        from bert_recipes.data.locate import Corpus
 
         sources = self.recipe.train_loader.dataset.sources
         absent = []

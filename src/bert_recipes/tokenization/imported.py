@@ -127,7 +127,5 @@ def _sentencepiece(path: Path, folding: Folding, texts: Sequence[str]) -> PreTra
 
 def import_tokenizer(path: Path, folding: Folding, encoding: str, texts: Sequence[str]) -> PreTrainedTokenizerFast:
     """Imports the file at `path`. For a SentencePiece model, the result is compared with the original on `texts`."""
-    if not path.is_file():
-        raise UserError(f"--import_file: {path} is no file. Give a vocab.txt or a SentencePiece .model.")
     is_model = path.suffix.lower() in (".model", ".spm")
     return _sentencepiece(path, folding, texts) if is_model else _wordpiece(path, folding, encoding)

@@ -17,6 +17,7 @@ from tokenizers import processors
 
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.paths import no_such_tokenizer
 from bert_recipes.readers.plain import parts
 from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
 
@@ -84,10 +85,7 @@ class Tokenizer:
             self.pretrained = load_tokenizer(str(folder or Path(name).expanduser()))
         except Exception as error:  # The hub, the file system and two parsers each raise their own kinds.
             _refuse_bare_vocabulary(name, folder or Path(name).expanduser())
-            raise UserError(
-                f"The tokenizer '{name}' cannot be loaded: {first_line(error)[:300]}. "
-                "Give the id of a model on the Hugging Face hub, or a folder written by save_pretrained."
-            ) from None
+            raise no_such_tokenizer(name, first_line(error)[:300]) from None
         if not self.pretrained.is_fast:
             raise UserError(f"The tokenizer '{name}' has no fast form. Use one that comes with a tokenizer.json.")
         for role in ("mask", "pad") if needs_mask else ("pad",):  # T5's has no mask token.

@@ -13,12 +13,13 @@ from typing import Any, Literal
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin, Record
-from bert_recipes.checkpoints.sources import NoSuchModel, is_hub_id, open_model
+from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.config.schema import FinetuningRecipe, PretrainingRecipe, Recipe
 from bert_recipes.config.settings import changed_settings
 from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
 from bert_recipes.options import TARGET, class_name
+from bert_recipes.paths import NoSuchModel, is_hub_id, no_such_load_path
 from bert_recipes.training.timeline import Progress
 
 Mode = Literal["fresh", "weights", "new_phase", "resume"]
@@ -111,10 +112,7 @@ def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder
                 return _restart(folder, newest, origin)
         folder = folder.child(f"phase{_phase(newest) + 1}-{recipe.training_length}")
     if source is None or origin is None:
-        raise UserError(
-            f"load_path {load_path} does not exist or holds no checkpoint. "
-            "Give a checkpoint, a run's folder, a model folder, or the id of a model that the hub gives."
-        )
+        raise no_such_load_path(load_path)
     same_phase = mode == "resume" and _trained_length(source) in (None, recipe.training_length)
     return Start(folder, mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
 

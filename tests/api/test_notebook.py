@@ -57,7 +57,7 @@ def test_the_example_in_the_manual_runs(trained, tokenizer_dir):
         Path(name).symlink_to(source or trained / name)
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
     names = {}
-    exec(code.replace("mosaic-bert-small", "test/main").replace("400ba", "3ba"), names)
+    exec(code.replace("encoder-tiny", "test/main").replace("encoder-class", "class").replace("400ba", "3ba"), names)
     run, tuned = names["run"], names["tuned"]
     assert (run.folder, run.checkpoint) == (Path("runs/test"), Path("runs/test/ep0-ba3-rank0.pt"))
     assert run.metrics["loss"] == metrics(run.folder, "eval_loss")[-1]["eval_loss"]
