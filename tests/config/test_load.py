@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -5,9 +6,10 @@ from helpers import ROOT
 
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe, to_yaml
+from bert_recipes.config.original import TRANSLATED_KEYS
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.errors import UserError
-from bert_recipes.options import Duration, all_keys
+from bert_recipes.options import Duration, all_keys, flatten, to_plain
 
 MINIMAL = "max_duration: 5ba\nglobal_train_batch_size: 4\ndata_local: here\n"
 
@@ -38,12 +40,23 @@ def test_the_base_recipe_is_the_published_one():
     assert rates == [0.3, 0.15]
 
 
-@pytest.mark.parametrize(
-    ("kind", "pages"), [(PretrainingRecipe, ["recipes"]), (LabelledRecipe, ["recipes", "finetuning"])]
-)
-def test_every_key_is_documented(kind, pages):
-    manual = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
-    assert [key for key in all_keys(kind) if key.rpartition(".")[2] + "`" not in manual] == []
+def test_the_reference_is_current_and_has_every_key():
+    script = runpy.run_path(str(ROOT / "scripts/key_reference.py"))
+    page = script["PAGE"].read_text("utf-8")
+    assert page == script["page"](), "Run `python scripts/key_reference.py`."
+    keys = (key.rpartition(".")[2] for kind in (PretrainingRecipe, LabelledRecipe) for key in all_keys(kind))
+    assert [key for key in keys if f"{key}`" not in page] == []
+
+
+def test_the_originals_keys_are_translated_and_gone():
+    overrides = ["model.pretrained_checkpoint=a", "train_loader.name=text", "eval_loader.dataset.tokenizer_name=b"]
+    recipe = load_recipe("test/main", [*overrides, "load_weights_only=true"])
+    assert recipe == load_recipe("test/main", ["load_path=a", "load_mode=weights", "tokenizer_name=b"])
+    assert not TRANSLATED_KEYS & flatten(to_plain(recipe)).keys()
+
+
+def test_a_blank_task_is_the_default_one():
+    assert load_recipe(write(MINIMAL + "task:\n")).task == "mlm"
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,13 @@ def test_a_process_that_runs_alone_is_not_called_a_late_rank(capsys, split, verd
     assert "rank" not in said.lower()
 
 
+def test_a_delay_of_some_tenths_of_a_second_is_logged_and_gets_no_notice(capsys):
+    judge = Stragglers()
+    assert not any(judge.judge(step, 0.21, USUAL) for step in range(1, 10))
+    assert judge.judge(10, 0.51, USUAL._replace(data=0.3))["late_cause"] == "data"
+    assert capsys.readouterr().err == ""
+
+
 def test_counted_flops_are_those_of_the_formula_and_of_a_real_step():
     case, batch = Case(2, 64, 32, 3), worst_case(3, 32, 0.3, 4)
     flops = count_flops(masked_lm(MosaicBertForMaskedLM(MosaicBertConfig(30522, **case.sizes))).eval())

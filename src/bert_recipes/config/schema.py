@@ -74,13 +74,15 @@ class Wandb(Options):
 @dataclass
 class Tensorboard(Options):
     log_dir: str | None = None
-    """Unset, it is `tensorboard` in the run's folder."""
     flush_interval: Count = 100
 
 
 @dataclass
 class Loggers(Extensible):
-    """Composer's loggers, with its options. Name one to switch it on, as in `loggers.wandb.project=bert`."""
+    """Composer's loggers, with its options. Name one to switch it on, as in `loggers.wandb.project=bert`.
+
+    TensorBoard writes to `tensorboard` in the run's folder by default.
+    """
 
     wandb: Wandb | None = None
     tensorboard: Tensorboard | None = None
@@ -247,7 +249,6 @@ class PretrainingRecipe(Recipe):
     sentence_loss: Literal["order", "next"] | None = None
     """Add ALBERT's or BERT's sentence-level loss"""
     train_loader: Loader = field(default_factory=Loader)
-    """`eval_loader` has the same keys."""
     eval_loader: Loader | None = field(default_factory=Loader)
     """It has the keys of `train_loader`. `null` turns evaluation off."""
     load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"

@@ -88,7 +88,7 @@ class Plan:
             "precision": self.hardware.precision,
             "tokenizer": self.tokenizer.fingerprint,
             "data": [loader.dataset.fingerprint for loader in loaders],
-            "sources": [origin.identity for origin in self.start.origins],
+            "source": [origin.identity for origin in self.start.origins[:1]],
         }
         return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 

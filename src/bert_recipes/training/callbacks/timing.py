@@ -18,7 +18,7 @@ from bert_recipes.training.objective import Objective
 
 _SPIKE = 1.5  # Times the median step.
 _LEAST_SECONDS = 0.1
-_NOTABLE_SECONDS = 1.0  # A shorter delay is only logged.
+_NOTABLE_SECONDS = 0.5  # A shorter delay is only logged.
 _LEAST_SHARE = 0.25  # Of the step.
 _FIRST_STEPS = 5  # These have no median to stand out from.
 _STEPS_BETWEEN_CHECKS = 50  # A rank that is always slow makes no spike.
