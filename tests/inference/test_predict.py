@@ -1,5 +1,7 @@
 import io
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,3 +62,12 @@ def test_a_cut_input_is_told_of(trained, capsys):
 )
 def test_a_mistake_is_named(trained, capsys, run, arguments, message):
     assert message in refusal(capsys, command, "predict", trained / run, *arguments)
+
+
+def test_predicting_and_serving_import_nothing_that_only_training_needs(trained):
+    code = (
+        "import sys, bert_recipes, bert_recipes.inference.server; bert_recipes.predict(sys.argv[1], ['w1']); "
+        "print('found:', *{'composer', 'streaming', 'torchmetrics'} & {*sys.modules})"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, trained / "classifier"], text=True)
+    assert output.splitlines()[-1] == "found:"

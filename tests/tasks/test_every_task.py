@@ -72,7 +72,7 @@ def test_neither_the_ranks_nor_the_microbatch_change_the_result(case, run):
 
 
 def test_a_run_resumes_exactly_and_every_way_to_score_it_agrees(case, run, capsys):
-    run += ["max_duration=4ba", "eval_interval=0ba", "test_file=dev.jsonl", "save_folder=run"]
+    run += ["max_duration=4ba", "eval_interval=0ba", "test_file=dev.jsonl", "probes.file=dev.jsonl", "save_folder=run"]
     train(*run, "save_folder=whole", recipe=case.recipe, microbatch=3)
     for stop in ("2ba", "null"):
         train(*run, f"stop_at={stop}", recipe=case.recipe, microbatch=3)
@@ -82,7 +82,8 @@ def test_a_run_resumes_exactly_and_every_way_to_score_it_agrees(case, run, capsy
     command("evaluate", "whole", "model", "--file", "dev.jsonl", "--json")
     scores = [json.loads(line)[case.metric] for line in capsys.readouterr().out.splitlines()]
     expected = results("whole")
-    assert [*scores, expected["test"][case.metric]] == pytest.approx([expected[case.metric]] * 3, rel=1e-5)
+    scores += [expected["test"][case.metric], metrics("whole", f"probe/{case.metric}")[-1][f"probe/{case.metric}"]]
+    assert scores == pytest.approx([expected[case.metric]] * 4, rel=1e-5)
     command("evaluate", "model", "--file", "dev.jsonl")
     assert f"{scores[0] * (1 if case.metric == 'f1' else 100):.1f}"[:-1] in capsys.readouterr().out
 

@@ -23,16 +23,9 @@ from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import ModelUnderTest, prepare_for_scoring
 from bert_recipes.evaluation.passages import Stream
-from bert_recipes.evaluation.text_files import USUAL_LENGTH
+from bert_recipes.evaluation.text_files import DEFAULT_LENGTH
 from bert_recipes.evaluation.text_loss import MASK_RATE, TextLoss
-from bert_recipes.inference.running import (
-    MOST_LOGITS,
-    MaskedInput,
-    Progress,
-    ProgressBar,
-    scoring,
-    token_count,
-)
+from bert_recipes.inference.running import MOST_LOGITS, MaskedInput, Progress, ProgressBar, scoring, token_count
 from bert_recipes.readers.inputs import Source
 from bert_recipes.readers.plain import parts
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
@@ -125,7 +118,7 @@ class Sample:
         starts = itertools.accumulate(map(len, passages), initial=0)
         scored = [text for text, start in zip(passages, starts, strict=False) if start < _SCORED_CHARACTERS]
         stream = Stream("The held-out part of --dataset", scored)
-        scorer = TextLoss([stream], model.tokenizer, model.length(USUAL_LENGTH), per_character=per_character)
+        scorer = TextLoss([stream], model.tokenizer, model.length(DEFAULT_LENGTH), per_character=per_character)
         with self._on_device(model) as encoder:
             scores = scorer.score(encoder, ProgressBar(model.name)).scores
         return {name: score.value for name, score in scores.items()}
@@ -155,7 +148,7 @@ class Sample:
         if bias is None or not matches.new_ids:
             return
         model = prepare_for_scoring("output bias", trained)
-        tokenizer, length = model.tokenizer, model.length(USUAL_LENGTH)
+        tokenizer, length = model.tokenizer, model.length(DEFAULT_LENGTH)
         plain = bias.detach().clone()
         before = self._scores(model, per_character=False)["loss"]
         with self._on_device(model) as encoder:

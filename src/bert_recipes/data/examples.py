@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,31 +80,6 @@ class Examples:
 
     def shards_at(self, epoch: int, offset: int) -> set[int]:
         return set()
-
-
-class Groups(Examples):
-    """A sample is several sequences that follow each other, such as a query and its documents.
-
-    Each sequence has one target, whose label is the sequence's number.
-    """
-
-    def __init__(self, sequences: Sequence[Encoded], sizes: Sequence[int], shuffle_seed: int) -> None:
-        super().__init__(sequences, np.array(sizes), shuffle_seed=shuffle_seed)
-        self._starts = [*itertools.accumulate(sizes, initial=0)]
-        self._largest = max(sizes)
-        self.mix = Mix([StreamOrder([0], [len(sizes)], shuffle_seed)], [len(sizes)])
-
-    def _packed(self, batch: Batch, samples: int) -> Batch:
-        return replace(batch, packing=(samples, self._largest * self.max_seq_len))
-
-    def batch(self, request: Request) -> Batch:
-        numbers = [n for sample in request.sample_ids for n in range(self._starts[sample], self._starts[sample + 1])]
-        return self._packed(super().batch(replace(request, sample_ids=numbers)), len(request.sample_ids))
-
-    __getitem__ = batch
-
-    def worst_case(self, rows: int) -> Batch:
-        return self._packed(super().batch(Request([self._longest()] * rows * self._largest, 0, 0)), rows)
 
 
 def _joined(arrays: Sequence[NDArray[np.integer]]) -> NDArray[np.int64]:

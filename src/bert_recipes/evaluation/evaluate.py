@@ -16,7 +16,7 @@ from bert_recipes.evaluation.minimal_pairs import MinimalPairs, Pair
 from bert_recipes.evaluation.passages import Stream
 from bert_recipes.evaluation.results import Result
 from bert_recipes.evaluation.scorer import Measurement, Scorer, TaskScorer
-from bert_recipes.evaluation.text_files import USUAL_LENGTH
+from bert_recipes.evaluation.text_files import DEFAULT_LENGTH
 from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
 from bert_recipes.inference.running import Progress, ProgressBar
@@ -94,7 +94,7 @@ def text_scorers(streams: Sequence[Stream], model: ModelUnderTest) -> dict[str, 
                 "encoded again. Case, accents and spaces that its tokenizer dropped stay lost. For an exact "
                 "comparison, give text files."
             )
-    length = model.length(USUAL_LENGTH)
+    length = model.length(DEFAULT_LENGTH)
     loss = TextLoss(streams, model.tokenizer, length)
     if (unknown := loss.counts["unknown_tokens"] / loss.counts["tokens"]) > _MANY_UNKNOWN:
         notice(f"{unknown:.0%} of the tokens are unknown to {model.name}. They are not scored, which flatters it.")
@@ -141,9 +141,9 @@ def probe_scorers(data: ProbeData, limit: int | None, model: ModelUnderTest) -> 
     return {"probe": _WithRandomBaseline(probe, model)}
 
 
-def _result(model: ModelUnderTest, scorers: dict[str, Scorer]) -> Result:
+def _result(model: ModelUnderTest, scorers: Sequence[tuple[str, Scorer]]) -> Result:
     result = Result(model.name, extras={"weights_id": None if model.is_random else model.trained.source.identity})
-    for title, scorer in scorers.items():
+    for title, scorer in scorers:
         measurement = scorer.score(model.trained.encoder, ProgressBar(f"{model.name}: {title}"))
         result.scores |= measurement.scores
         result.counts |= scorer.counts
@@ -168,7 +168,7 @@ def evaluate_models(
     for name in names:
         model = load_for_scoring(name, tokenizer_name, max_seq_len)
         factories = factories or read_data(model.tokenizer)
-        scorers[name] = {title: scorer for factory in factories for title, scorer in factory(model).items()}
+        scorers[name] = [titled for factory in factories for titled in factory(model).items()]
     for name in names:
         if name != model.name:  # Models are loaded again and not kept, since they may not all fit in memory.
             with held_notices():

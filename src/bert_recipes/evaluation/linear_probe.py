@@ -22,13 +22,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import Estimate, proportion
 from bert_recipes.evaluation.sampling import spread_numbers
 from bert_recipes.evaluation.scorer import Measurement, Scorer
-from bert_recipes.inference.running import (
-    Progress,
-    by_sequence,
-    flat_batch,
-    scoring,
-    token_count,
-)
+from bert_recipes.inference.running import Progress, by_sequence, flat_batch, scoring, token_count
 from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
 from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets, read_file

@@ -17,11 +17,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import part_key, proportion, wins_and_ties
 from bert_recipes.evaluation.sampling import spread_numbers
 from bert_recipes.evaluation.scorer import Measurement, Scorer
-from bert_recipes.inference.running import (
-    MaskedInput,
-    Progress,
-    scoring,
-)
+from bert_recipes.inference.running import MaskedInput, Progress, scoring
 from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
 from bert_recipes.labelled.load import read_file
 from bert_recipes.labelled.rows import NoRows, Sheet, label_of, text_of

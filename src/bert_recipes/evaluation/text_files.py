@@ -21,8 +21,8 @@ from bert_recipes.tokenization.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from bert_recipes.data.locate import Located
 
-USUAL_LENGTH = 128
-USUAL_SPLIT = "val"
+DEFAULT_LENGTH = 128
+DEFAULT_SPLIT = "val"
 _CHARACTERS_A_TOKEN = 4  # Passages are cut by characters, so that every tokenizer gets the same ones.
 _NO_FOLDER = Path("/dev/null")
 
@@ -51,13 +51,13 @@ def files_of(name: str, split: str | None, beside_a_corpus: bool = False) -> lis
             f"{name} is a part of a corpus. Give the corpus's own folder, and choose the part with --split."
         )
     splits = open_source([name], None, ReadOptions(), _NO_FOLDER).splits
-    if len(splits) > 1 and (split or USUAL_SPLIT) not in splits:
-        raise UserError(f"{name} has no split '{split or USUAL_SPLIT}', only {', '.join(splits)}. Set --split.")
+    if len(splits) > 1 and (split or DEFAULT_SPLIT) not in splits:
+        raise UserError(f"{name} has no split '{split or DEFAULT_SPLIT}', only {', '.join(splits)}. Set --split.")
     if len(splits) == 1 and split and not beside_a_corpus:
         raise UserError(f"--split is for a corpus, or a folder with files for several splits. {name} is neither.")
-    inputs = splits[split or USUAL_SPLIT] if len(splits) > 1 else next(iter(splits.values()))
+    inputs = splits[split or DEFAULT_SPLIT] if len(splits) > 1 else next(iter(splits.values()))
     if len(splits) > 1:
-        notice(f"Of {name}, the split '{split or USUAL_SPLIT}' is scored. See --split.")
+        notice(f"Of {name}, the split '{split or DEFAULT_SPLIT}' is scored. See --split.")
     files = [Path(entry.name) for entry in inputs]
     if any(file_kind(file) == "HDF5" for file in files):
         raise UserError(f"{name} holds HDF5 shards. Make a corpus of them with `bert-recipes convert`, and give that.")
@@ -67,7 +67,7 @@ def files_of(name: str, split: str | None, beside_a_corpus: bool = False) -> lis
 def read_files(name: str, files: Iterable[Path], options: ReadOptions, length: int | None, limit: int | None) -> Stream:
     """Returns at most `limit` passages of about `length` tokens, from all over the files."""
     documents = (document for file in files for document in read_documents(file, options))
-    return _of_documents(name, documents, length or USUAL_LENGTH, limit)
+    return _of_documents(name, documents, length or DEFAULT_LENGTH, limit)
 
 
 def _documents_of_samples(located: "Located", split: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -91,7 +91,7 @@ def read_corpus(name: str, split: str | None, length: int | None, limit: int | N
     from bert_recipes.corpus.stored import StoredShards
     from bert_recipes.data.locate import Corpus
 
-    split = split or USUAL_SPLIT
+    split = split or DEFAULT_SPLIT
     corpus = Corpus(Source(local=name, split=split))
     splits = corpus.manifest.splits if corpus.manifest else {}
     names = [*splits] or [path.parent.name for path in corpus.local.glob("*/index.json")]
@@ -99,7 +99,7 @@ def read_corpus(name: str, split: str | None, length: int | None, limit: int | N
         raise UserError(f"{name} has no split '{split}'. {suggest(split, names, 'splits')} Name one with --split.")
     stored = corpus.tokenizer()
     lengths = [view.max_seq_len for view in splits[split].views if view.max_seq_len] if splits else []
-    length = length or min(USUAL_LENGTH, max(lengths, default=USUAL_LENGTH))
+    length = length or min(DEFAULT_LENGTH, max(lengths, default=DEFAULT_LENGTH))
     located = corpus.locate(length, stored or tokenizer)
     samples = StoredShards(corpus.local / located.path).samples()
     if located.is_text:

@@ -19,13 +19,7 @@ from bert_recipes.evaluation.estimates import mean_loss, part_key, proportion
 from bert_recipes.evaluation.passages import Chunk, Stream, Word, chunks_of
 from bert_recipes.evaluation.sampling import draw
 from bert_recipes.evaluation.scorer import Measurement, Scorer
-from bert_recipes.inference.running import (
-    MaskedInput,
-    Progress,
-    Runner,
-    scoring,
-    token_count,
-)
+from bert_recipes.inference.running import MaskedInput, Progress, Runner, scoring, token_count
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 MASK_RATE = 0.15

@@ -19,12 +19,7 @@ from bert_recipes.evaluation.estimates import part_key, proportion, wins_and_tie
 from bert_recipes.evaluation.passages import Chunk, Stream, Word, chunks_of
 from bert_recipes.evaluation.sampling import draw
 from bert_recipes.evaluation.scorer import Measurement, Scorer
-from bert_recipes.inference.running import (
-    MaskedInput,
-    Progress,
-    scoring,
-    token_count,
-)
+from bert_recipes.inference.running import MaskedInput, Progress, scoring, token_count
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _SENTENCE_END = re.compile("[.!?。！？؟۔।॥։።။។།]")

@@ -67,7 +67,7 @@ def _stated(values: Any) -> Any:
 
 
 def public_recipe(recipe: dict[str, Any]) -> str:
-    """Returns YAML. The options of the user's own callbacks are left out too, as they may hold an address or a key."""
+    """Returns the recipe as YAML, without paths, accounts, or the options of custom callbacks, which may hold keys."""
     callbacks = {
         name: {TARGET: options[TARGET]} if isinstance(options, dict) and TARGET in options else options
         for name, options in recipe.get("callbacks", {}).items()

@@ -24,7 +24,7 @@ from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.publishing import Repository
-from bert_recipes.inference.replacing import USUAL_FILES, check_destination, files_in, replacing_export
+from bert_recipes.inference.replacing import STANDARD_FILES, check_destination, files_in, replacing_export
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
 from bert_recipes.model.configuration import MosaicBertConfig
 from bert_recipes.model.heads import MosaicBertForSequenceClassification
@@ -219,4 +219,4 @@ def export(
         check_for_swap(trained.encoder, trained.tokenizer, source)
     files = write_export(trained, out, phases_of(source), facts or Facts(), onnx, gguf)
     if repository:
-        repository.upload(out, files, USUAL_FILES)
+        repository.upload(out, files, STANDARD_FILES)

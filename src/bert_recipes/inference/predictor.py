@@ -11,11 +11,7 @@ from torch import Tensor
 from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError
-from bert_recipes.inference.running import (
-    Runner,
-    padded,
-    padded_inputs,
-)
+from bert_recipes.inference.running import Runner, padded, padded_inputs
 from bert_recipes.inference.trials import input_names
 from bert_recipes.labelled.columns import DefaultColumns
 

@@ -22,7 +22,7 @@ from bert_recipes.encoders.mosaic import CONFIGURATION, MODELING
 from bert_recipes.errors import UserError, first_line
 
 # What exports wrote before they recorded their files.
-USUAL_FILES = (
+STANDARD_FILES = (
     *("config.json", "README.md", "model.onnx", EXTRAS_FILE, f"{CONFIGURATION}.py", f"{MODELING}.py"),
     *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *sentence.FILES),
@@ -47,7 +47,7 @@ def _recorded_files(out: Path) -> list[str]:
     """Returns the files of the export in `out`. There are none if it holds no export."""
     try:
         metadata = read_metadata(json.loads((out / "config.json").read_bytes()))
-        usual = [path.relative_to(out).as_posix() for pattern in USUAL_FILES for path in out.glob(pattern)]
+        usual = [path.relative_to(out).as_posix() for pattern in STANDARD_FILES for path in out.glob(pattern)]
         return _inside(metadata.get("files", usual)) if metadata else []
     except (OSError, ValueError, TypeError):
         return []

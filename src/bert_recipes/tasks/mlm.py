@@ -204,7 +204,6 @@ class MaskedLM(Pretraining):
     predictor = MaskFiller
 
     def load_weights(self, plan: Plan, encoder: Encoder) -> None:
-
         if self.recipe.sentence_loss and plan.start.checkpoint:
             _adopt_published_head(plan.start.checkpoint)
         elif self.recipe.sentence_loss and self.recipe.model.use_pretrained:
@@ -212,5 +211,4 @@ class MaskedLM(Pretraining):
         super().load_weights(plan, encoder)
 
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
-
         return WithSentenceLoss(encoder) if self.recipe.sentence_loss else MaskedLMObjective(encoder)

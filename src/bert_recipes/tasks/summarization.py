@@ -261,7 +261,6 @@ class Summarization(Finetuning):
         self.describe_model(config, {"summarizes": True})
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
-
         self._set_generation(config)
         files = [self._read(sheet, tokenizer, self.recipe.max_seq_len, config) for sheet in self.load_sheets()]
         self._references = [reference for file in files for reference in file.references]

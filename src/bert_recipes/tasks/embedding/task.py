@@ -12,8 +12,10 @@ from transformers import PretrainedConfig
 from bert_recipes.config.overrides import insists_on_length
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
-from bert_recipes.data.examples import Examples, Groups
-from bert_recipes.data.inputs import encode_texts
+from bert_recipes.data.batch import Batch, Request
+from bert_recipes.data.examples import Examples
+from bert_recipes.data.inputs import Encoded, encode_texts
+from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.encoders import sentence
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import Trained
@@ -40,6 +42,31 @@ from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan
 from bert_recipes.training.start import Start
+
+
+class _Groups(Examples):
+    """A sample is several sequences that follow each other, such as a query and its documents.
+
+    Each sequence has one target, whose label is the sequence's number.
+    """
+
+    def __init__(self, sequences: Sequence[Encoded], sizes: Sequence[int], shuffle_seed: int) -> None:
+        super().__init__(sequences, np.array(sizes), shuffle_seed=shuffle_seed)
+        self._starts = [*itertools.accumulate(sizes, initial=0)]
+        self._largest = max(sizes)
+        self.mix = Mix([StreamOrder([0], [len(sizes)], shuffle_seed)], [len(sizes)])
+
+    def _packed(self, batch: Batch, samples: int) -> Batch:
+        return replace(batch, packing=(samples, self._largest * self.max_seq_len))
+
+    def batch(self, request: Request) -> Batch:
+        numbers = [n for sample in request.sample_ids for n in range(self._starts[sample], self._starts[sample + 1])]
+        return self._packed(super().batch(replace(request, sample_ids=numbers)), len(request.sample_ids))
+
+    __getitem__ = batch
+
+    def worst_case(self, rows: int) -> Batch:
+        return self._packed(super().batch(Request([self._longest()] * rows * self._largest, 0, 0)), rows)
 
 
 class Embedder(Predictor):
@@ -80,7 +107,7 @@ class Embedding(Finetuning):
     default_metric = None
 
     def _new_head(self, start: Start) -> SentenceHead:
-        """Its dense layers are random here. They are filled from the checkpoint's further weights."""
+        """Returns the pooling and the dense layers. Those are random here, and are filled from the checkpoint later."""
         source = sentence_head_of(start.checkpoint) if start.checkpoint else None
         settings = replace(source.settings) if source else sentence.Settings(layers=[{}])
         if source and start.checkpoint:
@@ -125,7 +152,6 @@ class Embedding(Finetuning):
         return examples_of(train), [self._read_evaluation(file, options) for file in as_list(options.eval_file)]
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
-
         recipe = self.recipe
         examples, evaluations = self._read()
         if recipe.global_train_batch_size == 1 and not any(example.negatives for example in examples):
@@ -151,7 +177,7 @@ class Embedding(Finetuning):
         *starts, count = itertools.accumulate(map(len, groups), initial=0)
         self._is_query = np.isin(np.arange(len(texts)), starts)
         show_first(tokenizer, sequences[0].ids)
-        train = Groups(sequences[:count], [*map(len, groups)], recipe.seed)
+        train = _Groups(sequences[:count], [*map(len, groups)], recipe.seed)
         judged = [data.gains if isinstance(data, Retrieval) else data.scores for data in evaluations]
         evaluation = Examples(sequences[count:], self._copies, count, meaning=(judged,))
         scorers = [self._scorer(data, tokenizer, recipe.max_seq_len) for data in evaluations]
