@@ -109,7 +109,7 @@ def test_a_nul_is_refused_since_unmarked_utf_16_would_pass_for_utf_8():
     with pytest.raises(UserError, match="--encoding utf-16-le"):
         read("some text".encode("utf-16-le"))
     assert read("some text".encode("utf-16-le"), encoding="utf-16-le") == ["some text"]
-    with pytest.raises(UserError, match=r"line 2, .* remove them"):
+    with pytest.raises(UserError, match=r"line 2, has a NUL character.* remove them"):
         read("a\nb\0")
 
 

@@ -38,11 +38,11 @@ def _decoded(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
     return webencodings.iter_decode(blocks, webencodings.Encoding(codec.name, codec), "strict")[0]
 
 
-def _not_text(path: Path, line: int, options: ReadOptions, fix: str = "") -> UserError:
+def _encoding_advice(options: ReadOptions) -> str:
     examples = " or ".join(options.setting("encoding", name) for name in ("cp1252", "utf-16-le"))
-    return UserError(
-        f"{path}, line {line}, is not {options.encoding} text. Name the file's encoding, as in {examples}. "
-        f"If it is an archive, a PDF or an old spreadsheet, unpack it or save it as text.{fix}"
+    return (
+        f"Name the file's encoding, as in {examples}. "
+        "If it is an archive, a PDF or an old spreadsheet, unpack it or save it as text."
     )
 
 
@@ -54,12 +54,15 @@ def pieces(path: Path, options: ReadOptions) -> Iterator[str]:
         for block in map(newlines.decode, _decoded(_unpacked(path), options.encoding)):
             for piece in io.StringIO(block, "\n"):
                 if "\0" in piece:
-                    raise _not_text(path, line, options, " If its NUL characters are strays, remove them: tr -d '\\0'.")
+                    raise UserError(
+                        f"{path}, line {line}, has a NUL character, so it is not {options.encoding} text. "
+                        f"{_encoding_advice(options)} If the NULs are strays, remove them with `tr -d '\\0'`."
+                    )
                 yield piece.lstrip("\ufeff")  # Files that were joined end to end have byte-order marks inside.
                 line += piece.endswith("\n")
     except UnicodeError as error:
         line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
-        raise _not_text(path, line, options) from None
+        raise UserError(f"{path}, line {line}, is not {options.encoding} text. {_encoding_advice(options)}") from None
 
 
 def line_count(path: Path, options: ReadOptions) -> int:
