@@ -1,4 +1,4 @@
-"""Files that outlast a kill or the loss of the machine, whole or not at all."""
+"""Writes files atomically, so that each outlasts a kill or the loss of the machine whole or not at all."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ def temporary_for(path: Path) -> Path:
 
 
 def flush_to_disk(path: Path) -> None:
-    """For a folder, this makes its renames outlast the machine."""
+    """Calls fsync on a file or a folder. For a folder, this makes its renames outlast the machine."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -44,7 +44,7 @@ def flush_to_disk(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, temporary: Path) -> Iterator[IO[bytes]]:
-    """The file gets its name only once it is whole and on the disk."""
+    """Opens `temporary` for writing, and renames it to `path` once it is whole and on the disk."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:

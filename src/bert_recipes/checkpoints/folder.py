@@ -1,4 +1,4 @@
-"""A run's `save_folder`, on a local disk or in an object store."""
+"""Reads and writes a run's `save_folder`, on a local disk or in an object store."""
 
 import contextlib
 import fcntl
@@ -116,7 +116,7 @@ class RunFolder:
             yield
 
     def checkpoints(self) -> list[str]:
-        """Returns their names, oldest first. They are found by name, since links get lost when folders are copied."""
+        """Returns the checkpoints' names, oldest first. Links are not used, since copies of a folder lose them."""
         return _by_step(self.storage.names())
 
     def traces(self) -> list[str]:
@@ -173,7 +173,7 @@ class RunFolder:
             self._link(name)
 
     def read_text(self, name: str) -> str:
-        """Returns an empty text if there is no such file."""
+        """Returns a file's text, or an empty string if there is no such file."""
         return self.storage.read_text(name)
 
     @contextlib.contextmanager

@@ -81,7 +81,7 @@ class RemoteCorpus(Store):
 
 
 def _is_disk_full(error: BaseException | None) -> bool:
-    """The stores' clients wrap a failed write in exceptions of their own."""
+    """Returns whether a full disk caused the error. The stores' clients wrap a failed write in their exceptions."""
     is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return error is not None and (is_full or _is_disk_full(error.__cause__ or error.__context__))
 

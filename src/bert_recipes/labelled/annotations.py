@@ -58,7 +58,7 @@ def _left_out(records: list[Record], kept: list[Record], reason: str) -> list[Re
 
 
 def _with_single_labels(records: list[Record]) -> list[Record]:
-    """These tools store a list even where only one class can be chosen."""
+    """Unwraps the labels if each is a list of one. These tools store a list even where one class can be chosen."""
     if all(len(row["label"]) == 1 and isinstance(row["label"][0], str | int) for _, row in records):
         return [(where, {**row, "label": row["label"][0]}) for where, row in records]
     return records

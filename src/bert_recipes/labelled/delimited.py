@@ -178,7 +178,7 @@ def _refuse_header(lines: list[Line], options: ReadOptions) -> None:
 
 
 def read_conll(path: Path, options: ReadOptions, spec: ColumnSpec, table: Table | None) -> Sheet:
-    """`table` is the file as a table, if it has a header or is a spreadsheet."""
+    """Reads a file with a word on each line. `table` is the file as a table, if it has a header or is a spreadsheet."""
     named_tag = bool(spec.labels)
     lines, width = ([*cells_of(table)], len(table.header)) if table else _lines(path, options)
     names = table.header if table and not spec.by_position else [str(number + 1) for number in range(width)]

@@ -155,7 +155,10 @@ def _numbers(options: LabelledOptions, sheets: Sequence[Sheet]) -> Labels:
 def number_labels(
     options: LabelledOptions, sheets: Sequence[Sheet], known: Sequence[str] = (), tagging: bool = False
 ) -> Labels:
-    """The first sheet is for training. `known` are the source model's labels, whose order is kept if they are these."""
+    """Numbers the labels of all sheets, of which the first is for training.
+
+    `known` are the source model's labels, whose order is kept if they are these.
+    """
     problem: str = "tagging" if tagging else options.problem_type
     problem = _guess_problem(options, sheets[0]) if problem == "auto" else problem
     if not tagging and options.problem_type != "regression" and len(sheets[0].columns.labels) == 1:
@@ -213,7 +216,10 @@ def _report_numbering(sheet: Sheet, known: list[str]) -> None:
 
 
 def number_by(options: LabelledOptions, sheet: Sheet, problem: str) -> Labels:
-    """`options.labels` are the model's. The result's names begin with them, and go on with any that the model lacks."""
+    """Numbers a sheet's labels by a trained model's, which are `options.labels`.
+
+    The result's names begin with them, and go on with any that the model lacks.
+    """
     known = options.labels or []
     if problem == "regression":
         return Labels(problem, known, np.array(numbers_of(options, [sheet]), np.float32)[:, None])

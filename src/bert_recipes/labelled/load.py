@@ -33,7 +33,7 @@ _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
 def _starts_with_names(path: Path, options: ReadOptions, spec: ColumnSpec) -> bool:
-    """Only titles may stand above a header of words and tags. Further down, `word` and `pos` are a word and its tag."""
+    """Returns whether a header opens the file, below any titles. Further on, `word` and `pos` are a word and a tag."""
     top = [*itertools.islice(record_lines(path, options), ROWS_SEARCHED)]
     firsts = {mark: next((line for line in top if mark in line), "") for mark in DELIMITERS.values()}
     return any(count_found(split_line(line, mark), spec)[0] for mark, line in firsts.items())
@@ -196,7 +196,7 @@ def _read(options: LabelledOptions, tagging: bool, defaults: DefaultColumns | No
 
 
 def _drop_unlabelled(options: LabelledOptions, sheet: Sheet) -> None:
-    """Data sets mark a row without a label as -1. Such rows are left out if the recipe's labels lack it."""
+    """Drops the rows with -1, by which data sets mark a missing label, if the recipe's labels lack it."""
     if not options.labels or "-1" in (label_of(name, "labels") for name in options.labels):
         return
     kept = [row for row in sheet.rows if str(row.labels[0]).strip() not in ("-1", "-1.0")]
@@ -208,7 +208,7 @@ def _drop_unlabelled(options: LabelledOptions, sheet: Sheet) -> None:
 
 
 def _refuse_total(sheet: Sheet) -> None:
-    """A spreadsheet's sum would be learnt as one more class, or as a score that outweighs all the others."""
+    """Raises if the last row is a total, which would be learnt as a class or as a score that outweighs the others."""
     if len(sheet.rows) < _FEWEST_ROWS_SUMMED or not sheet.columns.labels:
         return
     numbers = [number_of(str(row.labels[0]).strip(), decimal_comma=True) for row in sheet.rows]

@@ -111,7 +111,10 @@ def word_tags(options: LabelledOptions, sheet: Sheet, row: Row) -> list[LocatedL
 
 
 def check_spellings_of_numbers(options: LabelledOptions, sheets: Sequence[Sheet], is_regression: bool) -> None:
-    """Codes such as 250.0 and 250.00 are two classes. In a table, 2.0 beside 2 is only how programs write a number."""
+    """Raises at two spellings of a number, such as 250.0 and 250.00, which may be two classes.
+
+    In a table, 2.0 beside 2 is only how programs write a number.
+    """
     first: dict[float | str, LocatedLabel] = {}
     for sheet, row in all_rows(sheets):
         for cell in row.labels[0] if isinstance(row.labels[0], list) else row.labels[:1]:
@@ -131,7 +134,7 @@ def check_spellings_of_numbers(options: LabelledOptions, sheets: Sequence[Sheet]
 
 
 def check_minus_one(train: list[LocatedLabel]) -> None:
-    """Data sets mark a row without a label as -1, but -1, 0 and 1 are a usual scale too."""
+    """Raises if the label -1 may mark a row without a label. It passes in a scale such as -1, 0 and 1."""
     counts = Counter(label for label, _ in train)
     others = sorted(counts.keys() - {"-1"})
     is_scale = any(label.startswith("-") for label in others) or (
@@ -147,7 +150,7 @@ def check_minus_one(train: list[LocatedLabel]) -> None:
 
 
 def tags_are_entities(options: LabelledOptions, names: list[str], train: list[LocatedLabel]) -> bool:
-    """`O` means "outside any entity", but some sets of parts of speech have such a tag too."""
+    """Returns whether the tags mark entities. `O` suggests so, but some sets of parts of speech have it too."""
     if options.tag_kind or not has_entities(names):
         return options.tag_kind == "entities"
     counts = Counter(label for label, _ in train)

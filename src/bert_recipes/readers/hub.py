@@ -29,7 +29,7 @@ _SECONDS_AT_FIRST_CONTACT = 15  # A misspelt folder on a machine with no network
 
 
 def _texts(rows: Callable[[], Any], name: str, column: str, fix: str) -> Iterator[str]:
-    """`rows` is called to open the rows, so that its errors are reported like those of reading."""
+    """Yields each row's text. `rows` opens the rows in here, so that its errors are reported like those of reading."""
     number = 0
     try:
         for number, row in enumerate(rows(), 1):

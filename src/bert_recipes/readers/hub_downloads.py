@@ -71,7 +71,7 @@ def _will_pass(error: BaseException) -> bool:
 
 
 def _seconds_asked_for(headers: Any) -> float | None:
-    """Reads `Retry-After`, in seconds or as a date, and the hub's own `RateLimit: "resolvers";r=0;t=55`."""
+    """Reads `Retry-After`, in seconds or as a date, and the hub's `RateLimit: "resolvers";r=0;t=55`."""
     asked = [float(seconds) for seconds in re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))]
     retry_after = headers.get("Retry-After", "").strip()
     if retry_after.isdecimal():

@@ -133,7 +133,7 @@ class Table:
 
     @functools.cached_property
     def _quotes_are_text(self) -> bool:
-        """Spreadsheets quote the cells of a TSV file, and most scripts do not. The whole file shows which it is."""
+        """Whether quote marks are text, by the whole file. Spreadsheets quote TSV cells, and most scripts do not."""
         if self.options.quotes or not (self.delimiter == "\t" or ".tsv" in self.path.name.lower()):
             return self.options.quotes == "text"
         return any(
@@ -180,7 +180,7 @@ class Table:
 
 
 def _sample(path: Path, options: ReadOptions, delimiter: str) -> TopRows:
-    """If the quote marks at the top are not CSV's, no cell spans lines, so each line is split alone."""
+    """Returns the top rows as `delimiter` splits them. If their quote marks are not CSV's, each line is a row."""
     skipped = max((options.header_line or 0) - 1, 0)
     parsed = parsed_rows(path, options, delimiter, skipped, quoting=True)
     top = dict(itertools.islice(((line, row) for line, row, _ in parsed if row is None or _filled(row)), _SAMPLED_ROWS))
@@ -228,7 +228,7 @@ def _is_data(table: Table, sample: TopRows) -> bool:
 
 
 def _heads_several_columns(cells: list[str], sample: TopRows) -> bool:
-    """A title may be a column's name too, but it fills only the first cell."""
+    """Returns whether the cells span the table. A title may be a column's name too, but fills only the first cell."""
     return any(cells[1:]) and not any(map(str.isdigit, cells)) and _commonest_width(sample)[0] >= 0.5
 
 
