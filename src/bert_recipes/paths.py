@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from bert_recipes.errors import UserError
+from bert_recipes.stores import is_remote
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 CHECKPOINTS = "*-rank0.pt*"  # It also matches the links to the latest and the best.
@@ -28,7 +29,7 @@ def is_hub_id(location: str) -> bool:
 
 def lacks_model(location: str) -> bool:
     """Returns whether `location` is a local path at which no checkpoint or model folder can be."""
-    if "://" in location:
+    if is_remote(location):
         return False
     path = Path(location).expanduser()
     if path.name.startswith("latest-rank0.pt"):  # It stands for its folder, even where the link is lost.
@@ -70,9 +71,9 @@ def check_tokenizer(name: str | None) -> None:
 
 def check_corpus(local: str | None, remote: str | None = None) -> None:
     """Checks the folder that shards are read from. That is `remote` if there is one, and `local` is then a cache."""
-    if "://" in (local or ""):
+    if is_remote(local or ""):
         raise UserError(f"{local} is not a local folder. Pass it as data_remote, not data_local.")
-    if "://" in (remote or ""):
+    if is_remote(remote or ""):
         return
     origin = Path(remote or local or "").expanduser()
     if not origin.is_dir():

@@ -14,6 +14,7 @@ from bert_recipes.api.signatures import Location, Locations, command
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_tokenizer
+from bert_recipes.stores import is_remote
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -102,7 +103,7 @@ def tokenizer(
 
 def _new_tokenizer_folder(name: str) -> Path:
     """Returns the folder, unless it is taken or cannot be written."""
-    if "://" in name:
+    if is_remote(name):
         raise UserError("--out must be a local folder. The converter stores a copy of the tokenizer with the shards.")
     out = Path(name).expanduser()
     is_taken = out.is_dir() and any(path.name != "lost+found" for path in out.iterdir())
@@ -252,7 +253,7 @@ def _check_conversion_flags(flags: dict[str, Any]) -> None:
             raise UserError(f"--part is {flags['part']}, but {parts} parts go from 0 to {parts - 1}.")
         if small := SMALL_SPLITS.keys() & flags.get("splits", ()):
             raise UserError(f"{min(small)} is made whole, not in parts. Add it to the merged corpus afterwards.")
-        if "://" in flags["out_root"]:
+        if is_remote(flags["out_root"]):
             raise UserError("Parts are merged on a disk. Give a local --out_root, and upload the merged corpus.")
     check_tokenizer(flags.get("tokenizer"))
 
@@ -294,7 +295,7 @@ def _add_lengths(out_root: str, lengths: list[int], splits: list[str], allow_ine
     from bert_recipes.corpus.manifest import FILE_NAME
     from bert_recipes.corpus.staging import STAGING
 
-    if "://" in out_root:
+    if is_remote(out_root):
         raise UserError(
             "--add_length works on a disk. Download the corpus and add the length there. "
             "Then upload the new folders, and manifest.json last."
@@ -332,7 +333,7 @@ def merge(parts: Locations, out_root: Location) -> Path:
     from bert_recipes.corpus.manifest import FILE_NAME
 
     names = path_texts(parts)
-    if any("://" in name for name in (*names, os.fspath(out_root))):
+    if any(is_remote(name) for name in (*names, os.fspath(out_root))):
         raise UserError("Parts are merged on a disk. Give local folders, and upload the merged corpus.")
     root, folders = Path(out_root).expanduser(), [Path(name).expanduser() for name in names]
     for folder in folders:

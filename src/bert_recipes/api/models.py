@@ -16,6 +16,7 @@ from bert_recipes.api.signatures import Count, Device, Location, Locations, comm
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_file, check_model, check_tokenizer
+from bert_recipes.stores import is_remote
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -48,7 +49,7 @@ def _restore(source: Location, tokenizer: Location | None) -> "Trained":
 
 
 def _local_folder(out: Location) -> Path:
-    if "://" in os.fspath(out):
+    if is_remote(os.fspath(out)):
         raise UserError(f"{out} is no local folder. Export to one, and upload that.")
     return Path(out).expanduser()
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from bert_recipes.console import is_local_leader
 from bert_recipes.errors import UserError
+from bert_recipes.stores import is_remote
 
 if TYPE_CHECKING:
     from bert_recipes.supervision.endings import Ending
@@ -36,7 +37,7 @@ class Run:
 
 def as_place(location: str) -> Path | str:
     """Returns a local place as a `Path`. One in an object store stays a text, as a `Path` would drop a slash."""
-    return location if "://" in location else Path(location).expanduser()
+    return location if is_remote(location) else Path(location).expanduser()
 
 
 class Stopped(KeyboardInterrupt):

@@ -17,8 +17,9 @@ from bert_recipes.console import notice
 from bert_recipes.durable import current_mirror, replacing, temporary_for
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.runlog import METRICS
+from bert_recipes.stores import is_remote
 from bert_recipes.stores.lease import Lease
-from bert_recipes.stores.location import LINK_SUFFIX, Location, is_remote, local_copy
+from bert_recipes.stores.location import LINK_SUFFIX, Location, local_copy
 
 LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"

@@ -26,6 +26,7 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.paths import NoSuchModel, is_hub_id, no_such_model
+from bert_recipes.stores import is_remote
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 Phase = dict[str, Any]
@@ -158,7 +159,7 @@ def phases_of_source(location: str, settings: dict[str, Any]) -> list[Phase]:
 def _followed(link: Phase, length: int) -> list[Phase]:
     """Returns the phases of the checkpoint that a link names if it is still there, and else only its name."""
     with contextlib.suppress(UserError):
-        source = open_checkpoint(link["path"]) if link["identity"] and "://" not in link["path"] else None
+        source = open_checkpoint(link["path"]) if link["identity"] and not is_remote(link["path"]) else None
         if source and source.identity == link["identity"]:
             return phases_before(source, link["mode"], length)
     return phases_of_source(link["path"], {})

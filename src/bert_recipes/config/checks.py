@@ -25,6 +25,7 @@ from bert_recipes.paths import (
     lacks_model,
     no_such_load_path,
 )
+from bert_recipes.stores import is_remote
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
@@ -72,13 +73,13 @@ def _expand(key: str, path: str | None, run_name: str) -> str | None:
     except (KeyError, IndexError, ValueError):
         raise UserError(f"{key} is '{path}', but only {{run_name}} and {{rank}} can be filled in.") from None
     is_marked_local = key == "load_path" and path.startswith("./")  # Without the dot it could be a hub id.
-    return path if "://" in path or is_marked_local else str(Path(path).expanduser())
+    return path if is_remote(path) or is_marked_local else str(Path(path).expanduser())
 
 
 def _check_run(recipe: Recipe) -> None:
     if recipe.save_overwrite and recipe.autoresume:
         notice("save_overwrite has no effect while autoresume is on. To start afresh, add autoresume=false.")
-    if recipe.save_num_checkpoints_to_keep == 0 and "://" not in (recipe.save_folder or "://"):
+    if recipe.save_num_checkpoints_to_keep == 0 and recipe.save_folder and not is_remote(recipe.save_folder):
         raise UserError("save_num_checkpoints_to_keep=0 would delete each checkpoint. Use at least 1, or -1 for all.")
     if recipe.save_keep_every and not recipe.save_folder:
         raise UserError("save_keep_every has no effect without a save_folder. Set one, or leave it out.")
@@ -161,7 +162,7 @@ def _check_finetuning(recipe: FinetuningRecipe) -> None:
 def _may_resume(recipe: Recipe) -> bool:
     """Returns whether the run may have a checkpoint. It then needs no source, and at its end no probes."""
     folder = recipe.save_folder
-    return bool(folder and ("://" in folder or any(Path(folder).glob(CHECKPOINTS))))
+    return bool(folder and (is_remote(folder) or any(Path(folder).glob(CHECKPOINTS))))
 
 
 def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:

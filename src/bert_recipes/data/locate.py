@@ -16,7 +16,8 @@ from bert_recipes.data.downloads import RemoteCorpus
 from bert_recipes.data.options import Source
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.paths import check_corpus
-from bert_recipes.stores.location import LocalFolder, Location, is_remote
+from bert_recipes.stores import is_remote
+from bert_recipes.stores.location import LocalFolder, Location
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 COLUMNS = ("input_ids", "tokens", "text")  # The first of these that a shard has is read.

@@ -17,7 +17,8 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.options import flatten
 from bert_recipes.runlog import METRICS, RECIPE, RESULTS, parse_log
-from bert_recipes.stores.location import Location, is_remote
+from bert_recipes.stores import is_remote
+from bert_recipes.stores.location import Location
 from bert_recipes.supervision.endings import FAILURE_FILE
 
 Line = dict[str, Any]

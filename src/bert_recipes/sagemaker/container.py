@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import socket
 import sys
@@ -16,6 +15,7 @@ from bert_recipes.config.load import keys_of, read_values
 from bert_recipes.config.schema import FinetuningRecipe
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.stores import is_remote
 
 GRACE_PERIOD = "100s"  # Of SageMaker's 120. The rest is for its upload of the checkpoint.
 RECIPE_FILE = "recipe.yaml"
@@ -141,7 +141,7 @@ def recipe_and_overrides(root: Path, scratch: Path) -> tuple[str, dict[str, str]
 def _with_saving(root: Path, settings: dict[str, str]) -> dict[str, str]:
     synced = _under(root, Path(_config(root, "checkpointconfig").get("LocalPath") or "/opt/ml/checkpoints"))
     folder = settings.setdefault("save_folder", _quoted(synced)).strip('"')
-    if not re.match(r"\w+://", folder) and not Path(folder).is_relative_to(synced):
+    if not is_remote(folder) and not Path(folder).is_relative_to(synced):
         raise UserError(
             "That save_folder would be lost with the machine. Leave it out, or use one in /opt/ml/checkpoints."
         )

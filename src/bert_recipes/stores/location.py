@@ -17,17 +17,13 @@ from typing import TypeVar, cast
 
 from bert_recipes.durable import flush_to_disk, replacing, temporary_for, write_durably
 from bert_recipes.errors import UserError
+from bert_recipes.stores import is_remote
 from bert_recipes.stores.buckets import Bucket, Editable, download_url, is_editable, open_bucket
 from bert_recipes.stores.outages import retry_during_outage, unreachable
 
 T = TypeVar("T")
 
 LINK_SUFFIX = ".symlink"  # Composer's stand-in for a link in a store: an object that holds the key of another.
-
-
-def is_remote(address: str) -> bool:
-    """Returns whether `address` is a URL, such as `s3://bucket/run`, and not a path on this machine."""
-    return "://" in address
 
 
 class Location(ABC):

@@ -14,6 +14,7 @@ from bert_recipes.config.validation import parse
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, nearest, suggest
 from bert_recipes.options import Count, Seed, all_keys, flatten
+from bert_recipes.stores import is_remote
 from bert_recipes.suites.jobs import (
     Job,
     Suite,
@@ -53,7 +54,7 @@ class SuiteJob(Job):
 
 
 def _tidied(source: str) -> str:
-    return source.rstrip("/") if "://" in source else os.path.normpath(source)
+    return source.rstrip("/") if is_remote(source) else os.path.normpath(source)
 
 
 def _source_of(name: str, settings: Section) -> str:

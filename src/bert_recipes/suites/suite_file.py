@@ -14,6 +14,7 @@ from bert_recipes.config.validation import parse
 from bert_recipes.errors import UserError, nearest
 from bert_recipes.options import all_keys
 from bert_recipes.readers.files import file_kind
+from bert_recipes.stores import is_remote
 
 Section = dict[str, Any]
 SHIPPED_SUITES = {"glue": GLUE_TASKS}
@@ -61,7 +62,7 @@ def take_keys(kind: Any, values: Section) -> Any:
 
 
 def tidy_folder(folder: str) -> str:
-    return folder.rstrip("/") if "://" in folder else str(Path(folder).expanduser())
+    return folder.rstrip("/") if is_remote(folder) else str(Path(folder).expanduser())
 
 
 def _read_section(values: Any, where: str) -> Section:

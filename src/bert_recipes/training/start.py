@@ -20,6 +20,7 @@ from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
 from bert_recipes.options import TARGET, class_name
 from bert_recipes.paths import NoSuchModel, is_hub_id, no_such_load_path
+from bert_recipes.stores import is_remote
 from bert_recipes.training.timeline import Progress
 
 Mode = Literal["fresh", "weights", "new_phase", "resume"]
@@ -86,7 +87,7 @@ def _refuse_finetuned(checkpoint: Checkpoint | None) -> None:
 
 
 def _absolute(location: str) -> str:
-    return location if "://" in location else str(Path(location).absolute())
+    return location if is_remote(location) else str(Path(location).absolute())
 
 
 def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder | None) -> Start:
@@ -182,7 +183,7 @@ def _restart(folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
 
 
 def _check_overwrite(recipe: Recipe, folder: RunFolder) -> None:
-    if "://" in folder.location:
+    if is_remote(folder.location):
         raise UserError(f"{folder.location} already holds checkpoints. Pass autoresume=true to continue. {NEW_RUN}")
     if not recipe.save_overwrite:
         raise UserError(
