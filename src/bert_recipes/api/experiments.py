@@ -88,7 +88,7 @@ def glue(recipe: Location, /, *overrides: str, tasks: Sequence[str] = (), **keys
 def _check_paths(suite: "Suite[Job]") -> None:
     """Checks the jobs that have not begun, but for those that start from another job's checkpoint."""
     from bert_recipes.config.checks import check_recipe_paths
-    from bert_recipes.stores.location import is_remote
+    from bert_recipes.stores import is_remote
 
     for job in suite.jobs:
         may_have_begun = is_remote(job.folder) or Path(job.folder).exists()
