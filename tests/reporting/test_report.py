@@ -4,9 +4,12 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import command, metrics, refusal, results, train, write_lines
+from helpers import ROOT, command, metrics, refusal, results, train, write_lines
+from matplotlib.figure import Figure
 from PIL import Image
 
+from bert_recipes.checkpoints.reader import read_checkpoint
+from bert_recipes.reporting.charts import charts
 from bert_recipes.reporting.page import speed_rows
 from bert_recipes.reporting.runs import load_runs
 
@@ -82,6 +85,34 @@ def test_a_branch_is_a_run_of_its_own_that_begins_where_it_forks():
         "runs/a/phase2-128": [20, 30, 40],
         "runs/tuned": [10, 20, 30],
     }
+
+
+def bands(chart):
+    axes = Figure().subplots()
+    chart(axes)
+    return [(patch.get_x(), patch.get_width()) for patch in axes.patches], [text.get_text() for text in axes.texts]
+
+
+def test_the_causal_stage_is_shaded_on_each_axis_and_in_each_phase():
+    def causal(*steps):
+        return [{"step": step, "loss": 5.0, "tokens": 10, "seconds": 36, "causal": True} for step in steps]
+
+    write_run("runs/a", *causal(1, 2), first=3)
+    write_run("runs/a/phase2-512", *causal(1), first=2, load_path="runs/a")
+    by_steps, by_tokens, by_hours = charts(load_runs("runs/a"))["Loss and validation"]
+    assert bands(by_steps) == ([(0, 2), (5, 1)], ["causal stage"])
+    assert bands(by_tokens)[0] == [(0, 20), (50, 10)]
+    assert bands(by_hours)[0] == [pytest.approx((0, 0.02)), pytest.approx((0.05, 0.01))]
+    write_run("masked")
+    assert bands(charts(load_runs("masked"))["Loss and validation"][0]) == ([], [])
+
+
+def test_the_causal_stage_of_an_earlier_releases_run_is_marked():
+    folder = ROOT / "tests/release/6c9e282/files/encoder-tiny"
+    ((begin, end),) = load_runs(str(folder))[0].causal_stages
+    assert (begin["steps"], end["steps"]) == (0, read_checkpoint(folder / "ep0-ba3-rank0.pt").record.causal_steps)
+    command("report", folder)
+    assert "causal stage" in Page("report.html").texts
 
 
 def test_probes_and_streams_get_charts_and_their_names_stay_text():

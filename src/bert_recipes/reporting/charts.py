@@ -64,8 +64,30 @@ def _thinned(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.array([part.mean() for part in parts if len(part)])
 
 
+def _mark_causal_stages(axes: Axes, x: str, runs: Sequence[Run]) -> None:
+    """Shades the steps that predict the next token. Their loss, scores and speed do not compare with the later ones."""
+    bands = [(begin[x], end[x], run.colour) for run in runs for begin, end in run.causal_stages]
+    for left, right, index in bands:
+        overlapping = sum(other == left for other, _, _ in bands)  # Together they are as dark as a single band.
+        axes.axvspan(left, right, color=colour(index), alpha=0.12 / overlapping, linewidth=0, zorder=1.5)
+    if bands:
+        left, _, _ = max(bands, key=lambda band: band[1] - band[0])
+        axes.annotate(
+            "causal stage",
+            (left, 0),
+            rotation=90,
+            va="bottom",
+            fontsize=7,
+            color="#444444",
+            xycoords=axes.get_xaxis_transform(),
+            xytext=(2, 4),
+            textcoords="offset points",
+        )
+
+
 def _finish(axes: Axes, title: str, x: str, runs: Sequence[Run]) -> None:
-    """Marks the phases and restarts, and labels the axes."""
+    """Marks the causal stages, the phases and the restarts, and labels the axes."""
+    _mark_causal_stages(axes, x, runs)
     for run in runs:
         for lines, style in ((run.phases, "--"), (run.restarts, ":")):
             for line in lines:

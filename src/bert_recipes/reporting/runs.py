@@ -154,6 +154,7 @@ class Run:
     evaluations: list[Line] = field(default_factory=list)
     probes: list[Line] = field(default_factory=list)
     phases: list[Line] = field(default_factory=list)  # These are the positions where the later phases begin.
+    causal_stages: list[tuple[Line, Line]] = field(default_factory=list)  # The positions where each begins and ends.
     recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
     failure: str = ""
@@ -217,6 +218,8 @@ def _add_phase(run: Run, folder: Folder, start: Line | None) -> dict[int, Line]:
             run.evaluations.append({**line, **position})
         if any(key.startswith(PROBE) for key in line):
             run.probes.append({**line, **position})
+    if causal := [line["step"] for line in folder.lines if line.get("causal")]:  # They are a phase's first steps.
+        run.causal_stages.append((start or _ORIGIN, positions[causal[-1]]))
     run.recipes[folder.location] = folder.recipe
     run.results, run.failure = folder.results, folder.failure
     return positions
