@@ -69,7 +69,7 @@ def _mark_causal_stages(axes: Axes, x: str, runs: Sequence[Run]) -> None:
     bands = [(begin[x], end[x], run.colour) for run in runs for begin, end in run.causal_stages]
     for left, right, index in bands:
         overlapping = sum(other == left for other, _, _ in bands)  # Together they are as dark as a single band.
-        axes.axvspan(left, right, color=colour(index), alpha=0.12 / overlapping, linewidth=0, zorder=1.5)
+        axes.axvspan(left, right, color=colour(index), alpha=0.12 / overlapping, linewidth=0, zorder=0)
     if bands:
         left, _, _ = max(bands, key=lambda band: band[1] - band[0])
         axes.annotate(
