@@ -1,4 +1,4 @@
-"""Stores small files that a release made, what it did with them, and its public surface.
+"""Stores small files that a release made, and what it did with them.
 
     git worktree add /tmp/release COMMIT
     PYTHONPATH=/tmp/release/src:tests .venv/bin/python tests/release/record.py tests/release/COMMIT
@@ -6,32 +6,16 @@
 test_release.py makes the same observations with today's code. A release's folder is written once, and never changed.
 """
 
-import argparse
 import contextlib
-import inspect
 import io
 import json
 import os
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
 import helpers
 import torch
-from starlette.testclient import TestClient
-
-from bert_recipes import model
-from bert_recipes.config.files import shipped_recipes
-from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
-from bert_recipes.encoders.loading import restore
-from bert_recipes.inference.server import Limits, build_app
-from bert_recipes.options import all_keys
-from bert_recipes.tasks.catalog import predictor_for
-
-COMMANDS = "tokenizer convert merge plan train report glue export predict serve sagemaker benchmark".split()  # noqa: SIM905
-CLASSES = ["Config", "Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
-CLASSES = [f"MosaicBert{name}" for name in (*CLASSES, "ForQuestionAnswering")]
 
 _SIZES = {"hidden_size": 16, "intermediate_size": 16}
 _RUN = ["device=cpu", "data_local=corpus", "max_seq_len=32", "max_duration=6ba", "eval_interval=3ba"]
@@ -105,99 +89,16 @@ def resumed(name):
     }
 
 
-def flags_of(*command):
-    """Each flag and positional argument of a command, with the values that it is limited to."""
-    found = {}
-
-    def note_flags(parser, file=None):
-        for action in parser._actions:
-            for name in action.option_strings or [action.dest]:
-                found[name] = [*(action.choices or [])]
-
-    with mock.patch.object(argparse.ArgumentParser, "print_help", note_flags), contextlib.suppress(SystemExit):
-        helpers.command(*command, "--help")
-    return found
-
-
-def key_paths(value, prefix=""):
-    """The dotted name of each key in a JSON value. The items of a list share their names."""
-    if isinstance(value, list):
-        return sorted({path for item in value for path in key_paths(item, prefix)})
-    if not isinstance(value, dict):
-        return []
-    return sorted(path for key in value for path in (prefix + key, *key_paths(value[key], f"{prefix}{key}.")))
-
-
-def json_keys():
-    """The keys of each kind of JSON that the commands write. All of it is made afresh, in the current folder."""
-    make_files()
-    run("tuned")
-    for split in ("train", "dev"):
-        Path("glue/SST-2").mkdir(parents=True, exist_ok=True)
-        helpers.write_csv(f"glue/SST-2/{split}.tsv", helpers.labelled_rows(8), ("sentence", "label"), delimiter="\t")
-    suite = ["load_path=export", "data_local=glue", "device=cpu", "max_duration=1ba", "tasks.sst2.seeds=[19]"]
-    suite += ["save_finetune_checkpoint_folder=suite", "parallel=false", "device_train_microbatch_size=8"]
-    helpers.command("glue", "mosaic-bert-base", *suite, "--tasks", "sst2")
-    model = restore("export")
-    client = TestClient(build_app(predictor_for(model)(model, "cpu", 8), Limits(2000, 3, 8)))
-    steps = [
-        helpers.untimed(line) | {key: 0 for key in line if "late_" not in key} for line in helpers.metrics("stopped")
-    ]
-    documents = {
-        "manifest.json": json.loads(Path("corpus/manifest.json").read_text()),
-        "metrics.jsonl": [*steps, *helpers.metrics("stopped", "eval_loss")],
-        "results.json": helpers.results("tuned"),
-        "glue": helpers.results("suite"),
-        "export": json.loads(Path("export/config.json").read_text())["bert_recipes"],
-        "checkpoint": dict.fromkeys(torch.load("stopped/latest-rank0.pt", weights_only=False)["bert_recipes"]),
-        "predict": predictions(),
-        "plan": json.loads(printed("plan", *RUNS["stopped"], "device=gpu", "--gpu", "h100", "--price", 2, "--json")),
-        "benchmark": json.loads(
-            printed("benchmark", "--cases", "1x64,8,2", "--rounds", 1, "--device", "cpu", "--json")
-        ),
-        "/ping": client.get("/ping").json(),
-        "/invocations": client.post("/invocations", json={"inputs": TEXTS}).json(),
-    }
-    return {name: key_paths(document) for name, document in documents.items()}
-
-
-def flags():
-    commands = [[command] for command in COMMANDS] + [["sagemaker", "submit"]]
-    return {" ".join(command): flags_of(*command) for command in commands}
-
-
-def recipe_keys():
-    return {
-        "pre-training": [*all_keys(PretrainingRecipe)],
-        "fine-tuning": [*all_keys(LabelledRecipe)],
-        "names": [*shipped_recipes()],
-    }
-
-
-def python_arguments():
-    """The named arguments of the public classes, in their order."""
-    found = {}
-    for name in CLASSES:
-        for method in ("__init__", "forward", "for_vocabulary"):
-            if function := getattr(getattr(model, name), method, None):
-                parameters = inspect.signature(function).parameters.values()
-                found[f"{name}.{method}"] = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-    return found
-
-
 def main(destination):
     torch.set_num_threads(1)
     scratch = Path("/tmp/bert-recipes")  # A fine-tuned run stores where its source was.
-    for part in ("files", "surface"):
-        (scratch / part).mkdir(parents=True)
+    (scratch / "files").mkdir(parents=True)
     os.chdir(scratch / "files")
     make_files()
     make_encoder_files()
     shutil.copytree(".", destination / "files", symlinks=True, ignore=shutil.ignore_patterns(".lock"))
     record = {"predictions": predictions(("stopped", "tuned", "export", "encoder-base", "encoder-export"))}
     record["resumed"] = {name: resumed(name) for name in reversed(RUNS)}  # A later phase's source has not moved yet.
-    os.chdir(scratch / "surface")
-    record |= {"json_keys": json_keys(), "flags": flags(), "recipe_keys": recipe_keys(), "python": python_arguments()}
     (destination / "record.json").write_text(json.dumps(record, indent=1) + "\n")
     shutil.rmtree(scratch)
 

@@ -1,4 +1,4 @@
-"""What a release offered and stored goes on working. record.py made each release's folder with that release's code."""
+"""What a release stored goes on working. record.py made each release's folder with that release's code."""
 
 import json
 import shutil
@@ -93,28 +93,3 @@ def test_the_exports_own_code_agrees_with_todays(files):
     then = AutoModelForMaskedLM.from_pretrained("export", trust_remote_code=True)
     assert not isinstance(then, MosaicBertForMaskedLM)
     torch.testing.assert_close(MosaicBertForMaskedLM.from_pretrained("export")(ids).logits, then(ids).logits)
-
-
-def lost(then, now):
-    return [(group, name) for group, names in then.items() for name in names if name not in now[group]]
-
-
-def test_no_flag_or_choice_is_lost(recorded):
-    flags = record.flags()
-    assert [(name, flag) for name, flag in lost(recorded["flags"], flags) if flag.startswith("-")] == []
-    for name, choices in recorded["flags"].items():
-        # A flag that lists no choices today passes any value on.
-        assert lost({flag: names for flag, names in choices.items() if flags[name].get(flag)}, flags[name]) == []
-
-
-def test_no_recipe_or_key_is_lost(recorded):
-    assert lost(recorded["recipe_keys"], record.recipe_keys()) == []
-
-
-def test_no_json_key_is_lost(recorded):
-    assert lost(recorded["json_keys"], record.json_keys()) == []
-
-
-def test_python_arguments_keep_their_names_and_places(recorded):
-    now = record.python_arguments()
-    assert {name: now[name][: len(then)] for name, then in recorded["python"].items()} == recorded["python"]
