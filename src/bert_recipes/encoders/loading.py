@@ -89,7 +89,7 @@ class Trained:
         return self.source.surgery.get("alibi", {}).get("max_sequence_length") or self.encoder.longest_input
 
     @property
-    def usual_limit(self) -> int:
+    def default_length(self) -> int:
         """Where inputs are cut unless the user says otherwise."""
         return self.longest_input or max(_LENGTH_WITHOUT_A_TABLE, self.metadata.get("max_seq_len", 0))
 

@@ -41,7 +41,7 @@ class ModelUnderTest:
 
     def length(self, default: int | None = None) -> int:
         """Returns the length to cut inputs at: the user's, or else the default as far as the model allows."""
-        return self.max_seq_len or min(default or self.trained.usual_limit, self.trained.usual_limit)
+        return self.max_seq_len or min(default or self.trained.default_length, self.trained.default_length)
 
 
 # It returns a model's scorers by their titles, or raises a `UserError` if the model does not suit the data.

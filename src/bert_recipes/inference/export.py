@@ -90,7 +90,7 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
     metadata: ModelMetadata = {**trained.metadata, "history": phases, "format_version": EXPORT_VERSION}
     metadata.pop("sentence", None)  # In a folder, the modules' own files say it.
     if head := sentence.sentence_head_of(trained.source):
-        head.save(folder, trained.model.config.hidden_size, trained.finetuned_length or trained.usual_limit)
+        head.save(folder, trained.model.config.hidden_size, trained.finetuned_length or trained.default_length)
     metadata["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
     config = _read_config(folder)
     write_metadata(config, metadata)
@@ -102,7 +102,9 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-        save_tokenizer(tokenizer, folder, model_max_length=trained.usual_limit, model_input_names=input_names(trained))
+        save_tokenizer(
+            tokenizer, folder, model_max_length=trained.default_length, model_input_names=input_names(trained)
+        )
     (folder / "README.md").write_text(model_card(trained, phases, facts), "utf-8")
 
 

@@ -202,7 +202,7 @@ def write_gguf(trained: Trained, path: Path) -> None:
     head = sentence_head_of(trained.source) or SentenceHead()
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_ARCHITECTURE])
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_context_length(trained.finetuned_length or trained.usual_limit)
+    writer.add_context_length(trained.finetuned_length or trained.default_length)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])

@@ -47,7 +47,7 @@ class Predictor(ABC):
         self.trained = trained
         self.tokenizer = trained.tokenizer
         self.device = device
-        self.longest: int = longest or trained.finetuned_length or trained.usual_limit
+        self.longest: int = longest or trained.finetuned_length or trained.default_length
         self.tokenizer.room(self.longest)  # It refuses a length that leaves no room for text.
         self.pairs: bool | None = trained.metadata.get("pairs") if self.takes_pairs else False  # None allows both.
         if self.input_keys != _TEXT_AND_PAIR:
