@@ -42,9 +42,7 @@ class Finetuning(Task):
 
     keys: ClassVar[type[FinetuningRecipe]] = FinetuningRecipe
 
-    columns: ClassVar[DefaultColumns | None] = (
-        None  # The default names of a file's columns, unless they are classification's.
-    )
+    columns: ClassVar[DefaultColumns | None] = None  # With None, a file has the columns of classification.
     labels_each_word: ClassVar[bool] = False
     default_metric: ClassVar[str | None] = "loss"  # With None, the first of `metrics` picks the best checkpoint.
 
