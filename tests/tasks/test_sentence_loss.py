@@ -53,7 +53,7 @@ def prose(tokenizer):
 
 
 def first_batch(*overrides, recipe="test/main"):
-    return next(iter(resolve(load_recipe(recipe, [*RUN, *overrides]))).train_loader)
+    return next(iter(resolve(load_recipe(recipe, [*RUN, *overrides])).train_loader))
 
 
 def test_a_pair_is_whole_sentences_and_its_label_says_whether_they_are_swapped(prose):
