@@ -35,7 +35,7 @@ def run(data, trained):
 def test_the_loss_is_hintons_at_any_microbatch(run, trained, tokenizer_dir):
     wise, student = teacher(tokenizer_dir), restore(f"{trained}/pretrained").model
     run += [*NO_DROPOUT, "task.temperature=3", "task.teacher_weight=0.8", "max_duration=1ba"]
-    batch = next(iter(resolve(load_recipe("distillation", run))).train_loader)
+    batch = next(iter(resolve(load_recipe("distillation", run)).train_loader))
     total = 0.0
     for row in batch.split(1):
         ids = torch.tensor(row.input_ids)[None]
