@@ -1,10 +1,10 @@
 """Where a run starts, for each state of its folders. The checkpoints are made up, so nothing is trained."""
 
+import itertools
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import snapshot
 
 from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.record import Origin, Record
@@ -16,6 +16,7 @@ from bert_recipes.training.timeline import Progress
 
 PRETRAIN, FINETUNE = "test/main", "classification train_file=rows.csv"
 FINISHED, HALF_DONE = 10, 5
+DISTINCT = itertools.count(0.0)
 
 
 def recipe_of(command):
@@ -42,7 +43,7 @@ def saved(folder, step, command=PRETRAIN, began=None, mode="new_phase", has_mome
             length=recipe.training_length,
             progress=Progress(step).to_plain(),
         )
-        weights = {"model.bert.embeddings.word_embeddings.weight": torch.tensor([[float(len(snapshot(".")))]])}
+        weights = {"model.bert.embeddings.word_embeddings.weight": torch.tensor([[next(DISTINCT)]])}
         moments = {"optimizers": {"AdamW": {"state": {}}}} if has_moments else {}
         state = {"model": weights, "timestamp": {"Timestamp": {"batch": step}}, **moments}
         RunFolder(folder).write_text("metrics.jsonl", "")
@@ -148,12 +149,12 @@ REFUSALS = {
 def test_a_start(history, command, mode, reads, writes, capsys):
     for event in history:
         event()
-    recipe, before = recipe_of(command), snapshot(".")
+    recipe, before = recipe_of(command), sorted(Path().rglob("*"))
     start = choose_start(recipe)
     read = start.checkpoint and str(Path(start.checkpoint.path).parent)
     assert (start.mode, read, start.folder and start.folder.location) == (mode, reads, writes)
     assert start.restarted == (reads is not None and reads == writes)
-    assert (snapshot("."), capsys.readouterr()) == (before, ("", ""))
+    assert (sorted(Path().rglob("*")), capsys.readouterr()) == (before, ("", ""))
 
 
 @pytest.mark.parametrize(("history", "command", "message"), REFUSALS.values(), ids=REFUSALS)
