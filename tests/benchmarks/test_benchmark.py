@@ -18,7 +18,7 @@ from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attentio
 
 
 def test_the_step_benchmark_runs_without_the_training_stack():
-    for name in ("composer", "streaming", "omegaconf", "datasets", "torchmetrics"):
+    for name in ("composer", "streaming", "omegaconf", "pydantic", "datasets", "torchmetrics"):
         write_lines(Path(f"blocked/{name}.py"), ["raise ImportError('not installed')"])
     arguments = ["--cases", "1x64,16,2", "--rounds", 2, "--device", "cpu", "--json"]
     done = shell(sys.executable, "-m", "bert_recipes.cli.benchmark", *arguments, env={"PYTHONPATH": "blocked"})

@@ -17,7 +17,7 @@ SMALL = "from bert_recipes.benchmarks import doctor; doctor._CPU_CASE = doctor.C
 
 
 def test_a_sound_machine_passes_without_the_training_stack():
-    for name in ("composer", "streaming", "omegaconf", "datasets", "torchmetrics"):
+    for name in ("composer", "streaming", "omegaconf", "pydantic", "datasets", "torchmetrics"):
         write_lines(Path(f"blocked/{name}.py"), ["raise ImportError('not installed')"])
     program = f"{SMALL}; import runpy; runpy.run_module('bert_recipes.cli.doctor', run_name='__main__')"
     report = json.loads(
