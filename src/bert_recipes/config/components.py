@@ -118,7 +118,7 @@ def import_class(target: str, key: str) -> type:
             "Install it, start the command in the folder that holds it, or add that folder to PYTHONPATH."
         ) from None
     if not hasattr(module, name):
-        classes = [own for own, value in vars(module).items() if isinstance(value, type) and not own.startswith("_")]
+        classes = [key for key, value in vars(module).items() if isinstance(value, type) and not key.startswith("_")]
         raise UserError(f"{stated}, but {module_name} has no {name}. {suggest(name, classes, 'classes')[:300]}")
     found = getattr(module, name)
     if not isinstance(found, type):

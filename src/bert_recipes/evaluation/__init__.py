@@ -1,1 +1,1 @@
-"""Scorers, which take predictions and the right answers."""
+"""The interface for scoring a model, the scores that need no task, and their intervals."""

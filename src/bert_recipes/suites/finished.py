@@ -1,4 +1,4 @@
-"""JobRecords what a job was finished with, and decides from that record whether a later command may skip it."""
+"""Records what a job was finished with, and decides from that record whether a later command may skip it."""
 
 import functools
 import hashlib

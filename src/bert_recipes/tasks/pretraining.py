@@ -64,8 +64,8 @@ class Pretraining(Task):
             return Feed(self._assumed_corpus(start, tokenizer), recipe.train_loader), None
 
         def opened(label: str, loader: Loader, mask_seed: int, span_length: float = 1) -> MaskedDataset:
-            patience = float(recipe.store_timeout.value)
-            dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, patience, span_length)
+            retry_seconds = float(recipe.store_timeout.value)
+            dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, retry_seconds, span_length)
             dataset.describe(label)
             if not start.resumed:
                 dataset.check_unknown_tokens()

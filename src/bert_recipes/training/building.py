@@ -19,7 +19,7 @@ from bert_recipes.training.hardware.flops import Flops, count_flops
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan, check_best_metric
 
-_PROBE_LENGTH = 8
+_TRIAL_LENGTH = 8
 _FOR_METRICS = ("predictions", "targets")
 _NAMES_SHOWN = 3
 
@@ -62,7 +62,7 @@ def _check_tokenizer_is_its_own(plan: Plan, encoder: Encoder) -> None:
 
 def _check_model_runs(encoder: Encoder) -> None:
     """Some configs build a model that fails only on its first input."""
-    ids = torch.ones(2, _PROBE_LENGTH, dtype=torch.long)
+    ids = torch.ones(2, _TRIAL_LENGTH, dtype=torch.long)
     try:
         with encoder.dry_run(), torch.no_grad():
             encoder.eval().model(input_ids=ids, attention_mask=ids, **encoder.head.further_inputs(ids))
@@ -95,7 +95,7 @@ def _apply_roles(objective: Objective) -> None:
 def _freeze_unreached(objective: Objective) -> None:
     """DistributedDataParallel would wait for the gradient of a parameter that the loss does not depend on."""
     parameters = objective.trained_parameters()
-    loss = objective(objective.probe_batch(_PROBE_LENGTH))
+    loss = objective(objective.probe_batch(_TRIAL_LENGTH))
     if not (isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.requires_grad):
         raise UserError(f"{type(objective).__name__}.loss must return a scalar tensor that has a gradient. Mend it.")
     gradients = torch.autograd.grad(loss, [*parameters.values()], allow_unused=True)
@@ -108,7 +108,7 @@ def _freeze_unreached(objective: Objective) -> None:
 
 @torch.no_grad()
 def _evaluation_means(objective: Objective) -> list[str]:
-    outputs = objective.evaluate(objective.probe_batch(_PROBE_LENGTH))
+    outputs = objective.evaluate(objective.probe_batch(_TRIAL_LENGTH))
     method = f"{type(objective).__name__}.evaluate"
     metrics = objective.metrics()
     needed = [*(() if "loss" in metrics else ("loss",)), *(_FOR_METRICS if metrics else ())]

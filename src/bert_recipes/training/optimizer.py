@@ -36,7 +36,7 @@ def width_scale(recipe: Recipe, width: int) -> float:
 
 def _layer_scales(decay: float, model: nn.Module) -> dict[Tensor, float]:
     """The head has the full rate. Each block below it, and then the embeddings, has `decay` times the rate above."""
-    parameters = {name: own for name, own in model.named_parameters() if name.startswith("model.")}
+    parameters = {name: weight for name, weight in model.named_parameters() if name.startswith("model.")}
     layers = max((block + 1 for name in parameters if (block := block_of(name)) is not None), default=0)
     if not layers:
         raise UserError("optimizer.layer_lr_decay needs numbered layers, which this model has not. Leave it out.")

@@ -73,8 +73,8 @@ def retention_of(plan: Plan) -> Retention | None:
         return None
     if earlier is None:
         return Retention(folder, keep)
-    own = [name for name in folder.checkpoints() if name in earlier.checkpoints]
-    return Retention(folder, keep, own, earlier.spared)
+    written = [name for name in folder.checkpoints() if name in earlier.checkpoints]
+    return Retention(folder, keep, written, earlier.spared)
 
 
 def health_of(plan: Plan) -> Health:

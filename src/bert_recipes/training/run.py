@@ -120,8 +120,8 @@ def _outcome(plan: Plan, training: Training | None, results: Results | None) -> 
     best = {**results.best, **results.test_entry} if results else {}
     name = None
     if folder and distributed.rank() == 0:
-        own = [name for name in folder.checkpoints() if step_of(name) == step]
-        name = BEST if results and results.has_checkpoint else next(iter(own), None)
+        saved = [name for name in folder.checkpoints() if step_of(name) == step]
+        name = BEST if results and results.has_checkpoint else next(iter(saved), None)
     return Outcome(folder, name, step, best or scores, loss)
 
 

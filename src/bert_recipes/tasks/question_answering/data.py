@@ -123,7 +123,7 @@ def checked_questions(sheet: Sheet, consequence: str) -> list[Question]:
 
 
 @dataclass(frozen=True)
-class Window:
+class ContextWindow:
     sequence: Encoded
     first: int  # The position of the context's first token.
     offsets: NDArray[np.int64]  # Where each of its context's tokens starts and ends in the text: (tokens, 2).
@@ -170,7 +170,7 @@ class Windowing:
             self._context, self._encoded = context, (np.array(ids, np.int64), tidied)
         return self._encoded
 
-    def windows(self, question: str, context: str) -> list[Window]:
+    def windows(self, question: str, context: str) -> list[ContextWindow]:
         (whole,) = self._tokenizer.encode([question])
         asked = whole[: int(_QUESTION_SHARE * self._room)]
         ids, offsets = self._tokens(context)
@@ -182,7 +182,7 @@ class Windowing:
             framed, second_from = self._tokenizer.frame_pair(asked, part)
             first = len(framed) - len(self._tokenizer.suffix) - len(part)
             sequence = Encoded(framed.astype(np.int32), second_from, is_cut=len(asked) < len(whole))
-            windows.append(Window(sequence, first, offsets[start : start + size]))
+            windows.append(ContextWindow(sequence, first, offsets[start : start + size]))
         return windows
 
 

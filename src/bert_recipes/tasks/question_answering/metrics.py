@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.evaluation.scorer import Means, TaskScorer, overlap_f1
 from bert_recipes.inference.running import Progress, scoring, token_count
-from bert_recipes.tasks.question_answering.data import EncodedQuestions, Window
+from bert_recipes.tasks.question_answering.data import EncodedQuestions, ContextWindow
 
 _NEVER = -1e30  # The logit of a span in a window that has no context.
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     probability: float
 
 
-def _best_span(logits: NDArray[Any], window: Window, longest: int) -> Span:
+def _best_span(logits: NDArray[Any], window: ContextWindow, longest: int) -> Span:
     first = window.first
     context = logits[first : first + len(window.offsets)]
     empty = float(logits[0].sum())
@@ -42,12 +42,14 @@ def _best_span(logits: NDArray[Any], window: Window, longest: int) -> Span:
     return Span(first + start, first + start + extra, best, empty, float(np.exp(best - totals.sum())))
 
 
-def best_spans(logits: Iterable[NDArray[Any]], windows: Iterable[Window], longest: int) -> list[Span]:
+def best_spans(logits: Iterable[NDArray[Any]], windows: Iterable[ContextWindow], longest: int) -> list[Span]:
     """Returns each window's best span of at most `longest` tokens. Its logits are (positions, 2): starts and ends."""
     return [_best_span(rows, window, longest) for rows, window in zip(logits, windows, strict=True)]
 
 
-def answer_of(context: str, windows: Sequence[Window], spans: Sequence[Span], may_be_empty: bool) -> dict[str, Any]:
+def answer_of(
+    context: str, windows: Sequence[ContextWindow], spans: Sequence[Span], may_be_empty: bool
+) -> dict[str, Any]:
     """Returns the best span of all windows, or the empty answer if every window finds that likelier."""
     window, best = max(zip(windows, spans, strict=True), key=lambda pair: pair[1].logit)
     empty_logit = min(span.empty_logit for span in spans)

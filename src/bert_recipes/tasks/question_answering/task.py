@@ -26,7 +26,7 @@ from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.question_answering.data import (
     QUESTIONS,
     EncodedQuestions,
-    Window,
+    ContextWindow,
     Windowing,
     checked_questions,
     questions_of,
@@ -65,7 +65,11 @@ class SpanObjective(Objective):
     """The cross-entropy of the answer's first and last token. A batch's labels are the numbers of its windows."""
 
     def __init__(
-        self, encoder: Encoder, windows: Sequence[Window], answers: NDArray[np.int64], metrics: "Mapping[str, Metric]"
+        self,
+        encoder: Encoder,
+        windows: Sequence[ContextWindow],
+        answers: NDArray[np.int64],
+        metrics: "Mapping[str, Metric]",
     ) -> None:
         super().__init__(encoder)
         self._windows = windows

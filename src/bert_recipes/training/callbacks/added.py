@@ -51,7 +51,7 @@ class AddedCallbacks(Callback):
 
     def _take_states(self, state: State) -> None:
         states = {added: added.instance.state_dict() for added in self._components}
-        self._states = {a.key: {"class": a.target, "state": copy.deepcopy(own)} for a, own in states.items() if own}
+        self._states = {a.key: {"class": a.target, "state": copy.deepcopy(kept)} for a, kept in states.items() if kept}
         is_early = int(state.timestamp.batch) <= self._plan.timeline.start.step + 1
         if is_early and (unfit := self._unfit_keys()):
             raise UserError(f"The state of {unfit[0]} holds Python objects, which a checkpoint cannot. {_PLAIN_VALUES}")

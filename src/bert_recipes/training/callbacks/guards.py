@@ -66,8 +66,10 @@ class DivergenceGuard(Callback):
         self._last_step = last_step
         self._overflows = 0  # In a row.
 
-    def _way_back(self) -> str:
-        return self._saver.way_back() if self._saver else "Lower optimizer.lr, or add algorithms.gradient_clipping."
+    def _recovery_advice(self) -> str:
+        return (
+            self._saver.recovery_advice() if self._saver else "Lower optimizer.lr, or add algorithms.gradient_clipping."
+        )
 
     def _report_overflow(self, step: int) -> None:
         if step == self._last_step == self._overflows:
@@ -100,7 +102,7 @@ class DivergenceGuard(Callback):
                 self._saver.diverged = True
             raise UserError(
                 f"The run has diverged: the loss or its gradient is not finite from step "
-                f"{step - health.bad_steps + 1:,} to step {step:,}. {self._way_back()}"
+                f"{step - health.bad_steps + 1:,} to step {step:,}. {self._recovery_advice()}"
             )
         if health.bad_steps == 1:
             notice(f"The loss or its gradient is not finite at step {step:,}, so that update is skipped.")
@@ -110,7 +112,7 @@ class DivergenceGuard(Callback):
             notice(
                 f"The loss has risen from {health.lowest:.2f} to {loss:.2f} since step "
                 f"{health.sound_step:,}, and stays there. The run goes on, but may have collapsed. "
-                f"Its last good checkpoint is spared from pruning. {self._way_back()}"
+                f"Its last good checkpoint is spared from pruning. {self._recovery_advice()}"
             )
 
 

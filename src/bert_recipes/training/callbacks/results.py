@@ -32,9 +32,9 @@ class Results(Callback):
         self._best: Scores = {}
         self._last: Scores = {}
         self.test_entry: dict[str, Scores] = {}  # It holds `test`, once that is scored.
-        if self._folder and (own := plan.start.own_record):
+        if self._folder and (earlier := plan.start.own_record):
             best = self._folder.best()
-            self._best = best.record.scores if best and best.record and best.record.run_id == own.run_id else {}
+            self._best = best.record.scores if best and best.record and best.record.run_id == earlier.run_id else {}
             self._last = last_evaluation(self._folder.read_text(METRICS), plan.timeline.start.step)
 
     @property

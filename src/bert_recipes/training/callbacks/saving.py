@@ -170,7 +170,9 @@ class Saver(Callback):
         self._owed = False
         content = _on_host(self.stored_state(state))
         if not all(weight.isfinite().all() for weight in content["model"].values()):
-            raise UserError(f"The weights are not finite after step {step:,}, so they are not saved. {self.way_back()}")
+            raise UserError(
+                f"The weights are not finite after step {step:,}, so they are not saved. {self.recovery_advice()}"
+            )
         retention = self.retention
         earlier = [name for name in retention.names if step_of(name) != step]
         same_step = [name for name in retention.names if step_of(name) == step]  # An early end saves its step again.
@@ -202,7 +204,7 @@ class Saver(Callback):
         if (name := self.retention.last_before(self.health.sound_step)) and name not in self.retention.spared:
             self.retention.spared.append(name)
 
-    def way_back(self) -> str:
+    def recovery_advice(self) -> str:
         fix = "a lower optimizer.lr, or algorithms.gradient_clipping.clipping_threshold=1"
         if name := self.retention.last_before(self.health.sound_step):
             return f"The last good checkpoint is {self.folder.location}/{name}. Go on with it as load_path and {fix}."

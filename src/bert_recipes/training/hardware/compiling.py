@@ -41,14 +41,14 @@ def _fresh_weights(encoder: Encoder) -> Iterator[None]:
     In a trained model, rounding alone moves many gradients by half, so right and wrong code could not be told apart.
     """
     generator = torch.Generator(encoder.device).manual_seed(0)
-    own = {parameter: parameter.data for parameter in encoder.block_parameters()}
+    trained = {parameter: parameter.data for parameter in encoder.block_parameters()}
     try:
-        for parameter in own:
+        for parameter in trained:
             noise = torch.empty_like(parameter).normal_(generator=generator)
             parameter.data = noise * (0.5 * noise.shape[1] ** -0.5) if noise.ndim > 1 else 0.5 + 0.1 * noise
         yield
     finally:
-        for parameter, weights in own.items():
+        for parameter, weights in trained.items():
             parameter.data = weights
 
 

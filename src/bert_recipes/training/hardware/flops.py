@@ -18,7 +18,7 @@ from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.gpus import by_device_name
 from bert_recipes.training.objective import Objective
 
-_PROBE_LENGTHS = (2, 3, 4)
+_TRIAL_LENGTHS = (2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ def _forward_flops(run: Callable[[Batch], object], batch: Batch) -> int:
 
 
 def _per_candidate(objective: Objective) -> float:
-    batch = objective.probe_batch(_PROBE_LENGTHS[0])
+    batch = objective.probe_batch(_TRIAL_LENGTHS[0])
     choices = (Candidates(np.arange(count), np.zeros(count, np.float32)) for count in (2, 3))
-    fewer, more = (_forward_flops(objective, replace(batch, candidates=own)) for own in choices)
+    fewer, more = (_forward_flops(objective, replace(batch, candidates=choice)) for choice in choices)
     return 3.0 * (more - fewer)
 
 
@@ -58,10 +58,10 @@ def count_flops(objective: Objective, has_sampled_softmax: bool = False) -> Flop
     """Three sequences of a few tokens settle the three terms. The objective must be on the CPU, and probing."""
     teachers = [part for name in objective.frozen if isinstance(part := getattr(objective, name), Encoder)]
     counts = []
-    for batch in map(objective.probe_batch, _PROBE_LENGTHS):
+    for batch in map(objective.probe_batch, _TRIAL_LENGTHS):
         without_backward = sum(_forward_flops(teacher.states, batch) for teacher in teachers)
         counts.append(3.0 * _forward_flops(objective, batch) - 2 * without_backward)
-    per_token, per_pair, per_target = np.linalg.solve([[n, n * n, 1] for n in _PROBE_LENGTHS], counts).tolist()
+    per_token, per_pair, per_target = np.linalg.solve([[n, n * n, 1] for n in _TRIAL_LENGTHS], counts).tolist()
     return Flops(per_token, per_pair, per_target, _per_candidate(objective) if has_sampled_softmax else 0)
 
 

@@ -38,9 +38,9 @@ def _cgroup_headroom(root: Path) -> Iterator[int]:
         if controllers and "memory" not in controllers.split(","):
             continue
         tree, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(path.lstrip("/"))
-        # In a container the path may be the host's, and the container's own group is then the top of the tree.
-        for group in (root / "sys/fs/cgroup" / tree / level for level in (own, *own.parents)):
+        place = Path(path.lstrip("/"))
+        # In a container the path may be the host's, and the container's place group is then the top of the tree.
+        for group in (root / "sys/fs/cgroup" / tree / level for level in (place, *place.parents)):
             if (group / limit_file).exists() and (limit := (group / limit_file).read_text().strip()) != "max":
                 lines = (group / "memory.stat").read_text().splitlines() if (group / "memory.stat").exists() else []
                 cache = (f"{prefix}inactive_file", f"{prefix}active_file")
