@@ -117,6 +117,7 @@ def test_probes_on_two_ranks_survive_a_stop(data, all_probes):
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(data, capsys, overrides, message):
+    Path("a.csv").touch()
     assert message in refusal(capsys, train, *data, *overrides.split())
     assert not Path("runs").exists()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from bert_recipes.api.options import as_overrides, chosen_gpu
 from bert_recipes.api.outcomes import RankFailed, Run, Stopped
-from bert_recipes.api.signatures import Count, Location, Positive, command
+from bert_recipes.api.signatures import Count, PathLike, Positive, command
 from bert_recipes.console import held_notices, notice
 from bert_recipes.errors import UserError, first_line
 
@@ -21,7 +21,7 @@ _PORT = 29500
 
 @command
 def sagemaker_submit(
-    recipe: Location,
+    recipe: PathLike,
     /,
     *overrides: str,
     image: str,

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from bert_recipes.api.options import DatasetOptions, changed_options, open_dataset, path_texts
 from bert_recipes.api.outcomes import as_place
-from bert_recipes.api.signatures import Location, Locations, command
+from bert_recipes.api.signatures import Locations, PathLike, command
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_tokenizer
@@ -40,7 +40,7 @@ _FOR_ADD_LENGTH = ("out_root", "add_length", "splits", "allow_inexact", "skip_di
 @command
 def tokenizer(
     dataset: Locations | None,
-    out: Location,
+    out: PathLike,
     *,
     type: Literal["wordpiece", "bpe", "unigram"] | None = None,
     vocab_size: int | None = None,
@@ -48,7 +48,7 @@ def tokenizer(
     strip_accents: bool = False,
     sample_mb: float | None = None,
     seed: int | None = None,
-    import_file: Location | None = None,
+    import_file: PathLike | None = None,
     **reading: Unpack[DatasetOptions],
 ) -> Path:
     """Trains a tokenizer on your text, or imports a vocabulary.
@@ -149,11 +149,11 @@ def _describe_tokenizer(out: Path, held_out: Sequence[str]) -> None:
 @command
 def convert(
     dataset: Locations | None,
-    out_root: Location,
+    out_root: PathLike,
     *,
     splits: Sequence[str] | None = None,
     val_fraction: float | None = None,
-    tokenizer: Location | None = None,
+    tokenizer: PathLike | None = None,
     max_seq_len: Sequence[int] | None = None,
     compression: str | None = None,
     min_length: int | None = None,
@@ -215,7 +215,7 @@ def convert(
     from bert_recipes.corpus.staging import hub_options
     from bert_recipes.stores import location
 
-    source = open_dataset(dataset, reading, Path(out_root).expanduser(), hub_options(location.Location.of(out_root)))
+    source = open_dataset(dataset, reading, Path(out_root).expanduser(), hub_options(location.PathLike.of(out_root)))
     if source.lengths:
         _check_hdf5_flags(flags, source)
 
@@ -320,7 +320,7 @@ def _describe_corpus(manifest: "Manifest", splits: Sequence[str], place: Path | 
 
 
 @command
-def merge(parts: Locations, out_root: Location) -> Path:
+def merge(parts: Locations, out_root: PathLike) -> Path:
     """Joins the parts of a conversion that several machines shared.
 
     Args:

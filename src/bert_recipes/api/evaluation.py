@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from bert_recipes.api.models import flushed_denormals
 from bert_recipes.api.options import Documents, TableOptions, path_text, path_texts
-from bert_recipes.api.signatures import Count, Device, Location, Locations, command
+from bert_recipes.api.signatures import Count, Device, Locations, PathLike, command
 from bert_recipes.errors import UserError
 from bert_recipes.paths import check_labelled_data, check_model, check_text, check_tokenizer
 
@@ -53,8 +53,8 @@ def evaluate(
     *,
     text: Locations | None = None,
     pairs: Locations | None = None,
-    probe: tuple[Location, Location] | None = None,
-    file: Location | None = None,
+    probe: tuple[PathLike, PathLike] | None = None,
+    file: PathLike | None = None,
     limit: Count | None = None,
     max_seq_len: Count | None = None,
     split: str | None = None,
@@ -66,7 +66,7 @@ def evaluate(
     labels: Sequence[str] | None = None,
     tag_kind: Literal["entities", "words"] | None = None,
     encoding: str | None = None,
-    tokenizer: Location | None = None,
+    tokenizer: PathLike | None = None,
     device: Device | None = None,
     on_model: Callable[[dict[str, Any]], None] | None = None,
     **tables: Unpack[TableOptions],

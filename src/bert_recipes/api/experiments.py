@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from bert_recipes.api.options import as_overrides, override_text, path_texts
 from bert_recipes.api.outcomes import Stopped
-from bert_recipes.api.signatures import Location, command
+from bert_recipes.api.signatures import PathLike, command
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @command
-def suite(file: Location, /, *models: Location, tasks: Sequence[str] = (), **keys: Any) -> dict[str, Any]:
+def suite(file: PathLike, /, *models: PathLike, tasks: Sequence[str] = (), **keys: Any) -> dict[str, Any]:
     """Fine-tunes several models on your own tasks, and compares them in one table.
 
     The same command skips finished jobs.
@@ -44,7 +44,7 @@ def suite(file: Location, /, *models: Location, tasks: Sequence[str] = (), **key
 
 
 @command
-def sweep(recipe: Location, /, *values: str, by: str | None = None, **keys: Any) -> dict[str, Any]:
+def sweep(recipe: PathLike, /, *values: str, by: str | None = None, **keys: Any) -> dict[str, Any]:
     """Runs a recipe with each combination of some values, and ranks them.
 
     The same command skips finished jobs.
@@ -66,7 +66,7 @@ def sweep(recipe: Location, /, *values: str, by: str | None = None, **keys: Any)
 
 
 @command
-def glue(recipe: Location, /, *overrides: str, tasks: Sequence[str] = (), **keys: Any) -> dict[str, Any]:
+def glue(recipe: PathLike, /, *overrides: str, tasks: Sequence[str] = (), **keys: Any) -> dict[str, Any]:
     """Fine-tunes on the GLUE tasks, and prints the table.
 
     The same command skips finished jobs.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from bert_recipes.api.options import DatasetOptions, TableOptions, changed_options, open_dataset, path_text
-from bert_recipes.api.signatures import Count, Device, Location, Locations, command
+from bert_recipes.api.signatures import Count, Device, Locations, PathLike, command
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_file, check_model, check_tokenizer
@@ -34,13 +34,13 @@ _LENGTH_HELP = "Where inputs are cut. The default is what it was fine-tuned at, 
 _loaded: "weakref.WeakKeyDictionary[PreTrainedModel, Any]" = weakref.WeakKeyDictionary()
 
 
-def _check_sources(model: Location, tokenizer: Location | None) -> None:
+def _check_sources(model: PathLike, tokenizer: PathLike | None) -> None:
 
     check_model(os.fspath(model))
     check_tokenizer(path_text(tokenizer))
 
 
-def _restore(source: Location, tokenizer: Location | None) -> "Trained":
+def _restore(source: PathLike, tokenizer: PathLike | None) -> "Trained":
     _check_sources(source, tokenizer)
 
     from bert_recipes.encoders.loading import restore
@@ -48,7 +48,7 @@ def _restore(source: Location, tokenizer: Location | None) -> "Trained":
     return restore(os.fspath(source), path_text(tokenizer))
 
 
-def _local_folder(out: Location) -> Path:
+def _local_folder(out: PathLike) -> Path:
     if is_remote(os.fspath(out)):
         raise UserError(f"{out} is no local folder. Export to one, and upload that.")
     return Path(out).expanduser()
@@ -67,7 +67,7 @@ def flushed_denormals() -> Iterator[None]:
 
 
 @command
-def load_model(source: Location, *, tokenizer: Location | None = None) -> "PreTrainedModel":
+def load_model(source: PathLike, *, tokenizer: PathLike | None = None) -> "PreTrainedModel":
     """Returns a `transformers` model with its head, on the CPU and in evaluation mode.
 
     Args:
@@ -80,7 +80,7 @@ def load_model(source: Location, *, tokenizer: Location | None = None) -> "PreTr
 
 
 @command
-def load_tokenizer(source: Location) -> "PreTrainedTokenizerFast":
+def load_tokenizer(source: PathLike) -> "PreTrainedTokenizerFast":
     """Returns the `transformers` tokenizer of any source that `load_model` takes."""
     _check_sources(source, None)
 
@@ -95,10 +95,10 @@ def load_tokenizer(source: Location) -> "PreTrainedTokenizerFast":
 
 @command
 def adapt(
-    model: Location,
-    out: Location,
+    model: PathLike,
+    out: PathLike,
     *,
-    tokenizer: Location | None = None,
+    tokenizer: PathLike | None = None,
     add_tokens: Count | None = None,
     max_positions: Count | None = None,
     layers: Count | None = None,
@@ -139,19 +139,19 @@ def adapt(
 
 @command
 def export(
-    source: Location,
-    out: Location,
+    source: PathLike,
+    out: PathLike,
     *,
     onnx: bool = False,
     gguf: bool = False,
     overwrite: bool = False,
-    tokenizer: Location | None = None,
+    tokenizer: PathLike | None = None,
     push_to_hub: str | None = None,
     public: bool = False,
     language: Sequence[str] = (),
     license: str | None = None,
     corpus: str | None = None,
-    scores: Location | None = None,
+    scores: PathLike | None = None,
 ) -> Path:
     """Writes a Hugging Face folder, loads it again, and compares its outputs.
 
@@ -187,7 +187,7 @@ def export(
     return folder
 
 
-def _already_loaded(model: "PreTrainedModel", tokenizer: Location | None) -> "Trained":
+def _already_loaded(model: "PreTrainedModel", tokenizer: PathLike | None) -> "Trained":
     from torch.nn import Module
 
     from bert_recipes.encoders.loading import Trained
@@ -204,9 +204,9 @@ def _already_loaded(model: "PreTrainedModel", tokenizer: Location | None) -> "Tr
 
 @contextlib.contextmanager
 def _predictor(
-    model: "Location | PreTrainedModel",
+    model: "PathLike | PreTrainedModel",
     task: str | type | None,
-    tokenizer: Location | None,
+    tokenizer: PathLike | None,
     batch_size: int,
     max_seq_len: int | None,
     device: str | None,
@@ -269,17 +269,17 @@ def _file_inputs(file: str, options: dict[str, Any], predictor: "Predictor") -> 
 
 @command
 def predict(
-    model: "Location | PreTrainedModel",
+    model: "PathLike | PreTrainedModel",
     texts: str | Iterable[str | Sequence[str]] | None = None,
     *,
     pair: Sequence[str] | None = None,
-    file: Location | None = None,
+    file: PathLike | None = None,
     task: str | type | None = None,
     top_k: Count | None = None,
     max_seq_len: Count | None = None,
     batch_size: Count = _BATCH_SIZE,
     device: Device | None = None,
-    tokenizer: Location | None = None,
+    tokenizer: PathLike | None = None,
     text_column: str | None = None,
     text_pair_column: str | None = None,
     encoding: str | None = None,
@@ -337,7 +337,7 @@ def predict(
 
 @command
 def serve(
-    model: "Location | PreTrainedModel",
+    model: "PathLike | PreTrainedModel",
     *,
     host: str = "127.0.0.1",
     port: int = 8080,
@@ -350,7 +350,7 @@ def serve(
     max_seq_len: Count | None = None,
     batch_size: Count = _BATCH_SIZE,
     device: Device | None = None,
-    tokenizer: Location | None = None,
+    tokenizer: PathLike | None = None,
 ) -> None:
     """Answers prediction requests over HTTP, until it is interrupted.
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import TypedDict
 
-from bert_recipes.api.signatures import LineNumber, Location, Locations
+from bert_recipes.api.signatures import LineNumber, Locations, PathLike
 from bert_recipes.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class DatasetOptions(TableOptions, total=False):
     encoding: str
 
 
-def path_text(location: Location | None) -> str | None:
+def path_text(location: PathLike | None) -> str | None:
     return os.fspath(location) if location else None
 
 

@@ -28,8 +28,8 @@ class Range:
     high: float = math.inf
 
 
-Location = str | os.PathLike[str]
-Locations = Location | Sequence[Location]
+PathLike = str | os.PathLike[str]
+Locations = PathLike | Sequence[PathLike]
 Count = Annotated[int, Range("a whole number above 0", 0)]
 Positive = Annotated[float, Range("a number above 0", 0)]
 LineNumber = Annotated[int, Range("a line's number, or 0 for no header", -1)]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from bert_recipes.api.options import as_overrides, chosen_gpu, path_texts
 from bert_recipes.api.outcomes import Run
-from bert_recipes.api.signatures import Count, Location, Locations, Positive, command
+from bert_recipes.api.signatures import Count, Locations, PathLike, Positive, command
 from bert_recipes.console import held_notices, notice, say
 from bert_recipes.errors import UserError
 
@@ -18,7 +18,7 @@ _REPORT = "report.html"
 
 @command
 def train(
-    recipe: Location,
+    recipe: PathLike,
     /,
     *overrides: str,
     nproc: int | Literal["auto"] | None = None,
@@ -79,7 +79,7 @@ def _node(ranks: int, world_size: int | None, node_rank: int | None, address: st
 
 @command
 def plan(
-    recipe: Location | None = None,
+    recipe: PathLike | None = None,
     /,
     *overrides: str,
     gpu: str | None = None,
@@ -144,7 +144,7 @@ def plan(
 
 
 @command
-def report(runs: Locations, *, out: Location = _REPORT, png: bool | Location = False) -> Path:
+def report(runs: Locations, *, out: PathLike = _REPORT, png: bool | PathLike = False) -> Path:
     """Draws what runs did, live or ended, as one self-contained HTML page.
 
     Args:

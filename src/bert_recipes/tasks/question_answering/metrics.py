@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.evaluation.scorer import Means, TaskScorer, overlap_f1
 from bert_recipes.inference.running import Progress, scoring, token_count
-from bert_recipes.tasks.question_answering.data import EncodedQuestions, ContextWindow
+from bert_recipes.tasks.question_answering.data import ContextWindow, EncodedQuestions
 
 _NEVER = -1e30  # The logit of a span in a window that has no context.
 _ARTICLES = re.compile(r"\b(a|an|the)\b")

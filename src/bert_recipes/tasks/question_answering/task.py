@@ -25,8 +25,8 @@ from bert_recipes.options import Count, Natural
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.question_answering.data import (
     QUESTIONS,
-    EncodedQuestions,
     ContextWindow,
+    EncodedQuestions,
     Windowing,
     checked_questions,
     questions_of,
