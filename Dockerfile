@@ -1,4 +1,4 @@
-# docker build --platform linux/amd64 -t bert-recipes .    See docs/cloud.md.
+# docker build --platform linux/amd64 -t bert-recipes .    See docs/installing.md.
 # STACK is `latest`, or `locked` for a V100 or an NVIDIA driver before 580.
 ARG STACK=latest
 

@@ -31,7 +31,7 @@ print(json.dumps(transformers.pipeline("fill-mask", sys.argv[1], device="cpu", t
 
 def documented_installs() -> dict[str, str]:
     """Returns the manual's lines, by the release of transformers that each gives."""
-    lines = re.findall(r"^.*pip install .*git\+URL", (ROOT / "docs/machines.md").read_text(), re.MULTILINE)
+    lines = re.findall(r"^.*pip install .*git\+URL", (ROOT / "docs/installing.md").read_text(), re.MULTILINE)
     plain, newest = (line.replace("git+URL", f"git+{ROOT.as_uri()}") for line in lines if "`" not in line)
     return {"4": plain, "5": newest}
 

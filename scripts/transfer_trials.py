@@ -1,4 +1,4 @@
-"""Repeats the trials in docs/your-language.md: `python scripts/transfer_trials.py DATA OUT`.
+"""Repeats the trials in docs/performance.md: `python scripts/transfer_trials.py DATA OUT`.
 
 Every run gets the same time on one thread. A finished step is skipped, and an interrupted run resumes.
 """

@@ -1,4 +1,4 @@
-# Classes, several labels or a number, for a text or a pair of texts. docs/finetuning.md lists every key.
+# Classes, several labels or a number, for a text or a pair of texts. docs/keys.md lists every key.
 #   composer main.py yamls/finetuning/classification.yaml load_path=CKPT train_file=train.csv eval_file=dev.csv
 task: classification
 run_name: classification

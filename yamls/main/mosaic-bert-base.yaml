@@ -1,5 +1,5 @@
 # MosaicBERT-base as published: 70,000 steps of 4,096 sequences of 128 tokens.
-# docs/recipes.md lists every key.
+# docs/keys.md lists every key.
 run_name: mosaic-bert-base
 
 data_local: ./my-copy-c4 # Made by convert_dataset.py. With data_remote, this is the cache.

@@ -215,5 +215,5 @@ def check_hosted_gpu(device: str | None) -> None:
     except UserError as error:
         raise UserError(
             f"{error} On SageMaker, the endpoint's InferenceAmiVersion or the transform job's TransformAmiVersion "
-            f"chooses the driver, and flags go in the variable {SERVE_FLAGS}. See docs/cloud.md."
+            f"chooses the driver, and flags go in the variable {SERVE_FLAGS}. See docs/serving.md."
         ) from None

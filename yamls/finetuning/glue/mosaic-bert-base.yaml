@@ -1,4 +1,4 @@
-# The eight GLUE tasks, with the settings and seeds in tasks.yaml. See docs/finetuning.md.
+# The eight GLUE tasks, with the settings and seeds in tasks.yaml. See docs/suites.md.
 #   bert-recipes glue yamls/finetuning/glue/mosaic-bert-base.yaml load_path=CKPT
 base_run_name: mosaic-bert-base-glue
 

@@ -13,7 +13,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.model import cpu
 from bert_recipes.training.hardware.busy_cores import share_busy_cores
 
-_LATEST = "Run `make install-latest`, or see docs/machines.md for the latest stack without a clone"
+_LATEST = "Run `make install-latest`, or see docs/installing.md for the latest stack without a clone"
 _LOCKED = "Run `make install STACK=locked`, or build the image with `--build-arg STACK=locked`"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # Each major release of CUDA needs at least this NVIDIA driver.
 DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
