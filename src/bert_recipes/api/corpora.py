@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from bert_recipes.api.options import DatasetOptions, changed_options, open_dataset, path_texts
 from bert_recipes.api.outcomes import as_place
-from bert_recipes.api.signatures import Locations, PathLike, command
+from bert_recipes.api.signatures import PathLike, PathLikes, command
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_tokenizer
@@ -39,7 +39,7 @@ _FOR_ADD_LENGTH = ("out_root", "add_length", "splits", "allow_inexact", "skip_di
 
 @command
 def tokenizer(
-    dataset: Locations | None,
+    dataset: PathLikes | None,
     out: PathLike,
     *,
     type: Literal["wordpiece", "bpe", "unigram"] | None = None,
@@ -148,7 +148,7 @@ def _describe_tokenizer(out: Path, held_out: Sequence[str]) -> None:
 
 @command
 def convert(
-    dataset: Locations | None,
+    dataset: PathLikes | None,
     out_root: PathLike,
     *,
     splits: Sequence[str] | None = None,
@@ -320,7 +320,7 @@ def _describe_corpus(manifest: "Manifest", splits: Sequence[str], place: Path | 
 
 
 @command
-def merge(parts: Locations, out_root: PathLike) -> Path:
+def merge(parts: PathLikes, out_root: PathLike) -> Path:
     """Joins the parts of a conversion that several machines shared.
 
     Args:

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from bert_recipes.api.models import flushed_denormals
 from bert_recipes.api.options import Documents, TableOptions, path_text, path_texts
-from bert_recipes.api.signatures import Count, Device, Locations, PathLike, command
+from bert_recipes.api.signatures import Count, Device, PathLike, PathLikes, command
 from bert_recipes.errors import UserError
 from bert_recipes.paths import check_labelled_data, check_model, check_text, check_tokenizer
 
@@ -49,10 +49,10 @@ class Scores(list[dict[str, Any]]):
 
 @command
 def evaluate(
-    models: Locations,
+    models: PathLikes,
     *,
-    text: Locations | None = None,
-    pairs: Locations | None = None,
+    text: PathLikes | None = None,
+    pairs: PathLikes | None = None,
     probe: tuple[PathLike, PathLike] | None = None,
     file: PathLike | None = None,
     limit: Count | None = None,

@@ -61,7 +61,7 @@ def sweep(recipe: PathLike, /, *values: str, by: str | None = None, **keys: Any)
     from bert_recipes.suites.sweep import load_sweep
 
     tried = {key: value if isinstance(value, list) else [value] for key, value in keys.items()}
-    words = [f"{key}={','.join(override_text(key, value) for value in own)}" for key, own in tried.items()]
+    words = [f"{key}={','.join(override_text(key, value) for value in choices)}" for key, choices in tried.items()]
     return _run(load_sweep(os.fspath(recipe), [*values, *words]), by)
 
 

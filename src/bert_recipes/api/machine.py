@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from bert_recipes.api.options import open_dataset, path_text
-from bert_recipes.api.signatures import Device, Locations, PathLike, command
+from bert_recipes.api.signatures import Device, PathLike, PathLikes, command
 from bert_recipes.benchmarks import MODELS, Case, ModelName, Row
 from bert_recipes.errors import UserError
 from bert_recipes.paths import check_corpus, check_tokenizer
@@ -66,7 +66,7 @@ def benchmark(
     device: Device | None = None,
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] | None = None,
     corpus: PathLike | None = None,
-    dataset: Locations | None = None,
+    dataset: PathLikes | None = None,
     tokenizer: PathLike | None = None,
 ) -> dict[str, Any]:
     """Measures the speed of a step, or of what surrounds it, on this machine.

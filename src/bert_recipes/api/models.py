@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from bert_recipes.api.options import DatasetOptions, TableOptions, changed_options, open_dataset, path_text
-from bert_recipes.api.signatures import Count, Device, Locations, PathLike, command
+from bert_recipes.api.signatures import Count, Device, PathLike, PathLikes, command
 from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_file, check_model, check_tokenizer
@@ -103,7 +103,7 @@ def adapt(
     max_positions: Count | None = None,
     layers: Count | None = None,
     overwrite: bool = False,
-    dataset: Locations | None = None,
+    dataset: PathLikes | None = None,
     **reading: Unpack[DatasetOptions],
 ) -> Path:
     """Gives a trained model your vocabulary, more positions or fewer layers.

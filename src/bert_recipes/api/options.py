@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import TypedDict
 
-from bert_recipes.api.signatures import LineNumber, Locations, PathLike
+from bert_recipes.api.signatures import LineNumber, PathLike, PathLikes
 from bert_recipes.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def path_text(location: PathLike | None) -> str | None:
     return os.fspath(location) if location else None
 
 
-def path_texts(locations: Locations | None) -> list[str]:
+def path_texts(locations: PathLikes | None) -> list[str]:
     listed = [locations] if isinstance(locations, str | os.PathLike) else locations or ()
     return [os.fspath(location) for location in listed]
 
@@ -71,7 +71,7 @@ def changed_options(options: Mapping[str, Any]) -> list[str]:
     return [name for name, value in options.items() if value != getattr(ReadOptions, name, None)]
 
 
-def open_dataset(dataset: Locations, options: DatasetOptions, out: Path, hub: "HubOptions | None" = None) -> "Source":
+def open_dataset(dataset: PathLikes, options: DatasetOptions, out: Path, hub: "HubOptions | None" = None) -> "Source":
     """Opens the text that `dataset` names. The folder `out` is skipped if it lies inside an input folder."""
     from bert_recipes.readers.inputs import HubOptions
     from bert_recipes.readers.options import ReadOptions

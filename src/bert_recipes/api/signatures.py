@@ -29,7 +29,7 @@ class Range:
 
 
 PathLike = str | os.PathLike[str]
-Locations = PathLike | Sequence[PathLike]
+PathLikes = PathLike | Sequence[PathLike]
 Count = Annotated[int, Range("a whole number above 0", 0)]
 Positive = Annotated[float, Range("a number above 0", 0)]
 LineNumber = Annotated[int, Range("a line's number, or 0 for no header", -1)]
@@ -134,14 +134,14 @@ def _help_texts(documented: Any) -> dict[str, str]:
 
 def _group_parameters(group: Any) -> list[Parameter]:
     """Returns the keywords of a `TypedDict`, followed by those that it inherits."""
-    inherited = [own for base in group.__orig_bases__ if isinstance(base, type) for own in _group_parameters(base)]
+    inherited = [item for base in group.__orig_bases__ if isinstance(base, type) for item in _group_parameters(base)]
     help_texts, known = _help_texts(group), {parameter.name for parameter in inherited}
-    own = [
+    direct = [
         Parameter(name, inspect.Parameter.KEYWORD_ONLY, None, help_texts.get(name, ""), **_traits(annotation))
         for name, annotation in group.__annotations__.items()
         if name not in known
     ]
-    return own + inherited
+    return direct + inherited
 
 
 @functools.cache
@@ -149,12 +149,12 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
     """Returns a command's parameters, with `**keywords: Unpack[Group]` replaced by that group's keywords."""
     help_texts = _help_texts(function)
     parameters = []
-    for name, own in inspect.signature(function).parameters.items():
-        if get_origin(own.annotation) is Unpack:
-            parameters += _group_parameters(get_args(own.annotation)[0])
+    for name, item in inspect.signature(function).parameters.items():
+        if get_origin(item.annotation) is Unpack:
+            parameters += _group_parameters(get_args(item.annotation)[0])
         else:
-            traits = _traits(own.annotation)
-            parameters.append(Parameter(name, own.kind, own.default, help_texts.get(name, ""), **traits))
+            traits = _traits(item.annotation)
+            parameters.append(Parameter(name, item.kind, item.default, help_texts.get(name, ""), **traits))
     return parameters
 
 
@@ -177,10 +177,10 @@ def _checked_arguments(
     function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     parameters, name = parameters_of(function), function.__name__
-    by_position = [own for own in parameters if own.kind < inspect.Parameter.VAR_POSITIONAL]
-    by_name = {own.name: own for own in parameters if own.kind in _NAMED_KINDS}
-    variadic = {own.kind: own for own in parameters if own not in by_position and own.name not in by_name}
-    given = dict(zip((own.name for own in by_position), arguments, strict=False))
+    by_position = [item for item in parameters if item.kind < inspect.Parameter.VAR_POSITIONAL]
+    by_name = {item.name: item for item in parameters if item.kind in _NAMED_KINDS}
+    variadic = {item.kind: item for item in parameters if item not in by_position and item.name not in by_name}
+    given = dict(zip((item.name for item in by_position), arguments, strict=False))
     further = arguments[len(by_position) :]
     if further and inspect.Parameter.VAR_POSITIONAL not in variadic:
         raise UserError(f"{name}() takes {len(by_position)} argument(s) by position. Give the others by their names.")
@@ -201,5 +201,5 @@ def _checked_arguments(
 
     positional = [*map(value_of, by_position)]
     positional += [variadic[inspect.Parameter.VAR_POSITIONAL].checked(value) for value in further]
-    named = {key: value_of(own) for key, own in by_name.items() if own not in by_position}
+    named = {key: value_of(item) for key, item in by_name.items() if item not in by_position}
     return positional, {key: value for key, value in named.items() if value is not None} | recipe_keys

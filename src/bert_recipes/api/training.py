@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from bert_recipes.api.options import as_overrides, chosen_gpu, path_texts
 from bert_recipes.api.outcomes import Run
-from bert_recipes.api.signatures import Count, Locations, PathLike, Positive, command
+from bert_recipes.api.signatures import Count, PathLike, PathLikes, Positive, command
 from bert_recipes.console import held_notices, notice, say
 from bert_recipes.errors import UserError
 
@@ -144,7 +144,7 @@ def plan(
 
 
 @command
-def report(runs: Locations, *, out: PathLike = _REPORT, png: bool | PathLike = False) -> Path:
+def report(runs: PathLikes, *, out: PathLike = _REPORT, png: bool | PathLike = False) -> Path:
     """Draws what runs did, live or ended, as one self-contained HTML page.
 
     Args:
