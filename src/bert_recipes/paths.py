@@ -79,7 +79,7 @@ def check_corpus(local: str | None, remote: str | None = None) -> None:
     if not origin.is_dir():
         is_local = local and origin.resolve() == Path(local).expanduser().resolve()
         raise DataAbsent(
-            f"The data folder {origin} does not exist. Make it with convert_dataset.py, "
+            f"The data folder {origin} does not exist. Make it with `bert-recipes convert`, "
             f"or set {'data_local' if is_local else 'data_remote'} to where it is."
         )
 

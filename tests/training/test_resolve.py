@@ -41,10 +41,12 @@ def test_neither_a_plan_nor_any_section_of_its_recipe_can_be_changed(data):
 
 
 def test_a_time_budget_with_its_steps_is_the_plan_of_those_steps(data):
-    timed = plan_of(*data, "max_duration=1h", "causal_until=0.25dur")
-    fitted, counted = with_steps(timed, 40), plan_of(*data, "max_duration=40ba", "causal_until=0.25dur")
+    run = [*data, "causal_until=0.25dur", "probes.word_order=true"]
+    timed = plan_of(*run, "max_duration=1h")
+    fitted, counted = with_steps(timed, 40), plan_of(*run, "max_duration=40ba")
     assert (timed.awaits_timing, fitted.awaits_timing, str(fitted.time_budget)) == (True, False, "3600sec")
     assert (fitted.fingerprint, fitted.curriculum) == (counted.fingerprint, counted.curriculum)
+    assert fitted.messages == counted.messages != timed.messages
     assert fitted.schedule.learning_rate(30) == counted.schedule.learning_rate(30) > 0
 
 

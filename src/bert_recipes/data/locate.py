@@ -154,7 +154,7 @@ class Corpus:
             return f"The conversion into {self.name} has not finished. Run its command again, and it will go on."
         return (
             f"Split '{split}' of {self.name} cannot be read: {first_line(error)}. "
-            "Check the path, and that convert_dataset.py ran to its end."
+            "Check the path, and that `bert-recipes convert` ran to its end."
         )
 
 
@@ -185,7 +185,7 @@ def _parse_index(data: bytes, folder: str) -> list[dict[str, Any]]:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder}/index.json is damaged. Restore it, or convert the text again.") from None
     if formats != {"mds"}:
-        raise UserError(f"{folder} holds no MDS shards. Make them with convert_dataset.py.")
+        raise UserError(f"{folder} holds no MDS shards. Make them with `bert-recipes convert`.")
     for shard in shards:
         if not set(COLUMNS) & set(shard["column_names"]):
             raise UserError(f"The shards in {folder} have {shard['column_names']}, but need one of {list(COLUMNS)}.")

@@ -107,23 +107,28 @@ def resolve(
         plan = replace(plan, test=task.test(plan))
         if not plan.awaits_timing and len(set(distributed.all_gather(plan.fingerprint))) > 1:
             raise UserError("The ranks have different recipes or data. Give all nodes the same command and files.")
-        plan = replace(plan, probes=task.probes(plan))
-    return replace(plan, messages=messages)
+    return _with_probes(replace(plan, messages=messages))
 
 
 def with_steps(plan: Plan, steps: int) -> Plan:
     """Returns the plan of a run that ends at this step. It is for a plan that awaits its timing."""
     with _messages_kept():  # The plan has these messages already.
         plan = with_recipe(plan, replace(plan.recipe, max_duration=Duration.parse(f"{steps}ba")))
-        plan = replace(plan, awaits_timing=False)
         _check_steps_left(plan)
-        return replace(plan, probes=plan.task.probes(plan))
+    return _with_probes(replace(plan, awaits_timing=False))
 
 
 def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
     """Returns the plan with its steps worked out again. The recipe must have the same model and data."""
     plan.task.recipe = recipe
     return replace(plan, recipe=recipe, **_steps(recipe, plan.task, plan.start, plan.train_loader, plan.timeline.start))
+
+
+def _with_probes(plan: Plan) -> Plan:
+    """Reads the probes' data. Their sizes follow the run's length, so they are not described while that is unknown."""
+    with _messages_kept() as messages:
+        probes = plan.task.probes(plan)
+    return replace(plan, probes=probes, messages=[*plan.messages, *([] if plan.awaits_timing else messages)])
 
 
 @contextlib.contextmanager

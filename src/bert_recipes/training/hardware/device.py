@@ -64,7 +64,7 @@ def cores_per_rank() -> int:
 
 def _tpu(recipe: Recipe) -> Hardware:
     if distributed.world_size() > 1:
-        raise UserError("With device=tpu, one process drives all cores. Start it with `python main.py`, or with -n 1.")
+        raise UserError("With device=tpu, one process drives all cores. Start it with -n 1.")
     device, runtime, cores = open_xla()
     if runtime != "TPU":
         notice(f"device=tpu runs on XLA's {runtime} runtime here, and not on a TPU. See PJRT_DEVICE.")
