@@ -8,8 +8,8 @@ from bert_recipes.model import (
     MosaicBertForMaskedLM,
     MosaicBertForSequenceClassification,
     attention,
+    cpu,
     positions,
-    products,
 )
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
@@ -104,7 +104,7 @@ def test_the_fast_rotation_has_the_gradient_of_the_plain_one(monkeypatch):
 @pytest.mark.parametrize("use_bias", [False, True])
 @pytest.mark.parametrize("use_onednn", [False, True])
 def test_turning_pairs_as_complex_numbers_gives_the_same_states_and_gradients(monkeypatch, use_bias, use_onednn):
-    monkeypatch.setattr(products, "USE_ONEDNN", use_onednn and products.HAS_ONEDNN)
+    monkeypatch.setattr(cpu, "USE_ONEDNN", use_onednn and cpu.HAS_ONEDNN)
     model = model_with(use_bias=use_bias).train()
     upstream = torch.randn(sum(LENGTHS), SIZES["hidden_size"])
     with monkeypatch.context() as patch:

@@ -79,7 +79,7 @@ def test_biases_and_norms_can_be_spared_from_decay(name):
 def test_schedules(settings, shares):
     scheduler = [f"scheduler.{setting}" for setting in f"t_warmup=20ba alpha_f=0 {settings}".split()]
     recipe = load_recipe("test/main", ["max_duration=100ba", "optimizer.lr=1", *scheduler])
-    schedule = Schedule(recipe, Timeline(recipe, Batching(80, 8, True), 128, Progress()))
+    schedule = Schedule(recipe, Timeline(Batching(80, 8, True), 128, Progress(), recipe.max_duration))
     assert {done: schedule.learning_rate(done + 1) for done in shares} == pytest.approx(shares)
 
 

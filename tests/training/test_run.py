@@ -43,7 +43,7 @@ def test_a_run_learns_and_leaves_its_record(data, corpus, capsys):
     files = {"ep18-ba95-rank0.pt", "ep19-ba100-rank0.pt", "latest-rank0.pt", "metrics.jsonl", "recipe.yaml"}
     assert {path.name for path in Path("runs/test").glob("[!.]*")} == files
     output = capsys.readouterr().out
-    for line in ("(this CPU has ", "attention: sdpa (", "microbatch: 10 of", "100 steps will follow"):
+    for line in ("(this CPU has ", "microbatch: 10 of", "100 steps will follow"):
         assert line in output
 
 

@@ -187,6 +187,6 @@ def test_what_a_kill_left_of_a_checkpoint_is_cleared_before_the_disk_is_measured
 
 def test_a_run_that_came_and_went_during_the_start_is_not_overwritten(data, capsys, monkeypatch):
     train(*data, "save_folder=other", "max_duration=1ba")
-    monkeypatch.setattr("bert_recipes.training.run.describe_start", lambda *_: shutil.copytree("other", "runs/test"))
+    monkeypatch.setattr("bert_recipes.training.run.describe", lambda *_: shutil.copytree("other", "runs/test"))
     assert "Another run wrote" in refusal(capsys, train, *data)
     assert saved_steps("runs/test") == [1]

@@ -213,9 +213,9 @@ def convert(
     _check_conversion_flags(flags)
 
     from bert_recipes.corpus.staging import hub_options
-    from bert_recipes.stores import location
+    from bert_recipes.stores.location import Location
 
-    source = open_dataset(dataset, reading, Path(out_root).expanduser(), hub_options(location.PathLike.of(out_root)))
+    source = open_dataset(dataset, reading, Path(out_root).expanduser(), hub_options(Location.of(out_root)))
     if source.lengths:
         _check_hdf5_flags(flags, source)
 

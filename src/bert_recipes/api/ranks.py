@@ -63,12 +63,18 @@ def train_in_process(name: str, overrides: Sequence[str | dict[str, Any]]) -> Ru
         return _train(recipe, watch)
 
 
+def _check_early(recipe: Recipe, local_ranks: int, world_size: int) -> None:
+    """Refuses what needs no torch. Several nodes check their paths once they have met, so that none is left waiting."""
+    check_batches_divide(recipe, world_size)
+    if local_ranks == world_size:
+        check_recipe_paths(recipe)
+
+
 def train_as_rank(arguments: Sequence[str], copies_to_export: int = 0) -> Run:
     """Trains in a process that does nothing else, and exits on any failure. `arguments` is `RECIPE key=value...`."""
     with exit_on_errors():
         recipe = load_recipe(arguments[0], arguments[1:])
-        check_batches_divide(recipe, int(os.environ.get("WORLD_SIZE", "1")))
-        check_recipe_paths(recipe)
+        _check_early(recipe, *(int(os.environ.get(name, "1")) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE")))
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loader workers are forked, and are the parallelism.
     with Watch(float(recipe.grace_period.value)) as watch:
         return _train(recipe, watch, copies_to_export)
@@ -102,8 +108,7 @@ def _write_failure(location: str, text: str) -> None:
 
 def launch(recipe: Recipe, arguments: Sequence[str], node: Node, host: Literal["local", "sagemaker"] = "local") -> Run:
     """Runs this machine's ranks to their end. Each loads `recipe` again, from `arguments`."""
-    check_batches_divide(recipe, node.world_size)
-    check_recipe_paths(recipe)
+    _check_early(recipe, node.ranks, node.world_size)
     with tempfile.NamedTemporaryFile() as result, restored_signal_handlers():
         command = [sys.executable, "-m", __name__, result.name, host, *arguments]
         if ending := supervise(command, node, float(recipe.grace_period.value), _write_failure)[0]:

@@ -121,6 +121,9 @@ def plan(
             words.insert(0, name)
         elif name:
             notice(f"The recommendation is one of the encoder recipes, so {name} is not used.")
+        stated = [word.partition("=")[0] for word in words]
+        if decided := [key for key in stated if key.startswith(("max_duration", "model.model_config", "load_path"))]:
+            raise UserError(f"{decided[0]} is for the recommendation to decide. Leave it out, or plan a recipe.")
         name = "encoder-tiny"  # The smallest of the recipes that are chosen from.
     if not name:
         raise UserError("Name a recipe, or give --hours or --budget to have one recommended.")

@@ -9,7 +9,6 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.config.schema import PretrainingRecipe
 from bert_recipes.console import collected_messages
 from bert_recipes.data.locate import Corpus
-from bert_recipes.errors import UserError
 from bert_recipes.planning.estimate import MANY_PASSES, estimate
 from bert_recipes.training.hardware.gpus import Gpu
 
@@ -69,9 +68,6 @@ def recommend(
     overrides: Sequence[str], hours: float, gpu: Gpu | None, ranks: int, price: float | None
 ) -> dict[str, Any]:
     """Returns the plan of the largest size that the time and the corpus justify, with its `recommendation`."""
-    keys = [override.partition("=")[0] for override in overrides]
-    if decided := [key for key in keys if key.startswith(("max_duration", "model.model_config", "load_path"))]:
-        raise UserError(f"{decided[0]} is for the recommendation to decide. Leave it out, or plan a recipe.")
     words = [*overrides, f"max_duration={_clock_time(hours)}"]
     size = _SIZES[0]
     recipe = _load(size, words)

@@ -60,6 +60,7 @@ def resolve(
     """
     with _messages_kept() as messages:
         hardware = hardware or open_hardware(recipe)
+        task = build_task(recipe)
         check_optimizer(recipe)
         check_added(recipe)
         start = start or choose_start(recipe)
@@ -75,8 +76,8 @@ def resolve(
         fitted = _steps_fitted_to(time_budget, start)
         if time_budget:
             recipe = replace(recipe, max_duration=fitted or _STAND_IN_DURATION)
+        task.recipe = recipe
 
-        task = build_task(recipe)
         if may_lack_data:
             task.assume_absent_data()
         tokenizer = task.tokenizer(start)

@@ -15,7 +15,6 @@ from bert_recipes.training.plan import Plan
 
 _BYTES_BESIDE_TENSORS = 440  # For each tensor: its entries in the archive and in the pickle.
 _BYTES_OF_RECORDS = 12_000  # The recipe, the config and the generators' states.
-_NOTABLE_SHARE = 0.25  # Of the free space. A run that needs less does not speak of it.
 
 
 def _state_tensors(recipe: Recipe, objective: Objective, optimizer: Optimizer) -> list[int]:
@@ -84,7 +83,6 @@ def check_disk(
     room = f"{count:,} x {amount(size)}{more} = {amount(needed)}, and {folder.local} has {amount(usage.free)} free"
     if needed > usage.free:
         raise UserError(f"There is too little disk space: checkpoints need {room}. {fix}.")
-    if needed > _NOTABLE_SHARE * usage.free:
-        say(f"disk: checkpoints need {room}")
+    say(f"disk: checkpoints need {room}")
     if saves is None and recipe.save_num_checkpoints_to_keep < 0 and not folder.storage.is_remote:
         notice(f"All checkpoints are kept, and the disk is full after {usage.free // size:,} of them. {fix}.")
