@@ -56,7 +56,6 @@ def start_embeddings(plan: Plan, encoder: Encoder) -> None:
     loader, timeline = plan.train_loader, plan.timeline
     trained = timeline.at(timeline.total_steps).samples
     samples = min(_TIMES_THE_RUN * trained, _MOST_TOKENS // loader.dataset.max_seq_len, loader.batching.samples)
-    say(f"embeddings: counting neighbours in {samples:,} samples")
     width = encoder.config.hidden_size
     vectors = word_vectors(count_neighbours(_first_batches(plan, samples), _frequencies(plan)), width)
     length = _EMBEDDING_SPREAD * width**0.5
@@ -64,4 +63,4 @@ def start_embeddings(plan: Plan, encoder: Encoder) -> None:
     if encoder.config.tie_word_embeddings:
         # The decoder shares these large weights. Its input is scaled down, so that the first logits have a spread of 1.
         encoder.model.get_submodule("cls.predictions.transform.LayerNorm").weight.div_(length)
-    say(f"embeddings: made in {time.monotonic() - began:.1f} s")
+    say(f"embeddings: made in {time.monotonic() - began:.1f} s, by counting neighbours in {samples:,} samples")
