@@ -158,7 +158,7 @@ class Part(NamedTuple):
 
 
 MODEL_STACK = ("torch", "transformers")
-TRAINING_STACK = (*MODEL_STACK, "composer", "streaming", "omegaconf")
+TRAINING_STACK = (*MODEL_STACK, "composer", "streaming", "omegaconf", "pydantic")
 PARTS = {
     "benchmark": Part(benchmark, 3, MODEL_STACK),
     "training": Part(training, 5, TRAINING_STACK),

@@ -7,7 +7,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from time_to_quality import bert_recipes
+from time_to_quality import bert_recipes, log_of
 from trials import PLAIN
 
 from bert_recipes.runlog import METRICS, parse_log
@@ -60,7 +60,7 @@ def prepare(data: Path, out: Path) -> None:
     for name, command in commands.items():
         is_conversion = command.startswith("convert")  # One that was interrupted has a folder, and resumes.
         if not (out / name / ("manifest.json" if is_conversion else "")).exists():
-            print(bert_recipes(*command.split(), out / name), flush=True)
+            bert_recipes(*command.split(), out / name, output=log_of(out / name))
     if not (out / "random-start").exists():
         with_random_new_rows(out / "moved-start", out / "random-start")
 
@@ -75,8 +75,9 @@ def main() -> None:
     print(f"{'run':<24} steps  minutes  first loss  last loss  accuracy")
     for name, words in RUNS.items():
         recipe, *overrides = words.replace("OUT", str(args.out)).split()
-        bert_recipes("train", recipe, *SHARED.split(), *overrides, f"save_folder={args.out / name}")
-        lines = parse_log((args.out / name / METRICS).read_text())
+        folder = args.out / name
+        bert_recipes("train", recipe, *SHARED.split(), *overrides, f"save_folder={folder}", output=log_of(folder))
+        lines = parse_log((folder / METRICS).read_text())
         evaluations = [line for line in lines if "eval_loss" in line]
         first, last = evaluations[0], evaluations[-1]
         minutes = sum(line.get("seconds", 0) for line in lines) / 60
