@@ -109,7 +109,7 @@ def _rehearsal_command(job: Job, command: list[str]) -> list[str]:
     first = job
     while first.after and not RunFolder(first.after.folder).checkpoints():
         first = first.after
-    if first is job:
+    if first is job or RunFolder(job.folder).checkpoints():  # A job that has begun resumes without its start.
         return command
     start = {"load_path": first.recipe.load_path, "random_init": first.recipe.discards_weights}
     path = Path(command[0]).with_suffix(".rehearsal.yaml")
