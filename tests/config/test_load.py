@@ -1,4 +1,6 @@
 import runpy
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.config.original import TRANSLATED_KEYS
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
+from bert_recipes.config.validation import parse
 from bert_recipes.errors import UserError
 from bert_recipes.options import Duration, all_keys, flatten, to_plain
 
@@ -55,6 +58,26 @@ def test_the_originals_keys_are_translated_and_gone():
     assert not TRANSLATED_KEYS & flatten(to_plain(recipe)).keys()
 
 
+def test_a_tasks_own_keys_may_have_any_type():
+    @dataclass
+    class Keys(PretrainingRecipe):
+        weights: tuple[float, ...] = (1.0,)
+        extras: dict = field(default_factory=dict)
+        hook: Callable[[int], int] | None = None
+
+    values = {"max_duration": "5ba", "global_train_batch_size": 4}
+    assert parse(Keys, values).weights == (1.0,)
+    recipe = parse(Keys, {**values, "weights": [1, "2e-1"], "extras": {"a": 1}})
+    assert (recipe.weights, recipe.extras) == ((1.0, 0.2), {"a": 1})
+    with pytest.raises(UserError, match=r"weights\[0\] is 'high', but must be a number"):
+        parse(Keys, {**values, "weights": ["high"]})
+
+
+def test_a_number_does_not_pass_as_the_text_beside_a_switch():
+    with pytest.raises(UserError, match="mode is 0, but must be true or false or text"):
+        parse(bool | str, 0, "mode")
+
+
 def test_a_blank_task_is_the_default_one():
     assert load_recipe(write(MINIMAL + "task:\n")).task == "mlm"
 
@@ -87,7 +110,7 @@ def test_a_blank_task_is_the_default_one():
         ("max_duration=10steps", "such as 500ba"),
         ("stop_at=2h", "not in time"),
         ("max_duration=0ba", "above 0"),
-        ("max_duration=null", "max_duration is not set"),
+        ("max_duration=null", "^max_duration is not set.* pass max_duration=VALUE"),
         ("stop_at=1.5dur", "at most 1dur"),
         ("save_num_checkpoints_to_keep=0", "would delete each checkpoint"),
         ("--seed=3", "as in seed=VALUE"),

@@ -21,7 +21,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, nearest
-from bert_recipes.options import TARGET, Duration, Extensible, Rule, all_keys, key_fields, unknown_key
+from bert_recipes.options import TARGET, Duration, Extensible, Rule, all_keys, key_fields, subsections, unknown_key
 
 _SPELT_NUMBER = re.compile(r"[-+]?[1-9]\d{0,2}(_\d{3})+|\+[1-9]\d*")
 _UNIONS = (Union, types.UnionType)
@@ -106,8 +106,9 @@ def _union(members: tuple[Any, ...]) -> Any:
         tagged = (Annotated[_section(kind), pydantic.Tag(str(hasattr(kind, TARGET)))] for kind in members)
         has_target = pydantic.Discriminator(lambda value: str(isinstance(value, dict) and bool(value.get(TARGET))))
         return Annotated[Union[tuple(tagged)], has_target]  # noqa: UP007
-    # A number that broke a number's rule must not pass as text instead.
-    has_number = any((get_args(member) or (member,))[0] in (int, float) and not _is_list(member) for member in members)
+    # A number that broke a number's rule, or that was meant as a switch, must not pass as text instead.
+    numbers = (int, float, bool)
+    has_number = any((get_args(member) or (member,))[0] in numbers and not _is_list(member) for member in members)
     checked = tuple(pydantic.StrictStr if member is str and has_number else _for_yaml(member) for member in members)
     return Annotated[Union[checked], pydantic.Field(union_mode="left_to_right")]  # noqa: UP007
 
@@ -156,10 +157,14 @@ def _for_yaml(hint: Any) -> Any:
         return _union(arguments)
     if origin is Literal:
         return Annotated[Any, PlainValidator(functools.partial(_choice, arguments))]
-    if origin is None:
-        return _SCALARS[hint] if hint in _SCALARS else _section(hint)
+    if subsections(hint):
+        return _section(hint)
+    if origin not in (dict, list, tuple) or not arguments:  # A task's own key may have any type. It goes unchecked.
+        return _SCALARS.get(hint, _SCALARS[Any])
     if origin is dict:
         return dict[Annotated[Any, PlainValidator(lambda name: str(name))], _for_yaml(arguments[1])]  # type: ignore[misc]
+    if origin is tuple and arguments[-1] is Ellipsis:
+        return Annotated[_for_yaml(list[arguments[0]]), AfterValidator(tuple)]  # type: ignore[valid-type]
     if origin is tuple:
         items = origin[tuple(map(_for_yaml, arguments))]
         return Annotated[items, BeforeValidator(functools.partial(_of_length, len(arguments)))]
@@ -173,7 +178,7 @@ def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
 
 def _locate(error: ErrorDetails, value: Any, key: str) -> tuple[str, Any]:
     """Returns the dotted key and the value that an error is about. Its location also names the members of unions."""
-    for part in error["loc"]:
+    for part in error["loc"][: -1 if error["type"] == "missing" else None]:  # A missing key may be there, but blank.
         if isinstance(value, list) and isinstance(part, int):
             key, value = f"{key}[{part}]", value[part]
         elif isinstance(value, dict) and part in value:
