@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, shell, write_csv, write_lines
+from helpers import ROOT, command, shell, write_csv, write_lines
 
 from bert_recipes.config.checks import check_recipe_paths
 from bert_recipes.config.load import load_recipe
 from bert_recipes.paths import check_model
+from bert_recipes.supervision.endings import Ending
 
 _SUBMIT = "sagemaker submit --image i --role r --output s3://bucket/out --instance_type ml.g5.xlarge"
 _FILES = "train_file=rows.csv eval_file=rows.csv"
@@ -71,11 +72,11 @@ def places():
     Path("corpus").mkdir()
 
 
-def refusal_without_torch(*command):
+def refusal_without_torch(*words):
     for name in ("torch", "transformers", "composer", "streaming"):
         write_lines(Path(f"blocked/{name}.py"), [f"raise SystemExit('{name} was imported')"])
     env = {"PYTHONPATH": "blocked", "S3_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
-    (line,) = shell(*command, status=2, env=env).stderr.splitlines()
+    (line,) = shell(*words, status=2, env=env).stderr.splitlines()
     assert line.startswith("error: ")
     return line
 
@@ -83,6 +84,20 @@ def refusal_without_torch(*command):
 @pytest.mark.parametrize(("arguments", "message"), _MISTAKES.items())
 def test_a_command_refuses_without_torch(arguments, message):
     assert message in refusal_without_torch("bert-recipes", *shlex.split(arguments))
+
+
+def test_a_node_with_a_wrong_path_starts_its_ranks_so_that_they_can_tell_the_other_nodes(monkeypatch):
+    nodes = []
+
+    def supervise(program, node, *rest):
+        nodes.append(node)
+        return Ending(2, "The ranks have met, and refuse.", 1), None
+
+    monkeypatch.setattr("bert_recipes.api.ranks.supervise", supervise)
+    cluster = "--world_size 2 --node_rank 1 --master_addr 127.0.0.1 --master_port 9"
+    with pytest.raises(SystemExit):
+        command("train", "encoder-tiny", "data_local=corpsu", "device=cpu", *cluster.split())
+    assert [(node.ranks, node.node_rank) for node in nodes] == [(1, 1)]
 
 
 def test_one_rank_refuses_without_torch():
@@ -112,6 +127,7 @@ def test_hub_ids_remote_places_caches_and_resumes_pass(run):
 
 
 def test_a_plan_needs_no_corpus_and_a_model_may_be_under_the_home_folder(monkeypatch):
-    assert check_recipe_paths(load_recipe("encoder-tiny", ["data_local=absent"]), needs_corpus=False) is None
+    elsewhere = load_recipe("encoder-tiny", ["data_local=absent", "probes.text=absent.txt"])
+    assert check_recipe_paths(elsewhere, needs_corpus=False) is None
     monkeypatch.setenv("HOME", str(Path.cwd()))
     assert check_model("~/model") is None

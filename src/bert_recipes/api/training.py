@@ -57,7 +57,8 @@ def train(
     with held_notices():  # The ranks print the notices.
         loaded = load_recipe(name, words)
     if not isinstance(nproc, int):
-        check_recipe_paths(loaded)  # Counting the GPUs imports torch.
+        if world_size is None:  # Counting the GPUs imports torch. Several nodes must meet before one of them refuses.
+            check_recipe_paths(loaded)
         nproc = ranks.count_gpus(loaded) or 1
     return ranks.launch(loaded, [name, *words], _node(nproc, world_size, node_rank, master_addr, master_port))
 

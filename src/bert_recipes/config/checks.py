@@ -177,7 +177,8 @@ def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
             raise no_such_load_path(path)
         if isinstance(teacher := task.others.get("teacher"), str):
             check_model(teacher)
-        if probes := recipe.probes:
+        reads_probes = needs_corpus or not isinstance(recipe, PretrainingRecipe)  # They may be where the corpus is.
+        if reads_probes and (probes := recipe.probes):
             for name in as_list(probes.text):
                 check_text(name)
             for name in filter(None, (probes.pairs, *(probes.probe or ()), probes.file)):
