@@ -119,6 +119,16 @@ def test_the_test_file_is_scored_on_the_best_checkpoint_also_when_it_is_added_la
     assert Path("later/metrics.jsonl").read_text() == log
 
 
+def test_a_finished_run_takes_the_keys_that_its_test_file_is_read_with(trained, capsys):
+    write_csv("rows.csv", [(text, label, f"w1 {text}") for text, label in labelled_rows(16)], ("text", "label", "long"))
+    run = [trained / "pretrained", "train_file=rows.csv", "eval_file=rows.csv", "max_duration=1ba"]
+    finetune(*run)
+    Path("test.csv").write_text("text,label\nw1 café,low\nw2 w3,high\n", "cp1252")
+    finetune(*run, "test_file=test.csv", "encoding=cp1252", "delimiter=comma")
+    assert results()["test"]["file"] == "test.csv"
+    assert "other data" in refusal(capsys, finetune, *run, "text_column=long")
+
+
 def test_a_bad_test_file_is_refused_before_training(trained, capsys):
     run = [trained / "pretrained", f"train_file={trained}/train.csv"]
     assert "nowhere.csv" in refusal(capsys, finetune, *run, "test_file=nowhere.csv")

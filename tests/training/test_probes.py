@@ -75,6 +75,15 @@ def test_probes_give_the_scores_of_evaluate_reach_the_loggers_and_change_nothing
     ]
 
 
+def test_a_finished_run_no_longer_needs_the_files_of_its_probes(data, capsys):
+    write_lines(Path("held-out.txt"), make_documents(12, seed=7))
+    run = [*data, "max_duration=1ba", "probes.text=held-out.txt"]
+    train(*run)
+    Path("held-out.txt").unlink()
+    train(*run)
+    assert "already finished" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("failing_call", [1, 3])
 def test_a_restart_makes_up_for_an_interrupted_probe(data, monkeypatch, failing_call):
     run = [*data, "probes.interval=4ba", "save_interval=100ba"]

@@ -16,7 +16,7 @@ from bert_recipes.durable import current_mirror
 from bert_recipes.encoders.options import ModelConfig
 from bert_recipes.encoders.versions import in_common_keys
 from bert_recipes.options import to_plain, updated
-from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
+from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, lines_up_to
 from bert_recipes.training.callbacks.health import Health
 from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.objective import Objective
@@ -98,6 +98,22 @@ def repeats_evaluation(plan: Plan) -> bool:
     checkpoint = plan.start.resumed
     record = checkpoint.record if checkpoint else None
     return bool(plan.timeline.has_steps and plan.eval_loader and record and record.evaluation_due and record.components)
+
+
+def evaluates_first(plan: Plan) -> bool:
+    """An evaluation before the first step shows what loaded weights score, or makes up for an interrupted one."""
+    start = plan.start
+    if plan.eval_loader is None:
+        return False
+    if repeats_evaluation(plan):
+        return True
+    if not (start.restarted and start.folder):
+        return plan.task.evaluates_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
+    is_owed = False
+    if distributed.rank() == 0 and start.own_record and start.own_record.evaluation_due:
+        step = plan.timeline.start.step
+        is_owed = last_evaluation(start.folder.read_text(METRICS), step).get("step") != step
+    return distributed.broadcast(is_owed)
 
 
 def _effective_recipe(plan: Plan) -> str:

@@ -23,11 +23,13 @@ from bert_recipes.data.loader import BatchLoader
 from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.errors import UserError
 from bert_recipes.options import Duration
+from bert_recipes.readers.options import TABLE_SETTINGS
 from bert_recipes.training.components import check_added, check_loggers
 from bert_recipes.training.hardware.device import Hardware, loader_workers, open_hardware, settle_precision
 from bert_recipes.training.model_config import fit_to_start, model_config
 from bert_recipes.training.optimizer import check_optimizer
 from bert_recipes.training.plan import Feed, Plan, Task, build_task
+from bert_recipes.training.records import evaluates_first
 from bert_recipes.training.schedule import Schedule
 from bert_recipes.training.start import (
     NEW_RUN,
@@ -45,6 +47,7 @@ _STAND_IN_DURATION = Duration.parse("1e8ba")
 _ACCEPTED_WITHOUT_STEPS = (
     *("stop_at", "precision", "callbacks", "eval_", "global_eval_batch_size", "test_file", "train_file", "data_"),
     *("tokenizer_name", "train_loader.dataset.local", "train_loader.dataset.remote", "train_loader.dataset.streams"),
+    *("encoding", "text_column", "text_pair_column", "label_column", *TABLE_SETTINGS),  # A test_file may need them.
 )
 
 
@@ -127,6 +130,8 @@ def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
 
 def _with_probes(plan: Plan) -> Plan:
     """Reads the probes' data. Their sizes follow the run's length, so they are not described while that is unknown."""
+    if not (plan.timeline.has_steps or evaluates_first(plan)):  # A run that is over no longer needs their files.
+        return plan
     with _messages_kept() as messages:
         probes = plan.task.probes(plan)
     return replace(plan, probes=probes, messages=[*plan.messages, *([] if plan.awaits_timing else messages)])

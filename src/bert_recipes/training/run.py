@@ -16,7 +16,7 @@ from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.clock import fit_to_clock
 from bert_recipes.training.hardware.device import open_hardware
 from bert_recipes.training.plan import Plan, Scores
-from bert_recipes.training.records import repeats_evaluation
+from bert_recipes.training.records import evaluates_first
 from bert_recipes.training.resolve import resolve, with_steps
 from bert_recipes.training.summary import describe, describe_end
 from bert_recipes.training.trainer import Training, build_trainer
@@ -53,18 +53,18 @@ def train(plan: Plan, watch: BaseWatch, exports: int = 0) -> Outcome:
     """Trains the plan. `exports` is the number of copies of the weights that will be written after the run."""
     describe(plan)
     start, has_steps, metric = plan.start, plan.timeline.has_steps, plan.task.best_metric
-    evaluates_first = _evaluates_first(plan)
+    starts_with_evaluation = evaluates_first(plan)
     if start.folder:
         _take_folder(plan, start.folder, watch)
 
     results = Results(plan, metric) if metric and distributed.rank() == 0 else None
     training = None
-    if has_steps or evaluates_first:
+    if has_steps or starts_with_evaluation:
         training = build_trainer(plan, results, Stopper(watch, plan.timeline.last_step), exports)
         watch.cleanup.callback(training.trainer.engine.close)  # `trainer.close` waits for ranks that may have died.
         _attach(training, watch)
         try:
-            last_step = _fit(plan, training, evaluates_first)
+            last_step = _fit(plan, training, starts_with_evaluation)
         finally:
             end_bar()
         if last_step != plan.timeline.last_step:
@@ -86,13 +86,13 @@ def train(plan: Plan, watch: BaseWatch, exports: int = 0) -> Outcome:
     return outcome
 
 
-def _fit(plan: Plan, training: Training, evaluates_first: bool) -> int:
+def _fit(plan: Plan, training: Training, starts_with_evaluation: bool) -> int:
     """Returns the step that training has reached."""
     trainer, state = training.trainer, training.trainer.state
     prober = training.callbacks.prober
     if prober:
         prober.make_up(state, trainer.logger)
-    if evaluates_first:
+    if starts_with_evaluation:
         trainer.eval()
     if state.timestamp < state.max_duration:
         trainer.fit()
@@ -123,22 +123,6 @@ def _outcome(plan: Plan, training: Training | None, results: Results | None) -> 
         saved = [name for name in folder.checkpoints() if step_of(name) == step]
         name = BEST if results and results.has_checkpoint else next(iter(saved), None)
     return Outcome(folder, name, step, best or scores, loss)
-
-
-def _evaluates_first(plan: Plan) -> bool:
-    """An evaluation before the first step shows what loaded weights score, or makes up for an interrupted one."""
-    start = plan.start
-    if plan.eval_loader is None:
-        return False
-    if repeats_evaluation(plan):
-        return True
-    if not (start.restarted and start.folder):
-        return plan.task.evaluates_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
-    is_owed = False
-    if distributed.rank() == 0 and start.own_record and start.own_record.evaluation_due:
-        step = plan.timeline.start.step
-        is_owed = last_evaluation(start.folder.read_text(METRICS), step).get("step") != step
-    return distributed.broadcast(is_owed)
 
 
 def _take_folder(plan: Plan, folder: RunFolder, watch: BaseWatch) -> None:
