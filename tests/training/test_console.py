@@ -10,7 +10,7 @@ import sys
 from helpers import ROOT, SMALL_ENCODER, environment, train
 
 
-def on_terminal(*command):
+def on_terminal(*command, status=0):
     """Returns the lines that a terminal of 100 columns ends up showing, and all that was sent to it."""
     ours, theirs = pty.openpty()
     variables = environment({"TERM": "xterm", "COLUMNS": "100"})
@@ -21,7 +21,7 @@ def on_terminal(*command):
             while chunk := os.read(ours, 4096):
                 sent += chunk
     os.close(ours)
-    assert process.returncode == 0, sent.decode()
+    assert process.returncode == status, sent.decode()
     return [line.rpartition("\r\x1b[K")[2] for line in sent.decode().split("\r\n")], sent.decode()
 
 
@@ -32,6 +32,15 @@ def test_a_terminal_has_one_bar_below_the_other_lines(data):
     (bar,) = [line for line in shown if "tokens/s" in line]
     assert re.match(r"step 10/10 \[#+\] ", bar)
     assert sum(line.startswith(("step 5  validation", "step 10  validation")) for line in shown) == 2
+
+
+def test_the_bar_is_ended_when_a_signal_ends_a_run_in_the_middle_of_a_step():
+    program = (
+        "import signal, time; from bert_recipes import console; from bert_recipes.supervision.watch import Watch\n"
+        "with Watch(1): console.draw_bar(0.5, 'step 1/2', 'left'); signal.raise_signal(15); time.sleep(60)"
+    )
+    (bar, stopped, prompt), _ = on_terminal(sys.executable, "-c", program, status=143)
+    assert (bar[:8], stopped[:18], prompt) == ("step 1/2", "Stopped by SIGTERM", "")
 
 
 def test_a_log_has_about_ten_lines_before_those_of_the_steps(data, capsys):

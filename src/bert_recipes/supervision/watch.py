@@ -17,7 +17,7 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
-from bert_recipes.console import is_local_leader, print_line
+from bert_recipes.console import end_bar, is_local_leader, print_line
 from bert_recipes.errors import UserError, first_line, is_out_of_memory
 from bert_recipes.supervision import endings
 from bert_recipes.supervision.endings import STOP_SIGNALS, Ending, Stopped
@@ -175,6 +175,7 @@ class Watch(BaseWatch):
         return dataclasses.replace(ending, aftermath=outcomes[-1])
 
     def _report(self, ending: Ending) -> None:
+        end_bar()  # The main thread may be stuck, and never get to it.
         if self._tell_launcher(ending=dataclasses.asdict(ending)):
             return
         if self._coordinator is None and not is_local_leader() and not ending.is_stop:
