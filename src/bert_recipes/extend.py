@@ -7,6 +7,8 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import load_encoder
+from bert_recipes.evaluation.estimates import Estimate
+from bert_recipes.evaluation.scorer import Measurement, Scorer
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.tasks.classification.task import Classification, LabelledObjective
 from bert_recipes.tasks.finetuning import Finetuning
@@ -20,6 +22,7 @@ __all__ = [
     "Classification",
     "Encoded",
     "Encoder",
+    "Estimate",
     "Examples",
     "Feed",
     "Finetuning",
@@ -28,9 +31,11 @@ __all__ = [
     "Loader",
     "MaskedLM",
     "MaskedLMObjective",
+    "Measurement",
     "Objective",
     "Predictor",
     "PretrainingRecipe",
+    "Scorer",
     "Tagging",
     "Task",
     "encode_texts",

@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, metrics, saved_steps, train
+from helpers import assert_same_run, metrics, saved_steps, train, write_lines
 from ranks import CONTEXT, Fault, finish_on_ranks, job_in, run_ranks
 
 RUN, FAILURE = "runs/test", Path("runs/test/failure.txt")
@@ -100,6 +100,14 @@ def test_the_loss_of_rank_0_is_recorded_by_another(data):
     assert statuses == [-9, 1]
     assert FAILURE.read_text().startswith("error: rank 0: It was killed")
     assert FAILURE.read_text() in outputs[1]
+
+
+def test_nodes_whose_recipes_differ_are_refused(data):
+    for node in (0, 1):
+        write_lines(Path(f"node{node}/mine.yaml"), ["extends: test/main", f"mlm_probability: 0.{node + 2}"])
+    statuses, outputs = run_ranks(*data, nodes=True, recipe="mine.yaml")
+    assert statuses == [2, 2]
+    assert all("The ranks have different recipes or data" in output for output in outputs)
 
 
 def test_a_mistake_on_one_node_is_printed_on_all(corpus):
