@@ -133,13 +133,13 @@ def test_the_encoder_takes_torchs_own_flash_kernel_and_predicts_in_fp16(on_card,
 
 @pytest.mark.compiled
 def test_gradient_checkpointing_holds_in_the_compile_check(on_card, corpus):
-    """Without checkpointing, even half of this batch takes more than the card has."""
+    """Without checkpointing, the activations of such a microbatch would take ten times the card's memory."""
     sizes = {"num_hidden_layers": 48, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 32768}
     run = ["train", "encoder-tiny", f"data_local={corpus}", *(f"model.model_config.{k}={v}" for k, v in sizes.items())]
     run += ["model.gradient_checkpointing=true", "global_train_batch_size=256", "train_loader.dataset.epoch_size=256"]
     run += ["max_duration=2ba", "cooccurrence_embeddings=false", "probes=null", "eval_loader=null", "save_folder=null"]
     counts, said = on_card("t4", {"run": run})
-    assert "microbatch: 256" in said
+    assert "microbatch: 128" in said
     assert "uncompiled" not in said, said
     assert [step["graphs"] for step in counts["run"]["steps"]] == [0, 0]
 

@@ -8,6 +8,7 @@ from bert_recipes.model import (
     MosaicBertForMaskedLM,
     MosaicBertForSequenceClassification,
     attention,
+    backends,
     cpu,
     positions,
 )
@@ -27,7 +28,7 @@ OPTIONS = {
 }
 MODERNBERT = {"alibi_slopes": [], "input_mixing": False, "neighbour_mixing": False, "type_vocab_size": 0}
 LENGTHS = [20, 20, 7, 1]
-BACKENDS = [attention.sdpa_by_length, attention.sdpa_padded, attention.flex]
+BACKENDS = [cpu.sdpa_by_length, attention.sdpa_padded, attention.flex]
 
 
 def model_with(kind=MosaicBertForMaskedLM, **changes):
@@ -61,7 +62,7 @@ def changed_by(model, place, is_causal):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.usefixtures("flex_on_cpu")
 def test_nothing_leaks_across_sequences_or_from_the_future(monkeypatch, backend):
-    monkeypatch.setitem(attention.BACKENDS, "sdpa", backend)
+    monkeypatch.setitem(backends.BACKENDS, "sdpa", backend)
     model = model_with()
     for place in (20, 39):
         assert changed_by(model, place, is_causal=False) == [*range(20, 40)]
