@@ -1,8 +1,11 @@
 """The real commands, in processes of their own."""
 
+import json
 import os
 import random
 import re
+import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -86,7 +89,7 @@ def test_muon_on_two_ranks_resumes_exactly_and_follows_one_rank(data):
     assert [line["loss"] for line in metrics("two")] == pytest.approx([line["loss"] for line in metrics("one")], 1e-4)
 
 
-def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path):
+def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, trained):
     shell(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=ROOT)
     (wheel,) = Path("dist").glob("*.whl")
     shell("uv", "pip", "install", "--python", sys.executable, "--offline", "--no-deps", "--target", "site", wheel)
@@ -94,14 +97,15 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path):
     where = "from bert_recipes.config.files import shipped_recipes; print(shipped_recipes()['test/main'])"
     assert shell(sys.executable, "-c", where, env=env).stdout.startswith(str(tmp_path / "site"))
     write_lines(Path("my-text/a.txt"), make_documents(30))
-    commands = re.findall(
-        r"^bert-recipes (?:tokenizer|convert|train) .*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE
-    )
-    assert len(commands) == 4
-    for line in commands:
+    for name in ("train.csv", "dev.csv"):
+        shutil.copy(trained / name, name)
+    block = (ROOT / "README.md").read_text("utf-8").partition("source .venv/bin/activate\n")[2].partition("```")[0]
+    for line in block.splitlines():
         shorter = " max_duration=2ba global_train_batch_size=4 device=cpu" if " train " in line else ""
-        shell(*(line + shorter).split(), env=env)
+        shell(*shlex.split(line + shorter), env=env)
     assert len(metrics("runs/encoder-512")) == 2
+    assert json.loads(Path("my-model/config.json").read_text())["model_type"] == "modernbert"
+    assert Path("runs/encoder-classification/results.json").exists()
 
 
 def test_the_page_on_your_own_language_works_as_written():
