@@ -49,7 +49,12 @@ _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def is_harmless(key: str) -> bool:
-    """Returns whether a change to this dotted key leaves a run's weights and scores as they are."""
+    """Returns whether a change to this dotted key leaves a run's weights and scores as they are.
+
+    That holds for the original's keys too, which only the recipes of earlier releases still have.
+    """
+    if key in TRANSLATED_KEYS:
+        return True
     parts = key.split(".")
     in_loader = parts[0] in _LOADERS and parts[-1] in _HARMLESS_IN_LOADER
     return in_loader or any(".".join(parts[:end]) in HARMLESS for end in range(1, len(parts) + 1))
@@ -57,7 +62,7 @@ def is_harmless(key: str) -> bool:
 
 def deciding_settings(values: dict[str, Any]) -> dict[str, Any]:
     """Returns by their dotted keys those of a recipe's plain values that count. The recipe may be a stored one."""
-    return {key: value for key, value in flatten(values).items() if not (is_harmless(key) or key in TRANSLATED_KEYS)}
+    return {key: value for key, value in flatten(values).items() if not is_harmless(key)}
 
 
 def changed_settings(recipe: Recipe, stored_recipe: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.checkpoints.sources import open_model
-from bert_recipes.config.original import TRANSLATED_KEYS
 from bert_recipes.config.schema import FinetuningRecipe, Recipe
 from bert_recipes.config.settings import deciding_settings, is_harmless
 from bert_recipes.errors import UserError
@@ -54,7 +53,7 @@ def _changes(job: Job, earlier: dict[str, Any], now: dict[str, Any]) -> list[str
     defaults = _recipe_settings(type(recipe)(recipe.max_duration, recipe.global_train_batch_size))
     changed = []
     for key in {**now, **earlier}:
-        if is_harmless(key) or key in TRANSLATED_KEYS:  # An earlier release recorded some of these.
+        if is_harmless(key):  # An earlier release recorded some of these.
             continue
         old, new = earlier.get(key, defaults.get(key)), now.get(key)
         if key.startswith(_CONTENT):
