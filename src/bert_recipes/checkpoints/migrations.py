@@ -50,12 +50,17 @@ def _add_freezing_and_history(record: Stored, state: Stored) -> Stored:
     return {"frozen_steps": 0, "has_frozen": False, "history": history, **record}
 
 
+def _add_long_runs(record: Stored, state: Stored) -> Stored:
+    return record
+
+
 # Each step is under the version that it starts from.
 _STEPS: dict[int, Callable[[Stored, Stored], Stored]] = {
     1: _add_finetuning,
     2: _add_precision,
     3: _add_tasks_and_components,
     4: _add_freezing_and_history,
+    5: _add_long_runs,
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from bert_recipes.options import TARGET
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Record:
     frozen_steps: int = 0  # The run's first steps, in which `freeze` holds.
     has_frozen: bool = False  # Then the optimizer may have no state for some parameters.
     history: list[dict[str, Any]] = field(default_factory=list)  # The phases before this run's.
+    fingerprint: dict[str, Any] = field(default_factory=dict)  # The plan's, by its parts. Format 5 had none.
 
     def class_name(self, key: str) -> str:
         """Returns the name or the `_target_` of the task or the optimizer. It is only ever compared and shown."""

@@ -3,8 +3,6 @@
 Tasks import this, and `predict` imports tasks, so it loads neither Composer nor Streaming.
 """
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from transformers import PretrainedConfig
 
 from bert_recipes.config.components import construct, import_class, require_subclass, task_component
 from bert_recipes.config.schema import Recipe
-from bert_recipes.config.settings import deciding_settings
 from bert_recipes.config.validation import check_options
 from bert_recipes.console import Message
 from bert_recipes.data.batch import Curriculum, Samples
@@ -22,7 +19,7 @@ from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.inference.predictor import Predictor
-from bert_recipes.options import Duration, to_plain
+from bert_recipes.options import Duration
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.start import Start
@@ -33,8 +30,6 @@ if TYPE_CHECKING:
     from bert_recipes.training.hardware.device import Hardware
     from bert_recipes.training.schedule import Schedule
 
-# The last parts of the keys that say where something is. The fingerprint has that thing's content in their place.
-_LOCATIONS = {"data_local", "data_remote", "local", "remote", "train_file", "eval_file", "load_path", "tokenizer_name"}
 Scores = dict[str, Any]  # An evaluation's `step`, its metrics by name, and its number of `samples`.
 
 
@@ -74,23 +69,6 @@ class Plan:
     test: Callable[[Encoder], Scores] | None = None
     messages: Sequence[Message] = ()  # What resolving had to tell the user.
     is_rehearsal: bool = False  # The model will only be checked or timed, so its starting weights do not matter.
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the keys that are not harmless, and of the tokenizer, the data and the weights that it began from.
-
-        It stays the same through resumes, and when the data or the source is moved.
-        """
-        settings = deciding_settings(to_plain(self.recipe))
-        loaders = filter(None, (self.train_loader, self.eval_loader))
-        content = {
-            "settings": {key: value for key, value in settings.items() if key.rpartition(".")[2] not in _LOCATIONS},
-            "precision": self.hardware.precision,
-            "tokenizer": self.tokenizer.fingerprint,
-            "data": [loader.dataset.fingerprint for loader in loaders],
-            "source": [origin.identity for origin in self.start.origins[:1]],
-        }
-        return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def check_best_metric(wanted: str | None, names: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ from bert_recipes.encoders.options import ModelConfig
 from bert_recipes.encoders.versions import in_common_keys
 from bert_recipes.options import to_plain, updated
 from bert_recipes.runlog import METRICS, RECIPE, last_evaluation, lines_up_to
+from bert_recipes.training import fingerprint
 from bert_recipes.training.callbacks.health import Health
 from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.objective import Objective
@@ -63,6 +64,7 @@ def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
         frozen_steps=plan.frozen_steps,
         has_frozen=plan.recipe.freeze is not None,
         history=_history(plan),
+        fingerprint=fingerprint.parts(plan),
     )
 
 

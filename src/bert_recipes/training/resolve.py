@@ -17,13 +17,12 @@ from transformers import PretrainedConfig
 
 from bert_recipes import distributed
 from bert_recipes.config.schema import Recipe
-from bert_recipes.config.settings import is_harmless
 from bert_recipes.console import Message, collected_messages, notice, say, show
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.errors import UserError
 from bert_recipes.options import Duration
-from bert_recipes.readers.options import TABLE_SETTINGS
+from bert_recipes.training import fingerprint
 from bert_recipes.training.components import check_added, check_loggers
 from bert_recipes.training.hardware.device import Hardware, loader_workers, open_hardware, settle_precision
 from bert_recipes.training.model_config import fit_to_start, model_config
@@ -32,7 +31,6 @@ from bert_recipes.training.plan import Feed, Plan, Task, build_task
 from bert_recipes.training.records import evaluates_first
 from bert_recipes.training.schedule import Schedule
 from bert_recipes.training.start import (
-    NEW_RUN,
     Start,
     changed_keys,
     check_same_components,
@@ -43,12 +41,6 @@ from bert_recipes.training.start import (
 from bert_recipes.training.timeline import Progress, Timeline
 
 _STAND_IN_DURATION = Duration.parse("1e8ba")
-# A run with no step left accepts a change to keys that begin so. They move no weight, or are checked by content.
-_ACCEPTED_WITHOUT_STEPS = (
-    *("stop_at", "precision", "callbacks", "eval_", "global_eval_batch_size", "test_file", "train_file", "data_"),
-    *("tokenizer_name", "train_loader.dataset.local", "train_loader.dataset.remote", "train_loader.dataset.streams"),
-    *("encoding", "text_column", "text_pair_column", "label_column", *TABLE_SETTINGS),  # A test_file may need them.
-)
 
 
 def resolve(
@@ -108,8 +100,9 @@ def resolve(
             **_steps(recipe, task, start, train_loader, progress),
         )
         _check_steps_left(plan)
+        fingerprint.check_reuse(plan)
         plan = replace(plan, test=task.test(plan))
-        if not plan.awaits_timing and len(set(distributed.all_gather(plan.fingerprint))) > 1:
+        if not plan.awaits_timing and len(set(distributed.all_gather(fingerprint.digest(plan)))) > 1:
             raise UserError("The ranks have different recipes or data. Give all nodes the same command and files.")
     return _with_probes(replace(plan, messages=messages))
 
@@ -119,6 +112,7 @@ def with_steps(plan: Plan, steps: int) -> Plan:
     with _messages_kept():  # The plan has these messages already.
         plan = with_recipe(plan, replace(plan.recipe, max_duration=Duration.parse(f"{steps}ba")))
         _check_steps_left(plan)
+        fingerprint.check_reuse(plan)
     return _with_probes(replace(plan, awaits_timing=False))
 
 
@@ -232,9 +226,3 @@ def _check_steps_left(plan: Plan) -> None:
         fix = "Raise max_duration, or pass load_mode=new_phase" if finished else "Leave out stop_at to go on from there"
         reached = f"max_duration={whole}" if finished else f"stop_at={recipe.stop_at}"
         raise UserError(f"{checkpoint.path} is at step {step:,}, so it has already reached {reached}. {fix}.")
-    changed = [key for key in changed_keys(recipe, checkpoint) if not key.startswith(_ACCEPTED_WITHOUT_STEPS)]
-    if changed := [key for key in changed if not is_harmless(key)]:
-        raise UserError(
-            f"The run that wrote {checkpoint.path} has no step left, so the change to {', '.join(changed)} would "
-            f"have no effect. To train on, raise {'max_duration' if finished else 'stop_at'}. {NEW_RUN}"
-        )
