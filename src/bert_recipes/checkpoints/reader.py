@@ -169,6 +169,10 @@ class Checkpoint:
             digest.update(self.weights[key].flatten()[:256].float().numpy().tobytes())
         return digest.hexdigest()
 
+    def matches(self, identity: str | None) -> bool:
+        """Returns whether a stored identity is this model's."""
+        return identity == self.identity
+
 
 def _bare(key: str) -> str:
     return key.removeprefix("module.").removeprefix("model.")
