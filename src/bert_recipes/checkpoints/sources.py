@@ -82,6 +82,17 @@ def open_model(location: str) -> Checkpoint:
     return checkpoint
 
 
+def refuse_causal_stage(checkpoint: Checkpoint) -> None:
+    """Refuses weights that have so far only predicted the next token. As an encoder, they are close to random ones."""
+    record = checkpoint.record
+    if record and record.causal_steps and checkpoint.step <= record.causal_steps:
+        raise UserError(
+            f"{checkpoint.path} is from step {checkpoint.step:,}, in the causal stage, which ends at step "
+            f"{record.causal_steps:,}. It has not been trained as a masked-LM yet. Run its training command again to "
+            f"finish it, or get a usable model now with `bert-recipes cooldown {checkpoint.path.rpartition('/')[0] or '.'}`."
+        )
+
+
 def _table_rows(checkpoint: Checkpoint) -> int | None:
     return next((len(rows) for key, rows in checkpoint.weights.items() if key.endswith("word_embeddings.weight")), None)
 

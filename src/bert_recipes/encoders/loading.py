@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model
+from bert_recipes.checkpoints.sources import assumed_tokenizer, open_model, refuse_causal_stage
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.encoders import sentence
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
@@ -118,6 +118,7 @@ def tokenizer_of(checkpoint: Checkpoint, name: str | None) -> Tokenizer | None:
 
 def restore(location: str, tokenizer_name: str | None = None) -> Trained:
     checkpoint = open_model(location)
+    refuse_causal_stage(checkpoint)
     return build_trained(checkpoint, tokenizer_of(checkpoint, tokenizer_name))
 
 
