@@ -86,10 +86,11 @@ def refuse_causal_stage(checkpoint: Checkpoint) -> None:
     """Refuses weights that have so far only predicted the next token. As an encoder, they are close to random ones."""
     record = checkpoint.record
     if record and record.causal_steps and checkpoint.step <= record.causal_steps:
+        run = checkpoint.path.rpartition("/")[0] or "."
         raise UserError(
             f"{checkpoint.path} is from step {checkpoint.step:,}, in the causal stage, which ends at step "
             f"{record.causal_steps:,}. It has not been trained as a masked-LM yet. Run its training command again to "
-            f"finish it, or get a usable model now with `bert-recipes cooldown {checkpoint.path.rpartition('/')[0] or '.'}`."
+            f"finish it, or get a usable model now with `bert-recipes cooldown {run}`."
         )
 
 
@@ -171,7 +172,7 @@ def _followed(link: Phase, length: int) -> list[Phase]:
     """Returns the phases of the checkpoint that a link names if it is still there, and else only its name."""
     with contextlib.suppress(UserError):
         source = open_checkpoint(link["path"]) if link["identity"] and not is_remote(link["path"]) else None
-        if source and source.identity == link["identity"]:
+        if source and source.matches(link["identity"]):
             return phases_before(source, link["mode"], length)
     return phases_of_source(link["path"], {})
 

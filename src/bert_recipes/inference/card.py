@@ -91,7 +91,7 @@ def _read_scores(file: str, source: Checkpoint) -> dict[str, Any]:
     fix = f"Write it with `bert-recipes evaluate {source.path} ... --json > FILE`."
     try:
         lines = [json.loads(line) for line in Path(file).read_text("utf-8-sig").splitlines() if line.strip()]
-        matching = [line for line in lines if line.get("weights_id") == source.identity]
+        matching = [line for line in lines if source.matches(line.get("weights_id"))]
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"--scores {file} cannot be read: {first_line(error)}. {fix}") from None
     if not matching:
