@@ -8,6 +8,10 @@ METRICS = "metrics.jsonl"
 RECIPE = "recipe.yaml"
 RESULTS = "results.json"
 
+COLLAPSED = "collapsed"  # In an evaluation's scores, it is 1 if the model gave nearly all rows the same answer.
+DISTINCT_PREDICTIONS = "distinct_predictions"
+DIAGNOSTICS = (COLLAPSED, DISTINCT_PREDICTIONS)  # They are logged with an evaluation's scores, but are no scores.
+
 
 def parse_log(text: str) -> list[dict[str, Any]]:
     """Parses metrics.jsonl, skipping a last line that was cut off by a kill."""

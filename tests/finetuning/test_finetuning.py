@@ -44,7 +44,7 @@ def test_a_classifier_learns_and_its_results_are_its_best_checkpoints(trained, c
     found = results(trained / "classifier")
     assert (found["accuracy"], found["f1"], found["samples"], found["labels"]) == (1, 1, 21, ["high", "low"])
     logged = metrics(trained / "classifier", "eval_loss")
-    best = max(logged, key=lambda line: (line["eval_accuracy"], -line["eval_loss"]))
+    best = max(logged, key=lambda line: (line["eval_macro_f1"], -line["eval_loss"]))
     assert open_model(str(trained / "classifier")).step == found["step"] == best["step"]
     guessed = predictions(capsys, trained / "classifier", "--file", trained / "dev.csv", "--batch_size", 4)
     assert [entry["label"] for entry in guessed] == [label for _, label in labelled_rows(21, 1)]

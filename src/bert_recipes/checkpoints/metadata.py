@@ -26,6 +26,7 @@ class ModelMetadata(TypedDict, total=False):
     unanswerable: bool
     summarizes: bool
     sentence: dict[str, Any]  # An embedder's pooling and dense layers. An export has them in files instead.
+    best_metric: str  # The metric that picks the run's best checkpoint, unless its recipe names one.
     teacher: str  # The identity of a distilled model's teacher.
 
     # What an export adds.
@@ -34,6 +35,7 @@ class ModelMetadata(TypedDict, total=False):
     vocabulary: dict[str, Any] | None  # The tokenizer's size and hash, or None if there was no tokenizer.
     trained_as: Literal["mosaic_bert"]  # For our model in ModernBERT's class.
     files: list[str]
+    sha256: dict[str, str]  # Of each file as it was written, which shows whether it has been edited since.
 
 
 def read_metadata(config: "PretrainedConfig | Mapping[str, Any] | None") -> ModelMetadata:

@@ -18,11 +18,10 @@ from bert_recipes.evaluation.estimates import Estimate, mean_loss, proportion
 from bert_recipes.evaluation.scorer import Bootstrapped, Measurement, TaskScorer
 from bert_recipes.inference.running import Progress, scoring, token_count
 from bert_recipes.labelled.labels import Labels
+from bert_recipes.runlog import DISTINCT_PREDICTIONS
 
 Weights = NDArray[np.int64]  # How often each row or sentence counts.
 Events = tuple[NDArray[np.int64], NDArray[np.int64]]  # For each occurrence of a class: its unit, and the class.
-
-DISTINCT_PREDICTIONS = "distinct_predictions"
 
 
 def _ratio(numerator: Any, denominator: Any) -> Any:
@@ -67,7 +66,7 @@ def confusion(names: Sequence[str], predicted: Any, true: Any) -> dict[str, Any]
 class LabelComparison(Bootstrapped):
     """Predicted against true labels, at least one. `unit_of` numbers each target's row or sentence, from 0."""
 
-    metric_names: ClassVar[tuple[str, ...]]  # The first one picks the best checkpoint.
+    metric_names: ClassVar[tuple[str, ...]]  # The first picks the best checkpoint. A constant answer scores low on it.
 
     def __init__(
         self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]
@@ -89,7 +88,7 @@ class LabelComparison(Bootstrapped):
 class Classes(LabelComparison):
     """One class for each row, or for each word."""
 
-    metric_names = ("accuracy", "f1", "macro_f1", "matthews")
+    metric_names = ("macro_f1", "accuracy", "f1", "matthews")
 
     def __init__(
         self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]
@@ -121,7 +120,7 @@ class Classes(LabelComparison):
 class LabelSets(LabelComparison):
     """Any number of labels for each row. Both sides are (rows, labels)."""
 
-    metric_names = ("f1", "macro_f1", "accuracy")
+    metric_names = ("macro_f1", "f1", "accuracy")
 
     def __init__(
         self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]

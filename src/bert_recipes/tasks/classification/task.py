@@ -24,7 +24,9 @@ from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
-from bert_recipes.tasks.classification.metrics import COMPARISONS, DISTINCT_PREDICTIONS, LabelScorer, decide
+from bert_recipes.runlog import DISTINCT_PREDICTIONS
+from bert_recipes.tasks.best_metric import settle_default_metric
+from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
@@ -181,6 +183,7 @@ class Classification(Finetuning):
     labels: Labels
     training_answers: NDArray[Any]
     class_weights: NDArray[np.float32] | None = None
+    _settled_metric: str | None = None
 
     # What tagging does in another way.
 
@@ -244,10 +247,18 @@ class Classification(Finetuning):
             for sequences, targets in zip(encoded[1:], answers, strict=True)
         ]
         scorers[0].training_only = (DISTINCT_PREDICTIONS,)
+        first = scorers[0].metric_names[0]
+        before_macro_f1 = "f1" if labels.problem == "multi_label" else "accuracy"
+        unrecorded = before_macro_f1 if first == "macro_f1" else first
+        self._settled_metric = settle_default_metric(start, config, first, unrecorded)
         feeds = self.feeds(start, train, evaluation, scorers, train.end, labels.targets.shape[1:])
         if options.class_weights:
             self.class_weights = _class_weights(options.class_weights, labels, self.trained_answers(train))
         return feeds
+
+    @property
+    def best_metric(self) -> str | None:
+        return self.recipe.best_metric or self.default_metric or self._settled_metric or super().best_metric
 
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
