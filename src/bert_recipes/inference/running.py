@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,8 @@ from bert_recipes.tokenization.tokenizer import Ids
 Input = TypeVar("Input", bound=Encoded)
 Output = TypeVar("Output")
 Progress = Callable[[int, int], None]  # It is called after each batch with the tokens done, and the tokens in all.
+# A runner that is given no `progress` reports here. A time budget sets it, to time a scorer on its first batches.
+DEFAULT_PROGRESS: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 TOKENS_A_BATCH = {"cpu": 4096, "other": 8192}  # A CPU gains little from more, as the states outgrow its cache.
 MOST_LOGITS = 1 << 26  # In one batch, which makes 256 MB.
@@ -119,7 +122,7 @@ class Runner:
         self._encoder = encoder
         self._total_tokens = total_tokens
         self._done_tokens = 0
-        self._progress = progress
+        self._progress = progress or DEFAULT_PROGRESS.get()
         self._most_tokens = most_tokens or TOKENS_A_BATCH.get(encoder.device.type, TOKENS_A_BATCH["other"])
         self._most_rows = most_rows
 
