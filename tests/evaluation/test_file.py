@@ -19,6 +19,8 @@ from helpers import (
 )
 from ranks import finish_on_ranks
 
+from bert_recipes.runlog import DIAGNOSTICS
+
 
 def evaluate(capsys, *arguments):
     capsys.readouterr()
@@ -27,7 +29,7 @@ def evaluate(capsys, *arguments):
 
 
 def assert_same_scores(found, wanted):
-    names = [name for name, value in wanted.items() if isinstance(value, float) and name != "distinct_predictions"]
+    names = [name for name, value in wanted.items() if isinstance(value, float) and name not in DIAGNOSTICS]
     assert len(names) >= 4
     assert {name: found[name] for name in names} == pytest.approx({name: wanted[name] for name in names}, abs=1e-5)
     assert all(found[f"{name}_interval"][0] <= found[name] <= found[f"{name}_interval"][1] for name in names)

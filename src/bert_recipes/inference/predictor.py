@@ -8,12 +8,14 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
+from bert_recipes.console import notice
 from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError
 from bert_recipes.inference.running import Runner, padded, padded_inputs
 from bert_recipes.inference.trials import input_names
 from bert_recipes.labelled.columns import DefaultColumns
+from bert_recipes.runlog import COLLAPSED
 
 _WIDEST = 60
 
@@ -44,6 +46,8 @@ class Predictor(ABC):
         limit = trained.longest_input
         if longest and limit and longest > limit:
             raise UserError(f"--max_seq_len is {longest}, but the model's position table ends at {limit}. Lower it.")
+        if trained.source.record and trained.source.record.scores.get(COLLAPSED):
+            notice(f"{trained.source.path} has collapsed: it gave nearly all of its evaluation data the same answer.")
         self.trained = trained
         self.tokenizer = trained.tokenizer
         self.device = device

@@ -18,7 +18,8 @@ from bert_recipes.evaluation.estimates import Estimate, mean_loss, proportion
 from bert_recipes.evaluation.scorer import Bootstrapped, Measurement, TaskScorer
 from bert_recipes.inference.running import Progress, scoring, token_count
 from bert_recipes.labelled.labels import Labels
-from bert_recipes.runlog import DISTINCT_PREDICTIONS
+from bert_recipes.runlog import COLLAPSED, DISTINCT_PREDICTIONS
+from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_regression
 
 Weights = NDArray[np.int64]  # How often each row or sentence counts.
 Events = tuple[NDArray[np.int64], NDArray[np.int64]]  # For each occurrence of a class: its unit, and the class.
@@ -229,8 +230,12 @@ class LabelScorer(TaskScorer):
         return self._comparison(self._labels.names, predictions[seen], self._labels.targets[seen], unit_of)
 
     def training_scores(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> dict[str, float]:
-        distinct = len(np.unique(predictions[seen].round(4), axis=0))
-        return {**super().training_scores(predictions, seen), DISTINCT_PREDICTIONS: distinct}
+        judge = is_collapsed_regression if self._labels.problem == "regression" else is_collapsed
+        return {
+            **super().training_scores(predictions, seen),
+            COLLAPSED: int(judge(predictions[seen], self._labels.targets[seen])),
+            DISTINCT_PREDICTIONS: len(np.unique(predictions[seen].round(4), axis=0)),
+        }
 
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
         logits = self._logits(encoder, progress)

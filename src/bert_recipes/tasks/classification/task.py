@@ -24,9 +24,10 @@ from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
-from bert_recipes.runlog import DISTINCT_PREDICTIONS
+from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, DISTINCT_PREDICTIONS
 from bert_recipes.tasks.best_metric import settle_default_metric
 from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide
+from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
@@ -45,6 +46,7 @@ _PROBLEM_TYPES = {
     "multi_label": "multi_label_classification",
     "regression": "regression",
 }
+_ANSWERS = {"single_label": "class", "multi_label": "set of labels", "regression": "value", "tagging": "tag"}
 
 
 def _problem_of(config: PretrainedConfig) -> str:
@@ -246,7 +248,7 @@ class Classification(Finetuning):
             self.scorer(sequences, replace(labels, targets=targets))
             for sequences, targets in zip(encoded[1:], answers, strict=True)
         ]
-        scorers[0].training_only = (DISTINCT_PREDICTIONS,)
+        scorers[0].training_only = DIAGNOSTICS
         first = scorers[0].metric_names[0]
         before_macro_f1 = "f1" if labels.problem == "multi_label" else "accuracy"
         unrecorded = before_macro_f1 if first == "macro_f1" else first
@@ -296,10 +298,12 @@ class Classification(Finetuning):
         return {"labels": self.labels.names, "problem_type": self.labels.problem}
 
     def warnings(self, best: Scores) -> Sequence[str]:
-        if best.get(DISTINCT_PREDICTIONS) != 1 or best["samples"] == 1:
-            return []
-        what = "value" if self.labels.problem == "regression" else "class"
-        return [
-            f"The model predicts a single {what} for all of the evaluation data, so it has learnt nothing useful. "
-            "Try another optimizer.lr or a longer max_duration, and check the labels."
-        ]
+        symptom = f"predicts a single {_ANSWERS[self.labels.problem]}"
+        if best.get(COLLAPSED):
+            return [collapse_warning(symptom, self.class_weights is None and self.labels.problem != "regression")]
+        if best.get(DISTINCT_PREDICTIONS) == 1 and best["samples"] > 1:
+            return [
+                f"The model {symptom} for all of the evaluation data, and may have learnt nothing useful. "
+                "To find out, give eval_file more rows with other answers."
+            ]
+        return []
