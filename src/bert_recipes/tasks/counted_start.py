@@ -19,6 +19,7 @@ _SAMPLES_FOR_FREQUENCIES = 4096
 _TIMES_THE_RUN = 4  # Neighbours are counted in this many times the samples that the run trains on,
 _MOST_TOKENS = 1 << 25  # but in no more tokens than this.
 _EMBEDDING_SPREAD = 0.5  # Training would soon overwrite smaller vectors.
+_TIMED_PART = 8  # One in this many of the vocabulary's tokens gets a vector when the work is only timed.
 
 
 def _first_batches(plan: Plan, samples: int) -> Iterator[Batch]:
@@ -47,15 +48,30 @@ def start_decoder_bias(plan: Plan, encoder: Encoder) -> None:
         bias[: len(counts)] = torch.from_numpy(np.log(counts / counts.sum()))
 
 
+def _counted_samples(plan: Plan) -> int:
+    loader, timeline = plan.train_loader, plan.timeline
+    trained = timeline.at(timeline.total_steps).samples
+    return min(_TIMES_THE_RUN * trained, _MOST_TOKENS // loader.dataset.max_seq_len, loader.batching.samples)
+
+
+def embedding_seconds(plan: Plan, encoder: Encoder) -> float:
+    """Estimates the time of `start_embeddings`, from a part of its samples and a part of the vocabulary."""
+    samples = _counted_samples(plan)
+    timed = min(samples, _SAMPLES_FOR_FREQUENCIES)
+    began = time.monotonic()
+    counts = count_neighbours(_first_batches(plan, timed), _frequencies(plan))
+    counted = time.monotonic()
+    word_vectors(counts[::_TIMED_PART], encoder.config.hidden_size)
+    return (counted - began) * samples / timed + (time.monotonic() - counted) * _TIMED_PART
+
+
 @torch.no_grad()
 def start_embeddings(plan: Plan, encoder: Encoder) -> None:
     """Adds to each token's random embedding a vector that is made from its neighbours in the text."""
     if plan.is_rehearsal:
         return
     began = time.monotonic()
-    loader, timeline = plan.train_loader, plan.timeline
-    trained = timeline.at(timeline.total_steps).samples
-    samples = min(_TIMES_THE_RUN * trained, _MOST_TOKENS // loader.dataset.max_seq_len, loader.batching.samples)
+    samples = _counted_samples(plan)
     width = encoder.config.hidden_size
     vectors = word_vectors(count_neighbours(_first_batches(plan, samples), _frequencies(plan)), width)
     length = _EMBEDDING_SPREAD * width**0.5
