@@ -9,7 +9,7 @@ import torch
 from helpers import CLS, SEP, masked_lm
 
 from bert_recipes.data.batch import Batch
-from bert_recipes.data.masking import STRIDE, Masker, choose_candidates, next_token_batch
+from bert_recipes.data.masking import STRIDE, Masker, choose_candidates, joint_candidates, next_token_batch
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -40,6 +40,13 @@ def test_candidates_hold_the_targets_and_over_a_round_weigh_each_token_once():
         assert candidates.ids[candidates.places_of(targets)].tolist() == targets.tolist()
         np.add.at(weights, candidates.ids, np.exp(candidates.log_weights))
     assert weights / STRIDE == pytest.approx(np.ones(1001))
+
+
+def test_the_ranks_candidates_join_to_those_of_the_whole_batch():
+    targets = np.array([901, 3, 3, 40, 1000, 8, 993])
+    for step in range(STRIDE):
+        parts = [choose_candidates(targets[rank::3], 1001, step) for rank in range(3)]
+        np.testing.assert_equal(joint_candidates(parts), choose_candidates(targets, 1001, step))
 
 
 @pytest.mark.parametrize("is_hooked", [False, True])

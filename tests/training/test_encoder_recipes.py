@@ -79,12 +79,14 @@ def test_a_resume_is_exact_within_the_causal_stage_at_its_end_and_after_it(data)
     assert_same_run("whole", "runs/test", evaluations=slice(-1, None))
 
 
-def test_ranks_and_microbatches_change_neither_stage(data):
-    run = [*data, "precision=fp32", "max_duration=2ba", "causal_until=1ba", "optimizer.lr=1e-6", "probes=null"]
-    run.append("sampled_softmax_until=null")  # Each rank has its own candidates.
+def test_ranks_and_microbatches_change_neither_stage_nor_the_sampled_softmax(data):
+    run = [*data, "precision=fp32", "max_duration=3ba", "causal_until=1ba", "optimizer.lr=1e-6", "probes=null"]
+    run += ["sampled_softmax_until=2ba", "max_seq_len=16"]  # Few tokens, so that each rank lacks the other's targets.
     train_encoder(*run, "save_folder=one")
     finish_on_ranks(*SMALL_ENCODER, *run, "device_train_microbatch_size=3", recipe="encoder-tiny")
     torch.testing.assert_close(moments("runs/test"), moments("one"), rtol=1e-3, atol=1e-7)
+    one, two = ([line["loss"] for line in metrics(folder)] for folder in ("one", "runs/test"))
+    assert two == pytest.approx(one, rel=1e-5)
 
 
 def test_a_rank_that_dies_in_muons_exchange_leaves_the_last_step_saved_and_the_resume_exact(data):

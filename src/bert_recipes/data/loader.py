@@ -9,13 +9,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from torch import Generator
 from torch.utils.data import DataLoader
 
+from bert_recipes import distributed
 from bert_recipes.data.batch import Batch, Request, Samples, Stage
+from bert_recipes.data.masking import joint_candidates
 from bert_recipes.data.options import Loader
 from bert_recipes.data.order import Batching, Cursor, even_sample
 from bert_recipes.errors import UserError
@@ -57,6 +60,12 @@ def _init_worker(parent: int, worker_id: int) -> None:
 
 def _as_is(batch: Any) -> Any:
     return batch
+
+
+def _with_all_ranks_candidates(batch: Batch) -> Batch:
+    """Makes a sampled softmax score the global batch's targets, as it does on one rank. All ranks must call this."""
+    parts = [part for part in distributed.all_gather(batch.candidates) if part]
+    return replace(batch, candidates=joint_candidates(parts)) if batch.candidates else batch
 
 
 class _Requests:
@@ -146,5 +155,7 @@ class BatchLoader:
             if self._training:
                 self.cursor, _ = self.batching.advance(self.cursor, 1)
                 self.step += 1
+                if self._ranks > 1 and self.stage_of(self.step).is_softmax_sampled:
+                    batch = _with_all_ranks_candidates(batch)
             yield batch
             began = time.perf_counter()

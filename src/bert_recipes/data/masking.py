@@ -4,6 +4,7 @@ A mask is a pure function of the seed, the step, the sample's id and the positio
 """
 
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -131,7 +132,17 @@ def choose_candidates(targets: NDArray[np.int64], vocabulary: int, step: int) ->
     This sampled softmax (Jean et al., 2015) spares most of the decoder. Over `STRIDE` steps every token has its turn,
     so its denominator is right on average.
     """
-    ids = np.union1d(targets, np.arange(step % STRIDE, vocabulary, STRIDE))
+    return _candidates(targets, np.arange(step % STRIDE, vocabulary, STRIDE))
+
+
+def joint_candidates(parts: Sequence[Candidates]) -> Candidates:
+    """Returns the candidates of a whole batch, from those of its parts."""
+    ids, log_weights = map(np.concatenate, zip(*parts, strict=True))
+    return _candidates(ids[log_weights == 0], ids[log_weights > 0])
+
+
+def _candidates(targets: NDArray[np.int64], others: NDArray[np.int64]) -> Candidates:
+    ids = np.union1d(targets, others)
     log_weights = np.where(np.isin(ids, targets), 0, np.log(STRIDE)).astype(np.float32)
     filler = (0, -len(ids) % VOCAB_MULTIPLE)  # It repeats the last id, so that the product has few shapes.
     return Candidates(np.pad(ids, filler, "edge"), np.pad(log_weights, filler, constant_values=_IMPOSSIBLE))
