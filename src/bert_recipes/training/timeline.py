@@ -43,10 +43,13 @@ class Timeline:
     max_duration: Duration  # It is never a time.
     stop_at: Duration | None = None
     ended_at: int | None = None  # The step at which a callback has ended the run.
+    cooldown_end: int | None = None  # The last step of a cooldown. A share of the run is still one of max_duration.
 
     @functools.cached_property
     def total_steps(self) -> int:
-        return self.first_step_at(self.max_duration) if self.ended_at is None else self.ended_at
+        if self.ended_at is not None:
+            return self.ended_at
+        return self.cooldown_end or self.first_step_at(self.max_duration)
 
     @functools.cached_property
     def last_step(self) -> int:

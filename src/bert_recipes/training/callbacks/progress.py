@@ -14,13 +14,13 @@ from composer.loggers import LoggerDestination
 from bert_recipes import distributed
 from bert_recipes.checkpoints.folder import disk_errors
 from bert_recipes.console import draw_bar, end_bar, has_terminal, notice, say
-from bert_recipes.runlog import METRICS
+from bert_recipes.runlog import DIAGNOSTICS, METRICS
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.step import Due
 from bert_recipes.training.callbacks.timing import StepTimer
 from bert_recipes.training.plan import Plan
 
-_UNSHOWN = ("step", "samples", "distinct_predictions")
+_UNSHOWN = ("step", "samples", *DIAGNOSTICS)
 _ALREADY_REPORTED = ("time/", "loss/train/", "metrics/eval/", "trainer/", "step/", "probe/")
 _STEPS_IN_BAR = 20  # The bar's loss and speed are the means of so many.
 
