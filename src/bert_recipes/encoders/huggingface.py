@@ -1,4 +1,4 @@
-"""Any encoder of `transformers` as an `Encoder`. Batches are padded for it, as little as pays.
+"""Any encoder of `transformers` as an `Encoder`. It is fine-tuned unpadded, or with as little padding as pays.
 
 Composer's algorithms can change the layers of a stock BERT. Composer takes seconds to import, so it is put off.
 """
@@ -29,12 +29,14 @@ from bert_recipes.encoders.interface import (
     gather_in_rows,
 )
 from bert_recipes.encoders.options import ModelRecipe
+from bert_recipes.encoders.unpadded import can_run_unpadded, unpadded
 from bert_recipes.encoders.versions import IN_FP32, IS_VERSION_5, LOCKED_STACK, for_this_release, in_common_keys
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import to_plain
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _TOKENS_A_PASS_COSTS = 64  # On a CPU, apart from its tokens: it reads all weights and writes all gradients.
+_FEWEST_SLOTS_TO_UNPAD = 128  # A smaller batch has too little padding to repay more calls of the attention kernel.
 
 
 def _check_positions(model: PreTrainedModel, has_alibi: bool) -> None:
@@ -98,7 +100,6 @@ def _load_pretrained(name: str, config: PretrainedConfig, head: Head, options: d
 
 class HuggingFaceEncoder(Encoder):
     kind = "hf_bert"
-    pads_batches = True
     # These are ModernBERT's. transformers 5 keeps both thetas in `rope_parameters`.
     shapeless_settings = ("global_rope_theta", "local_rope_theta", "rope_parameters", "local_attention")
 
@@ -163,6 +164,10 @@ class HuggingFaceEncoder(Encoder):
         model = head.auto_class.from_config(config, attn_implementation="eager" if surgery else None, **IN_FP32)
         _apply_surgery(model, surgery)
         return model
+
+    @property
+    def pads_batches(self) -> bool:
+        return self.head.name == "fill-mask" or not can_run_unpadded(self.model)
 
     @property
     def longest_input(self) -> int | None:
@@ -232,8 +237,18 @@ class HuggingFaceEncoder(Encoder):
             inputs["token_type_ids"] = self.to_device(types)
         return inputs, np.flatnonzero(real)[batch.positions]
 
-    def _in_parts(self, batch: Batch, run: Callable[[dict[str, Tensor], NDArray[np.int64]], Tensor]) -> Tensor:
+    def _in_parts(
+        self, batch: Batch, run: Callable[[dict[str, Tensor], NDArray[np.int64]], Tensor], reads_firsts: bool = False
+    ) -> Tensor:
+        """`run` reads the final states of the targets, or with `reads_firsts` those of the sequences' first tokens."""
         batch = self.usable(batch)
+        is_real = np.arange(max(batch.lengths)) < np.array(batch.lengths)[:, None]
+        if is_real.size >= _FEWEST_SLOTS_TO_UNPAD and self.device.type != "xla" and can_run_unpadded(self.model):
+            real, read = map(
+                self.to_device, (np.flatnonzero(is_real), batch.starts if reads_firsts else batch.positions)
+            )
+            with unpadded(self.model, batch.lengths, real, read):
+                return run(*self._padded(batch))
         parts = _split_by_length(batch) if self.device.type == "cpu" else [batch]
         return torch.cat([run(*self._padded(part)) for part in parts])
 
@@ -249,7 +264,7 @@ class HuggingFaceEncoder(Encoder):
                 return self.model(**inputs).logits[: len(places)]
             return self._logits_at(inputs, self.to_device(places), self.sparse_head)
 
-        return self._in_parts(batch, run)
+        return self._in_parts(batch, run, self.head.is_per_sequence)
 
     def _logits_at(self, inputs: dict[str, Tensor], places: Tensor, is_sparse: bool) -> Tensor:
         """`places` are either (targets,) in the flattened batch, or (rows, targets) within each row."""

@@ -77,7 +77,6 @@ class Encoder(nn.Module, ABC):
     """
 
     kind: ClassVar[str]  # The recipe's `model.name`.
-    pads_batches: ClassVar[bool]
     can_compile: ClassVar[bool] = False
     shapeless_settings: ClassVar[tuple[str, ...]] = ()  # They shape no weight, so a new phase may change them.
 
@@ -153,6 +152,11 @@ class Encoder(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def pads_batches(self) -> bool:
+        """Whether its blocks also compute on padding."""
+        return False
 
     @property
     def longest_input(self) -> int | None:

@@ -8,11 +8,13 @@ from composer.utils import reproducibility
 from torch import nn
 
 from bert_recipes.checkpoints.weights import load_extras
+from bert_recipes.config.components import TASKS
 from bert_recipes.config.schema import Freeze
 from bert_recipes.console import notice, say
 from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.encoders.swaps import check_for_swap
+from bert_recipes.encoders.used_rows import UsedRows, used_tokens
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.options import class_name
 from bert_recipes.training.hardware.flops import Flops, count_flops
@@ -22,6 +24,7 @@ from bert_recipes.training.plan import Plan, check_best_metric
 _TRIAL_LENGTH = 8
 _FOR_METRICS = ("predictions", "targets")
 _NAMES_SHOWN = 3
+_ROW_WISE_OPTIMIZERS = ("decoupled_adamw", "muon")  # One row's update does not depend on the others, as LAMB's does.
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,23 @@ def _load_further_models(plan: Plan, objective: Objective) -> None:
     load_extras(further, start.checkpoint, is_wanted, is_required=start.mode != "weights")
 
 
+def _train_used_rows_only(plan: Plan, encoder: Encoder) -> None:
+    """Leaves the rows that the data never reads out of training. A task of the user's own may read any row."""
+    recipe, model = plan.recipe, encoder.model
+    table = model.get_input_embeddings()
+    scores_tokens = encoder.head.name == "fill-mask" or encoder.head.generates
+    is_built_in = class_name(recipe.task) in TASKS and class_name(recipe.optimizer) in _ROW_WISE_OPTIMIZERS
+    if scores_tokens or not is_built_in or type(table) is not nn.Embedding:
+        return
+    names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is table.weight]
+    moments = plan.start.resumed.moments.get(f"model.{names[0]}", {}) if plan.start.resumed else {}
+    began_with_all_rows = len(moments.get("exp_avg", ())) >= plan.tokenizer.size
+    ids = used_tokens(plan.train_loader.dataset)
+    if len(names) == 1 and not began_with_all_rows and len(ids) < plan.tokenizer.size:
+        model.set_input_embeddings(UsedRows(table, ids))
+        say(f"embeddings: {len(ids):,} of {len(table.weight):,} rows are trained, as the data has no other tokens")
+
+
 def build_objective(plan: Plan) -> Built:
     recipe, config = plan.recipe, plan.config
     reproducibility.seed_all(recipe.seed)
@@ -142,6 +162,7 @@ def build_objective(plan: Plan) -> Built:
     say(f"model: {recipe.model.name}, {size}, {encoder.model.num_parameters():,} parameters; {tokens}")
     _check_model_runs(encoder)
 
+    _train_used_rows_only(plan, encoder)
     objective = plan.task.objective(plan, encoder)
     plan.task.check_objective(objective)
     _apply_roles(objective)

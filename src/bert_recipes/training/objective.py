@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bert_recipes.data.batch import Batch, Samples
 from bert_recipes.encoders.interface import Encoder, adapt_to_cpu_bf16, autocast
+from bert_recipes.encoders.used_rows import UsedRows
 from bert_recipes.errors import UserError
 from bert_recipes.model.modeling import IGNORED_LABEL
 
@@ -117,12 +118,17 @@ class Objective(nn.Module, ABC):
     def saved_weights(self) -> dict[str, Tensor]:
         return {key: value for key, value in self.state_dict().items() if self.is_saved(key)}
 
-    def saved_parameters(self) -> list[nn.Parameter]:
-        return [parameter for name, parameter in self.named_parameters() if self.is_saved(name)]
+    def _whole_tables(self) -> dict[Tensor, Tensor]:
+        """Returns for each parameter that has some rows of an embedding table, that table."""
+        return {module.weight: module.table for module in self.modules() if isinstance(module, UsedRows)}
+
+    def saved_parameters(self) -> list[Tensor]:
+        tables = self._whole_tables()
+        return [tables.get(parameter, parameter) for name, parameter in self.named_parameters() if self.is_saved(name)]
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     @property
     def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.parameters())
+        return sum(tensor.nbytes for tensor in (*self.parameters(), *self._whole_tables().values()))
