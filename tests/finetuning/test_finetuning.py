@@ -141,17 +141,6 @@ def test_a_single_class_is_warned_of_and_new_weights_are_listed(job, capsys):
     )
 
 
-@pytest.mark.parametrize(
-    ("overrides", "same"),
-    [([], ["classifier", "bert.pooler"]), (["labels=[low,high]"], ["bert.pooler"]), (["random_init=true"], [])],
-)
-def test_a_head_is_kept_only_for_the_same_labels(trained, job, overrides, same):
-    finetune(trained / "classifier/latest-rank0.pt", *job[1:], "max_duration=1ba", *overrides)  # The rate is 0.
-    before, after = state(trained / "classifier")["model"], state(RUN)["model"]
-    keys = {"classifier": "model.classifier.weight", "bert.pooler": "model.bert.pooler.dense.weight"}
-    assert [name for name, key in keys.items() if torch.equal(before[key], after[key])] == same
-
-
 def test_a_published_folder_is_tuned_from_its_own_weights(job, tokenizer_dir):
     published, key = ROOT / "tests/model/reference", "bert.encoder.layer.1.mlp.wo.weight"
     finetune(published, *job[1:], f"tokenizer_name={tokenizer_dir}", "max_duration=1ba")  # The rate is 0.

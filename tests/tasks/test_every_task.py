@@ -29,7 +29,7 @@ class Case:
 
 QUESTION = {"question": "w5 w6", "context": "w10 w1 w2 w11"}
 CASES = [
-    Case("question-answering", questions, ["max_seq_len=32"], NO_DROPOUT, "f1", QUESTION),
+    Case("question-answering", questions, ["max_seq_len=32"], NO_DROPOUT, "answer_f1", QUESTION),
     Case("embedding", pairs, [], NO_DROPOUT, "ndcg_at_10", "w1 w2"),
     Case("summarization", summaries, ["task.max_summary_len=5"], ["model.model_config.dropout_rate=0"], "rougeL", "w1"),
 ]
@@ -85,7 +85,7 @@ def test_a_run_resumes_exactly_and_every_way_to_score_it_agrees(case, run, capsy
     scores += [expected["test"][case.metric], metrics("whole", f"probe/{case.metric}")[-1][f"probe/{case.metric}"]]
     assert scores == pytest.approx([expected[case.metric]] * 4, rel=1e-5)
     command("evaluate", "model", "--file", "dev.jsonl")
-    assert f"{scores[0] * (1 if case.metric == 'f1' else 100):.1f}"[:-1] in capsys.readouterr().out
+    assert f"{scores[0] * (1 if case.metric == 'answer_f1' else 100):.1f}"[:-1] in capsys.readouterr().out
 
 
 def test_it_goes_through_sagemakers_folders_to_a_server(case, source, capsys, monkeypatch):

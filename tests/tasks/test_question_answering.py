@@ -60,8 +60,19 @@ def test_it_learns_across_windows_and_when_not_to_answer(data, capsys):
     assert [own["start"] for own in found] == [sum(row["answers"]["answer_start"]) for row in rows]
     expected = by_torchmetrics([own["answer"] for own in found], [row["answers"]["text"] for row in rows])
     assert {name: results(RUN)[name] for name in expected} == pytest.approx(expected)
+    assert (results(RUN)["best_metric"], results(RUN)["collapsed"]) == ("answer_f1", False)
+    assert results(RUN)["answer_f1"] == pytest.approx(100 * (19 + 2 / 3) / 20)
     command("export", RUN, "model", "--onnx")
     assert predictions(capsys, "model", "w5 w6", "--context", "w10  w1 w2")[0]["start"] == 5
+
+
+def test_never_answering_scores_0_and_counts_as_collapsed(trained):
+    write_rows("train.jsonl", [row for row in questions(48, longest=5) if not row["answers"]["text"]])
+    write_rows("dev.jsonl", questions(9, seed=1, longest=5))
+    answer(trained / "pretrained", "max_duration=6ba", "eval_interval=0ba")
+    found = results(RUN)
+    assert (found["f1"], found["answer_f1"], found["collapsed"]) == (pytest.approx(100 / 3), 0, True)
+    assert "finds no answer" in found["warnings"][0]
 
 
 @pytest.mark.parametrize("kind", ["mosaic_bert", "hf_bert"])

@@ -21,7 +21,8 @@ class ModelMetadata(TypedDict, total=False):
     pairs: bool  # Whether a classifier takes pairs of texts.
     entities: bool  # Whether a tagger's tags mark entities, if their names would mislead.
     unspaced: Literal["characters", "words"]  # What a tagger's tags are for, in a script without spaces.
-    overlap: int  # The tokens that neighbouring windows of a question's context share.
+    max_document_len: int  # The tokens of a text that a classifier reads, in windows. Without it, it reads one window.
+    overlap: int  # The tokens that neighbouring windows of a document, or of a question's context, share.
     longest_answer: int
     unanswerable: bool
     summarizes: bool

@@ -82,9 +82,17 @@ class Predictor(ABC):
 
     # What a subclass builds on.
 
+    @property
+    def cut_at(self) -> str:
+        """Where the inputs that `rows_cut` counts were cut, for a message."""
+        return f"{self.longest} tokens. See --max_seq_len"
+
+    def _encoded(self, texts: Sequence[Text]) -> Iterable[Encoded]:
+        return encode_texts(self.tokenizer, texts, self.longest)
+
     def encode(self, texts: Sequence[Text]) -> list[Encoded]:
         """Tokenizes the texts, and counts those that had to be cut."""
-        sequences = list(encode_texts(self.tokenizer, texts, self.longest))
+        sequences = list(self._encoded(texts))
         self.rows_cut += sum(sequence.is_cut for sequence in sequences)
         return sequences
 

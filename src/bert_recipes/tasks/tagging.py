@@ -165,6 +165,8 @@ class Tagging(Classification):
 
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse("on token_classification", "problem_type", "text_pair_column", "label_separator")
+        if self.max_document_len is not None:
+            raise UserError("task.max_document_len has no effect on a tagger, which reads all words. Leave it out.")
         if len(as_list(options.label_column)) > 1:
             raise UserError("Several label columns are for problem_type=multi_label. Name one label_column.")
 

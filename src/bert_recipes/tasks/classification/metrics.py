@@ -19,6 +19,7 @@ from bert_recipes.evaluation.scorer import Bootstrapped, Measurement, TaskScorer
 from bert_recipes.inference.running import Progress, scoring, token_count
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.runlog import COLLAPSED, DISTINCT_PREDICTIONS
+from bert_recipes.tasks.classification.windows import pooled, windows_of
 from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_regression
 
 Weights = NDArray[np.int64]  # How often each row or sentence counts.
@@ -187,12 +188,22 @@ def decide(logits: Tensor, problem: str) -> Tensor:
     return logits > 0 if problem == "multi_label" else logits.argmax(1)
 
 
+def logits_of(encoder: Encoder, sequences: Sequence[Encoded], problem: str, progress: Progress | None = None) -> Tensor:
+    """Returns a row for each target, without dropout or gradients."""
+    windows = [window for sequence in sequences for window in windows_of(sequence)]
+    with scoring(encoder, token_count(windows), progress) as runner:
+        logits = torch.from_numpy(np.concatenate([*runner.outputs(windows, encoder.logits)]))
+    if len(windows) == len(sequences):
+        return logits
+    return pooled(logits, [len(windows_of(sequence)) for sequence in sequences], problem == "regression")
+
+
 class LabelScorer(TaskScorer):
     """Scores a classifier or a tagger. `labels` has the file's targets, and may name classes beyond the model's."""
 
     def __init__(self, sequences: Sequence[Encoded], labels: Labels, comparison: type[LabelComparison]) -> None:
         self._sequences = sequences
-        self._labels = labels
+        self.labels = labels
         self._comparison = comparison
         self._unit_of = np.repeat(np.arange(len(sequences)), [len(sequence.places) for sequence in sequences])
         self.metric_names = comparison.metric_names
@@ -200,22 +211,21 @@ class LabelScorer(TaskScorer):
         self.counts = {"samples": len(sequences)}
 
     def _logits(self, encoder: Encoder, progress: Progress | None) -> Tensor:
-        with scoring(encoder, token_count(self._sequences), progress) as runner:
-            return torch.from_numpy(np.concatenate([*runner.outputs(self._sequences, encoder.logits)]))
+        return logits_of(encoder, self._sequences, self.labels.problem, progress)
 
     def _predictions(self, logits: Tensor) -> NDArray[Any]:
-        predictions = decide(logits, self._labels.problem).numpy()
-        if self._labels.problem == "multi_label":  # The model never predicts the labels that it lacks.
-            return np.pad(predictions, ((0, 0), (0, len(self._labels.names) - logits.shape[1])))
+        predictions = decide(logits, self.labels.problem).numpy()
+        if self.labels.problem == "multi_label":  # The model never predicts the labels that it lacks.
+            return np.pad(predictions, ((0, 0), (0, len(self.labels.names) - logits.shape[1])))
         return predictions
 
     def _loss(self, logits: Tensor) -> Estimate:
         """Returns the mean loss, without the labels that the model lacks."""
-        targets, classes = torch.from_numpy(self._labels.targets), logits.shape[1]
+        targets, classes = torch.from_numpy(self.labels.targets), logits.shape[1]
         is_known = torch.ones(len(targets), dtype=torch.bool)
-        if self._labels.problem == "regression":
+        if self.labels.problem == "regression":
             losses = (logits - targets).square().mean(1)
-        elif self._labels.problem == "multi_label":
+        elif self.labels.problem == "multi_label":
             losses = F.binary_cross_entropy_with_logits(logits, targets[:, :classes], reduction="none").mean(1)
         else:
             is_known = targets < classes
@@ -227,13 +237,13 @@ class LabelScorer(TaskScorer):
 
     def compare(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> LabelComparison:
         _, unit_of = np.unique(self._unit_of[seen], return_inverse=True)
-        return self._comparison(self._labels.names, predictions[seen], self._labels.targets[seen], unit_of)
+        return self._comparison(self.labels.names, predictions[seen], self.labels.targets[seen], unit_of)
 
     def training_scores(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> dict[str, float]:
-        judge = is_collapsed_regression if self._labels.problem == "regression" else is_collapsed
+        judge = is_collapsed_regression if self.labels.problem == "regression" else is_collapsed
         return {
             **super().training_scores(predictions, seen),
-            COLLAPSED: int(judge(predictions[seen], self._labels.targets[seen])),
+            COLLAPSED: int(judge(predictions[seen], self.labels.targets[seen])),
             DISTINCT_PREDICTIONS: len(np.unique(predictions[seen].round(4), axis=0)),
         }
 

@@ -12,21 +12,33 @@ from torch.nn import functional as F
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
+from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
-from bert_recipes.data.inputs import Encoded, encode_texts
+from bert_recipes.data.inputs import Encoded
 from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.inference.predictor import Predictor, Text
+from bert_recipes.inference.predictor import Predictor
 from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
+from bert_recipes.options import Natural
 from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, DISTINCT_PREDICTIONS
 from bert_recipes.tasks.best_metric import settle_default_metric
-from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide
+from bert_recipes.tasks.classification.heads import carry_head, output_layer, rescale
+from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide, logits_of
+from bert_recipes.tasks.classification.predictor import PROBLEM_TYPES, Classifier, problem_of
+from bert_recipes.tasks.classification.windows import (
+    MAX_DOCUMENT_LEN,
+    Documents,
+    document_logits,
+    encode_documents,
+    window_settings,
+    windows_of,
+)
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
@@ -40,19 +52,8 @@ if TYPE_CHECKING:
 
 _MANY_UNKNOWN = 0.05
 _LABELS_SHOWN = 30
-# The names that `transformers` has for our kinds of problem. It has none for tagging.
-_PROBLEM_TYPES = {
-    "single_label": "single_label_classification",
-    "multi_label": "multi_label_classification",
-    "regression": "regression",
-}
+_ROWS_FOR_SCALE = 64
 _ANSWERS = {"single_label": "class", "multi_label": "set of labels", "regression": "value", "tagging": "tag"}
-
-
-def _problem_of(config: PretrainedConfig) -> str:
-    """Returns a classifier's kind of problem. Other people's configs often leave it unset."""
-    stated = [problem for problem, name in _PROBLEM_TYPES.items() if name == config.problem_type]
-    return stated[0] if stated else "regression" if config.num_labels == 1 else "single_label"
 
 
 class LabelledObjective(Objective):
@@ -69,16 +70,20 @@ class LabelledObjective(Objective):
         self.class_weights = class_weights
         self.answers = answers
         self._metrics = metrics
-        self._problem = _problem_of(encoder.config)
+        self._problem = problem_of(encoder.config)
 
     def loss_of(self, logits: Tensor, answers: Tensor) -> Tensor:
         """Returns the mean loss. There is at least one answer. Class weights count in training only."""
         if self.class_weights is None or not self.training:
-            return sequence_loss(logits, answers, _PROBLEM_TYPES[self._problem])
+            return sequence_loss(logits, answers, PROBLEM_TYPES[self._problem])
         weights = self.encoder.to_device(self.class_weights)
         if self._problem == "single_label":
             return F.cross_entropy(logits.float(), answers, weights, reduction="none").mean()
         return F.binary_cross_entropy_with_logits(logits.float(), answers, pos_weight=weights)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Returns a row for each target, in which a long text's windows are pooled."""
+        return document_logits(self.encoder, batch, self._problem == "regression")
 
     def _mean_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         if not batch.target_count:
@@ -86,10 +91,10 @@ class LabelledObjective(Objective):
         return self.loss_of(logits, self.encoder.to_device(self.answers[batch.targets]))
 
     def loss(self, batch: Batch) -> Tensor:
-        return self._mean_loss(self.encoder.logits(batch), batch)
+        return self._mean_loss(self.logits(batch), batch)
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
-        logits = self.encoder.logits(batch).float()
+        logits = self.logits(batch).float()
         return {
             "loss": self._mean_loss(logits, batch) * batch.target_count,
             "predictions": decide(logits, self._problem),
@@ -127,9 +132,15 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_LABELS_SHOWN]) + (" ..." if len(items) > _LABELS_SHOWN else "")
 
 
-def _report_lost_text(sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, longest: int) -> None:
+def _report_lost_text(
+    sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, length: int, metadata: ModelMetadata
+) -> None:
+    rows = f"of the {len(sequences):,} rows of {sheet.name}"
+    if counts := [count for sequence in sequences if (count := len(windows_of(sequence))) > 1]:
+        say(f"long texts: {len(counts):,} {rows} are read in up to {max(counts):,} windows of {length} tokens")
     if cut := sum(sequence.is_cut for sequence in sequences):
-        notice(f"{cut:,} of the {len(sequences):,} rows of {sheet.name} are cut to max_seq_len={longest} tokens.")
+        limit = f"task.max_document_len={metadata['max_document_len']}" if counts else f"max_seq_len={length}"
+        notice(f"{cut:,} {rows} are cut to {limit} tokens.")
     ids = np.concatenate([[], *(sequence.ids for sequence in sequences)])
     if (unknown := np.count_nonzero(ids == tokenizer.unknown_id)) > _MANY_UNKNOWN * len(ids):
         notice(f"{unknown / len(ids):.0%} of the tokens of {sheet.name} are unknown to {tokenizer.name}.")
@@ -145,47 +156,30 @@ def _show_first(sequence: Encoded, labels: Labels, tokenizer: Tokenizer) -> None
     show_first(tokenizer, sequence.ids, answer or "no label")
 
 
-class Classifier(Predictor):
-    """Gives each text one label, or a list of them for `top_k` and for multi-label models."""
-
-    task = "classify"
-    headers = ("label", "score")
-    takes_top_k = True
-    null_top_k_is_all = True
-    takes_pairs = True
-
-    def _classes(self, logits: Tensor, top_k: int | None) -> Any:
-        config = self.trained.model.config
-        is_multi = config.problem_type == "multi_label_classification"
-        is_number = config.problem_type == "regression" or len(logits) == 1
-        scores = logits.sigmoid() if is_multi else logits if is_number else logits.softmax(0)
-        order = scores.argsort(descending=True, stable=True).tolist()
-        ranked = [{"label": config.id2label[index], "score": float(scores[index])} for index in order]
-        if top_k or (is_number and len(ranked) > 1):
-            return ranked[:top_k]
-        return [entry for entry in ranked if entry["score"] > 0.5] if is_multi else ranked[0]
-
-    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        return self.run(self.encode(texts), lambda logits, row: self._classes(logits, top_k))
-
-    def rows(self, result: Any) -> list[list[Any]]:
-        entries = result if isinstance(result, list) else [result]
-        return [[entry["label"], f"{entry['score']:.4f}"] for entry in entries]
-
-
 class Classification(Finetuning):
+    """`max_document_len` is the most tokens of a text that are read, in windows of `max_seq_len`.
+
+    Unset, it is 8,192. A subclass reads one window unless it is set, since its own code may expect one for each row.
+    """
+
     keys = LabelledRecipe
     head: ClassVar[HeadName] = "classify"
     predictor: ClassVar[type[Predictor]] = Classifier
     lower_is_better = ("loss", "mse")
     default_metric = None
-    training_examples: ClassVar[type[Examples]] = Examples
+    training_examples: ClassVar[type[Examples]] = Documents
+
+    max_document_len: int | None = None
 
     # These are known once `data` has been called.
     labels: Labels
     training_answers: NDArray[Any]
     class_weights: NDArray[np.float32] | None = None
     _settled_metric: str | None = None
+    _training_sequences: Sequence[Encoded] = ()
+
+    def __init__(self, max_document_len: Natural | None = None) -> None:
+        self.max_document_len = max_document_len
 
     # What tagging does in another way.
 
@@ -195,18 +189,23 @@ class Classification(Finetuning):
     def encode(self, sheet: Sheet, tokenizer: Tokenizer, length: int, metadata: ModelMetadata) -> list[Encoded]:
         """Returns sequences with a place for each of the sheet's answers, in their order."""
         rows = [[text_of(text, row.where) for text in row.texts] for row in sheet.rows]
-        return list(encode_texts(tokenizer, rows, length))
+        return list(encode_documents(tokenizer, rows, length, metadata))
 
     def metadata_for(self, train: Sheet, start: Start) -> ModelMetadata:
         """Returns what the model's predictor must know about the training data."""
-        return {"pairs": len(train.columns.texts) == 2}
+        limit = self.max_document_len
+        if limit is None and start.own_record:  # A run goes on reading as much as it began to.
+            limit = read_metadata(start.own_record.model_config).get("max_document_len", 0)
+        elif limit is None:
+            limit = MAX_DOCUMENT_LEN if type(self) is Classification else 0
+        return {"pairs": len(train.columns.texts) == 2, **window_settings(limit, self.recipe.max_seq_len)}
 
     def trained_answers(self, train: Examples) -> NDArray[Any]:
         """Returns the answer of every target that an epoch trains on."""
         return self.training_answers
 
     def problem_of(self, config: PretrainedConfig) -> str:
-        return _problem_of(config)
+        return problem_of(config)
 
     def labels_to_score(self, sheet: Sheet, options: LabelledOptions, config: PretrainedConfig) -> Labels:
         """Numbers a sheet's labels as the trained model with this config does."""
@@ -229,18 +228,19 @@ class Classification(Finetuning):
         say(f"labels: {labels.problem}, {_listed(labels.names)}")
         config.id2label = dict(enumerate(labels.names))
         config.label2id = {name: number for number, name in enumerate(labels.names)}
-        config.problem_type = _PROBLEM_TYPES.get(labels.problem)
+        config.problem_type = PROBLEM_TYPES.get(labels.problem)
         metadata = self.metadata_for(sheets[0], start)
         self.describe_model(config, metadata)
 
         encoded = [self.encode(sheet, tokenizer, length, metadata) for sheet in sheets]
         for sheet, sequences in zip(sheets, encoded, strict=True):
-            _report_lost_text(sheet, sequences, tokenizer, length)
+            _report_lost_text(sheet, sequences, tokenizer, length, metadata)
+        self._training_sequences = encoded[0]
         _show_first(encoded[0][0], labels, tokenizer)
         meaning = (labels.problem, labels.names)
         train = self.training_examples(encoded[0], labels.targets, 0, self.recipe.seed, meaning)
         held_out = [sequence for sequences in encoded[1:] for sequence in sequences]
-        evaluation = Examples(held_out, labels.targets, train.end, None, meaning)
+        evaluation = Documents(held_out, labels.targets, train.end, None, meaning)
 
         sizes = [sum(len(sequence.places) for sequence in sequences) for sequences in encoded]
         self.training_answers, *answers = np.split(labels.targets, np.cumsum(sizes)[:-1])
@@ -277,15 +277,31 @@ class Classification(Finetuning):
         sequences = self.encode(sheet, tokenizer, length, metadata)
         if not sequences:
             raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
-        _report_lost_text(sheet, sequences, tokenizer, length)
+        _report_lost_text(sheet, sequences, tokenizer, length, metadata)
         return self.scorer(sequences, labels)
 
     def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
         """Starts a regression at the mean. At a fine-tuning rate, its bias would need thousands of steps for that."""
-        in_head = [name for name in names if name.startswith("classifier.")]
-        if self.labels.problem == "regression" and in_head:
+        if self.labels.problem == "regression" and (bias := f"{output_layer(encoder.model)}.bias") in names:
             with torch.no_grad():
-                encoder.model.get_parameter(in_head[-1]).fill_(float(self.training_answers.mean()))
+                encoder.model.get_parameter(bias).fill_(float(self.training_answers.mean()))
+
+    def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
+        """`load_weights` has left of it only what fits the labels."""
+        return True
+
+    def load_weights(self, plan: Plan, encoder: Encoder) -> None:
+        source = plan.start.checkpoint
+        if source is None or plan.start.restarted or self.recipe.random_init:
+            return super().load_weights(plan, encoder)
+        known = self.source_labels(source)
+        is_kept = carry_head(source.weights, known, encoder.model, self.labels)
+        super().load_weights(plan, encoder)
+        is_other_number = self.labels.problem == "regression" and known != self.labels.names
+        if is_kept and is_other_number and not plan.is_rehearsal:
+            rows = slice(None, None, -(-len(self.training_answers) // _ROWS_FOR_SCALE))
+            outputs = logits_of(encoder, self._training_sequences[rows], self.labels.problem)
+            rescale(encoder.model, outputs, torch.from_numpy(self.training_answers[rows]))
 
     def check_objective(self, objective: Objective) -> None:
         if self.class_weights is not None and getattr(objective, "class_weights", None) is None:
@@ -295,15 +311,18 @@ class Classification(Finetuning):
             )
 
     def results(self) -> dict[str, Any]:
-        return {"labels": self.labels.names, "problem_type": self.labels.problem}
+        return {**super().results(), "labels": self.labels.names, "problem_type": self.labels.problem}
 
     def warnings(self, best: Scores) -> Sequence[str]:
         symptom = f"predicts a single {_ANSWERS[self.labels.problem]}"
+        warnings = [*super().warnings(best)]
         if best.get(COLLAPSED):
-            return [collapse_warning(symptom, self.class_weights is None and self.labels.problem != "regression")]
-        if best.get(DISTINCT_PREDICTIONS) == 1 and best["samples"] > 1:
-            return [
+            can_weight_classes = self.class_weights is None and self.labels.problem != "regression"
+            warnings.insert(0, collapse_warning(symptom, can_weight_classes))
+        elif best.get(DISTINCT_PREDICTIONS) == 1 and best["samples"] > 1:
+            warnings.insert(
+                0,
                 f"The model {symptom} for all of the evaluation data, and may have learnt nothing useful. "
-                "To find out, give eval_file more rows with other answers."
-            ]
-        return []
+                "To find out, give eval_file more rows with other answers.",
+            )
+        return warnings

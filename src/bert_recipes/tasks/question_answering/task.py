@@ -22,6 +22,9 @@ from bert_recipes.encoders.loading import head_of
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.options import Count, Natural
+from bert_recipes.runlog import COLLAPSED
+from bert_recipes.tasks.best_metric import settle_default_metric
+from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.question_answering.data import (
     QUESTIONS,
@@ -34,7 +37,7 @@ from bert_recipes.tasks.question_answering.data import (
 from bert_recipes.tasks.question_answering.metrics import AnswerScorer, Span, answer_of, best_spans
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed, Plan
+from bert_recipes.training.plan import Feed, Plan, Scores
 from bert_recipes.training.start import Start
 
 if TYPE_CHECKING:
@@ -145,7 +148,7 @@ class QuestionAnswering(Finetuning):
     head = "answer"
     predictor = Answerer
     columns = QUESTIONS
-    default_metric = "f1"
+    _settled_metric = "f1"
 
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse_classes("question_answering")
@@ -175,7 +178,16 @@ class QuestionAnswering(Finetuning):
         train = Examples(sequences[:count], self._answers, 0, self.recipe.seed)
         evaluation = Examples(sequences[count:], self._answers, count)
         scorers = [AnswerScorer(file, self.longest_answer, unanswerable > 0) for file in files[1:]]
+        scorers[0].training_only = (COLLAPSED,)
+        self._settled_metric = settle_default_metric(start, config, scorers[0].metric_names[0], "f1")
         return self.feeds(start, train, evaluation, scorers, count, (len(Span._fields),))
+
+    @property
+    def best_metric(self) -> str | None:
+        return self.recipe.best_metric or self._settled_metric
+
+    def warnings(self, best: Scores) -> Sequence[str]:
+        return [*([collapse_warning("finds no answer")] if best.get(COLLAPSED) else ()), *super().warnings(best)]
 
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig

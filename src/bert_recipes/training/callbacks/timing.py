@@ -187,7 +187,7 @@ class StepTimer(Callback):
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
             "mfu": self._flops.of(batch.lengths, batch.target_count, unscored) / seconds / self._peak,
-            "padding_share": 1 - tokens / slots,
+            "padding_share": max(1 - tokens / slots, 0.0),  # A sample of several windows has more tokens than slots.
             "data_seconds": data,
             "compute_seconds": compute,
             "wait_seconds": max(seconds - data - compute - optimizer, 0),
