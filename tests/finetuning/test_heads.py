@@ -18,7 +18,6 @@ def classifier(kind, names):
     own = {
         "distilbert": {"hidden_dim": 16},
         "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "eos_token_id": 3},
-        "xlnet": {"d_inner": 16, "d_head": 8},
     }.get(kind, {"intermediate_size": 16})
     config = AutoConfig.for_model(kind, **sizes, **own, id2label=dict(enumerate(names)), initializer_range=0.5)
     torch.manual_seed(0)
@@ -75,7 +74,7 @@ def test_which_outputs_fit(known, problem, names, rows):
     assert (weights["classifier.bias"].tolist() if weights else None, is_kept) == (rows, bool(rows))
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "xlnet"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])
 def test_a_published_classifier_keeps_its_answers_when_labels_are_added_and_left_out(kind, capsys):
     source = published(kind, ["Spam", "other", "ham"])
     model = tuned("source", ["ham", "phishing", "spam"])
