@@ -1,4 +1,4 @@
-"""The commands for single runs: `train`, `plan` and `report`."""
+"""The commands for single runs: `train`, `cooldown`, `plan` and `report`."""
 
 import os
 from pathlib import Path
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from bert_recipes.supervision.launcher import Node
 
 _REPORT = "report.html"
+# The keys that `cooldown` sets itself, each with what to do instead.
+_SET_BY_COOLDOWN = {
+    **dict.fromkeys(("max_duration", "cooldown", "stop_at"), "Give the cooldown's length with --steps."),
+    **dict.fromkeys(("load_path", "load_mode"), "Name the run or its checkpoint first."),
+    "save_folder": "Give the cooldown's folder with --out.",
+    **dict.fromkeys(("scheduler", "optimizer.lr"), "The rate falls in a line from where the run is."),
+}
 
 
 @command
@@ -76,6 +83,44 @@ def _node(ranks: int, world_size: int | None, node_rank: int | None, address: st
     if not 0 <= (node_rank or 0) < nodes:
         raise UserError(f"--node_rank is {node_rank}, but --world_size makes {nodes} machine(s), counted from 0.")
     return Node(ranks, nodes * ranks, node_rank or 0, address or Node.master_addr, port)
+
+
+@command
+def cooldown(
+    run: PathLike,
+    /,
+    *overrides: str,
+    steps: Count | None = None,
+    out: PathLike | None = None,
+    nproc: int | Literal["auto"] | None = None,
+    **keys: Any,
+) -> Run:
+    """Gives a usable model now: it ends a copy of a live or stopped run, in a few steps at a falling rate.
+
+    Args:
+        run: A pre-training run's folder, or one of its checkpoints. The run is left as it is.
+        overrides: Recipe keys that differ from the run's, such as data_local=my-corpus.
+        steps: The default is a fifth of the run's steps so far, or more if most of those were causal.
+        out: The folder of the cooldown. The default is RUN/cooldown-STEP.
+        nproc: The ranks to start on this machine. With auto, there is one for each GPU, or one.
+        keys: Recipe keys, as for `train`.
+    """
+    words = [*overrides, *as_overrides(keys)]
+    for key in (word.partition("=")[0] for word in words):
+        if advice := _SET_BY_COOLDOWN.get(key) or _SET_BY_COOLDOWN.get(key.partition(".")[0]):
+            raise UserError(f"A cooldown sets {key} itself. {advice}")
+
+    from bert_recipes.runlog import RECIPE
+    from bert_recipes.stores.location import local_copy
+    from bert_recipes.training.cooldown import START, prepare_cooldown
+
+    folder = prepare_cooldown(os.fspath(run), os.fspath(out) if out else None)
+    # The folder may have been moved, or be named from another place. A typed load_path also gives the architecture.
+    words += [f"save_folder={folder.location}", f"load_path={folder.location}/{START}"]
+    with local_copy(f"{folder.location}/{RECIPE}") as recipe:
+        ended = train(str(recipe), *words, *([f"cooldown={steps}"] if steps else []), nproc=nproc)
+    folder.remove(START)
+    return ended
 
 
 @command

@@ -3,9 +3,11 @@
 import contextlib
 import fcntl
 import filecmp
+import itertools
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +26,11 @@ from bert_recipes.stores.location import LINK_SUFFIX, Location, local_copy
 LATEST = "latest-rank0.pt"
 BEST = "best-rank0.pt"
 _REMOTE_LATEST = LATEST + LINK_SUFFIX
-_CHECKPOINT = re.compile(r"ep\d+-ba(\d+)-rank0\.pt")
+# It lists the checkpoints that a longer run has gone back behind. They stay, but the run does not go on from them.
+_SUPERSEDED = "superseded.txt"
+_CHECKPOINT = re.compile(r"ep\d+-ba(\d+)(-v\d+)?-rank0\.pt")
+_KEPT_LOG = re.compile(r"metrics-ba\d+(-v\d+)?\.jsonl")
+_FURTHER_BEST = re.compile(r"(abandoned-)?best-ba\d+-rank0\.pt")
 
 
 @contextlib.contextmanager
@@ -47,8 +53,20 @@ def step_of(name: str) -> int:
     return int(match[1]) if match else -1
 
 
-def _by_step(names: list[str]) -> list[str]:
-    return sorted(filter(_CHECKPOINT.fullmatch, names), key=step_of)
+def file_name(checkpoint: Checkpoint) -> str:
+    return checkpoint.path.rpartition("/")[2]
+
+
+def checkpoint_name(epoch: int, step: int, taken: Container[str]) -> str:
+    """Returns the usual name, or one with a version if a superseded checkpoint has that."""
+    versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(2)))
+    return next(name for version in versions if (name := f"ep{epoch}-ba{step}{version}-rank0.pt") not in taken)
+
+
+def kept_log_name(checkpoint: Checkpoint) -> str:
+    """Returns the file that has the log up to this checkpoint, once a longer run has gone back behind it."""
+    match = _CHECKPOINT.fullmatch(file_name(checkpoint))
+    return f"metrics-ba{checkpoint.step}{(match and match[2]) or ''}.jsonl"
 
 
 def _open_file(location: str) -> Checkpoint | None:
@@ -118,19 +136,40 @@ class RunFolder:
 
     def checkpoints(self) -> list[str]:
         """Returns the checkpoints' names, oldest first. Links are not used, since copies of a folder lose them."""
-        return _by_step(self.storage.names())
+        return self._current(self.storage.names())
+
+    def _current(self, names: list[str]) -> list[str]:
+        superseded = self.superseded() if _SUPERSEDED in names else []
+        return sorted((name for name in names if step_of(name) >= 0 and name not in superseded), key=step_of)
+
+    def superseded(self) -> list[str]:
+        return self.read_text(_SUPERSEDED).split()
+
+    def supersede(self, names: Sequence[str]) -> None:
+        self.write_text(_SUPERSEDED, "".join(f"{name}\n" for name in dict.fromkeys([*self.superseded(), *names])))
+
+    def forget_earlier_run(self) -> None:
+        """Deletes the notes of a run that is overwritten or whose checkpoints are gone, as they would mislead."""
+        for name in self.storage.names():
+            if name == _SUPERSEDED or _KEPT_LOG.fullmatch(name):
+                self.clear_text(name)
+
+    def further_bests(self) -> list[str]:
+        """Returns the best checkpoints that are kept beside `BEST`."""
+        return [*filter(_FURTHER_BEST.fullmatch, self.storage.names())]
 
     def traces(self) -> list[str]:
         """Returns the files which show that a checkpoint was once saved here."""
         names = self.storage.names()
-        self._seen = _by_step(names) if self._seen is None else self._seen
+        self._seen = self._current(names) if self._seen is None else self._seen
         return sorted(
             name
             for name in names
             if name in (LATEST, _REMOTE_LATEST) or _CHECKPOINT.fullmatch(name.removesuffix(".corrupt"))
         )
 
-    def _open(self, name: str) -> Checkpoint | None:
+    def open(self, name: str) -> Checkpoint | None:
+        """Reads one of the checkpoints. Returns None, with a notice, if it is corrupt or gone."""
         try:
             found = _open_file(f"{self.location}/{name}")
         except Damaged as error:
@@ -154,8 +193,8 @@ class RunFolder:
         """Returns the newest whole checkpoint, or None for a folder that has never had one. It changes nothing."""
         self._seen = self.checkpoints()
         self._damaged = []
-        found = next(filter(None, map(self._open, reversed(self._seen))), None)
-        if self._latest_stands_alone(found) and (latest := self._open(LATEST)):
+        found = next(filter(None, map(self.open, reversed(self._seen))), None)
+        if self._latest_stands_alone(found) and (latest := self.open(LATEST)):
             found = latest if found is None or latest.step > found.step else found
         if found is None and (traces := self.traces()):
             raise UserError(
@@ -170,7 +209,7 @@ class RunFolder:
             if name != LATEST and self.storage.can_delete:
                 self.storage.rename(name, f"{name}.corrupt")
                 notice(f"{self.location}/{name} is now named {name}.corrupt.")
-        if step_of(name := newest.path.rpartition("/")[2]) >= 0:
+        if step_of(name := file_name(newest)) >= 0:
             self._link(name)
 
     def read_text(self, name: str) -> str:
@@ -211,8 +250,25 @@ class RunFolder:
 
     def remove_checkpoints(self) -> None:
         for name in self.storage.names():
-            if name in (BEST, LATEST, _REMOTE_LATEST) or step_of(name) >= 0:
+            if name in (BEST, LATEST, _REMOTE_LATEST) or step_of(name) >= 0 or _FURTHER_BEST.fullmatch(name):
                 self.remove(name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        """In a store that cannot delete, the file stays under its old name too."""
+        if self.storage.can_delete:
+            self.storage.rename(name, new_name)
+        else:
+            self.copy_in(f"{self.location}/{name}", new_name)
+
+    def copy_in(self, address: str, name: str) -> None:
+        """Copies a file from anywhere. It raises `FileNotFoundError` if that is gone before it is opened."""
+        with local_copy(address) as path:
+            if path is None:
+                raise FileNotFoundError(address)
+            with path.open("rb") as original, self._writing(name) as file:
+                shutil.copyfileobj(original, file)
+        if self.storage.is_remote:
+            (self.local / name).unlink()
 
     def _link(self, name: str) -> None:
         with disk_errors(self.local / LATEST):

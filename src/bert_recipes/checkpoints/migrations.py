@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bert_recipes.checkpoints.record import FORMAT_VERSION, Origin, Record
+from bert_recipes.options import Duration
 
 Stored = dict[str, Any]
 
@@ -50,8 +51,14 @@ def _add_freezing_and_history(record: Stored, state: Stored) -> Stored:
     return {"frozen_steps": 0, "has_frozen": False, "history": history, **record}
 
 
-def _add_long_runs(record: Stored, state: Stored) -> Stored:
-    return record
+def _add_decay_step(record: Stored, state: Stored) -> Stored:
+    """Works out where the decay began, so that a longer run can go on from a checkpoint that was kept before it."""
+    recipe = record["recipe"]
+    if record["is_finetuning"] or recipe["scheduler"].get("name") != "warmup_stable_decay":
+        return record
+    decay, whole = Duration.parse(recipe["scheduler"]["t_decay"]), Duration.parse(recipe["max_duration"])
+    share = decay.value if decay.unit == "dur" else decay.value / whole.value
+    return {**record, "decay_step": max(int(record["total_steps"] * (1 - share)), 0)}
 
 
 # Each step is under the version that it starts from.
@@ -60,7 +67,7 @@ _STEPS: dict[int, Callable[[Stored, Stored], Stored]] = {
     2: _add_precision,
     3: _add_tasks_and_components,
     4: _add_freezing_and_history,
-    5: _add_long_runs,
+    5: _add_decay_step,
 }
 
 

@@ -39,7 +39,7 @@ class Record:
     health: dict[str, Any] = field(default_factory=dict)
     evaluation_due: bool = False  # An evaluation was to follow this step.
     checkpoints: list[str] = field(default_factory=list)  # The run's own, which it may prune.
-    spared: list[str] = field(default_factory=list)  # Those among them that are milestones, or came before a rise.
+    spared: list[str] = field(default_factory=list)  # Never pruned: finished models, milestones, those before a rise.
     scores: dict[str, Any] = field(default_factory=dict)  # In a fine-tuning run's best checkpoint: its evaluation.
     precision: str | None = None  # The one that the run used, also under `auto`.
     exported_extras: list[str] = field(default_factory=list)  # The objective's further models that go into exports.
@@ -51,6 +51,17 @@ class Record:
     has_frozen: bool = False  # Then the optimizer may have no state for some parameters.
     history: list[dict[str, Any]] = field(default_factory=list)  # The phases before this run's.
     fingerprint: dict[str, Any] = field(default_factory=dict)  # The plan's, by its parts. Format 5 had none.
+    decay_step: int | None = None  # The last step before the decay, in pre-training whose rate has a stable stage.
+    transition: dict[str, Any] = field(default_factory=dict)  # The `Transition` of training/schedule.py.
+    mixture: dict[str, Any] = field(default_factory=dict)  # The streams and their shares. See data/mixture.py.
+    seen_rows: dict[str, Any] = field(default_factory=dict)  # Hashes of fine-tuning's rows. See labelled/overlap.py.
+    private_keys: list[str] = field(default_factory=lambda: ["*"])  # As in `Recipe`. With `*`, any key may be one.
+    unknown_share: float | None = None  # Of the evaluation data's tokens, those that the tokenizer does not know.
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether this checkpoint is from the run's last step."""
+        return self.progress["step"] >= self.total_steps
 
     def class_name(self, key: str) -> str:
         """Returns the name or the `_target_` of the task or the optimizer. It is only ever compared and shown."""

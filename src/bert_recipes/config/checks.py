@@ -13,7 +13,7 @@ from bert_recipes.data.options import complete_loader
 from bert_recipes.encoders.options import check_model_keys
 from bert_recipes.errors import UserError
 from bert_recipes.optim.options import Optimizer, Scheduler, complete_optimizer, complete_scheduler
-from bert_recipes.options import TARGET, Component, as_list, to_plain, updated
+from bert_recipes.options import TARGET, Component, as_list, updated
 from bert_recipes.paths import (
     CHECKPOINTS,
     check_corpus,
@@ -144,19 +144,21 @@ def _check_tpu(recipe: PretrainingRecipe) -> None:
 
 def _check_finetuning(recipe: FinetuningRecipe) -> None:
     """Checks all but the model's keys, which wait until the source has told its architecture."""
-    model = recipe.model
-    sizes = [name for name, value in to_plain(model.model_config).items() if value and "dropout" not in name]
-    if not (recipe.load_path or recipe.random_init or sizes or model.pretrained_model_name or model.model_type):
-        raise UserError(
-            "There is no model to fine-tune. Pass load_path= with a checkpoint, a run's folder, a model folder "
-            "or a hub id. To train from random weights, pass random_init=true."
-        )
     if isinstance(recipe, LabelledRecipe):
         recipe.check()
     if recipe.test_file and not recipe.save_folder:
         raise UserError("test_file is scored on the best checkpoint, which needs a save_folder. Set one.")
     if recipe.device == "tpu":
         raise UserError("Fine-tuning does not run on a TPU. Pass device=cpu or device=gpu.")
+
+
+def check_has_source(recipe: Recipe) -> None:
+    """Refuses to begin fine-tuning on random weights, unless the recipe asks for them."""
+    if isinstance(recipe, FinetuningRecipe) and not (recipe.load_path or recipe.random_init):
+        raise UserError(
+            "There is no model to fine-tune. Pass load_path= with a checkpoint, a run's folder, a model folder "
+            "or a hub id. To train from random weights, pass random_init=true."
+        )
 
 
 def _may_resume(recipe: Recipe) -> bool:
@@ -171,6 +173,7 @@ def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
     if task.name not in TASKS:
         return
     if not _may_resume(recipe):
+        check_has_source(recipe)
         if (path := recipe.load_path) and not isinstance(recipe, PretrainingRecipe):
             check_model(path)
         elif path and not ("/" in path and is_hub_id(path)) and lacks_model(path):

@@ -171,7 +171,8 @@ class Recipe(Options):
     """A folder or a bucket. If it is empty, nothing is saved."""
     save_interval: Duration = Duration.parse("1000ba")
     save_num_checkpoints_to_keep: Annotated[int, Rule("at least -1", lambda n: n >= -1)] = -1
-    """-1 keeps all, and the shipped recipes keep 2. On S3, 0 keeps all too. On a local disk, 0 is an error."""
+    """-1 keeps all, and the shipped recipes keep 2. Finished models and the last one before the decay stay too.
+    On S3, 0 keeps all. On a local disk, 0 is an error."""
     save_keep_every: Annotated[Span, AboveZero] | None = None
     """Also save at this interval, such as `0.25dur`, and never delete those checkpoints"""
     save_overwrite: bool = False
@@ -198,6 +199,8 @@ class Recipe(Options):
 
     # The dotted keys that the command line set. `config/overrides.py` has all the cases where that matters.
     overridden: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=NOT_A_KEY)
+    # The dotted keys whose values came from the environment. `config/environment.py` finds them.
+    private_keys: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=NOT_A_KEY)
     # For each dotted key that the user has left to a shipped recipe, that recipe's name.
     shipped_sources: dict[str, str] = field(default_factory=dict, kw_only=True, compare=False, metadata=NOT_A_KEY)
 
@@ -253,6 +256,9 @@ class PretrainingRecipe(Recipe):
     """It has the keys of `train_loader`. `null` turns evaluation off."""
     load_mode: Literal["auto", "resume", "new_phase", "weights"] = "auto"
     """What is kept of `load_path`"""
+    cooldown: Count | Literal["auto"] | None = None
+    """End the unfinished run of `load_path` after this many more steps, at a falling rate. `bert-recipes cooldown`
+    sets it."""
 
     @property
     def training_length(self) -> int:
@@ -273,9 +279,9 @@ class FinetuningRecipe(Recipe):
     test_file: str | None = None
     """Scored once, on the best checkpoint, when the run has finished. On a finished run, that takes no training."""
     best_metric: str | None = None
-    """The metric that picks the best checkpoint, or `loss`. Unset, it is the task's first."""
+    """The metric that picks the best checkpoint, or `loss`. Unset, it is the task's first, such as `macro_f1`."""
     random_init: bool = False
-    """Use the architecture and the tokenizer of `load_path`, but not its weights"""
+    """Train from random weights. `load_path` then gives only the architecture and the tokenizer."""
 
     @property
     def discards_weights(self) -> bool:

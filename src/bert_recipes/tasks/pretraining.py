@@ -37,6 +37,7 @@ class Pretraining(Task):
     loss_level_keys = (
         "task",
         "causal_until",
+        "max_duration",  # It moves the masking rate, and may raise the learning rate.
         "final_mlm_probability",
         "mlm_span_length",
         "sampled_softmax_until",
@@ -88,6 +89,8 @@ class Pretraining(Task):
         if not (recipe.causal_until and recipe.causal_until.value):
             return 0
         if resumed and resumed.record:
+            if recipe.cooldown:
+                return min(resumed.record.causal_steps, timeline.start.step)
             is_over = timeline.start.step >= resumed.record.causal_steps
             if is_over and "causal_until" not in changed_keys(recipe, resumed):
                 return resumed.record.causal_steps
@@ -99,21 +102,26 @@ class Pretraining(Task):
             raise UserError(f"causal_until={recipe.causal_until} leaves no step for masked-LM. Lower it.")
         return min(steps, timeline.total_steps - 1)
 
-    def _sampled_softmax_steps(self, timeline: Timeline) -> int:
+    def _sampled_softmax_steps(self, start: Start, timeline: Timeline) -> int:
         until = self.recipe.sampled_softmax_until
         if not (until and until.value):
             return 0
         if self.recipe.device == "tpu":
             notice("sampled_softmax_until has no effect on a TPU, whose shapes are fixed. All tokens are scored.")
             return 0
-        return timeline.first_step_at(until)
+        from bert_recipes.training.rescheduling import cooldown_of
+
+        steps = timeline.first_step_at(until)
+        if cooldown := cooldown_of(self.recipe, start):  # Its second half scores all tokens.
+            return min(steps, cooldown[len(cooldown) // 2] - 1)
+        return steps
 
     def curriculum(self, start: Start, timeline: Timeline) -> Curriculum:
         recipe = self.recipe
         first_rate = recipe.train_loader.dataset.mlm_probability or recipe.mlm_probability
         rates = (first_rate, recipe.final_mlm_probability) if recipe.final_mlm_probability else None
         causal_steps = self._causal_steps(start, timeline)
-        curriculum = Curriculum(timeline.total_steps, causal_steps, rates, self._sampled_softmax_steps(timeline))
+        curriculum = Curriculum(timeline.total_steps, causal_steps, rates, self._sampled_softmax_steps(start, timeline))
         if data := self._training_data:  # The microbatch must suit the step with the most targets.
             data.mask_rate = max(rates or [first_rate])
             data.has_causal_stage = timeline.start.step < curriculum.causal_steps

@@ -61,6 +61,7 @@ class Plan:
     eval_loader: "BatchLoader | None"
     timeline: Timeline
     schedule: "Schedule"
+    decay_step: int | None  # The last step before the decay, whose checkpoint is kept for a longer run.
     curriculum: Curriculum
     frozen_steps: int  # The last step of `freeze.until`.
     time_budget: Duration | None  # The time that the user gave as `max_duration`.
@@ -92,6 +93,7 @@ class Task(ABC):
     loss_level_keys: ClassVar[tuple[str, ...] | None] = None
 
     recipe: Recipe  # It is set right after the task is constructed.
+    start: Start | None = None  # It is set once it is chosen, before any data is read.
 
     def check_recipe(self) -> None:
         """Refuses settings that have no meaning for this task."""
@@ -137,6 +139,18 @@ class Task(ABC):
     def results(self) -> dict[str, Any]:
         """Returns what results.json holds beside the scores."""
         return {}
+
+    def baselines(self, best: Callable[[], Encoder] | None) -> dict[str, Any]:
+        """Prints the baselines' scores, and returns them for results.json. `best` loads the best checkpoint."""
+        return {}
+
+    def seen_rows(self) -> dict[str, Any]:
+        """Returns what the checkpoints keep of the data, so that `evaluate` can leave those rows out."""
+        return {}
+
+    def start_seconds(self, plan: Plan, encoder: Encoder) -> float:
+        """Estimates the time of what `load_weights` leaves out in a rehearsal."""
+        return 0.0
 
     def warnings(self, best: Scores) -> Sequence[str]:
         """Returns what the user should be told about the best evaluation."""

@@ -1,11 +1,13 @@
 """What a run writes about itself before its first step, and what it takes over from its earlier attempts."""
 
+import dataclasses
 import json
 import uuid
 
 import torch
 
 from bert_recipes import distributed
+from bert_recipes.checkpoints.folder import RunFolder, file_name, kept_log_name, step_of
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import Phase, phases_before, phases_of_source
 from bert_recipes.config.load import to_yaml
@@ -65,6 +67,10 @@ def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
         has_frozen=plan.recipe.freeze is not None,
         history=_history(plan),
         fingerprint=fingerprint.parts(plan),
+        seen_rows=plan.task.seen_rows(),
+        private_keys=sorted(plan.recipe.private_keys),
+        decay_step=plan.decay_step,
+        transition=dataclasses.asdict(plan.schedule.transition),
     )
 
 
@@ -73,10 +79,44 @@ def retention_of(plan: Plan) -> Retention | None:
     keep = plan.recipe.save_num_checkpoints_to_keep
     if folder is None:
         return None
-    if earlier is None:
-        return Retention(folder, keep)
+    if earlier is None or plan.start.checkpoint is None:
+        return Retention(folder, keep, plan.decay_step)
     written = [name for name in folder.checkpoints() if name in earlier.checkpoints]
-    return Retention(folder, keep, written, earlier.spared)
+    finished = [file_name(plan.start.checkpoint)] if earlier.is_finished else []
+    return Retention(folder, keep, plan.decay_step, written, [*dict.fromkeys([*earlier.spared, *finished])])
+
+
+def later_checkpoints(plan: Plan) -> list[str]:
+    """Returns the checkpoints that a longer run goes back behind."""
+    start = plan.start
+    names = start.folder.checkpoints() if start.folder and start.superseded else []
+    return [name for name in names if step_of(name) > plan.timeline.start.step]
+
+
+def replaced_checkpoints(plan: Plan, folder: RunFolder) -> list[str]:
+    """Returns what goes once the first new checkpoint is safe: an overwritten run, or what a longer one would prune."""
+    start = plan.start
+    if not start.restarted:
+        return folder.checkpoints() + [name for name in folder.superseded() if name in folder.storage.names()]
+    newest = start.superseded
+    if not (newest and newest.record and plan.recipe.save_num_checkpoints_to_keep > 0):
+        return []
+    prunable = {*newest.record.checkpoints} - {*newest.record.spared, file_name(newest)}
+    return [name for name in later_checkpoints(plan) if name in prunable]
+
+
+def keep_log_of_newest(plan: Plan, folder: RunFolder) -> None:
+    """Copies the log that a longer run is about to cut. If that run never saved a step, the copy is put back."""
+    start = plan.start
+    if not (start.restarted and (newest := start.superseded or start.checkpoint)):
+        return
+    name = kept_log_name(newest)
+    kept = folder.read_text(name)
+    if start.superseded and not kept:
+        folder.write_text(name, folder.read_text(METRICS))
+    elif kept and not start.superseded:
+        folder.write_text(METRICS, kept)
+        folder.clear_text(name)
 
 
 def health_of(plan: Plan) -> Health:
@@ -133,7 +173,8 @@ def prepare_folder(plan: Plan) -> None:
     if folder is None:
         return
     if distributed.rank() == 0:
-        kept = lines_up_to(folder.read_text(METRICS) if plan.start.restarted else "", step)
+        has_own_past = plan.start.restarted or plan.schedule.transition.is_cooldown  # That has a copy of its run's log.
+        kept = lines_up_to(folder.read_text(METRICS) if has_own_past else "", step)
         if repeats_evaluation(plan):
             kept = [line for line in kept if line["step"] < step or "eval_loss" not in line]
         folder.write_text(METRICS, "".join(json.dumps(line) + "\n" for line in kept))

@@ -29,7 +29,7 @@ from bert_recipes.training.model_config import fit_to_start, model_config
 from bert_recipes.training.optimizer import check_optimizer
 from bert_recipes.training.plan import Feed, Plan, Task, build_task
 from bert_recipes.training.records import evaluates_first
-from bert_recipes.training.schedule import Schedule
+from bert_recipes.training.rescheduling import cooldown_of, last_step_before_decay, schedule_of
 from bert_recipes.training.start import (
     Start,
     changed_keys,
@@ -58,7 +58,7 @@ def resolve(
         task = build_task(recipe)
         check_optimizer(recipe)
         check_added(recipe)
-        start = start or choose_start(recipe)
+        start = task.start = start or choose_start(recipe)
         if len(set(distributed.all_gather(start.checkpoint and start.checkpoint.identity))) > 1:
             raise UserError(
                 "The ranks find different checkpoints. Put save_folder and load_path where all nodes see them."
@@ -191,11 +191,14 @@ def _loader(recipe: Recipe, feed: Feed, hardware: Hardware, training: bool) -> B
 def _steps(recipe: Recipe, task: Task, start: Start, loader: BatchLoader, progress: Progress) -> dict[str, Any]:
     """Returns the fields of a plan that depend on the run's length, and sets the loader to the run's first step."""
     timeline = Timeline(loader.batching, loader.dataset.max_seq_len, progress, recipe.max_duration, recipe.stop_at)
+    if cooldown := cooldown_of(recipe, start):
+        timeline = replace(timeline, cooldown_end=cooldown[-1])
     curriculum = task.curriculum(start, timeline)
     loader.stage_of, loader.step, loader.cursor = curriculum.stage, progress.step, timeline.at(progress.step).cursor
     return {
         "curriculum": curriculum,
-        "schedule": Schedule(recipe, timeline),
+        "schedule": schedule_of(recipe, start, timeline),
+        "decay_step": last_step_before_decay(recipe, start, timeline),
         "frozen_steps": _frozen_steps(recipe, start, timeline),
         "timeline": replace(timeline, ended_at=progress.step) if stays_ended(recipe, start) else timeline,
     }
@@ -216,7 +219,7 @@ def _check_steps_left(plan: Plan) -> None:
     """Refuses a run with no step to take, unless it is the same command, run again after its end."""
     recipe, start, timeline = plan.recipe, plan.start, plan.timeline
     stop, whole = timeline.absolute(recipe.stop_at or recipe.max_duration), recipe.max_duration
-    if timeline.ended_at is None and timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
+    if recipe.stop_at and timeline.ended_at is None and timeline.at(timeline.total_steps).value(stop.unit) < stop.value:
         raise UserError(f"stop_at={recipe.stop_at} is past max_duration={whole}. Lower it, or leave it out.")
     checkpoint, step = start.checkpoint, timeline.start.step
     if checkpoint is None or timeline.has_steps:

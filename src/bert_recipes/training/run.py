@@ -16,7 +16,7 @@ from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.clock import fit_to_clock
 from bert_recipes.training.hardware.device import open_hardware
 from bert_recipes.training.plan import Plan, Scores
-from bert_recipes.training.records import evaluates_first
+from bert_recipes.training.records import evaluates_first, keep_log_of_newest
 from bert_recipes.training.resolve import resolve, with_steps
 from bert_recipes.training.summary import describe, describe_end
 from bert_recipes.training.trainer import Training, build_trainer
@@ -53,9 +53,9 @@ def train(plan: Plan, watch: BaseWatch, exports: int = 0) -> Outcome:
     """Trains the plan. `exports` is the number of copies of the weights that will be written after the run."""
     describe(plan)
     start, has_steps, metric = plan.start, plan.timeline.has_steps, plan.task.best_metric
-    starts_with_evaluation = evaluates_first(plan)
     if start.folder:
         _take_folder(plan, start.folder, watch)
+    starts_with_evaluation = evaluates_first(plan)
 
     results = Results(plan, metric) if metric and distributed.rank() == 0 else None
     training = None
@@ -130,7 +130,8 @@ def _take_folder(plan: Plan, folder: RunFolder, watch: BaseWatch) -> None:
         watch.cleanup.enter_context(folder.claimed())
         folder.free_scratch()
         if plan.start.restarted and plan.start.checkpoint:
-            folder.tidy(plan.start.checkpoint)
+            folder.tidy(plan.start.superseded or plan.start.checkpoint)
+        keep_log_of_newest(plan, folder)
         folder.clear_text(FAILURE_FILE)
     distributed.barrier()
     folder.wait_out_outages(float(plan.recipe.store_timeout.value))

@@ -1,7 +1,8 @@
-"""The learning rate of each step. It depends on the step alone, so a resume has nothing to restore."""
+"""The learning rate of each step. It depends on the step alone, unless the run's length has changed."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from types import SimpleNamespace
@@ -21,14 +22,26 @@ from bert_recipes.training.timeline import Progress, Timeline
 _CHECKED_STEPS = 100
 
 
+@dataclass(frozen=True)
+class Transition:
+    """How the rate goes on after a run's length has changed. Checkpoints store it, so that later resumes are exact."""
+
+    step: int = 0  # The last step before the change.
+    share: float = 0.0  # The rate there, as a share of the peak.
+    steps: int = 0  # Over these steps, the rate moves from there to the new schedule's, or in a cooldown to its end.
+    is_cooldown: bool = False
+    warmup: tuple[str, str] | None = None  # The length and the unit of a warm-up that was over, and so stays as it was.
+
+
 class Schedule:
     """A linear warm-up, and then a decay. Composer's schedulers, which have their own warm-up, are taken whole."""
 
     warmup: Duration
 
-    def __init__(self, recipe: Recipe, timeline: Timeline) -> None:
+    def __init__(self, recipe: Recipe, timeline: Timeline, transition: Transition | None = None) -> None:
         self._recipe = recipe
         self._timeline = timeline
+        self.transition = transition or Transition()
         self._share_of_peak: Callable[[Progress], float]
         settings = recipe.scheduler
         if isinstance(settings, Scheduler):
@@ -36,11 +49,24 @@ class Schedule:
             self._share_of_peak = partial(self._warm_up_then, partial(decay_factor, settings))
         else:
             self._adopt(settings)
+        if past := self.transition.warmup:
+            self.warmup = Duration(Fraction(past[0]), past[1])
+        if isinstance(settings, CustomScheduler):
             self._check(str(settings._target_))
 
     def learning_rate(self, step: int) -> float:
         """Returns the rate that `step` uses. The first step is step 1."""
-        return self._recipe.optimizer.lr * self._share_of_peak(self._timeline.at(step - 1))
+        return self._recipe.optimizer.lr * self.share_after(self._timeline.at(step - 1))
+
+    def share_after(self, now: Progress) -> float:
+        """Returns the rate of the step that follows, as a share of the peak."""
+        transition, settings = self.transition, self._recipe.scheduler
+        done = (now.step - transition.step) / transition.steps if transition.steps else 1
+        if transition.is_cooldown:
+            last = settings.alpha_f if isinstance(settings, Scheduler) else 0
+            return transition.share * (1 - (1 - last) * min(max(done, 0), 1))
+        share = self._share_of_peak(now)
+        return share if done >= 1 else transition.share + (share - transition.share) * max(done, 0)
 
     def _warm_up_then(self, decay: Callable[[float], float], now: Progress) -> float:
         warmup = self._timeline.absolute(self.warmup)
@@ -55,6 +81,8 @@ class Schedule:
             begins = max(begins, whole.value - self._timeline.absolute(settings.t_decay).value)
         elif isinstance(settings, Scheduler) and settings.decay_from_start:
             begins = Fraction(0)
+        if done >= whole.value:  # A longer run asks where its earlier schedule had ended.
+            return float(decay(1.0))
         return float(decay(float((max(done, begins) - begins) / (whole.value - begins))))
 
     def _adopt(self, settings: CustomScheduler) -> None:

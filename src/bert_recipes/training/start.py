@@ -10,17 +10,20 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
-from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
+from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint, step_of
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin, Record
 from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.config.checks import check_has_source
 from bert_recipes.config.schema import FinetuningRecipe, PretrainingRecipe, Recipe
 from bert_recipes.config.settings import changed_settings
 from bert_recipes.data.order import Cursor
 from bert_recipes.errors import UserError
 from bert_recipes.options import TARGET, class_name
 from bert_recipes.paths import NoSuchModel, is_hub_id, no_such_load_path
+from bert_recipes.runlog import METRICS, RECIPE, RESULTS
 from bert_recipes.stores import is_remote
+from bert_recipes.training.longer import before_decay
 from bert_recipes.training.timeline import Progress
 
 Mode = Literal["fresh", "weights", "new_phase", "resume"]
@@ -34,9 +37,11 @@ class Start:
     folder: RunFolder | None
     mode: Mode = "fresh"
     checkpoint: Checkpoint | None = None
-    restarted: bool = False  # The checkpoint is the newest in `folder`, whose run goes on.
+    restarted: bool = False  # The checkpoint is in `folder`, whose run goes on.
     phase: int = 1
     origins: tuple[Origin, ...] = ()
+    superseded: Checkpoint | None = None  # The newest in `folder`, if a longer run goes on from an earlier one.
+    abandoned_best: Record | None = None  # That of a run which was killed before its first checkpoint.
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -53,10 +58,36 @@ def choose_start(recipe: Recipe) -> Start:
     """Decides where a run of any task starts. It reads folders and checkpoints, and neither writes nor prints."""
     folder = RunFolder(recipe.save_folder) if recipe.save_folder else None
     if isinstance(recipe, PretrainingRecipe):
-        return _pretraining_start(recipe, folder)
-    if isinstance(recipe, FinetuningRecipe):
-        return _finetuning_start(recipe, folder)
-    raise UserError("The task's `keys` must be PretrainingRecipe or FinetuningRecipe, or add to one of them.")
+        start = _pretraining_start(recipe, folder)
+    elif isinstance(recipe, FinetuningRecipe):
+        start = _finetuning_start(recipe, folder)
+    else:
+        raise UserError("The task's `keys` must be PretrainingRecipe or FinetuningRecipe, or add to one of them.")
+    if start.folder and not start.restarted:
+        _check_nothing_is_lost(recipe, start.folder, may_hold_best=start.abandoned_best is not None)
+    return start
+
+
+def _check_nothing_is_lost(recipe: Recipe, folder: RunFolder, may_hold_best: bool) -> None:
+    """Refuses to begin in a folder with another run's outcome, or with someone's own file under one of our names."""
+    names = {*folder.storage.names()}
+    if "config.json" in names:
+        raise UserError(f"{folder.location} has a config.json, so it would be read as a model folder. {NEW_RUN}")
+    if _overwrites(recipe) and not folder.storage.is_remote:
+        return
+    held = [BEST] if BEST in names and not may_hold_best else []
+    # An earlier attempt has written the log, empty at first, and then the recipe.
+    unpaired = [] if names >= {METRICS, RECIPE} else [METRICS, RECIPE]
+    held += [name for name in (RESULTS, *unpaired) if name in names and folder.read_text(name)]
+    if held:
+        replace = "" if folder.storage.is_remote else " To replace that, pass autoresume=false save_overwrite=true."
+        raise UserError(
+            f"{folder.location} already holds {' and '.join(held)}, and no run to resume.{replace} {NEW_RUN}"
+        )
+
+
+def _overwrites(recipe: Recipe) -> bool:
+    return recipe.save_overwrite and not recipe.autoresume
 
 
 def _pretraining_start(recipe: PretrainingRecipe, folder: RunFolder | None) -> Start:
@@ -75,7 +106,17 @@ def _pretraining_start(recipe: PretrainingRecipe, folder: RunFolder | None) -> S
             f"{folder.location} holds a run at max_seq_len {_trained_length(newest)}, not {recipe.training_length}. "
             f"To continue it at the new length, add load_path={newest.path}. {NEW_RUN}"
         )
-    return _restart(folder, newest)
+    return _restart_pretraining(recipe, folder, newest)
+
+
+def _restart_pretraining(recipe: PretrainingRecipe, folder: RunFolder, newest: Checkpoint, *origins: Origin) -> Start:
+    start = _restart(folder, newest, *origins)
+    is_named = step_of((recipe.load_path or "").rpartition("/")[2]) == newest.step
+    earlier = None if is_named else before_decay(recipe, folder, newest)
+    if earlier is None:
+        return start
+    newest.release_tensors()
+    return dataclasses.replace(start, checkpoint=earlier, superseded=newest)
 
 
 def _refuse_finetuned(checkpoint: Checkpoint | None) -> None:
@@ -99,30 +140,45 @@ def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder
     mode = _mode(recipe, source) if source else "fresh"
     origin = Origin(path, source.identity, mode) if source else None
     # A folder that holds another run is left alone: go down until one is empty, or holds this very run.
+    passed: list[Checkpoint] = []
     while folder and (newest := folder.newest()):
         is_source = source is not None and source.identity == newest.identity
         begins_anew = is_source and recipe.load_mode in ("new_phase", "weights")
         if _trained_length(newest) == recipe.training_length and not begins_anew:
-            if _began_from(newest, path, origin, is_source):
+            if _began_from(newest, path, source, origin):
                 if recipe.autoresume:
-                    return _restart(folder, newest)
+                    return _restart_pretraining(recipe, folder, newest)
                 _check_overwrite(recipe, folder)
                 if not is_source:
                     break
             if is_source and origin and origin.mode == "resume":
-                return _restart(folder, newest, origin)
+                return _restart_pretraining(recipe, folder, newest, origin)
+        passed.append(newest)
+        newest.release_tensors()
         folder = folder.child(f"phase{_phase(newest) + 1}-{recipe.training_length}")
     if source is None or origin is None:
         raise no_such_load_path(load_path)
+    if passed and folder and not folder.traces() and not any(_is_same_run(source, other) for other in passed):
+        raise UserError(
+            f"{recipe.save_folder} holds another run, which did not begin from {load_path}. {NEW_RUN} "
+            "A run_name of its own gives it one."
+        )
     same_phase = mode == "resume" and _trained_length(source) in (None, recipe.training_length)
     return Start(folder, mode, source, phase=_phase(source) + (not same_phase), origins=(origin,))
 
 
-def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source: bool) -> bool:
+def _is_same_run(one: Checkpoint, other: Checkpoint) -> bool:
+    if one.record and other.record and one.record.run_id == other.record.run_id:
+        return True
+    folder = other.path.rpartition("/")[0]
+    return one.identity == other.identity or _absolute(one.path).startswith(f"{_absolute(folder)}/")
+
+
+def _began_from(newest: Checkpoint, path: str, source: Checkpoint | None, origin: Origin | None) -> bool:
     """Returns whether the run that wrote `newest` came from this `load_path`. `origin` is None if that is gone."""
     earlier = newest.record.origins if newest.record else []
     for began in earlier:
-        if origin and origin.identity == began.identity:
+        if source and origin and source.matches(began.identity):
             if origin.mode != began.mode:
                 raise UserError(
                     f"The run that wrote {newest.path} began with load_mode={began.mode}, not {origin.mode}. "
@@ -130,7 +186,7 @@ def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source:
                 )
             return True
     same_path = any(began.path == path for began in earlier)
-    if same_path and origin and not is_source:
+    if same_path and source and source.identity != newest.identity:
         raise UserError(
             f"The run that wrote {newest.path} began from {path}, which is now another checkpoint. To continue that "
             f"run, pass load_path=null load_mode=auto save_folder={newest.path.rpartition('/')[0]}. {NEW_RUN}"
@@ -139,6 +195,7 @@ def _began_from(newest: Checkpoint, path: str, origin: Origin | None, is_source:
 
 
 def _finetuning_start(recipe: FinetuningRecipe, folder: RunFolder | None) -> Start:
+    abandoned = None
     if folder and folder.traces():
         newest = folder.newest()
         assert newest
@@ -146,12 +203,18 @@ def _finetuning_start(recipe: FinetuningRecipe, folder: RunFolder | None) -> Sta
             _check_same_finetuning(recipe, newest)
             return _restart(folder, newest)
         _check_overwrite(recipe, folder)
+    elif folder and recipe.autoresume and not folder.read_text(RESULTS) and (best := folder.best()):
+        _check_same_finetuning(recipe, best)  # `resolve` compares the data.
+        abandoned = best.record
+    check_has_source(recipe)
     if not recipe.load_path:
-        return Start(folder)
+        return Start(folder, abandoned_best=abandoned)
     source = open_model(recipe.load_path)
     source.state.pop("optimizers", None)
     path = recipe.load_path if is_hub_id(recipe.load_path) else _absolute(recipe.load_path)
-    return Start(folder, "weights", source, origins=(Origin(path, source.identity, "weights"),))
+    return Start(
+        folder, "weights", source, origins=(Origin(path, source.identity, "weights"),), abandoned_best=abandoned
+    )
 
 
 def _check_same_finetuning(recipe: FinetuningRecipe, newest: Checkpoint) -> None:
@@ -167,7 +230,7 @@ def _check_same_finetuning(recipe: FinetuningRecipe, newest: Checkpoint) -> None
     if began and recipe.load_path:
         named_alike = began.path in (recipe.load_path, _absolute(recipe.load_path))
         try:
-            is_same = open_model(began.path if named_alike else recipe.load_path).identity == began.identity
+            is_same = open_model(began.path if named_alike else recipe.load_path).matches(began.identity)
         except NoSuchModel:  # It need not outlast the first checkpoint.
             is_same = named_alike
     else:
@@ -215,7 +278,7 @@ def _mode(recipe: PretrainingRecipe, source: Checkpoint) -> Mode:
     if recipe.load_mode != "auto":
         return recipe.load_mode
     if source.record:
-        finished = source.step >= source.record.total_steps
+        finished = source.record.is_finished
     elif recipe.max_duration.unit == "sec":
         finished = True
     else:  # Stock Composer does not store its max_duration, so this recipe's has to stand in.
@@ -266,6 +329,8 @@ def keeps_data_position(recipe: Recipe, start: Start) -> bool:
 
 def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Progress:
     checkpoint = start.checkpoint
+    if start.abandoned_best and start.abandoned_best.data_fingerprint != data_fingerprint:
+        raise UserError(f"{recipe.save_folder} holds the {BEST} of a run on other data or labels. {NEW_RUN}")
     if start.mode != "resume" or checkpoint is None:
         return Progress()
     progress = _stored_progress(checkpoint)

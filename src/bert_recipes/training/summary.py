@@ -1,11 +1,13 @@
 """The lines that tell what a plan will do: its device and data, what it keeps of a checkpoint, and its steps."""
 
+from bert_recipes.checkpoints.folder import step_of
+from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice, say, show
 from bert_recipes.data.batch import AssumedCorpus
 from bert_recipes.training.hardware.device import describe_hardware
 from bert_recipes.training.optimizer import width_scale
 from bert_recipes.training.plan import Plan
-from bert_recipes.training.start import changed_keys, keeps_data_position
+from bert_recipes.training.start import Start, changed_keys, keeps_data_position
 
 
 def describe(plan: Plan) -> None:
@@ -13,6 +15,7 @@ def describe(plan: Plan) -> None:
     show(plan.messages)
     if plan.timeline.has_steps:
         _describe_source(plan)
+        _describe_new_length(plan)
         _describe_steps(plan)
         _describe_stages(plan)
         _describe_folder(plan)
@@ -60,6 +63,46 @@ def _describe_source(plan: Plan) -> None:
             )
 
 
+def _describe_new_length(plan: Plan) -> None:
+    """Says how the rate goes on in a cooldown, and in a run that has just been made longer."""
+    start, timeline, transition = plan.start, plan.timeline, plan.schedule.transition
+    record, step = start.resumed.record if start.resumed else None, timeline.start.step
+    if transition.is_cooldown:
+        return say(f"cooldown: the rate falls over steps {transition.step + 1:,} to {timeline.total_steps:,}")
+    if record is None or not (start.superseded or timeline.total_steps > record.total_steps):
+        return None
+    if start.superseded:
+        say("longer run: it goes on from its last checkpoint before the decay")
+    elif transition.steps and transition.step == step:
+        say(f"longer run: {_why_not_before_decay(start, record)}, so the rate {_ramp(plan)}")
+    else:
+        say("longer run: its rate has not decayed yet, so it goes on from where it is")
+    if kept := start.superseded or (start.checkpoint if start.restarted and record.is_finished else None):
+        say(f"  the model of step {kept.step:,} stays in {kept.path}")
+    return None
+
+
+def _why_not_before_decay(start: Start, record: Record) -> str:
+    if record.decay_step is None:
+        return "its schedule has no stable stage to go back to"
+    if start.folder is None or not start.restarted:
+        return "it goes on from load_path"
+    if start.checkpoint and start.checkpoint.step <= record.decay_step:
+        return "its warm-up grows with it"
+    if any(step_of(name) <= record.decay_step for name in start.folder.checkpoints()):
+        return "it does not go back to its checkpoint before the decay, which would repeat many steps"
+    return "its last checkpoint before the decay is gone"
+
+
+def _ramp(plan: Plan) -> str:
+    transition = plan.schedule.transition
+    rises = plan.schedule.share_after(plan.timeline.at(transition.step + transition.steps)) > transition.share
+    how = "warms up again" if rises else "moves to the new schedule"
+    return f"{how} from {transition.share:.0%} of its peak" + (
+        "" if plan.awaits_timing else f", over {transition.steps:,} steps"
+    )
+
+
 def _describe_steps(plan: Plan) -> None:
     recipe, timeline, schedule = plan.recipe, plan.timeline, plan.schedule
     if plan.awaits_timing:
@@ -74,7 +117,7 @@ def _describe_steps(plan: Plan) -> None:
         f"learning rate {scale * schedule.learning_rate(first):.3g} now, {scale * recipe.optimizer.lr:.3g} at its peak"
     )
     warmup = timeline.absolute(schedule.warmup)
-    if warmup.value > timeline.at(total).value(warmup.unit):
+    if not timeline.cooldown_end and warmup.value > timeline.at(total).value(warmup.unit):
         notice(f"scheduler.t_warmup={schedule.warmup} outlasts the run, so the peak rate is never reached.")
 
 

@@ -42,7 +42,14 @@ from bert_recipes.training.hardware.microbatch import choose_microbatches
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.optimizer import build_optimizer, custom_state, restore_optimizer, scheduled_shares
 from bert_recipes.training.plan import Plan
-from bert_recipes.training.records import health_of, new_record, prepare_folder, retention_of
+from bert_recipes.training.records import (
+    health_of,
+    later_checkpoints,
+    new_record,
+    prepare_folder,
+    replaced_checkpoints,
+    retention_of,
+)
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,7 @@ def build_trainer(
 
     record = new_record(plan, objective, microbatch)
     if results:
-        results.attach(record, objective.saved_weights)
+        results.attach(record, objective.saved_weights, retention)
     callbacks = _callbacks(plan, built, optimizer, added, record, retention, results, stopper)
     loggers = [*build_loggers(recipe, start.folder, record.run_id), *_instances(added, "loggers")]
     parameters = [*map(id, objective.parameters())]
@@ -197,7 +204,9 @@ def _callbacks(
             keep_every=recipe.save_keep_every,
             retention=retention,
             health=health,
-            replaces=[] if start.restarted else start.folder.checkpoints(),
+            replaces=replaced_checkpoints(plan, start.folder),
+            supersedes=later_checkpoints(plan),
+            overwrites=not start.restarted,
             note_seconds=timer.note_checkpoint,
             stored_state=partial(_stored_state, built.objective, optimizer),
             component_states=added.states if added else dict,

@@ -1,6 +1,7 @@
 """The best checkpoint so far, and `results.json`."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -14,8 +15,10 @@ from bert_recipes.console import notice, say
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import load_encoder
 from bert_recipes.errors import UserError
-from bert_recipes.runlog import METRICS, RESULTS, last_evaluation
+from bert_recipes.runlog import COLLAPSED, METRICS, RESULTS, lines_up_to
+from bert_recipes.training.callbacks.best import BestFiles
 from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
+from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.plan import Plan, Scores
 
 FORMAT_VERSION = 1
@@ -28,14 +31,20 @@ class Results(Callback):
         self._plan = plan
         self._folder = plan.start.folder
         self._metric = metric
-        self._saved: tuple[Record, Callable[[], dict[str, Tensor]]] | None = None
+        self._saved: tuple[Record, Callable[[], dict[str, Tensor]], Retention] | None = None
+        self._files = BestFiles(plan, self._folder) if self._folder else None
         self._best: Scores = {}
         self._last: Scores = {}
         self.test_entry: dict[str, Scores] = {}  # It holds `test`, once that is scored.
-        if self._folder and (earlier := plan.start.own_record):
-            best = self._folder.best()
-            self._best = best.record.scores if best and best.record and best.record.run_id == earlier.run_id else {}
-            self._last = last_evaluation(self._folder.read_text(METRICS), plan.timeline.start.step)
+        if self._folder and self._files:
+            log = self._folder.read_text(METRICS) if plan.start.own_record else ""
+            logged = [
+                {name.removeprefix("eval_"): line[name] for name in line if name == "step" or name.startswith("eval_")}
+                for line in lines_up_to(log, plan.timeline.start.step)
+                if "eval_loss" in line
+            ]
+            self._best = self._files.restore(max(logged, key=self._merit, default={}))
+            self._last = logged[-1] if logged else {}
 
     @property
     def best(self) -> Scores:
@@ -45,15 +54,22 @@ class Results(Callback):
     def has_checkpoint(self) -> bool:
         return bool(self._folder and self._best)
 
-    def attach(self, record: Record, weights: Callable[[], dict[str, Tensor]]) -> None:
+    def attach(self, record: Record, weights: Callable[[], dict[str, Tensor]], retention: Retention | None) -> None:
         """Gives it what a best checkpoint holds. A run with no step left builds no model, and does not call this."""
-        self._saved = (record, weights)
+        if self._files and retention:
+            self._saved = (record, weights, retention)
+            self._files.spare_finished(retention)
 
     def _merit(self, scores: Scores) -> tuple[float, ...]:
-        """Returns a key that is larger for better scores. A tie goes to the lower loss."""
+        """Returns a key that is larger for better scores. A tie goes to the lower loss.
+
+        An evaluation that has collapsed beats no other, unless the user has named the metric.
+        """
         lower = ("loss", *self._plan.task.lower_is_better)
         signs = {name: -1 if name.startswith(lower) else 1 for name in (self._metric, "loss")}
-        return tuple(-math.inf if scores.get(name) is None else sign * scores[name] for name, sign in signs.items())
+        values = (-math.inf if scores.get(name) is None else sign * scores[name] for name, sign in signs.items())
+        is_named = bool(getattr(self._plan.recipe, "best_metric", None))
+        return (is_named or not scores.get(COLLAPSED), *values)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if self._folder:
@@ -63,20 +79,26 @@ class Results(Callback):
         step = int(state.timestamp.batch)
         scores = {name: value if math.isfinite(value) else None for name, value in evaluation_scores(state).items()}
         self._last = {"step": step, **scores}
-        if self._best and self._merit(self._last) <= self._merit(self._best):
+        is_best = not self._best or self._merit(self._last) > self._merit(self._best)
+        self._best = self._last if is_best else self._best
+        if not (self._files and self._saved):
             return
-        self._best = self._last
-        if self._folder and self._saved:
-            record, weights = self._saved
+        record, weights, retention = self._saved
+        if is_best:
             record = dataclasses.replace(record, progress=self._plan.timeline.at(step).to_plain(), scores=self._best)
             content = {"model": weights(), "timestamp": {"Timestamp": state.timestamp.state_dict()}}
-            self._folder.save(BEST, {"state": content}, record)
+            self._files.save(step, {"state": content}, record, retention)
+        self._files.prune(step, retention)
 
     def _score_test(self, test: Callable[[Encoder], Scores]) -> None:
         if not (self._folder and self.has_checkpoint):
             raise UserError(f"The run's {BEST} is gone, so the test data cannot be scored on it. Restore that file.")
-        encoder = load_encoder(f"{self._folder.location}/{BEST}").to(self._plan.hardware.device)
-        self.test_entry = {"test": {"step": self.best["step"], **test(encoder)}}
+        self.test_entry = {"test": {"step": self.best["step"], **test(self._best_encoder)}}
+
+    @functools.cached_property
+    def _best_encoder(self) -> Encoder:
+        assert self._folder
+        return load_encoder(f"{self._folder.location}/{BEST}").to(self._plan.hardware.device)
 
     def write(self, is_finished: bool) -> None:
         plan, best = self._plan, self.best
@@ -89,6 +111,7 @@ class Results(Callback):
         warnings = [*plan.task.warnings(best)]
         results = {
             **best,
+            COLLAPSED: bool(best.get(COLLAPSED)),
             "best_metric": self._metric,
             "last": self._last,
             **self.test_entry,
@@ -102,6 +125,8 @@ class Results(Callback):
         if scores := self.test_entry.get("test"):
             numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
             say(f"test: {describe_scores(numbers)}")
+        if is_finished:
+            results |= plan.task.baselines((lambda: self._best_encoder) if self.has_checkpoint else None)
         for warning in warnings:
             notice(warning)
         if self._folder:

@@ -14,7 +14,7 @@ from composer import Callback, Logger, State
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from bert_recipes.checkpoints.folder import RunFolder, step_of
+from bert_recipes.checkpoints.folder import RunFolder, checkpoint_name, step_of
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
@@ -48,9 +48,17 @@ def _on_host(content: Any) -> Any:
 class Retention:
     """The checkpoints that this run wrote, oldest first. No other file is ever removed."""
 
-    def __init__(self, folder: RunFolder, keep: int, names: Sequence[str] = (), spared: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        keep: int,
+        decay_step: int | None = None,
+        names: Sequence[str] = (),
+        spared: Sequence[str] = (),
+    ) -> None:
         self._folder = folder
         self._keep = keep
+        self.decay_step = decay_step
         self.names = list(names)
         self.spared = list(spared)
 
@@ -58,7 +66,7 @@ class Retention:
         return next((name for name in reversed(self.names) if step_of(name) < step), None)
 
     def prune(self, sound_step: int) -> None:
-        """Deletes old checkpoints. Keeps the newest ones, and the last one that was followed by a normal loss."""
+        """Deletes old checkpoints. Keeps the newest, the last before the decay, and the last before a normal loss."""
         if self._keep > 0:
             # A deletion reaches SageMaker's copy at once, so the newest that has arrived there stays.
             synced = [name for name in self.names if not self._folder.may_be_unsynced(name)]
@@ -66,6 +74,7 @@ class Retention:
                 *self.names[-self._keep :],
                 *self.spared,
                 self.last_before(sound_step),
+                self.last_before(self.decay_step + 1) if self.decay_step else None,
                 *(synced[-1:] or self.names[:1]),
             }
             for name in [name for name in self.names if name not in kept]:
@@ -89,12 +98,15 @@ class Saver(Callback):
     keep_every: Duration | None
     retention: Retention
     health: Health
-    replaces: list[str]  # An overwritten run's checkpoints, which go once the first new one is safe.
+    replaces: list[str]  # The checkpoints that go once the first new one is safe.
+    supersedes: list[str]  # Those that the run then no longer goes on from, since it has gone back behind them.
+    overwrites: bool  # The folder may hold the notes of another run, which then go too.
     note_seconds: Callable[[float], None]
     stored_state: Callable[[State], dict[str, Any]]  # Returns what a checkpoint holds of Composer's state.
     component_states: Callable[[], dict[str, Any]]
 
     def __post_init__(self) -> None:
+        self._taken = {*self.folder.superseded(), *self.supersedes} - {*self.replaces}
         self.slowest_save = 0.0
         self.diverged = False
         self._updated: Any = None  # On a GPU: the event at which the last update is complete.
@@ -129,7 +141,7 @@ class Saver(Callback):
             step = int(state.timestamp.batch)
             if self.keep_every and self.timeline.crosses(self.keep_every, step):
                 self._owes_milestone = True
-            self._owed = self._owed or self._owes_milestone or self.due(state)
+            self._owed = self._owed or self._owes_milestone or step == self.retention.decay_step or self.due(state)
             is_last = step == self.timeline.last_step
             began = time.monotonic()
             before = [*self.retention.names]
@@ -176,7 +188,7 @@ class Saver(Callback):
         retention = self.retention
         earlier = [name for name in retention.names if step_of(name) != step]
         same_step = [name for name in retention.names if step_of(name) == step]  # An early end saves its step again.
-        name = same_step[0] if same_step else f"ep{int(state.timestamp.epoch)}-ba{step}-rank0.pt"
+        name = same_step[0] if same_step else checkpoint_name(int(state.timestamp.epoch), step, self._taken)
         if self._owes_milestone:
             retention.spared.append(name)
             self._owes_milestone = False
@@ -192,6 +204,12 @@ class Saver(Callback):
         rng = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
         self.folder.save(name, {"state": content, "rng": [rng]}, record)
         retention.names = [*earlier, name]
+        if self.supersedes:
+            self.folder.supersede([old for old in self.supersedes if old in self._taken])
+            self.supersedes.clear()
+        elif self.overwrites:
+            self.folder.forget_earlier_run()
+            self.overwrites = False
         while self.replaces:
             if (old := self.replaces.pop()) != name:
                 self.folder.remove(old)

@@ -38,14 +38,17 @@ def checkpoint_bytes(plan: Plan, objective: Objective, optimizer: Optimizer) -> 
 
 
 def bytes_beside_checkpoints(plan: Plan, objective: Objective, exports: int = 0) -> int:
-    """Returns the bytes of the exports, and of the best checkpoint and its successor while that is written."""
-    copies = exports + (2 if plan.task.best_metric else 0)
+    """Returns the bytes of the exports, and of the best checkpoints, with the next one while that is written."""
+    is_saved_midway = plan.timeline.times_due(plan.recipe.save_interval) != 1  # A resume needs the best up to there.
+    copies = exports + (2 + is_saved_midway if plan.task.best_metric else 0)
     return copies * sum(parameter.nbytes for parameter in objective.saved_parameters())
 
 
 def checkpoints_at_once(plan: Plan, in_store: bool, saves: int | None, present: int = 0) -> tuple[int, str]:
     """Returns how many more the local disk must hold, and how to need less. The `present` ones will be pruned."""
     count, fix = _regular_checkpoints(plan.recipe, in_store, saves, present)
+    if not in_store and plan.decay_step and plan.timeline.start.step < plan.decay_step < plan.timeline.last_step:
+        count += 1
     keep_every = plan.recipe.save_keep_every
     if in_store or not keep_every:
         return count, fix
