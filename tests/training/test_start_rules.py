@@ -31,7 +31,8 @@ def saved(folder, step, command=PRETRAIN, began=None, mode="new_phase", has_mome
         recipe = recipe_of(command)
         origins = [Origin(str(Path(began).absolute()), open_checkpoint(began).identity, mode)] if began else []
         record = Record(
-            **dict.fromkeys(("tokenizer_name", "data_fingerprint", "run_id"), "x"),
+            **dict.fromkeys(("tokenizer_name", "data_fingerprint"), "x"),
+            run_id=folder,
             **dict.fromkeys(("microbatch_size", "ranks", "threads"), 1),
             recipe=to_plain(recipe),
             model_config={"vocab_size": 1},
@@ -56,6 +57,10 @@ def removed(folder):
     return lambda: Path(folder).rename("elsewhere")
 
 
+def written(name):
+    return lambda: RunFolder("run").write_text(name, "mine")
+
+
 AT_512 = f"{PRETRAIN} max_seq_len=512"
 SOURCE, OWN_HALF, OWN_WHOLE = saved("source", FINISHED), saved("run", HALF_DONE), saved("run", FINISHED)
 OWN_FROM_SOURCE = saved("run", HALF_DONE, began="source")
@@ -65,6 +70,14 @@ TUNED = saved("run", HALF_DONE, f"{FINETUNE} load_path=source", began="source", 
 # What is on the disk, the command, and then the start: its mode, the folder that it reads, and the one that it writes.
 STARTS = {
     "an empty folder": ([], PRETRAIN, "fresh", None, "run"),
+    "killed before its first checkpoint": (
+        [written("metrics.jsonl"), written("recipe.yaml")],
+        PRETRAIN,
+        "fresh",
+        None,
+        "run",
+    ),
+    "a stored run with no source": ([saved("run", HALF_DONE, FINETUNE)], FINETUNE, "resume", "run", "run"),
     "no save_folder": ([OWN_HALF], f"{PRETRAIN} save_folder=null", "fresh", None, None),
     "the same command": ([OWN_HALF], PRETRAIN, "resume", "run", "run"),
     "the same command after the end": ([OWN_WHOLE], PRETRAIN, "resume", "run", "run"),
@@ -90,12 +103,10 @@ STARTS = {
         f"{PRETRAIN} load_path=source",
         *("resume", "run", "run"),
     ),
-    "another run is left alone": (
-        [SOURCE, OWN_HALF],
+    "a phase that began beside another run": (
+        [SOURCE, OWN_HALF, saved("run/phase2-128", HALF_DONE, began="source")],
         f"{PRETRAIN} load_path=source",
-        "new_phase",
-        "source",
-        "run/phase2-128",
+        *("resume", "run/phase2-128", "run/phase2-128"),
     ),
     "its own unfinished run as the source": ([OWN_HALF], f"{PRETRAIN} load_path=run", "resume", "run", "run"),
     "phase 2 beside phase 1": ([OWN_WHOLE], f"{AT_512} load_path=run", "new_phase", "run", "run/phase2-512"),
@@ -118,6 +129,20 @@ STARTS = {
 REFUSALS = {
     "no autoresume": ([OWN_HALF], f"{PRETRAIN} autoresume=false", "already holds checkpoints"),
     "another length": ([OWN_HALF], AT_512, "holds a run at max_seq_len 128, not 512"),
+    "a second model's phase into the first's folder": (
+        [SOURCE, OWN_FROM_SOURCE, saved("other", FINISHED)],
+        f"{PRETRAIN} load_path=other",
+        "run holds another run, which did not begin from other",
+    ),
+    "the same at another length": ([SOURCE, OWN_HALF], f"{AT_512} load_path=source", "run holds another run"),
+    "someone's own recipe": ([written("recipe.yaml")], PRETRAIN, "already holds recipe.yaml"),
+    "someone's own log": ([written("metrics.jsonl")], PRETRAIN, "already holds metrics.jsonl"),
+    "someone's own results": ([SOURCE, written("results.json")], f"{FINETUNE} load_path=source", "holds results.json"),
+    "a model folder": ([written("config.json")], PRETRAIN, "would be read as a model folder"),
+    "pre-training beside a best model": ([written("best-rank0.pt")], PRETRAIN, "already holds best-rank0.pt"),
+    "a forgotten source": ([], FINETUNE, "no model to fine-tune"),
+    "the same with sizes": ([], f"{FINETUNE} model.model_config.hidden_size=64", "no model to fine-tune"),
+    "the same with a model's name": ([], f"{FINETUNE} model.pretrained_model_name=a/b", "no model to fine-tune"),
     "no source": ([], f"{PRETRAIN} load_path=source", "does not exist or holds no checkpoint"),
     "no moments to go on with": (
         [saved("source", FINISHED, has_moments=False)],

@@ -14,7 +14,7 @@ from bert_recipes.training.timeline import Progress
 
 
 def _added_steps(duration: Duration, checkpoint: Checkpoint, record: Record) -> Fraction:
-    """Returns about how many steps a new `max_duration` adds. The data is not open yet, so it goes by the pace so far."""
+    """Returns about how many steps a new `max_duration` adds. The data is not open yet, so this extrapolates."""
     earlier = Duration.parse(record.time_budget or record.recipe["max_duration"])
     if duration.unit == "sec":
         done = Fraction(checkpoint.timestamp["total_wct"].total_seconds())

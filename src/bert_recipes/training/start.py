@@ -13,7 +13,7 @@ from typing import Any, Literal
 from bert_recipes.checkpoints.folder import BEST, RunFolder, open_checkpoint, step_of
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Origin, Record
-from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.checkpoints.sources import open_model, refuse_causal_stage
 from bert_recipes.config.checks import check_has_source
 from bert_recipes.config.schema import FinetuningRecipe, PretrainingRecipe, Recipe
 from bert_recipes.config.settings import changed_settings
@@ -210,6 +210,8 @@ def _finetuning_start(recipe: FinetuningRecipe, folder: RunFolder | None) -> Sta
     if not recipe.load_path:
         return Start(folder, abandoned_best=abandoned)
     source = open_model(recipe.load_path)
+    if not recipe.random_init:
+        refuse_causal_stage(source)
     source.state.pop("optimizers", None)
     path = recipe.load_path if is_hub_id(recipe.load_path) else _absolute(recipe.load_path)
     return Start(
