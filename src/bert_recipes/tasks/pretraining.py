@@ -14,7 +14,7 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.paths import DataAbsent
-from bert_recipes.tasks.counted_start import start_decoder_bias, start_embeddings
+from bert_recipes.tasks.counted_start import embedding_seconds, start_decoder_bias, start_embeddings
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.objective import Objective
@@ -137,6 +137,10 @@ class Pretraining(Task):
                 start_embeddings(plan, encoder)
         encoder.pin_memory = self.recipe.train_loader.pin_memory
         encoder.prepare_masked_lm(self.recipe, plan.tokenizer)
+
+    def start_seconds(self, plan: Plan, encoder: Encoder) -> float:
+        is_random = not (plan.start.checkpoint or self.recipe.model.use_pretrained)
+        return embedding_seconds(plan, encoder) if is_random and self.recipe.cooccurrence_embeddings else 0.0
 
     def check_objective(self, objective: Objective) -> None:
         if self.recipe.sentence_loss and not hasattr(objective, "sentence_head"):

@@ -140,8 +140,8 @@ class Task(ABC):
         """Returns what results.json holds beside the scores."""
         return {}
 
-    def baselines(self, best: Callable[[], Encoder] | None) -> dict[str, Any]:
-        """Prints the baselines' scores, and returns them for results.json. `best` loads the best checkpoint."""
+    def baselines(self, plan: Plan, best: Callable[[], Encoder] | None) -> dict[str, Any]:
+        """Returns the baselines' scores for results.json. `best` loads the best checkpoint."""
         return {}
 
     def seen_rows(self) -> dict[str, Any]:

@@ -126,7 +126,7 @@ class Results(Callback):
             numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
             say(f"test: {describe_scores(numbers)}")
         if is_finished:
-            results |= plan.task.baselines((lambda: self._best_encoder) if self.has_checkpoint else None)
+            results |= plan.task.baselines(plan, (lambda: self._best_encoder) if self.has_checkpoint else None)
         for warning in warnings:
             notice(warning)
         if self._folder:
