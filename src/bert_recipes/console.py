@@ -23,6 +23,7 @@ _collected: ContextVar[list[Message] | None] = ContextVar("collected", default=N
 _held: ContextVar[list[str] | None] = ContextVar("held_notices", default=None)
 _bar = ""  # What the terminal's last line shows.
 _bar_lock = threading.RLock()
+_output_error: OSError | None = None  # Why stdout could not be written.
 
 
 def is_local_leader() -> bool:
@@ -31,12 +32,22 @@ def is_local_leader() -> bool:
 
 def _write(text: str, stream: TextIO) -> None:
     """Writes, or else drops this and all later text. Ctrl-C also ends a `tee`, and the run must still get to save."""
+    global _output_error
     try:
         stream.write(text)
         stream.flush()
-    except OSError:
+    except OSError as error:
+        if stream is not sys.stderr:
+            _output_error = error
         with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def take_output_error() -> OSError | None:
+    """Returns why text for stdout has been dropped since the last call, if any has."""
+    global _output_error
+    error, _output_error = _output_error, None
+    return error
 
 
 def print_line(text: str, stream: TextIO) -> None:

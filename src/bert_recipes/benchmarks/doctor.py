@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from bert_recipes.benchmarks import HEAD_SIZE, MODELS, Case, Row, step
 from bert_recipes.benchmarks.all_reduce import sum_over_ranks
+from bert_recipes.console import print_line
 from bert_recipes.data.batch import Batch
 from bert_recipes.encoders.interface import HEADS, Encoder, autocast
 from bert_recipes.encoders.mosaic import MosaicEncoder
@@ -246,7 +247,7 @@ def examine(wanted_device: str | None, show: Callable[[Row], None]) -> dict[str,
     def speed() -> Outcome:
         if not report["ok"]:
             return "skipped", "the speed of wrong results means nothing"
-        print("Timing MosaicBERT, stock BERT, ModernBERT and the recommended encoder.", file=sys.stderr)
+        print_line("Timing MosaicBERT, stock BERT, ModernBERT and the recommended encoder.", sys.stderr)
         report["results"] = step.measure(case, device, _ROUNDS, "auto", MODELS)
         return (
             "ok",

@@ -14,8 +14,9 @@ from bert_recipes.api.evaluation import READER_KEYS
 from bert_recipes.api.outcomes import exit_on_errors
 from bert_recipes.api.signatures import description_of
 from bert_recipes.cli import hints, tables
+from bert_recipes.cli.output import check_output, checked_output, print_result
 from bert_recipes.cli.parsing import CommandParser, Parser
-from bert_recipes.console import print_line
+from bert_recipes.console import say
 from bert_recipes.errors import UserError, suggest
 
 _OVERRIDES = {"metavar": "key=value"}
@@ -30,6 +31,7 @@ _LAUNCHER_VARIABLES = {
     "master_addr": "MASTER_ADDR",
     "master_port": "MASTER_PORT",
 }
+_TRAINING = ("train", "cooldown", "sagemaker")  # These succeed without their stdout.
 _SUITE_FILE = """a suite's file:
   seeds: [1, 2, 3]
   max_duration: 3ep    # Any fine-tuning key, here for all tasks.
@@ -94,9 +96,9 @@ def _doctor(argv: Sequence[str], prog: str) -> None:
     args = parser.parse(argv)
     stream = sys.stderr if args.json else sys.stdout
     with _progress_on_stderr():
-        report = parser.call(args, on_check=lambda check: print_line(tables.check_line(check), stream))
+        report = parser.call(args, on_check=lambda check: print_result(tables.check_line(check), stream))
     if args.json or report["results"]:
-        print(json.dumps(report, indent=2) if args.json else tables.doctor_table(report))
+        print_result(json.dumps(report, indent=2) if args.json else tables.doctor_table(report))
     if not report["ok"]:
         raise SystemExit(1)
 
@@ -107,7 +109,7 @@ def _plan(argv: Sequence[str], prog: str) -> None:
     args = parser.parse(argv)
     with _progress_on_stderr() if args.json else contextlib.nullcontext():
         plan = parser.call(args)
-    print(json.dumps(plan, indent=2) if args.json else tables.plan_table(plan))
+    print_result(json.dumps(plan, indent=2) if args.json else tables.plan_table(plan))
 
 
 def _recipes_and_keys() -> str:
@@ -188,9 +190,11 @@ def _evaluate(argv: Sequence[str], prog: str) -> None:
     _add_json_flag(parser, "a line of JSON for each model")
     args, stdout = parser.parse(_with_keys_as_flags(argv)), sys.stdout
     with _progress_on_stderr():
-        scores = parser.call(args, on_model=(lambda line: print_line(json.dumps(line), stdout)) if args.json else None)
+        scores = parser.call(
+            args, on_model=(lambda line: print_result(json.dumps(line), stdout)) if args.json else None
+        )
     if not args.json:
-        print_line(str(scores), stdout)
+        print_result(str(scores))
         with _progress_on_stderr():
             hints.after_evaluate(args)
 
@@ -235,8 +239,13 @@ def _predict(argv: Sequence[str], prog: str) -> None:
     args = parser.parse(argv)
     args.texts = args.texts or None
     printer = tables.PredictionPrinter(sys.stdout, args.json)
+
+    def on_batch(*batch: Any) -> None:
+        printer.add(*batch)
+        check_output()
+
     with _progress_on_stderr():
-        parser.call(args, on_batch=printer.add)
+        parser.call(args, on_batch=on_batch)
     printer.finish()
 
 
@@ -264,8 +273,8 @@ def _sagemaker(argv: Sequence[str], prog: str) -> None:
     args = parser.parse(argv[1:])
     with _progress_on_stderr():
         job = parser.call(args)
-        print(tables.plan_table(job["plan"]))
-    print(f"Submitted {job['arn']}" if job["arn"] else json.dumps(job["request"], indent=2))
+        say(tables.plan_table(job["plan"]))
+    print_result(f"Submitted {job['arn']}" if job["arn"] else json.dumps(job["request"], indent=2))
 
 
 def _benchmark(argv: Sequence[str], prog: str) -> None:
@@ -274,7 +283,7 @@ def _benchmark(argv: Sequence[str], prog: str) -> None:
     args = parser.parse(argv)
     with _progress_on_stderr():
         report = parser.call(args)
-    print(json.dumps(report, indent=2) if args.json else tables.benchmark_table(report))
+    print_result(json.dumps(report, indent=2) if args.json else tables.benchmark_table(report))
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str], str], None]] = {
@@ -293,7 +302,7 @@ def _summary(name: str) -> str:
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     """Runs one command, by default on this process's arguments and under its program's name."""
-    with exit_on_errors():
+    with exit_on_errors(), checked_output(is_training=name in _TRAINING):
         _COMMANDS[name](sys.argv[1:] if argv is None else argv, prog or Parser(None, "").prog)
 
 
@@ -301,11 +310,12 @@ def run_rank(argv: Sequence[str] | None = None) -> None:
     """Runs `main.py`, which is one rank of a run."""
     from bert_recipes.api.ranks import train_as_rank
 
-    without_launcher = dict.fromkeys(_LAUNCHER_VARIABLES)
-    with exit_on_errors():
-        parser = CommandParser(bert_recipes.train, None, _recipes_and_keys(), overrides=_OVERRIDES, **without_launcher)
-        args = _parse_run(parser, argv)
-    hints.after_train(train_as_rank([args.recipe, *args.overrides]), args.recipe, args.overrides)
+    no_launcher = dict.fromkeys(_LAUNCHER_VARIABLES)
+    with checked_output(is_training=True):
+        with exit_on_errors():
+            keys = _recipes_and_keys()
+            args = _parse_run(CommandParser(bert_recipes.train, None, keys, overrides=_OVERRIDES, **no_launcher), argv)
+        hints.after_train(train_as_rank([args.recipe, *args.overrides]), args.recipe, args.overrides)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -314,7 +324,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("bert-recipes", "Pre-train a BERT-style encoder on your own text.", epilog)
     parser.add_argument("--version", action="version", version=bert_recipes.__version__)
     parser.add_argument("command", help="One of those below. Each has its own --help.")
-    with exit_on_errors():
+    with exit_on_errors(), checked_output():
         name = parser.parse(arguments[:1]).command
         if name not in _COMMANDS:
             raise UserError(f"There is no command '{name}'. {suggest(name, _COMMANDS, 'commands')}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 from bert_recipes.api.signatures import Parameter, description_of, parameters_of
+from bert_recipes.cli.output import print_result
 from bert_recipes.errors import UserError, suggest
 
 _R = TypeVar("_R")
@@ -28,6 +29,10 @@ class Parser(ArgumentParser):
         flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
         misspelt = unknown[0].split()[0].partition("=")[0]
         raise UserError(f"{message}. {suggest(misspelt, flags, 'flags')}")
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        """Prints the help or the version. argparse would ignore a failure."""
+        print_result(message.removesuffix("\n"), file)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
