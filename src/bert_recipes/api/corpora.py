@@ -28,6 +28,7 @@ _VOCAB_SIZE = 32768
 _SAMPLE_MB = 100
 _LENGTHS = (128, 512)
 _INCOMPLETE = ".incomplete"
+_TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json"}
 # Each of these flags of `convert` needs the one after it.
 _NEEDS = {
     **dict.fromkeys(("max_seq_len", "concat_tokens", "pack", "allow_unknown"), "tokenizer"),
@@ -96,9 +97,18 @@ def tokenizer(
     else:
         say(f"Training on {sum(len(text.encode()) for text in texts) / 1e6:.2f} MB, in {len(texts):,} passages")
         made = train.train_tokenizer(type or _TOKENIZER_TYPE, texts, vocab_size or _VOCAB_SIZE, folding)
-    _save_tokenizer(made, folder)
+    _save_tokenizer(made, _new_tokenizer_folder(str(folder)))  # It may have been taken in the meantime.
     _describe_tokenizer(folder, held_out)
     return folder
+
+
+def _is_taken(out: Path) -> bool:
+    """Returns whether a folder holds anything but what a kill leaves of `_save_tokenizer`."""
+    present = {path.name for path in out.iterdir()} - {"lost+found"}
+    staged = {path.name for path in out.glob(f"{_INCOMPLETE}/*")}
+    moved = _TOKENIZER_SETTINGS - staged if "tokenizer.json" in staged else set()
+    is_ours = (out / _INCOMPLETE).is_dir() and staged <= {"tokenizer.json", *_TOKENIZER_SETTINGS}
+    return bool(present - {_INCOMPLETE, *moved} if is_ours else present)
 
 
 def _new_tokenizer_folder(name: str) -> Path:
@@ -106,8 +116,7 @@ def _new_tokenizer_folder(name: str) -> Path:
     if is_remote(name):
         raise UserError("--out must be a local folder. The converter stores a copy of the tokenizer with the shards.")
     out = Path(name).expanduser()
-    is_taken = out.is_dir() and any(path.name != "lost+found" for path in out.iterdir())
-    if out.is_file() or (is_taken and not (out / _INCOMPLETE).exists()):
+    if out.is_file() or (out.is_dir() and _is_taken(out)):
         raise UserError(f"{out} already exists, and shards or models may depend on it. Use another --out.")
     folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

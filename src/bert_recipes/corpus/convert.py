@@ -67,6 +67,8 @@ def convert(conversion: Conversion, out: str | Path) -> Manifest:
         manifest.val_fraction = checks.val_fraction(source, splits, manifest, conversion.selection.val_fraction)
         checks.check_splits(source, splits, manifest)
         readings = checks.readings(source, splits, conversion.selection, manifest.val_fraction)
+        tokenizer_files = tokenizer.to_files() if tokenizer else {}
+        staging.check_tokenizer_folder(tokenizer_files)
         _pin_revisions(source, corpus, staging)
         try:
             try:
@@ -86,7 +88,7 @@ def convert(conversion: Conversion, out: str | Path) -> Manifest:
             manifest.part = Part(*conversion.selection.part, settings, list(splits))
         else:
             check_filled(staging.totals(), splits)
-        staging.publish(manifest, tokenizer.to_files() if tokenizer else {})
+        staging.publish(manifest, tokenizer_files)
         if source.downloads:
             shutil.rmtree(source.downloads, ignore_errors=True)
     return manifest

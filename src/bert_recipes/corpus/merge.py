@@ -1,6 +1,7 @@
 """Joins the parts of a conversion into one corpus. The parts are left as they are."""
 
 import dataclasses
+import filecmp
 import os
 import shutil
 from collections.abc import Sequence
@@ -57,6 +58,18 @@ def _check_room_for_copies(folders: Sequence[Path], root: Path) -> None:
     check_room(needed, root, "Copying the parts", fix)
 
 
+def _check_nothing_is_lost(staging: Staging, part: Path, manifest: Manifest, commits: dict[str, str]) -> None:
+    """Refuses a folder with an unfinished conversion, or with other files under the names that a merge writes."""
+    if (segment := staging.resumable_segment()) and segment.digest:  # A merge's own segments have none.
+        raise UserError(f"{staging.root} holds an unfinished conversion. Finish that, or use another --out_root.")
+    if commits and read_revisions(LocalFolder(staging.root)) not in ({}, commits):
+        raise UserError(f"{staging.root} holds the revisions of another corpus. Use another --out_root.")
+    for name in manifest.tokenizer_files:
+        ours, theirs = (folder / TOKENIZER_FOLDER / name for folder in (part, staging.root))
+        if theirs.exists() and not filecmp.cmp(ours, theirs, shallow=False):
+            raise UserError(f"{theirs.parent} holds another tokenizer. Move it away, or use another --out_root.")
+
+
 def merge(folders: Sequence[Path], root: Path) -> Manifest:
     parts = _in_order(folders)
     copied: list[Path] = []
@@ -78,6 +91,7 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
             return manifest
         if taken := [name for name in (FILE_NAME, *first.splits) if (root / name).exists()]:
             raise UserError(f"{root / taken[0]} already exists. Use another --out_root.")
+        _check_nothing_is_lost(staging, first_folder, first_manifest, commits)
         staging.discard()
         _check_room_for_copies(folders, root)
         try:

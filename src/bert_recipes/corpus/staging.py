@@ -65,12 +65,20 @@ def stored_file(shard: Shard) -> dict[str, Any]:
     return shard["zip_data"] or shard["raw_data"]
 
 
+def _check_scratch_is_ours(root: Path) -> None:
+    """Refuses a folder in which another program has files under the name of our staging folder."""
+    for path in (*root.glob(f"{STAGING}/[!.]*"), *root.glob(f"{STAGING}/[!.]*/**/[!.]*")):
+        if path.is_file() and path.name not in (FILE_NAME, "index.json") and not path.match("shard.*.mds*"):
+            raise UserError(f"{path} is no file of a conversion, and would be deleted. Use another --out_root.")
+
+
 @contextlib.contextmanager
 def writing_to(root: Path, name_of: Callable[[Path], str] = str) -> Iterator[None]:
     """Locks the corpus against other conversions, and reports a failure to write as a `UserError`."""
     name = name_of(root)
     try:
         root.mkdir(parents=True, exist_ok=True)
+        _check_scratch_is_ours(root)
         with FileLock(root / ".lock", timeout=0):
             yield
     except Timeout:
@@ -273,6 +281,15 @@ class Staging:
             shards = [shard for segment in self.done for shard in segment.shards.get(path, [])]
             index = json.dumps({"version": 2, "shards": shards}, sort_keys=True)
             write_durably(self.folder / path / "index.json", index)
+
+    def check_tokenizer_folder(self, files: dict[str, str]) -> None:
+        """Refuses a folder in which the tokenizer's `files` would replace others. A whole tokenizer there is kept."""
+        folder = self.root / TOKENIZER_FOLDER
+        if (folder / "tokenizer.json").exists():
+            return
+        for name, text in files.items():
+            if (path := folder / name).exists() and path.read_bytes() != text.encode():
+                raise UserError(f"{self.name_of(path)} would be replaced. Move it away, or use another --out_root.")
 
     def publish(self, manifest: Manifest, tokenizer_files: dict[str, str]) -> None:
         """Adds the staged splits to `manifest` and to the corpus."""
