@@ -4,10 +4,15 @@ import gzip
 import hashlib
 import json
 import re
+import socket
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import datasets
+import huggingface_hub
+import pytest
 
 RATE_LIMIT = (429, {"RateLimit": '"resolvers";r=0;t=55'})
 
@@ -21,6 +26,29 @@ def packed(texts):
 def card(**patterns):
     files = [{"split": split, "path": pattern} for split, pattern in patterns.items()]
     return f"---\nconfigs: {json.dumps([{'config_name': 'en', 'data_files': files}])}\n---\n".encode()
+
+
+def point_clients_at(server, monkeypatch, tmp_path):
+    """Gives the hub's clients this server and an empty cache, and fails the test if another host is looked up."""
+    constants = huggingface_hub.constants
+    # The clients read HF_ENDPOINT when they are imported, so what they made of it is replaced.
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+    resolve_path = "{repo_id}/resolve/{revision}"
+    monkeypatch.setattr(datasets.config, "HUB_DATASETS_URL", f"{server.url}/datasets/{resolve_path}/{{path}}")
+    for module in (constants, huggingface_hub.file_download):
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", f"{server.url}/{resolve_path}/{{filename}}", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"{host} was looked up.")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
 
 
 class Hub(ThreadingHTTPServer):

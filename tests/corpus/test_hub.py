@@ -2,16 +2,14 @@
 
 import io
 import json
-import socket
 import time
 import zipfile
 from pathlib import Path
 
-import datasets
 import huggingface_hub
 import pytest
 from conversions import shrink
-from corpus.mock_hub import RATE_LIMIT, Hub, card, packed
+from corpus.mock_hub import RATE_LIMIT, Hub, card, packed, point_clients_at
 from helpers import command, convert, make_documents, refusal, stored, tree
 from pyarrow import compress, parquet, table
 
@@ -39,25 +37,7 @@ def pauses(monkeypatch):
 def hub(monkeypatch, tmp_path, pauses):
     server = Hub()
     server.commit(C4)
-    constants = huggingface_hub.constants
-    # The clients read HF_ENDPOINT when they are imported, so what they made of it is replaced.
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
-    resolve_path = "{repo_id}/resolve/{revision}"
-    monkeypatch.setattr(datasets.config, "HUB_DATASETS_URL", f"{server.url}/datasets/{resolve_path}/{{path}}")
-    for module in (constants, huggingface_hub.file_download):
-        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", f"{server.url}/{resolve_path}/{{filename}}", False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    monkeypatch.delenv("HF_TOKEN", raising=False)
-    resolve = socket.getaddrinfo
-
-    def loopback_only(host, *arguments, **options):
-        if host != "127.0.0.1":
-            pytest.fail(f"{host} was looked up.")
-        return resolve(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    point_clients_at(server, monkeypatch, tmp_path)
     shrink(monkeypatch.setattr)
     yield server
     server.shutdown()

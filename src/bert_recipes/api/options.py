@@ -43,6 +43,7 @@ class DatasetOptions(TableOptions, total=False):
     Args:
         data_subset: The subset of a hub data set, such as en.
         data_revision: The branch, tag or commit of a hub data set. The default is the newest, and then the same again.
+        split_by_name: Whether names with train, val, dev or test are splits. By default they are where that is clear.
         documents: What a document is in a .txt.
         text_column: The JSON key or column that holds the text.
         encoding: That of files with no byte-order mark. The default is UTF-8.
@@ -50,6 +51,7 @@ class DatasetOptions(TableOptions, total=False):
 
     data_subset: str
     data_revision: str
+    split_by_name: Literal["yes", "no"]
     documents: Documents
     text_column: str
     encoding: str
@@ -79,13 +81,14 @@ def open_dataset(dataset: PathLikes, options: DatasetOptions, out: Path, hub: "H
 
     settings: dict[str, Any] = {**options}
     subset, revision = settings.pop("data_subset", None), settings.pop("data_revision", None)
+    split_by_name = settings.pop("split_by_name", "auto")
     reading = ReadOptions(**settings)
     try:
         io.TextIOWrapper(io.BytesIO(), reading.encoding)
     except LookupError:
         raise UserError(f"--encoding {reading.encoding} is unknown. Use a name such as utf-8 or cp1252.") from None
     hub = dataclasses.replace(hub or HubOptions(), revision=revision)
-    return open_source(path_texts(dataset), subset, reading, out, hub)
+    return open_source(path_texts(dataset), subset, reading, out, hub, split_by_name)
 
 
 def chosen_gpu(name: str | None, gib: float | None, tflops: float | None) -> "Gpu | None":

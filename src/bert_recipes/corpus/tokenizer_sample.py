@@ -22,6 +22,8 @@ def _passages(source: Source, size: int) -> Iterator[str]:
         raise UserError("HDF5 shards hold token ids, not text. Import their vocabulary with --import_file vocab.txt.")
     if "train" not in source.splits:
         raise UserError(f"The source has no split 'train', only {', '.join(source.splits)}. Give one that has.")
+    if not source.is_hub and (others := sorted(source.splits.keys() - {"train"})):
+        notice(f"The files of {' and '.join(others)} are not read. To read them too, pass --split_by_name no.")
     streamed = 0
     for entry in source.splits["train"]:
         tally = Counter[str]()

@@ -30,6 +30,11 @@ def _unpacked(path: Path) -> Iterator[bytes]:
         raise unreadable(path, error, f"Replace the file, or leave it out.{rename}") from None
 
 
+def first_bytes(path: Path) -> bytes:
+    """Returns the start of a file, unpacked."""
+    return next(_unpacked(path), b"")
+
+
 def _decoded(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
     """Decodes the blocks. A byte-order mark overrules any `encoding` but UTF-32, whose mark begins like UTF-16's."""
     codec = codecs.lookup(encoding)

@@ -13,7 +13,7 @@ from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.tables import Table, is_spreadsheet, open_table
 
 Document = str | Framed
-READABLE = ".txt, .jsonl, .json, .csv, .tsv or .fasta (also as .gz, .bz2, .xz or .zst), .xlsx, .parquet, or .hdf5"
+READABLE = "text, .jsonl, .json, .csv, .tsv or .fasta (also as .gz, .bz2, .xz or .zst), .xlsx, .parquet, or .hdf5"
 _LARGEST_COUNTED = 200_000_000  # Bytes. Counting lines takes another pass, even where a trial reads only the start.
 _PACKABLE = {
     **dict.fromkeys((".txt", ".text"), "text"),
@@ -29,14 +29,15 @@ _BINARY = {
 }
 
 
-def _unpacked_name(path: Path) -> Path:
+def unpacked_name(path: Path) -> Path:
+    """Returns a file's name in lower case, without an ending such as .gz."""
     name = Path(path.name.lower())
     return name.with_suffix("") if name.suffix in PACKED_ENDINGS else name
 
 
 def file_kind(path: Path, named: bool = False) -> str | None:
     """Returns the format that a file's name shows, or None. Any other file is text if the user has `named` it."""
-    name = _unpacked_name(path)
+    name = unpacked_name(path)
     is_text = named or re.fullmatch(r"wiki_\d+", name.name)
     return _PACKABLE.get(name.suffix) or _BINARY.get(path.suffix.lower()) or ("text" if is_text else None)
 
@@ -44,7 +45,7 @@ def file_kind(path: Path, named: bool = False) -> str | None:
 def content_kind(path: Path, options: ReadOptions) -> str:
     """Returns a file's format. It looks inside if the suffix says nothing, as with WikiExtractor's JSON files."""
     kind = str(file_kind(path, named=True))
-    is_unclear = kind == "text" and _unpacked_name(path).suffix not in _PACKABLE
+    is_unclear = kind == "text" and unpacked_name(path).suffix not in _PACKABLE
     return "json" if is_unclear and records.first_characters(path, options) == '{"' else kind
 
 

@@ -1,8 +1,5 @@
 """Opens what `--dataset` names: local files and folders, or a data set on the Hugging Face hub."""
 
-import glob
-import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,10 +7,9 @@ from pathlib import Path
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
-from bert_recipes.paths import HUB_ID
+from bert_recipes.paths import is_hub_id, other_readings, path_or_hub_id
 from bert_recipes.readers.decoding import PACKED_ENDINGS
 from bert_recipes.readers.files import (
-    READABLE,
     Document,
     check_table_settings,
     content_kind,
@@ -21,12 +17,15 @@ from bert_recipes.readers.files import (
     file_kind,
     read_documents,
 )
+from bert_recipes.readers.folders import expand, files_in, note_left_out
 from bert_recipes.readers.hdf5 import sequence_length
-from bert_recipes.readers.inputs import VALIDATION_NAMES, File, HubOptions, Input, Sample, Source, sample_file
+from bert_recipes.readers.inputs import File, HubOptions, Input, Sample, Source, sample_file
 from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.splits import SplitByName, splits_by_name
 from bert_recipes.readers.tables import is_spreadsheet
 
 _MOVED = {"c4": "allenai/c4"}
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|citation|changelog|(md5|sha\d+)sums?)(\.\w+)?", re.IGNORECASE)
 
 
 class _LocalFile(File):
@@ -44,91 +43,43 @@ class _LocalFile(File):
         sample_file(self._path, self._options, sample)
 
 
-def _expand(name: str) -> list[Path]:
-    """Returns the path `name`, or its matches if it is a pattern that the shell did not expand."""
-    path = Path(name).expanduser()
-    if path.exists() or not re.search(r"[*?[]", name):
-        return [path]
-    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-    if not matches:
-        raise UserError(f"--dataset: nothing matches {name}. Check the pattern and the current folder.")
-    folders = {match for match in matches if match.is_dir()}
-    outermost = [match for match in matches if not any(parent in folders for parent in match.parents)]
-    kept = [match for match in outermost if match.is_dir() or _is_data(match.name)]
-    is_named = bool(re.fullmatch(r"\.\w+", path.suffix))  # `*.raw` names that ending, and `*` names none.
-    readable = [match for match in kept if match.is_dir() or file_kind(match, is_named or not match.suffix)]
-    _note_left_out(kept, readable, name)
-    return readable
-
-
-def _is_data(name: str) -> bool:
-    """Returns False for a hidden file, the description of a saved data set, or a spreadsheet's lock file."""
-    return name != "dataset_dict.json" and not name.startswith((".", "~$"))
-
-
 def open_source(
-    names: Sequence[str], subset: str | None, options: ReadOptions, out_root: Path, hub: HubOptions | None = None
+    names: Sequence[str],
+    subset: str | None,
+    options: ReadOptions,
+    out_root: Path,
+    hub: HubOptions | None = None,
+    split_by_name: SplitByName | None = None,
 ) -> Source:
     hub = hub or HubOptions()
-    paths = [path for name in names for path in _expand(name)]
+    paths = [path for name in names for path in expand(name, options)]
     missing = [path for path in paths if not path.exists()]
     if hub.revision and not missing:
         raise UserError("--data_revision is for a data set on the hub, not for local files. Leave it out.")
     if not missing and not subset:
-        return Source(_local_splits(paths, options, out_root), is_hub=False)
-    if len(names) == 1 and (paths[0].is_dir() or _looks_like_hub_id(names[0])):
+        return Source(_local_splits(paths, options, out_root, split_by_name), is_hub=False)
+    if len(names) == 1 and (paths[0].is_dir() or is_hub_id(names[0])):
         if options.documents != "auto" or options.encoding != ReadOptions.encoding:
             raise UserError("--documents and --encoding are for local files, not for a hub data set. Leave them out.")
+        if split_by_name in ("yes", "no"):
+            raise UserError("--split_by_name is for local files. A hub data set states its splits. Leave it out.")
         check_table_settings([], options)
         from bert_recipes.readers.hub import open_hub  # It imports `datasets`, which takes seconds.
 
-        return open_hub(_MOVED.get(names[0], names[0]) if missing else str(paths[0]), subset, options, hub)
+        name = path_or_hub_id(names[0] if missing else str(paths[0]))
+        return open_hub(_MOVED.get(name, name) if missing else name, subset, options, hub)
     if missing:
-        raise UserError(f"--dataset: {missing[0]} does not exist. Give files, folders or the id of one hub data set.")
+        raise UserError(
+            f"--dataset: {missing[0]} does not exist. Give files, folders or the id of one hub data set."
+            + other_readings(names[0] if len(names) == 1 else f"./{missing[0]}")
+        )
     raise UserError("--data_subset is for one hub data set, or one folder laid out like it. Leave it out for files.")
 
 
-def _looks_like_hub_id(name: str) -> bool:
-    path = Path(name)
-    in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
-    return bool(HUB_ID.fullmatch(name)) and not file_kind(path) and not in_local_folder
-
-
-def _saved_data_set(folder: Path) -> list[Path] | None:
-    """Returns the data files if `datasets` saved this folder, or else None. Its caches are left out."""
-    try:
-        return [folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _files_in(folder: Path, out_root: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Mend that, or move it away.")
-
-    found = []
-    visited = {out_root.resolve(), folder.resolve()}
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        real = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if name[0] != "."}
-        folders[:] = sorted(name for path, name in real.items() if path not in visited)
-        visited |= real.keys()
-        found += _saved_data_set(Path(parent)) or [Path(parent, name) for name in filter(_is_data, names)]
-    readable = sorted(filter(file_kind, found))
-    _note_left_out(found, readable, str(folder))
-    return readable
-
-
-def _note_left_out(found: Sequence[Path], readable: Sequence[Path], where: str) -> None:
-    if not readable:
-        raise UserError(f"{where} has no file that can be read. Give {READABLE} files, or name text files one by one.")
-    if others := sorted({*found} - {*readable}):
-        notice(f"{len(others)} file(s) in {where} are of no kind that is read and are left out, such as {others[0]}.")
-
-
-def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
+def _local_files(paths: Sequence[Path], options: ReadOptions, out_root: Path) -> list[Path]:
     files: dict[Path, Path] = {}
     for path in paths:
-        for file in _files_in(path, out_root) if path.is_dir() else [path]:
+        for file in files_in(path, options, out_root) if path.is_dir() else [path]:
             if file.exists() and not file.is_file():
                 raise UserError(f"{file} is a pipe or a device, and inputs are read more than once. Save it as a file.")
             if files.setdefault(file.resolve(), file) is not file:
@@ -136,17 +87,10 @@ def _local_files(paths: Sequence[Path], out_root: Path) -> list[Path]:
     return list(files.values())
 
 
-def _named_split(path: Path) -> str | None:
-    """Returns the split that `path` names, or None. The innermost part that names one decides."""
-    meanings = {"train": {"train"}, "val": {*VALIDATION_NAMES}, "test": {"test"}}
-    if file_kind(path) == "HDF5":  # NVIDIA calls them training and test, and MLPerf has eval.
-        meanings = {"train": {"train", "training"}, "val": {*VALIDATION_NAMES, "test", "eval"}}
-    for part in reversed(path.parts):
-        words = set(re.split(r"[\W\d_]+", part.lower()))
-        for split, names in meanings.items():
-            if words & names:
-                return split
-    return None
+def _descriptions(files: Sequence[Path]) -> list[Path]:
+    """Returns the files that would only describe a data set, such as its README.md, or any text beside HDF5 shards."""
+    has_shards = any(file_kind(file) == "HDF5" for file in files)
+    return [file for file in files if not file_kind(file) and (has_shards or _DESCRIPTION.fullmatch(file.name))]
 
 
 def _local_input(file: Path, options: ReadOptions, may_be_short: bool) -> Input:
@@ -174,18 +118,22 @@ def _check_options_apply(files: Sequence[Path], options: ReadOptions) -> None:
     check_table_settings((file for file in files if file_kind(file) == "table"), options)
 
 
-def _local_splits(paths: Sequence[Path], options: ReadOptions, out_root: Path) -> dict[str, list[Input]]:
-    files = _local_files(paths, out_root)
+def _local_splits(
+    paths: Sequence[Path], options: ReadOptions, out_root: Path, split_by_name: SplitByName | None
+) -> dict[str, list[Input]]:
+    files = _local_files(paths, options, out_root)
+    descriptions = {*_descriptions(files)} - {*paths}
+    data = [file for file in files if file not in descriptions]
+    named = splits_by_name(data, split_by_name) if data else {}
+    if named or (data and all(file_kind(file, named=True) != "text" for file in data)):
+        note_left_out(sorted(descriptions), "describe the data set")
+        files = data
     _check_options_apply(files, options)
-    common = os.path.commonpath([file.absolute().parent for file in files])
-    names = [_named_split(file.absolute().relative_to(common)) for file in files]
     alone = set(paths) if len(files) == 1 or options.documents != "file" else set()
-    # Names count as splits only beside a `train`, so that `web_dev_notes.txt` alone stays training text.
-    by_name = "train" in names or (None in names and file_kind(files[0]) == "HDF5")
     splits: dict[str, list[Input]] = {}
-    for file, name in zip(files, names, strict=True):
+    for file in files:
         entry = _local_input(file, options, may_be_short=file not in alone)
-        splits.setdefault(name if by_name and name else "train", []).append(entry)
+        splits.setdefault(named.get(file, "train"), []).append(entry)
     if len(splits) > 1:
         listed = (f"{len(inputs)} in {name} (such as {inputs[0].name})" for name, inputs in splits.items())
         notice("Files are split by their names: " + ", ".join(listed) + ".")

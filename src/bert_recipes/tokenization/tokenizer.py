@@ -17,7 +17,7 @@ from tokenizers import processors
 
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.paths import no_such_tokenizer
+from bert_recipes.paths import check_tokenizer, no_such_tokenizer, path_or_hub_id
 from bert_recipes.readers.plain import parts
 from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
 
@@ -81,8 +81,10 @@ class Tokenizer:
     def __init__(self, name: str, folder: Path | None = None, needs_mask: bool = True) -> None:
         """Loads `name`, a hub id or a folder. If `folder` is given it is loaded instead, and `name` is for messages."""
         self.name = name
+        check_tokenizer(str(folder or name))
+        place = path_or_hub_id(str(folder or name))
         try:
-            self.pretrained = load_tokenizer(str(folder or Path(name).expanduser()))
+            self.pretrained = load_tokenizer(place)
         except Exception as error:  # The hub, the file system and two parsers each raise their own kinds.
             _refuse_bare_vocabulary(name, folder or Path(name).expanduser())
             raise no_such_tokenizer(name, first_line(error)[:300]) from None
