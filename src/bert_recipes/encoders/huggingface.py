@@ -33,6 +33,7 @@ from bert_recipes.encoders.unpadded import can_run_unpadded, unpadded
 from bert_recipes.encoders.versions import IN_FP32, IS_VERSION_5, LOCKED_STACK, for_this_release, in_common_keys
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import to_plain
+from bert_recipes.paths import path_or_hub_id
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _TOKENS_A_PASS_COSTS = 64  # On a CPU, apart from its tokens: it reads all weights and writes all gradients.
@@ -86,8 +87,9 @@ def _gather_flat(states: Tensor, places: Tensor) -> Tensor:
 
 
 def _load_pretrained(name: str, config: PretrainedConfig, head: Head, options: dict[str, Any]) -> PreTrainedModel:
+    place = path_or_hub_id(name)
     try:
-        model, report = head.auto_class.from_pretrained(name, config=config, output_loading_info=True, **options)
+        model, report = head.auto_class.from_pretrained(place, config=config, output_loading_info=True, **options)
     except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
         raise UserError(f"The weights of {name} cannot be loaded: {first_line(error)}. Check the name.") from None
     missing = sorted(report["missing_keys"])

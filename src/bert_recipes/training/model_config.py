@@ -21,6 +21,7 @@ from bert_recipes.encoders.versions import MODERNBERT
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.model.configuration import VOCAB_MULTIPLE, padded_vocab_size
 from bert_recipes.options import class_name, to_plain, updated
+from bert_recipes.paths import path_or_hub_id
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
 
@@ -136,11 +137,12 @@ def _base_settings(recipe: Recipe, start: Start) -> dict[str, Any]:
     if not (name := recipe.model.pretrained_model_name):
         return {"model_type": recipe.model.model_type or "bert"}
     try:
+        place = path_or_hub_id(name)
         return (
-            PretrainedConfig.get_config_dict(name)[0]
-            or AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict()
+            PretrainedConfig.get_config_dict(place)[0]
+            or AutoConfig.from_pretrained(place, trust_remote_code=False).to_dict()
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, UserError) as error:
         raise UserError(
             f"model.pretrained_model_name '{name}' gives no config: {first_line(error)}. "
             "Name a model on the hub or a folder with a config.json, or leave it unset for BERT-base."
