@@ -239,7 +239,9 @@ FAST = ["device=cpu", "precision=fp32", "optimizer.lr=5e-3", "global_train_batch
 
 
 def finetune(source, *overrides, recipe="classification"):
-    train(f"load_path={source}", *FAST, *overrides, recipe=recipe)
+    """By default, so little data would get 20 epochs."""
+    epochs = 2 if recipe == "question-answering" else 3
+    train(f"load_path={source}", *FAST, f"max_duration={epochs}ep", *overrides, recipe=recipe)
 
 
 def results(folder="runs/classification"):

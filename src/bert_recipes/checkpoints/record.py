@@ -47,6 +47,7 @@ class Record:
     ended_early: bool = False  # A callback ended the run at this step.
     causal_steps: int = 0  # The run's first steps, which predict the next token.
     time_budget: str | None = None  # The time that the recipe's `max_duration` in steps was fitted to.
+    chosen_keys: list[str] | None = None  # Those that were `auto`. It is None from a release that had no such keys.
     frozen_steps: int = 0  # The run's first steps, in which `freeze` holds.
     has_frozen: bool = False  # Then the optimizer may have no state for some parameters.
     history: list[dict[str, Any]] = field(default_factory=list)  # The phases before this run's.

@@ -176,7 +176,7 @@ def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
         check_has_source(recipe)
         if (path := recipe.load_path) and not isinstance(recipe, PretrainingRecipe):
             check_model(path)
-        elif path and not ("/" in path and is_hub_id(path)) and lacks_model(path):
+        elif path and not is_hub_id(path) and lacks_model(path):
             raise no_such_load_path(path)
         if isinstance(teacher := task.others.get("teacher"), str):
             check_model(teacher)

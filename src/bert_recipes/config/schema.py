@@ -203,6 +203,10 @@ class Recipe(Options):
     private_keys: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=NOT_A_KEY)
     # For each dotted key that the user has left to a shipped recipe, that recipe's name.
     shipped_sources: dict[str, str] = field(default_factory=dict, kw_only=True, compare=False, metadata=NOT_A_KEY)
+    # The dotted keys that are `auto`, and hold a usual value until they are chosen. See `config/automatic.py`.
+    automatic: frozenset[str] = field(default=frozenset(), kw_only=True, metadata=NOT_A_KEY)
+    # Those that were `auto`, and have their value now.
+    chosen: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=NOT_A_KEY)
 
     @property
     def duration_units(self) -> set[str]:

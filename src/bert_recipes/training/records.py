@@ -63,6 +63,7 @@ def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
         exported_extras=list(objective.exported),
         causal_steps=plan.curriculum.causal_steps,
         time_budget=str(plan.time_budget) if plan.time_budget else None,
+        chosen_keys=sorted(plan.recipe.chosen),
         frozen_steps=plan.frozen_steps,
         has_frozen=plan.recipe.freeze is not None,
         history=_history(plan),

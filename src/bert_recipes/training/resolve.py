@@ -24,6 +24,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.options import Duration
 from bert_recipes.training import fingerprint
 from bert_recipes.training.components import check_added, check_loggers
+from bert_recipes.training.defaults import with_defaults_chosen
 from bert_recipes.training.hardware.device import Hardware, loader_workers, open_hardware, settle_precision
 from bert_recipes.training.model_config import fit_to_start, model_config
 from bert_recipes.training.optimizer import check_optimizer
@@ -84,6 +85,8 @@ def resolve(
         train_feed, eval_feed = task.data(start, tokenizer, config)
         train_loader = _loader(recipe, train_feed, hardware, training=True)
         eval_loader = _loader(recipe, eval_feed, hardware, training=False) if eval_feed else None
+        steps_an_epoch = train_loader.batching.steps()
+        recipe = task.recipe = with_defaults_chosen(task.recipe, start.checkpoint, config, steps_an_epoch)
         progress = starting_progress(recipe, start, train_loader.dataset.fingerprint)
 
         plan = Plan(

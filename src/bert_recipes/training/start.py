@@ -133,7 +133,7 @@ def _absolute(location: str) -> str:
 
 def _from_load_path(recipe: PretrainingRecipe, load_path: str, folder: RunFolder | None) -> Start:
     source, path = open_checkpoint(load_path), _absolute(load_path)
-    if source is None and "/" in load_path and is_hub_id(load_path):
+    if source is None and is_hub_id(load_path):
         with contextlib.suppress(NoSuchModel):  # It may be a folder that is gone, and that the run no longer needs.
             source, path = open_model(load_path), load_path
     _refuse_finetuned(source)
