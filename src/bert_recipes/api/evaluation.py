@@ -55,6 +55,7 @@ def evaluate(
     pairs: PathLikes | None = None,
     probe: tuple[PathLike, PathLike] | None = None,
     file: PathLike | None = None,
+    details: bool = False,
     limit: Count | None = None,
     max_seq_len: Count | None = None,
     split: str | None = None,
@@ -73,12 +74,15 @@ def evaluate(
 ) -> Scores:
     """Scores models by their loss, word order, minimal pairs, a linear probe or a labelled file.
 
+    Each later model is compared with the first, by the paired difference and its interval.
+
     Args:
         models: Checkpoints, runs' folders, model folders or hub ids. random:MODEL is the same with random weights.
         text: Files, folders or corpora, for the loss and word order.
         pairs: Files of minimal pairs, with BLiMP's or MultiBLiMP's columns.
         probe: A training and a dev file of tagging or classification, for a linear probe.
         file: A labelled file, for a fine-tuned model's metrics.
+        details: Also show the scores by stream, length, paradigm and class, and the counts. The JSON always has them.
         limit: The most passages, pairs and probe rows. The default is {_PASSAGES} passages a path.
         max_seq_len: The default is 128 for --text, and else the most that a model takes.
         split: The split of a corpus. The default is val.
@@ -102,7 +106,8 @@ def evaluate(
     _check_paths(flags)
 
     from bert_recipes.evaluation.evaluate import evaluate_models
-    from bert_recipes.evaluation.results import as_json, as_tables
+    from bert_recipes.evaluation.results import as_json
+    from bert_recipes.evaluation.tables import as_tables
     from bert_recipes.training.hardware.cards import prediction_device
     from bert_recipes.training.hardware.memory import keep_freed_memory
 
@@ -115,7 +120,7 @@ def evaluate(
             scores.append(json.loads(as_json(result)))
             if on_model:
                 on_model(scores[-1])
-    scores.table = as_tables(results)
+    scores.table = as_tables(results, details)
     return scores
 
 

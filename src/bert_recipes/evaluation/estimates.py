@@ -7,7 +7,8 @@ variance of a ratio), so it needs no random numbers.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,13 +17,45 @@ CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
+class Influences:
+    """How far each unit moves a ratio. The sum of their squares is its variance."""
+
+    units: NDArray[Any]  # Sorted.
+    values: NDArray[np.float64]
+    step: float = 0  # How far one trial moves a share.
+
+    def scaled(self, factor: float) -> "Influences":
+        return replace(self, values=factor * self.values, step=factor * self.step)
+
+
+@dataclass(frozen=True)
+class Resamples:
+    """A score on each bootstrap sample. The samples depend only on the number of units, so two models share them."""
+
+    unit_count: int
+    values: NDArray[np.float64]
+    step: float = 0
+
+    def scaled(self, factor: float) -> "Resamples":
+        return replace(self, values=factor * self.values, step=factor * self.step)
+
+
+@dataclass(frozen=True)
 class Estimate:
     value: float
     low: float
     high: float
+    # What the interval comes from. With it, two models' scores can be paired.
+    noise: Influences | Resamples | None = field(default=None, compare=False, repr=False)
 
     def scaled(self, factor: float) -> "Estimate":
-        return Estimate(factor * self.value, factor * self.low, factor * self.high)
+        noise = self.noise and self.noise.scaled(factor)
+        return Estimate(factor * self.value, factor * self.low, factor * self.high, noise)
+
+
+def is_loss(key: str) -> bool:
+    """Returns whether a lower value of this score is better. Such a score has no upper bound."""
+    return key.partition("/")[0] in ("loss", "mse", "bits_per_character")
 
 
 def part_key(score: str, by: str, part: str) -> str:
@@ -42,27 +75,27 @@ def student_t(freedom: float) -> float:
     return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE, mass / mass[-1], edges[1:]))
 
 
-def _by_unit(totals: ArrayLike, counts: ArrayLike, units: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Returns the total and the count of each unit that has anything to count."""
-    _, index = np.unique(units, return_inverse=True)
+def _ratio(totals: ArrayLike, counts: ArrayLike, units: ArrayLike) -> tuple[float, float, Influences]:
+    """Returns the ratio, the sum of the counts, and the influence of each unit that has anything to count.
+
+    A large unit pulls the ratio towards itself, so its residual is scaled up.
+    """
+    names, index = np.unique(units, return_inverse=True)
     sums, sizes = (np.bincount(index, np.broadcast_to(np.asarray(x, float), index.shape)) for x in (totals, counts))
-    return sums[sizes > 0].astype(float), sizes[sizes > 0].astype(float)
-
-
-def _variance(sums: NDArray[np.float64], sizes: NDArray[np.float64]) -> float:
-    """Returns the variance of the ratio. A large unit pulls the ratio towards itself, so its residual is scaled up."""
-    residuals = sums - sums.sum() / sizes.sum() * sizes
-    return float((residuals**2 / (1 - sizes / sizes.sum())).sum() / sizes.sum() ** 2)
+    names, sums, sizes = (column[sizes > 0] for column in (names, sums, sizes))
+    count = sizes.sum()
+    value = sums.sum() / count
+    residuals = (sums - value * sizes) / np.sqrt(1 - sizes / count) if len(names) > 1 else np.zeros(len(names))
+    return float(value), float(count), Influences(names, residuals / count)
 
 
 def mean_loss(totals: ArrayLike, counts: ArrayLike, units: ArrayLike) -> Estimate:
     """Returns the sum of `totals` over the sum of `counts`. Entries with the same number in `units` are one draw."""
-    sums, sizes = _by_unit(totals, counts, units)
-    value = float(sums.sum() / sizes.sum())
-    if len(sums) < 2:
-        return Estimate(value, 0.0, math.inf)
-    margin = student_t(len(sums) - 1) * math.sqrt(_variance(sums, sizes))
-    return Estimate(value, max(value - margin, 0.0), value + margin)
+    value, _, noise = _ratio(totals, counts, units)
+    if len(noise.units) < 2:
+        return Estimate(value, 0.0, math.inf, noise)
+    margin = student_t(len(noise.units) - 1) * math.sqrt(np.square(noise.values).sum())
+    return Estimate(value, max(value - margin, 0.0), value + margin, noise)
 
 
 def proportion(hits: ArrayLike, counts: ArrayLike, units: ArrayLike) -> Estimate:
@@ -70,16 +103,16 @@ def proportion(hits: ArrayLike, counts: ArrayLike, units: ArrayLike) -> Estimate
 
     Unlike a resampled interval, it keeps a width where every trial has the same outcome.
     """
-    sums, sizes = _by_unit(hits, counts, units)
-    value = float(sums.sum() / sizes.sum())
-    if len(sums) < 2:
-        return Estimate(value, 0.0, 1.0)
-    variance = _variance(sums, sizes)
-    trials = min(value * (1 - value) / variance, sizes.sum()) if variance > 1e-18 else len(sums)
-    weight = student_t(len(sums) - 1) ** 2 / trials
+    value, count, noise = _ratio(hits, counts, units)
+    if len(noise.units) < 2:
+        return Estimate(value, 0.0, 1.0, noise)
+    variance = float(np.square(noise.values).sum())
+    trials = min(value * (1 - value) / variance, count) if variance > 1e-18 else len(noise.units)
+    weight = student_t(len(noise.units) - 1) ** 2 / trials
     centre = (value + weight / 2) / (1 + weight)
     margin = math.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
-    return Estimate(value, float(min(max(centre - margin, 0), value)), float(max(min(centre + margin, 1), value)))
+    low, high = min(max(centre - margin, 0), value), max(min(centre + margin, 1), value)
+    return Estimate(value, float(low), float(high), replace(noise, step=1 / count))
 
 
 def wins_and_ties(right: NDArray[np.floating], wrong: NDArray[np.floating]) -> tuple[NDArray[np.bool_], ...]:

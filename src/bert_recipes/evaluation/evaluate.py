@@ -14,7 +14,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.evaluation.linear_probe import LinearProbe, ProbeData
 from bert_recipes.evaluation.minimal_pairs import MinimalPairs, Pair
 from bert_recipes.evaluation.passages import Stream
-from bert_recipes.evaluation.results import Result
+from bert_recipes.evaluation.results import Result, unreliable
 from bert_recipes.evaluation.scorer import Measurement, Scorer, TaskScorer
 from bert_recipes.evaluation.text_files import DEFAULT_LENGTH
 from bert_recipes.evaluation.text_loss import TextLoss
@@ -23,7 +23,6 @@ from bert_recipes.inference.running import Progress, ProgressBar
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 RANDOM = "random:"  # Before any source, it stands for that architecture and tokenizer with random weights.
-_MANY_UNKNOWN = 0.05
 
 
 @dataclass
@@ -96,8 +95,8 @@ def text_scorers(streams: Sequence[Stream], model: ModelUnderTest) -> dict[str, 
             )
     length = model.length(DEFAULT_LENGTH)
     loss = TextLoss(streams, model.tokenizer, length)
-    if (unknown := loss.counts["unknown_tokens"] / loss.counts["tokens"]) > _MANY_UNKNOWN:
-        notice(f"{unknown:.0%} of the tokens are unknown to {model.name}. They are not scored, which flatters it.")
+    if loss.doubt:
+        notice(f"For {model.name}, {loss.doubt}. They are not scored, which flatters it.")
     try:
         return {"loss": loss, "word order": WordOrder(streams, model.tokenizer, length)}
     except UserError as error:  # A list of names or titles still has a loss.
@@ -121,7 +120,7 @@ class _WithRandomBaseline(Scorer):
     def __init__(self, probe: LinearProbe, model: ModelUnderTest) -> None:
         self._probe = probe
         self._name, self._is_random, self._surgery = model.name, model.is_random, model.trained.source.surgery
-        self.counts = probe.counts
+        self.counts, self.doubt = probe.counts, probe.doubt
 
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
         baseline = scores = self._probe.score(encoder, progress).scores
@@ -142,12 +141,16 @@ def probe_scorers(data: ProbeData, limit: int | None, model: ModelUnderTest) -> 
 
 
 def _result(model: ModelUnderTest, scorers: Sequence[tuple[str, Scorer]]) -> Result:
-    result = Result(model.name, extras={"weights_id": None if model.is_random else model.trained.source.identity})
+    source = model.trained.source
+    result = Result(model.name, extras={"weights_id": None if model.is_random else source.identity})
+    result.step = source.step if source.state and not model.is_random else None
     for title, scorer in scorers:
         measurement = scorer.score(model.trained.encoder, ProgressBar(f"{model.name}: {title}"))
         result.scores |= measurement.scores
         result.counts |= scorer.counts
         result.extras |= measurement.details
+        result.premises |= scorer.premises
+        result.unreliable |= unreliable(measurement.scores, scorer.doubt)
         result.is_finetuned |= isinstance(scorer, TaskScorer)
     return result
 
@@ -159,8 +162,9 @@ def evaluate_models(
     tokenizer_name: str | None = None,
     max_seq_len: int | None = None,
 ) -> Iterator[Result]:
-    """Yields each model's scores. All scorers are built first, so that a mistake does not show after an hour.
+    """Yields each model's scores, and their differences from the first model's.
 
+    All scorers are built first, so that a mistake does not show after an hour.
     `read_data` is called once. It gets the first model's tokenizer, for shards that do not come with their own.
     """
     factories: Sequence[ScorerFactory] = ()
@@ -169,9 +173,14 @@ def evaluate_models(
         model = load_for_scoring(name, tokenizer_name, max_seq_len)
         factories = factories or read_data(model.tokenizer)
         scorers[name] = [titled for factory in factories for titled in factory(model).items()]
+    first = None
     for name in names:
         if name != model.name:  # Models are loaded again and not kept, since they may not all fit in memory.
             with held_notices():
                 model = load_for_scoring(name, tokenizer_name, max_seq_len)
         model.trained.encoder.to(device)
-        yield _result(model, scorers[name])
+        result = _result(model, scorers[name])
+        if first:
+            result.compare_with(first)
+        first = first or result
+        yield result

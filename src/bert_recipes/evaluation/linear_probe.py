@@ -21,7 +21,7 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import Estimate, proportion
 from bert_recipes.evaluation.sampling import spread_numbers
-from bert_recipes.evaluation.scorer import Measurement, Scorer
+from bert_recipes.evaluation.scorer import Measurement, Scorer, unknown_tokens_doubt
 from bert_recipes.inference.running import Progress, by_sequence, flat_batch, scoring, token_count
 from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
 from bert_recipes.labelled.labels import number_labels
@@ -105,6 +105,7 @@ class LinearProbe(Scorer):
             texts = encode_texts(tokenizer, [row.texts for row in train + dev], max_seq_len)
             encoded = [replace(text, places=range(len(text.ids))) for text in texts]
         self._sequences = encoded
+        self.doubt = unknown_tokens_doubt((sequence.ids for sequence in encoded), tokenizer)
         cut = sum(sequence.is_cut for sequence in encoded)
         self.counts = {"probe_train_rows": len(train), "probe_dev_rows": len(dev), "probe_rows_cut": cut}
 

@@ -16,7 +16,7 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import part_key, proportion, wins_and_ties
 from bert_recipes.evaluation.sampling import spread_numbers
-from bert_recipes.evaluation.scorer import Measurement, Scorer
+from bert_recipes.evaluation.scorer import Measurement, Premise, Scorer, unknown_tokens_doubt
 from bert_recipes.inference.running import MaskedInput, Progress, scoring
 from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
 from bert_recipes.labelled.load import read_file
@@ -73,23 +73,27 @@ class MinimalPairs(Scorer):
         room = tokenizer.room(max_seq_len)
         numbers: dict[tuple[int, ...], int] = {}  # Equal sentences are scored once, so that they tie exactly.
         kept = []
-        paradigms = []
+        scored = []
         for pair, *sides in zip(sample, goods, bads, strict=True):
             if all(0 < len(ids) <= room for ids in sides):
                 kept.append([numbers.setdefault(tuple(ids.tolist()), len(numbers)) for ids in sides])
-                paradigms.append(pair.paradigm)
+                scored.append(pair)
         if not kept:
             raise UserError(f"No pair has two sentences that fit in {max_seq_len} tokens. Raise max_seq_len.")
         self._tokenizer = tokenizer
         self._sentences = [np.array(ids) for ids in numbers]
         self._good, self._bad = np.array(kept).T
-        self._paradigms = np.array(paradigms)
+        self._paradigms = np.array([pair.paradigm for pair in scored])
+        # MultiBLiMP makes several pairs of one sentence, and those are resampled together.
+        _, self._units = np.unique([pair.good for pair in scored], return_inverse=True)
+        self.doubt = unknown_tokens_doubt(self._sentences, tokenizer)
+        self.premises = {"pairs_accuracy": Premise(tuple(scored), "other pairs are left out for each")}
         self.counts = {"pairs": len(kept), "pairs_left_out": len(sample) - len(kept)}
 
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
         totals = pseudo_log_likelihoods(encoder, self._tokenizer, self._sentences, progress)
         wins, ties = wins_and_ties(totals[self._good], totals[self._bad])
-        units = self._good  # MultiBLiMP makes several pairs of one sentence, and those are resampled together.
+        units = self._units
         scores = {"pairs_accuracy": proportion(wins, 1, units), "pairs_ties": proportion(ties, 1, units)}
         names = np.unique(self._paradigms).tolist()
         for name in names if len(names) > 1 else []:

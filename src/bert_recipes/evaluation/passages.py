@@ -17,6 +17,7 @@ import numpy as np
 from bert_recipes.data.masking import Words
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.sampling import spread_numbers
+from bert_recipes.evaluation.scorer import unknown_tokens_doubt
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, the kana, Han and Yi.
@@ -138,6 +139,14 @@ def _fitting(ids: Ids, room: int, segmenter: Segmenter) -> Iterator[Ids]:
         start = stop
     if len(ids):
         yield ids[start:]
+
+
+def doubt_of(chunks: Sequence[Chunk], tokenizer: Tokenizer) -> str | None:
+    """Returns a scorer's `doubt` if any stream has many unknown tokens."""
+    streams = itertools.groupby(chunks, key=lambda chunk: chunk.stream)
+    doubts = [unknown_tokens_doubt((chunk.ids for chunk in own), tokenizer) for _, own in streams]
+    doubt = next(filter(None, doubts), None)
+    return doubt and (doubt if len(doubts) == 1 else f"in one of the texts, {doubt}")
 
 
 def chunks_of(streams: Sequence[Stream], tokenizer: Tokenizer, max_seq_len: int, limit: int | None) -> list[Chunk]:

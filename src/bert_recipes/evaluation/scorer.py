@@ -6,18 +6,21 @@ predictions and hands them to the same scorer, so every way to score a file give
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.evaluation.estimates import Estimate, proportion
+from bert_recipes.evaluation.estimates import Estimate, Resamples, is_loss, proportion
 from bert_recipes.inference.running import Progress
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _RESAMPLES = 1000
+_MANY_UNKNOWN = 0.05
 
 
 @dataclass
@@ -26,10 +29,19 @@ class Measurement:
     details: dict[str, Any] = field(default_factory=dict)  # Further values for the JSON, such as `confusion`.
 
 
+class Premise(NamedTuple):
+    """What two models must have in common for their scores to be compared."""
+
+    value: Hashable
+    otherwise: str  # It completes "not comparable, since".
+
+
 class Scorer(ABC):
     """Data that is prepared once for a tokenizer, and then scores any number of encoders."""
 
     counts: dict[str, int]  # How much data the scores rest on.
+    premises: Mapping[str, Premise] = MappingProxyType({})  # By the scores' names.
+    doubt: str | None = None  # Why the scores mean little, if they do. They are then not published.
 
     @abstractmethod
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
@@ -87,8 +99,10 @@ class Bootstrapped(Comparison):
         ]
         scores, estimates = self.scores(), {}
         for name in names:
-            low, high = np.percentile([draw[name] for draw in draws], [2.5, 97.5]).tolist()
-            estimates[name] = Estimate(scores[name], min(low, scores[name]), max(high, scores[name]))
+            values = np.array([draw[name] for draw in draws])
+            low, high = np.percentile(values, [2.5, 97.5]).tolist()
+            noise = Resamples(self.units, values, 0 if is_loss(name) else 1 / self.units)
+            estimates[name] = Estimate(scores[name], min(low, scores[name]), max(high, scores[name]), noise)
         return estimates
 
 
@@ -118,6 +132,14 @@ class TaskScorer(Scorer):
 
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
         return self.measure(self.predict(encoder, progress))
+
+
+def unknown_tokens_doubt(sequences: Iterable[NDArray[Any]], tokenizer: Tokenizer) -> str | None:
+    """Returns a scorer's `doubt` if the tokenizer does not know many of these sequences' tokens."""
+    ids = np.concatenate([[], *sequences])
+    ids = ids[~np.isin(ids, [*tokenizer.prefix, *tokenizer.suffix])]
+    share = np.count_nonzero(ids == tokenizer.unknown_id) / max(len(ids), 1)
+    return f"{share:.0%} of the tokens are unknown to the model" if share > _MANY_UNKNOWN else None
 
 
 def overlap_f1(predicted: Sequence[Hashable], reference: Sequence[Hashable]) -> float:

@@ -16,9 +16,9 @@ from bert_recipes.data.masking import Masker
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import mean_loss, part_key, proportion
-from bert_recipes.evaluation.passages import Chunk, Stream, Word, chunks_of
+from bert_recipes.evaluation.passages import Chunk, Stream, Word, chunks_of, doubt_of
 from bert_recipes.evaluation.sampling import draw
-from bert_recipes.evaluation.scorer import Measurement, Scorer
+from bert_recipes.evaluation.scorer import Measurement, Premise, Scorer
 from bert_recipes.inference.running import MaskedInput, Progress, Runner, scoring, token_count
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -72,6 +72,9 @@ class TextLoss(Scorer):
         if name := next((stream.name for stream in streams if stream.name not in scored), None):
             raise UserError(f"{name} has too little text that {tokenizer.name} knows to mask any of it. Give more.")
         framing = len(tokenizer.prefix) + len(tokenizer.suffix)
+        self.doubt = doubt_of(self._chunks, tokenizer)
+        same_tokens = Premise(tokenizer.fingerprint, "it is a mean over tokens, and the tokenizers differ")
+        self.premises = {"loss": same_tokens, "accuracy": same_tokens}
         self.counts = {
             "sequences": len(self._chunks),
             "tokens": sum(len(chunk.ids) - framing for chunk in self._chunks),

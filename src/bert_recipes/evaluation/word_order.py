@@ -16,7 +16,7 @@ import numpy as np
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.estimates import part_key, proportion, wins_and_ties
-from bert_recipes.evaluation.passages import Chunk, Stream, Word, chunks_of
+from bert_recipes.evaluation.passages import Chunk, Stream, Word, chunks_of, doubt_of
 from bert_recipes.evaluation.sampling import draw
 from bert_recipes.evaluation.scorer import Measurement, Scorer
 from bert_recipes.inference.running import MaskedInput, Progress, scoring, token_count
@@ -95,7 +95,8 @@ class WordOrder(Scorer):
         self, streams: Sequence[Stream], tokenizer: Tokenizer, max_seq_len: int, limit: int | None = None
     ) -> None:
         by_stream: dict[str, list[_Swap]] = {}
-        for chunk in chunks_of(streams, tokenizer, max_seq_len, limit):
+        chunks = chunks_of(streams, tokenizer, max_seq_len, limit)
+        for chunk in chunks:
             by_stream.setdefault(chunk.stream, []).extend(_swaps(chunk, tokenizer))
         swaps = [swap for found in by_stream.values() for swap in sorted(found, key=lambda swap: swap.rank)[:limit]]
         if not swaps:
@@ -109,6 +110,7 @@ class WordOrder(Scorer):
         self._streams = np.array([swap.chunk.stream for swap in swaps])
         self._parts = [name for name, found in by_stream.items() if found and len(streams) > 1]
         self.tokens = token_count(self._inputs)  # What one `score` passes through the model.
+        self.doubt = doubt_of(chunks, tokenizer)
         self.counts = {"word_order_sentences": len(swaps)}
 
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:
