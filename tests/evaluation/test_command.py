@@ -90,7 +90,7 @@ def test_json_has_a_line_for_each_model_with_plain_numbers_and_intervals(capsys)
 
 
 def test_the_table_has_a_column_for_each_model(capsys):
-    command("evaluate", "mosaic", "bert", *EVERYTHING, "--limit", 20, "--device", "cpu")
+    command("evaluate", "mosaic", "bert", *EVERYTHING, "--limit", 20, "--device", "cpu", "--details")
     header, _, *rows = capsys.readouterr().out.splitlines()
     assert header.split()[-2:] == ["mosaic", "bert"]
     for title in ("Masked-LM loss", "  b.jsonl", "  33-64 tokens", "Word order", "  choice", "  on random weights"):

@@ -41,7 +41,7 @@ def test_the_validation_file_scores_as_in_results_json(trained, capsys, run, fil
     command("export", trained / run, "out")
     for source in (trained / run, "out"):
         assert_same_scores(evaluate(capsys, source, "--file", trained / file), results(trained / run))
-    command("evaluate", "out", "random:out", "--file", trained / file)
+    command("evaluate", "out", "random:out", "--file", trained / file, "--details")
     table = capsys.readouterr().out
     assert "Masked-LM" not in table
     assert table.count("support") == table.count("predicted") == 2

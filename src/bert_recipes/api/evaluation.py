@@ -24,6 +24,7 @@ _PASSAGES = 500
 _MEASURES = ("text", "pairs", "probe", "file")
 # Each of these flags needs one of the measures after it.
 _NEEDS = {
+    "train_file": ("file",),
     "split": ("text",),
     "documents": ("text",),
     "limit": ("text", "pairs", "probe"),
@@ -55,6 +56,7 @@ def evaluate(
     pairs: PathLikes | None = None,
     probe: tuple[PathLike, PathLike] | None = None,
     file: PathLike | None = None,
+    train_file: PathLike | None = None,
     details: bool = False,
     limit: Count | None = None,
     max_seq_len: Count | None = None,
@@ -82,6 +84,7 @@ def evaluate(
         pairs: Files of minimal pairs, with BLiMP's or MultiBLiMP's columns.
         probe: A training and a dev file of tagging or classification, for a linear probe.
         file: A labelled file, for a fine-tuned model's metrics.
+        train_file: The rows that the models were trained on, which --file is scored without. A run knows its own.
         details: Also show the scores by stream, length, paradigm and class, and the counts. The JSON always has them.
         limit: The most passages, pairs and probe rows. The default is {_PASSAGES} passages a path.
         max_seq_len: The default is 128 for --text, and else the most that a model takes.
@@ -152,7 +155,12 @@ def _check_paths(flags: dict[str, Any]) -> None:
 
 
 def _labelled_files(flags: dict[str, Any]) -> list[str]:
-    return [*flags.get("pairs", ()), *flags.get("probe", ()), *path_texts(flags.get("file"))]
+    return [
+        *flags.get("pairs", ()),
+        *flags.get("probe", ()),
+        *path_texts(flags.get("file")),
+        *path_texts(flags.get("train_file")),
+    ]
 
 
 def _read_options(flags: dict[str, Any]) -> "ReadOptions":
@@ -194,7 +202,7 @@ def _scorer_factories(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[Sc
     from bert_recipes.evaluation.linear_probe import read_probe_data
     from bert_recipes.evaluation.minimal_pairs import read_pairs
     from bert_recipes.readers.files import check_table_settings
-    from bert_recipes.tasks.catalog import file_scorers
+    from bert_recipes.tasks.file_scoring import FileScorers
 
     keys = {key: flags[key] for key in READER_KEYS if key in flags}
     options, limit = _read_options(flags), flags.get("limit")
@@ -212,5 +220,5 @@ def _scorer_factories(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[Sc
         data = read_probe_data(train, dev, tagging, labels=flags.get("labels"), **keys)
         factories.append(partial(probe_scorers, data, limit))
     if "file" in flags:
-        factories.append(partial(file_scorers, flags["file"], keys))
+        factories.append(FileScorers(flags["file"], keys, flags["models"], flags.get("train_file")))
     return factories

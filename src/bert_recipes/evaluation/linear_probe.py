@@ -27,6 +27,7 @@ from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
 from bert_recipes.labelled.labels import number_labels
 from bert_recipes.labelled.load import load_sheets, read_file
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.overlap import KeyedFile, SeenRows, keys_of_texts, keys_of_words, separate
 from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.labelled.rows import text_of
 from bert_recipes.labelled.spans import spans
@@ -50,6 +51,7 @@ class ProbeData:
     names: Sequence[str]  # The classes, by their numbers.
     tagging: bool
     are_entities: bool = False
+    doubt: str | None = None
 
 
 def fit_and_predict(train: NDArray[Any], labels: NDArray[np.int64], dev: NDArray[Any]) -> NDArray[np.int64]:
@@ -105,7 +107,7 @@ class LinearProbe(Scorer):
             texts = encode_texts(tokenizer, [row.texts for row in train + dev], max_seq_len)
             encoded = [replace(text, places=range(len(text.ids))) for text in texts]
         self._sequences = encoded
-        self.doubt = unknown_tokens_doubt((sequence.ids for sequence in encoded), tokenizer)
+        self.doubt = data.doubt or unknown_tokens_doubt((sequence.ids for sequence in encoded), tokenizer)
         cut = sum(sequence.is_cut for sequence in encoded)
         self.counts = {"probe_train_rows": len(train), "probe_dev_rows": len(dev), "probe_rows_cut": cut}
 
@@ -203,6 +205,9 @@ def read_probe_data(
         if is_guessed and not tagging:
             raise UserError(f"{error} For a tag on each word, set {task_setting}tag.") from None
         raise
+    files = [KeyedFile.of(sheet, keys_of_words if tagging else keys_of_texts) for sheet in sheets]
+    selections, _ = separate(files[0], files[1:], SeenRows())
+    sheets = [selection.applied_to(sheet) for selection, sheet in zip(selections, sheets, strict=True)]
     texts = [
         [text_of(text, row.where) for text in (items_of(row.texts[0]) if tagging else row.texts)]
         for sheet in sheets
@@ -220,4 +225,4 @@ def read_probe_data(
     train_rows, dev_rows = ([row for row in side if row.labels] for side in sides)
     if not dev_rows:
         raise UserError(f"{dev} has no words. Give a file with sentences and their tags.")
-    return ProbeData(train_rows, dev_rows, numbered.names, tagging, numbered.are_entities)
+    return ProbeData(train_rows, dev_rows, numbered.names, tagging, numbered.are_entities, selections[1].doubt)

@@ -1,6 +1,5 @@
 """The tables that `evaluate` prints: a column of scores for each model, and each one's differences from the first."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from tabulate import tabulate
@@ -66,12 +65,12 @@ def _place_in_table(key: str, keys: Sequence[str]) -> tuple[int, bool, int, int]
 
 
 def _names(results: Sequence[Result]) -> list[str]:
-    """Returns the models' names without the folder that all share, and with the step where a name does not show it."""
-    folder = os.path.commonprefix([result.model.rstrip("/") for result in results]).rpartition("/")[0]
-    are_checkpoints = len(results) > 1 and all(result.model.endswith(".pt") for result in results)
+    """Returns the models' names, with the step where a name does not show it. Those of one run lose their folder."""
+    folders = {result.model.rpartition("/")[0] for result in results}
+    are_siblings = len(results) > len(folders) == 1 and all(result.model.endswith(".pt") for result in results)
     names = []
     for result in results:
-        name = result.model.removeprefix(f"{folder}/") if are_checkpoints and folder else result.model
+        name = result.model.rpartition("/")[2] if are_siblings else result.model
         shows_step = result.step is None or f"-ba{result.step}-" in name
         names.append(name if shows_step else f"{name} (step {result.step:,})")
     return names

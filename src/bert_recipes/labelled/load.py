@@ -234,7 +234,7 @@ def load_sheets(options: LabelledOptions, tagging: bool = False, defaults: Defau
     sheets = _read(options, tagging, defaults)
     together = slice(-1, None) if defaults else slice(None)  # All questions on a context are then held out together.
     sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], options.eval_fraction or _HELD_OUT, together)
-    train, seen = sheets[0], {str(row.texts) for row in sheets[0].rows}
+    train = sheets[0]
     for sheet in sheets:
         role = "train" if sheet is train else "eval"
         say(f"{role}: {sheet}")
@@ -246,6 +246,4 @@ def load_sheets(options: LabelledOptions, tagging: bool = False, defaults: Defau
             if len(empty) == len(sheet.rows):
                 raise UserError(f"Every row of {sheet.name} has an empty text, with {sheet.columns}. Set text_column.")
             notice(f"{len(empty):,} row(s) have an empty text. {empty[0]} is the first.")
-        if sheet is not train and (shared := sum(str(row.texts) in seen for row in sheet.rows)) > len(sheet.rows) / 100:
-            notice(f"{shared:,} rows of {sheet.name} are also in the training data, which flatters its scores.")
     return sheets

@@ -1,25 +1,15 @@
-"""The built-in tasks, and the predictor and the file scorer for a trained model.
+"""The built-in tasks, and the predictor for a trained model.
 
 A task's module imports Composer, streaming and torchmetrics only where it trains, so that `predict` starts quickly.
 """
-
-from typing import Any
 
 from bert_recipes.config.components import TASKS
 from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.evaluation.evaluate import ModelUnderTest
-from bert_recipes.evaluation.scorer import Scorer
 from bert_recipes.inference.predictor import Predictor
-from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.tasks.embedding.data import is_beir
 from bert_recipes.tasks.embedding.task import Embedder
-from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.training.plan import Task, task_class
-
-# A checkpoint reads a file as its run read the training data, unless a flag says otherwise.
-_KEYS_OF_THE_RUN = ("text_column", "text_pair_column", "label_column", "label_separator")
 
 
 def built_in_tasks() -> list[type[Task]]:
@@ -56,22 +46,3 @@ def predictor_for(trained: Trained, wanted: str | None = None) -> type[Predictor
             f"{target} trained this model, which is read as for --task {name}. To use that class, pass it as --task."
         )
     return usable[name]
-
-
-def file_scorers(file: str, keys: dict[str, Any], model: ModelUnderTest) -> dict[str, Scorer]:
-    """Returns the scorer of `evaluate --file`, which is that of the built-in task that the model's head is for.
-
-    `keys` are the fields of `LabelledOptions` that the user has set.
-    """
-    trained = model.trained
-    head = "embed" if is_beir(file) else trained.head.name  # Any model can rank documents.
-    task = next((cls() for cls in built_in_tasks() if issubclass(cls, Finetuning) and cls.head == head), None)
-    if task is None:
-        raise UserError(f"{model.name} is not fine-tuned, which --file needs. Fine-tune it, or use --probe.")
-    if custom := trained.metadata.get("task"):
-        notice(f"{custom} trained {model.name}, which is scored as {type(task).__name__} would be.")
-    stored = trained.source.record.recipe if trained.source.record and head == trained.head.name else {}
-    options = LabelledOptions(**{key: stored[key] for key in _KEYS_OF_THE_RUN if stored.get(key)} | keys)
-    task.check_data_options(options)
-    length = model.length(trained.finetuned_length)
-    return {file: task.read_scorer(file, options, length, model.tokenizer, trained.model.config)}

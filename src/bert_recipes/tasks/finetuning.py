@@ -1,8 +1,9 @@
 """What all fine-tuning tasks share: they start from their own checkpoint, from `load_path`, or from random weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from transformers import PretrainedConfig
 
@@ -11,26 +12,55 @@ from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import assumed_tokenizer
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.schema import FinetuningRecipe
-from bert_recipes.console import say
+from bert_recipes.config.settings import is_harmless
+from bert_recipes.console import notice, say
 from bert_recipes.data.examples import Examples
 from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.results import plain_scores
-from bert_recipes.evaluation.scorer import Scorer, TaskScorer
+from bert_recipes.evaluation.results import plain_scores, unreliable
+from bert_recipes.evaluation.sampling import spread_numbers
+from bert_recipes.evaluation.scorer import Scorer, TaskScorer, unknown_tokens_doubt
 from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.overlap import (
+    TRAINED_ON,
+    KeyedFile,
+    SeenRows,
+    Selection,
+    keys_of_texts,
+    keys_of_words,
+    only_training_rows,
+    separate,
+)
+from bert_recipes.labelled.row_labels import items_of
+from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.options import DEFAULT_TOKENIZER
+from bert_recipes.readers.records import storable
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.model_config import stated_tokenizer
 from bert_recipes.training.plan import Feed, Plan, ScheduledProbe, Scores, Task, check_best_metric
-from bert_recipes.training.start import NEW_RUN, Start
+from bert_recipes.training.start import NEW_RUN, Start, changed_keys
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+_TEXTS_CHECKED = 2000  # For unknown tokens,
+_CHARACTERS_CHECKED = 2000  # and of each only the start.
+
+
+class ScoredFile(NamedTuple):
+    """What is known of a file that was read to be scored."""
+
+    selection: Selection
+    texts: Sequence[Sequence[Any]]  # The cells of the rows that are scored.
+
+    def doubt(self, tokenizer: Tokenizer) -> str | None:
+        cells = (cell for number in spread_numbers(len(self.texts), _TEXTS_CHECKED) for cell in self.texts[number])
+        texts = [" ".join(map(str, items_of(cell)))[:_CHARACTERS_CHECKED] for cell in cells]
+        return self.selection.doubt or unknown_tokens_doubt(tokenizer.encode([*map(storable, texts)]), tokenizer)
 
 
 class Finetuning(Task):
@@ -48,6 +78,8 @@ class Finetuning(Task):
 
     recipe: FinetuningRecipe
     metrics: "Mapping[str, Metric]" = MappingProxyType({})  # `feeds` sets them.
+    seen = SeenRows()  # No file is scored on these rows.
+    selections: Sequence[Selection] = ()  # Those of the training file, and then of each validation file.
 
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint
@@ -68,13 +100,43 @@ class Finetuning(Task):
     def check_recipe(self) -> None:
         self.check_data_options(self.data_options)
 
+    def row_keys(self, row: Row) -> Collection[int]:
+        """Returns the hashes by which a copy of this row is known."""
+        return keys_of_words(row) if self.labels_each_word else keys_of_texts(row)
+
+    def separate(self, train: KeyedFile, held_out: Sequence[KeyedFile]) -> Sequence[Selection]:
+        """Returns the rows to use of each file, so that no row is both trained and validated on."""
+        start, earlier = self.start, SeenRows()
+        if start and start.own_record:
+            earlier = SeenRows.from_plain(start.own_record.seen_rows)
+        elif start and start.checkpoint and start.checkpoint.record and not self.recipe.random_init:
+            earlier = SeenRows(SeenRows.from_plain(start.checkpoint.record.seen_rows).trained)
+        self.selections, self.seen = separate(train, held_out, earlier)
+        return self.selections
+
     def load_sheets(self) -> list[Sheet]:
-        """Reads the training sheet, and then those for evaluation."""
-        return load_sheets(self.data_options, self.labels_each_word, self.columns)
+        """Reads the training sheet, and then those for evaluation, which share no row with it."""
+        sheets = load_sheets(self.data_options, self.labels_each_word, self.columns)
+        train, *held_out = (KeyedFile.of(sheet, self.row_keys) for sheet in sheets)
+        return [own.applied_to(sheet) for own, sheet in zip(self.separate(train, held_out), sheets, strict=True)]
+
+    @functools.cached_property
+    def scored_files(self) -> dict[str, ScoredFile]:
+        return {}
+
+    def select(self, file: KeyedFile) -> Selection:
+        """Returns the rows of a file to score, and says which are left out."""
+        selection = self.seen.select(file)
+        if selection.warning:
+            notice(selection.warning)
+        return selection
 
     def sheet_to_score(self, file: str, options: LabelledOptions) -> Sheet:
         sheet = read_sheet(options, file, self.labels_each_word, self.columns)
         say(f"scoring on: {sheet}")
+        selection = self.select(KeyedFile.of(sheet, self.row_keys))
+        sheet = selection.applied_to(sheet)
+        self.scored_files[file] = ScoredFile(selection, [row.texts for row in sheet.rows])
         return sheet
 
     def describe_model(self, config: PretrainedConfig, metadata: ModelMetadata) -> None:
@@ -101,8 +163,12 @@ class Finetuning(Task):
         from bert_recipes.evaluation.gathered import gathered_metrics
 
         train.fingerprint += evaluation.fingerprint  # The best checkpoint is the best on that data.
-        if start.own_record and start.own_record.data_fingerprint != train.fingerprint:
-            raise UserError(f"{self.recipe.save_folder} holds a run on other data or labels. Restore them. {NEW_RUN}")
+        if start.checkpoint and start.own_record and start.own_record.data_fingerprint != train.fingerprint:
+            changed = [key for key in changed_keys(self.recipe, start.checkpoint) if not is_harmless(key)]
+            named = f" (changed: {', '.join(changed)})" if changed else ""
+            raise UserError(
+                f"{self.recipe.save_folder} holds a run on other data or labels{named}. Restore them. {NEW_RUN}"
+            )
         self.metrics = gathered_metrics(scorers, first, shape)
         # Here, the run's folder does not exist yet.
         check_best_metric(self.best_metric, [*dict.fromkeys(["loss", *self.metrics])])
@@ -125,14 +191,24 @@ class Finetuning(Task):
         """Reads the recipe's `test_file` or `probes.file`, as it reads the training data."""
         return self.read_scorer(file, self.data_options, self.recipe.max_seq_len, tokenizer, config)
 
+    def add_caveats(self, scorer: Scorer, file: str, tokenizer: Tokenizer) -> None:
+        """Tells a file's scorer how many rows were left out, and whether its scores mean little."""
+        if scored := self.scored_files.get(file):  # A task of the user's may read its files in its own way.
+            scorer.counts = {**scorer.counts, "rows_left_out": scored.selection.left_out}
+            scorer.doubt = scored.doubt(tokenizer)
+
     def test(self, plan: Plan) -> Callable[[Encoder], Scores] | None:
         if not (file := self.recipe.test_file):
             return None
         scorer = self.file_scorer(file, plan.tokenizer, plan.config)
+        self.add_caveats(scorer, file, plan.tokenizer)
+        if scorer.doubt == TRAINED_ON and not self.seen.keeps_copies:
+            raise only_training_rows(file)
 
         def score(encoder: Encoder) -> Scores:
             measurement = scorer.score(encoder)
-            return {"file": file, **plain_scores(measurement.scores), **scorer.counts, **measurement.details}
+            scores = {"file": file, **plain_scores(measurement.scores), **scorer.counts, **measurement.details}
+            return {**scores, "unreliable": unreliable(measurement.scores, scorer.doubt)}
 
         return score
 
@@ -140,6 +216,25 @@ class Finetuning(Task):
         from bert_recipes.tasks.probes import finetuning_probes
 
         return finetuning_probes(plan, lambda file: self.file_scorer(file, plan.tokenizer, plan.config))
+
+    # What the run stores.
+
+    @property
+    def _validation_doubt(self) -> str | None:
+        return next((selection.doubt for selection in self.selections if selection.doubt), None)
+
+    def seen_rows(self) -> dict[str, Any]:
+        return {**self.seen.to_plain(), "doubt": self._validation_doubt}
+
+    def results(self) -> dict[str, Any]:
+        return {
+            "rows_left_out": sum(selection.left_out for selection in self.selections[1:]),
+            "unreliable": unreliable(["loss", *self.metrics], self._validation_doubt),
+        }
+
+    def warnings(self, best: Scores) -> Sequence[str]:
+        selections = [*self.selections, *(file.selection for file in self.scored_files.values())]
+        return [*dict.fromkeys(selection.warning for selection in selections if selection.warning)]
 
     # Loading the source's weights.
 
@@ -170,5 +265,5 @@ class Finetuning(Task):
             for key in [key for key in source.weights if key.startswith("classifier.")]:
                 del source.weights[key]
         new = load_weights(model, source, plan.tokenizer.size, new_head=True)
-        say(f"new weights: {', '.join(new) or 'none, as the labels are those of its head'}")
+        say(f"new weights: {', '.join(new) or 'none'}")
         self.start_new_weights(encoder, new)

@@ -1,14 +1,15 @@
 """Reads the data of embedding models: pairs, triplets, scored pairs, and BEIR folders."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import DefaultColumns, bare_name
-from bert_recipes.labelled.rows import Sheet, list_of, number_of, text_of
+from bert_recipes.labelled.overlap import KeyedFile, Selection, folded, key_of
+from bert_recipes.labelled.rows import Row, Sheet, list_of, number_of, text_of
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.records import json_records
@@ -46,10 +47,26 @@ class Retrieval:
     documents: list[str]
     gains: list[dict[int, float]]  # For each query: its relevant documents' numbers, and how relevant they are.
     query_documents: dict[int, int] = field(default_factory=dict)  # The document that a query itself is, as in ArguAna.
+    untitled: dict[int, str] = field(default_factory=dict)  # Relevant documents' texts without their titles.
 
     @property
     def texts(self) -> list[str]:
         return [*self.queries, *self.documents]
+
+    def keyed(self) -> KeyedFile:
+        """A query's keys are those of its pair with each relevant document, with and without the title."""
+        rows = [
+            {pair_key(query, text) for n in gains for text in (self.documents[n], self.untitled.get(n)) if text}
+            for query, gains in zip(self.queries, self.gains, strict=True)
+        ]
+        return KeyedFile(self.name, rows)
+
+    def with_queries(self, selection: Selection) -> "Retrieval":
+        """All documents stay, so that the other queries get no easier."""
+        own = {new: self.query_documents[old] for new, old in enumerate(selection.kept) if old in self.query_documents}
+        return replace(
+            self, queries=selection.pick(self.queries), gains=selection.pick(self.gains), query_documents=own
+        )
 
 
 @dataclass
@@ -64,6 +81,15 @@ def _texts(cell: Any, where: str) -> list[str]:
     is_spelt = isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]"))
     items = cell if isinstance(cell, list) else list_of(cell) if is_spelt else None
     return [text for item in ([cell] if items is None else items) if (text := text_of(item, where))]
+
+
+def pair_key(first: str, second: str) -> int:
+    """The order does not count, since a similarity is the same both ways."""
+    return key_of(*sorted([first, second], key=folded))
+
+
+def keys_of_pairs(row: Row) -> list[int]:
+    return [pair_key(text_of(row.texts[0], row.where), text) for text in _texts(row.texts[1], row.where)]
 
 
 def _numbers(sheet: Sheet, column: int) -> list[float | None]:
@@ -143,23 +169,25 @@ def _judgements_file(path: Path) -> Path:
     return splits[0]
 
 
-def _by_id(folder: Path, stem: str, options: ReadOptions) -> dict[str, str]:
+def _by_id(folder: Path, stem: str, options: ReadOptions) -> tuple[dict[str, str], dict[str, int]]:
+    """Returns each title with its text by its id, and the length of each title."""
     if (path := next(iter(sorted(folder.glob(f"{stem}.jsonl*"))), None)) is None:
         raise UserError(f"{folder} has no {stem}.jsonl. A BEIR folder needs it.")
-    texts = {}
+    texts, titles = {}, {}
     for where, record in json_records(path, options, "text"):
         if not (isinstance(record, dict) and {"_id", "text"} <= record.keys()):
             raise UserError(f'{where} must look like {{"_id": "...", "text": "..."}}. Mend it.')
         if (name := str(record["_id"])) in texts:
             raise UserError(f"{where} has the _id {name} again. Give each its own.")
-        texts[name] = f"{text_of(record.get('title'), where)} {text_of(record['text'], where)}".strip()
-    return texts
+        title = text_of(record.get("title"), where)
+        texts[name], titles[name] = f"{title} {text_of(record['text'], where)}".strip(), len(title)
+    return texts, titles
 
 
 def read_beir(name: str, options: ReadOptions) -> Retrieval:
     """A document is its title and its text. Only the queries that have a relevant document are taken."""
     path = _judgements_file(Path(name).expanduser())
-    queries, documents = (_by_id(path.parent.parent, stem, options) for stem in ("queries", "corpus"))
+    (queries, _), (documents, titles) = (_by_id(path.parent.parent, stem, options) for stem in ("queries", "corpus"))
     numbers = {document: number for number, document in enumerate(documents)}
     gains: dict[str, dict[int, float]] = {}
     absent = []
@@ -189,6 +217,6 @@ def read_beir(name: str, options: ReadOptions) -> Retrieval:
         for number, query in enumerate(gains)
         if query in documents and documents[query].endswith(queries[query]) and numbers[query] not in gains[query]
     }
-    return Retrieval(
-        name, [queries[query] for query in gains], [*documents.values()], [*gains.values()], query_documents
-    )
+    texts, starts = [*documents.values()], [*titles.values()]
+    untitled = {number: texts[number][starts[number] :] for relevant in gains.values() for number in relevant}
+    return Retrieval(name, [queries[query] for query in gains], texts, [*gains.values()], query_documents, untitled)

@@ -1,7 +1,7 @@
 """The embedding task: its prediction, and the steps from sheets to examples."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -24,6 +24,8 @@ from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.overlap import KeyedFile, Selection
+from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.options import Positive, as_list
 from bert_recipes.tasks.embedding.data import (
     PAIRS,
@@ -33,11 +35,12 @@ from bert_recipes.tasks.embedding.data import (
     evaluation_of,
     examples_of,
     is_beir,
+    keys_of_pairs,
     read_beir,
 )
 from bert_recipes.tasks.embedding.loss import InBatchNegatives
 from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScorer, SimilarityScorer
-from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tasks.finetuning import Finetuning, ScoredFile
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan
@@ -67,6 +70,10 @@ class _Groups(Examples):
 
     def worst_case(self, rows: int) -> Batch:
         return self._packed(super().batch(Request([self._longest()] * rows * self._largest, 0, 0)), rows)
+
+
+def _selected(data: Retrieval | Sheet, selection: Selection) -> Retrieval | ScoredPairs:
+    return data.with_queries(selection) if isinstance(data, Retrieval) else evaluation_of(selection.applied_to(data))
 
 
 class Embedder(Predictor):
@@ -123,12 +130,20 @@ class Embedding(Finetuning):
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse_classes("embedding")
 
-    def _read_evaluation(self, file: str, options: LabelledOptions) -> Retrieval | ScoredPairs:
+    def row_keys(self, row: Row) -> Collection[int]:
+        return keys_of_pairs(row)
+
+    def _read_evaluation(self, file: str, options: LabelledOptions) -> Retrieval | Sheet:
         if is_beir(file):
             data = read_beir(file, options.read_options)
             say(f"eval: {file}, {len(data.queries):,} queries and {len(data.documents):,} documents")
             return data
-        return evaluation_of(self.sheet_to_score(file, options))
+        sheet = read_sheet(options, file, defaults=PAIRS)
+        say(f"eval: {sheet}")
+        return sheet
+
+    def _keyed(self, data: Retrieval | Sheet) -> KeyedFile:
+        return data.keyed() if isinstance(data, Retrieval) else KeyedFile.of(data, self.row_keys)
 
     def _scorer(self, data: Retrieval | ScoredPairs, tokenizer: Tokenizer, length: int) -> EmbeddingScorer:
         if isinstance(data, Retrieval):
@@ -138,7 +153,11 @@ class Embedding(Finetuning):
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
     ) -> EmbeddingScorer:
-        return self._scorer(self._read_evaluation(file, options), tokenizer, length)
+        whole = self._read_evaluation(file, options)
+        selection = self.select(self._keyed(whole))
+        data = _selected(whole, selection)
+        self.scored_files[file] = ScoredFile(selection, [[text] for text in data.texts])
+        return self._scorer(data, tokenizer, length)
 
     def _read(self) -> tuple[list[Example], list[Retrieval | ScoredPairs]]:
         options = self.data_options
@@ -149,7 +168,9 @@ class Embedding(Finetuning):
             return examples_of(train), [*map(evaluation_of, held_out)]
         train = read_sheet(options, str(options.train_file), defaults=PAIRS)
         say(f"train: {train.name}, {len(train.rows):,} rows ({train.form}; {train.columns})")
-        return examples_of(train), [self._read_evaluation(file, options) for file in as_list(options.eval_file)]
+        files = [self._read_evaluation(file, options) for file in as_list(options.eval_file)]
+        for_training, *selections = self.separate(self._keyed(train), [*map(self._keyed, files)])
+        return examples_of(for_training.applied_to(train)), [*map(_selected, files, selections)]
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         recipe = self.recipe
