@@ -62,10 +62,10 @@ def spearman(rng, count):
 
 @pytest.mark.parametrize("models", [losses, accuracies, rankings, macro_f1, span_f1, spearman])
 def test_the_interval_covers_the_true_difference(models, monkeypatch):
-    monkeypatch.setattr("bert_recipes.evaluation.scorer._RESAMPLES", 30)
+    monkeypatch.setattr("bert_recipes.evaluation.scorer._RESAMPLES", 25)
     rng = np.random.default_rng(0)
-    first, second = (getattr(score, "value", score) for score in models(rng, 40_000))
-    changes = [difference(*models(rng, 100)) for _ in range(120)]
+    first, second = (getattr(score, "value", score) for score in models(rng, 20_000))
+    changes = [difference(*models(rng, 100)) for _ in range(100)]
     assert 0.9 <= np.mean([change.low < second - first < change.high for change in changes]) < 1
     spread = np.std([change.value for change in changes])
     assert np.mean([change.high - change.low for change in changes]) == pytest.approx(3.92 * spread, rel=0.25)

@@ -60,7 +60,7 @@ def test_every_task_scores_only_new_rows(kind, trained, capsys):
     source = trained / "pretrained"
     if kind == "summarization":
         writer("t5")
-        source, keys = "writer", [*keys, "task.max_summary_len=3"]
+        source, keys = "writer", [*keys, "task.max_summary_len=5"]
     recipe = "classification" if kind in ("classes", "pairs", "regression") else kind
     finetune(source, *keys, "max_duration=1ba", "save_folder=run", recipe=recipe)
     found, printed = results("run"), capsys.readouterr().err
@@ -105,7 +105,8 @@ def test_the_automatic_split_has_no_copy_of_a_training_row(run):
 
 def test_files_that_overlap_wholly(run, capsys):
     labelled("sample.csv", range(4))
-    assert "none is left to score" in refusal(capsys, finetune, *run, "test_file=sample.csv")
+    dev = f"eval_file={labelled('dev.csv', range(60, 64))}"
+    assert "none is left to score" in refusal(capsys, finetune, *run, dev, "test_file=sample.csv")
     assert not Path("run").exists()
     finetune(*run, "eval_file=sample.csv")
     assert "4 rows of that are not trained on" in " ".join(results("run")["warnings"])
