@@ -84,7 +84,8 @@ def evaluate(
         pairs: Files of minimal pairs, with BLiMP's or MultiBLiMP's columns.
         probe: A training and a dev file of tagging or classification, for a linear probe.
         file: A labelled file, for a fine-tuned model's metrics.
-        train_file: The rows that the models were trained on, which --file is scored without. A run knows its own.
+        train_file: The rows that the models were trained on, for --file: it is scored without them, and the
+            linear baseline learns from them. A run knows its own.
         details: Also show the scores by stream, length, paradigm and class, and the counts. The JSON always has them.
         limit: The most passages, pairs and probe rows. The default is {_PASSAGES} passages a path.
         max_seq_len: The default is 128 for --text, and else the most that a model takes.

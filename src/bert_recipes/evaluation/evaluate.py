@@ -148,7 +148,7 @@ def _result(model: ModelUnderTest, scorers: Sequence[tuple[str, Scorer]]) -> Res
         measurement = scorer.score(model.trained.encoder, ProgressBar(f"{model.name}: {title}"))
         result.scores |= measurement.scores
         result.counts |= scorer.counts
-        result.extras |= measurement.details
+        result.extras |= measurement.details | (scorer.judge(measurement.scores) if scorer.judge else {})
         result.premises |= scorer.premises
         result.unreliable |= unreliable(measurement.scores, scorer.doubt)
         result.is_finetuned |= isinstance(scorer, TaskScorer)

@@ -6,7 +6,7 @@ predictions and hands them to the same scorer, so every way to score a file give
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -42,6 +42,8 @@ class Scorer(ABC):
     counts: dict[str, int]  # How much data the scores rest on.
     premises: Mapping[str, Premise] = MappingProxyType({})  # By the scores' names.
     doubt: str | None = None  # Why the scores mean little, if they do. They are then not published.
+    # From the model's scores, it gives those of the baselines and the model's lead over each.
+    judge: Callable[[Mapping[str, Estimate]], dict[str, Any]] | None = None
 
     @abstractmethod
     def score(self, encoder: Encoder, progress: Progress | None = None) -> Measurement:

@@ -7,7 +7,7 @@ from tabulate import tabulate
 from bert_recipes.evaluation.estimates import Estimate
 from bert_recipes.evaluation.paired import verdict
 from bert_recipes.evaluation.results import TIES, Result
-from bert_recipes.verdicts import IN_WORDS
+from bert_recipes.verdicts import IN_WORDS, baseline_sentences
 
 # A score's title in the table, and whether it is a share that is shown in percent. Others are shown by their keys.
 _TITLES = {
@@ -121,7 +121,8 @@ def _differences(first: Result, result: Result, first_name: str, name: str, deta
     return _table(rows, ["paired (95% interval)", f"difference from {first_name}", f"{name} is"])
 
 
-def _doubts(result: Result, name: str) -> Iterator[str]:
+def _notes(result: Result, name: str) -> Iterator[str]:
+    yield from (f"{name}: {sentence}" for sentence in baseline_sentences(result.extras))
     for doubt in dict.fromkeys(result.unreliable.values()):
         keys = ", ".join(key for key, own in result.unreliable.items() if own == doubt)
         yield f"For {name}, {doubt}. Do not rely on its {keys}."
@@ -151,5 +152,5 @@ def as_tables(results: Sequence[Result], details: bool = False) -> str:
     tables = [_scores(results, [name for _, name in named], details)]
     tables += [_differences(first, result, first_name, name, details) for result, name in others if result.differences]
     tables += [table for result in results if details for table in _breakdown(result)]
-    notes = "\n".join(line for result, name in named for line in _doubts(result, name))
+    notes = "\n".join(line for result, name in named for line in _notes(result, name))
     return "\n\n".join(filter(None, [*tables, notes]))

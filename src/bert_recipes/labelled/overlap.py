@@ -90,6 +90,11 @@ def _flattered(file: KeyedFile, count: int, advice: str) -> Selection:
     return Selection(range(len(file.rows)), 0, warning, TRAINED_ON)
 
 
+def digest_of(sheet: Sheet) -> str:
+    """Returns a hash of the rows as they are written, with their labels."""
+    return hashlib.sha256(ascii([(row.texts, row.labels) for row in sheet.rows]).encode()).hexdigest()
+
+
 def only_training_rows(name: str) -> UserError:
     return UserError(f"All rows of {name} are in the training data, so none is left to score. Give held-out rows.")
 

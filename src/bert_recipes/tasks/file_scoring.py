@@ -1,7 +1,9 @@
 """`evaluate --file`: scores models on a labelled file, without the rows that any of them has learnt from."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,18 @@ from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.console import collected_messages, notice
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import RANDOM, ModelUnderTest
-from bert_recipes.evaluation.scorer import Scorer
+from bert_recipes.evaluation.scorer import Scorer, TaskScorer
 from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.overlap import KeyedFile, SeenRows
+from bert_recipes.labelled.overlap import KeyedFile, SeenRows, digest_of
+from bert_recipes.labelled.rows import Sheet
 from bert_recipes.paths import is_hub_id
 from bert_recipes.tasks.catalog import built_in_tasks
+from bert_recipes.tasks.classification.metrics import LabelScorer
+from bert_recipes.tasks.classification.task import Classification
 from bert_recipes.tasks.embedding.data import is_beir
 from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tasks.label_baselines import LabelBaselines
 
 # A checkpoint reads a file as its run read the training data, unless a flag says otherwise.
 _KEYS_OF_THE_RUN = ("text_column", "text_pair_column", "label_column", "label_separator")
@@ -56,6 +62,21 @@ def _seen_by(name: str, record: Record | None, task: Finetuning) -> SeenRows:
     return SeenRows(trained, frozenset().union(*validated))
 
 
+def _training_sheet(record: Record | None, task: Finetuning) -> Sheet | None:
+    """Returns the rows that a run was trained on, if its file is still there and they are unchanged."""
+    if record is None or "digest" not in record.seen_rows:
+        return None
+    options, trained = _options_of(record), SeenRows.from_plain(record.seen_rows).trained
+    for file in dict.fromkeys([record.seen_rows["file"], options.train_file]):
+        with contextlib.suppress(UserError), collected_messages():
+            tagging = task.labels_each_word
+            sheet = read_sheet(options, file, tagging) if file else load_sheets(options, tagging)[0]
+            sheet.rows = [row for row in sheet.rows if trained.issuperset(task.row_keys(row))]
+            if digest_of(sheet) == record.seen_rows["digest"]:
+                return sheet
+    return None
+
+
 @dataclass
 class FileScorers:
     """Gives a model the scorer of the built-in task that its head is for.
@@ -70,6 +91,7 @@ class FileScorers:
     models: Sequence[str]
     train_file: str | None = None
     _seen: SeenRows | None = None
+    _baselines: dict[str, LabelBaselines] = field(default_factory=dict)  # Models with the same training rows share one.
 
     def _seen_by_any(self, model: ModelUnderTest, task: Finetuning, options: LabelledOptions) -> SeenRows:
         seen = SeenRows()
@@ -79,6 +101,24 @@ class FileScorers:
         for name in self.models:
             seen |= _seen_by(name, model.trained.source.record if name == model.name else _record_of(name), task)
         return seen
+
+    def _label_baselines(
+        self, model: ModelUnderTest, task: Classification, options: LabelledOptions, scorer: LabelScorer
+    ) -> LabelBaselines:
+        record, config = model.trained.source.record, model.trained.model.config
+        key = repr((config.id2label, record.seen_rows.get("digest") if record and not self.train_file else None))
+        if key in self._baselines:
+            return self._baselines[key]
+        if self.train_file:
+            sheet = read_sheet(options, self.train_file, task.labels_each_word)
+        elif (sheet := _training_sheet(record, task)) is None:
+            notice(f"The training rows of {model.name} are unknown or changed. A linear baseline needs --train_file.")
+            return LabelBaselines([], scorer.labels)
+        if len(sheet.rows[0].texts) != len(task.scored_files[self.file].texts[0]):
+            raise UserError(f"{sheet.name} has {sheet.columns}, unlike {self.file}. Give both the same columns.")
+        names = None if scorer.labels.problem == "regression" else scorer.labels.names[: config.num_labels]
+        labels = task.labels_to_score(sheet, replace(options, labels=names), config)
+        return self._baselines.setdefault(key, LabelBaselines([row.texts for row in sheet.rows], labels))
 
     def __call__(self, model: ModelUnderTest) -> dict[str, Scorer]:
         trained = model.trained
@@ -95,4 +135,8 @@ class FileScorers:
         length = model.length(trained.finetuned_length)
         scorer = task.read_scorer(self.file, options, length, model.tokenizer, trained.model.config)
         task.add_caveats(scorer, self.file, model.tokenizer)
+        if isinstance(task, Classification) and isinstance(scorer, LabelScorer):
+            task.label_baselines = self._label_baselines(model, task, options, scorer)
+        if isinstance(scorer, TaskScorer):
+            scorer.judge = partial(task.against_baselines, scorer, task.scored_files[self.file].texts, None)
         return {self.file: scorer}

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
@@ -19,9 +21,12 @@ from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
+from bert_recipes.evaluation.baselines.labels import MOST_CHARACTERS, Cells
+from bert_recipes.evaluation.baselines.results import baseline_results
+from bert_recipes.evaluation.estimates import Estimate
 from bert_recipes.evaluation.results import plain_scores, unreliable
 from bert_recipes.evaluation.sampling import spread_numbers
-from bert_recipes.evaluation.scorer import Scorer, TaskScorer, unknown_tokens_doubt
+from bert_recipes.evaluation.scorer import Comparison, Scorer, TaskScorer, unknown_tokens_doubt
 from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
@@ -30,6 +35,7 @@ from bert_recipes.labelled.overlap import (
     KeyedFile,
     SeenRows,
     Selection,
+    digest_of,
     keys_of_texts,
     keys_of_words,
     only_training_rows,
@@ -49,13 +55,14 @@ if TYPE_CHECKING:
 
 _TEXTS_CHECKED = 2000  # For unknown tokens,
 _CHARACTERS_CHECKED = 2000  # and of each only the start.
+_BASELINE_CHARACTERS_A_SECOND = 2000  # Of a time budget. The linear baseline then takes a few percent of it.
 
 
 class ScoredFile(NamedTuple):
     """What is known of a file that was read to be scored."""
 
     selection: Selection
-    texts: Sequence[Sequence[Any]]  # The cells of the rows that are scored.
+    texts: Cells  # Those of the rows that are scored.
 
     def doubt(self, tokenizer: Tokenizer) -> str | None:
         cells = (cell for number in spread_numbers(len(self.texts), _TEXTS_CHECKED) for cell in self.texts[number])
@@ -80,6 +87,8 @@ class Finetuning(Task):
     metrics: "Mapping[str, Metric]" = MappingProxyType({})  # `feeds` sets them.
     seen = SeenRows()  # No file is scored on these rows.
     selections: Sequence[Selection] = ()  # Those of the training file, and then of each validation file.
+    sheets: Sequence[Sheet] = ()  # The rows that `load_sheets` has given.
+    validation_scorers: Sequence[TaskScorer] = ()
 
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint
@@ -118,7 +127,8 @@ class Finetuning(Task):
         """Reads the training sheet, and then those for evaluation, which share no row with it."""
         sheets = load_sheets(self.data_options, self.labels_each_word, self.columns)
         train, *held_out = (KeyedFile.of(sheet, self.row_keys) for sheet in sheets)
-        return [own.applied_to(sheet) for own, sheet in zip(self.separate(train, held_out), sheets, strict=True)]
+        self.sheets = [*map(Selection.applied_to, self.separate(train, held_out), sheets)]
+        return [*self.sheets]
 
     @functools.cached_property
     def scored_files(self) -> dict[str, ScoredFile]:
@@ -169,6 +179,7 @@ class Finetuning(Task):
             raise UserError(
                 f"{self.recipe.save_folder} holds a run on other data or labels{named}. Restore them. {NEW_RUN}"
             )
+        self.validation_scorers = scorers
         self.metrics = gathered_metrics(scorers, first, shape)
         # Here, the run's folder does not exist yet.
         check_best_metric(self.best_metric, [*dict.fromkeys(["loss", *self.metrics])])
@@ -208,6 +219,8 @@ class Finetuning(Task):
         def score(encoder: Encoder) -> Scores:
             measurement = scorer.score(encoder)
             scores = {"file": file, **plain_scores(measurement.scores), **scorer.counts, **measurement.details}
+            if isinstance(scorer, TaskScorer) and (scored := self.scored_files.get(file)):
+                scores |= self.against_baselines(scorer, scored.texts, plan, measurement.scores)
             return {**scores, "unreliable": unreliable(measurement.scores, scorer.doubt)}
 
         return score
@@ -217,6 +230,42 @@ class Finetuning(Task):
 
         return finetuning_probes(plan, lambda file: self.file_scorer(file, plan.tokenizer, plan.config))
 
+    # Baselines.
+
+    def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
+        """Scores the task's baselines on a scorer's rows. One that learns reads `most_characters` of training text."""
+        return {}
+
+    def _deciding_metric(self, scorer: TaskScorer, plan: Plan | None) -> str:
+        return str(self.best_metric) if plan and self.best_metric in scorer.metric_names else scorer.metric_names[0]
+
+    def against_baselines(
+        self, scorer: TaskScorer, texts: Cells, plan: Plan | None, scores: Mapping[str, Estimate]
+    ) -> dict[str, Any]:
+        """Returns the baselines' scores, and the lead of a model with these scores. `evaluate` has no plan."""
+        budget = plan.time_budget if plan else None
+        most = min(MOST_CHARACTERS, int(budget.value * _BASELINE_CHARACTERS_A_SECOND)) if budget else MOST_CHARACTERS
+        metric = self._deciding_metric(scorer, plan)
+        comparisons = self.baseline_comparisons(scorer, texts, most)
+        return baseline_results(comparisons, scorer.metric_names, metric, scores.get(metric))
+
+    def baselines(self, plan: Plan, best: Callable[[], Encoder] | None) -> dict[str, Any]:
+        """The verdict is on the first validation file. The scores on the second end in `_2`, as the model's do."""
+        results: dict[str, Any] = {}
+        for number, scorer in enumerate(self.validation_scorers, 1):
+            texts = [row.texts for sheet in self.sheets[number : number + 1] for row in sheet.rows]
+            scores = {}
+            if best and number == 1:
+                comparison = scorer.compare(scorer.predict(best(), None), np.ones(scorer.prediction_count, bool))
+                scores = comparison.estimates([self._deciding_metric(scorer, plan)])
+            found = self.against_baselines(scorer, texts, plan, scores)
+            if number == 1:
+                results = found
+                continue
+            for name, own in found.get("baselines", {}).items():
+                results.setdefault("baselines", {}).setdefault(name, {}).update({f"{k}_{number}": own[k] for k in own})
+        return results
+
     # What the run stores.
 
     @property
@@ -224,7 +273,11 @@ class Finetuning(Task):
         return next((selection.doubt for selection in self.selections if selection.doubt), None)
 
     def seen_rows(self) -> dict[str, Any]:
-        return {**self.seen.to_plain(), "doubt": self._validation_doubt}
+        stored = {**self.seen.to_plain(), "doubt": self._validation_doubt}
+        if self.sheets:  # With these, `evaluate` finds the training rows for its baselines.
+            file = self.data_options.train_file
+            stored |= {"digest": digest_of(self.sheets[0]), "file": file and str(Path(file).expanduser().absolute())}
+        return stored
 
     def results(self) -> dict[str, Any]:
         return {

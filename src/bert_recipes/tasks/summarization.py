@@ -26,8 +26,10 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.huggingface_config import longest_input
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
+from bert_recipes.evaluation.baselines.labels import Cells
+from bert_recipes.evaluation.baselines.lexical import leads
 from bert_recipes.evaluation.passages import UNSPACED
-from bert_recipes.evaluation.scorer import Means, TaskScorer, overlap_f1
+from bert_recipes.evaluation.scorer import Comparison, Means, TaskScorer, overlap_f1
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.inference.running import Progress, padded, padded_inputs, scoring, token_count
 from bert_recipes.labelled.columns import DefaultColumns
@@ -276,6 +278,14 @@ class Summarization(Finetuning):
         train = _TextsAndSummaries(sequences[:count], self._owners, 0, self.recipe.seed)
         evaluation = _TextsAndSummaries(sequences[count:], self._owners, train.end)
         return self.feeds(start, train, evaluation, files[1:], count, (len(ROUGE),))
+
+    def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
+        if not isinstance(scorer, SummaryScorer):
+            return {}
+        starts = leads([text_of(cells[0], "") for cells in texts], scorer.references)
+        return {
+            "lead": scorer.compare(np.array([*map(rouge_scores, starts, scorer.references)]), np.ones(len(texts), bool))
+        }
 
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         return SummaryObjective(encoder, plan.tokenizer, self._owners, self._references, self.metrics)

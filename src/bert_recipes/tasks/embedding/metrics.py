@@ -1,5 +1,7 @@
 """Scores an embedding model: by how it ranks documents for queries, or by how its similarities follow people's."""
 
+from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from bert_recipes.console import notice
 from bert_recipes.data.inputs import encode_texts
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.sentence import SentenceHead
-from bert_recipes.evaluation.scorer import Means, TaskScorer
+from bert_recipes.evaluation.baselines.lexical import BM25, tf_idf_cosines
+from bert_recipes.evaluation.scorer import Comparison, Means, TaskScorer
 from bert_recipes.inference.running import Progress, scoring, token_count
 from bert_recipes.tasks.classification.metrics import Numbers
 from bert_recipes.tasks.embedding.data import Retrieval, ScoredPairs
@@ -49,6 +52,10 @@ class EmbeddingScorer(TaskScorer):
         self._max_seq_len = max_seq_len
         self.prediction_count = len(texts)
 
+    @abstractmethod
+    def baselines(self) -> dict[str, Comparison]:
+        """Scores what can be had by matching words."""
+
     def predict(self, encoder: Encoder, progress: Progress | None) -> NDArray[Any]:
         head = (encoder.find_sentence_head() or SentenceHead()).to(encoder.device)
         if (name := head.settings.prompts.get("similarity_fn_name", "cosine")) != "cosine":
@@ -72,10 +79,19 @@ class RetrievalScorer(EmbeddingScorer):
     def compare(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> Means:
         data = self._data
         queries, documents = F.normalize(torch.from_numpy(predictions)).split([len(data.queries), len(data.documents)])
-        size = max(_SIMILARITIES_AT_ONCE // len(documents), 1)
+        return self._ranked(lambda chosen: queries[chosen] @ documents.T)
+
+    def baselines(self) -> dict[str, Comparison]:
+        index = BM25(self._data.documents)
+        return {"bm25": self._ranked(lambda chosen: torch.from_numpy(index.scores(self._data.queries[chosen])))}
+
+    def _ranked(self, similarities_of: Callable[[slice], Tensor]) -> Means:
+        """`similarities_of` gives those of some queries with all documents."""
+        data = self._data
+        size = max(_SIMILARITIES_AT_ONCE // len(data.documents), 1)
         rows = []
-        for first in range(0, len(queries), size):
-            similarities, gains = queries[first : first + size] @ documents.T, data.gains[first : first + size]
+        for first in range(0, len(data.queries), size):
+            similarities, gains = similarities_of(slice(first, first + size)), data.gains[first : first + size]
             for row, query in enumerate(range(first, first + len(gains))):
                 if query in data.query_documents:
                     similarities[row, data.query_documents[query]] = -torch.inf
@@ -101,6 +117,10 @@ class SimilarityScorer(EmbeddingScorer):
         vectors = F.normalize(torch.from_numpy(predictions))
         cosines = (vectors[0::2] * vectors[1::2]).sum(1).numpy()
         return Numbers(["similarity"], cosines, self._targets, np.arange(len(cosines)))
+
+    def baselines(self) -> dict[str, Comparison]:
+        cosines = tf_idf_cosines(self._texts[0::2], self._texts[1::2])
+        return {"tfidf": Numbers(["similarity"], cosines, self._targets, np.arange(len(cosines)))}
 
     def training_scores(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> dict[str, float]:
         scores = super().training_scores(predictions, seen)

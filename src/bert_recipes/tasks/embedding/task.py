@@ -21,6 +21,8 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
+from bert_recipes.evaluation.baselines.labels import Cells
+from bert_recipes.evaluation.scorer import Comparison, TaskScorer
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
@@ -203,6 +205,9 @@ class Embedding(Finetuning):
         evaluation = Examples(sequences[count:], self._copies, count, meaning=(judged,))
         scorers = [self._scorer(data, tokenizer, recipe.max_seq_len) for data in evaluations]
         return self.feeds(start, train, evaluation, scorers, count, (self._head.width(config.hidden_size),))
+
+    def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
+        return scorer.baselines() if isinstance(scorer, EmbeddingScorer) else {}
 
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         head = SentenceHead(self._head.settings)  # It is built again here, where the run's seed has been set.
