@@ -19,7 +19,7 @@ from bert_recipes.labelled.delimited import cells_of, labelled_table, read_conll
 from bert_recipes.labelled.options import LabelledOptions, check_encoding
 from bert_recipes.labelled.rows import NoRows, Sheet, label_of, number_of, pick, text_of
 from bert_recipes.options import as_list
-from bert_recipes.paths import check_file
+from bert_recipes.paths import check_file, path_or_hub_id
 from bert_recipes.readers.decoding import line_count, record_lines
 from bert_recipes.readers.files import check_table_settings, content_kind, file_kind
 from bert_recipes.readers.inputs import VALIDATION_NAMES
@@ -148,9 +148,10 @@ def read_hub(name: str, subset: str | None, splits: Sequence[str], spec: ColumnS
     """Returns a sheet for each of `splits`, followed by the data set's own validation splits if `validation`."""
     import datasets
 
+    place = path_or_hub_id(name)
     try:
-        is_saved = Path(name, "dataset_dict.json").exists() and not subset
-        loaded = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset)
+        is_saved = Path(place, "dataset_dict.json").exists() and not subset
+        loaded = datasets.load_from_disk(place) if is_saved else datasets.load_dataset(place, subset)
     except Exception as error:  # `datasets` passes on whatever its many back ends raise.
         raise UserError(
             f"'{name}' cannot be opened as a data set: {first_line(error)}. "
