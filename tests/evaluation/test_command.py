@@ -102,7 +102,7 @@ def test_the_table_has_a_column_for_each_model(capsys):
 def test_a_classifier_can_be_probed_beside_its_random_twin(capsys):
     (own, twin), _ = evaluate(capsys, "classifier", "random:classifier", "--probe", "train.csv", "dev.csv")
     assert own["probe_accuracy"] > 0.8
-    assert own["probe_majority"] == 0.5
+    assert own["probe_majority"] == 30 / 59  # One row is in both files.
     assert own["probe_accuracy_random"] == twin["probe_accuracy"]
     assert "loss" not in own
 

@@ -39,10 +39,10 @@ def pairs(count, seed=0):
 
 
 def summaries(count, seed=0):
-    """A text has one word several times, and its summary has it and another."""
+    """A text has one word several times, and its summary has it and another. Each seed has other texts."""
     rng = random.Random(seed)
     return [
-        {"text": " ".join([WORDS[n % 4]] * rng.randint(1, 6)), "summary": f"w{n % 4} w{n % 4 + 4}"}
+        {"text": " ".join([WORDS[n % 4]] * (rng.randint(1, 6) + 6 * seed)), "summary": f"w{n % 4} w{n % 4 + 4}"}
         for n in range(count)
     ]
 

@@ -42,7 +42,11 @@ _FINETUNED_TITLES = {
     "rouge2": ("ROUGE-2", True),
     "rougeL": ("ROUGE-L", True),
 }
-_SQUAD_TITLES = {"exact_match": ("Exact match, %", False), "f1": ("F1, %", False)}  # These are in percent already.
+_SQUAD_TITLES = {  # These are in percent already.
+    "answer_f1": ("F1 of answers, %", False),
+    "exact_match": ("Exact match, %", False),
+    "f1": ("F1, %", False),
+}
 _RATES = ("precision", "recall", "f1")
 _MOST_CLASSES_IN_A_MATRIX = 20
 _BLANK = "\u2800"

@@ -93,8 +93,9 @@ class LinearBaseline:
             self._successions = {*zip(before.tolist(), answers.tolist(), strict=True)}
         else:
             self._features = functools.partial(text_features, TfIdf([text for row in rows for text in row]))
-        loss = _loss(self._problem, answers, len(self._names))
-        self._model = LinearModel(self._features(rows), len(self._names), loss, _PENALTIES[self._problem])
+        outputs = 1 if self._problem == "regression" else len(self._names)
+        loss = _loss(self._problem, answers, outputs)
+        self._model = LinearModel(self._features(rows), outputs, loss, _PENALTIES[self._problem])
 
     def _read(self, cells: Cells) -> list[list[str]]:
         if self._problem == "tagging":
