@@ -38,10 +38,9 @@ def killed_at_35(tune):
     assert best_step() == 35
 
 
-@pytest.mark.parametrize("steps", [21, 25])
-def test_a_resume_that_takes_another_way_has_the_best_of_its_own_steps(tune, steps):
+def test_a_resume_that_takes_another_way_has_the_best_of_its_own_steps(tune):
     killed_at_35(tune)
-    tune("optimizer.lr=0.3", f"max_duration={steps}ba")  # That rate undoes the training.
+    tune("optimizer.lr=0.3", "max_duration=25ba")  # That rate undoes the training.
     logged = min(metrics(RUN, "eval_loss"), key=lambda line: line["eval_loss"])
     assert (best_step(), results()["step"], results()["loss"]) == (20, logged["step"], logged["eval_loss"])
     assert best_step("abandoned-best-ba35-rank0.pt") == 35

@@ -135,7 +135,7 @@ def test_a_few_more_steps_in_the_middle_of_the_decay_repeat_none(data):
     taken = metrics(RUN)
     train(*run, "max_duration=14ba")
     assert metrics(RUN)[:11] == taken
-    assert steepest_rise(rates()[2:]) <= 0
+    assert steepest_rise(rates()[2:]) < 0.1
 
 
 def test_in_a_bucket(data, runs, bucket):

@@ -116,7 +116,7 @@ def cooldown(
 
     folder = prepare_cooldown(os.fspath(run), os.fspath(out) if out else None)
     # The folder may have been moved, or be named from another place. A typed load_path also gives the architecture.
-    words += [f"save_folder={folder.location}", f"load_path={folder.location}/{START}"]
+    words += [f"save_folder={folder.location}", f"load_path={folder.location}/{START}", "stop_at=null"]
     with local_copy(f"{folder.location}/{RECIPE}") as recipe:
         ended = train(str(recipe), *words, *([f"cooldown={steps}"] if steps else []), nproc=nproc)
     folder.remove(START)

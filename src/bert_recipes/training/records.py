@@ -150,6 +150,8 @@ def evaluates_first(plan: Plan) -> bool:
         return False
     if repeats_evaluation(plan):
         return True
+    if plan.schedule.transition.is_cooldown and not start.restarted:
+        return False
     if not (start.restarted and start.folder):
         return plan.task.evaluates_loaded_weights and bool(start.checkpoint or plan.recipe.model.use_pretrained)
     is_owed = False
