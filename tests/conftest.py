@@ -133,9 +133,9 @@ def bucket(s3):
 def trained(tmp_path_factory, corpus):
     """A folder with the runs `pretrained`, `classifier` and `tagger`, and the labelled data of the last two."""
     folder = tmp_path_factory.mktemp("trained")
-    for split, count, seed in (("train", 64, 0), ("dev", 21, 1)):
-        write_csv(folder / f"{split}.csv", labelled_rows(count, seed))
-        write_conll(folder / f"{split}.conll", tagged_sentences(count, seed))
+    for kind, make, write in (("csv", labelled_rows, write_csv), ("conll", tagged_sentences, write_conll)):
+        write(folder / f"train.{kind}", rows := make(64, 0))
+        write(folder / f"dev.{kind}", [row for row in make(64, 1) if row not in rows][:21])
     train(f"data_local={corpus}", "device=cpu", "max_duration=2ba", f"save_folder={folder}/pretrained")
     for run, kind, recipe in (("classifier", "csv", "classification"), ("tagger", "conll", "token-classification")):
         files = [f"train_file={folder}/train.{kind}", f"eval_file={folder}/dev.{kind}", f"save_folder={folder}/{run}"]

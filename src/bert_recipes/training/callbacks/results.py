@@ -20,6 +20,7 @@ from bert_recipes.training.callbacks.best import BestFiles
 from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
 from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.plan import Plan, Scores
+from bert_recipes.verdicts import baseline_sentences
 
 FORMAT_VERSION = 1
 
@@ -127,6 +128,9 @@ class Results(Callback):
             say(f"test: {describe_scores(numbers)}")
         if is_finished:
             results |= plan.task.baselines(plan, (lambda: self._best_encoder) if self.has_checkpoint else None)
+        for title, own in (("validation", results), ("test", results.get("test", {}))):
+            for sentence in baseline_sentences(own):
+                say(f"{title}: {sentence}")
         for warning in warnings:
             notice(warning)
         if self._folder:
