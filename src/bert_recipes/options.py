@@ -161,7 +161,10 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, Duration | Path):
         return str(value)
     if dataclasses.is_dataclass(value):
-        return {name: to_plain(getattr(value, name)) for name in key_fields(value)} | getattr(value, "others", {})
+        plain = {name: to_plain(getattr(value, name)) for name in key_fields(value)} | getattr(value, "others", {})
+        for section, _, name in (key.rpartition(".") for key in sorted(getattr(value, "automatic", ()))):
+            (plain[section] if section else plain)[name] = "auto"  # A recipe's key that has not been chosen yet.
+        return plain
     if isinstance(value, dict):
         return {name: to_plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -2,6 +2,7 @@ import ast
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -121,11 +122,8 @@ def test_overwriting_removes_only_what_the_earlier_export_wrote(trained, capsys)
     assert tree("out") == before
 
 
-def test_an_export_without_a_list_of_files_is_replaced_by_their_usual_names(trained):
-    command("export", trained / "tagger", "out")
-    config = json.loads(Path("out/config.json").read_text())
-    del config["bert_recipes"]["files"]
-    Path("out/config.json").write_text(json.dumps(config))
+def test_an_export_without_a_list_of_files_is_replaced_by_their_usual_names():
+    shutil.copytree(ROOT / "tests/release/ab7c6ac/files/export", "out")
     Path("out/model_v1_backup.safetensors").write_text("mine")
     command("export", REFERENCE, "out", "--overwrite")
     command("export", REFERENCE, "fresh")

@@ -6,21 +6,10 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, command, finetune, metrics, refusal, train, tree, write_csv
-from huggingface_hub import ModelCard, constants
-from inference.mock_model_hub import TOKEN, ModelHub
+from huggingface_hub import ModelCard
+from inference.mock_model_hub import TOKEN
 
 RELEASE = ROOT / "tests/release/ab7c6ac/files"
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    server = ModelHub()
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)  # The client reads HF_ENDPOINT when it is imported.
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", "no-token")
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    yield server
-    server.shutdown()
 
 
 def test_the_export_alone_is_uploaded_to_a_private_repository(hub, trained):
@@ -33,10 +22,10 @@ def test_the_export_alone_is_uploaded_to_a_private_repository(hub, trained):
 
 def test_a_repository_is_public_or_replaced_only_when_asked(hub, trained, capsys):
     push = ["--push_to_hub", "model"]
-    command("export", trained / "pretrained", "first", *push, "--public")
+    command("export", trained / "pretrained", "first", *push, "--public", "--onnx")
     repository = hub.repositories["me/model"]
     assert not repository["private"]
-    repository["files"] |= {"model.onnx": b"of the earlier model", "LICENSE": b"the user's"}
+    repository["files"] |= {"LICENSE": b"the user's"}
     before = dict(repository["files"])
     assert "add --public" in refusal(capsys, command, "export", trained / "tagger", "second", *push)
     assert "already holds a model" in refusal(capsys, command, "export", trained / "tagger", "out", *push, "--public")

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from bert_recipes.checkpoints.reader import read_checkpoint
+from bert_recipes.config.environment import as_comment
 from bert_recipes.reporting.charts import charts
 from bert_recipes.reporting.page import speed_rows
 from bert_recipes.reporting.runs import load_runs
@@ -42,13 +43,17 @@ def test_phases_restarts_and_differences_are_on_one_page_as_text(data, trained):
     # A run of the first release, killed in the middle of a line, after a loss that was not finite.
     old = [{"step": step, "loss": loss, "lr": 0.1, "tokens": 5, "seconds": 1} for step, loss in ((1, 7.0), (2, None))]
     write_lines(Path(HOSTILE, "metrics.jsonl"), [*map(json.dumps, old), '{"step": 3, "lo'])
-    write_lines(Path(HOSTILE, "recipe.yaml"), [json.dumps({"run_name": f"</td>{HOSTILE}"})])
-    write_lines(Path(HOSTILE, "failure.txt"), ["error: <script>"])
+    write_lines(Path(HOSTILE, "recipe.yaml"), [as_comment([]), json.dumps({"text_column": f"</td>{HOSTILE}"})])
+    write_lines(Path(HOSTILE, "failure.txt"), ["error: KeyError: <script>"])
     command("report", "--png", "runs/test", HOSTILE, trained / "tagger")
     page = Page("report.html")
-    assert {f"2: {HOSTILE}", f"</td>{HOSTILE}", "failed, error: <script>", "max_seq_len", "Validation f1"} <= {
-        *page.texts
-    }
+    assert {
+        f"2: {HOSTILE}",
+        f"</td>{HOSTILE}",
+        "failed. KeyError: see its failure.txt",
+        "max_seq_len",
+        "Validation f1",
+    } <= {*page.texts}
     assert not {"img", "script", "link"} & {*page.tags}
     assert all(link.startswith("#") for link in page.links)
     assert page.tags.count("svg") == 20  # Six are of word order and its ties.
@@ -85,6 +90,28 @@ def test_a_branch_is_a_run_of_its_own_that_begins_where_it_forks():
         "runs/a/phase2-128": [20, 30, 40],
         "runs/tuned": [10, 20, 30],
     }
+
+
+def test_a_cooldown_branches_from_its_run_whose_log_it_has_copied():
+    write_run("runs/a")
+    write_run("runs/a/phase2-512", steps=4, load_path="runs/a")
+    own = "runs/a/phase2-512/cooldown-4"
+    write_run(own, steps=6, load_path=f"{own}/start.pt", save_folder=own)
+    run, cooldown = load_runs("runs/a")
+    assert [[line["steps"] for line in one.steps] for one in (run, cooldown)] == [[*range(1, 8)], [8, 9]]
+    assert cooldown.title.endswith("/phase2-512/cooldown-4")
+    assert len(load_runs(own)[0].steps) == 6
+
+
+def test_a_change_of_data_is_listed_and_marked_with_each_streams_loss():
+    mixed = {"step": 4, "loss": 5.0, "mix": {"main": 0.7, "<legal>": 0.3}}
+    write_run("run", mixed, {"step": 4, "eval_loss": 4.5, "eval_loss/main": 4.25, "eval_loss/<legal>": 4.75})
+    command("report", "run")
+    texts = {*Page("report.html").texts}
+    assert {"Data from step 4", "main 70.0%, <legal> 30.0%", "Last validation loss: <legal>", "4.7500"} <= texts
+    axes = Figure().subplots()
+    charts(load_runs("run"))["Loss and validation"][0](axes)
+    assert [line.get_xdata()[0] for line in axes.lines if line.get_linestyle() == "-."] == [4]
 
 
 def bands(chart):

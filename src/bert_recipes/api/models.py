@@ -28,7 +28,7 @@ _BATCH_SIZE = 32
 _TEXTS_AT_ONCE = 2048
 # These are in the help of both `predict` and `serve`.
 _TASK_HELP = "fill-mask, classify, tag, answer, summarize, embed, or a class. The default is what its head is for."
-_LENGTH_HELP = "Where inputs are cut. The default is what it was fine-tuned at, or the most that it takes."
+_LENGTH_HELP = "Where inputs are cut, or their windows' size. The default is the fine-tuning's, or the model's limit."
 
 # What `predict` needs to know of each model that `load_model` has returned, for as long as that model lives.
 _loaded: "weakref.WeakKeyDictionary[PreTrainedModel, Any]" = weakref.WeakKeyDictionary()
@@ -152,6 +152,7 @@ def export(
     license: str | None = None,
     corpus: str | None = None,
     scores: PathLike | None = None,
+    allow_collapsed: bool = False,
 ) -> Path:
     """Writes a Hugging Face folder, loads it again, and compares its outputs.
 
@@ -160,7 +161,7 @@ def export(
         out: A new or empty folder.
         onnx: Add model.onnx, checked with onnxruntime.
         gguf: Add model.gguf for llama.cpp, of a ModernBERT embedder.
-        overwrite: Replace an earlier export, here and on the hub.
+        overwrite: Replace an earlier export, here and on the hub, unless it has been edited.
         tokenizer: The tokenizer of a checkpoint that has none.
         push_to_hub: Also upload it to this repository, which is private if it is new.
         public: Upload to a public repository.
@@ -168,6 +169,7 @@ def export(
         license: For the model card: the hub's name for it, such as apache-2.0.
         corpus: For the model card: a sentence on the training text.
         scores: For the model card: a file with the output of `evaluate --json`.
+        allow_collapsed: Export a model that gives nearly all inputs the same answer.
 
     Returns:
         The export's folder.
@@ -183,7 +185,7 @@ def export(
 
     facts = Facts(language, license, corpus, path_text(scores))
     repository = Repository(push_to_hub, public, overwrite) if push_to_hub else None
-    export(os.fspath(source), folder, path_text(tokenizer), onnx, overwrite, facts, repository, gguf)
+    export(os.fspath(source), folder, path_text(tokenizer), onnx, overwrite, facts, repository, gguf, allow_collapsed)
     return folder
 
 
@@ -331,7 +333,7 @@ def predict(
             else:
                 results += predictions
     if predictor.rows_cut:
-        notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.longest} tokens. See --max_seq_len.")
+        notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.cut_at}.")
     return results[0] if isinstance(texts, str) and results else results
 
 

@@ -4,9 +4,10 @@ A source is a file, a run's folder, a model folder or a hub id. What its checkpo
 
 The phases are for the model card, and hold no path of the machine that trained it. Each is a dict with a `kind`:
 
-- `source` is someone else's model, with its `name`.
+- `source` is someone else's model, with its `name` if that is a hub id that the user is known to have typed.
 - `adapted` has the `changes` of `bert-recipes adapt`.
 - `pre-trained` and `fine-tuned` have `task`, `optimizer`, `step`, `total_steps`, `batch_size` and `max_seq_len`.
+  A cooldown also has the step that it was `cooled_from`.
 - `link` stands for the phases of another checkpoint, by its `path`. It is only in a `Record`, and is followed here.
 """
 
@@ -25,13 +26,14 @@ from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import DEFAULT_TOKENIZER
-from bert_recipes.paths import NoSuchModel, is_hub_id, no_such_model
+from bert_recipes.paths import NoSuchModel, hub_id, no_such_model
 from bert_recipes.stores import is_remote
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 Phase = dict[str, Any]
 
 _BERT_VOCABULARY = range(30522, 30529)
+_NAMING_THE_SOURCE = {"*", "load_path", "model.pretrained_model_name"}  # Among a record's private keys.
 
 FORCED_TOKENS = ("forced_bos_token_id", "forced_eos_token_id")
 _GENERATION = (
@@ -64,7 +66,7 @@ def _from_hub(name: str) -> Checkpoint:
 def open_model(location: str) -> Checkpoint:
     """Opens any source. A run's folder stands for its best checkpoint if it has one, and else for its newest."""
     location = str(Path(location).expanduser()) if location.startswith("~") else location
-    checkpoint = _from_hub(location) if is_hub_id(location) else open_checkpoint(location)
+    checkpoint = _from_hub(name) if (name := hub_id(location)) else open_checkpoint(location)
     record = checkpoint.record if checkpoint else None
     if not location.endswith((".pt", ".symlink")) and (checkpoint is None or (record and record.is_finetuning)):
         best = RunFolder(location).best()
@@ -162,25 +164,32 @@ def assumed_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     return Tokenizer(DEFAULT_TOKENIZER)
 
 
+def _without_names(phases: list[Phase]) -> list[Phase]:
+    return [{"kind": "source"} if phase["kind"] == "source" else phase for phase in phases]
+
+
 def phases_of_source(location: str, settings: dict[str, Any]) -> list[Phase]:
     """Returns the phases of a model that is no checkpoint of ours. `settings` are its config."""
-    name = location if is_hub_id(location) else Path(location).name or "a local folder"
-    return read_metadata(settings).get("history") or [{"kind": "source", "name": name}]
+    metadata = read_metadata(settings)
+    if history := metadata.get("history"):
+        return history if "sha256" in metadata else _without_names(history)  # Earlier releases named folders too.
+    return [{"kind": "source", "name": name} if (name := hub_id(location)) else {"kind": "source"}]
 
 
 def _followed(link: Phase, length: int) -> list[Phase]:
-    """Returns the phases of the checkpoint that a link names if it is still there, and else only its name."""
+    """Returns the phases of the checkpoint that a link names if it is still there, and else a nameless source."""
     with contextlib.suppress(UserError):
         source = open_checkpoint(link["path"]) if link["identity"] and not is_remote(link["path"]) else None
         if source and source.matches(link["identity"]):
             return phases_before(source, link["mode"], length)
-    return phases_of_source(link["path"], {})
+    return [{"kind": "source"}]
 
 
 def earlier_phases(record: Record) -> list[Phase]:
     """Returns the phases before the run's, with no link among them."""
     parts = (_followed(phase, record.length) if phase["kind"] == "link" else [phase] for phase in record.history)
-    return [phase for part in parts for phase in part]
+    phases = [phase for part in parts for phase in part]
+    return _without_names(phases) if _NAMING_THE_SOURCE & {*record.private_keys} else phases
 
 
 def phases_of(checkpoint: Checkpoint) -> list[Phase]:
@@ -195,6 +204,8 @@ def phases_of(checkpoint: Checkpoint) -> list[Phase]:
         "batch_size": record.recipe["global_train_batch_size"],
         "max_seq_len": record.length,
     }
+    if record.transition.get("is_cooldown"):
+        latest["cooled_from"] = record.transition["step"]
     return [*earlier_phases(record), latest]
 
 

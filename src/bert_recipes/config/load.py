@@ -1,7 +1,7 @@
 """A recipe file, the files that it extends and the command line's overrides, merged into one checked recipe."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bert_recipes.config.checks import complete
 from bert_recipes.config.components import KEYS_OF_TASKS, NAMED, import_class, task_component
+from bert_recipes.config.environment import as_comment, commented_keys, private_keys, stored_private_keys
 from bert_recipes.config.files import find_recipe, read_yaml, shipped_recipes, to_text
 from bert_recipes.config.merging import merge, read_override
 from bert_recipes.config.original import TRANSLATED_KEYS, translate
@@ -20,6 +21,7 @@ from bert_recipes.config.validation import parse
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.optim.options import LAMB_DECAY, Optimizer
 from bert_recipes.options import TARGET, Component, all_keys, flatten, to_plain, updated
+from bert_recipes.runlog import METRICS, RECIPE
 
 _CLASS_KEYS = (TARGET, "optimizer.name", "scheduler.name")
 
@@ -29,7 +31,17 @@ def load_recipe(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> Re
     values, overridden = read_values(name, overrides)
     if "tasks" in values:
         raise UserError(f"{name} lists GLUE tasks. Run it with `bert-recipes glue {name}`.")
-    return replace(to_recipe(values, overridden), shipped_sources=shipped_sources(name, overridden))
+    return with_origins(to_recipe(values, overridden), name)
+
+
+def with_origins(recipe: Recipe, name: str) -> Recipe:
+    """Adds what the recipe's files tell of its values: which are a shipped recipe's, and which are private."""
+    private = {*recipe.private_keys}
+    for path, _ in _ancestry(find_recipe(name)):
+        text = path.read_text("utf-8", errors="replace")
+        is_a_runs = path.name == RECIPE and path.with_name(METRICS).exists()
+        private |= stored_private_keys(text) if is_a_runs else commented_keys(text) or set()
+    return replace(recipe, shipped_sources=shipped_sources(name, recipe.overridden), private_keys=frozenset(private))
 
 
 def shipped_sources(name: str, overridden: frozenset[str]) -> dict[str, str]:
@@ -51,16 +63,19 @@ def keys_of(values: dict[str, Any]) -> type[Recipe]:
     return keys
 
 
-def to_recipe(values: dict[str, Any], overridden: frozenset[str] = frozenset()) -> Recipe:
-    """Checks a recipe's merged values, and fills in what they inherit."""
-    kind = keys_of(values)
-    values = interpolate(values, {*all_keys(kind), *TRANSLATED_KEYS})
+def to_recipe(
+    stated: dict[str, Any], overridden: frozenset[str] = frozenset(), private_values: Iterable[Any] = ()
+) -> Recipe:
+    """Checks a recipe's merged values, and fills in what they inherit. A key with a private value is private."""
+    kind = keys_of(stated)
+    values = interpolate(stated, {*all_keys(kind), *TRANSLATED_KEYS})
     translate(values, issubclass(kind, FinetuningRecipe), overridden)
     recipe = replace(parse(kind, values), overridden=overridden)
     is_lamb = isinstance(recipe.optimizer, Optimizer) and recipe.optimizer.name == "lamb"
     if is_lamb and values["optimizer"].get("weight_decay") is None:  # Its decay is on another scale.
         recipe = updated(recipe, {"optimizer.weight_decay": LAMB_DECAY})
-    return complete(recipe)
+    recipe = complete(recipe)
+    return replace(recipe, private_keys=private_keys(recipe, stated, private_values))
 
 
 def read_values(name: str, overrides: Sequence[str | dict[str, Any]] = ()) -> tuple[dict[str, Any], frozenset[str]]:
@@ -103,7 +118,7 @@ def to_yaml(recipe: Recipe) -> str:
     for _, section, name in _components(values):
         if section[name] is None:
             del section[name]
-    return to_text(values)
+    return as_comment(recipe.private_keys) + to_text(values)
 
 
 def _resolved(values: dict[str, Any], key: str | None = None) -> Any:

@@ -22,6 +22,8 @@ from bert_recipes.tokenization.tokenizer import Tokenizer
 ENCODERS: dict[str, type[Encoder]] = {MosaicEncoder.kind: MosaicEncoder, HuggingFaceEncoder.kind: HuggingFaceEncoder}
 
 _LENGTH_WITHOUT_A_TABLE = 2048  # Such a model has no limit, but its attention needs ever more memory.
+# Those of BERT and most others, of BART and T5, of XLNet, of XLM, and of decoders.
+_CLASSIFIER_KEYS = ("classifier.", "classification_head.", "logits_proj.", "sequence_summary.", "score.")
 _MASKED_LM_KEYS = ("cls.predictions.", "lm_head.", "predictions.", "vocab_transform.", "decoder.", "generator_")
 
 
@@ -39,9 +41,11 @@ def head_of(checkpoint: Checkpoint) -> Head:
     classes = str((checkpoint.model_config or {}).get("architectures"))
     if _summarizes(checkpoint):
         return HEADS["summarize"]
-    if any(key.startswith("classifier.") for key in keys) and HEADS["answer"].suffix in classes:  # ModernBERT's name.
+    if (
+        any(key.startswith(_CLASSIFIER_KEYS) for key in keys) and HEADS["answer"].suffix in classes
+    ):  # ModernBERT's name.
         return HEADS["answer"]
-    if any(key.startswith("classifier.") for key in keys):
+    if any(key.startswith(_CLASSIFIER_KEYS) for key in keys):
         return HEADS["tag" if HEADS["tag"].suffix in classes else "classify"]
     if any(key.startswith("qa_outputs.") for key in keys):
         return HEADS["answer"]

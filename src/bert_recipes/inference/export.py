@@ -12,9 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoTokenizer, logging
 
-from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
+from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE
 from bert_recipes.checkpoints.sources import Phase, phases_of
+from bert_recipes.config.public import without_paths
 from bert_recipes.console import notice, say
 from bert_recipes.encoders import sentence, versions
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
@@ -23,14 +24,17 @@ from bert_recipes.encoders.mosaic import model_code
 from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
+from bert_recipes.inference.card_scores import refuse_collapsed
+from bert_recipes.inference.edits import CARD, CONFIG, files_in, with_checksums
 from bert_recipes.inference.publishing import Repository
-from bert_recipes.inference.replacing import STANDARD_FILES, check_destination, files_in, replacing_export
+from bert_recipes.inference.replacing import check_destination, replacing_export
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
 from bert_recipes.model.configuration import MosaicBertConfig
 from bert_recipes.model.heads import MosaicBertForSequenceClassification
 from bert_recipes.tokenization.files import save_tokenizer
 
 _SAVED_BY_PEFT = re.compile(r"classifier|score")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 TOLERANCE = 1e-5
 _STOCK_TOLERANCE = 1e-4  # Of the largest output. Another implementation sums in another order.
 _TRIAL_PAIR = ("The QUICK fox's café, İstanbul'da 12,345.6 中文", "a second text")
@@ -69,8 +73,8 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "config.json").read_bytes())
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
 
 
 def _for_all_readers(config: dict[str, Any]) -> dict[str, Any]:
@@ -92,12 +96,12 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
     if head := sentence.sentence_head_of(trained.source):
         head.save(folder, trained.model.config.hidden_size, trained.finetuned_length or trained.default_length)
     metadata["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
-    config = _read_config(folder)
+    config = without_paths(_read_json(folder / CONFIG))
     write_metadata(config, metadata)
     config |= trained.encoder.export_settings(trained.tokenizer)
     if trained.model.config.model_type == versions.MODERNBERT:
         config = _for_all_readers(config)
-    _write_json(folder / "config.json", config)
+    _write_json(folder / CONFIG, config)
     if trained.tokenizer:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
         tokenizer.backend_tokenizer.no_truncation()
@@ -105,7 +109,8 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
         save_tokenizer(
             tokenizer, folder, model_max_length=trained.default_length, model_input_names=input_names(trained)
         )
-    (folder / "README.md").write_text(model_card(trained, phases, facts), "utf-8")
+        _write_json(folder / _TOKENIZER_CONFIG, without_paths(_read_json(folder / _TOKENIZER_CONFIG)))
+    (folder / CARD).write_text(model_card(trained, phases, facts), "utf-8")
 
 
 def _verify(trained: Trained, stand_ins: dict[str, Tensor], folder: Path) -> float:
@@ -170,6 +175,8 @@ def write_export(
     trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False, gguf: bool = False
 ) -> list[str]:
     """Returns the names of the files."""
+    if trained.source.folder and trained.source.folder.resolve() == out.resolve():
+        raise UserError(f"{out} is the model that is read, and would be replaced. Name another folder.")
     trained = _as_stock_class(trained)
     if gguf:
         from bert_recipes.inference import gguf_file
@@ -190,9 +197,7 @@ def write_export(
         if gguf:
             gguf_file.write_gguf(trained, folder / "model.gguf")
         files = files_in(folder)
-        config = _read_config(folder)
-        write_metadata(config, {**read_metadata(config), "files": files})
-        _write_json(folder / "config.json", config)
+        _write_json(folder / CONFIG, with_checksums(_read_json(folder / CONFIG), folder))
     say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")
     return files
 
@@ -206,6 +211,7 @@ def export(
     facts: Facts | None = None,
     repository: Repository | None = None,
     gguf: bool = False,
+    allow_collapsed: bool = False,
 ) -> None:
     check_destination(out, overwrite)
     if repository:
@@ -213,6 +219,7 @@ def export(
     trained = restore(location, tokenizer)
     source = trained.source
     refuse_surgery(trained, "exported")
+    refuse_collapsed(source, allow_collapsed)
     if onnx and trained.head.generates:
         raise UserError("A model that writes text is no single graph, so it has no ONNX export. Leave out --onnx.")
     if trained.tokenizer is None:
@@ -221,4 +228,4 @@ def export(
         check_for_swap(trained.encoder, trained.tokenizer, source)
     files = write_export(trained, out, phases_of(source), facts or Facts(), onnx, gguf)
     if repository:
-        repository.upload(out, files, STANDARD_FILES)
+        repository.upload(out, files)

@@ -20,6 +20,7 @@ from bert_recipes.durable import flush_to_disk, write_durably
 from bert_recipes.encoders import sentence
 from bert_recipes.encoders.mosaic import CONFIGURATION, MODELING
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.inference.edits import CONFIG, edited_files, file_sha256, files_in
 
 # What exports wrote before they recorded their files.
 STANDARD_FILES = (
@@ -29,10 +30,6 @@ STANDARD_FILES = (
 )
 _SCRATCH = ".export"
 _JOURNAL = f"{_SCRATCH}/files.json"  # The names of both exports' files. It exists while they are being swapped.
-
-
-def files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def _inside(names: list[str]) -> list[str]:
@@ -53,6 +50,21 @@ def _recorded_files(out: Path) -> list[str]:
         return []
 
 
+def _refuse_edited(out: Path) -> None:
+    if not (names := [name for name in _recorded_files(out) if (out / name).is_file()]):
+        return
+    try:
+        config = json.loads((out / CONFIG).read_bytes())
+        edited = edited_files(
+            config, names, lambda name: file_sha256(out / name), lambda name: (out / name).read_bytes()
+        )
+    except OSError as error:
+        raise UserError(f"{out} cannot be read: {first_line(error)}. Name another folder.") from None
+    if edited:
+        fix = "Name another folder" + ("" if CONFIG in edited else ", or move what has changed out of this one")
+        raise UserError(f"{', '.join(edited)} in {out} changed after the export, and the changes would be lost. {fix}.")
+
+
 def check_destination(out: Path, overwrite: bool) -> None:
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Name a new or empty folder.")
@@ -61,6 +73,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
     if _recorded_files(out):
         if not (overwrite or (out / _SCRATCH / "first").exists()):  # That export was killed, and this is its rerun.
             raise UserError(f"{out} holds an earlier export. Pass --overwrite to replace it, or name another folder.")
+        _refuse_edited(out)
     elif not _journal(out) and any(path.name[0] != "." and path.name != "lost+found" for path in out.iterdir()):
         raise UserError(f"{out} holds files that are no earlier export. Name a new or empty folder.")
 
@@ -101,6 +114,7 @@ def _swap(out: Path, staged: Path) -> None:
     scratch = out / _SCRATCH
     old = sorted({*_recorded_files(out), *_journal(out)})
     new = files_in(staged)
+    _refuse_edited(out)  # Again, as the export may have taken minutes.
     if theirs := [name for name in new if name not in old and os.path.lexists(out / name)]:
         raise UserError(f"{out / theirs[0]} is no file of the earlier export, and would be replaced. Move it away.")
     for name in new:

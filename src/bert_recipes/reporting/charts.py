@@ -15,10 +15,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
+from bert_recipes.reporting.checksums import with_checksum
 from bert_recipes.reporting.runs import PROBE, STREAM_LOSS, Run, probe_keys, series, stream_keys
 
 Chart = Callable[[Axes], None]
-KEY = "Lines are training and dots are validation. A dashed line is a new phase, and a dotted one a restart."
+KEY = (
+    "Lines are training and dots are validation. "
+    "A dashed line is a new phase, a dotted one a restart, and one of dashes and dots a change of data."
+)
 _COLOURS = (
     "#0072b2",
     "#d55e00",
@@ -86,10 +90,10 @@ def _mark_causal_stages(axes: Axes, x: str, runs: Sequence[Run]) -> None:
 
 
 def _finish(axes: Axes, title: str, x: str, runs: Sequence[Run]) -> None:
-    """Marks the causal stages, the phases and the restarts, and labels the axes."""
+    """Marks the causal stages, the phases, the restarts and the changes of data, and labels the axes."""
     _mark_causal_stages(axes, x, runs)
     for run in runs:
-        for lines, style in ((run.phases, "--"), (run.restarts, ":")):
+        for lines, style in ((run.phases, "--"), (run.restarts, ":"), (run.data_changes, "-.")):
             for line in lines:
                 axes.axvline(line[x], color=colour(run.colour), linestyle=style, linewidth=1, alpha=0.7)
     if len(title) > _LONGEST_TITLE:
@@ -175,8 +179,11 @@ def _metric_charts(runs: Sequence[Run], along: Sequence[str]) -> list[Chart]:
 
 
 def _probe_charts(runs: Sequence[Run]) -> list[Chart]:
+    """A score on a part of the data, whose key has further slashes, gets one chart."""
     return [
-        partial(_scores, runs, f"Probe: {key.removeprefix(PROBE)}", x, key) for key in probe_keys(runs) for x in _AXES
+        partial(_scores, runs, f"Probe: {key.removeprefix(PROBE)}", x, key)
+        for key in probe_keys(runs)
+        for x in (_AXES if key.count("/") == 1 else ["tokens_seen"])
     ]
 
 
@@ -226,6 +233,6 @@ def as_png(runs: Sequence[Run]) -> bytes:
             for place, chart in enumerate(row, 3 * index + 1):
                 chart(figure.add_subplot(len(rows), 3, place))
         handles = [Line2D([], [], color=colour(run.colour)) for run in runs]
-        names = [_printable(f"{run.colour + 1}: {run.name}") for run in runs]
+        names = [_printable(f"{run.colour + 1}: {run.title}") for run in runs]
         figure.legend(handles, names, loc="outside upper left", ncols=3, frameon=False, title=KEY, alignment="left")
-        return _saved(figure, format="png", dpi=100)
+        return with_checksum(_saved(figure, format="png", dpi=100))

@@ -10,8 +10,12 @@ from typing import Any
 
 from tabulate import tabulate
 
+from bert_recipes.config.public import HIDDEN, public_cause
 from bert_recipes.reporting.charts import KEY, Chart, as_svg, brief_charts, charts, colour
-from bert_recipes.reporting.runs import PROBE, Run, number, probe_keys, series
+from bert_recipes.reporting.checksums import with_checksum
+from bert_recipes.reporting.runs import PROBE, STREAM_LOSS, Folder, Run, number, probe_keys, series
+from bert_recipes.runlog import COLLAPSED
+from bert_recipes.supervision.endings import FAILURE_FILE
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff }
@@ -56,8 +60,7 @@ def _shown(value: float, form: str) -> str:
 
 def _state(run: Run) -> str:
     if run.failure:
-        errors = [line for line in run.failure.splitlines() if line.startswith("error: ")]
-        return f"failed, {errors[-1] if errors else run.failure}"
+        return f"failed. {public_cause(run.failure) or 'An error'}: see its {FAILURE_FILE}"
     if not run.steps:
         return "no step yet"
     seconds_left = number(run.steps[-1], "seconds_left")
@@ -90,6 +93,13 @@ def progress_rows(run: Run) -> dict[str, str]:
     }
 
 
+def data_rows(run: Run) -> dict[str, str]:
+    return {
+        f"Data from step {line['steps']:,}": ", ".join(f"{name} {share:.1%}" for name, share in line["mix"].items())
+        for line in run.mixes
+    }
+
+
 def score_rows(run: Run) -> dict[str, str]:
     metric, evaluation = run.metric, run.evaluations[-1] if run.evaluations else {}
     form = ".2%" if metric.startswith("accuracy") else ".4f"
@@ -97,6 +107,10 @@ def score_rows(run: Run) -> dict[str, str]:
         "Last validation loss": _shown(number(evaluation, "eval_loss"), ".4f"),
         f"Last validation {metric}": _shown(number(evaluation, f"eval_{metric}"), form),
     }
+    for key in (key for key in evaluation if key.startswith(STREAM_LOSS)):
+        rows[f"Last validation loss: {key.removeprefix(STREAM_LOSS)}"] = _shown(number(evaluation, key), ".4f")
+    if run.results.get(COLLAPSED, evaluation.get(f"eval_{COLLAPSED}")):
+        rows["Warning"] = "It has collapsed: it gives nearly all of its evaluation data the same answer."
     if math.isfinite(best := number(run.results, metric)):
         rows[f"Best validation {metric}"] = f"{best:{form}} at step {number(run.results, 'step'):,.0f}"
     if isinstance(test := run.results.get("test"), dict):
@@ -126,7 +140,7 @@ def speed_rows(run: Run) -> dict[str, str]:
 
 
 _Part = Callable[[Run], dict[str, str]]
-_ALL_PARTS: tuple[_Part, ...] = (progress_rows, score_rows, probe_rows, speed_rows)
+_ALL_PARTS: tuple[_Part, ...] = (progress_rows, data_rows, score_rows, probe_rows, speed_rows)
 
 
 # The markup.
@@ -177,28 +191,34 @@ def _curves(groups: Mapping[str, Sequence[Chart]], legend: str) -> str:
     return "\n".join(f"<h2>{title}</h2>{notes.get(title, '')}{legend}{_grid(drawn)}" for title, drawn in groups.items())
 
 
-def _recipe_rows(recipes: Sequence[dict[str, Any]]) -> tuple[list[list[Any]], list[list[Any]]]:
-    """Returns the rows of the keys in which the recipes differ, and of those that they share."""
-    rows = []
+def _recipe_rows(folders: Sequence[Folder]) -> tuple[list[list[Any]], list[list[Any]]]:
+    """Returns the rows of the keys in which the recipes differ, and of those that they share.
+
+    A value that is not shown may differ too.
+    """
+    recipes = [folder.public_recipe for folder in folders]
+    different, shared = [], []
     for key in dict.fromkeys(key for recipe in recipes for key in recipe):
-        values = [recipe.get(key) for recipe in recipes]
-        rows.append([key, *(_ABSENT if value is None else value for value in values)])
-    different = [row for row in rows if any(cell != row[1] for cell in row[1:])]
-    return different, [row[:2] for row in rows if row not in different and row[1] != _ABSENT]
+        cells = [_ABSENT if recipe.get(key) is None else recipe[key] for recipe in recipes]
+        if any(folder.recipe.get(key) != folders[0].recipe.get(key) for folder in folders):
+            different.append([key, *cells])
+        elif cells[0] != _ABSENT:
+            shared.append([key, HIDDEN if HIDDEN in cells else cells[0]])
+    return different, shared
 
 
 def _recipes(runs: Sequence[Run], with_differences: bool = True) -> str:
-    recipes = {name: recipe for run in runs for name, recipe in run.recipes.items() if recipe}
-    different, shared = _recipe_rows([*recipes.values()])
-    text = _collapsed("Settings that all share" if len(recipes) > 1 else "Recipe", _table(["Key", "Value"], shared))
+    titles = {folder: f"{run.colour + 1}: {folder.title}" for run in runs for folder in run.folders if folder.recipe}
+    different, shared = _recipe_rows([*titles])
+    text = _collapsed("Settings that all share" if len(titles) > 1 else "Recipe", _table(["Key", "Value"], shared))
     if different and with_differences:
-        return f"<h2>Differences between the recipes</h2>{_table(['Key', *recipes], different)}{text}"
+        return f"<h2>Differences between the recipes</h2>{_table(['Key', *titles.values()], different)}{text}"
     return text
 
 
 def _page(title: str, *parts: str) -> str:
     body = "\n".join(parts)
-    return f"""<!doctype html>
+    page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{escape(title)}</title><style>{_STYLE}</style></head><body>
@@ -206,16 +226,17 @@ def _page(title: str, *parts: str) -> str:
 {body}
 </body></html>
 """
+    return with_checksum(page.encode(errors="replace")).decode()
 
 
 def as_html(runs: Sequence[Run]) -> str:
-    names = {run.colour: f"{run.colour + 1}: {run.name}" for run in runs}
+    names = {run.colour: f"{run.colour + 1}: {run.title}" for run in runs}
     legend = _legend(names) if len(runs) > 1 else ""
     return _page("Run report", _summaries(runs, [*names.values()]), _curves(charts(runs), legend), _recipes(runs))
 
 
 def _jobs(runs: Sequence[Run]) -> str:
-    table = _summaries(runs, [run.name for run in runs], (progress_rows, score_rows, probe_rows))
+    table = _summaries(runs, [run.title for run in runs], (progress_rows, data_rows, score_rows, probe_rows))
     return _collapsed("Jobs", table) + _recipes(runs, with_differences=False)
 
 

@@ -162,12 +162,13 @@ def _sizes(uri: str) -> dict[str, int]:
 
 def _stage_checkpoints(uri: str, folder: Path) -> None:
     """Downloads each run's newest checkpoint, so that `plan` sees what the job will go on from."""
-    store, newest = Store(uri), {}
-    for name in sorted(store.names(), key=lambda name: _step_of(name.rpartition("/")[2])):
-        if _step_of(name.rpartition("/")[2]) >= 0 and ".." not in name:
-            newest[name.rpartition("/")[0]] = name
-    for name in newest.values():
-        store.download(name, folder / name)
+    from bert_recipes.checkpoints.folder import RunFolder
+
+    store = Store(uri)
+    runs = {name.rpartition("/")[0] for name in store.names() if _step_of(name.rpartition("/")[2]) >= 0}
+    for run in (run for run in runs if ".." not in run):
+        for name in RunFolder(f"{store}/{run}").checkpoints()[-1:]:  # It passes over those that are superseded.
+            store.download(f"{run}/{name}".lstrip("/"), folder / run / name)
 
 
 def _check_paths(recipe: Recipe, root: Path) -> None:
