@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bert_recipes.config.automatic import without_auto
 from bert_recipes.config.checks import complete
 from bert_recipes.config.components import KEYS_OF_TASKS, NAMED, import_class, task_component
 from bert_recipes.config.environment import as_comment, commented_keys, private_keys, stored_private_keys
@@ -68,9 +69,10 @@ def to_recipe(
 ) -> Recipe:
     """Checks a recipe's merged values, and fills in what they inherit. A key with a private value is private."""
     kind = keys_of(stated)
-    values = interpolate(stated, {*all_keys(kind), *TRANSLATED_KEYS})
+    values, automatic = without_auto(stated, kind)
+    values = interpolate(values, {*all_keys(kind), *TRANSLATED_KEYS})
     translate(values, issubclass(kind, FinetuningRecipe), overridden)
-    recipe = replace(parse(kind, values), overridden=overridden)
+    recipe = replace(parse(kind, values), overridden=overridden, automatic=automatic)
     is_lamb = isinstance(recipe.optimizer, Optimizer) and recipe.optimizer.name == "lamb"
     if is_lamb and values["optimizer"].get("weight_decay") is None:  # Its decay is on another scale.
         recipe = updated(recipe, {"optimizer.weight_decay": LAMB_DECAY})
