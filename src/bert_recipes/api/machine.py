@@ -20,7 +20,7 @@ from bert_recipes.paths import check_corpus, check_tokenizer
 
 class _Benchmark(NamedTuple):
     default_rounds: int
-    flags: tuple[str, ...]  # The flags that apply to it. The first is required, except for `step`.
+    flags: tuple[str, ...]  # The flags that apply to it. The first is required: for `step` none, for `finetune` all.
 
 
 _CPU_CASES = ("4x256,128,32", "4x256,512,8", "12x768,128,16", "12x768,512,4")
@@ -34,6 +34,7 @@ _BENCHMARKS = {
     "open": _Benchmark(5, ("tokenizer",)),
     "plan": _Benchmark(12, ("corpus", "cases")),
     "convert": _Benchmark(3, ("dataset", "tokenizer")),
+    "finetune": _Benchmark(2, ("source", "train_file", "eval_file")),
 }
 
 
@@ -57,7 +58,7 @@ def doctor(*, device: Device | None = None, on_check: Callable[[Row], None] | No
 
 @command
 def benchmark(
-    what: Literal["step", "trainer", "loader", "resume", "open", "plan", "convert"] = "step",
+    what: Literal["step", "trainer", "loader", "resume", "open", "plan", "convert", "finetune"] = "step",
     *,
     rounds: int | None = None,
     cases: Sequence[str] | None = None,
@@ -68,14 +69,18 @@ def benchmark(
     corpus: PathLike | None = None,
     dataset: PathLikes | None = None,
     tokenizer: PathLike | None = None,
+    source: PathLike | None = None,
+    train_file: PathLike | None = None,
+    eval_file: PathLike | None = None,
 ) -> dict[str, Any]:
     """Measures the speed of a step, or of what surrounds it, on this machine.
 
     Peers take turns within one run.
 
     Args:
-        what: The step, the trainer, the loader, a resume, opening a corpus, the estimates of plan, or conversion.
-        rounds: The timed turns of each peer.
+        what: The step, the trainer, the loader, a resume, opening a corpus, the estimates of plan, conversion, or
+            fine-tuning beside the Trainer of transformers.
+        rounds: The timed turns of each peer. For finetune, they are epochs.
         cases: For step and plan: each is LAYERSxWIDTH,LENGTH,BATCH, such as {_CPU_CASES[0]}.
         full_rows: For step: only rows with no padding, and not C4's lengths too.
         models: For step. The default is all of them.
@@ -84,6 +89,9 @@ def benchmark(
         corpus: For trainer, loader, resume and plan: a folder of shards.
         dataset: For convert: text files or folders.
         tokenizer: For open and convert. For convert, the default is bert-base-uncased.
+        source: For finetune: a hub id or a folder of a stock model.
+        train_file: For finetune: labelled texts.
+        eval_file: For finetune: those that both models are scored on.
 
     Returns:
         The `hardware` and the `results`, as `--json` prints them.
@@ -106,6 +114,10 @@ def benchmark(
 
     if text:
         rows = pipeline.measure_conversion(text, path_text(tokenizer) or DEFAULT_TOKENIZER, rounds)
+    elif what == "finetune":
+        from bert_recipes.benchmarks.finetuning import measure_finetuning
+
+        rows = measure_finetuning(str(source), str(train_file), str(eval_file), rounds)
     elif what == "open":
         rows = pipeline.measure_opening(str(tokenizer), rounds)
     elif what == "plan":
@@ -121,8 +133,9 @@ def _check_flags(what: str, flags: dict[str, Any]) -> None:
     others = [flag for other in _BENCHMARKS.values() for flag in other.flags if flag not in applicable]
     if flag := next((flag for flag in others if flags[flag]), None):
         raise UserError(f"--{flag} has no effect on the {what} benchmark. Leave it out.")
-    if what != "step" and not flags[applicable[0]]:
-        raise UserError(f"The {what} benchmark needs --{applicable[0]}.")
+    for flag in {"step": (), "finetune": applicable}.get(what, applicable[:1]):
+        if not flags[flag]:
+            raise UserError(f"The {what} benchmark needs --{flag}.")
     if flags["rounds"] is not None and flags["rounds"] < 1:
         raise UserError("--rounds must be at least 1.")
 
