@@ -10,7 +10,8 @@ from bert_recipes.api.experiments import glue, suite, sweep
 from bert_recipes.api.machine import benchmark, doctor
 from bert_recipes.api.models import adapt, export, load_model, load_tokenizer, predict, serve
 from bert_recipes.api.outcomes import Run
-from bert_recipes.api.training import cooldown, plan, report, train
+from bert_recipes.api.reports import report
+from bert_recipes.api.training import cooldown, plan, train
 from bert_recipes.errors import UserError
 
 __version__ = "0.1.0"

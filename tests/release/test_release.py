@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import command, convert, metrics, stored, train
+from helpers import command, convert, metrics, refusal, stored, train
 from release import record
 from torch.utils._pytree import tree_flatten
 from transformers import AutoModelForMaskedLM
 
+from bert_recipes import load_model
 from bert_recipes.encoders.loading import restore
 from bert_recipes.model import MosaicBertForMaskedLM
 
@@ -39,7 +40,11 @@ def assert_alike(actual, expected):
     assert ours == [pytest.approx(leaf, rel=2e-4, abs=1e-6) if type(leaf) is float else leaf for leaf in theirs]
 
 
-def test_stored_models_predict_as_they_did(files, recorded):
+def test_stored_models_predict_as_they_did(files, recorded, capsys, monkeypatch):
+    if "encoder-base" in recorded["predictions"]:  # It was stopped in its causal stage.
+        assert "in the causal stage" in refusal(capsys, command, "predict", "encoder-base", "[MASK]")
+        assert isinstance(load_model("encoder-base"), MosaicBertForMaskedLM)
+        monkeypatch.setattr("bert_recipes.encoders.loading.refuse_causal_stage", lambda checkpoint: None)
     assert_alike(record.predictions(recorded["predictions"]), recorded["predictions"])
 
 

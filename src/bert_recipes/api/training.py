@@ -1,19 +1,17 @@
-"""The commands for single runs: `train`, `cooldown`, `plan` and `report`."""
+"""The commands for single runs: `train`, `cooldown` and `plan`."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from bert_recipes.api.options import as_overrides, chosen_gpu, path_texts
+from bert_recipes.api.options import as_overrides, chosen_gpu
 from bert_recipes.api.outcomes import Run
-from bert_recipes.api.signatures import Count, PathLike, PathLikes, Positive, command
-from bert_recipes.console import held_notices, notice, say
+from bert_recipes.api.signatures import Count, PathLike, Positive, command
+from bert_recipes.console import held_notices, notice
 from bert_recipes.errors import UserError
 
 if TYPE_CHECKING:
     from bert_recipes.supervision.launcher import Node
 
-_REPORT = "report.html"
 # The keys that `cooldown` sets itself, each with what to do instead.
 _SET_BY_COOLDOWN = {
     **dict.fromkeys(("max_duration", "cooldown", "stop_at"), "Give the cooldown's length with --steps."),
@@ -190,45 +188,3 @@ def plan(
     if budget and price:
         hours = budget / price / ranks
     return recommend(words, hours, card, ranks, price) if hours else estimate(loaded, card, ranks, price)
-
-
-@command
-def report(runs: PathLikes, *, out: PathLike = _REPORT, png: bool | PathLike = False) -> Path:
-    """Draws what runs did, live or ended, as one self-contained HTML page.
-
-    Args:
-        runs: Each is a save_folder. Its later phases are included.
-        out: The page to write, or a folder for it.
-        png: Write a picture too: to this file, or else beside the page.
-
-    Returns:
-        The page's path.
-    """
-    page = Path(out).expanduser()
-    page = page / _REPORT if page.is_dir() else page
-    picture = page.with_suffix(".png") if isinstance(png, bool) else Path(png).expanduser()
-    if page.suffix.lower() not in (".html", ".htm") or picture.suffix.lower() != ".png":
-        raise UserError("--out must end in .html, and --png in .png.")
-
-    from bert_recipes.reporting.runs import load_runs
-
-    loaded = load_runs(*path_texts(runs))
-
-    from bert_recipes.reporting.charts import as_png
-    from bert_recipes.reporting.page import as_html
-
-    _write(page, as_html(loaded).encode(errors="replace"))
-    if png:
-        _write(picture, as_png(loaded))
-    return page
-
-
-def _write(path: Path, content: bytes) -> None:
-    from bert_recipes.durable import replacing, temporary_for
-
-    try:
-        with replacing(path, temporary_for(path)) as file:
-            file.write(content)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be written: {getattr(error, 'strerror', error)}. Name another file.") from None
-    say(f"Wrote {path}")

@@ -25,6 +25,7 @@ from bert_recipes.training.callbacks.saving import Retention
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import changed_keys
+from bert_recipes.training.unknown_tokens import unknown_share
 
 
 def _history(plan: Plan) -> list[Phase]:
@@ -70,6 +71,7 @@ def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
         fingerprint=fingerprint.parts(plan),
         seen_rows=plan.task.seen_rows(),
         private_keys=sorted(plan.recipe.private_keys),
+        unknown_share=unknown_share(plan),
         decay_step=plan.decay_step,
         transition=dataclasses.asdict(plan.schedule.transition),
     )
