@@ -50,6 +50,7 @@ def test_five_billion_samples_are_opened_and_entered_near_their_end_under_a_memo
     index = json.loads(Path("big/train/index.json").read_text())
     Path("big/train/index.json").write_text(json.dumps({**index, "shards": index["shards"] * shards}))
     run = ["data_local=big", f"tokenizer_name={tokenizer_dir}", "device=cpu", "eval_loader=null", "max_duration=1ep"]
+    run += ["corpora.again=big", "mix.again=0", "mix_phases.late.start=0.5dur", "mix_phases.late.mix.again=0.25"]
     recipe = load_recipe("test/main", [*run, f"global_train_batch_size={batch_size}", "train_loader.num_workers=0"])
     with at_most_more_memory(300_000_000):
         plan = resolve(recipe)
@@ -57,6 +58,7 @@ def test_five_billion_samples_are_opened_and_entered_near_their_end_under_a_memo
         loader.step, loader.cursor = step, plan.timeline.at(step).cursor
         ids = next(loader.requests()).sample_ids
         batch = next(iter(loader))
+    assert sum(sample >= per_shard * shards for sample in ids) == batch_size // 4
     assert max(ids) > 2**32
     words = np.where(batch.labels == -100, batch.input_ids, batch.labels)[1::3]
     assert words.tolist() == [5 + sample % per_shard % 90 for sample in ids]

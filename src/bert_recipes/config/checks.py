@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from bert_recipes.config.components import TASKS, added_components, task_component
+from bert_recipes.config.mixing import check_corpora, check_mixing
 from bert_recipes.config.overrides import DATASET_KEYS, check_overrides_take_effect
 from bert_recipes.config.schema import FinetuningRecipe, LabelledRecipe, PretrainingRecipe, Recipe
 from bert_recipes.console import notice
@@ -16,7 +17,6 @@ from bert_recipes.optim.options import Optimizer, Scheduler, complete_optimizer,
 from bert_recipes.options import TARGET, Component, as_list, updated
 from bert_recipes.paths import (
     CHECKPOINTS,
-    check_corpus,
     check_labelled_data,
     check_model,
     check_text,
@@ -121,6 +121,7 @@ def _complete_pretraining(recipe: PretrainingRecipe) -> PretrainingRecipe:
     for key in ("train_loader", "eval_loader"):
         if loader := getattr(recipe, key):
             recipe = updated(recipe, {key: complete_loader(key, loader, **inherited, shuffle_seed=recipe.seed)})
+    check_mixing(recipe)
     if recipe.load_mode != "auto" and not recipe.load_path:
         raise UserError(f"load_mode is {recipe.load_mode}, which needs a checkpoint. Pass load_path=CHECKPOINT.")
     if recipe.model.name != "auto":  # Otherwise, this has to wait until the checkpoint has been read.
@@ -188,9 +189,7 @@ def check_recipe_paths(recipe: Recipe, needs_corpus: bool = True) -> None:
                 check_labelled_data(name)
     check_tokenizer(recipe.tokenizer_name)
     if isinstance(recipe, PretrainingRecipe) and needs_corpus:
-        for loader in filter(None, (recipe.train_loader, recipe.eval_loader)):
-            for source in loader.dataset.sources:
-                check_corpus(source.local, source.remote)
+        check_corpora(recipe)
     if isinstance(recipe, FinetuningRecipe):
         for name in filter(None, (recipe.train_file, *as_list(recipe.eval_file), recipe.test_file)):
             check_labelled_data(name)

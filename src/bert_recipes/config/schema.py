@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from bert_recipes.data.options import Loader
+from bert_recipes.data.options import Loader, MixPhase, Source
 from bert_recipes.encoders.options import Algorithms, Model
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.optim.options import CustomOptimizer, CustomScheduler, Optimizer, Scheduler
@@ -18,6 +18,7 @@ from bert_recipes.options import (
     Limit,
     MaskRate,
     Natural,
+    NonNegative,
     Options,
     Positive,
     Rule,
@@ -237,6 +238,16 @@ class PretrainingRecipe(Recipe):
     """The corpus's folder. With `data_remote`, it is the local cache."""
     data_remote: str | None = None
     """The corpus in a bucket, or on a slow disk"""
+    corpora: dict[str, str | Source | None] | None = None
+    """Further corpora by name, as in `corpora.legal=DIR`. Each is a folder, a URL, or a section with `local`, `remote`
+    and `split`. The corpus of `data_local` is called `main`."""
+    mix: dict[str, NonNegative | None] | None = None
+    """The streams' shares of a batch by name, as in `mix.legal=0.3`. The others divide the rest, by their sizes or
+    their own weights."""
+    mix_temperature: Positive | None = None
+    """The streams that `mix` does not name get shares in proportion to their sizes to the power of 1 over this."""
+    mix_phases: dict[str, MixPhase | None] | None = None
+    """Named changes of the mix. Each has a `start`, and a `mix`, a `temperature` or both."""
     mlm_probability: MaskRate = 0.3
     """The masking rate in training"""
     final_mlm_probability: MaskRate | None = None

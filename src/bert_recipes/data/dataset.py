@@ -1,7 +1,9 @@
 """A recipe's `dataset` section, opened: its shards, their order, and the making of one masked batch."""
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
 import shutil
 import sys
@@ -9,6 +11,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +24,16 @@ from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Request, worst_cas
 from bert_recipes.data.downloads import remedy
 from bert_recipes.data.locate import DOWNLOAD_ATTEMPTS, DOWNLOAD_TIMEOUT_SECONDS, Corpus, Located
 from bert_recipes.data.masking import Masker, choose_candidates, next_token_batch
+from bert_recipes.data.mixture import KnownStream, Mixture, Period
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.data.samples import Row, SentenceOrder, to_rows
+from bert_recipes.data.shares import divided, epoch_shares, weights
 from bert_recipes.data.streaming_patches import ShardCache
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer
 
 _SAMPLES_CHECKED = 64
+_BYTES_HASHED = 1 << 28  # Of a stream whose index has no hashes.
 _MOSTLY_UNKNOWN = 0.5
 _NOTEWORTHY_UNKNOWN = 0.05
 _SHORT_SHARE = 0.2  # Of max_seq_len.
@@ -39,9 +45,6 @@ _SENTENCE_NEEDS = {
 
 
 def _stream(source: options.Source, located: Located) -> Stream:
-    weights = {}
-    if isinstance(source, options.Stream):
-        weights = {"proportion": source.proportion, "repeat": source.repeat, "choose": source.samples}
     if source.validate_hash and source.validate_hash not in (hashes := located.shards[0]["hashes"]):
         raise UserError(f"validate_hash is {source.validate_hash}, but {located.name} has {hashes}. Use one of those.")
     return Stream(
@@ -52,8 +55,11 @@ def _stream(source: options.Source, located: Located) -> Stream:
         download_timeout=source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS,
         validate_hash=source.validate_hash,
         keep_zip=bool(source.keep_zip),
-        **weights,
     )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _warn_of_a_small_disk(located: Located) -> None:
@@ -82,6 +88,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         mask_seed: int,
         retry_seconds: float = 0,
         span_length: float = 1,
+        weighting: options.Weighting | None = None,
     ) -> None:
         """Opens the shards. `retry_seconds` is how long to wait for a store that does not answer."""
         assert config.max_seq_len and config.mlm_probability  # Filled in when the recipe is resolved.
@@ -93,26 +100,31 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         self._has_sentence_loss = False
         self._sentence_order: SentenceOrder | None = None
         self.predownload = config.predownload
-        self.stream_names: Sequence[str] = [*config.streams] if len(config.streams) > 1 else []
+        self.stream_names: Sequence[str] = [*config.streams]
         self._masker = Masker(tokenizer, self.mask_rate, mask_seed, bool(config.whole_word_masking), span_length)
         sources = config.sources
-        self._located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
-        columns = {name for located in self._located for name in located.shards[0]["column_names"]}
+        self.located = [Corpus(source).locate(self.max_seq_len, tokenizer) for source in sources]
+        columns = {name for located in self.located for name in located.shards[0]["column_names"]}
         self.has_segments = "token_type_ids" in columns
-        if config.cache_limit and not all(located.remote for located in self._located):
+        if config.cache_limit and not all(located.remote for located in self.located):
             raise UserError("cache_limit would delete shards that have no other copy. Set a remote, or leave it out.")
         try:
-            streams = [_stream(source, located) for source, located in zip(sources, self._located, strict=True)]
-            self._cache = ShardCache(streams, config.epoch_size, config.cache_limit, retry_seconds)
+            streams = [_stream(source, located) for source, located in zip(sources, self.located, strict=True)]
+            self._cache = ShardCache(streams, config.cache_limit, retry_seconds)
         except (ValueError, RuntimeError) as error:
-            raise UserError(f"{self._located[0].name} cannot be opened: {first_line(error)}.") from None
-        orders = [self._order(number, located) for number, located in enumerate(self._located)]
-        self.mix = Mix(orders, [int(stream.choose) for stream in streams], config.sampling_method == "fixed")
+            raise UserError(f"{self.located[0].name} cannot be opened: {first_line(error)}.") from None
+        orders = [self._order(number, located) for number, located in enumerate(self.located)]
+        self._sizes = {name: order.size for name, order in zip(config.named_streams, orders, strict=True)}
+        self._weighting = weighting or options.Weighting()
+        self.recipe_shares = epoch_shares(config, self._sizes, self._weighting)
+        self.mix = Mix(orders, self.recipe_shares, config.sampling_method == "fixed")
+        self.stored: Mixture | None = None  # That of the checkpoint which the run goes on from.
+        self._first_keys = self._cache.sample_offset_per_stream.copy()  # A sample's key seeds its mask and its window.
         self._check_cache_limit()
 
     def add_sentence_labels(self, kind: str, seed: int) -> None:
         """Makes batches for `sentence_loss=order` or `next`. It raises if the first samples would have no label."""
-        name = self._located[0].name
+        name = self.located[0].name
         if kind == "order" and self.has_segments:
             raise UserError(f"{name} holds pairs of sentences already. Use sentence_loss=next for it.")
         self._has_sentence_loss = True
@@ -134,13 +146,79 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         seed = self.config.shuffle_seed if self.config.shuffle else None
         return StreamOrder(key, [shard["samples"] for shard in located.shards], seed, self.config.shuffle_block_size)
 
+    def _content(self, number: int) -> list[Any]:
+        """Returns a stream's `Located.identity`, with what tells its content where that has no hashes.
+
+        Without any hash in the index, that is the first shard, the last, and some that are spread between them.
+        """
+        located = self.located[number]
+        files = [shard["raw_data"] for shard in located.shards]
+        if all("xxh64" in file["hashes"] for file in files):
+            return located.identity
+        if all(file["hashes"] for file in files):
+            return [*located.identity, *(sorted(file["hashes"].items()) for file in files)]
+        count = min(max(_BYTES_HASHED // max(file["bytes"] for file in files), 2), len(files))
+        shards = self._cache.shard_offset_per_stream[number] + np.linspace(0, len(files) - 1, count, dtype=int)
+        return [*located.identity, *map(self._cache.hash_of, shards.tolist())]
+
+    @functools.cached_property
+    def _contents(self) -> list[list[Any]]:
+        return [self._content(number) for number in range(len(self.located))]
+
+    @functools.cached_property
+    def streams(self) -> list[KnownStream]:
+        named = zip(self._sizes.items(), self._contents, strict=True)
+        return [KnownStream(name, _digest(content), size) for (name, size), content in named]
+
+    @property
+    def _order_keys(self) -> list[Any]:
+        config = self.config
+        return [config.shuffle and (config.shuffle_seed, config.shuffle_block_size), config.sampling_method]
+
+    @property
+    def order(self) -> str:
+        """Changes when the order within the streams does."""
+        return _digest(self._order_keys)
+
+    def fingerprint_of(self, contents: list[list[Any]], shares: list[int]) -> str:
+        return _digest([contents, shares, self._order_keys, self.max_seq_len])
+
     @property
     def fingerprint(self) -> str:
-        """Changes when the shards or their order do."""
-        config = self.config
-        order = [config.shuffle and (config.shuffle_seed, config.shuffle_block_size), config.sampling_method]
-        identity = [[located.identity for located in self._located], self.mix.shares, order, self.max_seq_len]
-        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        """Changes when the shards or their order do. It is the recipe's, whatever the run has read before."""
+        return self.fingerprint_of(self._contents, self.recipe_shares)
+
+    @property
+    def earlier_fingerprint(self) -> str:
+        """The fingerprint as format 5 stored it. It differs only for shards whose index has no xxh64."""
+        return self.fingerprint_of([located.identity for located in self.located], self.recipe_shares)
+
+    def weights(self, weighting: options.Weighting) -> dict[str, int]:
+        return weights(self.config, self._sizes, weighting)
+
+    def first_mixture(self, step: int) -> Mixture:
+        """Returns the mixture of a run that begins to read this data after `step`."""
+        count, wanted = len(self._weighting.included(self._sizes)), self.weights(self._weighting)
+        streams = self.streams[:count]
+        period = Period(step, 0, [0] * count, [wanted.get(stream.name, 0) for stream in streams])
+        return Mixture(self.order, streams, self.recipe_shares[:count], [period])
+
+    def resume(self, stored: Mixture) -> None:
+        """Takes over a run's mixture so far, and the length of its epochs."""
+        self.stored = stored
+        shares = divided(sum(stored.epoch_shares), self.recipe_shares)
+        self.mix = Mix(self.mix.streams, shares, self.mix.same_each_epoch)
+
+    def renumber(self, places: Sequence[int | None], sizes: Sequence[int]) -> list[StreamOrder]:
+        """Gives the streams the numbers and the samples the keys that they have in a run, and returns their orders.
+
+        For each of the run's streams, `places` has its index here, or None if it is gone.
+        """
+        orders = [*self.mix.streams]
+        for number, (place, first) in enumerate(zip(places, itertools.accumulate(sizes, initial=0), strict=False)):
+            if place is not None:
+                orders[place], self._first_keys[place] = self._order(number, self.located[place]), first
+        return orders
 
     def _check_cache_limit(self) -> None:
         if not self._cache.cache_limit:
@@ -155,9 +233,13 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
 
     def describe(self, label: str) -> None:
         """Says what will be read, after trying the first samples of any shards that do not describe themselves."""
-        for number, located in enumerate(self._located):
+        for number, located in enumerate(self.located):
             size, share = self.mix.streams[number].size, self.mix.shares[number]
-            line = f"{label}: {located.name}, {size:,} samples" + (f", {share:,} an epoch" if share != size else "")
+            line = f"{label}: {located.name}, {size:,} samples"
+            if label == "train" and len(self.located) > 1:  # The run says what their shares are.
+                line += f", as {self.stream_names[number]}"
+            elif share != size:
+                line += f", {share:,} an epoch"
             if self._is_cut(located):
                 which = "a different window each epoch" if label == "train" else "the same window each time"
                 line += f"; samples longer than {self.max_seq_len} tokens are cut to {which}"
@@ -182,7 +264,7 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
 
     def check_unknown_tokens(self) -> None:
         """Shards of text meet their tokenizer only now. An unknown token is never masked, and so teaches nothing."""
-        for located, first in zip(self._located, self._cache.sample_offset_per_stream, strict=True):
+        for located, first in zip(self.located, self._cache.sample_offset_per_stream, strict=True):
             if not located.is_text:
                 continue
             size = located.shards[0]["samples"]
@@ -203,14 +285,14 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
     @property
     def bytes_on_disk(self) -> int:
         """The bytes that the shards take once all are fetched and unpacked."""
-        files = (shard["raw_data"]["bytes"] for located in self._located for shard in located.shards)
+        files = (shard["raw_data"]["bytes"] for located in self.located for shard in located.shards)
         return min(sum(files), self._cache.cache_limit or sys.maxsize)
 
     def ids_in_first_shards(self, count: int) -> list[int]:
         """Returns ids that are spread over each stream's first shard, in the streams' shares, and mixed."""
         ids = []
         for located, share, first in zip(
-            self._located, self.mix.shares, self._cache.sample_offset_per_stream, strict=True
+            self.located, self.mix.shares, self._cache.sample_offset_per_stream, strict=True
         ):
             size = located.shards[0]["samples"]
             ids += np.linspace(
@@ -228,10 +310,11 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
             return set()
         laps, offset = divmod(offset, self.mix.size)
         places = zip(self.mix.streams, self.mix.positions(epoch + laps, offset), strict=True)
+        shares = self.mix.shares_at(epoch + laps, offset)
         return {
             int(self._cache.shard_offset_per_stream[number] + shard)
             for number, (order, position) in enumerate(places)
-            if self.mix.shares[number]
+            if shares[number]
             for shard in order.shards_at(position)
         }
 
@@ -253,7 +336,10 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         if request.predownload:  # A daemon, so that a run which ends does not wait for it.
             threading.Thread(target=self._predownload, args=[request.predownload], daemon=True).start()
         samples = [self._read(sample_id) for sample_id in request.sample_ids]
-        rows = to_rows(samples, request.sample_ids, request.epoch, self.tokenizer, self.max_seq_len)
+        ids, firsts = np.array(request.sample_ids, np.int64), self._cache.sample_offset_per_stream
+        numbers = firsts.searchsorted(ids, "right") - 1
+        keys = (ids - firsts[numbers] + self._first_keys[numbers]).tolist()
+        rows = to_rows(samples, keys, request.epoch, self.tokenizer, self.max_seq_len)
         if self._sentence_order and not request.stage.is_causal:
             rows = [self._sentence_order(row, request.step) for row in rows]
         # Longest first: attention then runs on groups of equal length, and padded models pad little.
@@ -270,13 +356,9 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         packing = (len(samples), self.max_seq_len) if len(rows) > len(samples) else None
         if self._has_sentence_loss and not request.stage.is_causal:
             batch = replace(batch, sentence_labels=np.array([row.sentence_label for row in rows], np.int64))
-        return replace(batch, segments=segments, packing=packing, streams=self._streams_of(rows))
-
-    def _streams_of(self, rows: Sequence[Row]) -> list[str] | None:
-        if not self.stream_names:
-            return None
-        firsts = self._cache.sample_offset_per_stream
-        return [self.stream_names[number] for number in firsts.searchsorted([row.sample for row in rows], "right") - 1]
+        number_of = dict(zip(keys, numbers.tolist(), strict=True))
+        streams = [self.stream_names[number_of[row.sample]] for row in rows] if self.stream_names else None
+        return replace(batch, segments=segments, packing=packing, streams=streams)
 
     def __getitem__(self, request: Request) -> Batch | UserError:
         try:

@@ -96,8 +96,10 @@ class BatchLoader:
         self._rank = rank
         self._ranks = ranks
         size = dataset.mix.size if max_batches < 0 else min(dataset.mix.size, max_batches * global_batch_size)
-        self._is_sampled = not training and size < dataset.mix.size
-        self._mix = even_sample(dataset.mix, size) if self._is_sampled else dataset.mix
+        self._sample = None
+        if not training and size < dataset.mix.size:  # Each stream gets at least half of an equal part.
+            self._sample = even_sample(dataset.mix, size, least=max(size // (2 * len(dataset.mix.streams)), 1))
+            size = self._sample.size
         self.batching = Batching(size, global_batch_size, bool(config.drop_last))
         if not self.batching.steps():
             kind = "train" if training else "eval"
@@ -105,6 +107,7 @@ class BatchLoader:
                 f"The {kind} data has {size:,} samples, too few for one batch of {global_batch_size:,}. "
                 f"Lower global_{kind}_batch_size, add data, or pass {kind}_loader.drop_last=false."
             )
+        self.mixture: dict[str, Any] = {}  # In training on shards: a `Mixture`, as it is stored.
         self.cursor = Cursor()
         self.step = 0  # Batches taken so far in training.
         self.stage_of: Callable[[int], Stage] = lambda step: Stage()
@@ -127,15 +130,15 @@ class BatchLoader:
         )
 
     def requests(self) -> Iterator[Request]:
-        cursor, step = self.cursor, self.step
+        cursor, step, mix = self.cursor, self.step, self._sample or self.dataset.mix
         size = self.batching.batch_size
         ahead = self.dataset.predownload
         ahead = _BATCHES_AHEAD * size if ahead is None else ahead * self._ranks
         fetched: set[int] = set()
         for index in range(self.batching.steps(cursor.offset)):
             start = cursor.offset + index * size
-            ids = self._mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
-            soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead and not self._is_sampled else set()
+            ids = mix.take(cursor.epoch, start, min(start + size, self.batching.samples))
+            soon = self.dataset.shards_at(cursor.epoch, start + ahead) if ahead and not self._sample else set()
             mask_step = step + index + 1 if self._training else 0
             rank_ids = ids[self._rank :: self._ranks].tolist()
             yield Request(rank_ids, cursor.epoch, mask_step, tuple(soon - fetched), self.stage_of(mask_step))

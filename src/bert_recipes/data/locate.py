@@ -1,5 +1,6 @@
 """Finds and checks the folder of shards that a recipe's `local`, `remote` and `split` name."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -13,9 +14,9 @@ from bert_recipes.console import notice
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, View
 from bert_recipes.corpus.staging import STAGING, stored_file
 from bert_recipes.data.downloads import RemoteCorpus
-from bert_recipes.data.options import Source
+from bert_recipes.data.options import Dataset, Source
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.paths import check_corpus
+from bert_recipes.paths import DataAbsent, check_corpus
 from bert_recipes.stores import is_remote
 from bert_recipes.stores.location import LocalFolder, Location
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -96,6 +97,15 @@ class Corpus:
             ) from None
         return Tokenizer.from_files(f"{self.manifest.tokenizer_name} (stored with the shards)", files)
 
+    def has_split(self) -> bool:
+        split = str(self._source.split)
+        if self.manifest and split in self.manifest.splits:
+            return bool(self.manifest.splits[split].documents)
+        try:
+            return bool(self._origin.read_bytes(f"{split}/index.json"))
+        except OSError:
+            return False
+
     def locate(self, max_seq_len: int, tokenizer: Tokenizer) -> Located:
         """Returns the checked shards of the split, from its shortest view that holds `max_seq_len` tokens."""
         manifest = self.manifest
@@ -156,6 +166,26 @@ class Corpus:
             f"Split '{split}' of {self.name} cannot be read: {first_line(error)}. "
             "Check the path, and that `bert-recipes convert` ran to its end."
         )
+
+
+def with_validation_splits(dataset: Dataset, stated: Dataset) -> Dataset:
+    """Returns the evaluation data without those streams that it has taken from training and that lack its split.
+
+    `stated` is the dataset of the recipe's `eval_loader`. It is read as it is if no stream is left.
+    """
+    lacking = [name for name, s in dataset.streams.items() if name not in stated.streams and not Corpus(s).has_split()]
+    if not lacking:
+        return dataset
+    finding = f"There is no '{dataset.split}' split in the stream{'s' * (len(lacking) > 1)} {', '.join(lacking)}"
+    fix = "`bert-recipes convert` makes one with --val_fraction."
+    if streams := {name: stream for name, stream in dataset.streams.items() if name not in lacking}:
+        notice(f"{finding}, which evaluation therefore leaves out. {fix}")
+        return dataclasses.replace(dataset, streams=streams)
+    with contextlib.suppress(DataAbsent):
+        if (stated.local or stated.remote) and (corpus := Corpus(stated)).has_split():
+            notice(f"{finding}, so evaluation reads {corpus.name}. {fix}")
+            return stated
+    raise UserError(f"{finding}, so nothing can be evaluated. {fix} To do without, pass eval_loader=null.")
 
 
 def _start_cache(located: Located, index: bytes) -> None:

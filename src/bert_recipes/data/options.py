@@ -1,8 +1,10 @@
-"""A recipe's `train_loader` and `eval_loader`."""
+"""A recipe's `train_loader` and `eval_loader`, and the parts of its mix."""
 
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from bert_recipes.errors import UserError
 from bert_recipes.options import (
@@ -13,12 +15,16 @@ from bert_recipes.options import (
     NonNegative,
     Options,
     Positive,
+    Rule,
     Seed,
+    Span,
     key_fields,
     with_defaults,
 )
 
 EVAL_MASK_RATE = 0.15  # Fixed, so that validation losses compare across recipes.
+MAIN = "main"  # The name of a dataset's own corpus, if it has no streams.
+_ROUNDING = 1e-9
 
 
 @dataclass
@@ -46,6 +52,15 @@ class Stream(Source):
     proportion: NonNegative | None = None
     repeat: NonNegative | None = None
     samples: Natural | None = None
+
+    @property
+    def is_unused(self) -> bool:
+        return 0 in (self.proportion, self.repeat, self.samples)
+
+
+def as_stream(source: Source) -> Stream:
+    """Returns a stream of these shards, with no weight."""
+    return Stream(**{key: getattr(source, key) for key in key_fields(Source)})
 
 
 @dataclass
@@ -79,6 +94,10 @@ class Dataset(Source):
         """The streams of this data set, or the data set itself if it has none."""
         return [*self.streams.values()] or [self]
 
+    @property
+    def named_streams(self) -> dict[str, Stream]:
+        return self.streams or {MAIN: as_stream(self)}
+
 
 @dataclass
 class Loader(Options):
@@ -97,6 +116,33 @@ class Loader(Options):
     """As in PyTorch"""
 
 
+@dataclass
+class MixPhase(Options):
+    start: Annotated[Span, Rule("after the run's start and before its end", lambda d: d.value > 0 and str(d) != "1dur")]
+    mix: dict[str, NonNegative | None] | None = None
+    """It takes the place of the whole `mix` before it. Unset, that stays."""
+    temperature: Positive | None = None
+    """Unset, the one before it stays."""
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A recipe's `mix` and `mix_temperature`, or a phase's."""
+
+    stated: Mapping[str, float] = field(default_factory=dict)
+    temperature: float | None = None
+
+    @property
+    def rest(self) -> float:
+        """The share that is left to the streams which `stated` does not name. It is below 0 if they exceed 1."""
+        rest = 1 - math.fsum(self.stated.values())
+        return rest if abs(rest) > _ROUNDING else 0
+
+    def included(self, names: Collection[str]) -> list[str]:
+        """Returns the streams that it does not leave out."""
+        return [name for name in names if self.stated.get(name, self.rest) > 0]
+
+
 def relative_path(path: str | None, root: str | None) -> str | None:
     """Returns `path` relative to `root`, if it is inside it."""
     return Path(path).relative_to(root).as_posix() if path and root and Path(root) in Path(path).parents else None
@@ -111,8 +157,6 @@ def complete_loader(key: str, loader: Loader, **top_level: Any) -> Loader:
     dataset = with_defaults(dataset, **top_level, split="train" if training else "val", shuffle=training)
     streams = {name: _complete_stream(name, stream, dataset) for name, stream in dataset.streams.items()}
     dataset = replace(dataset, streams=streams)
-    if not all(source.local or source.remote for source in dataset.sources):
-        raise UserError(f"{key} has no data. Set data_local=DIR, or data_remote=URL.")
     _check_weights(f"{key}.dataset", dataset)
     return with_defaults(replace(loader, dataset=dataset), drop_last=training)
 
@@ -136,5 +180,5 @@ def _check_weights(key: str, dataset: Dataset) -> None:
         raise UserError(f"In {key}.streams, only some streams have a proportion. Give one to all or to none.")
     if dataset.epoch_size and kinds & {"repeat", "samples"}:
         raise UserError(f"{key}.epoch_size conflicts with repeat and samples, which fix the size. Use proportion.")
-    if dataset.streams and all(0 in (s.proportion, s.repeat, s.samples) for s in dataset.streams.values()):
+    if dataset.streams and all(stream.is_unused for stream in dataset.streams.values()):
         raise UserError(f"In {key}.streams, every weight is 0. Raise at least one.")

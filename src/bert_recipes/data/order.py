@@ -5,9 +5,12 @@ be reached at once, and memory does not grow with the corpus. (Streaming's own o
 entry per sample, 13 GB each for C4 at 128 tokens, and pads an epoch with repeats that depend on the rank count.)
 """
 
+import bisect
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,7 +29,7 @@ def scramble(*keys: ArrayLike) -> NDArray[np.uint64]:
     return x
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Cursor:
     """The next sample to read."""
 
@@ -49,6 +52,13 @@ class Batching:
 
     def _samples_in(self, offset: int, steps: int) -> int:
         return min(steps * self.batch_size, max(self.samples - offset, 0))
+
+    def samples_between(self, start: Cursor, stop: Cursor) -> int:
+        """Returns the number of samples that the batches from `start` up to `stop` have."""
+        if start.epoch == stop.epoch:
+            return stop.offset - start.offset
+        whole_epochs = (stop.epoch - start.epoch - 1) * self._samples_in(0, self.steps())
+        return self._samples_in(start.offset, self.steps(start.offset)) + whole_epochs + stop.offset
 
     def advance(self, cursor: Cursor, steps: int) -> tuple[Cursor, int]:
         """Returns the cursor after `steps` batches, and their number of samples. It never rests at an epoch's end."""
@@ -126,34 +136,89 @@ class StreamOrder:
         return self._blocks(lap)[0][block]
 
 
+def interleaved(shares: Sequence[int], count: int) -> list[int]:
+    """Returns how many of the first `count` samples each stream gives. None of them falls as `count` grows."""
+    taken, total = [], sum(shares)
+    for share in shares:
+        taken.append(count * share // total if total else 0)
+        count -= taken[-1]
+        total -= share
+    return taken
+
+
 class Mix:
     """Interleaves streams evenly, taking `shares[i]` samples from stream i in each epoch."""
 
     def __init__(self, streams: Sequence[StreamOrder], shares: Sequence[int], same_each_epoch: bool = False) -> None:
         self.streams = streams
         self.shares = shares
-        self._same_each_epoch = same_each_epoch
+        self.same_each_epoch = same_each_epoch
         self.size = sum(shares)
+        self._sequence: Sequence[int] = range(len(streams))  # The order in which a batch has the streams.
 
     def positions(self, epoch: int, offset: int) -> list[int]:
         """Returns how far each stream has been read when the mix is at `offset`."""
-        positions = []
-        total = self.size
-        for share in self.shares:
-            taken = offset * share // total if total else 0
-            positions.append(taken + (0 if self._same_each_epoch else epoch * share))
-            offset -= taken
-            total -= share
-        return positions
+        laps = 0 if self.same_each_epoch else epoch
+        return [part + laps * share for part, share in zip(interleaved(self.shares, offset), self.shares, strict=True)]
+
+    def shares_at(self, epoch: int, offset: int) -> Sequence[int]:
+        return self.shares
 
     def take(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
         """Returns the sample ids from `start` up to `stop`. Each stream's ids begin where the previous one's end."""
-        parts = []
-        first_id = 0
-        for stream, a, b in zip(self.streams, self.positions(epoch, start), self.positions(epoch, stop), strict=True):
-            parts.append(first_id + stream.take(a, b))
-            first_id += stream.size
-        return np.concatenate(parts)
+        first_ids = [0, *itertools.accumulate(stream.size for stream in self.streams)]
+        starts, stops = self.positions(epoch, start), self.positions(epoch, stop)
+        return np.concatenate([first_ids[n] + self.streams[n].take(starts[n], stops[n]) for n in self._sequence])
+
+
+class Turn(NamedTuple):
+    """From `cursor` on, the streams have these shares. They have had them for `samples`, since these `positions`."""
+
+    cursor: Cursor
+    samples: int
+    positions: Sequence[int]
+    shares: Sequence[int]
+
+
+class ChangingMix(Mix):
+    """A mix whose shares change at some batches. After a change, no sample is dropped at an epoch's end.
+
+    `first_shares` and `turns` number the streams as the run does. `places` has the index of each among `streams`,
+    or None if it is gone. `shares` and `size` stay those of `unchanged`.
+    """
+
+    def __init__(
+        self,
+        streams: Sequence[StreamOrder],
+        unchanged: Mix,
+        places: Sequence[int | None],
+        first_shares: Sequence[int],
+        turns: Sequence[Turn],
+        batching: Batching,
+    ) -> None:
+        super().__init__(streams, unchanged.shares, unchanged.same_each_epoch)
+        self._first = Mix([], first_shares, unchanged.same_each_epoch)
+        self._places = places
+        self._sequence = [place for place in places if place is not None]
+        self._turns = turns
+        self._batching = batching
+
+    def _turn_at(self, cursor: Cursor) -> Turn | None:
+        count = bisect.bisect_right(self._turns, cursor, key=lambda turn: turn.cursor)
+        return self._turns[count - 1] if count else None
+
+    def _by_place(self, values: Sequence[int]) -> list[int]:
+        by_place = dict(zip(self._places, values, strict=False))
+        return [by_place.get(place, 0) for place in range(len(self.streams))]
+
+    def positions(self, epoch: int, offset: int) -> list[int]:
+        if (turn := self._turn_at(Cursor(epoch, offset))) is None:
+            return self._by_place(self._first.positions(epoch, offset))
+        count = turn.samples + self._batching.samples_between(turn.cursor, Cursor(epoch, offset))
+        return self._by_place([a + b for a, b in zip(turn.positions, interleaved(turn.shares, count), strict=True)])
+
+    def shares_at(self, epoch: int, offset: int) -> Sequence[int]:
+        return self._by_place((self._turn_at(Cursor(epoch, offset)) or self._first).shares)
 
 
 class _EvenSample(StreamOrder):
@@ -172,11 +237,15 @@ class _EvenSample(StreamOrder):
         return firsts + (scramble(parts) % np.maximum(ends - firsts, 1).astype(np.uint64)).astype(np.int64)
 
 
-def even_sample(mix: Mix, size: int) -> Mix:
+def even_sample(mix: Mix, size: int, least: int = 0) -> Mix:
     """Returns a fixed sample of `size` for evaluation, in which each stream keeps its share.
 
-    The first samples of a split would all come from its first documents.
+    The first samples of a split would all come from its first documents. A stream whose share is below `least`
+    samples gets that many, or all that it has, at the others' cost.
     """
-    shares = mix.positions(0, size)
+    shares, floors = interleaved(mix.shares, size), [min(share, least) for share in mix.shares]
+    if any(share < floor for share, floor in zip(shares, floors, strict=True)):
+        beyond = [share - floor for share, floor in zip(mix.shares, floors, strict=True)]
+        shares = [a + b for a, b in zip(floors, interleaved(beyond, max(size - sum(floors), 0)), strict=True)]
     streams = [_EvenSample(stream.size, share) for stream, share in zip(mix.streams, shares, strict=True)]
     return Mix(streams, shares, same_each_epoch=True)

@@ -72,16 +72,14 @@ def _files_in(folder: Path) -> set[str]:
 class ShardCache(StreamingDataset):
     """Reads samples by number, and downloads, unpacks and evicts shards on the way. Workers must be forked."""
 
-    def __init__(
-        self, streams: Sequence[Stream], epoch_size: int | None, cache_limit: int | str | None, retry_seconds: float
-    ) -> None:
+    def __init__(self, streams: Sequence[Stream], cache_limit: int | str | None, retry_seconds: float) -> None:
         self._retry_seconds, self._checked = retry_seconds, set[int]()
         self._client_owner: dict[int, int] = {}
         for stream in streams:
             if stream.remote:
                 stream._downloader = Downloader(stream.remote)
         with _replacing("get_shm_prefix", _private_prefix), _replacing("Spanner", _Spanner):
-            super().__init__(streams=streams, epoch_size=epoch_size, cache_limit=cache_limit)
+            super().__init__(streams=streams, cache_limit=cache_limit)
         # Every rank has mapped the shared memory by now, and forked workers inherit it. Without a name it goes away
         # with the last process, however that ends.
         arrays = (self._shared_barrier._arr, self._next_epoch.arr, self._cache_usage.arr)
@@ -165,22 +163,31 @@ class ShardCache(StreamingDataset):
                 f"The shard {self.name_of(shard_id)} cannot be fetched: {first_line(error)}. {remedy(error)}"
             ) from None
 
-    def _is_whole(self, shard_id: int) -> bool:
-        expected = self.shards[shard_id].raw_data
-        for attempts_left in reversed(range(_FETCHES)):
+    def _bytes_of(self, shard_id: int) -> bytes:
+        file = _folder(self._stream(shard_id)) / self.shards[shard_id].raw_data.basename
+        for _ in range(_FETCHES - 1):
             self.prepare_shard(shard_id)
-            try:
-                data = (_folder(self._stream(shard_id)) / expected.basename).read_bytes()
-                break
-            except FileNotFoundError:  # Another job has evicted it.
-                if not attempts_left:
-                    raise
+            with contextlib.suppress(FileNotFoundError):  # Another job has evicted it.
+                return file.read_bytes()
+        self.prepare_shard(shard_id)
+        return file.read_bytes()
+
+    def hash_of(self, shard_id: int) -> str:
+        """Returns a hash of a shard's content, which is fetched and checked for that."""
+        try:
+            self._check(shard_id)
+            return get_hash("xxh64", self._bytes_of(shard_id))
+        except OSError as error:
+            name = self.name_of(shard_id)
+            raise UserError(f"The shard {name} cannot be read: {first_line(error)}. {remedy(error)}") from None
+
+    def _is_whole(self, shard_id: int) -> bool:
+        expected, data = self.shards[shard_id].raw_data, self._bytes_of(shard_id)
         kind = next(iter(sorted(expected.hashes, key=lambda kind: not kind.startswith("xxh"))), None)
         return len(data) == expected.bytes and (kind is None or get_hash(kind, data) == expected.hashes[kind])
 
-    def get_item(self, sample_id: int, retry: int = _FETCHES) -> Any:
+    def _check(self, shard_id: int) -> None:
         """Each process checks a shard before its first sample. Streaming would hand out damaged bytes as tokens."""
-        shard_id = self.spanner[sample_id][0]
         if shard_id not in self._checked:
             if not self._is_whole(shard_id):
                 if not self._discard(shard_id) or not self._is_whole(shard_id):
@@ -191,4 +198,7 @@ class ShardCache(StreamingDataset):
                     )
                 notice(f"The local copy of {self.name_of(shard_id)} was corrupt, and has been made again.")
             self._checked.add(shard_id)
+
+    def get_item(self, sample_id: int, retry: int = _FETCHES) -> Any:
+        self._check(self.spanner[sample_id][0])
         return super().get_item(sample_id, retry)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from bert_recipes.console import say
 from bert_recipes.data.batch import Batch, Request, Stage
 from bert_recipes.data.cooccurrence import count_neighbours, word_vectors
+from bert_recipes.data.order import Mix
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.training.plan import Plan
@@ -25,7 +26,7 @@ _TIMED_PART = 8  # One in this many of the vocabulary's tokens gets a vector whe
 def _first_batches(plan: Plan, samples: int) -> Iterator[Batch]:
     """Yields the first samples of the first epoch. They are asked for as causal batches, which are not masked."""
     data = plan.train_loader.dataset
-    ids = data.mix.take(0, 0, samples).tolist()
+    ids = Mix(data.mix.streams, data.mix.shares).take(0, 0, samples).tolist()  # Later changes of the mix do not count.
     for first in range(0, len(ids), _SAMPLES_A_BATCH):
         yield data.batch(Request(ids[first : first + _SAMPLES_A_BATCH], epoch=0, step=0, stage=Stage(is_causal=True)))
 

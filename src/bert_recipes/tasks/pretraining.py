@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.weights import load_weights
+from bert_recipes.config.mixing import evaluation_data, training_data, weighting
 from bert_recipes.config.overrides import insists_on_causal_stage
 from bert_recipes.config.schema import PretrainingRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.data.batch import AssumedCorpus, Curriculum
-from bert_recipes.data.options import Loader
+from bert_recipes.data.options import Dataset, Weighting
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
 from bert_recipes.options import DEFAULT_TOKENIZER
@@ -53,20 +54,21 @@ class Pretraining(Task):
     def tokenizer(self, start: Start) -> Tokenizer:
         from bert_recipes.data.locate import Corpus
 
-        sources = [] if self._is_data_assumed else self.recipe.train_loader.dataset.sources
+        sources = [] if self._is_data_assumed else training_data(self.recipe).sources
         stored = filter(None, (Corpus(source).tokenizer() for source in sources))
         return stated_tokenizer(self.recipe, start) or next(stored, None) or Tokenizer(DEFAULT_TOKENIZER)
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         from bert_recipes.data.dataset import MaskedDataset
+        from bert_recipes.data.locate import with_validation_splits
 
         recipe = self.recipe
         if self._is_data_assumed:
             return Feed(self._assumed_corpus(start, tokenizer), recipe.train_loader), None
 
-        def opened(label: str, loader: Loader, mask_seed: int, span_length: float = 1) -> MaskedDataset:
+        def opened(label: str, data: Dataset, mask_seed: int, span_length: float, mix: Weighting) -> MaskedDataset:
             retry_seconds = float(recipe.store_timeout.value)
-            dataset = MaskedDataset(loader.dataset, tokenizer, mask_seed, retry_seconds, span_length)
+            dataset = MaskedDataset(data, tokenizer, mask_seed, retry_seconds, span_length, mix)
             dataset.describe(label)
             if not start.resumed:
                 dataset.check_unknown_tokens()
@@ -77,11 +79,13 @@ class Pretraining(Task):
                 notice(f"The shards have segment ids, which this {kind} model has no place for. They are unused.")
             return dataset
 
-        self._training_data = opened("train", recipe.train_loader, recipe.seed, recipe.mlm_span_length or 1)
+        span_length = recipe.mlm_span_length or 1
+        self._training_data = opened("train", training_data(recipe), recipe.seed, span_length, weighting(recipe))
         train = Feed(self._training_data, recipe.train_loader)
-        if recipe.eval_loader is None:
+        if not (recipe.eval_loader and (held_out := evaluation_data(recipe))):
             return train, None
-        return train, Feed(opened("eval", recipe.eval_loader, _EVAL_MASK_SEED), recipe.eval_loader)
+        held_out = with_validation_splits(held_out, recipe.eval_loader.dataset)
+        return train, Feed(opened("eval", held_out, _EVAL_MASK_SEED, 1, Weighting()), recipe.eval_loader)
 
     def _causal_steps(self, start: Start, timeline: Timeline) -> int:
         """A run that has left its causal stage does not go back to it when it is made longer."""
@@ -154,7 +158,7 @@ class Pretraining(Task):
     def assume_absent_data(self) -> None:
         from bert_recipes.data.locate import Corpus
 
-        sources = self.recipe.train_loader.dataset.sources
+        sources = training_data(self.recipe).sources
         absent = []
         for source in sources:
             try:

@@ -68,6 +68,7 @@ def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
         frozen_steps=plan.frozen_steps,
         has_frozen=plan.recipe.freeze is not None,
         history=_history(plan),
+        mixture=plan.train_loader.mixture,
         fingerprint=fingerprint.parts(plan),
         seen_rows=plan.task.seen_rows(),
         private_keys=sorted(plan.recipe.private_keys),

@@ -26,6 +26,7 @@ from bert_recipes.training import fingerprint
 from bert_recipes.training.components import check_added, check_loggers
 from bert_recipes.training.defaults import with_defaults_chosen
 from bert_recipes.training.hardware.device import Hardware, loader_workers, open_hardware, settle_precision
+from bert_recipes.training.mixing import resume_data, schedule_mix
 from bert_recipes.training.model_config import fit_to_start, model_config
 from bert_recipes.training.optimizer import check_optimizer
 from bert_recipes.training.plan import Feed, Plan, Task, build_task
@@ -83,6 +84,7 @@ def resolve(
         _choose_attention(recipe, hardware, config)
 
         train_feed, eval_feed = task.data(start, tokenizer, config)
+        resume_data(recipe, start, train_feed.samples)
         train_loader = _loader(recipe, train_feed, hardware, training=True)
         eval_loader = _loader(recipe, eval_feed, hardware, training=False) if eval_feed else None
         steps_an_epoch = train_loader.batching.steps()
@@ -198,12 +200,14 @@ def _steps(recipe: Recipe, task: Task, start: Start, loader: BatchLoader, progre
         timeline = replace(timeline, cooldown_end=cooldown[-1])
     curriculum = task.curriculum(start, timeline)
     loader.stage_of, loader.step, loader.cursor = curriculum.stage, progress.step, timeline.at(progress.step).cursor
+    ending = replace(timeline, ended_at=progress.step) if stays_ended(recipe, start) else timeline
+    schedule_mix(recipe, start, loader, ending)
     return {
         "curriculum": curriculum,
         "schedule": schedule_of(recipe, start, timeline),
         "decay_step": last_step_before_decay(recipe, start, timeline),
         "frozen_steps": _frozen_steps(recipe, start, timeline),
-        "timeline": replace(timeline, ended_at=progress.step) if stays_ended(recipe, start) else timeline,
+        "timeline": ending,
     }
 
 

@@ -338,13 +338,6 @@ def starting_progress(recipe: Recipe, start: Start, data_fingerprint: str) -> Pr
     progress = _stored_progress(checkpoint)
     if not keeps_data_position(recipe, start):
         return dataclasses.replace(progress, cursor=Cursor()) if checkpoint.record else progress
-    if checkpoint.record and checkpoint.record.data_fingerprint != data_fingerprint:
-        keys = [key for key in changed_keys(recipe, checkpoint) if key.startswith(("train_loader.dataset.", "seed"))]
-        raise UserError(
-            f"The training data or its order is not what {checkpoint.path} was trained on"
-            f"{' (changed: ' + ', '.join(keys) + ')' if keys else ''}, so it cannot be resumed. Restore that, or "
-            f"go on from its weights with load_path={checkpoint.path} load_mode=new_phase. {NEW_RUN}"
-        )
     return progress
 
 

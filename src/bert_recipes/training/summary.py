@@ -4,7 +4,9 @@ from bert_recipes.checkpoints.folder import step_of
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice, say, show
 from bert_recipes.data.batch import AssumedCorpus
+from bert_recipes.data.mixture import steps_of_changes
 from bert_recipes.training.hardware.device import describe_hardware
+from bert_recipes.training.mixing import describe_mix
 from bert_recipes.training.optimizer import width_scale
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import Start, changed_keys, keeps_data_position
@@ -17,6 +19,7 @@ def describe(plan: Plan) -> None:
         _describe_source(plan)
         _describe_new_length(plan)
         _describe_steps(plan)
+        describe_mix(plan)
         _describe_stages(plan)
         _describe_folder(plan)
 
@@ -111,9 +114,10 @@ def _describe_steps(plan: Plan) -> None:
     first, last, total = timeline.start.step + 1, timeline.last_step, timeline.total_steps
     scale = width_scale(recipe, plan.config.hidden_size)
     passes = float(timeline.at(last).epochs - timeline.start.epochs)
+    unit = "epochs" if steps_of_changes(plan.train_loader.mixture) else "passes over the data"
     say(
         f"steps: {last - first + 1:,} steps will follow ({first:,} to {last:,} of {total:,}), "
-        f"{f'{passes:.3g}' if is_known else 'an unknown number of'} passes over the data; "
+        f"{f'{passes:.3g}' if is_known else 'an unknown number of'} {unit}; "
         f"learning rate {scale * schedule.learning_rate(first):.3g} now, {scale * recipe.optimizer.lr:.3g} at its peak"
     )
     warmup = timeline.absolute(schedule.warmup)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from bert_recipes import distributed
 from bert_recipes.checkpoints.record import Record
+from bert_recipes.data.mixture import steps_of_changes
 from bert_recipes.errors import UserError
 from bert_recipes.optim.adamw import Resumable
 from bert_recipes.optim.muon import Muon
@@ -215,6 +216,7 @@ def _callbacks(
     has_logits = plan.task.head == "fill-mask" and not plan.hardware.xla_cores  # XLA would compile another program.
     logits = [AttentionLogits(built.objective.encoder)] if has_logits else []
     reporter = Reporter(plan, console, timer, gradient)
+    new_levels = {plan.curriculum.causal_steps + 1, *steps_of_changes(plan.train_loader.mixture)}
     return Callbacks(
         garbage=GarbageCollector(),
         step_setup=StepSetup(plan.schedule, scheduled_shares(recipe, optimizer), recipe.seed),
@@ -227,7 +229,7 @@ def _callbacks(
         results=results,
         timer=timer,
         reporter=reporter,
-        divergence=DivergenceGuard(health, gradient, saver, timeline.last_step, plan.curriculum.causal_steps),
+        divergence=DivergenceGuard(health, gradient, saver, timeline.last_step, new_levels),
         saver=saver,
         failure=RaiseFailure(added) if added else None,
         stopper=stopper,

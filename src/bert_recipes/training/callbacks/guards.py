@@ -1,6 +1,7 @@
 """Callbacks that end a run early, or warn of it: on divergence, and when a stop has been asked for."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from composer import Callback, Logger, State
@@ -57,10 +58,11 @@ class DivergenceGuard(Callback):
     """Ends a run whose loss stays infinite, and warns of one whose loss stays high. Rank 0 judges for all ranks."""
 
     def __init__(
-        self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int, causal_steps: int = 0
+        self, health: Health, gradient: GradientGuard, saver: Saver | None, last_step: int, new_levels: Collection[int]
     ) -> None:
+        """`new_levels` are the steps at which the objective or the data changes, and with it the loss's level."""
         self._health = health
-        self._causal_steps = causal_steps
+        self._new_levels = new_levels
         self._gradient = gradient
         self._saver = saver
         self._last_step = last_step
@@ -89,8 +91,8 @@ class DivergenceGuard(Callback):
             return
         health = self._health
         step = int(state.timestamp.batch)
-        if step == self._causal_steps + 1:
-            health.forget_level()  # The masked loss starts far above the causal one.
+        if step in self._new_levels:
+            health.forget_level()
         was_high = health.high_steps
         loss = state.total_loss_dict["loss/train/total"]
         health.observe(step, loss, self._gradient.is_finite or self._gradient.has_overflowed)

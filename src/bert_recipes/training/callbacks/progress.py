@@ -14,6 +14,7 @@ from composer.loggers import LoggerDestination
 from bert_recipes import distributed
 from bert_recipes.checkpoints.folder import disk_errors
 from bert_recipes.console import draw_bar, end_bar, has_terminal, notice, say
+from bert_recipes.data.mixture import describe_shares, mixes_up_to
 from bert_recipes.runlog import DIAGNOSTICS, METRICS
 from bert_recipes.training.callbacks.guards import GradientGuard
 from bert_recipes.training.callbacks.step import Due
@@ -90,13 +91,14 @@ class Reporter(Callback):
         self.last_scores: dict[str, float] = {}
         self._timeline = plan.timeline
         self._causal_steps = plan.curriculum.causal_steps
+        self._mixes = {mix["first_step"]: mix["shares"] for mix in mixes_up_to(plan.train_loader.mixture)}
         self._console = console
         self._timer = timer
         self._gradient = gradient
         self._restarted = plan.start.restarted
         folder = plan.start.folder
         self._path = folder.local / METRICS if folder and distributed.rank() == 0 else None
-        self._own_names = {"step", "loss", "restart", "late_cause", "late_rank", "late_among", "probe_seconds"}
+        self._own_names = {"step", "loss", "mix", "restart", "late_cause", "late_rank", "late_among", "probe_seconds"}
         self._since_console: list[dict[str, Any]] = []
         has_bar = console and has_terminal() and not plan.recipe.progress_bar
         self._in_bar: deque[dict[str, Any]] | None = deque(maxlen=_STEPS_IN_BAR) if has_bar else None
@@ -116,6 +118,10 @@ class Reporter(Callback):
         pace = (time.monotonic() - self._first_step_ended) / steps if steps else self._timer.values["seconds"]
         return pace * (self._timeline.last_step - step)
 
+    def _is_logged_with_mix(self, step: int) -> bool:
+        """A run that begins on one corpus logs its first step alike, whether or not a change is planned."""
+        return step in self._mixes and (len(self._mixes[step]) > 1 or step > min(self._mixes))
+
     def batch_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
         is_first = step == self._timeline.start.step + 1
@@ -129,11 +135,14 @@ class Reporter(Callback):
             "tokens": int(state.timestamp.token) - int(state.previous_timestamp.token),
             **diagnosis,
             **({"causal": True} if step <= self._causal_steps else {}),
+            **({"mix": self._mixes[step]} if self._is_logged_with_mix(step) else {}),
             **({"restart": True} if is_first and self._restarted else {}),
         }
         self.last_loss = line["loss"]
         self._own_names.update(line)
         self._write({**line, **self.logged.take(self._own_names)})
+        if self._console and "mix" in line and not is_first:
+            say(f"step {step:,}  mix {describe_shares(line['mix'])}")
         if self._in_bar is not None:
             self._draw_bar(self._in_bar, line)
         elif self._console:
