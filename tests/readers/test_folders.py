@@ -112,10 +112,11 @@ def test_text_is_known_by_its_bytes_and_the_rest_is_named(dataset, capsys):
     assert splits("in/*.html") == {"train": {"page.html"}}
 
 
-def test_text_in_another_encoding_is_not_taken_for_a_binary_file(capsys):
+@pytest.mark.parametrize(("data", "message"), [("blåbær\n".encode("cp1252"), "is not utf-8"), (b"a\0\n", "has a NUL")])
+def test_faulty_text_is_not_taken_for_a_binary_file(data, message, capsys):
     lay_out(["a.txt"])
-    Path("in/brev").write_bytes("blåbær".encode("cp1252") + b"\n")
-    assert "in/brev, line 1, is not utf-8" in refusal(capsys, convert, "in", "out")
+    Path("in/brev").write_bytes(data)
+    assert f"in/brev, line 1, {message}" in refusal(capsys, convert, "in", "out")
 
 
 def test_a_document_beside_a_saved_data_set_is_read():

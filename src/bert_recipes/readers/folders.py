@@ -41,7 +41,8 @@ def _holds_documents(path: Path, options: ReadOptions) -> bool:
         return False
     start = first_bytes(path)
     is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in " ".encode(options.encoding)
-    return bool(start.strip()) and (name.suffix in PROSE_ENDINGS or is_wide or not _BINARY.search(start))
+    is_binary = len(_BINARY.findall(start)) > max(len(start) / 100, 1)  # A stray NUL is for the reader to report.
+    return bool(start.strip()) and (name.suffix in PROSE_ENDINGS or is_wide or not is_binary)
 
 
 def note_left_out(files: Sequence[Path], reason: str) -> None:
