@@ -54,7 +54,7 @@ def _stream(source: options.Source, located: Located) -> Stream:
         download_retry=source.download_retry or DOWNLOAD_ATTEMPTS,
         download_timeout=source.download_timeout or DOWNLOAD_TIMEOUT_SECONDS,
         validate_hash=source.validate_hash,
-        keep_zip=bool(source.keep_zip),
+        keep_zip=bool(source.keep_zip) or located.is_in_a_corpus,
     )
 
 
@@ -108,6 +108,8 @@ class MaskedDataset(torch.utils.data.Dataset[Batch | UserError]):
         self.has_segments = "token_type_ids" in columns
         if config.cache_limit and not all(located.remote for located in self.located):
             raise UserError("cache_limit would delete shards that have no other copy. Set a remote, or leave it out.")
+        if config.cache_limit and (own := [located.local for located in self.located if located.is_in_a_corpus]):
+            raise UserError(f"cache_limit would delete shards of the corpus {own[0]}. Set data_local to a new folder.")
         try:
             streams = [_stream(source, located) for source, located in zip(sources, self.located, strict=True)]
             self._cache = ShardCache(streams, config.cache_limit, retry_seconds)

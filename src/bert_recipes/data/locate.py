@@ -42,6 +42,11 @@ class Located:
         return f"{(self.remote or self.local).rstrip('/')}/{self.path}"
 
     @property
+    def is_in_a_corpus(self) -> bool:
+        """Whether `local` is a corpus that the user converted or copied there. A cache gets no manifest."""
+        return Path(self.local, FILE_NAME).exists()
+
+    @property
     def is_text(self) -> bool:
         return not {"input_ids", "tokens"} & set(self.shards[0]["column_names"])
 
@@ -198,6 +203,9 @@ def _start_cache(located: Located, index: bytes) -> None:
                 "Set data_local to an empty folder, which becomes the cache."
             )
         return
+    # Another rank may write the index and fetch a shard at any time, so the index is looked for after the shards.
+    if any(cached.parent.glob("shard.*")) and not cached.exists():
+        raise UserError(f"{cached.parent} holds shards with no index. Set data_local to an empty folder, as the cache.")
     try:
         cached.parent.mkdir(parents=True, exist_ok=True)
         temporary = cached.with_name(f".index.{os.getpid()}.tmp")
