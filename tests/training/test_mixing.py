@@ -217,9 +217,11 @@ def test_a_mistake_in_the_mix_is_named(capsys, overrides, message):
     assert message in refusal(capsys, train, *QUIET, "data_local=a", "corpora.legal=b", *overrides.split())
 
 
-def test_a_phase_or_a_temperature_without_effect_is_pointed_out(capsys):
+def test_a_forgotten_stream_and_keys_without_effect_are_pointed_out(capsys):
+    step_to("data_local=a", "corpora.c=c", "stop_at=1ba")
     describe_mix(plan_of("data_local=a", "corpora.b=b", "mix.b=0.5", "mix_temperature=2", *phase("late", "10ba", b=1)))
     notices = capsys.readouterr().err
+    assert "goes on without c," in notices
     assert "mix_phases.late never begins" in notices
     assert "temperature has no effect" in notices
 

@@ -184,6 +184,10 @@ def describe_mix(plan: Plan) -> None:
         say(f"  passes by the end: {', '.join(f'{name} {count:.3g}' for name, count in passes.items())}")
     if len(mixture.periods) > 1 or data.mix.size != sum(data.recipe_shares):
         say(f"an epoch stays {data.mix.size:,} samples, as when the run began")
+    before = mixture.up_to(timeline.start.step)
+    in_use = zip(before.streams, before.periods[-1].weights, _places(before.streams, data.streams), strict=True)
+    if gone := [stream.name for stream, weight, place in in_use if weight and place is None]:
+        notice(f"The run goes on without {', '.join(gone)}, which the recipe and the command no longer name.")
     for name, (begin, step) in mixture.phases.items():
         if step >= timeline.total_steps and not timeline.cooldown_end:
             notice(f"mix_phases.{name} never begins, as the run is over at {begin}. Lower its start.")
