@@ -11,6 +11,7 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe
 from bert_recipes.config.settings import HARMLESS, deciding_settings
 from bert_recipes.options import all_keys, to_plain
+from bert_recipes.training.fingerprint import digest
 from bert_recipes.training.resolve import resolve, with_steps
 from bert_recipes.training.summary import describe
 
@@ -45,7 +46,7 @@ def test_a_time_budget_with_its_steps_is_the_plan_of_those_steps(data):
     timed = plan_of(*run, "max_duration=1h")
     fitted, counted = with_steps(timed, 40), plan_of(*run, "max_duration=40ba")
     assert (timed.awaits_timing, fitted.awaits_timing, str(fitted.time_budget)) == (True, False, "3600sec")
-    assert (fitted.fingerprint, fitted.curriculum) == (counted.fingerprint, counted.curriculum)
+    assert (digest(fitted), fitted.curriculum) == (digest(counted), counted.curriculum)
     assert fitted.messages == counted.messages != timed.messages
     assert fitted.schedule.learning_rate(30) == counted.schedule.learning_rate(30) > 0
 
@@ -66,19 +67,19 @@ def test_a_time_budget_with_its_steps_is_the_plan_of_those_steps(data):
     ],
 )
 def test_the_fingerprint_follows_every_key_that_is_not_harmless(data, change, counts):
-    assert (plan_of(*data, change).fingerprint != plan_of(*data).fingerprint) == counts
+    assert (digest(plan_of(*data, change)) != digest(plan_of(*data))) == counts
 
 
 def test_the_fingerprint_follows_content_and_outlasts_a_move_and_a_resume(data, corpus):
     shutil.copytree(corpus, "moved")
-    fresh = plan_of(*data).fingerprint
-    assert plan_of(*data, "data_local=moved").fingerprint == fresh
+    fresh = digest(plan_of(*data))
+    assert digest(plan_of(*data, "data_local=moved")) == fresh
     train(*data, "stop_at=2ba")
-    assert plan_of(*data).fingerprint == fresh
+    assert digest(plan_of(*data)) == fresh
     from_weights = [*data, "load_path=runs/test", "load_mode=weights", "save_folder=other"]
-    early = plan_of(*from_weights).fingerprint
+    early = digest(plan_of(*from_weights))
     train(*data, "stop_at=3ba")
-    assert plan_of(*from_weights).fingerprint != early
+    assert digest(plan_of(*from_weights)) != early
 
 
 def test_a_key_that_a_task_adds_counts_and_each_harmless_key_exists():

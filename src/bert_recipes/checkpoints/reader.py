@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import hashlib
 import io
 import json
 import pickle
@@ -18,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from bert_recipes.checkpoints.identity import model_identity, sampled_identity
 from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.migrations import read_record
 from bert_recipes.checkpoints.record import FORMAT_VERSION, Record
@@ -89,7 +89,7 @@ class Checkpoint:
 
     def release_weights(self) -> None:
         """Frees the model's weights. What is known from them stays known."""
-        _ = self.model_name, self.surgery, self.identity
+        _ = self.model_name, self.surgery
         self.weights.clear()
 
     def release_tensors(self) -> None:
@@ -162,16 +162,20 @@ class Checkpoint:
         return named if self.record else {f"model.{_bare(key)}": value for key, value in named.items()}
 
     @functools.cached_property
+    def _identities(self) -> tuple[str, str]:
+        whole = model_identity(
+            self.step, {**self.weights, **self.extras}, self.model_config, self.tokenizer_files, self.folder
+        )
+        return whole, sampled_identity(self.step, self.weights)
+
+    @property
     def identity(self) -> str:
-        """The same for any copy of the file, and different for any other training step or run."""
-        digest = hashlib.sha256(str(self.step).encode())
-        for key in sorted(self.weights):
-            digest.update(self.weights[key].flatten()[:256].float().numpy().tobytes())
-        return digest.hexdigest()
+        """A hash of the step, the weights, the config and the tokenizer, as they were read. Any copy has the same."""
+        return self._identities[0]
 
     def matches(self, identity: str | None) -> bool:
-        """Returns whether a stored identity is this model's."""
-        return identity == self.identity
+        """Returns whether a stored identity is this model's. It may be of the kind that earlier releases stored."""
+        return identity in self._identities
 
 
 def _bare(key: str) -> str:
@@ -184,7 +188,9 @@ def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
     if path.suffix == ".safetensors":
         raise UserError(f"{name} holds only weights. Give its folder, which must have the config.json.")
     try:
-        return _read_model_folder(path, name) if path.is_dir() else _read_file(path, name)
+        checkpoint = _read_model_folder(path, name) if path.is_dir() else _read_file(path, name)
+        _ = checkpoint.identity  # Its users complete the config, and rename and free the weights.
+        return checkpoint
     except pickle.UnpicklingError:
         raise UserError(
             f"{name} is not a checkpoint, or holds Python objects that could run code when loaded. "

@@ -1,11 +1,13 @@
 """Which of a recipe's keys decide what a run gives, and how they compare with those that an earlier run stored."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from bert_recipes.config.original import TRANSLATED_KEYS
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import notice
-from bert_recipes.options import Duration, flatten, to_plain, updated
+from bert_recipes.options import Duration, flatten, key_fields, to_plain, updated
 
 # These change neither the weights nor the scores, beyond rounding. Any other key counts, also one that is added later.
 HARMLESS = {
@@ -78,6 +80,26 @@ def changed_settings(recipe: Recipe, stored_recipe: dict[str, Any]) -> dict[str,
     }
 
 
+def _default(field: "dataclasses.Field[Any]") -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def differing_keys(recipe: Recipe, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Returns the dotted keys whose values differ, where `new` are the recipe's and `old` an earlier run's.
+
+    A key that the earlier release lacked counts as having had its default, or the shipped recipe's value.
+    """
+    defaults = flatten({name: to_plain(_default(field)) for name, field in key_fields(recipe).items()})
+
+    def is_new_default(key: str) -> bool:
+        section, _, name = key.rpartition(".")
+        inherited = defaults.get(name) if section.startswith(_LOADERS) else None  # A loader takes top-level values.
+        is_default = key in defaults and new.get(key) in (defaults[key], inherited)
+        return key not in old and (is_default or (key in defaults and key in recipe.shipped_sources))
+
+    return [key for key in {**old, **new} if old.get(key) != new.get(key) and not is_new_default(key)]
+
+
 def with_earlier_defaults(recipe: Recipe, stored_recipe: dict[str, Any]) -> Recipe:
     """Gives a resumed run its own value for each key that the user leaves to a shipped recipe that has changed."""
     stored, now = flatten(stored_recipe), flatten(to_plain(recipe))
@@ -88,6 +110,9 @@ def with_earlier_defaults(recipe: Recipe, stored_recipe: dict[str, Any]) -> Reci
         if recipe.shipped_sources.get(key) == name and key in now and stored.get(key) == value != now[key]
     }
     described = [f"{key}={value}" for key, value in kept.items()]
+    batch, eval_batch = "global_train_batch_size", "global_eval_batch_size"
+    if batch in kept and now[eval_batch] == now[batch] and stored.get(eval_batch) == kept[batch]:
+        kept[eval_batch] = kept[batch]  # Left unset, it has followed the training batch.
     is_encoder = recipe.shipped_sources.get(f"{_CONFIG}pre_norm") == "encoder-base"
     if is_encoder and stored.get(f"{_CONFIG}neighbour_mixing") is not None:
         keys = (_CONFIG + name for name in (*_ARCHITECTURE, *_MIXING))

@@ -117,7 +117,6 @@ def _our_settings(stored: Settings, path: str) -> Settings:
 
 def convert_to_ours(checkpoint: Checkpoint) -> None:
     """Turns a ModernBERT checkpoint into one of `mosaic_bert`, in place. Its identity stays what it was."""
-    _ = checkpoint.identity
     stored = checkpoint.model_config or {}
     checkpoint.model_config = _our_settings(stored, checkpoint.path)
     bare = {its.removeprefix("model."): ours for its, ours in _MODULES.items()}  # An encoder with no head has these.

@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,14 +21,14 @@ import torch
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.components import TASKS
-from bert_recipes.config.load import load_recipe, to_yaml
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.load import to_yaml
 from bert_recipes.console import say
 from bert_recipes.errors import UserError
 from bert_recipes.options import flatten, to_plain, updated
 from bert_recipes.runlog import RESULTS
 from bert_recipes.suites.finished import JobRecords, results_of
 from bert_recipes.suites.jobs import Job, Suite
+from bert_recipes.suites.rehearsal import Check, check_folder, read_inputs, rehearse
 from bert_recipes.supervision.endings import FAILURE_FILE, STOP_SIGNALS
 
 _PRELOADED = (
@@ -35,47 +36,30 @@ _PRELOADED = (
     "bert_recipes.labelled.load",
     "bert_recipes.training.run",
 )
+_REPORT = "report.html"
 _LOG_LINES_SHOWN = 20
 Train = Callable[[Sequence[str]], object]
 
 
-def _distinct(jobs: Sequence[Job]) -> list[Job]:
-    """Returns one of each group of jobs that differ only in what cannot keep a run from starting."""
-    groups: dict[str, Job] = {}
+def _groups(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Groups the jobs that differ only in what changes no input, and cannot keep a run from starting."""
+    groups: dict[str, list[Job]] = {}
     for job in jobs:
         plain: dict[str, Any] = {**to_plain(job.recipe), "seed": None, "run_name": None, "save_folder": None}
         plain["optimizer"]["lr"] = None
-        groups.setdefault(json.dumps(plain, default=str), job)
+        groups.setdefault(json.dumps(plain, default=str), []).append(job)
     return [*groups.values()]
 
 
-def _rehearse(recipe: Recipe) -> None:
-    from bert_recipes.training.building import build_objective
-    from bert_recipes.training.resolve import resolve
-
-    plan = resolve(recipe)
-    if plan.start.folder and plan.start.folder.location != recipe.save_folder:
-        raise UserError(f"{recipe.save_folder} holds another run. Set another save_folder, or delete it.")
-    if plan.eval_loader is None:
-        raise UserError("There is no evaluation data, so there would be no score to compare. Name some.")
-    build_objective(replace(plan, is_rehearsal=True))
-
-
-def _rehearse_all(commands: dict[str, list[str]], verdict: Path) -> None:
-    """Writes the jobs' first mistake to `verdict`. It runs in a new process, which gives the GPU back as it ends.
-
-    `commands` has each job's recipe file and overrides, under the job's name.
-    """
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    for name, (recipe, *overrides) in commands.items():
-        try:
-            _rehearse(load_recipe(recipe, overrides))
-        except UserError as error:
-            verdict.write_text(f"{name}: {error}", "utf-8", "backslashreplace")
-            return
+def _stop_with_parent() -> None:
+    """Stops this process once the command is gone, as after `kill -9`. The pipe to it then closes, on any system."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)  # A job saves first.
 
 
 def _child(work: Callable[[], object], log: Path | None, environment: dict[str, str], place: Path) -> None:
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     os.chdir(place)
     os.environ.update(environment)
     if log:
@@ -104,16 +88,15 @@ def _command(job: Job, path: Path) -> list[str]:
     return [str(path), *(f"{key}={json.dumps(values[key], ensure_ascii=False)}" for key in keys)]
 
 
-def _rehearsal_command(job: Job, command: list[str]) -> list[str]:
-    """Returns `command`, but with the pre-trained model as the start where the job before has no checkpoint yet."""
+def _from_first_model(job: Job) -> Job:
+    """Returns the job with the pre-trained model as its start, as the jobs before it may have no checkpoint."""
     first = job
-    while first.after and not RunFolder(first.after.folder).checkpoints():
+    while first.after:
         first = first.after
-    if first is job or RunFolder(job.folder).checkpoints():  # A job that has begun resumes without its start.
-        return command
+    if first is job:
+        return job
     start = {"load_path": first.recipe.load_path, "random_init": first.recipe.discards_weights}
-    path = Path(command[0]).with_suffix(".rehearsal.yaml")
-    return _command(replace(job, recipe=updated(job.recipe, start)), path)
+    return replace(job, recipe=updated(job.recipe, start))
 
 
 def _check_folder(suite: Suite[Job]) -> None:
@@ -126,6 +109,8 @@ def _check_folder(suite: Suite[Job]) -> None:
     if results and kind != suite.kind:
         what = "GLUE" if suite.kind == "glue" else f"a {suite.kind}"
         raise UserError(f"{suite.folder}/{RESULTS} is not {what}'s, and would be replaced. Set another save_folder.")
+    if not results and folder.read_text(_REPORT):
+        raise UserError(f"{suite.folder}/{_REPORT} would be replaced. Move it, or set another save_folder.")
 
 
 def _cause(job: Job, status: int) -> str:
@@ -165,16 +150,47 @@ class Runner:
         self._free.append(self._running.pop(process))
         return process.exitcode
 
-    def _rehearse(self, commands: dict[Job, list[str]], scratch: Path) -> None:
-        say("Checking their data and models")
-        verdict, log = scratch / "verdict.txt", scratch / "rehearsal.txt"
-        named = {job.name: _rehearsal_command(job, commands[job]) for job in _distinct([*commands])}
-        status = self._join(self._start(partial(_rehearse_all, named, verdict), log))
-        if verdict.exists():
-            raise UserError(verdict.read_text("utf-8"))
-        if status and not self.signal:
+    def _rehearse(self, checks: Sequence[tuple[Job, Check]], scratch: Path) -> list[Any]:
+        """Returns what the checks return, or nothing after a signal."""
+        if not checks or self.signal:
+            return []
+        verdict, log = scratch / "verdict.json", scratch / "rehearsal.txt"
+        verdict.unlink(missing_ok=True)
+        named = [
+            (job.name, _command(job, scratch / f"rehearsal-{index}.yaml"), check)
+            for index, (job, check) in enumerate(checks)
+        ]
+        status = self._join(self._start(partial(rehearse, named, verdict), log))
+        if self.signal:
+            return []
+        if not verdict.exists():
             say("\n".join(log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES_SHOWN:] if log.exists() else []))
             raise UserError(f"The check of the jobs crashed with exit status {status}. Mend the cause that is above.")
+        outcome = json.loads(verdict.read_text())
+        if "mistake" in outcome:
+            raise UserError(outcome["mistake"])
+        return outcome["returned"]
+
+    def _check_jobs(self, scratch: Path) -> list[Job]:
+        """Finds the finished jobs and returns the others, or refuses one."""
+        records, jobs = self._records, self._suite.jobs
+        say("Checking the jobs' data and models")
+        groups = _groups(records.to_read)
+        checks = [
+            (_from_first_model(group[0]), partial(read_inputs, builds_model=not all(map(records.has_record, group))))
+            for group in groups
+        ]
+        for group, inputs in zip(groups, self._rehearse(checks, scratch), strict=False):
+            records.inputs |= dict.fromkeys(group, inputs)
+        if self.signal:
+            return []
+        self.finished = [job for job in jobs if records.is_finished(job)]
+        waiting = [job for job in jobs if job not in self.finished]
+        begun = [job for job in waiting if RunFolder(job.folder).checkpoints()]
+        earlier = [job for job in self.finished if records.is_of_version_1(job) and RunFolder(job.folder).checkpoints()]
+        self._rehearse([(job, check_folder) for job in (*begun, *(group[0] for group in _groups(earlier)))], scratch)
+        say(f"{self._suite.title}: {len(waiting)} job(s) to run, {len(self.finished)} finished earlier and skipped")
+        return waiting
 
     def _launch(self, job: Job, command: list[str]) -> Any:
         self._records.begin(job)
@@ -213,17 +229,12 @@ class Runner:
             process.terminate()  # It saves first.
 
     def run(self) -> None:
-        self.finished = [job for job in self._suite.jobs if self._records.is_finished(job)]
-        waiting = [job for job in self._suite.jobs if job not in self.finished]
-        say(f"{self._suite.title}: {len(waiting)} job(s) to run, {len(self.finished)} finished earlier and skipped")
         multiprocessing.set_forkserver_preload([*_PRELOADED])
         handlers = {number: signal.signal(number, self._stop) for number in STOP_SIGNALS}
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                commands = {job: _command(job, Path(scratch, f"{index}.yaml")) for index, job in enumerate(waiting)}
-                if commands:
-                    self._rehearse(commands, Path(scratch))
-                self._work_through(commands)
+                waiting = enumerate(self._check_jobs(Path(scratch)))
+                self._work_through({job: _command(job, Path(scratch, f"{index}.yaml")) for index, job in waiting})
         finally:
             for process in self._running:
                 process.terminate()

@@ -23,7 +23,6 @@ from bert_recipes.options import Positive, Share
 from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
-from bert_recipes.training.start import NEW_RUN
 
 _USUAL_TEMPERATURE = 2.0
 
@@ -106,14 +105,7 @@ class Distillation(MaskedLM):
                 f"max_seq_len is {self.recipe.training_length}, but the teacher takes {limit} tokens. Lower it."
             )
         # Checkpoints do not hold the teacher, so their config says which one it was.
-        metadata = read_metadata(plan.config)
-        identity = teacher.source.identity
-        if plan.start.resumed and metadata.get("teacher", identity) != identity:
-            raise UserError(
-                f"{self.teacher} is not the teacher that {plan.start.resumed.path} was trained with. "
-                f"Name that one in task.teacher. {NEW_RUN}"
-            )
-        write_metadata(plan.config, {**metadata, "teacher": identity})
+        write_metadata(plan.config, {**read_metadata(plan.config), "teacher": teacher.source.identity})
         return prepare_for_scoring(self.teacher, teacher).trained
 
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
