@@ -1,10 +1,11 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from helpers import write_lines
 
 from bert_recipes.errors import UserError
-from bert_recipes.suites.results import suite_table, summarise_suite, summarise_sweep, sweep_table
+from bert_recipes.suites.results import glue_table, suite_table, summarise_glue, summarise_suite, summarise_sweep, sweep_table
 from bert_recipes.suites.scores import Scores, compare
 from bert_recipes.suites.suite import load_suite
 from bert_recipes.suites.sweep import load_sweep
@@ -56,3 +57,20 @@ def test_a_sweep_ranks_by_validation_with_its_seeds_together_and_failures_last()
         summarise_sweep(jobs, scores, failed, by="F1")
     jobs = load_sweep("classification", [*fixed, "eval_file=a.csv,b.csv"]).jobs
     assert "differ in eval_file" in str(sweep_table(summarise_sweep(jobs, scored(jobs, [1, 0]), {})))
+
+
+def test_a_collapsed_model_is_marked_and_never_the_best():
+    jobs = load_sweep("classification", ["load_path=m", "train_file=t.csv", "optimizer.lr=1e-3,2e-3", "seed=1,2"]).jobs
+    scores = scored(jobs, [0.8, 0.8, 0.8, 0.6])
+    scores |= {job: replace(scores[job], collapsed=True) for job in jobs[:3]}
+    rows = sweep_table(summarise_sweep(jobs, scores, {})).rows
+    assert [(row[1], row[-1]) for row in rows] == [
+        ("optimizer.lr=2e-3", "1 of 2 collapsed"),
+        ("optimizer.lr=1e-3", "within noise, collapsed"),
+    ]
+    assert "Best:" not in str(sweep_table(summarise_sweep(jobs[:2], scores, {})))
+
+    jobs = load_suite("glue", ["m"], ["seeds=[1]"], ["mnli"]).jobs
+    scores = {jobs[0]: Scores("accuracy", {}, {}, [], {"accuracy": 0.3, "accuracy_2": 0.3}, collapsed=True)}
+    assert suite_table(summarise_suite(jobs, scores, {})).rows[0][-1] == "0.3000 (collapsed)"
+    assert glue_table(summarise_glue(jobs, scores, {})).rows[0][-1].endswith("(collapsed)")

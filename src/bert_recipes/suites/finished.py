@@ -101,7 +101,7 @@ class JobRecords:
     @property
     def to_read(self) -> list[Job]:
         """The jobs whose fingerprints are needed: to compare, to record, or for a job that starts from them."""
-        needed = {job for job in self._stored if not self.is_of_version_1(job) or self._changes_since_version_1(job)}
+        needed = {job for job in self._stored if not (self.is_of_version_1(job) and self.is_finished(job))}
         for job in reversed(self._stored):
             if job in needed and job.after:
                 needed.add(job.after)

@@ -7,7 +7,7 @@ ranks its settings.
 import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder
@@ -50,6 +50,7 @@ def _summary(
             "folder": job.folder,
             "finished": job in scores,
             "failure": failed.get(job),
+            "collapsed": job in scores and scores[job].collapsed,
             "validation": scores[job].validation if job in scores else {},
             "test": scores[job].test if job in scores else {},
             "warnings": _warnings(job, scores[job]) if job in scores else [],
@@ -74,6 +75,14 @@ def _mean_and_std(entry: Mapping[str, Any], absent: str = "-") -> str:
     if entry["mean"] is None:
         return absent
     return f"{entry['mean']:.4f}" + ("" if entry["std"] is None else f" ± {entry['std']:.4f}")
+
+
+def _collapsed(jobs: Iterable[Job], scores: Mapping[Job, Scores]) -> int:
+    return sum(scores[job].collapsed for job in jobs if job in scores)
+
+
+def _collapse_remark(count: int, seeds: int) -> str:
+    return "" if not count else "collapsed" if count == seeds else f"{count} of {seeds} collapsed"
 
 
 def _failures(summary: Mapping[str, Any]) -> list[str]:
@@ -116,8 +125,9 @@ def _task(jobs: Sequence[SuiteJob], scores: Mapping[Job, Scores]) -> dict[str, A
     for job in jobs:
         cells[job.model.name]["seeds"][str(job.recipe.seed)] = values.get(job)
     first = next(iter(cells.values()))
-    for cell in cells.values():
+    for model, cell in cells.items():
         cell |= spread(_defined(cell))
+        cell["collapsed"] = _collapsed((job for job in jobs if job.model.name == model), scores)
         cell["against_first"] = None if cell is first else compare([_defined(cell)], [_defined(first)], bool(lower))
     return {
         "metric": metric,
@@ -185,6 +195,8 @@ def _cell(cell: Mapping[str, Any]) -> str:
         words.append(f"({len(_defined(cell))} of {len(cell['seeds'])} seeds)")
     if verdict := (cell["against_first"] or {}).get("verdict"):
         words.append(verdict)
+    if cell.get("collapsed"):
+        words.append(f"({_collapse_remark(cell['collapsed'], len(cell['seeds']))})")
     return " ".join(words)
 
 
@@ -240,6 +252,7 @@ def summarise_glue(jobs: Sequence[SuiteJob], scores: Mapping[Job, Scores], faile
         seeds = {str(job.recipe.seed): statistics.mean(100 * x for x in row.values()) for job, row in last.items()}
         metrics = {name: spread([100 * row[name] for row in last.values()]) for name in next(iter(last.values()))}
         tasks[task] = {**spread([*seeds.values()]), "seeds": seeds, "metrics": metrics}
+        tasks[task]["collapsed"] = _collapsed(last, scores)
     average = statistics.mean(task["mean"] for task in tasks.values()) if len(scores) == len(jobs) else None
     warnings = [f"{job.name}: {text}" for job, result in scores.items() for text in _warnings(job, result)]
     return _summary("glue", jobs, scores, failed, tasks=tasks, average=average, warnings=warnings)
@@ -252,6 +265,7 @@ def glue_table(summary: Mapping[str, Any]) -> ResultsTable:
     rows = []
     for name, task in summary["tasks"].items():
         metrics = ", ".join(f"{metric} {shown(value['mean'])}" for metric, value in task["metrics"].items())
+        metrics += f" ({_collapse_remark(task['collapsed'], len(task['seeds']))})" if task["collapsed"] else ""
         rows.append([name, str(len(task["seeds"])), shown(task["mean"]), shown(task["std"]), metrics])
     rows.append([f"average of {len(rows)}", "-", shown(summary["average"]), "-", "-"])
     return ResultsTable(["task", "seeds", "mean", "std", "metrics"], rows, [*_failures(summary), *summary["warnings"]])
@@ -272,6 +286,10 @@ def _evaluation_differences(jobs: Sequence[SweptJob]) -> list[str]:
     recipes = [flatten(to_plain(job.recipe)) for job in jobs]
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key.startswith(_EVALUATION_KEYS))
     return [key for key in keys if len({json.dumps(recipe.get(key), default=str) for recipe in recipes}) > 1]
+
+
+def _has_collapsed(row: Mapping[str, Any]) -> bool:
+    return row["collapsed"] >= len(row["scores"])
 
 
 def summarise_sweep(
@@ -297,11 +315,13 @@ def summarise_sweep(
                 "scores": validation,
                 **spread(validation),
                 "test": spread(test) if test else None,
+                "collapsed": _collapsed(seeds, scores),
             }
         )
     # A setting that failed with some seed comes after all that did not, however well its other seeds did.
     sign = 1 if lower else -1
     rows.sort(key=lambda row: (not row["scores"], len(row["scores"]) < len(row["folders"]), sign * (row["mean"] or 0)))
+    rows.sort(key=lambda row: (not row["scores"], _has_collapsed(row)))
     for rank, row in enumerate(rows, 1):
         row["rank"] = rank if row["scores"] else None
         row["against_first"] = compare([row["scores"]], [rows[0]["scores"]], bool(lower)) if rank > 1 else None
@@ -315,12 +335,13 @@ def _rank_remark(row: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
         has_failed = any(job["failure"] for job in summary["jobs"] if job["folder"] in row["folders"])
         return "failed" if has_failed else "no score"
     verdict = (row["against_first"] or {}).get("verdict")
-    return ", ".join(filter(None, (verdict, f"{count} of {seeds} seeds" if count < seeds else None)))
+    missing = f"{count} of {seeds} seeds" if count < seeds else None
+    return ", ".join(filter(None, (verdict, missing, _collapse_remark(row["collapsed"], seeds))))
 
 
 def _sweep_notes(summary: Mapping[str, Any]) -> list[str]:
     best = summary["ranking"][0]
-    notes = [f"Best: {best['name']}, in {', '.join(best['folders'])}"] if best["rank"] else []
+    notes = [f"Best: {best['name']}, in {', '.join(best['folders'])}"] if not _has_collapsed(best) else []
     if len(best["folders"]) > 1:
         notes.append(
             "A score is the mean over the seeds, ± their standard deviation. "

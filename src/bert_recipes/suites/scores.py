@@ -9,16 +9,17 @@ from typing import Any
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.console import held_notices
 from bert_recipes.evaluation.estimates import student_t
-from bert_recipes.runlog import METRICS, parse_log
+from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, METRICS, parse_log
 from bert_recipes.suites.finished import results_of
 from bert_recipes.suites.jobs import Job
+from bert_recipes.suites.suite import SuiteJob
 from bert_recipes.training.plan import build_task
 
 Seeds = Sequence[float]  # One score for each seed.
 
 PROBE = "probe/"
 _LOWER_PROBES = ("loss", "bits_per_character")
-_NOT_SCORES = ("step", "samples", "format_version")
+_NOT_SCORES = ("step", "samples", "format_version", *DIAGNOSTICS)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Scores:
     test: dict[str, float | None]
     warnings: list[str]
     last: dict[str, float | None] = field(default_factory=dict)  # A fine-tuning run's scores at its last step.
+    collapsed: bool = False  # The scored model gives nearly all rows the same answer.
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float | None]:
@@ -46,7 +48,9 @@ def scores_of(job: Job) -> Scores:
     probes = _numbers({name: value for line in lines for name, value in line.items() if name.startswith(PROBE)})
     if results := results_of(job):
         test, at_end = (_numbers(results.get(key) or {}) for key in ("test", "last"))
-        return Scores(results["best_metric"], _numbers(results) | probes, test, results["warnings"], at_end)
+        scored = (results.get("last") or {}) if isinstance(job, SuiteJob) and job.metrics else results
+        validation = _numbers(results) | probes
+        return Scores(results["best_metric"], validation, test, results["warnings"], at_end, bool(scored.get(COLLAPSED)))
     last: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
     evaluation = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
     return Scores("loss", _numbers(evaluation) | probes, {}, [])
