@@ -5,7 +5,14 @@ import pytest
 from helpers import write_lines
 
 from bert_recipes.errors import UserError
-from bert_recipes.suites.results import glue_table, suite_table, summarise_glue, summarise_suite, summarise_sweep, sweep_table
+from bert_recipes.suites.results import (
+    glue_table,
+    suite_table,
+    summarise_glue,
+    summarise_suite,
+    summarise_sweep,
+    sweep_table,
+)
 from bert_recipes.suites.scores import Scores, compare
 from bert_recipes.suites.suite import load_suite
 from bert_recipes.suites.sweep import load_sweep

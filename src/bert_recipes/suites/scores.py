@@ -50,7 +50,9 @@ def scores_of(job: Job) -> Scores:
         test, at_end = (_numbers(results.get(key) or {}) for key in ("test", "last"))
         scored = (results.get("last") or {}) if isinstance(job, SuiteJob) and job.metrics else results
         validation = _numbers(results) | probes
-        return Scores(results["best_metric"], validation, test, results["warnings"], at_end, bool(scored.get(COLLAPSED)))
+        return Scores(
+            results["best_metric"], validation, test, results["warnings"], at_end, bool(scored.get(COLLAPSED))
+        )
     last: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
     evaluation = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
     return Scores("loss", _numbers(evaluation) | probes, {}, [])

@@ -1,6 +1,7 @@
 """Turns a recipe's `probes` into scorers, each with its interval."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 
@@ -16,6 +17,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.evaluation.linear_probe import LinearProbe, read_probe_data
 from bert_recipes.evaluation.minimal_pairs import MinimalPairs, read_pairs
 from bert_recipes.evaluation.passages import Stream
+from bert_recipes.evaluation.sampling import spread_numbers
 from bert_recipes.evaluation.scorer import Scorer
 from bert_recipes.evaluation.text_files import files_of, is_corpus, read_corpus, read_files
 from bert_recipes.evaluation.text_loss import TextLoss
@@ -34,6 +36,9 @@ _FEWEST_SENTENCES = 32
 _USEFUL_SENTENCES = 200  # With fewer, the interval is wider than 7 points each way.
 _MOST_SENTENCES = 2000
 _MOST_TIMES = 50
+# Under a time budget, each other probe may pass this share of a rank's training tokens. That is some 10% of the time.
+_BUDGET_SHARE = 0.3
+_PASSES_OVER_TEXT = 4  # One is for the loss, and about three are for the bits a character.
 
 
 def _flat_scores(scorer: Scorer, encoder: Encoder) -> dict[str, float]:
@@ -59,17 +64,46 @@ def _held_out(data: Samples, count: int) -> list[Ids]:
     return np.split(tokens, np.cumsum(batch.lengths)[:-1])
 
 
+def _limit(plan: Plan, probes: Probes, key: str, tokens_an_item: Callable[[], float]) -> int:
+    """Returns the most items of a probe. Under a time budget, the default is what a run of this size can afford.
+
+    Like word order's, it follows from the steps and not from a clock, so that a resume measures the same.
+    """
+    if probes.limit or not plan.time_budget:
+        return probes.limit or _USUAL_LIMIT
+    timeline = plan.timeline
+    whole, interval = timeline.at(timeline.total_steps), timeline.absolute(probes.interval or plan.recipe.eval_interval)
+    length = Fraction(plan.time_budget.value) if interval.unit == "sec" else whole.value(interval.unit)
+    times = min(math.ceil(length / interval.value), whole.step) if interval.value else 1
+    tokens = whole.samples * _usual_length(plan) / distributed.world_size()
+    limit = min(max(int(_BUDGET_SHARE * tokens / times / tokens_an_item()), _FEWEST_SENTENCES), _USUAL_LIMIT)
+    if limit < _USUAL_LIMIT:
+        notice(f"To fit max_duration, probes.{key} scores at most {limit} items. For more, set probes.limit.")
+    return limit
+
+
+def _usual_length(plan: Plan) -> float:
+    """Returns the tokens in a sequence. Short documents leave their rows partly empty."""
+    length = float(plan.recipe.training_length)
+    if not (loader := plan.eval_loader):
+        return length
+    count = min(_FEWEST_SENTENCES, loader.dataset.mix.size)
+    return min(sum(map(len, _held_out(loader.dataset, count))) / count, length)
+
+
+def _mean_tokens(plan: Plan, texts: Sequence[str], power: int = 1) -> float:
+    """Returns the mean of a power of the texts' lengths in tokens, from a small sample."""
+    sample = plan.tokenizer.encode([texts[number] for number in spread_numbers(len(texts), _FEWEST_SENTENCES)])
+    return float(np.mean([min(len(plan.tokenizer.frame(ids)), plan.recipe.training_length) ** power for ids in sample]))
+
+
 def _word_order_schedule(plan: Plan, probes: Probes) -> tuple[Duration, int]:
     """Returns the interval and the number of sentences that keep word order under 2% of the training time.
 
     Both follow from the whole run's size and not from a clock, so a resumed run measures what an unbroken one does.
     """
-    timeline, loader = plan.timeline, plan.eval_loader
+    timeline, length = plan.timeline, _usual_length(plan)
     whole = timeline.at(timeline.total_steps)
-    length = float(plan.recipe.training_length)
-    if loader:  # Short documents leave their rows partly empty.
-        count = min(_FEWEST_SENTENCES, loader.dataset.mix.size)
-        length = min(sum(map(len, _held_out(loader.dataset, count))) / count, length)
     affordable = int(_WORD_ORDER_SHARE * whole.samples * length / distributed.world_size() / _TOKENS_A_SENTENCE)
     if probes.interval is None:
         times = min(max(affordable // (probes.limit or _USEFUL_SENTENCES), 1), _MOST_TIMES)
@@ -107,13 +141,15 @@ def _how_often(interval: Duration) -> str:
 
 
 def _texts(plan: Plan, probes: Probes) -> list[Stream]:
-    length = plan.recipe.training_length
-    limit = probes.limit or _USUAL_LIMIT
+    length, names = plan.recipe.training_length, as_list(probes.text)
+    if not names:
+        return []
+    limit = _limit(plan, probes, "text", lambda: _PASSES_OVER_TEXT * len(names) * _usual_length(plan))
     return [
         read_corpus(name, None, length, limit, plan.tokenizer)
         if is_corpus(name)
         else read_files(name, files_of(name, None), ReadOptions(), length, limit)
-        for name in as_list(probes.text)
+        for name in names
     ]
 
 
@@ -129,7 +165,8 @@ def _linear_probe(plan: Plan, probes: Probes) -> list[Scorer]:
         label_column=probes.label_column,
         task_setting="probes.probe_task=",
     )
-    return [LinearProbe(data, plan.tokenizer, plan.recipe.training_length, probes.limit or _USUAL_LIMIT)]
+    limit = _limit(plan, probes, "probe", lambda: 2 * _mean_tokens(plan, [" ".join(row.texts) for row in data.train]))
+    return [LinearProbe(data, plan.tokenizer, plan.recipe.training_length, limit)]
 
 
 def _scheduled(plan: Plan, probes: Probes, scorers: list[Scorer], others: list[ScheduledProbe]) -> list[ScheduledProbe]:
@@ -154,7 +191,9 @@ def pretraining_probes(plan: Plan) -> list[ScheduledProbe]:
     if texts:
         scorers.append(TextLoss(texts, plan.tokenizer, length))
     if probes.pairs:
-        pairs = MinimalPairs(read_pairs(probes.pairs), plan.tokenizer, length, probes.limit or _USUAL_LIMIT)
+        read = read_pairs(probes.pairs)  # Each of a pair's sentences passes the model once for each of its tokens.
+        limit = _limit(plan, probes, "pairs", lambda: 2 * _mean_tokens(plan, [pair.good for pair in read], power=2))
+        pairs = MinimalPairs(read, plan.tokenizer, length, limit)
         if left_out := pairs.counts["pairs_left_out"]:
             notice(
                 f"{left_out:,} pair(s) of {probes.pairs} are left out: a sentence has over {length} tokens, or none."
