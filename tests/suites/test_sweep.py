@@ -1,9 +1,25 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from helpers import command, metrics, refusal, results, write_lines
+from helpers import (
+    FAST,
+    command,
+    convert,
+    labelled_rows,
+    make_documents,
+    metrics,
+    refusal,
+    results,
+    saved_steps,
+    snapshot,
+    started,
+    wait_for,
+    write_csv,
+    write_lines,
+)
 
 from bert_recipes.errors import UserError
 from bert_recipes.suites.sweep import load_sweep, split_values
@@ -98,3 +114,61 @@ def test_a_job_takes_the_command_line_as_train_does(data, trained):
     start = [f"load_path={trained}/pretrained", "max_duration=1ba", "global_train_batch_size=2", "max_seq_len=16"]
     command("sweep", "mosaic-bert-small", *data, *start, "device_train_microbatch_size=2", "seed=1,2", "save_folder=s")
     assert [len(row["scores"]) for row in results("s")["ranking"]] == [2]
+
+
+def test_a_finished_job_is_reused_only_for_the_same_corpus_and_probes(corpus, tokenizer_dir, capsys):
+    shutil.copytree(corpus, "corpus")
+    write_lines(Path("held-out.txt"), make_documents(8, seed=7))
+    sweep = ["sweep", "test/main", "device=cpu", "device_train_microbatch_size=64", "max_duration=1ba"]
+    sweep += ["probes.text=held-out.txt", "save_num_checkpoints_to_keep=0", "optimizer.lr=1e-3,2e-3"]
+    command(*sweep, "data_local=corpus")
+    before = snapshot(OUT)
+    command(*sweep, f"data_local={corpus}")
+    assert "0 job(s) to run, 2 finished earlier" in capsys.readouterr().out
+
+    write_lines(Path("text/train.txt"), make_documents(50, seed=3))
+    write_lines(Path("text/val.txt"), make_documents(13, seed=1))
+    shutil.rmtree("corpus")
+    convert("text", "corpus", "--tokenizer", tokenizer_dir, "--max_seq_len", 128)
+    assert "finished with another training data" in refusal(capsys, command, *sweep, "data_local=corpus")
+    write_lines(Path("held-out.txt"), make_documents(8, seed=8))
+    assert "another content of probes.text" in refusal(capsys, command, *sweep, f"data_local={corpus}")
+    assert snapshot(OUT)["results.json"] == before["results.json"]
+
+
+def test_a_dataset_folder_counts_by_its_content_and_a_new_test_file_is_scored(trained, capsys):
+    Path("rows").mkdir()
+    write_csv("rows/train.csv", labelled_rows(16))
+    write_csv("rows/validation.csv", labelled_rows(8, seed=1))
+    write_csv("test.csv", labelled_rows(8, seed=2))
+    sweep = ["sweep", "classification", f"load_path={trained}/pretrained", "dataset=rows", *FAST, "max_duration=1ba"]
+    sweep += ["device_train_microbatch_size=8", "save_folder=s", "seed=1,2"]
+    command(*sweep)
+    Path("s/seed=2/job.json").unlink()  # As if it had been killed just before its end.
+    changed = [*sweep[:-1], "seed=2,3", "max_duration=2ba"]
+    changed.remove("max_duration=1ba")
+    assert "seed=2 was begun with another max_duration" in refusal(capsys, command, *changed)
+    shutil.rmtree("s/seed=2")
+    command(*sweep, "test_file=test.csv", "save_num_checkpoints_to_keep=0")
+    assert all(job["test"] for job in results("s")["jobs"])
+    assert (saved_steps("s/seed=1"), saved_steps("s/seed=2")) == ([1], [])  # The model that was kept stays.
+    write_csv("rows/validation.csv", labelled_rows(8, seed=3))
+    assert "finished with another evaluation data" in refusal(capsys, command, *sweep)
+
+
+@pytest.mark.parametrize("name", ["report.html", "seed=1/job.json"])
+def test_a_file_that_no_sweep_wrote_is_not_replaced(data, capsys, name):
+    write_lines(OUT / name, ["Mine"])
+    assert name in refusal(capsys, command, "sweep", "test/main", *data, "seed=1,2")
+    assert (OUT / name).read_text() == "Mine\n"
+
+
+def test_after_kill_9_of_a_sweep_its_job_saves_and_stops(data):
+    keys = ["max_duration=1000000ba", "save_interval=1000000ba", "console_log_interval=1ba", "probes=null", "seed=1,2"]
+    with started("bert-recipes", "sweep", "test/main", *data, "device_train_microbatch_size=64", *keys) as process:
+        wait_for(process, "loss")
+        process.kill()
+        said = process.communicate(timeout=200)[0]  # It returns once all processes have closed the output.
+    assert "Run the same command to go on." in said
+    assert saved_steps(OUT / "seed=1") == [metrics(OUT / "seed=1")[-1]["step"]]
+    assert not (OUT / "seed=2").exists()

@@ -33,6 +33,21 @@ with Watch(2) as watch:
     time.sleep(600)
 """
 STUCK = "watch.rescue = lambda stepping: time.sleep(600)\nwatch.rescue_limit = lambda: "
+PARENT = """
+import multiprocessing, os, signal, sys, time
+from bert_recipes.supervision.launcher import stop_with_parent
+from bert_recipes.supervision.watch import Watch
+
+def job(parent):
+    stop_with_parent()
+    with Watch(2) as watch:
+        watch.rescue = lambda stepping: "Saved."
+        os.kill(parent, signal.SIGKILL)
+        time.sleep(600)
+
+if __name__ == "__main__":
+    multiprocessing.get_context(sys.argv[1]).Process(target=job, args=[os.getpid()]).start()
+"""
 
 
 def launch(action, status, setup="pass"):
@@ -62,6 +77,12 @@ def test_a_rescue_that_hangs_does_not_keep_the_cause_back():
 
 def test_ranks_stop_when_their_launcher_is_killed():
     assert "Stopped by the loss of its launcher" in launch("os.kill(os.getppid(), signal.SIGKILL)", -9)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_job_saves_and_stops_when_its_parent_is_killed(method):
+    Path("parent.py").write_text(PARENT)
+    assert "Saved." in shell(sys.executable, "parent.py", method, status=-9).stderr
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import os
 import re
 import signal
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,6 +29,7 @@ from bert_recipes.suites.finished import JobRecords, results_of
 from bert_recipes.suites.jobs import Job, Suite
 from bert_recipes.suites.rehearsal import Check, check_folder, read_inputs, rehearse
 from bert_recipes.supervision.endings import FAILURE_FILE, STOP_SIGNALS
+from bert_recipes.supervision.launcher import stop_with_parent
 
 _PRELOADED = (
     *(target.rpartition(".")[0] for target in TASKS.values()),
@@ -51,15 +51,8 @@ def _groups(jobs: Sequence[Job]) -> list[list[Job]]:
     return [*groups.values()]
 
 
-def _stop_with_parent() -> None:
-    """Stops this process once the command is gone, as after `kill -9`. The pipe to it then closes, on any system."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)  # A job saves first.
-
-
 def _child(work: Callable[[], object], log: Path | None, environment: dict[str, str], place: Path) -> None:
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    stop_with_parent()
     os.chdir(place)
     os.environ.update(environment)
     if log:

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,6 +49,20 @@ def find_launcher(grace_period: float) -> tuple[int | None, float]:
     if grace_period > _COMPOSER_GRACE_SECONDS:
         notice("The composer launcher cuts grace_period to 30s. For more, start the run with `bert-recipes train`.")
     return os.getppid(), min(grace_period, _COMPOSER_GRACE_SECONDS)
+
+
+def stop_with_parent() -> None:
+    """Makes a process of `multiprocessing` get SIGTERM once its parent is gone, as after `kill -9`.
+
+    It waits for the pipe between the two to close, which works on any system and also under a fork server.
+    """
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _free_port() -> int:

@@ -232,7 +232,9 @@ def fit_to_clock(plan: Plan, began: float) -> int:
         costs = _measure(plan, budget)
     left = budget * (1 - _RESERVE) - (time.monotonic() - began) - resolving
     steps = distributed.broadcast(steps_that_fit(plan, costs, left))
-    takes = "".join(f", {name} {seconds:.3g} s" for seconds, name, _ in _parts(costs) if seconds)
+    takes = "".join(
+        f", {name} {seconds:,.{0 if seconds >= 10 else 2}f} s" for seconds, name, _ in _parts(costs) if seconds
+    )
     if not steps:
         longest, _, remedy = max(_parts(costs))
         raise UserError(
