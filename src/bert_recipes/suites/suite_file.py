@@ -13,6 +13,7 @@ from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.config.validation import parse
 from bert_recipes.errors import UserError, nearest
 from bert_recipes.options import all_keys
+from bert_recipes.paths import hub_id, is_hub_id
 from bert_recipes.readers.files import file_kind
 from bert_recipes.stores import is_remote
 
@@ -102,7 +103,11 @@ def _locate(text: Any, beside: Path) -> Any:
     """Resolves a relative path, which may lead from the current folder, as in any recipe, or from the suite's file."""
     if isinstance(text, list):
         return [_locate(item, beside) for item in text]
-    if not isinstance(text, str) or not text or not (beside / text).exists():
+    if not isinstance(text, str) or not text:
+        return text
+    if not (beside / text).exists():
+        if is_hub_id(text) and not hub_id(text, beside):
+            raise UserError(f"{text} does not exist, here or in {beside}. If it is on the hub, write hub:{text}.")
         return text
     if not Path(text).exists():
         return str(beside / text)
