@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bert_recipes.config.environment import environment_values
 from bert_recipes.config.load import interpolate, read_values
 from bert_recipes.config.merging import merge
 from bert_recipes.config.schema import LabelledRecipe
@@ -41,13 +42,14 @@ class _GlueKeys:
     local_pretrain_checkpoint_folder: str | None = None
 
 
-def _read(name: str, overrides: Sequence[str]) -> tuple[_GlueKeys, Section]:
-    """Returns the recipe's GLUE keys, and the keys that hold for all tasks."""
+def _read(name: str, overrides: Sequence[str]) -> tuple[_GlueKeys, Section, list[Any]]:
+    """Returns the recipe's GLUE keys, the keys that hold for all tasks, and the values from the environment."""
     is_short = "/" not in name and "." not in name
     values, overridden = read_values(f"finetuning/glue/{name}" if is_short else name, overrides)
     if not isinstance(values.get("tasks"), dict):
         raise UserError(f"{name} lists no tasks, so it is no GLUE recipe. Try finetuning/glue/mosaic-bert-base.")
     dropped = {task for task, settings in values["tasks"].items() if settings is None and f"tasks.{task}" in overridden}
+    private_values = [*environment_values(values).values()]
     values = interpolate(
         values, {*all_keys(LabelledRecipe), *all_keys(TaskKeys), *all_keys(_GlueKeys), *_ORIGINAL_NAMES}
     )
@@ -60,7 +62,7 @@ def _read(name: str, overrides: Sequence[str]) -> tuple[_GlueKeys, Section]:
         notice("local_pretrain_checkpoint_folder has no effect: each job reads the checkpoint for itself.")
     if key := next((key for key in _PER_JOB if key in values), None):
         raise UserError(f"{key} differs from job to job, so it cannot be set. For seeds, set tasks.NAME.seeds=[...].")
-    return keys, values
+    return keys, values, private_values
 
 
 def _task_settings(task: str, published: Section, shared: Section, keys: _GlueKeys) -> Section:
@@ -76,7 +78,7 @@ def _task_settings(task: str, published: Section, shared: Section, keys: _GlueKe
 
 @notices_once()
 def load_glue(name: str, overrides: Sequence[str], only: Sequence[str] = ()) -> Suite[SuiteJob]:
-    keys, shared = _read(name, overrides)
+    keys, shared, private_values = _read(name, overrides)
     glue = read_suite_file(str(SHIPPED_SUITES["glue"]))
     if unknown := [task for task in (*keys.tasks, *only) if task not in glue.tasks]:
         raise UserError(f"GLUE has no task '{unknown[0]}'. {suggest(unknown[0], glue.tasks, 'tasks')}")
@@ -86,7 +88,7 @@ def load_glue(name: str, overrides: Sequence[str], only: Sequence[str] = ()) -> 
         task: _task_settings(task, merge(glue.shared, glue.tasks[task]), shared, keys) for task in chosen
     }
     folder = keys.save_folder or f"{keys.save_finetune_checkpoint_prefix or 'runs'}/{keys.base_run_name}"
-    file = SuiteFile(keys.base_run_name, tidy_folder(folder), keys.parallel, shared={}, tasks=tasks, models={})
+    file = SuiteFile(keys.base_run_name, tidy_folder(folder), keys.parallel, {}, tasks, {}, private_values)
     jobs = suite_jobs(name, file, [Model(keys.base_run_name)], chosen)
     if unscored := [job.task for job in jobs if not job.metrics]:
         raise UserError(f"tasks.{unscored[0]}.metrics is empty, so the task would have no score. Name one or more.")

@@ -11,14 +11,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder
-from bert_recipes.console import say
+from bert_recipes.console import notice, say
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.evaluation.estimates import CONFIDENCE
 from bert_recipes.options import flatten, to_plain
-from bert_recipes.reporting.page import ResultsTable, suite_html, sweep_html
-from bert_recipes.reporting.runs import Run, load_job
+from bert_recipes.reporting.checksums import is_unedited_report
+from bert_recipes.reporting.page import ResultsTable
 from bert_recipes.runlog import RESULTS
 from bert_recipes.suites.jobs import Job, Suite
+from bert_recipes.suites.pages import suite_page, sweep_page
 from bert_recipes.suites.scores import Scores, compare, is_lower_better, scores_of, spread
 from bert_recipes.suites.suite import RANDOM, SuiteJob
 from bert_recipes.suites.sweep import SweptJob
@@ -232,15 +233,6 @@ def suite_table(summary: Mapping[str, Any]) -> ResultsTable:
     )
 
 
-def _suite_page(suite: Suite[SuiteJob], table: ResultsTable) -> str:
-    headings = _short_names([*dict.fromkeys(job.model.name for job in suite.jobs)])
-    runs: dict[str, list[Run]] = {}
-    for job in suite.jobs:
-        name = f"{headings[job.model.name]}, seed {job.recipe.seed}"
-        runs.setdefault(job.task, []).extend(load_job(job.folder, name, [*headings].index(job.model.name)))
-    return suite_html(suite.title, table, [*headings.values()], runs)
-
-
 # GLUE.
 
 
@@ -369,13 +361,6 @@ def sweep_table(summary: Mapping[str, Any]) -> ResultsTable:
     return ResultsTable([*columns], rows, [*_sweep_notes(summary), *_remarks(summary)])
 
 
-def _sweep_page(suite: Suite[SweptJob], table: ResultsTable, summary: Mapping[str, Any]) -> str:
-    ranking = [row["name"] for row in summary["ranking"]]
-    jobs = sorted(suite.jobs, key=lambda job: ranking.index(job.setting))
-    runs = [run for job in jobs for run in load_job(job.folder, job.name, ranking.index(job.setting))]
-    return sweep_html(suite.title, table, ranking, runs)
-
-
 def write_results(
     suite: Suite[Any], finished: Sequence[Job], failed: Mapping[Job, str], by: str | None = None
 ) -> dict[str, Any]:
@@ -388,14 +373,15 @@ def write_results(
         summary = summarise_sweep(suite.jobs, scores, failed, by)
     else:
         summary = (summarise_glue if suite.kind == "glue" else summarise_suite)(suite.jobs, scores, failed)
-    table = {"suite": suite_table, "glue": glue_table, "sweep": sweep_table}[suite.kind](summary)
+    table_of = {"suite": suite_table, "glue": glue_table, "sweep": sweep_table}[suite.kind]
     folder = RunFolder(suite.folder)
     folder.write_text(RESULTS, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-    say(f"\n{table}\n\nAs JSON: {suite.folder}/{RESULTS}")
-    folder.write_text(
-        _REPORT, _sweep_page(suite, table, summary) if suite.kind == "sweep" else _suite_page(suite, table)
-    )
-    say(f"Report: {suite.folder}/{_REPORT}")
+    say(f"\n{table_of(summary)}\n\nAs JSON: {suite.folder}/{RESULTS}")
+    if (page := folder.local / _REPORT).is_file() and not is_unedited_report(page):
+        notice(f"{page} is no earlier report, or has been edited, so it stays. Move it away, and run this again.")
+    else:
+        folder.write_text(_REPORT, (sweep_page if suite.kind == "sweep" else suite_page)(suite, summary, table_of))
+        say(f"Report: {suite.folder}/{_REPORT}")
     if failed:
         raise UserError(
             f"{len(failed)} of {len(suite.jobs)} job(s) failed, for the causes under the table. "

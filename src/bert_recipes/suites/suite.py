@@ -177,7 +177,7 @@ def _task_jobs(
         per_job = {"seed": seed, "run_name": run_name, "save_folder": f"{file.folder}/{place}"}
         job = SuiteJob(
             name=name,
-            recipe=to_recipe(values | per_job, overridden),
+            recipe=to_recipe(values | per_job, overridden, [*file.private_values, run_name]),  # That has a path in it.
             after=after,
             keeps_checkpoints=keeps_checkpoints,
             may_stop_early=not keys.metrics,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bert_recipes.config.environment import environment_values
 from bert_recipes.config.files import GLUE_TASKS
 from bert_recipes.config.load import interpolate, read_values
 from bert_recipes.config.merging import merge, read_override
@@ -55,6 +56,7 @@ class SuiteFile:
     shared: Section
     tasks: dict[str, Section]
     models: dict[str, Section]
+    private_values: Sequence[Any] = ()  # Those that came from the environment.
 
 
 def take_keys(kind: Any, values: Section) -> Any:
@@ -163,6 +165,7 @@ def read_suite_file(name: str, overrides: Sequence[str] = ()) -> SuiteFile:
     if not path.is_file() and not (path := SHIPPED_SUITES.get(name, path)).is_file():
         raise UserError(f"There is no suite file {name}. Write one with lines such as `{_EXAMPLE}`.")
     values = _overridden(_read_layer(read_values(str(path))[0], name), overrides)
+    private_values = [*environment_values(values).values()]
     values = interpolate(values, {*all_keys(_SuiteKeys), *all_keys(TaskKeys), *all_keys(LabelledRecipe)})
     keys: _SuiteKeys = take_keys(_SuiteKeys, values)
     _check_suite_keys(values)
@@ -176,6 +179,7 @@ def read_suite_file(name: str, overrides: Sequence[str] = ()) -> SuiteFile:
         _located(values, path.parent),
         {task: _located(settings, path.parent) for task, settings in keys.tasks.items()},
         {model: _located(settings, path.parent) for model, settings in keys.models.items()},
+        private_values,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from bert_recipes.config.load import read_values, shipped_sources, to_recipe
+from bert_recipes.config.load import read_values, to_recipe, with_origins
 from bert_recipes.config.settings import with_earlier_defaults
 from bert_recipes.errors import UserError
 from bert_recipes.options import to_plain
@@ -89,7 +89,7 @@ def _job(recipe_name: str, fixed: Sequence[str], typed: dict[str, str]) -> Swept
         raise UserError(f"{recipe_name} lists tasks, but a sweep takes one run's recipe. Use `suite` or `glue` for it.")
     point = {key: _value_at(values, key) for key in typed}
     values, keeps_checkpoints = without_zero_checkpoints(values)
-    recipe = replace(to_recipe(values, overridden), shipped_sources=shipped_sources(recipe_name, overridden))
+    recipe = with_origins(to_recipe(values, overridden), recipe_name)
     return SweptJob(name=" ".join(swept), recipe=recipe, keeps_checkpoints=keeps_checkpoints, values=point, typed=typed)
 
 
@@ -116,6 +116,7 @@ def load_sweep(recipe_name: str, arguments: Sequence[str]) -> Suite[SweptJob]:
         # The name depends neither on the order of the keys nor on how a number is spelt, so a wider sweep finds it.
         name = folder_name("+".join(f"{key}={value}" for key, value in sorted(job.values.items())))
         job.recipe = replace(job.recipe, save_folder=f"{folder}/{name}", run_name=f"{job.recipe.run_name}-{name}")
+        job.recipe = replace(job.recipe, private_keys=job.recipe.private_keys | {*_PER_JOB})  # They spell the values.
         job.recipe = with_earlier_defaults(
             job.recipe, yaml.safe_load(Location.of(job.folder).read_text(RECIPE) or "{}")
         )
