@@ -124,6 +124,11 @@ def with_earlier_defaults(recipe: Recipe, stored_recipe: dict[str, Any]) -> Reci
     return updated(recipe, {key: Duration.parse(old) if isinstance(old, str) else old for key, old in kept.items()})
 
 
+def was_shipped_architecture(key: str) -> bool:
+    """Returns whether an earlier release's recipes may have stated this key, where today's leave it to the source."""
+    return key.removeprefix(_CONFIG) in (*_ARCHITECTURE, *_MIXING)
+
+
 def without_shipped_architecture(recipe: Recipe, trained_config: dict[str, Any]) -> Recipe:
     """Unsets the options that only `encoder-base` states, where a trained model has others."""
     shipped = [name for name in _ARCHITECTURE if recipe.shipped_sources.get(_CONFIG + name) == "encoder-base"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bert_recipes.config.load import load_recipe
+from bert_recipes.config.mixing import training_data
 from bert_recipes.config.schema import PretrainingRecipe
 from bert_recipes.console import collected_messages
 from bert_recipes.data.locate import Corpus
@@ -71,7 +72,7 @@ def recommend(
     words = [*overrides, f"max_duration={_clock_time(hours)}"]
     size = _SIZES[0]
     recipe = _load(size, words)
-    corpora = [Corpus(source) for source in recipe.train_loader.dataset.sources]  # It refuses one that is absent.
+    corpora = [Corpus(source) for source in training_data(recipe).sources]  # It refuses one that is absent.
     with collected_messages():
         plan = estimate(recipe, gpu, ranks, price)
     corpus_tokens = plan["tokens"] / plan["passes"]

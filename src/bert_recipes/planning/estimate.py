@@ -10,6 +10,7 @@ from bert_recipes.options import Duration
 from bert_recipes.planning.memory import estimate_memory
 from bert_recipes.planning.rehearsal import Rehearsal, plan_for, rehearse
 from bert_recipes.planning.speed import Speed, estimate_speed
+from bert_recipes.training import fingerprint
 from bert_recipes.training.clock import SAVED_BYTES_A_SECOND, Costs, steps_that_fit
 from bert_recipes.training.hardware.disk import (
     bytes_beside_checkpoints,
@@ -18,6 +19,7 @@ from bert_recipes.training.hardware.disk import (
     checkpoints_at_once,
 )
 from bert_recipes.training.hardware.gpus import Gpu
+from bert_recipes.training.mixing import passes_by_stream
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.records import retention_of
 from bert_recipes.training.resolve import with_steps
@@ -109,8 +111,9 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
     share_read = loader.batching.samples / loader.dataset.mix.size  # Below 1 under train_subset_num_batches.
     passes = float(last.epochs - first.epochs) * share_read if rehearsal.has_data else None
     warnings = []
-    if passes and passes > MANY_PASSES and isinstance(recipe, PretrainingRecipe):
-        warnings.append(f"The run makes {passes:,.0f} passes over the corpus. Add text, or lower max_duration.")
+    name, most = max(passes_by_stream(plan).items(), key=lambda item: item[1], default=("the corpus", passes or 0))
+    if most > MANY_PASSES and isinstance(recipe, PretrainingRecipe):
+        warnings.append(f"The run makes {most:,.0f} passes over {name}. Add text, or lower max_duration.")
         notice(warnings[-1])
     if gpu and gpu.only_stack:
         warnings.append(f"Only the {gpu.only_stack} stack has kernels for this card. `make install` takes it there.")
@@ -139,7 +142,7 @@ def estimate(recipe: Recipe, gpu: Gpu | None, ranks: int, price: float | None = 
         "disk": disk,
         "hours": hours,
         "cost": None if price is None else {end: value * price * ranks for end, value in hours.items()},
-        "fingerprint": plan.fingerprint if rehearsal.has_data and not plan.time_budget else None,
+        "fingerprint": fingerprint.digest(plan) if rehearsal.has_data and not plan.time_budget else None,
         "data_checked": rehearsal.has_data,
         "warnings": warnings,
         "assumptions": [

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,8 @@ class JobRecords:
         stored = dict(record or self._stored[job] or {})
         start = stored.pop(_START)
         hashes = {name.removeprefix(CONTENT): stored.pop(name) for name in [*stored] if name.startswith(CONTENT)}
-        now = deciding_settings({**to_plain(job.recipe), "load_path": None})
+        as_it_was = replace(job.recipe, load_path=None, automatic=frozenset())  # No key was `auto` then.
+        now = deciding_settings(to_plain(as_it_was))
         changed = differing_keys(job.recipe, deciding_settings(stored), now)
         for key, old in hashes.items():
             if old and key not in changed:

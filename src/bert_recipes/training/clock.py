@@ -46,7 +46,7 @@ class Costs:
     evaluation: float
     save: float
     probes: Sequence[tuple[Duration, float]] = ()  # Each has its interval.
-    test: float = 0.0
+    test: float = 0.0  # With the baselines.
     start: float = 0.0  # What comes between the timing and the first step.
 
 
@@ -134,6 +134,13 @@ def _scoring_seconds(score: Callable[[Encoder], object], encoder: Encoder, limit
         DEFAULT_PROGRESS.reset(token)
 
 
+def _ending_seconds(plan: Plan, encoder: Encoder, limit: float) -> float:
+    """Times what follows the last step: the test, and the baselines."""
+    work = [lambda best: plan.task.baselines(plan, lambda: best), *([plan.test] if plan.test else [])]
+    seconds = sum(_scoring_seconds(score, encoder, limit) for score in work)
+    return seconds + limit * (seconds > limit)  # What was cut short has not come to fit its baselines.
+
+
 def _with_other_work(costs: Costs, plan: Plan, encoder: Encoder, budget: float, limit: float) -> Costs:
     """Adds the probes, the test and the start of the weights, which rank 0 times.
 
@@ -147,7 +154,7 @@ def _with_other_work(costs: Costs, plan: Plan, encoder: Encoder, budget: float, 
         costs = replace(
             costs,
             probes=[(own.interval, _scoring_seconds(own.score, encoder, limit)) for own in plan.task.probes(longest)],
-            test=_scoring_seconds(plan.test, encoder, limit) + costs.save if plan.test else 0.0,
+            test=_ending_seconds(longest, encoder, limit) + costs.save if plan.task.best_metric else 0.0,
             start=costs.start + plan.task.start_seconds(longest, encoder),
         )
     return distributed.broadcast(costs)
@@ -214,7 +221,7 @@ def _parts(costs: Costs) -> list[tuple[float, str, str]]:
     return [
         (costs.evaluation, "an evaluation", "lower eval_subset_num_batches"),
         (sum(cost for _, cost in costs.probes), "the probes", "lower probes.limit"),
-        (costs.test, "the test_file", "add the test_file once the run has finished"),
+        (costs.test, "the final scores", "add any test_file once the run has finished"),
         (costs.start, "preparing the model", "leave out any cooccurrence_embeddings"),
     ]
 

@@ -19,7 +19,7 @@ from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.config.schema import LabelledRecipe, PretrainingRecipe, Recipe
-from bert_recipes.config.settings import deciding_settings, differing_keys
+from bert_recipes.config.settings import deciding_settings, differing_keys, was_shipped_architecture
 from bert_recipes.console import held_notices, notice
 from bert_recipes.errors import UserError
 from bert_recipes.options import Duration, as_list, flatten, key_fields, to_plain
@@ -190,6 +190,8 @@ def _changed_settings(plan: Plan, record: Record) -> list[str]:
     def states_what_it_had(key: str) -> bool:
         if key == "precision":
             return record.precision == plan.hardware.precision
+        if not record.fingerprint and new.get(key) is None and was_shipped_architecture(key):
+            return True
         had = record.model_config.get(key.removeprefix(_CONFIG))
         return key.startswith(_CONFIG) and had is not None and new.get(key) == had
 
@@ -200,7 +202,8 @@ def _changed_data(plan: Plan, record: Record) -> list[str]:
     old, new = flatten(record.recipe), flatten(to_plain(plan.recipe))
     moved = [key for key in {**old, **new} if _DATA_LOCATION.fullmatch(key) and old.get(key) != new.get(key)]
     if not record.fingerprint:  # An earlier release stored the training data's hash alone.
-        if record.data_fingerprint != plan.train_loader.dataset.fingerprint:
+        data = plan.train_loader.dataset
+        if record.data_fingerprint != getattr(data, "earlier_fingerprint", data.fingerprint):
             return moved
         return moved if all(key.startswith("eval_loader") for key in moved) else []
     stored, now = record.fingerprint, contents(plan)
