@@ -156,8 +156,8 @@ def test_a_dataset_folder_counts_by_its_content_and_a_new_test_file_is_scored(tr
     assert "finished with another evaluation data" in refusal(capsys, command, *sweep)
 
 
-@pytest.mark.parametrize("name", ["report.html", "seed=1/job.json"])
-def test_a_file_that_no_sweep_wrote_is_not_replaced(data, capsys, name):
+def test_a_file_that_no_sweep_wrote_is_not_replaced(data, capsys):
+    name = "seed=1/job.json"
     write_lines(OUT / name, ["Mine"])
     assert name in refusal(capsys, command, "sweep", "test/main", *data, "seed=1,2")
     assert (OUT / name).read_text() == "Mine\n"

@@ -36,7 +36,6 @@ _PRELOADED = (
     "bert_recipes.labelled.load",
     "bert_recipes.training.run",
 )
-_REPORT = "report.html"
 _LOG_LINES_SHOWN = 20
 Train = Callable[[Sequence[str]], object]
 
@@ -102,8 +101,6 @@ def _check_folder(suite: Suite[Job]) -> None:
     if results and kind != suite.kind:
         what = "GLUE" if suite.kind == "glue" else f"a {suite.kind}"
         raise UserError(f"{suite.folder}/{RESULTS} is not {what}'s, and would be replaced. Set another save_folder.")
-    if not results and folder.read_text(_REPORT):
-        raise UserError(f"{suite.folder}/{_REPORT} would be replaced. Move it, or set another save_folder.")
 
 
 def _cause(job: Job, status: int) -> str:
