@@ -22,6 +22,8 @@ _INPUTS = [
     f"plan classification load_path={{name}} {_ROWS}",
     "plan test/main data_local={corpus} tokenizer_name={name}",
     "plan test/main data_local={corpus} load_path={name}",
+    "plan test/main data_local={corpus} model.pretrained_model_name={name}",
+    f"plan classification load_path={_MODEL} dataset={{name}}",
 ]
 _LIKE_THOSE = [
     "evaluate {name} --text rows.csv",
@@ -32,6 +34,7 @@ _LIKE_THOSE = [
     f"adapt {_MODEL} out --add_tokens 5 --dataset {{name}}",
     "tokenizer --dataset {name} --out out",
     "benchmark open --tokenizer {name}",
+    "benchmark finetune --source {name} --train_file rows.csv --eval_file rows.csv",
     "suite suites/rows.yaml {name}",
     f"sweep classification load_path={{name}} {_ROWS} seed=1,2",
     f"plan distillation data_local={{corpus}} load_path={_MODEL} task.teacher={{name}}",
@@ -61,10 +64,23 @@ def test_no_input_sends_a_mistyped_path(words, hub, trained, corpus, capsys):
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("words", _INPUTS)
+def test_the_prefix_reaches_an_owner_who_has_a_folders_name(words, hub, trained, corpus, capsys):
+    refusal(capsys, command, *words.format(name="hub:clients/public", trained=trained, corpus=corpus).split())
+    assert any("/clients/public" in path for _, path in hub.requests)
+
+
 @pytest.mark.parametrize("name", ["rows.csv", "clients", "clients/acme-mergers/notes.txt", "hub:clients/acme-mergers"])
 def test_what_exists_but_is_no_tokenizer_is_not_sent(name, hub):
     with pytest.raises(UserError):
         Tokenizer(name)
+    assert hub.requests == []
+
+
+def test_a_path_beside_a_suites_file_is_not_sent(hub, capsys):
+    Path("suites/partners").mkdir()
+    said = refusal(capsys, command, "suite", "suites/rows.yaml", "models.ours.load_path=partners/acme")
+    assert "write hub:partners/acme" in said
     assert hub.requests == []
 
 

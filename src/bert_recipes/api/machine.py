@@ -15,7 +15,7 @@ from bert_recipes.api.options import open_dataset, path_text
 from bert_recipes.api.signatures import Device, PathLike, PathLikes, command
 from bert_recipes.benchmarks import MODELS, Case, ModelName, Row
 from bert_recipes.errors import UserError
-from bert_recipes.paths import check_corpus, check_tokenizer
+from bert_recipes.paths import check_corpus, check_model, check_tokenizer
 
 
 class _Benchmark(NamedTuple):
@@ -104,6 +104,8 @@ def benchmark(
 
     from bert_recipes.options import DEFAULT_TOKENIZER
 
+    if source:
+        check_model(os.fspath(source))
     check_tokenizer(path_text(tokenizer))
     if corpus:
         check_corpus(os.fspath(corpus))
