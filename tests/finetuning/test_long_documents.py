@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,6 +123,21 @@ def test_the_gradient_is_the_same_in_any_microbatch(job, kind):
     assert metrics("by-2")[0]["loss"] == pytest.approx(metrics("by-64")[0]["loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("labels", [("a", "b"), ("['a']", "['a', 'b']"), (0.5, 1.5)], ids=["texts", "sets", "pairs"])
+def test_the_code_in_the_card_gives_the_same_scores(job, labels):
+    long = late_evidence(1)[0][0]
+    inputs = [(long, "w3 w4"), ("w5", long)] if labels[0] == 0.5 else [(long,), ("w5",)]
+    header = (*("text", "text_pair")[: len(inputs[0])], "label")
+    write_csv("a.csv", [(*texts, label) for texts, label in zip(inputs, labels, strict=True)], header)
+    finetune(*job, "train_file=a.csv", "eval_file=a.csv", "max_duration=2ba", "optimizer.lr=3e-2")
+    command("export", RUN, "out")
+    (code,) = [block for block in Path("out/README.md").read_text().split("```python") if "def scores" in block]
+    exec(code.partition("```")[0].replace("PATH_TO_THIS_FOLDER", "out"), names := {})
+    for texts, found in zip(inputs, bert_recipes.predict("out", inputs, top_k=2), strict=True):
+        ours = [entry["score"] for entry in sorted(found, key=lambda entry: entry["label"])]
+        assert names["scores"](*texts).tolist() == pytest.approx(ours, abs=1e-6)
+
+
 def test_a_long_document_needs_no_more_memory_than_the_worst_case(job, model):
     write_csv("a.csv", [("w10 " * 480, "yes"), ("w11", "no")])
     keys = [f"load_path={model}", *job[1:], "train_file=a.csv", "device=cpu"]
@@ -144,8 +160,10 @@ def test_a_run_with_dropout_resumes_exactly(job):
     assert_same_run(RUN, "whole", slice(-1, None))
 
 
-def test_a_model_and_a_run_from_before_windows_go_on_cutting(job):
-    finetune(*job, "max_duration=2ba", "stop_at=1ba", "task.max_document_len=0")  # It stores no such key.
+def test_a_model_and_a_run_from_before_windows_go_on_cutting(job, monkeypatch):
+    with monkeypatch.context() as patch:  # The run then stores no limit, as earlier releases did.
+        patch.setattr("bert_recipes.tasks.classification.task.MAX_DOCUMENT_LEN", 0)
+        finetune(*job, "max_duration=2ba", "stop_at=1ba")
     finetune(*job, "max_duration=2ba")
     assert [line["tokens"] for line in metrics(RUN)] == [8 * 16] * 2
     shutil.copytree(ROOT / "tests/release/6c9e282/files/tuned", "tuned", symlinks=True)
