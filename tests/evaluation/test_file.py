@@ -76,7 +76,7 @@ def test_the_confusion_matrix_counts_the_predictions_and_follows_the_models_labe
 def test_labels_that_the_model_lacks(trained, capsys):
     sentences = tagged_sentences(20, seed=3)
     clean = evaluate(capsys, trained / "tagger", "--file", write_conll("a.conll", sentences))
-    command("evaluate", trained / "tagger", "--file", write_conll("b.conll", [*sentences, [("w4", "B-ORG")]]), "--json")
+    command("evaluate", trained / "tagger", "--file", write_conll("b.conll", [*sentences, [("w7", "B-ORG")]]), "--json")
     output = capsys.readouterr()
     assert "1 label(s) that the model cannot predict" in output.err
     found = json.loads(output.out)

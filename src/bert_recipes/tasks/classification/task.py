@@ -20,6 +20,8 @@ from bert_recipes.data.examples import Examples
 from bert_recipes.data.inputs import Encoded
 from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
+from bert_recipes.evaluation.baselines.labels import Cells
+from bert_recipes.evaluation.scorer import Comparison, TaskScorer
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.options import LabelledOptions
@@ -41,6 +43,7 @@ from bert_recipes.tasks.classification.windows import (
 )
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
+from bert_recipes.tasks.label_baselines import LabelBaselines
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan, Scores
@@ -175,6 +178,7 @@ class Classification(Finetuning):
     labels: Labels
     training_answers: NDArray[Any]
     class_weights: NDArray[np.float32] | None = None
+    label_baselines: LabelBaselines | None = None
     _settled_metric: str | None = None
     _training_sequences: Sequence[Encoded] = ()
 
@@ -244,6 +248,9 @@ class Classification(Finetuning):
 
         sizes = [sum(len(sequence.places) for sequence in sequences) for sequences in encoded]
         self.training_answers, *answers = np.split(labels.targets, np.cumsum(sizes)[:-1])
+        self.label_baselines = LabelBaselines(
+            [row.texts for row in sheets[0].rows], replace(labels, targets=self.training_answers)
+        )
         scorers = [
             self.scorer(sequences, replace(labels, targets=targets))
             for sequences, targets in zip(encoded[1:], answers, strict=True)
@@ -309,6 +316,11 @@ class Classification(Finetuning):
                 f"class_weights would have no effect on {type(objective).__name__}. "
                 "Leave it out, or give that objective the task's `class_weights`."
             )
+
+    def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
+        if not (self.label_baselines and isinstance(scorer, LabelScorer) and texts):
+            return {}
+        return self.label_baselines.compare(scorer, texts, most_characters)
 
     def results(self) -> dict[str, Any]:
         return {**super().results(), "labels": self.labels.names, "problem_type": self.labels.problem}

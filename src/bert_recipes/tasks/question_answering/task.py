@@ -19,6 +19,9 @@ from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
+from bert_recipes.evaluation.baselines.labels import Cells
+from bert_recipes.evaluation.baselines.lexical import answers_by_overlap
+from bert_recipes.evaluation.scorer import Comparison, TaskScorer
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.options import Count, Natural
@@ -198,6 +201,15 @@ class QuestionAnswering(Finetuning):
 
     def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
         return head_of(source).name == self.head
+
+    def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
+        if not isinstance(scorer, AnswerScorer):
+            return {}
+        questions = scorer.data.questions
+        answers = {"overlap": answers_by_overlap([own.text for own in questions], [own.context for own in questions])}
+        if not all(question.answers for question in questions):
+            answers["majority"] = [""] * len(questions)
+        return {name: scorer.compare_answers(own) for name, own in answers.items()}
 
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
         return SpanObjective(encoder, self._windows, self._answers, self.metrics)
