@@ -45,6 +45,7 @@ from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
+from bert_recipes.training.defaults import with_class_weights
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan, Scores
 from bert_recipes.training.start import Start
@@ -261,8 +262,10 @@ class Classification(Finetuning):
         unrecorded = before_macro_f1 if first == "macro_f1" else first
         self._settled_metric = settle_default_metric(start, config, first, unrecorded)
         feeds = self.feeds(start, train, evaluation, scorers, train.end, labels.targets.shape[1:])
-        if options.class_weights:
-            self.class_weights = _class_weights(options.class_weights, labels, self.trained_answers(train))
+        if labels.problem == "single_label":
+            self.recipe = with_class_weights(self.recipe, labels.names, self.training_answers)
+        if stated := self.data_options.class_weights:
+            self.class_weights = _class_weights(stated, labels, self.trained_answers(train))
         return feeds
 
     @property
