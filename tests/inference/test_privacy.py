@@ -16,6 +16,9 @@ from helpers import ROOT, command, finetune, make_documents, train, tree, write_
 from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.config.public import HIDDEN, is_public_warning, public_cause, public_recipe
 from bert_recipes.options import flatten, to_plain
+from bert_recipes.suites.results import write_results
+from bert_recipes.suites.suite import load_suite
+from bert_recipes.suites.sweep import load_sweep
 
 RELEASE = ROOT / "tests/release/6c9e282/files"
 COMPONENTS = """
@@ -159,3 +162,20 @@ def test_a_failure_is_told_by_its_kind_and_a_warning_only_if_it_has_nothing_priv
     warnings = ("It predicts one class.", "The sheet canary is empty.", "See /home/me.")
     assert [is_public_warning(text, recipe, ["sheet"]) for text in warnings] == [True, False, False]
     assert not is_public_warning(warnings[0], {"task": {"_target_": "own.Task"}}, [])
+
+
+def test_nothing_private_is_on_the_page_of_a_sweep_or_a_suite(trained):
+    """Each job's folder is as a failed job leaves it."""
+    grid = ["data_local=/canary/a,/canary/b", "callbacks.own._target_=own.Own", "callbacks.own.key=canary1,canary2"]
+    sweep = load_sweep("test/main", [*grid, "optimizer.lr=1e-3,${oc.env:NUMBER}", "run_name=${oc.env:NAME}"])
+    keys = "train_file: '${oc.env:NAME}.csv', optimizer.eps: '${oc.env:NUMBER}'"
+    Path("suite.yaml").write_text(f"name: ${{oc.env:NAME}}\nseeds: 1\ntasks: {{reviews: {{{keys}}}}}\n")
+    suite = load_suite("suite.yaml", ["/canary/a/model", "/canary/b/model", "random"])
+    for jobs, shown in ((sweep, b"optimizer.lr=1e-3"), (suite, b"model (2)")):
+        for job in jobs.jobs:
+            write_lines(Path(job.folder, "recipe.yaml"), [to_yaml(job.recipe)])
+        with pytest.raises(Exception, match=r"job\(s\) failed"):
+            write_results(jobs, [], dict.fromkeys(jobs.jobs, "/canary/a is no corpus."))
+        page = Path(jobs.folder, "report.html").read_bytes()
+        assert shown in page
+        assert not leaks({"page": page})

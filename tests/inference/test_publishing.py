@@ -1,13 +1,18 @@
 """The model card, and `export --push_to_hub`."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, finetune, metrics, refusal, train, tree, write_csv
+from helpers import ROOT, command, finetune, metrics, refusal, results, train, tree, write_csv
 from huggingface_hub import ModelCard
 from inference.mock_model_hub import TOKEN
+
+from bert_recipes.reporting.page import baseline_rows, data_rows
+from bert_recipes.reporting.runs import load_runs
+from bert_recipes.verdicts import baseline_sentences
 
 RELEASE = ROOT / "tests/release/ab7c6ac/files"
 
@@ -106,3 +111,28 @@ def test_what_the_release_stored_gets_a_card_without_paths(source):
     assert "max_duration:" in card
     assert "save_folder" not in card
     assert "`/" not in card
+
+
+def test_the_card_and_the_report_have_the_baselines(trained):
+    sentences = baseline_sentences(results(trained / "classifier"))
+    assert len(sentences) == 2
+    command("export", trained / "classifier", "out")
+    assert all(f"\n- {sentence}\n" in Path("out/README.md").read_text() for sentence in sentences)
+    assert baseline_rows(load_runs(str(trained / "classifier"))[0])["Baselines, validation"] == " ".join(sentences)
+
+
+def test_the_card_and_the_report_tell_a_change_of_data_and_a_cooldown(data, corpus):
+    train(*data, "probes=null", "stop_at=2ba")
+    shutil.copytree(corpus, "acme")
+    train(*data, "probes=null", "stop_at=3ba", "corpora.text=acme", "mix.main=3", "mix.text=1")
+    command("cooldown", "runs/test", "--steps", 1)
+    command("export", "runs/test/cooldown-3", "out")
+    card = Path("out/README.md").read_text()
+    assert "It was cooled down from step 3 " in card
+    assert "From step 3, its data was: `main` 75.0%, `text` 25.0%." in card
+    last = metrics("runs/test/cooldown-3", "eval_loss")[-1]
+    assert re.search(rf"`text` +\| +{last['eval_loss/text']:.4f}", card)
+    assert "acme" not in card
+    run, cooldown = load_runs("runs/test")
+    assert data_rows(run) == {"Data from step 3": "main 75.0%, text 25.0%"}
+    assert (cooldown.title, [line["steps"] for line in cooldown.steps]) == ("test/cooldown-3", [4])

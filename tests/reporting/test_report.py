@@ -11,6 +11,7 @@ from PIL import Image
 from bert_recipes.checkpoints.reader import read_checkpoint
 from bert_recipes.config.environment import as_comment
 from bert_recipes.reporting.charts import charts
+from bert_recipes.reporting.checksums import is_unedited_report
 from bert_recipes.reporting.page import speed_rows
 from bert_recipes.reporting.runs import load_runs
 
@@ -112,6 +113,21 @@ def test_a_change_of_data_is_listed_and_marked_with_each_streams_loss():
     axes = Figure().subplots()
     charts(load_runs("run"))["Loss and validation"][0](axes)
     assert [line.get_xdata()[0] for line in axes.lines if line.get_linestyle() == "-."] == [4]
+
+
+def test_only_an_unedited_report_is_replaced(capsys):
+    write_lines(Path("run/recipe.yaml"), ["run_name: new"])
+    command("report", "run", "--png")
+    assert is_unedited_report(Path("report.png"))
+    page = Path("report.html").read_text()
+    for name, text in (("report.png", "mine"), ("report.html", page.replace("</h1>", "</h1>My notes"))):
+        Path(name).write_text(text)
+        assert f"{name} is no earlier report" in refusal(capsys, command, "report", "run", "--png")
+        assert Path(name).read_text() == text
+    command("report", "run", "--overwrite")
+    Path("report.html").write_text(page.rpartition("<!--")[0])  # Earlier releases wrote no checksum.
+    command("report", "run")
+    assert "My notes" not in Path("report.html").read_text()
 
 
 def bands(chart):

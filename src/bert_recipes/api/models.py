@@ -74,7 +74,17 @@ def load_model(source: PathLike, *, tokenizer: PathLike | None = None) -> "PreTr
         source: A checkpoint, a run's folder, a model folder or a hub id. No code from it is run.
         tokenizer: The tokenizer of a checkpoint that has none.
     """
-    trained = _restore(source, tokenizer)
+    _check_sources(source, tokenizer)
+
+    from bert_recipes.checkpoints.sources import open_model, refuse_causal_stage
+    from bert_recipes.encoders.loading import build_trained, tokenizer_of
+
+    checkpoint = open_model(os.fspath(source))
+    try:
+        refuse_causal_stage(checkpoint)
+    except UserError as error:  # Its weights can still be looked at.
+        notice(str(error))
+    trained = build_trained(checkpoint, tokenizer_of(checkpoint, path_text(tokenizer)))
     _loaded[trained.model] = (trained.source, type(trained.encoder), trained.head, trained.tokenizer)
     return trained.model
 
@@ -192,6 +202,7 @@ def export(
 def _already_loaded(model: "PreTrainedModel", tokenizer: PathLike | None) -> "Trained":
     from torch.nn import Module
 
+    from bert_recipes.checkpoints.sources import refuse_causal_stage
     from bert_recipes.encoders.loading import Trained
 
     if not isinstance(model, Module):
@@ -201,6 +212,7 @@ def _already_loaded(model: "PreTrainedModel", tokenizer: PathLike | None) -> "Tr
     if tokenizer:
         raise UserError("tokenizer has no effect on a model that is already loaded. Pass it to load_model().")
     source, encoder_class, head, its_tokenizer = _loaded[model]
+    refuse_causal_stage(source)
     return Trained(source, encoder_class(model, head), its_tokenizer)
 
 

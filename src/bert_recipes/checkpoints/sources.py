@@ -7,7 +7,7 @@ The phases are for the model card, and hold no path of the machine that trained 
 - `source` is someone else's model, with its `name` if that is a hub id that the user is known to have typed.
 - `adapted` has the `changes` of `bert-recipes adapt`.
 - `pre-trained` and `fine-tuned` have `task`, `optimizer`, `step`, `total_steps`, `batch_size` and `max_seq_len`.
-  A cooldown also has the step that it was `cooled_from`.
+  A cooldown also has the step that it was `cooled_from`, and a run on several corpora has its `mixes`.
 - `link` stands for the phases of another checkpoint, by its `path`. It is only in a `Record`, and is followed here.
 """
 
@@ -24,6 +24,7 @@ from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import EXTRAS_FILE, Checkpoint, read_checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice
+from bert_recipes.data.mixture import mixes_up_to
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.paths import NoSuchModel, hub_id, no_such_model
@@ -204,6 +205,8 @@ def phases_of(checkpoint: Checkpoint) -> list[Phase]:
         "batch_size": record.recipe["global_train_batch_size"],
         "max_seq_len": record.length,
     }
+    if mixes := mixes_up_to(record.mixture, checkpoint.step):
+        latest["mixes"] = mixes
     if record.transition.get("is_cooldown"):
         latest["cooled_from"] = record.transition["step"]
     return [*earlier_phases(record), latest]

@@ -1,5 +1,6 @@
 """The scores in a model card: the run's own, and those of `evaluate`. A score that means little is left out."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.markdown import table
-from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, METRICS, RECIPE, last_evaluation, last_probes
+from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, METRICS, RECIPE, RESULTS, last_evaluation, last_probes
+from bert_recipes.verdicts import baseline_sentences
 
 _MANY_UNKNOWN = 0.05
 _STREAM_LOSS = "loss/"
@@ -44,6 +46,13 @@ def _unreliable(scores: dict[str, Any]) -> dict[str, str]:
     return dict.fromkeys(scores, f"{share:.0%} of the tokens are unknown to the model") if share > _MANY_UNKNOWN else {}
 
 
+def _baselines(scores: dict[str, Any]) -> str:
+    """Returns a list of how the model compares with each baseline. It quotes scores, so they must be reliable."""
+    quoted = {lead["metric"] for lead in scores.get("against_baselines", {}).values() if lead}
+    sentences = [] if quoted & {*_unreliable(scores)} else baseline_sentences(scores)
+    return "\n" * bool(sentences) + "".join(f"\n- {sentence}" for sentence in sentences)
+
+
 def evaluated_scores(file: str, source: Checkpoint) -> str:
     """Returns the card's text on a file with the output of `evaluate --json`."""
     scores = _read_scores(file, source)
@@ -57,15 +66,29 @@ def evaluated_scores(file: str, source: Checkpoint) -> str:
     if left_out:
         notice(f"The model card leaves out {', '.join(left_out)}, as {why}.")
     rows = [[name, scores[name], *scores[f"{name}_interval"]] for name in names if name not in reasons]
+    baselines = _baselines(scores)
     scored = table(["Measure", "Score", "From", "To"], rows)
-    return f"These are from `bert-recipes evaluate`, with 95% intervals.\n\n{scored}"
+    return f"These are from `bert-recipes evaluate`, with 95% intervals.\n\n{scored}{baselines}"
+
+
+def _folder_of(source: Checkpoint) -> RunFolder:
+    return RunFolder(source.path.rpartition("/")[0] or ".")
+
+
+def _results(source: Checkpoint, scores: dict[str, Any]) -> dict[str, Any]:
+    """Returns the results.json beside the checkpoint, if it is about the evaluation that gave `scores`."""
+    with contextlib.suppress(UserError, ValueError, LookupError, TypeError):
+        results = json.loads(_folder_of(source).read_text(RESULTS))
+        if all(results[name] == scores[name] for name in ("step", "loss")):
+            return results
+    return {}
 
 
 def _logged_scores(source: Checkpoint, record: Record) -> dict[str, Any]:
     """Returns the checkpoint's own scores, or else the last ones up to its step in the log of its run's folder."""
     if record.scores:
         return record.scores
-    folder = RunFolder(source.path.rpartition("/")[0] or ".")
+    folder = _folder_of(source)
     try:
         if yaml.safe_load(folder.read_text(RECIPE) or "{}").get("run_name") != record.recipe["run_name"]:
             return {}
@@ -96,19 +119,20 @@ def refuse_collapsed(source: Checkpoint, is_allowed: bool) -> None:
     notice(problem)
 
 
-def _doubt(record: Record) -> str | None:
+def _doubt(record: Record, results: dict[str, Any]) -> str | None:
     """Returns why the scores of a run's own evaluation mean little, if they do."""
     if (record.unknown_share or 0) > _MANY_UNKNOWN:
         return f"{record.unknown_share:.0%} of the tokens of its evaluation data are unknown to the tokenizer"
-    return record.seen_rows.get("doubt")
+    return record.seen_rows.get("doubt") or next(iter(_unreliable(results).values()), None)
 
 
 def own_scores(source: Checkpoint, record: Record) -> str:
     """Returns the card's text on the evaluation of the run that wrote the checkpoint."""
-    if reason := _doubt(record):
+    scores = {name: value for name, value in _logged_scores(source, record).items() if name not in DIAGNOSTICS}
+    results = _results(source, scores)
+    if reason := _doubt(record, results):
         notice(f"The model card has no metrics of {source.path}, as {reason}.")
         return f"The last phase has no scores here, as {reason}."
-    scores = {name: value for name, value in _logged_scores(source, record).items() if name not in DIAGNOSTICS}
     if not scores:
         notice(f"No evaluation is on record beside {source.path}, so the model card has no metrics.")
         return "No evaluation of the last phase is on record."
@@ -117,6 +141,7 @@ def own_scores(source: Checkpoint, record: Record) -> str:
     if streams:
         rows = [(name.removeprefix(_STREAM_LOSS), loss) for name, loss in streams.items()]
         text += f"\n\n{table(['Stream', 'Validation loss'], rows)}"
+    text += _baselines(results)
     if record.unknown_share is None:
         text += "\n\nThe run did not record how many of that data's tokens are unknown to the tokenizer."
     return text

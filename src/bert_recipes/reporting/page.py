@@ -16,6 +16,7 @@ from bert_recipes.reporting.checksums import with_checksum
 from bert_recipes.reporting.runs import PROBE, STREAM_LOSS, Folder, Run, number, probe_keys, series
 from bert_recipes.runlog import COLLAPSED
 from bert_recipes.supervision.endings import FAILURE_FILE
+from bert_recipes.verdicts import baseline_sentences
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff }
@@ -118,6 +119,20 @@ def score_rows(run: Run) -> dict[str, str]:
     return rows
 
 
+def baseline_rows(run: Run) -> dict[str, str]:
+    rows = {}
+    for split, scores in (("validation", run.results), ("test", run.results.get("test") or {})):
+        if sentences := baseline_sentences(scores):
+            rows[f"Baselines, {split}"] = " ".join(sentences)
+        if (left_out := number(scores, "rows_left_out")) > 0:
+            rows[f"Rows left out as training rows, {split}"] = f"{left_out:,.0f}"
+        if reasons := scores.get("unreliable"):
+            rows[f"Unreliable, {split}"] = (
+                f"The scores mean little, as {' and '.join(dict.fromkeys(reasons.values()))}."
+            )
+    return rows
+
+
 def probe_rows(run: Run) -> dict[str, str]:
     rows = {}
     for key in probe_keys([run]):
@@ -140,7 +155,7 @@ def speed_rows(run: Run) -> dict[str, str]:
 
 
 _Part = Callable[[Run], dict[str, str]]
-_ALL_PARTS: tuple[_Part, ...] = (progress_rows, data_rows, score_rows, probe_rows, speed_rows)
+_ALL_PARTS: tuple[_Part, ...] = (progress_rows, data_rows, score_rows, baseline_rows, probe_rows, speed_rows)
 
 
 # The markup.
@@ -236,7 +251,9 @@ def as_html(runs: Sequence[Run]) -> str:
 
 
 def _jobs(runs: Sequence[Run]) -> str:
-    table = _summaries(runs, [run.title for run in runs], (progress_rows, data_rows, score_rows, probe_rows))
+    table = _summaries(
+        runs, [run.title for run in runs], (progress_rows, data_rows, score_rows, baseline_rows, probe_rows)
+    )
     return _collapsed("Jobs", table) + _recipes(runs, with_differences=False)
 
 
