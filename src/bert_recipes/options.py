@@ -176,5 +176,6 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turns nested sections into dotted keys."""
     flat = {}
     for name, value in values.items():
-        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value})
+        key = f"{prefix}{name}"  # YAML reads a name such as 2024 as a number.
+        flat.update(flatten(value, f"{key}.") if isinstance(value, dict) and value else {key: value})
     return flat
