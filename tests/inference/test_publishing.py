@@ -10,6 +10,7 @@ from helpers import ROOT, command, finetune, metrics, refusal, results, train, t
 from huggingface_hub import ModelCard
 from inference.mock_model_hub import TOKEN
 
+from bert_recipes import cooldown
 from bert_recipes.reporting.page import baseline_rows, data_rows
 from bert_recipes.reporting.runs import load_runs
 from bert_recipes.verdicts import baseline_sentences
@@ -125,7 +126,7 @@ def test_the_card_and_the_report_tell_a_change_of_data_and_a_cooldown(data, corp
     train(*data, "probes=null", "stop_at=2ba")
     shutil.copytree(corpus, "acme")
     train(*data, "probes=null", "stop_at=3ba", "corpora.text=acme", "mix.main=3", "mix.text=1")
-    command("cooldown", "runs/test", "--steps", 1)
+    cooldown("runs/test", steps=1)
     command("export", "runs/test/cooldown-3", "out")
     card = Path("out/README.md").read_text()
     assert "It was cooled down from step 3 " in card
@@ -133,6 +134,6 @@ def test_the_card_and_the_report_tell_a_change_of_data_and_a_cooldown(data, corp
     last = metrics("runs/test/cooldown-3", "eval_loss")[-1]
     assert re.search(rf"`text` +\| +{last['eval_loss/text']:.4f}", card)
     assert "acme" not in card
-    run, cooldown = load_runs("runs/test")
+    run, branch = load_runs("runs/test")
     assert data_rows(run) == {"Data from step 3": "main 75.0%, text 25.0%"}
-    assert (cooldown.title, [line["steps"] for line in cooldown.steps]) == ("test/cooldown-3", [4])
+    assert (branch.title, [line["steps"] for line in branch.steps]) == ("test/cooldown-3", [4])
