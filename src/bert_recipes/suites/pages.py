@@ -49,6 +49,15 @@ def _model_name(job: SuiteJob) -> str:
     return prefix * name.startswith(prefix) + ("/".join(filter(None, parts)) or "model")
 
 
+def _with_public_verdicts(task: Summary, models: Mapping[str, str]) -> Summary:
+    """Renames the models where a task's baselines have a verdict for each."""
+    baselines = {
+        name: {**baseline, "verdicts": {models[model]: seeds for model, seeds in baseline["verdicts"].items()}}
+        for name, baseline in task.get("baselines", {}).items()
+    }
+    return {**task, "baselines": baselines}
+
+
 def suite_page(suite: Suite[SuiteJob], summary: Summary, table_of: TableOf) -> str:
     """GLUE's one model has the recipe's `base_run_name`, which may have come from the environment."""
     models = _told_apart({job.model.name: _model_name(job) if job.model.source else "model" for job in suite.jobs})
@@ -57,7 +66,9 @@ def suite_page(suite: Suite[SuiteJob], summary: Summary, table_of: TableOf) -> s
     }
     entries = _job_entries(summary, names)
     warnings = [f"{entry['name']}: {text}" for entry in entries for text in entry["warnings"]]
-    table = table_of({**summary, "jobs": entries, "warnings": warnings, "models": dict.fromkeys(models.values())})
+    tasks = {name: _with_public_verdicts(task, models) for name, task in summary["tasks"].items()}
+    public = {"jobs": entries, "warnings": warnings, "models": dict.fromkeys(models.values()), "tasks": tasks}
+    table = table_of({**summary, **public})
     runs: dict[str, list[Run]] = {}
     for job in suite.jobs:
         name = names[job].removeprefix(f"{job.task}, ")
