@@ -1,10 +1,15 @@
 """A model that gives nearly all rows one answer is not handed over as a good one."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from helpers import command, finetune, labelled_rows, results, write_conll, write_csv
+from helpers import command, finetune, labelled_rows, refusal, results, write_conll, write_csv
 
+from bert_recipes.config.load import load_recipe
 from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_regression
+from bert_recipes.training.callbacks.results import Results
+from bert_recipes.training.resolve import resolve
 
 
 def outcomes(*cells):
@@ -53,6 +58,20 @@ def test_a_run_says_that_it_has_collapsed_and_what_to_try(trained, capsys, answe
     assert found["warnings"][0] in capsys.readouterr().err
     command("predict", "run", "w1")
     assert "has collapsed" in capsys.readouterr().err
+    for source in ("run", "run/latest-rank0.pt"):
+        assert "pass --allow_collapsed" in refusal(capsys, command, "export", source, "out")
+    if answer == "class":
+        command("export", "run", "out", "--allow_collapsed")
+        assert "has collapsed" in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize(("named", "winner"), [("null", 1), ("macro_f1", 0)])
+def test_a_collapsed_evaluation_wins_only_by_a_named_metric(trained, named, winner):
+    """With a class of 5%, a model that is right on 60% of each class has a lower macro-F1 than a constant."""
+    keys = [f"load_path={trained}/pretrained", f"train_file={trained}/train.csv", f"best_metric={named}", "device=cpu"]
+    merit = Results(resolve(load_recipe("classification", keys)), "macro_f1")._merit
+    evaluations = [{"macro_f1": 0.487, "collapsed": 1}, {"macro_f1": 0.435, "collapsed": 0}]
+    assert max(evaluations, key=merit) is evaluations[winner]
 
 
 def test_a_good_model_on_imbalanced_data_has_not_collapsed(trained):

@@ -16,6 +16,7 @@ TEXTS = [text for text, _ in labelled_rows(12)]
 def classifier(kind, names):
     sizes = {"vocab_size": 100, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
     own = {
+        "xlm": {"pad_index": 0},
         "distilbert": {"hidden_dim": 16},
         "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "eos_token_id": 3},
     }.get(kind, {"intermediate_size": 16})
@@ -74,7 +75,7 @@ def test_which_outputs_fit(known, problem, names, rows):
     assert (weights["classifier.bias"].tolist() if weights else None, is_kept) == (rows, bool(rows))
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "xlm"])
 def test_a_published_classifier_keeps_its_answers_when_labels_are_added_and_left_out(kind, capsys):
     source = published(kind, ["Spam", "other", "ham"])
     model = tuned("source", ["ham", "phishing", "spam"])
