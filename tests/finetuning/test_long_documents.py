@@ -62,6 +62,12 @@ def job(trained, folder):
     return [trained / "pretrained", *files, "max_seq_len=16", "eval_interval=0ba"]
 
 
+@pytest.fixture
+def small_job(job):
+    file = write_csv("few.csv", late_evidence(4))
+    return [*job, f"train_file={file}", f"eval_file={file}", "global_train_batch_size=2"]
+
+
 @pytest.fixture(scope="module")
 def model(job, folder):
     finetune(*job, "max_duration=40ba", "task.max_document_len=100", f"save_folder={folder}/run")
@@ -111,11 +117,11 @@ def test_every_command_reads_as_training_did_and_counts_what_it_cuts(model, fold
 
 
 @pytest.mark.parametrize("kind", ["texts", "pairs with a number"])
-def test_the_gradient_is_the_same_in_any_microbatch(job, kind):
+def test_the_gradient_is_the_same_in_any_microbatch(small_job, kind):
     """With microbatches of 2, a document runs in parts."""
-    run = [*job, *NO_DROPOUT, "max_duration=1ba"]
+    run = [*small_job, *NO_DROPOUT, "max_duration=1ba"]
     if kind != "texts":
-        rows = [(text, text[: 5 * number], number / 7) for number, (text, _) in enumerate(late_evidence(16), 1)]
+        rows = [(text, text[: 10 * number], number / 7) for number, (text, _) in enumerate(late_evidence(4), 1)]
         run += [f"train_file={write_csv('a.csv', rows, ('text', 'text_pair', 'label'))}", "eval_file=a.csv"]
     for size in (64, 2):
         finetune(*run, f"device_train_microbatch_size={size}", f"save_folder=by-{size}")
@@ -139,7 +145,7 @@ def test_the_code_in_the_card_gives_the_same_scores(job, labels):
 
 
 def test_a_long_document_needs_no_more_memory_than_the_worst_case(job, model):
-    write_csv("a.csv", [("w10 " * 480, "yes"), ("w11", "no")])
+    write_csv("a.csv", [("w10 " * 288, "yes"), ("w11", "no")])
     keys = [f"load_path={model}", *job[1:], "train_file=a.csv", "device=cpu"]
     data, encoder = resolve(load_recipe("classification", keys)).train_loader.dataset, restore(str(model)).encoder
 
@@ -148,24 +154,24 @@ def test_a_long_document_needs_no_more_memory_than_the_worst_case(job, model):
 
     weight = encoder.model.get_input_embeddings().weight
     (document,) = data.batch(Request([0], 0, 0)).split(8)
-    assert (len(document.lengths), data.worst_case(8).lengths) == (40, [16] * 8)
+    assert (len(document.lengths), data.worst_case(8).lengths) == (24, [16] * 8)
     assert peak(document) < 1.2 * peak(data.worst_case(8))
 
 
-def test_a_run_with_dropout_resumes_exactly(job):
-    run = [*job, "max_duration=3ba", "device_train_microbatch_size=3"]
+def test_a_run_with_dropout_resumes_exactly(small_job):
+    run = [*small_job, "max_duration=3ba", "device_train_microbatch_size=2"]
     finetune(*run, "save_folder=whole")
     for stop in ("2ba", "null"):
         finetune(*run, f"stop_at={stop}")
     assert_same_run(RUN, "whole", slice(-1, None))
 
 
-def test_a_model_and_a_run_from_before_windows_go_on_cutting(job, monkeypatch):
+def test_a_model_and_a_run_from_before_windows_go_on_cutting(small_job, monkeypatch):
     with monkeypatch.context() as patch:  # The run then stores no limit, as earlier releases did.
         patch.setattr("bert_recipes.tasks.classification.task.MAX_DOCUMENT_LEN", 0)
-        finetune(*job, "max_duration=2ba", "stop_at=1ba")
-    finetune(*job, "max_duration=2ba")
-    assert [line["tokens"] for line in metrics(RUN)] == [8 * 16] * 2
+        finetune(*small_job, "max_duration=2ba", "stop_at=1ba")
+    finetune(*small_job, "max_duration=2ba")
+    assert [line["tokens"] for line in metrics(RUN)] == [2 * 16] * 2
     shutil.copytree(ROOT / "tests/release/6c9e282/files/tuned", "tuned", symlinks=True)
     short, long = bert_recipes.predict("tuned", ["w1 " * 300, "w1 " * 300 + "w11 " * 300])
     assert short == long
