@@ -15,6 +15,7 @@ from bert_recipes.api.options import DatasetOptions
 from bert_recipes.api.outcomes import Run
 from bert_recipes.console import held_notices, say
 from bert_recipes.errors import UserError
+from bert_recipes.runlog import COLLAPSED, METRICS
 
 _FIRST_LENGTH, _SECOND_LENGTH = 128, 512  # Those of encoder-tiny and encoder-512.
 _SECOND_PHASE_SHARE = 0.1  # Of the first phase's steps, with as many tokens in each.
@@ -89,14 +90,14 @@ def _use_of(model: Path | str) -> None:
 
 
 def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
-    """Advises nothing for a run that is unsaved, or that stops before its end."""
+    """Advises nothing for a run that is unsaved, stops before its end, or has collapsed."""
     from bert_recipes.config.load import load_recipe
     from bert_recipes.config.schema import PretrainingRecipe
 
     recipe = None
     with held_notices(), contextlib.suppress(UserError):  # Its file may have been moved or edited during the run.
         recipe = load_recipe(name, overrides)
-    if not (recipe and run.folder and run.checkpoint) or recipe.stop_at:
+    if not (recipe and run.folder and run.checkpoint) or recipe.stop_at or run.metrics.get(COLLAPSED):
         return
     if not isinstance(recipe, PretrainingRecipe):
         return _use_of(run.folder)
@@ -111,10 +112,12 @@ def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
     _next(evaluation, _command("export", run.folder, "my-model"))
 
 
+def after_cooldown(run: Run) -> None:
+    _next(_command("export", run.folder, "my-model"))
+
+
 def after_evaluate(args: Namespace) -> None:
     """Advises an export where one run of the user's own was scored."""
-    from bert_recipes.runlog import METRICS
-
     runs = [name for name in args.models if Path(name, METRICS).is_file()]
     if len(runs) == 1:
         _next(_command("export", runs[0], "my-model"))

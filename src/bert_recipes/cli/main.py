@@ -147,6 +147,14 @@ def _train(argv: Sequence[str], prog: str) -> None:
     hints.after_train(run, args.recipe, args.overrides)
 
 
+def _cooldown(argv: Sequence[str], prog: str) -> None:
+    examples = _examples("runs/encoder-base", "runs/encoder-base --steps 500 --out runs/preview")
+    ranks = {"flags": ["-n", "--nproc"], "note": " The default is auto."}
+    parser = CommandParser(bert_recipes.cooldown, prog, examples, overrides=_OVERRIDES, nproc=ranks)
+    args = _parse_run(parser, argv)
+    hints.after_cooldown(parser.call(args, nproc="auto" if args.nproc is None else args.nproc))
+
+
 def _with_bare_png_last(argv: Sequence[str]) -> list[str]:
     """Moves a `--png` that no .png file follows to the end, so that argparse does not take a run for its value."""
     pairs = zip(argv, [*argv[1:], ""], strict=False)
@@ -289,7 +297,7 @@ def _benchmark(argv: Sequence[str], prog: str) -> None:
 _COMMANDS: dict[str, Callable[[Sequence[str], str], None]] = {
     run.__name__.lstrip("_"): run
     for run in (
-        *(_tokenizer, _convert, _merge, _adapt, _doctor, _plan, _train, _report, _evaluate),
+        *(_tokenizer, _convert, _merge, _adapt, _doctor, _plan, _train, _cooldown, _report, _evaluate),
         *(_suite, _sweep, _glue, _export, _predict, _serve, _sagemaker, _benchmark),
     )
 }
