@@ -69,7 +69,7 @@ class _Layout:
             for mark in marks:
                 self._folders[mark.split == "train", mark.rest].add(mark.folder)
         self.has_train = any(is_train for is_train, _ in self._folders)
-        self.paired = {file: mark for file, marks in self.marks.items() if (mark := self._first_paired(marks))}
+        self.paired = {file: first for file, marks in self.marks.items() if (first := self._first_paired(marks))}
         self.unmarked = [file for file, marks in self.marks.items() if not marks]
         unpaired = (file for file in files if file not in self.paired)
         self.stray = {file: mark for file in unpaired for mark in self.marks[file] if mark.split != "train"}
