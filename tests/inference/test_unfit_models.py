@@ -48,7 +48,7 @@ def test_scores_on_unknown_tokens_are_not_published(trained, capsys):
         Path("scores.json").write_text(json.dumps(line))
         assert "67% of the tokens are unknown" in refusal(capsys, command, *words)
     assert not Path("out").exists()
-    Path("scores.json").write_text(json.dumps({**scores, "unreliable": {"loss": "it has a fault"}}))
+    Path("scores.json").write_text(json.dumps({**scores, "unreliable": {"loss": "it has a fault"}}), "utf-16")
     command(*words)
     published = Path("out/README.md").read_text().partition("## Scores")[2].partition("## Training")[0]
     assert ("`loss`" in published, "`accuracy`" in published) == (False, True)

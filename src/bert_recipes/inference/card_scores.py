@@ -26,9 +26,9 @@ def _read_scores(file: str, source: Checkpoint) -> dict[str, Any]:
     """Returns the line that is about these very weights. A run's folder may since have come to stand for others."""
     fix = f"Write it with `bert-recipes evaluate {source.path} ... --json > FILE`."
     try:
-        lines = [
-            json.loads(line) for line in Path(file).expanduser().read_text("utf-8-sig").splitlines() if line.strip()
-        ]
+        content = Path(file).expanduser().read_bytes()  # PowerShell's `>` writes UTF-16.
+        text = content.decode(json.detect_encoding(content))
+        lines = [json.loads(line) for line in text.splitlines() if line.strip()]
         matching = [line for line in lines if source.matches(line.get("weights_id"))]
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"--scores {file} cannot be read: {first_line(error)}. {fix}") from None
