@@ -16,8 +16,7 @@ _PHASE = rf"""(began\ as\ {_CODE}|was\ adapted,\ to\ have\ [\w,\ ]+
 # All that those releases wrote, in its order. Empty lines are left out.
 _AS_WRITTEN = re.compile(
     rf"""---\n
-    (base_model:\ \S+\n)? (language:\n(-\ \S+\n)+)? library_name:\ \S+\n (license:\ \S+\n)? pipeline_tag:\ \S+\n
-    tags:\n-\ bert-recipes\n (base_model:\ \S+\n)? (language:\n(-\ \S+\n)+)? (license:\ \S+\n)?
+    ((base_model|library_name|license|pipeline_tag):\ \S+\n | language:\n(-\ \S+\n)+ | tags:\n-\ bert-recipes\n)+
     ---\n
     \#\ ({_CODE}|\S+)\n
     A\ `\w+`\ with\ \d+\ layers\ and\ [\d,]+\ parameters\.(\ Its\ outputs\ are:\ [^\n]*\.)?\n
