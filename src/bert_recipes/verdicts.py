@@ -8,7 +8,7 @@ IN_WORDS = {
     "worse": "worse, beyond the noise",
     "within_noise": "within the noise",
 }
-_BASELINES = {
+BASELINES = {
     "majority": "a constant answer",
     "linear": "a linear model",
     "bm25": "BM25",
@@ -27,7 +27,7 @@ def baseline_sentences(scores: Mapping[str, Any]) -> list[str]:
     """Returns a sentence for each baseline in results.json, in its `test`, or in a line of `evaluate --json`."""
     sentences = []
     for name, own in scores.get("baselines", {}).items():
-        title, lead = _BASELINES.get(name, name), scores.get("against_baselines", {}).get(name)
+        title, lead = BASELINES.get(name, name), scores.get("against_baselines", {}).get(name)
         if not lead or None in (lead["score"], *lead["interval"]):
             listed = ", ".join(f"{metric} {value:.3f}" for metric, value in own.items() if value is not None)
             sentences.append(f"For comparison, {title} scores {listed}.")
