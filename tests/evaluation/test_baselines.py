@@ -98,7 +98,7 @@ def test_a_run_and_evaluate_give_the_same_baselines(trained, capsys, monkeypatch
         assert scores["against_baselines"]["linear"]["verdict"] == "worse"
     assert found["baselines"]["majority"]["accuracy_2"] == found["test"]["baselines"]["majority"]["accuracy"]
 
-    command("export", "run", "export")
+    command("export", "run", "export", "--allow_collapsed")
     assert list(evaluated(capsys, "export", "--file", "test.csv")["baselines"]) == ["majority"]
     stated = evaluated(capsys, "export", "--file", "test.csv", "--train_file", "train.csv")
     Path("elsewhere").mkdir()

@@ -124,7 +124,7 @@ def test_models_are_compared_on_rows_that_none_has_seen(run, capsys):
     finetune(*run, dev)
     finetune("run", f"train_file={labelled('more.csv', range(20, 30))}", dev, "max_duration=1ba", "save_folder=more")
     labelled("test.csv", range(15, 35))
-    command("export", "run", "export")
+    command("export", "run", "export", "--allow_collapsed")
     for arguments, samples in (
         (["export"], [20]),
         (["export", "--train_file", "train.csv"], [15]),
