@@ -89,14 +89,14 @@ def test_probes_are_timed_and_sized_to_the_budget(data):
     assert ["probes.pairs scores at most 32 items" in text for text in said] == [True, True]
     rare = resolve(load_recipe("test/main", [*run, "probes.interval=1dur"]))
     assert not any("at most" in message.text for message in with_steps(rare, 10**6).messages)
-    measured = clock._measure(plan, 5)
+    measured = clock._measure(plan, 100)
     assert [seconds > 0 for _, seconds in measured.probes] == [True, True]  # With word order.
 
 
 def test_the_test_file_is_timed(trained):
     files = [f"train_file={trained}/train.csv", f"eval_file={trained}/dev.csv", f"test_file={trained}/dev.csv"]
     run = [f"load_path={trained}/pretrained", *FAST, *files, "max_duration=1m", "device_train_microbatch_size=8"]
-    measured = clock._measure(resolve(load_recipe("classification", run)), 5)
+    measured = clock._measure(resolve(load_recipe("classification", run)), 100)
     assert measured.test > measured.save > 0
 
 

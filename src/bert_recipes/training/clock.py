@@ -31,7 +31,7 @@ _UNTIMED_STEPS = 3  # The first steps allocate memory and compile.
 _FEWEST_TIMED_STEPS = 8
 _TIMED_SHARE = 0.01  # Of the budget, for the timed steps.
 _MOST_TIMED_SECONDS = 120
-_MOST_TRIAL_SHARE = 0.25  # On a CPU, steps that are slow for the budget are timed for no longer than this.
+_MOST_TRIAL_SHARE = 0.1  # On a CPU, steps that are slow for the budget are timed for no longer than this.
 _SCORING_SHARE = 0.03  # An evaluation, a probe or a test that would take more of the budget is timed only in part.
 _UNTIMED_TAIL = 1.3  # What is timed in part may take this many times its batches, with its intervals and fits.
 _RESERVE = 0.03  # Of the budget, for a machine that slows down.
@@ -141,12 +141,12 @@ def _ending_seconds(plan: Plan, encoder: Encoder, limit: float) -> float:
     return seconds + limit * (seconds > limit)  # What was cut short has not come to fit its baselines.
 
 
-def _with_other_work(costs: Costs, plan: Plan, encoder: Encoder, budget: float, limit: float) -> Costs:
+def _with_other_work(costs: Costs, plan: Plan, encoder: Encoder, left: float, limit: float) -> Costs:
     """Adds the probes, the test and the start of the weights, which rank 0 times.
 
     Some grow with the run's length, so they are timed for the longest run that could fit.
     """
-    if not (most := distributed.broadcast(steps_that_fit(plan, costs, budget))):
+    if not (most := distributed.broadcast(steps_that_fit(plan, costs, left))):
         return costs
     duration = Duration.parse(f"{plan.timeline.start.step + most}ba")
     longest = with_recipe(plan, updated(plan.recipe, {"max_duration": duration, "stop_at": None}))
@@ -183,7 +183,8 @@ def _measure(plan: Plan, budget: float) -> Costs:
         if plan.task.best_metric:  # Any evaluation may be the best, whose weights are at most half a checkpoint.
             evaluation += save / 2
         costs = Costs(stopwatch.seconds_a_step, evaluation, save, start=start)
-        return _with_other_work(costs, plan, training.objective.encoder, budget, limit)
+        left = budget - (time.perf_counter() - began)
+        return _with_other_work(costs, plan, training.objective.encoder, left, limit)
     finally:
         trainer.engine.close()
 
