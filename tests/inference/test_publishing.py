@@ -6,13 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, finetune, metrics, refusal, train, tree, write_csv
+from helpers import ROOT, command, finetune, metrics, refusal, results, train, tree, write_csv
 from huggingface_hub import ModelCard
 from inference.mock_model_hub import TOKEN
 
 from bert_recipes import cooldown
-from bert_recipes.reporting.page import data_rows
+from bert_recipes.reporting.page import baseline_rows, data_rows
 from bert_recipes.reporting.runs import load_runs
+from bert_recipes.verdicts import baseline_sentences
 
 RELEASE = ROOT / "tests/release/ab7c6ac/files"
 
@@ -111,6 +112,14 @@ def test_what_the_release_stored_gets_a_card_without_paths(source):
     assert "max_duration:" in card
     assert "save_folder" not in card
     assert "`/" not in card
+
+
+def test_the_card_and_the_report_have_the_baselines(trained):
+    sentences = baseline_sentences(results(trained / "classifier"))
+    assert len(sentences) == 2
+    command("export", trained / "classifier", "out")
+    assert all(f"\n- {sentence}\n" in Path("out/README.md").read_text() for sentence in sentences)
+    assert baseline_rows(load_runs(str(trained / "classifier"))[0])["Baselines, validation"] == " ".join(sentences)
 
 
 def test_the_card_and_the_report_tell_a_change_of_data_and_a_cooldown(data, corpus):
