@@ -46,6 +46,10 @@ def test_models_are_compared_on_any_task_and_a_rerun_takes_only_what_is_new(suit
     for folder, (metric, cell) in zip(folders, cells, strict=True):
         assert cell["seeds"] == {"4": results(folder)[metric]}
         assert f"{cell['mean']:.4f}" in output
+    for folder, task in zip(folders[::2], summary["tasks"].values(), strict=True):
+        assert task["baselines"]["linear"]["score"] == results(folder)["baselines"]["linear"][task["metric"]]
+    assert "linear 1.0000" in output
+    assert "On <names>, paired row by row with a linear model: pretrained is worse, beyond the noise" in output
     assert [model["random"] for model in summary["models"].values()] == [False, True]
     assert ["new weights: all" in (folder / "log.txt").read_text() for folder in folders] == [False, True] * 2
     assert [folder for folder in folders if any(folder.glob("*.pt"))] == folders[:1]

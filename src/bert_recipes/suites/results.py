@@ -18,6 +18,7 @@ from bert_recipes.options import flatten, to_plain
 from bert_recipes.reporting.checksums import is_unedited_report
 from bert_recipes.reporting.page import ResultsTable
 from bert_recipes.runlog import RESULTS
+from bert_recipes.suites.baselines import baseline_notes, baselines_cell, task_baselines
 from bert_recipes.suites.jobs import Job, Suite
 from bert_recipes.suites.pages import suite_page, sweep_page
 from bert_recipes.suites.scores import Scores, compare, is_lower_better, scores_of, spread
@@ -136,6 +137,7 @@ def _task(jobs: Sequence[SuiteJob], scores: Mapping[Job, Scores]) -> dict[str, A
         "split": "test" if is_test else "validation",
         "step": "last" if metrics else "best",
         "models": cells,
+        "baselines": task_baselines(done, "test" if is_test else "validation", metrics or [str(metric)]),
     }
 
 
@@ -228,9 +230,11 @@ def suite_table(summary: Mapping[str, Any]) -> ResultsTable:
         rows.append([name, metric, task["split"], *map(_cell, task["models"].values())])
     if summary["average"] and len(rows) > 1:
         rows.append([f"average of {len(rows)}", "", "", *map(_cell, summary["average"].values())])
-    return ResultsTable(
-        ["task", "metric", "split", *columns], rows, [*_suite_notes(summary, columns[0]), *_remarks(summary)]
-    )
+    header = ["task", "metric", "split", *columns]
+    if any(baselines := [*map(baselines_cell, summary["tasks"].values())]):
+        header, rows = [*header, "baselines"], [[*row, cell] for row, cell in zip(rows, [*baselines, ""], strict=False)]
+    against = baseline_notes(summary["tasks"], dict(zip(summary["models"], columns, strict=True)))
+    return ResultsTable(header, rows, [*against, *_suite_notes(summary, columns[0]), *_remarks(summary)])
 
 
 # GLUE.

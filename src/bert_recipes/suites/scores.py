@@ -19,7 +19,7 @@ Seeds = Sequence[float]  # One score for each seed.
 
 PROBE = "probe/"
 _LOWER_PROBES = ("loss", "bits_per_character")
-_NOT_SCORES = ("step", "samples", "format_version", *DIAGNOSTICS)
+_NOT_SCORES = ("step", "samples", "format_version", "rows_left_out", *DIAGNOSTICS)
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Scores:
     warnings: list[str]
     last: dict[str, float | None] = field(default_factory=dict)  # A fine-tuning run's scores at its last step.
     collapsed: bool = False  # The scored model gives nearly all rows the same answer.
+    baselines: dict[str, dict[str, Any]] = field(default_factory=dict)  # What results.json has of them, by the split.
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float | None]:
@@ -50,9 +51,12 @@ def scores_of(job: Job) -> Scores:
         test, at_end = (_numbers(results.get(key) or {}) for key in ("test", "last"))
         scored = (results.get("last") or {}) if isinstance(job, SuiteJob) and job.metrics else results
         validation = _numbers(results) | probes
-        return Scores(
-            results["best_metric"], validation, test, results["warnings"], at_end, bool(scored.get(COLLAPSED))
-        )
+        splits = {"validation": results, "test": results.get("test") or {}}
+        baselines = {
+            name: {key: own.get(key, {}) for key in ("baselines", "against_baselines")} for name, own in splits.items()
+        }
+        collapsed = bool(scored.get(COLLAPSED))
+        return Scores(results["best_metric"], validation, test, results["warnings"], at_end, collapsed, baselines)
     last: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
     evaluation = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
     return Scores("loss", _numbers(evaluation) | probes, {}, [])
