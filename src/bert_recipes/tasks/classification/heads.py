@@ -93,7 +93,7 @@ def _from_one_output(output: str, labels: Labels) -> Carried:
         return Carried(torch.ones(1, 1), "the source's one output is kept")
     if labels.problem != "single_label" or len(names) != 2:
         return Carried(None, "new, as the source's has one output")
-    are_yes = [_is_yes(*names, output), _is_yes(*names[::-1], output)]
+    are_yes = [_is_yes(names[0], names[1], output), _is_yes(names[1], names[0], output)]
     if sum(are_yes) != 1:
         return Carried(None, "new. To keep the source's one output, label the rows 0 and 1, or no and yes")
     mixture = torch.tensor([[0.5 if is_yes else -0.5] for is_yes in are_yes])

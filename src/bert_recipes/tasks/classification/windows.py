@@ -177,7 +177,7 @@ class Documents(Examples):
             return batch
         documents = [windows_of(self._sequences[target - self._firsts[0]]) for target in batch.targets]
         lengths = [len(window.ids) for windows in documents for window in windows]
-        return WindowBatch(**vars(batch) | {"lengths": lengths}, counts=[*map(len, documents)])
+        return WindowBatch(**vars(replace(batch, lengths=lengths)), counts=[*map(len, documents)])
 
     __getitem__ = batch
 
@@ -187,5 +187,5 @@ class Documents(Examples):
         if not isinstance(longest, WindowBatch):
             return super().worst_case(rows)
         first = longest.rows(0, 1)
-        ids, labels, segments = (np.tile(array, rows) for array in (first.input_ids, first.labels, first.segments))
-        return Batch(ids, labels, first.lengths * rows, segments)
+        segments = None if first.segments is None else np.tile(first.segments, rows)
+        return Batch(np.tile(first.input_ids, rows), np.tile(first.labels, rows), first.lengths * rows, segments)
