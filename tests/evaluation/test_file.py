@@ -86,7 +86,7 @@ def test_labels_that_the_model_lacks(trained, capsys):
     model = trained / "classifier"
     write_csv("case.csv", [*labelled_rows(9), ("w1", "Low")])
     assert "line 11" in refusal(capsys, command, "evaluate", model, "--file", "case.csv")
-    write_csv("other.csv", [(text, label[0]) for text, label in labelled_rows(9)])
+    write_csv("other.csv", [(text, label[0]) for text, label in labelled_rows(9, seed=5)])
     assert "the model does not have" in refusal(capsys, command, "evaluate", model, "--file", "other.csv")
     write_csv("pairs.csv", [("w1", "w2", "low")], header=("text", "text_pair", "label"))
     assert "takes single texts" in refusal(capsys, command, "evaluate", model, "--file", "pairs.csv")

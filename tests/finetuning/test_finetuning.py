@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def test_a_classifier_learns_and_its_results_are_its_best_checkpoints(trained, c
     best = max(logged, key=lambda line: (line["eval_macro_f1"], -line["eval_loss"]))
     assert open_model(str(trained / "classifier")).step == found["step"] == best["step"]
     guessed = predictions(capsys, trained / "classifier", "--file", trained / "dev.csv", "--batch_size", 4)
-    assert [entry["label"] for entry in guessed] == [label for _, label in labelled_rows(21, 1)]
+    assert [entry["label"] for entry in guessed] == re.findall("high|low", (trained / "dev.csv").read_text())
     assert -sum(torch.tensor([entry["score"] for entry in guessed]).log()) / 21 == pytest.approx(
         found["loss"], abs=1e-5
     )
