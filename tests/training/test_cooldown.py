@@ -1,5 +1,6 @@
 """`cooldown`: a short branch from a run, which is left alone."""
 
+import contextlib
 import itertools
 import shutil
 import sys
@@ -13,6 +14,7 @@ from helpers import ROOT, SMALL_ENCODER, metrics, snapshot, started, train
 import bert_recipes
 from bert_recipes import UserError, cooldown
 from bert_recipes.checkpoints.folder import open_checkpoint
+from bert_recipes.training.cooldown import cooldown_folder
 
 RUN = Path("runs/test")
 # The warm-up takes 8 steps, and the causal stage 25.
@@ -51,7 +53,9 @@ def test_the_rate_only_falls_and_the_model_is_usable(data, step, last):
 def test_the_same_command_resumes_it_exactly_though_the_run_has_moved_on(data, capsys):
     stop(data, 12)
     whole = cooldown(RUN, out="whole")
-    train("stop_at=18ba", recipe=prepared(RUN))
+    with contextlib.suppress(KeyboardInterrupt), cooldown_folder(str(RUN), None) as folder:
+        train("stop_at=18ba", recipe=f"{folder.location}/recipe.yaml")
+        raise KeyboardInterrupt
     stop(data, 30)
     resumed = cooldown(RUN)
     assert resumed.folder == RUN / "cooldown-12"
@@ -66,10 +70,13 @@ def test_the_same_command_resumes_it_exactly_though_the_run_has_moved_on(data, c
         cooldown(RUN, steps=3)
 
 
-def prepared(run):
-    from bert_recipes.training.cooldown import prepare_cooldown
-
-    return f"{prepare_cooldown(str(run), None).location}/recipe.yaml"
+def test_it_takes_the_data_from_another_place_and_can_be_moved(data, corpus, capsys):
+    stop(data, 4, f"data_local={shutil.copytree(corpus, 'here')}")
+    Path("here").rename("there")
+    assert cooldown(RUN, data_local="there", steps=1, out="try #2").folder == Path("try #2")
+    Path("try #2").rename("moved")
+    cooldown(RUN, out="moved")
+    assert "already finished" in capsys.readouterr().out
 
 
 def test_another_model_at_the_same_step_gets_its_own(data):
@@ -115,6 +122,7 @@ def test_what_cannot_be_cooled_down(data, trained):
         ("runs/absent",): "holds no checkpoint yet",
         (RUN, "max_duration=5ba"): "with --steps",
         (RUN, "scheduler.alpha_f=1"): "falls in a line",
+        (RUN, "data_locl=x"): "data_locl",
     }.items():
         with pytest.raises(UserError, match=message):
             cooldown(*arguments)

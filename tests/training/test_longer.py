@@ -2,14 +2,17 @@
 
 import itertools
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, assert_same_weights, full_disk, metrics, refusal, saved_steps, snapshot, train
 
-from bert_recipes.checkpoints.folder import open_checkpoint
+from bert_recipes.checkpoints.folder import RunFolder, open_checkpoint
 from bert_recipes.checkpoints.reader import read_checkpoint
+from bert_recipes.config.load import load_recipe
+from bert_recipes.training.longer import before_decay
 
 RUN = Path("runs/test")
 PEAK = 1e-3
@@ -136,6 +139,51 @@ def test_a_few_more_steps_in_the_middle_of_the_decay_repeat_none(data):
     train(*run, "max_duration=14ba")
     assert metrics(RUN)[:11] == taken
     assert steepest_rise(rates()[2:]) < 0.1
+
+
+def test_a_finished_model_that_was_copied_as_the_latest_stays(run):
+    finished = (RUN / "latest-rank0.pt").read_bytes()
+    shutil.rmtree(RUN)
+    RUN.mkdir()
+    (RUN / "latest-rank0.pt").write_bytes(finished)
+    train(*run, "max_duration=17ba")
+    assert (RUN / finished_name()).read_bytes() == finished
+
+
+def test_where_nothing_can_be_deleted_it_keeps_its_progress(data, monkeypatch):
+    monkeypatch.setattr("bert_recipes.stores.location.LocalFolder.can_delete", False)
+    for more in ([], [TWICE, "stop_at=7ba"]):
+        train(*data, *STABLE, "eval_loader=null", "save_num_checkpoints_to_keep=2", *more)
+    assert open_checkpoint(str(RUN)).step == 7
+
+
+def test_a_checkpoint_at_the_finished_step_is_told_apart_and_the_finished_one_can_stand_alone(run):
+    first, longer = RUN / finished_name(), [*run, TWICE, "global_train_batch_size=16"]
+    train(*longer, "stop_at=12ba")
+    taken = metrics(RUN)
+    train(*longer, "stop_at=13ba")
+    assert (metrics(RUN)[:12], (RUN / "metrics-ba12.jsonl").exists()) == (taken, True)
+    assert open_checkpoint(str(RUN)).record.run_id != open_checkpoint(str(first)).record.run_id
+    for path in {*RUN.glob("*.pt")} - {first}:
+        path.unlink()
+    assert open_checkpoint(str(RUN)).path == str(first)
+
+
+@pytest.mark.parametrize(
+    ("duration", "goes_back"), [("13ba", False), ("14ba", True), ("192sp", True), ("20s", False), ("60s", True)]
+)
+def test_it_goes_back_only_where_that_pays(run, duration, goes_back):
+    newest = open_checkpoint(str(RUN))
+    newest.timestamp["total_wct"] = timedelta(seconds=10)
+    found = before_decay(load_recipe("test/main", [*run, f"max_duration={duration}"]), RunFolder(str(RUN)), newest)
+    assert (found and found.step) == (6 if goes_back else None)
+
+
+def test_a_decay_that_is_put_off_does_not_make_the_rate_jump(data):
+    run = [*data, *STABLE, "eval_loader=null", "max_duration=30ba", "scheduler.t_decay=0.9dur"]
+    train(*run, "stop_at=16ba")
+    train(*run, "scheduler.t_decay=0.1dur", "stop_at=24ba")
+    assert steepest_rise(rates()[2:]) < 0.1 < rates()[-1] - rates()[15]
 
 
 def test_in_a_bucket(data, runs, bucket):

@@ -104,21 +104,23 @@ def cooldown(
         keys: Recipe keys, as for `train`.
     """
     words = [*overrides, *as_overrides(keys)]
-    for key in (word.partition("=")[0] for word in words):
+    typed = [word.partition("=")[0] for word in words]
+    for key in typed:
         if advice := _SET_BY_COOLDOWN.get(key) or _SET_BY_COOLDOWN.get(key.partition(".")[0]):
             raise UserError(f"A cooldown sets {key} itself. {advice}")
 
     from bert_recipes.runlog import RECIPE
     from bert_recipes.stores.location import local_copy
-    from bert_recipes.training.cooldown import START, prepare_cooldown
+    from bert_recipes.training.cooldown import branch_keys, cooldown_folder
 
-    folder = prepare_cooldown(os.fspath(run), os.fspath(out) if out else None)
-    # The folder may have been moved, or be named from another place. A typed load_path also gives the architecture.
-    words += [f"save_folder={folder.location}", f"load_path={folder.location}/{START}", "stop_at=null"]
-    with local_copy(f"{folder.location}/{RECIPE}") as recipe:
-        ended = train(str(recipe), *words, *([f"cooldown={steps}"] if steps else []), nproc=nproc)
-    folder.remove(START)
-    return ended
+    with (
+        cooldown_folder(os.fspath(run), os.fspath(out) if out else None) as folder,
+        local_copy(f"{folder.location}/{RECIPE}") as recipe,
+    ):
+        if recipe is None:
+            raise UserError(f"{folder.location} has lost its {RECIPE}. Restore that, or pass another --out.")
+        own = branch_keys(folder, recipe, typed) | ({"cooldown": steps} if steps else {})
+        return train(recipe, *as_overrides(own), *words, nproc=nproc)
 
 
 @command

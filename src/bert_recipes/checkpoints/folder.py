@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -57,16 +57,27 @@ def file_name(checkpoint: Checkpoint) -> str:
     return checkpoint.path.rpartition("/")[2]
 
 
-def checkpoint_name(epoch: int, step: int, taken: Container[str]) -> str:
-    """Returns the usual name, or one with a version if a superseded checkpoint has that."""
+def _version(name: str) -> str:
+    match = _CHECKPOINT.fullmatch(name)
+    return (match and match[2]) or ""
+
+
+def checkpoint_name(epoch: int, step: int, taken: Iterable[str] = ()) -> str:
+    """Returns the usual name, or one with a version if a superseded checkpoint is from the same step."""
+    used = {_version(name) for name in taken if step_of(name) == step}
     versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(2)))
-    return next(name for version in versions if (name := f"ep{epoch}-ba{step}{version}-rank0.pt") not in taken)
+    return f"ep{epoch}-ba{step}{next(version for version in versions if version not in used)}-rank0.pt"
+
+
+def lasting_name(checkpoint: Checkpoint) -> str:
+    """Returns the name under which a checkpoint can stay. One that was copied here as `LATEST` needs another."""
+    name = file_name(checkpoint)
+    return name if step_of(name) >= 0 else checkpoint_name(int(checkpoint.timestamp.get("epoch", 0)), checkpoint.step)
 
 
 def kept_log_name(checkpoint: Checkpoint) -> str:
     """Returns the file that has the log up to this checkpoint, once a longer run has gone back behind it."""
-    match = _CHECKPOINT.fullmatch(file_name(checkpoint))
-    return f"metrics-ba{checkpoint.step}{(match and match[2]) or ''}.jsonl"
+    return f"metrics-ba{checkpoint.step}{_version(file_name(checkpoint))}.jsonl"
 
 
 def _open_file(location: str) -> Checkpoint | None:
@@ -140,7 +151,8 @@ class RunFolder:
 
     def _current(self, names: list[str]) -> list[str]:
         superseded = self.superseded() if _SUPERSEDED in names else []
-        return sorted((name for name in names if step_of(name) >= 0 and name not in superseded), key=step_of)
+        present = sorted((name for name in names if step_of(name) >= 0), key=step_of)
+        return [name for name in present if name not in superseded] or present  # The longer run may have been deleted.
 
     def superseded(self) -> list[str]:
         return self.read_text(_SUPERSEDED).split()

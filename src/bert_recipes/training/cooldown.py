@@ -8,24 +8,64 @@ import itertools
 import json
 import re
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bert_recipes.checkpoints.folder import LATEST, RunFolder, open_checkpoint, step_of
 from bert_recipes.checkpoints.reader import Checkpoint, Damaged, read_checkpoint
 from bert_recipes.checkpoints.record import Record
+from bert_recipes.config.files import read_yaml
 from bert_recipes.config.load import to_recipe, to_yaml
+from bert_recipes.config.overrides import DATASET_KEYS
 from bert_recipes.console import held_notices, notice
 from bert_recipes.errors import UserError
+from bert_recipes.options import flatten
 from bert_recipes.runlog import METRICS, RECIPE, lines_up_to
+from bert_recipes.supervision.endings import FAILURE_FILE
 
 START = "start.pt"  # The branch's own copy of the checkpoint, since a live run prunes its files.
 _DEFAULT_FOLDER = re.compile(r"cooldown-\d+(-v\d+)?")
 _LISTINGS = 5  # A live run may prune all that one listing has named, before any of it is opened.
 
 
-def prepare_cooldown(source: str, out: str | None) -> RunFolder:
-    """Returns the branch's folder, which has its recipe. `source` is a run's folder, or one of its checkpoints."""
+@contextlib.contextmanager
+def cooldown_folder(source: str, out: str | None) -> Iterator[RunFolder]:
+    """Yields the branch's folder to train in. `source` is a run's folder, or one of its checkpoints.
+
+    A new branch that is refused before it has saved a step is taken away again.
+    """
+    folder, is_new = _prepare(source, out)
+    try:
+        yield folder
+    except UserError:
+        if is_new and not folder.checkpoints():
+            for name in (RECIPE, METRICS, START, ".lock"):
+                folder.remove(name)
+            with contextlib.suppress(OSError):
+                folder.local.rmdir()
+        raise
+    folder.remove(START)
+
+
+def branch_keys(folder: RunFolder, recipe: Path, typed: Sequence[str]) -> dict[str, Any]:
+    """Returns the overrides that train a branch, beside the keys that the user has typed.
+
+    The folder may have been moved. Its recipe also states what the loaders have inherited, which would now overrule.
+    """
+    has_start = START in folder.storage.names()
+    keys: dict[str, Any] = {"save_folder": folder.location, "stop_at": None}
+    keys |= {"load_path": f"{folder.location}/{START}"} if has_start else {"load_path": None, "load_mode": "auto"}
+    stored = flatten(read_yaml(recipe))
+    for top in DATASET_KEYS.keys() & typed:
+        inner = (key for key in stored if "_loader.dataset." in key and key.endswith(f".{DATASET_KEYS[top]}"))
+        keys |= {key: None for key in inner if stored[key] == stored[top] and key not in typed}
+    return keys
+
+
+def _prepare(source: str, out: str | None) -> tuple[RunFolder, bool]:
+    """Returns the branch's folder, which has its recipe, and whether it is new."""
     parent, _, name = source.rpartition("/")
     run = RunFolder((parent or ".") if source.endswith(".pt") else source)
     named = name if source.endswith(".pt") and name != LATEST else None
@@ -33,11 +73,11 @@ def prepare_cooldown(source: str, out: str | None) -> RunFolder:
         checkpoint = _copy_checkpoint(run, named, RunFolder(scratch))
         if not named and (unfinished := _unfinished_branch(run, checkpoint, out)):
             notice(f"The cooldown in {unfinished.location} goes on. For a new one beside it, pass another --out.")
-            return unfinished
+            return unfinished, False
         record = _check_source(checkpoint)
         folder = RunFolder(out) if out else _default_folder(run, checkpoint)
         if _is_branch_of(folder, checkpoint):
-            return folder
+            return folder, False
         if _is_taken(folder):
             raise UserError(f"{folder.location} already holds other files. Pass another --out, or leave it out.")
         log = lines_up_to(run.read_text(METRICS), checkpoint.step)
@@ -45,7 +85,7 @@ def prepare_cooldown(source: str, out: str | None) -> RunFolder:
             folder.copy_in(f"{scratch}/{START}", START)
             folder.write_text(METRICS, "".join(json.dumps(line) + "\n" for line in log))
             folder.write_text(RECIPE, _recipe(record, checkpoint.step, folder))
-    return folder
+    return folder, True
 
 
 def _copy_checkpoint(run: RunFolder, named: str | None, scratch: RunFolder) -> Checkpoint:
@@ -77,7 +117,7 @@ def _check_source(checkpoint: Checkpoint) -> Record:
 
 
 def _is_taken(folder: RunFolder) -> bool:
-    return any(not name.startswith(".") for name in folder.storage.names())
+    return any(not name.startswith(".") and name != FAILURE_FILE for name in folder.storage.names())
 
 
 def _start_of(folder: RunFolder) -> Checkpoint | None:
@@ -111,7 +151,8 @@ def _unfinished_branch(run: RunFolder, newest: Checkpoint, out: str | None) -> R
         start = _start_of(folder) if folder.read_text(RECIPE) else None
         if start and start.record and newest.record and start.record.run_id == newest.record.run_id:
             reached = folder.newest()
-            if not (reached and reached.record and reached.record.is_finished):
+            has_begun = reached and reached.record and not reached.record.is_finished
+            if has_begun or (out and not reached):
                 return folder
     return None
 

@@ -202,8 +202,8 @@ def _changed_data(plan: Plan, record: Record) -> list[str]:
     old, new = flatten(record.recipe), flatten(to_plain(plan.recipe))
     moved = [key for key in {**old, **new} if _DATA_LOCATION.fullmatch(key) and old.get(key) != new.get(key)]
     if not record.fingerprint:  # An earlier release stored the training data's hash alone.
-        data = plan.train_loader.dataset
-        if record.data_fingerprint != getattr(data, "earlier_fingerprint", data.fingerprint):
+        samples = plan.train_loader.dataset
+        if record.data_fingerprint != getattr(samples, "earlier_fingerprint", samples.fingerprint):
             return moved
         return moved if all(key.startswith("eval_loader") for key in moved) else []
     stored, now = record.fingerprint, contents(plan)

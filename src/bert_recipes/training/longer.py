@@ -12,6 +12,9 @@ from bert_recipes.config.schema import PretrainingRecipe
 from bert_recipes.options import Duration
 from bert_recipes.training.timeline import Progress
 
+# Going back repeats steps, and may repeat this many for each added one. A time budget pays for them with new steps.
+_MOST_REPEATED = {"finished": 4, "decaying": 1, "time": Fraction(1, 3)}
+
 
 def _added_steps(duration: Duration, checkpoint: Checkpoint, record: Record) -> Fraction:
     """Returns about how many steps a new `max_duration` adds. The data is not open yet, so this extrapolates."""
@@ -33,10 +36,9 @@ def before_decay(recipe: PretrainingRecipe, folder: RunFolder, newest: Checkpoin
         return None
     if (added := _added_steps(recipe.max_duration, newest, record)) <= 0:
         return None
-    # Going back repeats steps. Within a time budget, or in the middle of a decay, the added ones must outweigh those.
-    may_repeat_all = record.is_finished and recipe.max_duration.unit != "sec"
+    kind = "time" if recipe.max_duration.unit == "sec" else "finished" if record.is_finished else "decaying"
     for name in reversed(folder.checkpoints()):
-        is_worth_it = may_repeat_all or newest.step - step_of(name) <= added
+        is_worth_it = newest.step - step_of(name) <= _MOST_REPEATED[kind] * added
         is_candidate = step_of(name) <= record.decay_step and name in record.checkpoints and is_worth_it
         if is_candidate and (found := folder.open(name)):
             found.timestamp["total_wct"] = newest.timestamp["total_wct"]  # The superseded steps have taken their time.

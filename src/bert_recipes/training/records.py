@@ -7,7 +7,7 @@ import uuid
 import torch
 
 from bert_recipes import distributed
-from bert_recipes.checkpoints.folder import RunFolder, file_name, kept_log_name, step_of
+from bert_recipes.checkpoints.folder import RunFolder, file_name, kept_log_name, lasting_name, step_of
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import Phase, phases_before, phases_of_source
 from bert_recipes.config.load import to_yaml
@@ -56,7 +56,8 @@ def new_record(plan: Plan, objective: Objective, microbatch: int) -> Record:
         phase=plan.start.phase,
         origins=list(plan.start.origins),
         total_steps=plan.timeline.total_steps,
-        run_id=earlier.run_id if earlier else uuid.uuid4().hex[:16],
+        # A run that goes back gets a new one, as wandb takes no step twice.
+        run_id=earlier.run_id if earlier and not plan.start.superseded else uuid.uuid4().hex[:16],
         threads=threads,
         is_finetuning=isinstance(plan.recipe, FinetuningRecipe),
         length=plan.recipe.training_length,
@@ -86,7 +87,7 @@ def retention_of(plan: Plan) -> Retention | None:
     if earlier is None or plan.start.checkpoint is None:
         return Retention(folder, keep, plan.decay_step)
     written = [name for name in folder.checkpoints() if name in earlier.checkpoints]
-    finished = [file_name(plan.start.checkpoint)] if earlier.is_finished else []
+    finished = [lasting_name(plan.start.checkpoint)] if earlier.is_finished else []
     return Retention(folder, keep, plan.decay_step, written, [*dict.fromkeys([*earlier.spared, *finished])])
 
 
@@ -105,15 +106,18 @@ def replaced_checkpoints(plan: Plan, folder: RunFolder) -> list[str]:
     newest = start.superseded
     if not (newest and newest.record and plan.recipe.save_num_checkpoints_to_keep > 0):
         return []
-    prunable = {*newest.record.checkpoints} - {*newest.record.spared, file_name(newest)}
+    prunable = {*newest.record.checkpoints} - {*newest.record.spared, lasting_name(newest)}
     return [name for name in later_checkpoints(plan) if name in prunable]
 
 
-def keep_log_of_newest(plan: Plan, folder: RunFolder) -> None:
-    """Copies the log that a longer run is about to cut. If that run never saved a step, the copy is put back."""
+def keep_shorter_run(plan: Plan, folder: RunFolder) -> None:
+    """Copies the model and the log that a longer run would replace. If that never saved a step, the log is put back."""
     start = plan.start
     if not (start.restarted and (newest := start.superseded or start.checkpoint)):
         return
+    stays = start.superseded or (plan.timeline.has_steps and newest.record and newest.record.is_finished)
+    if stays and lasting_name(newest) != file_name(newest):
+        folder.copy_in(newest.path, lasting_name(newest))
     name = kept_log_name(newest)
     kept = folder.read_text(name)
     if start.superseded and not kept:

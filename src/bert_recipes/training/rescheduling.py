@@ -1,4 +1,4 @@
-"""The schedule of a resumed run. Its rate never jumps because its length has changed, and in a cooldown only falls."""
+"""The schedule of a resumed run. No change of length or shape makes its rate jump up, and in a cooldown it only falls."""
 
 import math
 from dataclasses import replace
@@ -54,9 +54,11 @@ def schedule_of(recipe: Recipe, start: Start, timeline: Timeline) -> Schedule:
         return Schedule(recipe, timeline, transition)
     if record.recipe["scheduler"].get("t_warmup") != to_plain(recipe.scheduler)["t_warmup"]:
         stored = replace(stored, warmup=None)
-    if not timeline.has_steps or (record.recipe["max_duration"] == str(recipe.max_duration) and not stored.is_cooldown):
+    settings = (record.recipe["max_duration"], record.recipe["scheduler"])
+    is_same = settings == (str(recipe.max_duration), to_plain(recipe.scheduler)) and not stored.is_cooldown
+    if is_same or not timeline.has_steps:
         return Schedule(recipe, timeline, stored)
-    return Schedule(recipe, timeline, _into_new_length(recipe, record, timeline, stored))
+    return Schedule(recipe, timeline, _into_new_schedule(recipe, record, timeline, stored))
 
 
 def _earlier_schedule(recipe: Recipe, record: Record, timeline: Timeline) -> Schedule:
@@ -84,7 +86,7 @@ def _into_cooldown(recipe: Recipe, record: Record, timeline: Timeline, steps: in
     return Transition(now.step, share, steps, is_cooldown=True)
 
 
-def _into_new_length(recipe: Recipe, record: Record, timeline: Timeline, stored: Transition) -> Transition:
+def _into_new_schedule(recipe: Recipe, record: Record, timeline: Timeline, stored: Transition) -> Transition:
     now, earlier = timeline.start, _earlier_schedule(recipe, record, timeline)
     is_longer = timeline.total_steps > record.total_steps
     warmup = stored.warmup
@@ -95,7 +97,7 @@ def _into_new_length(recipe: Recipe, record: Record, timeline: Timeline, stored:
     plain = Transition(warmup=warmup)
     new = Schedule(recipe, timeline, plain)
     had, gets = earlier.share_after(now), new.share_after(now)
-    if math.isclose(had, gets) or (gets < had and not is_longer):  # A shorter run's rate may drop.
+    if math.isclose(had, gets) or (gets < had and not is_longer):  # Otherwise, it may drop.
         return plain
     left = timeline.total_steps - now.step
     steps = min(max(round(_WARMUP_SHARE * left), _FEWEST_STEPS), math.ceil(left / 2))

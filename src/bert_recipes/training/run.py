@@ -16,7 +16,7 @@ from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.clock import fit_to_clock
 from bert_recipes.training.hardware.device import open_hardware
 from bert_recipes.training.plan import Plan, Scores
-from bert_recipes.training.records import evaluates_first, keep_log_of_newest
+from bert_recipes.training.records import evaluates_first, keep_shorter_run
 from bert_recipes.training.resolve import resolve, with_steps
 from bert_recipes.training.summary import describe, describe_end
 from bert_recipes.training.trainer import Training, build_trainer
@@ -131,7 +131,7 @@ def _take_folder(plan: Plan, folder: RunFolder, watch: BaseWatch) -> None:
         folder.free_scratch()
         if plan.start.restarted and plan.start.checkpoint:
             folder.tidy(plan.start.superseded or plan.start.checkpoint)
-        keep_log_of_newest(plan, folder)
+        keep_shorter_run(plan, folder)
         folder.clear_text(FAILURE_FILE)
     distributed.barrier()
     folder.wait_out_outages(float(plan.recipe.store_timeout.value))

@@ -1,4 +1,4 @@
-"""The learning rate of each step. It depends on the step alone, unless the run's length has changed."""
+"""The learning rate of each step. It depends only on the step, and on the last change of the schedule."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _CHECKED_STEPS = 100
 
 @dataclass(frozen=True)
 class Transition:
-    """How the rate goes on after a run's length has changed. Checkpoints store it, so that later resumes are exact."""
+    """How the rate goes on after a run's schedule has changed. Checkpoints store it, so that later resumes are exact."""
 
     step: int = 0  # The last step before the change.
     share: float = 0.0  # The rate there, as a share of the peak.

@@ -1,6 +1,6 @@
 """The lines that tell what a plan will do: its device and data, what it keeps of a checkpoint, and its steps."""
 
-from bert_recipes.checkpoints.folder import step_of
+from bert_recipes.checkpoints.folder import lasting_name, step_of
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.console import notice, say, show
 from bert_recipes.data.batch import AssumedCorpus
@@ -73,15 +73,16 @@ def _describe_new_length(plan: Plan) -> None:
     if transition.is_cooldown:
         return say(f"cooldown: the rate falls over steps {transition.step + 1:,} to {timeline.total_steps:,}")
     if record is None or not (start.superseded or timeline.total_steps > record.total_steps):
-        return None
+        return say(f"schedule: the rate {_ramp(plan)}") if transition.steps and transition.step == step else None
     if start.superseded:
         say("longer run: it goes on from its last checkpoint before the decay")
     elif transition.steps and transition.step == step:
         say(f"longer run: {_why_not_before_decay(start, record)}, so the rate {_ramp(plan)}")
     else:
         say("longer run: its rate has not decayed yet, so it goes on from where it is")
-    if kept := start.superseded or (start.checkpoint if start.restarted and record.is_finished else None):
-        say(f"  the model of step {kept.step:,} stays in {kept.path}")
+    kept = start.superseded or (start.checkpoint if start.restarted and record.is_finished else None)
+    if kept and start.folder:
+        say(f"  the model of step {kept.step:,} stays in {start.folder.location}/{lasting_name(kept)}")
     return None
 
 

@@ -106,7 +106,7 @@ class Saver(Callback):
     component_states: Callable[[], dict[str, Any]]
 
     def __post_init__(self) -> None:
-        self._taken = {*self.folder.superseded(), *self.supersedes} - {*self.replaces}
+        self._taken = [] if self.overwrites else [*self.folder.superseded(), *self.supersedes]
         self.slowest_save = 0.0
         self.diverged = False
         self._updated: Any = None  # On a GPU: the event at which the last update is complete.
@@ -205,7 +205,7 @@ class Saver(Callback):
         self.folder.save(name, {"state": content, "rng": [rng]}, record)
         retention.names = [*earlier, name]
         if self.supersedes:
-            self.folder.supersede([old for old in self.supersedes if old in self._taken])
+            self.folder.supersede(self.supersedes)
             self.supersedes.clear()
         elif self.overwrites:
             self.folder.forget_earlier_run()
