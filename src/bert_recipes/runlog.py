@@ -28,11 +28,18 @@ def lines_up_to(text: str, step: int) -> list[dict[str, Any]]:
     return [line for line in parse_log(text) if line["step"] <= step]
 
 
+def evaluations(text: str, step: int) -> list[dict[str, Any]]:
+    """Returns the step and the scores of each evaluation up to `step`."""
+    return [
+        {name.removeprefix("eval_"): line[name] for name in line if name == "step" or name.startswith("eval_")}
+        for line in lines_up_to(text, step)
+        if "eval_loss" in line
+    ]
+
+
 def last_evaluation(text: str, step: int) -> dict[str, Any]:
-    """Returns the step and the scores of the last evaluation up to `step`. It is empty if there is none."""
-    found = [line for line in lines_up_to(text, step) if "eval_loss" in line]
-    last = found[-1] if found else {}
-    return {name.removeprefix("eval_"): last[name] for name in last if name == "step" or name.startswith("eval_")}
+    """Returns the last of those. It is empty if there is none."""
+    return next(reversed(evaluations(text, step)), {})
 
 
 def last_probes(text: str, step: int) -> dict[str, float]:

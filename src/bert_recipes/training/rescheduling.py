@@ -1,4 +1,4 @@
-"""The schedule of a resumed run. No change of length or shape makes its rate jump up, and in a cooldown it only falls."""
+"""The schedule of a resumed run. No change to it makes the rate jump up, and in a cooldown that only falls."""
 
 import math
 from dataclasses import replace

@@ -24,7 +24,7 @@ _CHECKED_STEPS = 100
 
 @dataclass(frozen=True)
 class Transition:
-    """How the rate goes on after a run's schedule has changed. Checkpoints store it, so that later resumes are exact."""
+    """How the rate goes on after a run's schedule has changed. Checkpoints store it, so that resumes are exact."""
 
     step: int = 0  # The last step before the change.
     share: float = 0.0  # The rate there, as a share of the peak.

@@ -15,7 +15,7 @@ from bert_recipes.console import notice, say
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import load_encoder
 from bert_recipes.errors import UserError
-from bert_recipes.runlog import COLLAPSED, METRICS, RESULTS, lines_up_to
+from bert_recipes.runlog import COLLAPSED, METRICS, RESULTS, evaluations
 from bert_recipes.training.callbacks.best import BestFiles
 from bert_recipes.training.callbacks.progress import describe_scores, evaluation_scores
 from bert_recipes.training.callbacks.saving import Retention
@@ -39,11 +39,7 @@ class Results(Callback):
         self.test_entry: dict[str, Scores] = {}  # It holds `test`, once that is scored.
         if self._folder and self._files:
             log = self._folder.read_text(METRICS) if plan.start.own_record else ""
-            logged = [
-                {name.removeprefix("eval_"): line[name] for name in line if name == "step" or name.startswith("eval_")}
-                for line in lines_up_to(log, plan.timeline.start.step)
-                if "eval_loss" in line
-            ]
+            logged = evaluations(log, plan.timeline.start.step)
             self._best = self._files.restore(max(logged, key=self._merit, default={}))
             self._last = logged[-1] if logged else {}
 
