@@ -69,6 +69,10 @@ def test_every_task_scores_only_new_rows(kind, trained, capsys):
         assert words in printed
         assert sum(words in warning for warning in found["warnings"]) == 1
 
+    expected = {"question-answering": ["overlap"], "embedding": ["bm25"], "summarization": ["lead"]}
+    for scores in (found, found["test"]):
+        assert [*scores["baselines"]] == [*scores["against_baselines"]] == expected.get(kind, ["majority", "linear"])
+
     Path("train.jsonl").unlink()
     (clean,), (mixed,), (dev,) = (evaluated(capsys, "run", "--file", f"{n}.jsonl") for n in ("clean", "test", "dev"))
     assert (clean["counts"]["rows_left_out"], mixed["counts"]["rows_left_out"], dev["samples"]) == (0, 3, 4)

@@ -109,9 +109,9 @@ class FileScorers:
         key = repr((config.id2label, record.seen_rows.get("digest") if record and not self.train_file else None))
         if key in self._baselines:
             return self._baselines[key]
-        if self.train_file:
-            sheet = read_sheet(options, self.train_file, task.labels_each_word)
-        elif (sheet := _training_sheet(record, task)) is None:
+        stated = self.train_file
+        sheet = read_sheet(options, stated, task.labels_each_word) if stated else _training_sheet(record, task)
+        if sheet is None:
             notice(f"The training rows of {model.name} are unknown or changed. A linear baseline needs --train_file.")
             return LabelBaselines([], scorer.labels)
         if len(sheet.rows[0].texts) != len(task.scored_files[self.file].texts[0]):
