@@ -43,7 +43,7 @@ def test_a_tagger_finds_entities_in_a_script_without_spaces(kind, capsys):
     sizes |= {"pre_norm": True, "input_mixing": True}
     model = ["tokenizer_name=thai", *(f"model.model_config.{key}={size}" for key, size in sizes.items())]
     files = ["train_file=a.conll", "eval_file=a.conll", "max_duration=15ep"]
-    finetune("null", *files, *model, "optimizer.lr=1e-2", recipe="token-classification")
+    finetune("null", *files, *model, "random_init=true", "optimizer.lr=1e-2", recipe="token-classification")
     assert "-> O O B-LOC O" in capsys.readouterr().out
     assert results("runs/token-classification")["f1"] == 1
     (entities,) = predictions(capsys, "runs/token-classification", "แมวไปภูเก็ตวันนี้")
