@@ -1,7 +1,9 @@
 """That the benchmarks run and count right. How fast anything is, is no matter for a test."""
 
+import importlib.util
 import itertools
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 from helpers import make_documents, refusal, shell, write_lines
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import BertConfig, BertModel
 
 from bert_recipes.benchmarks import MODELS, Case, pipeline, step
 from bert_recipes.cli.main import main
@@ -76,6 +79,22 @@ def test_the_other_benchmarks_print_a_table(corpus, tokenizer_dir, capsys, monke
     assert "cores:" in hardware
     assert {*columns.split()} <= {*header.split()}
     assert " to " in first
+
+
+def test_both_trainers_learn_the_same_data_and_without_accelerate_there_is_advice(trained, tokenizer_dir, capsys):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    BertModel(BertConfig(vocab_size=100, initializer_range=0.1, **sizes)).save_pretrained("model")
+    shutil.copytree(tokenizer_dir, "model", dirs_exist_ok=True)
+    files = ["--train_file", f"{trained}/train.csv", "--eval_file", f"{trained}/dev.csv"]
+    arguments = ["benchmark", "finetune", "--source", "model", *files, "--rounds", "15", "--json"]
+    if not importlib.util.find_spec("accelerate"):
+        assert "pip install accelerate" in refusal(capsys, main, arguments)
+        return
+    main(arguments)
+    ours, theirs = json.loads(capsys.readouterr().out)["results"]
+    assert ours["macro_f1"] == theirs["macro_f1"] == theirs["over_transformers"] == 1
+    assert ours["over_transformers"] == pytest.approx(ours["rows_per_second"] / theirs["rows_per_second"])
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from bert_recipes.model import backends, cpu
 from bert_recipes.model.attention import WHOLE, Attend
 
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 class _Block(NamedTuple):
     """The parts of a post-norm block."""
@@ -80,19 +82,24 @@ def can_run_unpadded(model: PreTrainedModel) -> bool:
     return all(_is_stock(module) for module in stack.modules() if module._modules)
 
 
+def _project(layer: nn.Module, x: Tensor) -> Tensor:
+    """Without AVX-512, PyTorch's own product is the faster one for these shapes, by a sixth of a step on Zen 3."""
+    return cpu.project(layer, x) if _HAS_AVX512 else layer(x)
+
+
 def _rate(dropout: nn.Dropout | None) -> float:
     return dropout.p if dropout and dropout.training else 0.0
 
 
 def _run_block(block: _Block, heads: int, attend: Attend, kept: Tensor | None, x: Tensor) -> Tensor:
     """Takes (tokens, hidden). With `kept`, it returns only those tokens, and spares the others all but attention."""
-    qkv = [cpu.project(layer, x).unflatten(1, (heads, -1)) for layer in (block.query, block.key, block.value)]
+    qkv = [_project(layer, x).unflatten(1, (heads, -1)) for layer in (block.query, block.key, block.value)]
     context = attend(qkv, _rate(block.attention_dropout)).flatten(1)
     if kept is not None:
         x, context = x.index_select(0, kept), context.index_select(0, kept)
-    attended = cpu.fast_dropout(cpu.project(block.projection, context), _rate(block.projection_dropout))
+    attended = cpu.fast_dropout(_project(block.projection, context), _rate(block.projection_dropout))
     x = block.attention_norm(x + attended)
-    fed = cpu.project(block.down, block.activation(cpu.project(block.up, x)))
+    fed = _project(block.down, block.activation(_project(block.up, x)))
     return block.output_norm(x + cpu.fast_dropout(fed, _rate(block.output_dropout)))
 
 
@@ -107,7 +114,9 @@ def unpadded(model: PreTrainedModel, lengths: list[int], real: Tensor, read: Ten
     layout, heads = LAYOUTS[model.config.model_type], model.config.num_attention_heads
     stack = getattr(model.base_model, layout.stack)
     attend = backends.BACKENDS["sdpa"](lengths, torch.empty(0, device=real.device), WHOLE)
-    recomputes = stack.training and model.is_gradient_checkpointing
+    recomputes = stack.training and any(
+        getattr(part, "gradient_checkpointing", False) for part in (stack, *stack.layer)
+    )
 
     def forward(*arguments: Any, **named: Any) -> BaseModelOutputWithPastAndCrossAttentions:
         grid = arguments[0] if arguments else named.get("hidden_states", named.get("x"))  # DistilBERT had `x`.
