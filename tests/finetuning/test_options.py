@@ -6,12 +6,10 @@ import pytest
 import torch
 from helpers import (
     NO_DROPOUT,
-    command,
     finetune,
     metrics,
     refusal,
     results,
-    train,
     write_conll,
     write_csv,
 )
@@ -113,17 +111,3 @@ def test_early_stopping_watches_the_best_metric(trained):
     assert [line["step"] for line in evaluations] == [8, 16, 24]
     assert evaluations[-1]["eval_loss"] < evaluations[0]["eval_loss"]
     assert results()["finished"]
-
-
-def test_a_model_that_muon_has_trained_gets_a_notice_of_the_usual_rate_and_has_its_own_recipe(trained, data, capsys):
-    train(*data, "optimizer.name=muon", "max_duration=1ba")
-    command("export", "runs/test", "model")
-    run = [*files(trained), "device=cpu", "max_duration=1ba", "save_folder="]
-    cases = [
-        ("model", "classification"),
-        ("model", "encoder-classification"),
-        (trained / "pretrained", "classification"),
-    ]
-    for source, recipe in cases:
-        train(*run, f"load_path={source}", recipe=recipe)
-        assert ("far too low" in capsys.readouterr().err) == ((source, recipe) == cases[0])

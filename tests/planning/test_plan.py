@@ -85,7 +85,7 @@ def test_it_says_what_a_load_path_keeps_and_plans_fine_tuning(trained, data, cap
     found, _ = plan(
         capsys, "classification", f"load_path={trained}/pretrained", f"train_file={trained}/train.csv", "--gpu", "l4"
     )
-    assert (found["steps"], found["passes"]) == (6, 3)
+    assert (found["steps"], found["passes"]) == (40, 20)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,15 @@ max_seq_len: 256
 model:
   compile: false # It would take longer than most fine-tuning runs.
 
-max_duration: 3ep
+# A key that is `auto` follows the source and the data. The run prints its choices, and docs/finetuning.md has the rules.
+class_weights: auto
+max_duration: auto
 global_train_batch_size: 32
 global_eval_batch_size: 256
 
 optimizer:
-  name: decoupled_adamw
-  lr: 3.0e-5 # For base size. A tiny model needs ten times as much.
+  name: auto
+  lr: auto
   betas: [0.9, 0.98]
   eps: 1.0e-6
   weight_decay: 3.0e-6
@@ -26,7 +28,9 @@ scheduler:
   t_warmup: 0.06dur
   alpha_f: 0.0
 
-eval_interval: 1ep
+eval_interval: auto
+callbacks:
+  early_stopper: auto
 console_log_interval: 20ba
 save_folder: runs/{run_name}
 save_interval: 500ba

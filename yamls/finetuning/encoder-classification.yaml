@@ -1,5 +1,4 @@
-# `classification`, for a model from the encoder recipes. Muon leaves large weights, which that recipe hardly moves.
-# The rate was chosen at 4 x 128. At larger sizes it is extrapolated.
+# `classification` with Muon at a fixed rate, which suits 4 x 128. `classification` picks Muon by itself where it suits.
 extends: classification.yaml
 run_name: encoder-classification
 

@@ -1,4 +1,4 @@
-# `token-classification`, for a model from the encoder recipes.
+# `token-classification` with the optimizer of `encoder-classification`.
 extends: encoder-classification.yaml
 task: token_classification
 run_name: encoder-token-classification

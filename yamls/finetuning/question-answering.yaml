@@ -8,5 +8,4 @@ task:
   overlap: 128 # The tokens that neighbouring windows of a long context share.
 max_seq_len: 384
 
-max_duration: 2ep
 global_train_batch_size: 16

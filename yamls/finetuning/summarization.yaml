@@ -8,8 +8,10 @@ task:
   max_summary_len: 128
 max_seq_len: 512
 
+max_duration: 3ep
 global_train_batch_size: 16
 optimizer:
+  name: decoupled_adamw
   lr: 3.0e-4 # For T5. BART needs a tenth of it.
 algorithms:
   gradient_clipping: {clipping_threshold: 1.0}

@@ -6,5 +6,4 @@ run_name: token-classification
 
 global_train_batch_size: 16
 optimizer:
-  lr: 5.0e-5
   weight_decay: 5.0e-6

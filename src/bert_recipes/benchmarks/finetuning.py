@@ -20,6 +20,7 @@ from bert_recipes.encoders.versions import IN_FP32
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.evaluation.results import plain_scores
 from bert_recipes.optim.options import Optimizer
+from bert_recipes.paths import path_or_hub_id
 from bert_recipes.tasks.classification.task import Classification
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.resolve import resolve
@@ -82,9 +83,10 @@ def _their_training(
 
 def _stock_classifier(source: str, plan: Plan) -> Any:
     labels = {name: getattr(plan.config, name) for name in ("id2label", "label2id", "problem_type")}
+    place = path_or_hub_id(source)
     transformers.set_seed(plan.recipe.seed)
     try:
-        return HEADS["classify"].auto_class.from_pretrained(source, trust_remote_code=False, **labels, **IN_FP32)
+        return HEADS["classify"].auto_class.from_pretrained(place, trust_remote_code=False, **labels, **IN_FP32)
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"transformers cannot load {source}: {first_line(error)}. Name a hub id or a folder of a stock model."

@@ -22,12 +22,13 @@ from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.encoders.interface import block_of
 from bert_recipes.encoders.sentence import sentence_head_of
-from bert_recipes.options import class_name
+from bert_recipes.options import class_name, flatten
 
 _BASE_WIDTH = 768
 _WIDTH_EXPONENT = 1.5
 _USUAL_WEIGHT_SIZE = 0.05  # The RMS of the blocks' matrices is 0.04 in BERT, 0.05 in RoBERTa and 0.1 in ModernBERT.
-_HIGHEST_RATE = 3e-3
+_MUON_FACTOR = 2.0  # It gives `encoder-tiny` about the rate that its trials chose, which is the highest.
+_HIGHEST_RATE = 2e-3
 _SHARE_FOR_AN_EMBEDDER = 0.25  # It is trained for this already. For MiniLM, that gives sentence-transformers' 2e-5.
 _MUON_SCALE = 4.0
 _MOST_EPOCHS = 20
@@ -41,10 +42,10 @@ class Choice(NamedTuple):
     reason: str
 
 
-def _apply(recipe: AnyRecipe, choices: Sequence[Choice]) -> AnyRecipe:
+def _apply(recipe: AnyRecipe, *choices: Choice) -> AnyRecipe:
     for values, reason in choices:
         if values:
-            say(f"chosen: {' '.join(f'{key}={value}' for key, value in values.items())} ({reason})")
+            say(f"chosen: {' '.join(f'{key}={value}' for key, value in flatten(values).items())} ({reason})")
             recipe = settled(recipe, values)
     return recipe
 
@@ -68,6 +69,8 @@ def _rate(recipe: Recipe, source: Checkpoint | None, width: int) -> Choice:
     rate, reason = usual_for(task).lr * (_BASE_WIDTH / width) ** _WIDTH_EXPONENT, f"for a width of {width}"
     if source and (size := _weight_size(source)) and size > _USUAL_WEIGHT_SIZE:
         rate, reason = rate * size / _USUAL_WEIGHT_SIZE, f"{reason} and large weights, with an RMS of {size:.2g}"
+    if class_name(recipe.optimizer) == "muon":
+        rate, reason = rate * _MUON_FACTOR, f"{reason}, doubled for Muon"
     rate = min(rate, _HIGHEST_RATE)
     if task == "embedding" and source and not recipe.discards_weights and sentence_head_of(source):
         rate, reason = rate * _SHARE_FOR_AN_EMBEDDER, f"{reason}, and less since the source is an embedding model"
@@ -92,14 +95,12 @@ def with_defaults_chosen(
     recipe: Recipe, source: Checkpoint | None, config: PretrainedConfig, steps_an_epoch: int
 ) -> Recipe:
     """Returns the recipe with no automatic key left. Those that need no other value keep their usual one."""
-    choices = []
     if "optimizer.name" in recipe.automatic:
-        choices.append(_optimizer(recipe, source))
+        recipe = _apply(recipe, _optimizer(recipe, source))
     if "optimizer.lr" in recipe.automatic:
-        choices.append(_rate(recipe, source, config.hidden_size))
+        recipe = _apply(recipe, _rate(recipe, source, config.hidden_size))
     if "max_duration" in recipe.automatic:
-        choices += _length(recipe, steps_an_epoch)
-    recipe = _apply(recipe, choices)
+        recipe = _apply(recipe, *_length(recipe, steps_an_epoch))
     return replace(recipe, automatic=frozenset(), chosen=recipe.chosen | recipe.automatic)
 
 
@@ -114,7 +115,7 @@ def with_class_weights(recipe: AnyRecipe, names: Sequence[str], answers: NDArray
         return recipe
     reason = f"the commonest class has {imbalance:.1f} times the rows of the rarest"
     if imbalance <= _LARGEST_CLASS_WEIGHT:
-        return _apply(recipe, [Choice({"class_weights": "balanced"}, reason)])
+        return _apply(recipe, Choice({"class_weights": "balanced"}, reason))
     say(f"chosen: class_weights up to {_LARGEST_CLASS_WEIGHT:g} times the commonest class's ({reason})")
     weights = shortfalls.clip(max=_LARGEST_CLASS_WEIGHT).round(2).tolist()
     return settled(recipe, {"class_weights": dict(zip(names, weights, strict=True))})

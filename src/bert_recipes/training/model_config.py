@@ -7,6 +7,7 @@ from transformers import AutoConfig, PretrainedConfig
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.config import overrides
+from bert_recipes.config.automatic import as_it_began
 from bert_recipes.config.checks import with_model_kind
 from bert_recipes.config.merging import merge
 from bert_recipes.config.schema import FinetuningRecipe, Recipe
@@ -26,7 +27,6 @@ from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.start import NEW_RUN, Start, changed_keys
 
 _HIGHEST_USUAL_RATE = 1e-4
-_WITH_MUON = "optimizer.name=muon optimizer.lr=2e-3 optimizer.lr_width=128 optimizer.embedding_lr_scale=4"
 
 
 def fit_to_start(recipe: Recipe, start: Start) -> Recipe:
@@ -44,6 +44,7 @@ def fit_to_start(recipe: Recipe, start: Start) -> Recipe:
     if checkpoint is None:
         return recipe
     if start.resumed and checkpoint.record:
+        recipe = as_it_began(recipe, checkpoint.record.recipe, checkpoint.record.chosen_keys)
         recipe = with_earlier_defaults(recipe, checkpoint.record.recipe)
     _check_same_kind(recipe, start, checkpoint)
     if not checkpoint.model_config:
@@ -68,13 +69,12 @@ def _warn_about_source(recipe: FinetuningRecipe, start: Start) -> None:
     if (source := start.checkpoint) is None:
         return notice("There is no load_path, so the whole model starts from random weights.")
     is_usual = class_name(recipe.optimizer) == "decoupled_adamw" and recipe.optimizer.lr <= _HIGHEST_USUAL_RATE
-    if not is_usual or overrides.insists_on_rate(recipe):
+    if not is_usual or "optimizer.lr" in recipe.automatic or overrides.insists_on_rate(recipe):
         return
     if any(phase.get("optimizer") == "muon" for phase in phases_of(source)):
         notice(
             f"{source.path} was trained with Muon, and optimizer.lr={recipe.optimizer.lr:g} is likely far too low for "
-            "it. Use the recipe encoder-classification or encoder-token-classification, or for any task pass "
-            f"{_WITH_MUON}. To keep that rate, state it."
+            "it. Pass optimizer.name=auto optimizer.lr=auto. To keep that rate, state it."
         )
 
 

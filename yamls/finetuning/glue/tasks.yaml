@@ -5,6 +5,8 @@ name: glue
 dataset: nyu-mll/glue
 eval_split: [validation]
 save_interval: 2000ba
+optimizer: {name: decoupled_adamw}
+class_weights:
 
 tasks:
   mnli:
