@@ -119,7 +119,7 @@ def unpadded(model: PreTrainedModel, lengths: list[int], real: Tensor, read: Ten
     )
 
     def forward(*arguments: Any, **named: Any) -> BaseModelOutputWithPastAndCrossAttentions:
-        grid = arguments[0] if arguments else named.get("hidden_states", named.get("x"))  # DistilBERT had `x`.
+        grid = arguments[0] if arguments else named["x" if "x" in named else "hidden_states"]  # DistilBERT had `x`.
         x = grid.flatten(0, 1).index_select(0, real)
         for layer in stack.layer:
             block = _Block(*attrgetter(*layout.parts)(layer))
