@@ -51,4 +51,4 @@ def test_earlier_phases_come_from_the_first_checkpoint_while_it_is_there():
     tuned = altered(RELEASED / "tuned/ep1-ba6-rank0.pt", lambda record, _: record.update(origins=[origin]))
     assert [(phase["kind"], phase["step"]) for phase in phases_of(tuned)] == [("pre-trained", 3), ("fine-tuned", 6)]
     shutil.rmtree("first")
-    assert phases_of(tuned)[:-1] == [{"kind": "source", "name": "first"}]
+    assert phases_of(tuned)[:-1] == [{"kind": "source"}]

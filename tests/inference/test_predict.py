@@ -43,8 +43,8 @@ def test_a_later_phase_is_not_passed_over_in_silence(trained, capsys):
 
 
 def test_a_cut_input_is_told_of(trained, capsys):
-    command("predict", trained / "classifier", "w1 " * 300)
-    assert "1 input(s) were cut to 256 tokens" in capsys.readouterr().err
+    command("predict", trained / "classifier", "w1 " * 9000)
+    assert "1 input(s) were cut to 8,192 tokens" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,8 @@ def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_le
     assert list(summary["tasks"]["mnli"]["metrics"]) == ["accuracy", "accuracy_2"]
     assert summary["average"] == statistics.mean(task["mean"] for task in summary["tasks"].values())
     assert f"{summary['average']:.1f}" in output
-    (warning,) = results(OUT / "cola-seed19")["warnings"]  # All its output is in a log that few will read.
-    assert f"cola, seed 19: {warning}" in output
+    collapse, overlap = results(OUT / "cola-seed19")["warnings"]  # All its output is in a log that few will read.
+    assert all(f"cola, seed 19: {warning}" in output for warning in (collapse, overlap))
     assert {path.parent.name for path in OUT.glob("*/*.pt")} == {"mnli-seed19"}
     assert "another optimizer.lr" in refusal(capsys, command, *suite, "tasks.rte.optimizer.lr=1e-3")
     assert "model that it starts from" in refusal(
