@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 from inference.mock_model_hub import TOKEN
 
 from bert_recipes import cooldown
+from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.reporting.page import baseline_rows, data_rows
 from bert_recipes.reporting.runs import load_runs
 from bert_recipes.verdicts import baseline_sentences
@@ -137,3 +138,32 @@ def test_the_card_and_the_report_tell_a_change_of_data_and_a_cooldown(data, corp
     run, branch = load_runs("runs/test")
     assert data_rows(run) == {"Data from step 3": "main 75.0%, text 25.0%"}
     assert (branch.title, [line["steps"] for line in branch.steps]) == ("test/cooldown-3", [4])
+
+
+def test_a_card_is_no_part_of_a_model_and_its_edits_stay_protected_in_a_second_export(trained, capsys):
+    command("export", trained / "classifier", "first")
+    command("export", trained / "classifier", "licensed", "--license", "mit")
+    assert open_model("first").identity == open_model("licensed").identity
+    with Path("first/README.md").open("a") as card:
+        card.write("\nMy own words.\n")
+    command("export", "first", "second")
+    assert "README.md in second changed" in refusal(
+        capsys, command, "export", trained / "classifier", "second", "--overwrite"
+    )
+    assert "My own words." in Path("second/README.md").read_text()
+
+
+def test_scores_that_may_be_from_training_data_are_not_published(trained, corpus, capsys):
+    def publish(model, *flags):
+        capsys.readouterr()
+        command("evaluate", model, *flags, "--json")
+        Path("scores.json").write_text(capsys.readouterr().out)
+        command("export", model, "out", "--scores", "scores.json", "--overwrite")
+
+    command("export", trained / "classifier", "tuned")
+    assert "without --train_file" in refusal(capsys, publish, "tuned", "--file", trained / "dev.csv")
+    publish("tuned", "--file", trained / "dev.csv", "--train_file", trained / "train.csv")
+    on_training_text = ["--text", corpus, "--split", "train", "--limit", 8]
+    assert "a training split" in refusal(capsys, publish, trained / "pretrained", *on_training_text)
+    finetune("tuned", f"train_file={trained}/train.csv", f"eval_file={trained}/dev.csv", "max_duration=1ba")
+    assert any("fine-tuned export" in warning for warning in results()["warnings"])

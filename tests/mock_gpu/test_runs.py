@@ -33,6 +33,7 @@ def whole_job(corpus, trained, *overrides):
     """Pre-training, its resume, phase 2 and fine-tuning. The first three steps of each neither save nor evaluate."""
     run = ["train", "test/main", f"data_local={corpus}", *SMALL, *overrides]
     files = [f"train_file={trained}/train.csv", f"eval_file={trained}/dev.csv", "global_train_batch_size=8"]
+    files += ["optimizer.name=decoupled_adamw"]  # It would take Muon from its source.
     return {
         "pre-training": [*run, "stop_at=5ba"],
         "resume": run,
@@ -127,7 +128,8 @@ def test_the_encoder_takes_torchs_own_flash_kernel_and_predicts_in_fp16(on_card,
     counts, said = on_card("h100", {"train": [*run, "probes=null", "eval_loader=null"], "predict": predict})
     assert "attention: varlen (the fastest here" in said
     assert counts["train"]["launched"] == ["flash_bwd_dq_dk_dv"]
-    assert [step["syncs"] for step in counts["train"]["steps"][:5]] == [7] * 5  # The next step ends an epoch.
+    # Step 3 is saved as the last before the decay, and step 6 ends an epoch.
+    assert [step["syncs"] for step in counts["train"]["steps"] if step["step"] in (1, 2, 4, 5)] == [7] * 4
     assert counts["predict"]["launched"] == ["flash_bwd_dq_dk_dv"]  # No attention ran in fp32.
 
 

@@ -55,6 +55,7 @@ def test_all_is_training_text(names):
     ("train", "val", "test"),
     [
         ("train.txt", "val.txt", ""),
+        ("training.txt", "validation.txt", "testing.txt"),
         ("TRAIN.TXT", "Dev.txt", "test.txt"),
         ("train.txt notes.md", "valid.txt", "test.txt"),
         ("train/a.txt train/the-acid-test.txt train/test.txt train/dev/b.txt", "val/night-train.txt", ""),
@@ -131,3 +132,9 @@ def test_an_output_folder_inside_the_input_hides_no_document(capsys):
     convert("in", "in/new", "--splits", "train")
     convert("in", "in/new", "--splits", "train_small")
     assert len(stored("in/new/train_small", "text")) == 2
+
+
+def test_a_lone_validation_file_is_named(capsys):
+    lay_out(["corpus.txt", "validation.txt"])
+    assert splits() == {"train": {"corpus.txt", "validation.txt"}}
+    assert "validation.txt is read as ordinary text" in capsys.readouterr().err

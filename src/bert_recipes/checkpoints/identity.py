@@ -18,7 +18,7 @@ from bert_recipes.checkpoints.metadata import CONFIG_KEY, read_metadata
 # In a model folder, these decide its outputs too: how it generates, and sentence-transformers' modules.
 _FURTHER_FILES = ("generation_config.json", "modules.json", "*sentence*.json", "[0-9]_*/*")
 # These keys of a config, and of our metadata in it, say only how the model came to be stored.
-_ABOUT_STORAGE = ("transformers_version", "_name_or_path", "auto_map", "format_version", "history", "files")
+_ABOUT_STORAGE = {"transformers_version", "_name_or_path", "auto_map", "format_version", "history", "files", "sha256"}
 
 
 def hash_of_files(paths: Iterable[Path]) -> str:

@@ -92,8 +92,8 @@ def refuse_causal_stage(checkpoint: Checkpoint) -> None:
         run = checkpoint.path.rpartition("/")[0] or "."
         raise UserError(
             f"{checkpoint.path} is from step {checkpoint.step:,}, in the causal stage, which ends at step "
-            f"{record.causal_steps:,}. It has not been trained as a masked-LM yet. Run its training command again to "
-            f"finish it, or get a usable model now with `bert-recipes cooldown {run}`."
+            f"{record.causal_steps:,}. It has not been trained as a masked-LM yet. To finish it, run its training "
+            f"command again without any stop_at. For a usable model now, run `bert-recipes cooldown {run}`."
         )
 
 
@@ -210,6 +210,11 @@ def phases_of(checkpoint: Checkpoint) -> list[Phase]:
     if record.transition.get("is_cooldown"):
         latest["cooled_from"] = record.transition["step"]
     return [*earlier_phases(record), latest]
+
+
+def is_finetuned(checkpoint: Checkpoint) -> bool:
+    """Returns whether this package has fine-tuned the model, which may be an export."""
+    return any(phase["kind"] == "fine-tuned" for phase in phases_of(checkpoint))
 
 
 def phases_before(source: Checkpoint, mode: str, length: int) -> list[Phase]:

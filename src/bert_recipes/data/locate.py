@@ -204,7 +204,8 @@ def _start_cache(located: Located, index: bytes) -> None:
             )
         return
     # Another rank may write the index and fetch a shard at any time, so the index is looked for after the shards.
-    if any(cached.parent.glob("shard.*")) and not cached.exists():
+    names = {file["basename"] for shard in located.shards for file in (shard["raw_data"], shard["zip_data"]) if file}
+    if cached.parent.is_dir() and any(path.name in names for path in cached.parent.iterdir()) and not cached.exists():
         raise UserError(f"{cached.parent} holds shards with no index. Set data_local to an empty folder, as the cache.")
     try:
         cached.parent.mkdir(parents=True, exist_ok=True)

@@ -97,11 +97,15 @@ def text_scorers(streams: Sequence[Stream], model: ModelUnderTest) -> dict[str, 
     loss = TextLoss(streams, model.tokenizer, length)
     if loss.doubt:
         notice(f"For {model.name}, {loss.doubt}. They are not scored, which flatters it.")
+    scorers: dict[str, Scorer] = {"loss": loss}
     try:
-        return {"loss": loss, "word order": WordOrder(streams, model.tokenizer, length)}
+        scorers["word order"] = WordOrder(streams, model.tokenizer, length)
     except UserError as error:  # A list of names or titles still has a loss.
         notice(f"Word order is not scored. {error}")
-        return {"loss": loss}
+    if any(stream.is_training_split for stream in streams):
+        for scorer in scorers.values():
+            scorer.doubt = scorer.doubt or "the text is a training split"
+    return scorers
 
 
 def pair_scorers(pairs: Sequence[Pair], limit: int | None, model: ModelUnderTest) -> dict[str, Scorer]:

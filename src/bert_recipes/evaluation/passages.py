@@ -98,6 +98,7 @@ class Stream:
     passages: Sequence[str] | Sequence[Ids]
     documents: Sequence[int] | None = None
     tokenizer: Tokenizer | None = None
+    is_training_split: bool = False
 
     def needs_decoding(self, tokenizer: Tokenizer) -> bool:
         return self.tokenizer is not None and self.tokenizer.fingerprint != tokenizer.fingerprint

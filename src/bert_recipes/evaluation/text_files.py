@@ -1,6 +1,7 @@
 """Reads a sample of held-out text, from files or from a converted corpus, as a stream."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,8 +103,10 @@ def read_corpus(name: str, split: str | None, length: int | None, limit: int | N
     length = length or min(DEFAULT_LENGTH, max(lengths, default=DEFAULT_LENGTH))
     located = corpus.locate(length, stored or tokenizer)
     samples = StoredShards(corpus.local / located.path).samples()
+    is_training = split.startswith("train")
     if located.is_text:
-        return _of_documents(name, (decode(data)["text"] for decode, data in samples), length, limit)
+        texts = (decode(data)["text"] for decode, data in samples)
+        return replace(_of_documents(name, texts, length, limit), is_training_split=is_training)
     if not stored:
         notice(f"{name} does not name its tokenizer, so its ids are taken to be those of {tokenizer.name}.")
     stored = stored or tokenizer
@@ -119,4 +122,4 @@ def read_corpus(name: str, split: str | None, length: int | None, limit: int | N
             rows = to_rows([decode(data)], [number], 0, stored, length)
             passages += [row.ids for row in rows]
             documents += owners[number] if len(owners) == len(chosen) else [number] * len(rows)
-    return Stream(name, passages, documents, stored)
+    return Stream(name, passages, documents, stored, is_training)

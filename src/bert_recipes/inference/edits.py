@@ -33,12 +33,15 @@ def _config_sha256(config: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 
-def with_checksums(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns the config of the export in `folder`, with the names and the checksums of its files."""
+def with_checksums(config: dict[str, Any], folder: Path, edited: Iterable[str] = ()) -> dict[str, Any]:
+    """Returns the config of the export in `folder`, with the names and the checksums of its files.
+
+    The `edited` ones hold a user's work from an earlier export. They get no checksum, and so still count as edited.
+    """
     config, names = dict(config), files_in(folder)
     write_metadata(config, {**read_metadata(config), "files": names})
     checksums = {name: _config_sha256(config) if name == CONFIG else file_sha256(folder / name) for name in names}
-    write_metadata(config, {**read_metadata(config), "sha256": checksums})
+    write_metadata(config, {**read_metadata(config), "sha256": checksums | dict.fromkeys(edited, "")})
     return config
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoTokenizer, logging
 
-from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
 from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE
 from bert_recipes.checkpoints.sources import Phase, phases_of
 from bert_recipes.config.public import without_paths
@@ -25,7 +25,7 @@ from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.card_scores import refuse_collapsed
-from bert_recipes.inference.edits import CARD, CONFIG, files_in, with_checksums
+from bert_recipes.inference.edits import CARD, CONFIG, edited_files, file_sha256, files_in, with_checksums
 from bert_recipes.inference.publishing import Repository
 from bert_recipes.inference.replacing import check_destination, replacing_export
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
@@ -171,6 +171,16 @@ def refuse_surgery(trained: Trained, done: str) -> None:
         )
 
 
+def _edits(trained: Trained) -> list[str]:
+    """Returns the card's name if the source is an export whose card its user has edited, as that is carried over."""
+    config, folder = trained.source.model_config or {}, trained.source.folder
+    if not (folder and (folder / CARD).is_file() and read_metadata(config)):
+        return []
+    return edited_files(
+        config, [CARD], lambda name: file_sha256(folder / name), lambda name: (folder / name).read_bytes()
+    )
+
+
 def write_export(
     trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False, gguf: bool = False
 ) -> list[str]:
@@ -197,7 +207,7 @@ def write_export(
         if gguf:
             gguf_file.write_gguf(trained, folder / "model.gguf")
         files = files_in(folder)
-        _write_json(folder / CONFIG, with_checksums(_read_json(folder / CONFIG), folder))
+        _write_json(folder / CONFIG, with_checksums(_read_json(folder / CONFIG), folder, _edits(trained)))
     say(f"Exported {trained.source.path} to {out}, as {type(trained.model).__name__}.")
     return files
 

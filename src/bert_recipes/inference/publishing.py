@@ -21,6 +21,7 @@ from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.edits import CARD, CONFIG, edited_files
 from bert_recipes.inference.replacing import STANDARD_FILES
 
+_OF_ANY_MODEL = ("*.bin", "*.safetensors", "*.onnx", "*.gguf", "*.model", "vocab.*", "merges.txt", "added_tokens.json")
 _REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
@@ -88,8 +89,9 @@ class Repository:
             raise UserError(f"{name} exists, and is public. To publish there, add --public.")
         files = [file.rfilename for file in info.siblings or ()]
         usual = [file for file in files if any(fnmatch(file, pattern) for pattern in STANDARD_FILES)]
-        if usual and not self.overwrite:
-            held = "a model" if CONFIG in usual else ", ".join(usual)
+        in_the_way = usual or [file for file in files if any(fnmatch(file, pattern) for pattern in _OF_ANY_MODEL)]
+        if in_the_way and not self.overwrite:
+            held = "a model" if CONFIG in usual else ", ".join(in_the_way)
             raise UserError(f"{name} already holds {held}. Pass --overwrite to upload over it, or name another.")
         if not (config := _export_config(info, files)):
             return _Contents(info.sha, files, [file for file in usual if file != CARD])

@@ -19,8 +19,14 @@ from bert_recipes.readers.inputs import VALIDATION_NAMES
 
 SplitByName = Literal["auto", "yes", "no"]
 
-_SPLITS = {"train": "train", "test": "test", **dict.fromkeys(VALIDATION_NAMES, "val")}
-_HDF5_SPLITS = _SPLITS | {"training": "train", "test": "val", "eval": "val"}  # NVIDIA's and MLPerf's words.
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    **dict.fromkeys(VALIDATION_NAMES, "val"),
+}
+_HDF5_SPLITS = _SPLITS | {"test": "val", "eval": "val"}  # NVIDIA's and MLPerf's words.
 _FILLERS = ("", "data", "dataset", "set", "split", "shard", "shards", "part", "text", "texts", "corpus")
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+\b)?")
 
@@ -132,6 +138,7 @@ def splits_by_name(files: Sequence[Path], answer: SplitByName | None) -> dict[Pa
         )
     if verdict:
         return {file: mark.split for file, mark in (layout.paired or layout.stray).items()}
-    if answer and layout.has_train and layout.stray:
-        notice(f"{next(iter(layout.stray))} is read as ordinary text. If it is a split, pass --split_by_name yes.")
+    doubtful = [file for file, mark in layout.stray.items() if layout.has_train or mark.is_bare]
+    if answer and doubtful:
+        notice(f"{doubtful[0]} is read as ordinary text. If it is a split, pass --split_by_name yes.")
     return {}

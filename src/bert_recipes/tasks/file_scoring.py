@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_recipes.checkpoints.record import Record
-from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.checkpoints.sources import is_finetuned, open_model
 from bert_recipes.console import collected_messages, notice
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import RANDOM, ModelUnderTest
@@ -135,6 +135,8 @@ class FileScorers:
         length = model.length(trained.finetuned_length)
         scorer = task.read_scorer(self.file, options, length, model.tokenizer, trained.model.config)
         task.add_caveats(scorer, self.file, model.tokenizer)
+        if not task.seen.trained and is_finetuned(trained.source):
+            scorer.doubt = scorer.doubt or "its training rows are unknown without --train_file, and may be among these"
         if isinstance(task, Classification) and isinstance(scorer, LabelScorer):
             task.label_baselines = self._label_baselines(model, task, options, scorer)
         if isinstance(scorer, TaskScorer):

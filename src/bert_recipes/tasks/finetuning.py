@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.checkpoints.sources import assumed_tokenizer
+from bert_recipes.checkpoints.sources import assumed_tokenizer, is_finetuned
 from bert_recipes.checkpoints.weights import load_weights
 from bert_recipes.config.schema import FinetuningRecipe
 from bert_recipes.config.settings import is_harmless
@@ -287,7 +287,15 @@ class Finetuning(Task):
 
     def warnings(self, best: Scores) -> Sequence[str]:
         selections = [*self.selections, *(file.selection for file in self.scored_files.values())]
-        return [*dict.fromkeys(selection.warning for selection in selections if selection.warning)]
+        warnings = [selection.warning for selection in selections if selection.warning]
+        if self._has_unknown_past:
+            warnings.append("The source is a fine-tuned export, so the rows that it was trained on are not left out.")
+        return [*dict.fromkeys(warnings)]
+
+    @property
+    def _has_unknown_past(self) -> bool:
+        source = self.start.checkpoint if self.start and not self.recipe.random_init else None
+        return source is not None and source.record is None and is_finetuned(source)
 
     # Loading the source's weights.
 

@@ -261,7 +261,9 @@ def check_reuse(plan: Plan) -> None:
         return _check_resume(plan, checkpoint.path, record) if plan.start.restarted else None
     if changed := changes(plan):
         limit = "max_duration" if timeline.total_steps <= timeline.start.step else "stop_at"
+        may_go_on = not any(name in _FIXED or name == _TRAINING_DATA for name in changed)
+        fix = f"Restore that, or raise {limit} to train on" if may_go_on else "Restore that"
         raise UserError(
             f"The run that wrote {checkpoint.path} has no step left, so the change to {listed(changed)} would "
-            f"have no effect. Restore that, or raise {limit} to train on. {NEW_RUN}"
+            f"have no effect. {fix}. {NEW_RUN}"
         )
