@@ -8,7 +8,7 @@ import torch
 from helpers import SMALL_ENCODER, assert_same_run, command, labelled_rows, metrics, train, write_csv, write_lines
 
 from bert_recipes.checkpoints.reader import Checkpoint
-from bert_recipes.config.automatic import as_it_began
+from bert_recipes.config.automatic import as_it_began, usual_for
 from bert_recipes.config.load import load_recipe, to_yaml
 from bert_recipes.options import flatten, to_plain
 from bert_recipes.suites.glue import load_glue
@@ -112,9 +112,22 @@ def test_a_length_that_was_stated_for_a_trial_does_not_outlast_it(keys):
     assert settings(*keys)["max_duration"] == "20ep"
 
 
-def test_a_run_of_an_earlier_release_keeps_that_releases_defaults():
-    recipe = load_recipe("token-classification", ["train_file=rows.conll"])
-    stored = {"optimizer": {"name": "decoupled_adamw", "lr": 5e-5}, "max_duration": "3ep", "eval_interval": "1ep"}
+def test_a_stopper_that_was_chosen_goes_with_the_length_that_it_was_chosen_for(keys):
+    train(*keys, "stop_at=1ba", recipe="classification")
+    assert "callbacks.early_stopper.patience" in settings(*keys)
+    assert "callbacks.early_stopper.patience" not in settings(*keys, "max_duration=60ep")
+
+
+def test_a_blank_stopper_is_on_and_a_subclass_has_the_rules_of_its_base():
+    write_lines(Path("own.yaml"), ["extends: classification", "callbacks:", "  early_stopper:"])
+    assert load_recipe("own.yaml", ["train_file=rows.csv"]).callbacks.others == {"early_stopper": {}}
+    assert usual_for("bert_recipes.tasks.tagging.Tagging") == usual_for("token_classification") != usual_for("other")
+
+
+@pytest.mark.parametrize(("name", "rate"), [("token-classification", 5e-5), ("classification", 3e-5)])
+def test_a_run_of_an_earlier_release_keeps_that_releases_defaults(name, rate):
+    recipe = load_recipe(name, ["train_file=rows.conll", "task=token_classification"])
+    stored = {"optimizer": {"name": "decoupled_adamw", "lr": rate}, "max_duration": "3ep", "eval_interval": "1ep"}
     resumed = as_it_began(recipe, stored, None)
     assert not resumed.automatic and flatten(stored).items() <= flatten(to_plain(resumed)).items()
 

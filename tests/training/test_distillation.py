@@ -100,10 +100,10 @@ def test_a_teacher_that_cannot_teach_this_run_is_refused(run, tokenizer_dir, cap
     def message(*more):
         return refusal(capsys, train, *run, *more, recipe="distillation")
 
+    teacher(tokenizer_dir, BertModel)
     assert "task.teacher is not set" in message("task.teacher=null")
     assert "must be from 0 to 1" in message("task.teacher_weight=2")
     assert "causal_until=null" in message("causal_until=1ba")
-    teacher(tokenizer_dir, BertModel)
     assert "task.temperature has no effect" in message("task.temperature=2")
     teacher(tokenizer_dir, max_position_embeddings=64)
     assert "the teacher takes 64 tokens" in message()

@@ -27,6 +27,7 @@ from helpers import (
 )
 from ranks import InMuonExchange, finish_on_ranks, run_ranks
 
+from bert_recipes import load_model
 from bert_recipes.benchmarks.step import ENCODER
 from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe
@@ -156,7 +157,7 @@ def test_the_decoder_starts_at_the_corpus_frequencies(data, corpus):
 def test_the_embeddings_start_from_the_neighbours_in_the_corpus(data, capsys):
     def start(*overrides):
         train_encoder(*data, "max_duration=20ba", "stop_at=1ba", *overrides)  # The first step has a rate of 0.
-        return restore(overrides[-1].partition("=")[2]).model
+        return load_model(overrides[-1].partition("=")[2])
 
     def next_word_is_closer(model):
         """Returns the share of words that are more like the word after them than like a distant one."""

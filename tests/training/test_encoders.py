@@ -142,4 +142,4 @@ def test_the_mix_recipe_reads_both_corpora(corpus, capsys):
     for name in ("wikipedia", "books"):
         Path("both", name).symlink_to(corpus)
     train("data_remote=both", "device=cpu", *TINY, "max_duration=1ba", recipe="mosaic-bert-wiki-books")
-    assert "both/books/train/128, 50 samples, 25 an epoch" in capsys.readouterr().out
+    assert "mix: from step 1, wikipedia 75%, books 25%" in capsys.readouterr().out

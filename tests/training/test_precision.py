@@ -89,7 +89,7 @@ class ScaledRun:
         model, scaler = torch.nn.Linear(2, 1), torch.GradScaler("cpu", scale)
         self.state = SimpleNamespace(model=model, scaler=scaler, precision=Precision.AMP_FP16)
         self.optimizer, self.gradient = torch.optim.SGD(model.parameters(), 0.1), GradientGuard(None)
-        self.guard, self.steps = DivergenceGuard(Health(), self.gradient, None, last_step), 0
+        self.guard, self.steps = DivergenceGuard(Health(), self.gradient, None, last_step, set()), 0
 
     def step(self, size):
         """Whether the weights moved. The bias's gradient is `size` times the loss scale, in fp16."""

@@ -65,7 +65,7 @@ def test_with_no_good_checkpoint_the_run_does_not_start_again(data, run, capsys,
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(data, run, capsys, monkeypatch):
     monkeypatch.setattr("bert_recipes.checkpoints.reader.FORMAT_VERSION", 0)
-    assert "ep1-ba10-rank0.pt has format_version 5" in refusal(capsys, train, *data)
+    assert "ep1-ba10-rank0.pt has format_version 6" in refusal(capsys, train, *data)
     assert saved_steps(run) == [5, 10]
 
 

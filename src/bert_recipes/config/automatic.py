@@ -7,8 +7,9 @@ import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from bert_recipes.config.components import import_class
 from bert_recipes.config.schema import FinetuningRecipe, Recipe
-from bert_recipes.options import Duration, key_fields, to_plain, updated
+from bert_recipes.options import TARGET, Duration, key_fields, to_plain, updated
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
@@ -30,11 +31,22 @@ _USUAL = {
     "question_answering": Usual(3e-5, 2, 300),
     "embedding": Usual(3e-5, 3, 50),
 }
+_TASK_OF_CLASS = {
+    "Tagging": "token_classification",
+    "QuestionAnswering": "question_answering",
+    "Embedding": "embedding",
+}
+# The values that the shipped recipes of earlier releases had, whichever task a recipe that extends them has.
+EARLIER_VALUES = {"optimizer.lr": (3e-5, 5e-5), "max_duration": ("3ep", "2ep")}
 
 
 def usual_for(task: object) -> Usual:
-    """Takes a task's name. A task of the user's own is treated as classification."""
-    return _USUAL.get(str(task).lower(), _USUAL["classification"])
+    """Takes a task's name or class path. A user's own task counts as the one that it extends, or as classification."""
+    name = str(task)
+    if "." in name:
+        bases = (base.__name__ for base in import_class(name, "task").__mro__)
+        name = next((_TASK_OF_CLASS[base] for base in bases if base in _TASK_OF_CLASS), "")
+    return _USUAL.get(name.lower(), _USUAL["classification"])
 
 
 def without_auto(stated: dict[str, Any], kind: type[Recipe]) -> tuple[dict[str, Any], frozenset[str]]:
@@ -42,7 +54,7 @@ def without_auto(stated: dict[str, Any], kind: type[Recipe]) -> tuple[dict[str, 
     if not issubclass(kind, FinetuningRecipe):
         return stated, frozenset()
     values, task = copy.deepcopy(stated), stated.get("task")
-    usual = usual_for(task.get("name") if isinstance(task, dict) else task)
+    usual = usual_for(task.get(TARGET) or task.get("name") if isinstance(task, dict) else task)
     stand_ins = {"optimizer.name": "decoupled_adamw", "optimizer.lr": usual.lr, "max_duration": f"{usual.epochs}ep"}
     automatic = set()
     for key, stand_in in {**stand_ins, "eval_interval": "1ep", "class_weights": None, EARLY_STOPPER: None}.items():
@@ -77,8 +89,11 @@ def as_it_began(recipe: Recipe, stored_recipe: dict[str, Any], chosen_keys: list
     """
     if chosen_keys is None:
         usual = to_plain(replace(recipe, automatic=frozenset()))
-        chosen_keys = [key for key in recipe.automatic if _value(stored_recipe, key) == _value(usual, key)]
+        earlier = {key: EARLIER_VALUES.get(key, [_value(usual, key)]) for key in recipe.automatic}
+        chosen_keys = [key for key in earlier if _value(stored_recipe, key) in earlier[key]]
     values = {key: _value(stored_recipe, key) for key in recipe.automatic if key in chosen_keys}
+    if "max_duration" not in recipe.automatic and str(recipe.max_duration) != stored_recipe["max_duration"]:
+        values.pop(EARLY_STOPPER, None)  # It was chosen for another length.
     # The optimizer cannot change. A class of the user's own has no name, and the run is refused without that class.
     if "optimizer.name" in recipe.automatic and stored_recipe["optimizer"].get("name"):
         unstated = [name for name in MUON_SCALES if getattr(recipe.optimizer, name) is None]

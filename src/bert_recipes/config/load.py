@@ -101,7 +101,7 @@ def _ancestry(path: Path, descendants: tuple[Path, ...] = ()) -> list[tuple[Path
 
 
 def _extended(inherited: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    already_on = {key for key, _, _ in _components(inherited)}
+    already_on = {key for key, section, name in _components(inherited) if section[name] != "auto"}
     for key, section, name in _components(values):
         if section[name] is None and key not in already_on:  # `tensorboard:` with nothing after it.
             section[name] = {}

@@ -25,7 +25,9 @@ def check_overrides_take_effect(recipe: Recipe) -> None:
     optimizer = recipe.optimizer
     has_idle_momentum = isinstance(optimizer, Optimizer) and optimizer.momentum is not None and optimizer.name != "muon"
     if has_idle_momentum and "optimizer.momentum" in recipe.overridden:
-        raise UserError(f"optimizer.momentum is Muon's. For {optimizer.name}, set optimizer.betas.")
+        raise UserError(
+            f"optimizer.momentum is Muon's. For {optimizer.name}, set optimizer.betas, or pass optimizer.name=muon."
+        )
     if not isinstance(recipe, PretrainingRecipe):
         return
     for key, name in DATASET_KEYS.items():

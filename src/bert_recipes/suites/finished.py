@@ -10,6 +10,7 @@ from typing import Any
 
 from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.checkpoints.sources import open_model
+from bert_recipes.config.automatic import EARLIER_VALUES
 from bert_recipes.config.schema import FinetuningRecipe
 from bert_recipes.config.settings import deciding_settings, differing_keys
 from bert_recipes.errors import UserError
@@ -120,6 +121,8 @@ class JobRecords:
         as_it_was = replace(job.recipe, load_path=None, automatic=frozenset())  # No key was `auto` then.
         now = deciding_settings(to_plain(as_it_was))
         changed = differing_keys(job.recipe, deciding_settings(stored), now)
+        left_to_recipe = {key for key in job.recipe.automatic if stored.get(key) in EARLIER_VALUES.get(key, ())}
+        changed = [key for key in changed if key not in left_to_recipe]
         for key, old in hashes.items():
             if old and key not in changed:
                 new = [self._sha256(str(name)) for name in ([now[key]] if isinstance(now[key], str) else now[key])]

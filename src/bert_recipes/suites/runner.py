@@ -39,6 +39,8 @@ _PRELOADED = (
 _LOG_LINES_SHOWN = 20
 Train = Callable[[Sequence[str]], object]
 
+_DECIDING = {"optimizer.name", "optimizer.lr", "max_duration", "class_weights"}  # Of the keys that may be `auto`.
+
 
 def _groups(jobs: Sequence[Job]) -> list[list[Job]]:
     """Groups the jobs that differ only in what changes no input, and cannot keep a run from starting."""
@@ -176,6 +178,14 @@ class Runner:
             return []
         self.finished = [job for job in jobs if records.is_finished(job)]
         waiting = [job for job in jobs if job not in self.finished]
+        by_old_defaults = (
+            job for job in self.finished if records.is_of_version_1(job) and job.recipe.automatic & _DECIDING
+        )
+        if (old := next(by_old_defaults, None)) and not all(map(records.has_record, jobs)):
+            raise UserError(
+                f"{old.folder} was trained with an earlier release's defaults, so new jobs would not compare with it. "
+                "State those defaults, as CHANGELOG.md lists them, or set another save_folder."
+            )
         begun = [job for job in waiting if RunFolder(job.folder).checkpoints()]
         earlier = [job for job in self.finished if records.is_of_version_1(job) and RunFolder(job.folder).checkpoints()]
         self._rehearse([(job, check_folder) for job in (*begun, *(group[0] for group in _groups(earlier)))], scratch)

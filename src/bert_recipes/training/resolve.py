@@ -16,6 +16,7 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from bert_recipes import distributed
+from bert_recipes.config.automatic import EARLY_STOPPER, settled
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import Message, collected_messages, notice, say, show
 from bert_recipes.data.loader import BatchLoader
@@ -87,6 +88,8 @@ def resolve(
         resume_data(recipe, start, train_feed.samples)
         train_loader = _loader(recipe, train_feed, hardware, training=True)
         eval_loader = _loader(recipe, eval_feed, hardware, training=False) if eval_feed else None
+        if eval_loader is None and EARLY_STOPPER in task.recipe.automatic:
+            task.recipe = settled(task.recipe, {EARLY_STOPPER: None})
         steps_an_epoch = train_loader.batching.steps()
         recipe = task.recipe = with_defaults_chosen(task.recipe, start.checkpoint, config, steps_an_epoch)
         progress = starting_progress(recipe, start, train_loader.dataset.fingerprint)
