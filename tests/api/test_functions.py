@@ -156,9 +156,9 @@ def test_following_the_hints_leads_from_text_to_predictions(trained, capsys):
     command(*evaluation, "--limit", 4)
     assert advised(capsys.readouterr().err) == [export] == [["export", "runs/encoder-512", "my-model"]]
     (finetuning,) = advised(printed(capsys, *export))
-    assert finetuning[:2] == ["train", "encoder-classification"]
+    assert finetuning[:2] == ["train", "classification"]
     prediction, serving = trains(finetuning, "max_duration=2ba")
-    assert serving == ["serve", "runs/encoder-classification"]
+    assert serving == ["serve", "runs/classification"]
     assert re.search("low|high", printed(capsys, *prediction))
     assert advised(printed(capsys, "export", serving[1], "tuned"))[1] == ["serve", "tuned"]
 

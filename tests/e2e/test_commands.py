@@ -105,7 +105,7 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, trained):
         shell(*shlex.split(line + shorter), env=env)
     assert len(metrics("runs/encoder-512")) == 2
     assert json.loads(Path("my-model/config.json").read_text())["model_type"] == "modernbert"
-    assert Path("runs/encoder-classification/results.json").exists()
+    assert Path("runs/classification/results.json").exists()
 
 
 def test_the_page_on_your_own_language_works_as_written():

@@ -127,5 +127,4 @@ def after_export(folder: Path) -> None:
     """Advises fine-tuning for a masked language model, and using any other."""
     if not _config(folder)["architectures"][0].endswith("ForMaskedLM"):
         return _use_of(folder)
-    recipe = "encoder-classification" if _used_muon(folder) else "classification"
-    _next(_command("train", recipe, f"load_path={folder}", "train_file=train.csv", "eval_file=dev.csv"))
+    _next(_command("train", "classification", f"load_path={folder}", "train_file=train.csv", "eval_file=dev.csv"))

@@ -286,7 +286,11 @@ class PretrainingRecipe(Recipe):
 
 @dataclass
 class FinetuningRecipe(Recipe):
-    """The keys of a task that fine-tunes a model on files."""
+    """The keys of a task that fine-tunes a model on files.
+
+    `optimizer.name`, `optimizer.lr`, `max_duration`, `eval_interval`, `class_weights` and `callbacks.early_stopper` may
+    be `auto`, as they are in the shipped recipes.
+    """
 
     train_file: str | None = None
     eval_file: list[str] | str | None = None

@@ -13,7 +13,7 @@ from bert_recipes.options import Duration
 from bert_recipes.training.timeline import Progress
 
 # Going back repeats steps, and may repeat this many for each added one. A time budget pays for them with new steps.
-_MOST_REPEATED = {"finished": 4, "decaying": 1, "time": Fraction(1, 3)}
+_MOST_REPEATED = {"finished": Fraction(4), "decaying": Fraction(1), "time": Fraction(1, 3)}
 
 
 def _added_steps(duration: Duration, checkpoint: Checkpoint, record: Record) -> Fraction:
