@@ -126,7 +126,7 @@ class Recipe(Options):
     """The keys that all tasks share."""
 
     max_duration: Annotated[Duration, AboveZero, Rule("in ba, sp, ep, tok or time", lambda d: d.unit != "dur")]
-    """The length of the run and of its schedule. It may be a time, such as `24h`."""
+    """The length of the run and of its schedule. It may be a time, such as `24h`, or in fine-tuning `auto`."""
     global_train_batch_size: Count
     """Sequences in an optimizer step. It must divide among the ranks."""
 
@@ -286,11 +286,7 @@ class PretrainingRecipe(Recipe):
 
 @dataclass
 class FinetuningRecipe(Recipe):
-    """The keys of a task that fine-tunes a model on files.
-
-    `optimizer.name`, `optimizer.lr`, `max_duration`, `eval_interval`, `class_weights` and `callbacks.early_stopper` may
-    be `auto`, as they are in the shipped recipes.
-    """
+    """The keys of a task that fine-tunes a model on files."""
 
     train_file: str | None = None
     eval_file: list[str] | str | None = None
