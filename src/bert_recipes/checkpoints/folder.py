@@ -62,11 +62,15 @@ def _version(name: str) -> str:
     return (match and match[2]) or ""
 
 
+def name_versions() -> Iterator[str]:
+    """Yields the endings to try for a name that may be taken: none, and then `-v2`, `-v3` and so on."""
+    return itertools.chain([""], (f"-v{number}" for number in itertools.count(2)))
+
+
 def checkpoint_name(epoch: int, step: int, taken: Iterable[str] = ()) -> str:
     """Returns the usual name, or one with a version if a superseded checkpoint is from the same step."""
     used = {_version(name) for name in taken if step_of(name) == step}
-    versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(2)))
-    return f"ep{epoch}-ba{step}{next(version for version in versions if version not in used)}-rank0.pt"
+    return f"ep{epoch}-ba{step}{next(version for version in name_versions() if version not in used)}-rank0.pt"
 
 
 def lasting_name(checkpoint: Checkpoint) -> str:

@@ -210,6 +210,11 @@ class Recipe(Options):
     chosen: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=NOT_A_KEY)
 
     @property
+    def overwrites(self) -> bool:
+        """Whether the run takes the place of one that is in `save_folder`."""
+        return self.save_overwrite and not self.autoresume
+
+    @property
     def duration_units(self) -> set[str]:
         """The units that the run's length and its warm-up are given in."""
         return {span.unit for span in (self.max_duration, self.scheduler.t_warmup) if span}

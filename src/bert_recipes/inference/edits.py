@@ -54,3 +54,10 @@ def edited_files(
     return [
         name for name in names if recorded.get(name) != (_config_sha256(config) if name == CONFIG else sha256(name))
     ]
+
+
+def edited_in(folder: Path, config: dict[str, Any], names: Iterable[str]) -> list[str]:
+    """Returns the `edited_files` of an export on this machine."""
+    return edited_files(
+        config, names, lambda name: file_sha256(folder / name), lambda name: (folder / name).read_bytes()
+    )

@@ -25,7 +25,7 @@ from bert_recipes.encoders.swaps import check_for_swap, vocabulary_record
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.card_scores import refuse_collapsed
-from bert_recipes.inference.edits import CARD, CONFIG, edited_files, file_sha256, files_in, with_checksums
+from bert_recipes.inference.edits import CARD, CONFIG, edited_in, files_in, with_checksums
 from bert_recipes.inference.publishing import Repository
 from bert_recipes.inference.replacing import check_destination, replacing_export
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
@@ -176,9 +176,7 @@ def _edits(trained: Trained) -> list[str]:
     config, folder = trained.source.model_config or {}, trained.source.folder
     if not (folder and (folder / CARD).is_file() and read_metadata(config)):
         return []
-    return edited_files(
-        config, [CARD], lambda name: file_sha256(folder / name), lambda name: (folder / name).read_bytes()
-    )
+    return edited_in(folder, config, [CARD])
 
 
 def write_export(

@@ -20,7 +20,7 @@ from bert_recipes.durable import flush_to_disk, write_durably
 from bert_recipes.encoders import sentence
 from bert_recipes.encoders.mosaic import CONFIGURATION, MODELING
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.inference.edits import CONFIG, edited_files, file_sha256, files_in
+from bert_recipes.inference.edits import CONFIG, edited_in, files_in
 
 # What exports wrote before they recorded their files.
 STANDARD_FILES = (
@@ -55,9 +55,7 @@ def _refuse_edited(out: Path) -> None:
         return
     try:
         config = json.loads((out / CONFIG).read_bytes())
-        edited = edited_files(
-            config, names, lambda name: file_sha256(out / name), lambda name: (out / name).read_bytes()
-        )
+        edited = edited_in(out, config, names)
     except OSError as error:
         raise UserError(f"{out} cannot be read: {first_line(error)}. Name another folder.") from None
     if edited:

@@ -4,7 +4,6 @@ The branch is an ordinary run, with `cooldown` in its recipe. `rescheduling.py` 
 """
 
 import contextlib
-import itertools
 import json
 import re
 import tempfile
@@ -13,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.checkpoints.folder import LATEST, RunFolder, open_checkpoint, step_of
+from bert_recipes.checkpoints.folder import LATEST, RunFolder, name_versions, open_checkpoint, step_of
 from bert_recipes.checkpoints.reader import Checkpoint, Damaged, read_checkpoint
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.config.files import read_yaml
@@ -137,8 +136,7 @@ def _is_branch_of(folder: RunFolder, source: Checkpoint) -> bool:
 
 def _default_folder(run: RunFolder, source: Checkpoint) -> RunFolder:
     """A run that has gone back, or was overwritten, comes to the same step with another model."""
-    versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(2)))
-    folders = (run.child(f"cooldown-{source.step}{version}") for version in versions)
+    folders = (run.child(f"cooldown-{source.step}{version}") for version in name_versions())
     return next(folder for folder in folders if _is_branch_of(folder, source) or not _is_taken(folder))
 
 

@@ -63,11 +63,9 @@ def _with_surgery_of(checkpoint: Checkpoint, recipe: FinetuningRecipe) -> Finetu
 
 
 def _warn_about_source(recipe: FinetuningRecipe, start: Start) -> None:
-    """Warns where there is no source, or where Muon has left large weights that a usual rate hardly moves."""
-    if start.restarted or recipe.random_init:
+    """Warns where Muon has left large weights that a usual rate hardly moves."""
+    if start.restarted or recipe.random_init or (source := start.checkpoint) is None:
         return
-    if (source := start.checkpoint) is None:
-        return notice("There is no load_path, so the whole model starts from random weights.")
     is_usual = class_name(recipe.optimizer) == "decoupled_adamw" and recipe.optimizer.lr <= _HIGHEST_USUAL_RATE
     if not is_usual or "optimizer.lr" in recipe.automatic or overrides.insists_on_rate(recipe):
         return

@@ -102,7 +102,7 @@ def replaced_checkpoints(plan: Plan, folder: RunFolder) -> list[str]:
     """Returns what goes once the first new checkpoint is safe: an overwritten run, or what a longer one would prune."""
     start = plan.start
     if not start.restarted:
-        return folder.checkpoints() + [name for name in folder.superseded() if name in folder.storage.names()]
+        return sorted((name for name in folder.storage.names() if step_of(name) >= 0), key=step_of)
     newest = start.superseded
     if not (newest and newest.record and plan.recipe.save_num_checkpoints_to_keep > 0):
         return []

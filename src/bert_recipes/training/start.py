@@ -73,7 +73,7 @@ def _check_nothing_is_lost(recipe: Recipe, folder: RunFolder, may_hold_best: boo
     names = {*folder.storage.names()}
     if "config.json" in names:
         raise UserError(f"{folder.location} has a config.json, so it would be read as a model folder. {NEW_RUN}")
-    if _overwrites(recipe) and not folder.storage.is_remote:
+    if recipe.overwrites and not folder.storage.is_remote:
         return
     held = [BEST] if BEST in names and not may_hold_best else []
     # An earlier attempt has written the log, empty at first, and then the recipe.
@@ -84,10 +84,6 @@ def _check_nothing_is_lost(recipe: Recipe, folder: RunFolder, may_hold_best: boo
         raise UserError(
             f"{folder.location} already holds {' and '.join(held)}, and no run to resume.{replace} {NEW_RUN}"
         )
-
-
-def _overwrites(recipe: Recipe) -> bool:
-    return recipe.save_overwrite and not recipe.autoresume
 
 
 def _pretraining_start(recipe: PretrainingRecipe, folder: RunFolder | None) -> Start:

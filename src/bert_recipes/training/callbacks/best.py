@@ -33,7 +33,7 @@ class BestFiles:
         self._folder = folder
         self._further = folder.further_bests()
         self._step: int | None = None  # That of `BEST`, if this run wrote it.
-        self._overwritten = [*self._further] if plan.recipe.save_overwrite and not plan.recipe.autoresume else []
+        self._overwritten = [*self._further] if plan.recipe.overwrites else []
         self._further = [name for name in self._further if name not in self._overwritten]
 
     def restore(self, logged_best: Scores) -> Scores:
