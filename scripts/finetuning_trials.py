@@ -23,7 +23,7 @@ from tabulate import tabulate
 import bert_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.options import flatten, to_plain
-from bert_recipes.runlog import METRICS, RESULTS, parse_log
+from bert_recipes.runlog import RESULTS
 
 CLASSES, TAGS = "classification", "token-classification"
 TASKS = {
@@ -39,8 +39,9 @@ PRETRAINING_STEPS = {"norwegian": 1700, "yoruba": 800}
 FEW = "500"
 DEFAULTS = "defaults"
 # The keys that a job is known by, beside its model and its data.
-SETTINGS = ("optimizer", "scheduler", "algorithms", "max_", "global_train", "class_weights", "eval_interval", "seed")
-SETTINGS += ("callbacks.early_stopper", "freeze")
+SETTINGS = ("optimizer", "scheduler", "algorithms", "max_", "global_train", "class_weights", "seed", "freeze")
+# Every job is scored once, at its end, so that no score was chosen on the file that it is measured on.
+SCORED_ONCE = {"eval_interval": "1dur", "callbacks.early_stopper": "null"}
 
 
 class Model(NamedTuple):
@@ -151,7 +152,7 @@ def run(job: Job, args: argparse.Namespace) -> None:
     recipe, files = TASKS[job.task]
     source = MODELS[job.model].source or tiny_encoder(job.task.partition("-")[0], args)
     keys = {"load_path": source, "train_file": training_file(job, args), "eval_file": args.data / files.format("dev")}
-    overrides = [f"{key}={value}" for key, value in {**keys, **job.keys, "save_folder": "null"}.items()]
+    overrides = [f"{key}={value}" for key, value in {**keys, **job.keys, **SCORED_ONCE, "save_folder": "null"}.items()]
     known_by = {"model": job.model, "task": job.task, "rows": job.rows, "settings": effective_settings(job, overrides)}
     same = [line for line in read_results(args.results) if known_by.items() <= line.items()]
     if any(line["trial"] == job.trial for line in same):
@@ -164,14 +165,12 @@ def run(job: Job, args: argparse.Namespace) -> None:
 
 
 def train(recipe: str, overrides: list[str], folder: Path) -> dict:
-    """Returns the best evaluation's score, every evaluation's, and those of the baselines."""
+    """Returns the score, and those of the baselines."""
     metric, began = METRIC[recipe], time.process_time()
     bert_recipes.train(recipe, *overrides, save_folder=folder, save_interval="100ba")
     results = json.loads((folder / RESULTS).read_text("utf-8"))
-    log = parse_log((folder / METRICS).read_text("utf-8"))
     return {
         "score": round(100 * results[metric], 2),
-        "curve": [round(100 * line[f"eval_{metric}"], 1) for line in log if "eval_loss" in line],
         "baselines": {name: round(100 * own[metric], 2) for name, own in results.get("baselines", {}).items()},
         "cpu_seconds": round(time.process_time() - began),
     }

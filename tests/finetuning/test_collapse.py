@@ -1,13 +1,16 @@
 """A model that gives nearly all rows one answer is not handed over as a good one."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import command, finetune, labelled_rows, refusal, results, write_conll, write_csv
+from tasks.cases import pairs, write_rows
+from transformers import BertConfig, BertModel
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_regression
+from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_embedding, is_collapsed_regression
 from bert_recipes.training.callbacks.results import Results
 from bert_recipes.training.resolve import resolve
 
@@ -41,6 +44,30 @@ def test_predictions_are_judged_against_the_answers(cells, expected):
 def test_a_regression_is_judged_by_its_spread_on_any_scale(slope, expected, scale):
     true = scale * np.arange(20.0)[:, None]
     assert is_collapsed_regression(scale + slope * true, true) is expected
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(0, True), (1e-3, True), (np.nan, True), (0.05, False), (9, False)])
+def test_vectors_are_judged_by_their_directions(noise, expected):
+    """With 0.05, the cosines are 0.997, which is usual for a masked-LM's mean states."""
+    random = np.random.default_rng(0)
+    lengths = random.uniform(1, 100, (20, 1))
+    assert is_collapsed_embedding(lengths * (1 + noise * random.normal(size=(20, 64)))) is expected
+
+
+@pytest.mark.parametrize("is_dead", [True, False])
+def test_an_embedder_that_gives_one_vector_is_not_exported(tokenizer_dir, capsys, is_dead):
+    model = BertModel(BertConfig(vocab_size=100, hidden_size=16, num_hidden_layers=1, num_attention_heads=2))
+    if is_dead:
+        norm = model.encoder.layer[0].output.LayerNorm
+        norm.weight.data.zero_(), norm.bias.data.fill_(1)
+    model.save_pretrained(shutil.copytree(tokenizer_dir, "source"))
+    write_rows("train.jsonl", pairs(120))
+    keys = ["train_file=train.jsonl", "eval_fraction=0.4", "max_duration=2ba", "optimizer.lr=1e-5", "save_folder=run"]
+    finetune("source", *keys, recipe="embedding")
+    assert results("run")["collapsed"] is is_dead
+    if is_dead:
+        assert "collapsed: it gives one vector" in results("run")["warnings"][0]
+        assert "pass --allow_collapsed" in refusal(capsys, command, "export", "run", "out")
 
 
 @pytest.mark.parametrize("answer", ["class", "set of labels", "value", "tag"])

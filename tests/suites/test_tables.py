@@ -5,14 +5,8 @@ import pytest
 from helpers import write_lines
 
 from bert_recipes.errors import UserError
-from bert_recipes.suites.results import (
-    glue_table,
-    suite_table,
-    summarise_glue,
-    summarise_suite,
-    summarise_sweep,
-    sweep_table,
-)
+from bert_recipes.suites.comparison import glue_table, suite_table, summarise_glue, summarise_suite
+from bert_recipes.suites.ranking import summarise_sweep, sweep_table
 from bert_recipes.suites.scores import Scores, compare
 from bert_recipes.suites.suite import load_suite
 from bert_recipes.suites.sweep import load_sweep
@@ -80,4 +74,4 @@ def test_a_collapsed_model_is_marked_and_never_the_best():
     jobs = load_suite("glue", ["m"], ["seeds=[1]"], ["mnli"]).jobs
     scores = {jobs[0]: Scores("accuracy", {}, {}, [], {"accuracy": 0.3, "accuracy_2": 0.3}, collapsed=True)}
     assert suite_table(summarise_suite(jobs, scores, {})).rows[0][-1] == "0.3000 (collapsed)"
-    assert glue_table(summarise_glue(jobs, scores, {})).rows[0][-1].endswith("(collapsed)")
+    assert glue_table(summarise_glue(jobs, scores, {})).rows[0][-2].endswith("(collapsed)")

@@ -17,10 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.evaluation.estimates import Estimate, Resamples, is_loss, proportion
 from bert_recipes.inference.running import Progress
-from bert_recipes.tokenization.tokenizer import Tokenizer
+from bert_recipes.tokenization.tokenizer import MANY_UNKNOWN, Tokenizer
 
 _RESAMPLES = 1000
-_MANY_UNKNOWN = 0.05
 
 
 @dataclass
@@ -141,7 +140,7 @@ def unknown_tokens_doubt(sequences: Iterable[NDArray[Any]], tokenizer: Tokenizer
     ids = np.concatenate([[], *sequences])
     ids = ids[~np.isin(ids, [*tokenizer.prefix, *tokenizer.suffix])]
     share = np.count_nonzero(ids == tokenizer.unknown_id) / max(len(ids), 1)
-    return f"{share:.0%} of the tokens are unknown to the model" if share > _MANY_UNKNOWN else None
+    return f"{share:.0%} of the tokens are unknown to the model" if share > MANY_UNKNOWN else None
 
 
 def overlap_f1(predicted: Sequence[Hashable], reference: Sequence[Hashable]) -> float:

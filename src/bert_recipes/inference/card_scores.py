@@ -15,9 +15,9 @@ from bert_recipes.console import notice
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.inference.markdown import table
 from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, METRICS, RECIPE, RESULTS, last_evaluation, last_probes
+from bert_recipes.tokenization.tokenizer import MANY_UNKNOWN
 from bert_recipes.verdicts import baseline_sentences
 
-_MANY_UNKNOWN = 0.05
 _STREAM_LOSS = "loss/"
 _TRIAL_STEPS, _TRIAL_ROWS = 20, 30  # A run below both only tries the commands out.
 
@@ -43,7 +43,7 @@ def _unreliable(scores: dict[str, Any]) -> dict[str, str]:
         return scores["unreliable"]
     counts = scores.get("counts", {})
     share = counts.get("unknown_tokens", 0) / (counts.get("tokens") or 1)
-    return dict.fromkeys(scores, f"{share:.0%} of the tokens are unknown to the model") if share > _MANY_UNKNOWN else {}
+    return dict.fromkeys(scores, f"{share:.0%} of the tokens are unknown to the model") if share > MANY_UNKNOWN else {}
 
 
 def _baselines(scores: dict[str, Any]) -> str:
@@ -121,7 +121,7 @@ def refuse_collapsed(source: Checkpoint, is_allowed: bool) -> None:
 
 def _doubt(record: Record, results: dict[str, Any]) -> str | None:
     """Returns why the scores of a run's own evaluation mean little, if they do."""
-    if (record.unknown_share or 0) > _MANY_UNKNOWN:
+    if (record.unknown_share or 0) > MANY_UNKNOWN:
         return f"{record.unknown_share:.0%} of the tokens of its evaluation data are unknown to the tokenizer"
     return record.seen_rows.get("doubt") or next(iter(_unreliable(results).values()), None)
 

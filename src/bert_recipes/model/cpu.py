@@ -321,6 +321,7 @@ def _on_rows(qkv: QKV, rows: int, bias: Callable[[torch.dtype], Tensor | None], 
 
     A CPU's fused kernel is slow in bf16. Plain bf16 products are three times as fast, but keep the attention matrix,
     and each new shape costs a compilation. Long sequences and small groups therefore take the fused kernel in fp32.
+    That kernel has no dropout, and PyTorch's stand-in for it draws its mask slowly.
     """
     queries, keys, dtype = len(qkv[0]), len(qkv[1]) // rows, qkv[0].dtype
     is_cpu_bf16 = qkv[0].is_cpu and dtype == torch.bfloat16
@@ -331,7 +332,8 @@ def _on_rows(qkv: QKV, rows: int, bias: Callable[[torch.dtype], Tensor | None], 
             context = _by_products(q, k, v, bias(dtype), dropout)
         else:
             q, k, v = heads_first([part.float() for part in qkv] if is_cpu_bf16 else qkv, rows)
-            context = F.scaled_dot_product_attention(q, k, v, bias(q.dtype), dropout)
+            attention = _by_products if dropout and has_cpu_form(q) else F.scaled_dot_product_attention
+            context = attention(q, k, v, bias(q.dtype), dropout)
     return context.transpose(1, 2).flatten(0, 1).to(dtype)  # (rows, heads, length, size) -> (tokens, heads, size)
 
 

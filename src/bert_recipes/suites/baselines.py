@@ -25,8 +25,8 @@ def task_baselines(done: Mapping[SuiteJob, Scores], split: str, metrics: Sequenc
     return baselines
 
 
-def baselines_cell(task: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {own['score']:.4f}" for name, own in task.get("baselines", {}).items())
+def baselines_cell(task: Mapping[str, Any], digits: int = 4) -> str:
+    return ", ".join(f"{name} {own['score']:.{digits}f}" for name, own in task.get("baselines", {}).items())
 
 
 def baseline_notes(tasks: Mapping[str, Any], short_names: Mapping[str, str]) -> Iterator[str]:

@@ -12,6 +12,7 @@ _NEARLY_ALL = 0.9
 _HARDLY_ANY = 0.1
 _FEWEST_EXCEPTIONS = 3  # A good model may miss one or two.
 _LEAST_SPREAD = 0.05  # Of the true numbers' standard deviation.
+_LEAST_DISTANCE = 0.005  # Between unit vectors. It is ten times fp16's rounding.
 
 
 def is_collapsed(predicted: NDArray[Any], true: NDArray[Any]) -> bool:
@@ -31,6 +32,16 @@ def is_collapsed_regression(predicted: NDArray[Any], true: NDArray[Any]) -> bool
     if len(true) < _FEWEST_EXCEPTIONS:
         return False
     return not (np.isfinite(predicted).all() and predicted.std() >= _LEAST_SPREAD * true.std())
+
+
+def is_collapsed_embedding(vectors: NDArray[Any]) -> bool:
+    """Returns whether all texts' vectors point the same way, or are not finite."""
+    if len(vectors) < _FEWEST_EXCEPTIONS:
+        return False
+    if not np.isfinite(vectors).all():
+        return True
+    directions = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return bool(directions.var(0).sum() ** 0.5 < _LEAST_DISTANCE)
 
 
 def collapse_warning(symptom: str, can_weight_classes: bool = False) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.metadata import ModelMetadata, write_metadata
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import assumed_tokenizer, is_finetuned
 from bert_recipes.checkpoints.weights import load_weights
@@ -89,6 +89,7 @@ class Finetuning(Task):
     selections: Sequence[Selection] = ()  # Those of the training file, and then of each validation file.
     sheets: Sequence[Sheet] = ()  # The rows that `load_sheets` has given.
     validation_scorers: Sequence[TaskScorer] = ()
+    _settled_metric: str | None = None
 
     def tokenizer(self, start: Start) -> Tokenizer:
         source = start.checkpoint
@@ -190,7 +191,19 @@ class Finetuning(Task):
 
     @property
     def best_metric(self) -> str | None:
-        return self.recipe.best_metric or self.default_metric or next(iter(self.metrics))
+        return self.recipe.best_metric or self.default_metric or self._settled_metric or next(iter(self.metrics))
+
+    def settle_default_metric(self, start: Start, config: PretrainedConfig, first: str, unrecorded: str) -> None:
+        """Records the default `best_metric` in the config. A resumed run keeps the one that it began with.
+
+        Args:
+            first: The task's first metric, which a new run takes.
+            unrecorded: The one that releases took before they recorded it.
+        """
+        record = start.own_record
+        metric = read_metadata(record.model_config).get("best_metric", unrecorded) if record else first
+        write_metadata(config, {**read_metadata(config), "best_metric": metric})
+        self._settled_metric = metric
 
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig

@@ -23,6 +23,8 @@ from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
 
 Ids = NDArray[np.integer[Any]]
 
+MANY_UNKNOWN = 0.05  # With a larger share of unknown tokens, a score means little.
+
 # This text is part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a
 # vocabulary but treat case, accents, digits, spaces or scripts differently.
 _SPECIMEN = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straße ﬁn 中文字 हिन्दी ภาษาไทย Привет  a\tb\nc"

@@ -29,7 +29,6 @@ from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.options import Natural
 from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, DISTINCT_PREDICTIONS
-from bert_recipes.tasks.best_metric import settle_default_metric
 from bert_recipes.tasks.classification.heads import carry_head, output_layer, rescale
 from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide, logits_of
 from bert_recipes.tasks.classification.predictor import PROBLEM_TYPES, Classifier, problem_of
@@ -44,7 +43,7 @@ from bert_recipes.tasks.classification.windows import (
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
-from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
+from bert_recipes.tokenization.tokenizer import MANY_UNKNOWN, Tokenizer, show_first
 from bert_recipes.training.defaults import with_class_weights
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan, Scores
@@ -54,7 +53,6 @@ if TYPE_CHECKING:
     from torchmetrics import Metric
 
 
-_MANY_UNKNOWN = 0.05
 _LABELS_SHOWN = 30
 _ROWS_FOR_SCALE = 64
 _ANSWERS = {"single_label": "class", "multi_label": "set of labels", "regression": "value", "tagging": "tag"}
@@ -146,7 +144,7 @@ def _report_lost_text(
         limit = f"task.max_document_len={metadata['max_document_len']}" if counts else f"max_seq_len={length}"
         notice(f"{cut:,} {rows} are cut to {limit} tokens.")
     ids = np.concatenate([[], *(sequence.ids for sequence in sequences)])
-    if (unknown := np.count_nonzero(ids == tokenizer.unknown_id)) > _MANY_UNKNOWN * len(ids):
+    if (unknown := np.count_nonzero(ids == tokenizer.unknown_id)) > MANY_UNKNOWN * len(ids):
         notice(f"{unknown / len(ids):.0%} of the tokens of {sheet.name} are unknown to {tokenizer.name}.")
 
 
@@ -180,7 +178,6 @@ class Classification(Finetuning):
     training_answers: NDArray[Any]
     class_weights: NDArray[np.float32] | None = None
     label_baselines: LabelBaselines | None = None
-    _settled_metric: str | None = None
     _training_sequences: Sequence[Encoded] = ()
 
     def __init__(self, max_document_len: Natural | None = None) -> None:
@@ -260,17 +257,13 @@ class Classification(Finetuning):
         first = scorers[0].metric_names[0]
         before_macro_f1 = "f1" if labels.problem == "multi_label" else "accuracy"
         unrecorded = before_macro_f1 if first == "macro_f1" else first
-        self._settled_metric = settle_default_metric(start, config, first, unrecorded)
+        self.settle_default_metric(start, config, first, unrecorded)
         feeds = self.feeds(start, train, evaluation, scorers, train.end, labels.targets.shape[1:])
         if labels.problem == "single_label":
             self.recipe = with_class_weights(self.recipe, labels.names, self.training_answers)
         if stated := self.data_options.class_weights:
             self.class_weights = _class_weights(stated, labels, self.trained_answers(train))
         return feeds
-
-    @property
-    def best_metric(self) -> str | None:
-        return self.recipe.best_metric or self.default_metric or self._settled_metric or super().best_metric
 
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig

@@ -1,7 +1,7 @@
 """Scores an embedding model: by how it ranks documents for queries, or by how its similarities follow people's."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from bert_recipes.encoders.sentence import SentenceHead
 from bert_recipes.evaluation.baselines.lexical import BM25, tf_idf_cosines
 from bert_recipes.evaluation.scorer import Comparison, Means, TaskScorer
 from bert_recipes.inference.running import Progress, scoring, token_count
+from bert_recipes.runlog import COLLAPSED
 from bert_recipes.tasks.classification.metrics import Numbers
+from bert_recipes.tasks.collapse import is_collapsed_embedding
 from bert_recipes.tasks.embedding.data import Retrieval, ScoredPairs
 from bert_recipes.tasks.embedding.loss import vectors_of
 from bert_recipes.tokenization.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ def ranked_scores(similarities: Tensor, gains: list[dict[int, float]]) -> list[t
 class EmbeddingScorer(TaskScorer):
     """A prediction is the vector of one of `texts`. The task refuses partial evaluations, so all are always seen."""
 
-    training_only = ("loss",)
+    training_only: Sequence[str] = ("loss",)
 
     def __init__(self, texts: list[str], tokenizer: Tokenizer, max_seq_len: int) -> None:
         self._texts = texts
@@ -55,6 +57,9 @@ class EmbeddingScorer(TaskScorer):
     @abstractmethod
     def baselines(self) -> dict[str, Comparison]:
         """Scores what can be had by matching words."""
+
+    def training_scores(self, predictions: NDArray[Any], seen: NDArray[np.bool_]) -> dict[str, float]:
+        return {**super().training_scores(predictions, seen), COLLAPSED: int(is_collapsed_embedding(predictions))}
 
     def predict(self, encoder: Encoder, progress: Progress | None) -> NDArray[Any]:
         head = (encoder.find_sentence_head() or SentenceHead()).to(encoder.device)

@@ -29,6 +29,8 @@ from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import KeyedFile, Selection
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.options import Positive, as_list
+from bert_recipes.runlog import COLLAPSED
+from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.embedding.data import (
     PAIRS,
     Example,
@@ -45,7 +47,7 @@ from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScore
 from bert_recipes.tasks.finetuning import Finetuning, ScoredFile
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
-from bert_recipes.training.plan import Feed, Plan
+from bert_recipes.training.plan import Feed, Plan, Scores
 from bert_recipes.training.start import Start
 
 
@@ -204,7 +206,11 @@ class Embedding(Finetuning):
         judged = [data.gains if isinstance(data, Retrieval) else data.scores for data in evaluations]
         evaluation = Examples(sequences[count:], self._copies, count, meaning=(judged,))
         scorers = [self._scorer(data, tokenizer, recipe.max_seq_len) for data in evaluations]
+        scorers[0].training_only = ("loss", COLLAPSED)
         return self.feeds(start, train, evaluation, scorers, count, (self._head.width(config.hidden_size),))
+
+    def warnings(self, best: Scores) -> Sequence[str]:
+        return [*([collapse_warning("gives one vector")] if best.get(COLLAPSED) else ()), *super().warnings(best)]
 
     def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
         return scorer.baselines() if isinstance(scorer, EmbeddingScorer) else {}

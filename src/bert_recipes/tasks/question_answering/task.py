@@ -26,7 +26,6 @@ from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.options import Count, Natural
 from bert_recipes.runlog import COLLAPSED
-from bert_recipes.tasks.best_metric import settle_default_metric
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.question_answering.data import (
@@ -151,7 +150,7 @@ class QuestionAnswering(Finetuning):
     head = "answer"
     predictor = Answerer
     columns = QUESTIONS
-    _settled_metric = "f1"
+    default_metric = None
 
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse_classes("question_answering")
@@ -182,12 +181,8 @@ class QuestionAnswering(Finetuning):
         evaluation = Examples(sequences[count:], self._answers, count)
         scorers = [AnswerScorer(file, self.longest_answer, unanswerable > 0) for file in files[1:]]
         scorers[0].training_only = (COLLAPSED,)
-        self._settled_metric = settle_default_metric(start, config, scorers[0].metric_names[0], "f1")
+        self.settle_default_metric(start, config, scorers[0].metric_names[0], "f1")
         return self.feeds(start, train, evaluation, scorers, count, (len(Span._fields),))
-
-    @property
-    def best_metric(self) -> str | None:
-        return self.recipe.best_metric or self._settled_metric
 
     def warnings(self, best: Scores) -> Sequence[str]:
         return [*([collapse_warning("finds no answer")] if best.get(COLLAPSED) else ()), *super().warnings(best)]
