@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bert_recipes.adapting.resizing import with_layers, with_positions, with_vocabulary
 from bert_recipes.adapting.sample import Sample
+from bert_recipes.adapting.trim import texts_of, trim
 from bert_recipes.adapting.vocabulary import match_tokens, with_new_words
 from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.console import say
@@ -25,6 +26,7 @@ class Changes:
     add_tokens: int | None = None
     max_positions: int | None = None
     layers: int | None = None
+    trim: bool = False
 
 
 def _original(location: str, needs_tokenizer: bool) -> Trained:
@@ -72,7 +74,7 @@ def adapt(location: str, out: Path, changes: Changes, text: Source | None, overw
     if tokenizer:
         done.append(f"a new vocabulary of {tokenizer.size:,} tokens")
 
-    sample = Sample.of(text, prediction_device(None)) if text else None
+    sample = Sample.of(text, prediction_device(None)) if text and changes != Changes(trim=True) else None
     if changes.add_tokens:
         base = tokenizer or original.tokenizer
         assert base
@@ -85,5 +87,10 @@ def adapt(location: str, out: Path, changes: Changes, text: Source | None, overw
         trained = _with_tokenizer(trained, tokenizer, sample)
     if sample:
         sample.describe("after", trained)
+    if changes.trim:
+        assert text
+        trained = trim(trained, texts_of(text))
+        assert trained.tokenizer
+        done.append(f"only {trained.tokenizer.size:,} of its tokens")
 
     write_export(trained, out, [*phases_of(original.source), {"kind": "adapted", "changes": done}], Facts())

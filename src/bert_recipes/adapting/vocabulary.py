@@ -173,19 +173,26 @@ def _append(stored: dict[str, Any], size: int, words: dict[str, list[int]]) -> N
         model["ignore_merges"] = True  # A whole word is then looked up before any merge is tried.
 
 
+def edited(tokenizer: Tokenizer, name: str, stored: dict[str, Any]) -> Tokenizer:
+    """Returns the tokenizer with `stored` as the content of its tokenizer.json."""
+    files = tokenizer.to_files()
+    # A model's own tokenizer class may build its parts anew from the vocabulary, and the generic one does not.
+    settings = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings.pop("added_tokens_decoder", None)  # It has ids, and tokenizer.json says the same.
+    files.pop("added_tokens.json", None)
+    files |= {"tokenizer.json": json.dumps(stored), "tokenizer_config.json": json.dumps(settings)}
+    return Tokenizer.from_files(name, files)
+
+
 def with_new_words(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
     words = _most_useful(tokenizer, texts, count)
     if not words:
         raise UserError(f"The text has no repeated word that {tokenizer.name} lacks. Give more, or other, text.")
     if len(words) < count:
         notice(f"The text has only {len(words):,} repeated words that the vocabulary lacks, not {count:,}.")
-    files = tokenizer.to_files()
-    stored = json.loads(files["tokenizer.json"])
+    stored = json.loads(tokenizer.pretrained.backend_tokenizer.to_str())
     _append(stored, tokenizer.size, words)
-    # A model's own tokenizer class may build its parts anew from the vocabulary, and the generic one does not.
-    settings = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    files |= {"tokenizer.json": json.dumps(stored), "tokenizer_config.json": json.dumps(settings)}
-    extended = Tokenizer.from_files(f"{tokenizer.name} with {len(words):,} more words", files)
+    extended = edited(tokenizer, f"{tokenizer.name} with {len(words):,} more words", stored)
     if not tokenizer.pretrained.get_vocab().items() <= extended.pretrained.get_vocab().items():
         raise UserError(f"New words would change the ids of {tokenizer.name}. Train a new one, and use --tokenizer.")
     first_ids = range(tokenizer.size, extended.size)[:_WORDS_SHOWN]

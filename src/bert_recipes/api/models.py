@@ -112,6 +112,7 @@ def adapt(
     add_tokens: Count | None = None,
     max_positions: Count | None = None,
     layers: Count | None = None,
+    trim: bool = False,
     overwrite: bool = False,
     dataset: PathLikes | None = None,
     **reading: Unpack[DatasetOptions],
@@ -125,16 +126,18 @@ def adapt(
         add_tokens: Add the N words of --dataset that save the most tokens.
         max_positions: Extend the position table to N tokens.
         layers: Keep N layers, evenly spread.
+        trim: Keep only the tokens that --dataset needs, and the letters of its script.
         overwrite: Replace an earlier result.
         dataset: Your text: files, folders and patterns, or the id of one hub data set.
 
     Returns:
         The new model's folder.
     """
-    if not (tokenizer or add_tokens or max_positions or layers):
-        raise UserError("There is nothing to change. Give --tokenizer or --add_tokens or --max_positions or --layers.")
-    if add_tokens and not dataset:
-        raise UserError("--add_tokens takes its words from your text. Name that with --dataset.")
+    if not (tokenizer or add_tokens or trim or max_positions or layers):
+        raise UserError("There is nothing to change. Give --tokenizer, --add_tokens, --trim or --layers, for example.")
+    if (add_tokens or trim) and not dataset:
+        flag = "--add_tokens" if add_tokens else "--trim"
+        raise UserError(f"{flag} takes its words from your text. Name that with --dataset.")
     if not dataset and (unused := changed_options(reading)):
         raise UserError(f"--{unused[0]} has no effect without --dataset. Leave it out.")
     folder = _local_folder(out)
@@ -143,7 +146,8 @@ def adapt(
 
     from bert_recipes.adapting.adapt import Changes, adapt
 
-    adapt(os.fspath(model), folder, Changes(path_text(tokenizer), add_tokens, max_positions, layers), text, overwrite)
+    changes = Changes(path_text(tokenizer), add_tokens, max_positions, layers, trim)
+    adapt(os.fspath(model), folder, changes, text, overwrite)
     return folder
 
 

@@ -73,6 +73,8 @@ def _used_muon(export: Path) -> bool:
 
 
 def after_adapt(folder: Path, args: Namespace) -> None:
+    if not (args.tokenizer or args.add_tokens or args.layers or args.max_positions):  # It is only trimmed.
+        return after_export(folder)
     if args.tokenizer or args.add_tokens:
         recipe = ["encoder-tiny" if _used_muon(folder) else "language-transfer"]
     elif args.layers:
