@@ -1,44 +1,51 @@
-"""Measures what reading a whole document gains: `python scripts/long_document_trial.py SENTIMENT MODEL OUT`.
+"""Measures what reading a whole document gains: `python scripts/long_document_trial.py REVIEWS MODEL OUT`.
 
-SENTIMENT has train.jsonl and dev.jsonl, with sentences that are Positive, Negative or Neutral. A document is neutral
-sentences, with a passage of one opinion at a random place. The same passages alone give the most that a model can get.
+REVIEWS has Norwegian reviews as .jsonl.xz. A document is paragraphs about books, with one about a film or an
+album at a random place. The word that gave a paragraph its label is removed. Those paragraphs alone are the ceiling.
 """
 
 import argparse
 import json
+import lzma
 import random
 from pathlib import Path
 
 import bert_recipes
 from bert_recipes.runlog import RESULTS
 
-OPINIONS = ("Positive", "Negative")
+TOPICS, FILLER = ("filmen", "albumet"), ("boka", "boken", "romanen")
 DOCUMENTS = {"train": 600, "dev": 400}
-PASSAGE, FILLER = 4, 20  # In sentences.
+FILLER_PARAGRAPHS = 4
+PARAGRAPH_LENGTHS = range(150, 700)
 KEYS = {"max_seq_len": 128, "max_duration": "3ep", "eval_interval": "1dur"}
 
 
-def write_files(sentiment: Path, out: Path) -> None:
+def write_files(reviews: Path, out: Path) -> None:
+    """No review is in both files."""
     generator = random.Random(0)
-    for split, count in DOCUMENTS.items():
-        rows = [json.loads(line) for line in (sentiment / f"{split}.jsonl").read_text("utf-8").splitlines()]
-        texts = {label: [row["text"] for row in rows if row["label"] == label] for label in (*OPINIONS, "Neutral")}
+    files = sorted(reviews.glob("*.jsonl.xz"))
+    texts = [json.loads(line)["text"] for file in files for line in lzma.decompress(file.read_bytes()).splitlines()]
+    for half, (split, count) in enumerate(DOCUMENTS.items()):
+        lines = [line for text in texts[half::2] for line in text.splitlines() if len(line) in PARAGRAPH_LENGTHS]
+        about = {topic: [line.replace(f" {topic}", "") for line in lines if f" {topic}" in line] for topic in TOPICS}
+        books = [text for text in texts[half::2] if sum(map(text.count, FILLER)) > 1]
+        filler = [line for text in books for line in text.splitlines() if len(line) in PARAGRAPH_LENGTHS]
         with (out / f"documents-{split}.jsonl").open("w") as long, (out / f"passages-{split}.jsonl").open("w") as short:
-            for label in OPINIONS * (count // len(OPINIONS)):
-                passage = " ".join(generator.sample(texts[label], PASSAGE))
-                sentences = generator.sample(texts["Neutral"], FILLER)
-                sentences.insert(generator.randint(0, FILLER), passage)
-                print(json.dumps({"text": " ".join(sentences), "label": label}), file=long)
-                print(json.dumps({"text": passage, "label": label}), file=short)
+            for label in TOPICS:
+                for passage in generator.sample(about[label], count // len(TOPICS)):
+                    paragraphs = generator.sample(filler, FILLER_PARAGRAPHS)
+                    paragraphs.insert(generator.randint(0, FILLER_PARAGRAPHS), passage)
+                    print(json.dumps({"text": " ".join(paragraphs), "label": label}), file=long)
+                    print(json.dumps({"text": passage, "label": label}), file=short)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("sentiment", "model", "out"):
+    for name in ("reviews", "model", "out"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    write_files(args.sentiment, args.out)
+    write_files(args.reviews, args.out)
     trials = {
         "cut": ("documents", ["task.max_document_len=0"]),
         "windows": ("documents", []),

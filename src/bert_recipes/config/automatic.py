@@ -46,7 +46,7 @@ def usual_for(task: object) -> Usual:
     if "." in name:
         bases = (base.__name__ for base in import_class(name, "task").__mro__)
         name = next((_TASK_OF_CLASS[base] for base in bases if base in _TASK_OF_CLASS), "")
-    return _USUAL.get(name.lower(), _USUAL["classification"])
+    return _USUAL.get(name.lower().replace("-", "_").removeprefix("distilled_"), _USUAL["classification"])
 
 
 def without_auto(stated: dict[str, Any], kind: type[Recipe]) -> tuple[dict[str, Any], frozenset[str]]:

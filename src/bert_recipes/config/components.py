@@ -23,6 +23,8 @@ TASKS = {
     "question_answering": "bert_recipes.tasks.question_answering.task.QuestionAnswering",
     "embedding": "bert_recipes.tasks.embedding.task.Embedding",
     "summarization": "bert_recipes.tasks.summarization.Summarization",
+    "distilled_classification": "bert_recipes.tasks.distilled.task.DistilledClassification",
+    "distilled_token_classification": "bert_recipes.tasks.distilled.task.DistilledTagging",
 }
 # Each task names its own `keys`. They are repeated here so that a misspelt key is reported without importing torch.
 KEYS_OF_TASKS: dict[str, type[Recipe]] = {
@@ -33,6 +35,8 @@ KEYS_OF_TASKS: dict[str, type[Recipe]] = {
     "question_answering": LabelledRecipe,
     "embedding": LabelledRecipe,
     "summarization": LabelledRecipe,
+    "distilled_classification": LabelledRecipe,
+    "distilled_token_classification": LabelledRecipe,
 }
 
 # More of Composer's components, beside those whose options the schema spells out.

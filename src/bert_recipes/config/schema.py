@@ -132,7 +132,8 @@ class Recipe(Options):
 
     task: str | Component = "mlm"
     """Or `distillation`, `classification`, `token_classification`, `question_answering`, `embedding`,
-    `summarization`, or a class as `task._target_`. A task's own options are `task.OPTION`."""
+    `summarization`, `distilled_classification`, `distilled_token_classification`, or a class as `task._target_`.
+    A task's own options are `task.OPTION`."""
     max_seq_len: Length = 128
     """The sequence length, special tokens included"""
     tokenizer_name: str | None = None

@@ -22,7 +22,7 @@ RECIPE_FILE = "recipe.yaml"
 _WAIT_FOR_HOSTS_SECONDS = 600
 PATH_KEYS = (
     *("train_file", "eval_file", "test_file", "dataset", "data_local", "data_remote", "local"),
-    *("load_path", "tokenizer_name", "teacher"),
+    *("load_path", "tokenizer_name", "teacher", "unlabelled"),
 )
 _EVALUATION = ("eval", "validation", "valid", "val", "dev")
 _SYNC_SECONDS = 300

@@ -1,4 +1,4 @@
-"""Finds words in raw text, also in scripts that put no spaces between them."""
+"""Finds words and sentences in raw text, also in scripts that put no spaces between them."""
 
 import itertools
 import re
@@ -26,3 +26,16 @@ def missing_spaces(text: str, by_character: bool = False) -> list[int]:
 
 def with_spaces(text: str, gaps: list[int]) -> str:
     return " ".join(text[start:end] for start, end in itertools.pairwise([0, *gaps, len(text)]))
+
+
+def words(text: str, by_character: bool = False) -> list[str]:
+    """Returns the words and the punctuation marks. With `by_character`, a script without spaces is split so."""
+    spaced = with_spaces(text, missing_spaces(text, by_character)) if by_character else text
+    return [word for pair in itertools.pairwise(word_boundaries(spaced)) for word in spaced[slice(*pair)].split()]
+
+
+def sentences(text: str) -> list[str]:
+    """Returns the sentences by ICU's rules, each with the white space after it."""
+    from icu4py.breakers import SentenceBreaker
+
+    return [*SentenceBreaker(text, "und")]

@@ -107,7 +107,7 @@ def with_defaults_chosen(
 def with_class_weights(recipe: AnyRecipe, names: Sequence[str], answers: NDArray[np.integer]) -> AnyRecipe:
     """Weights the classes of a single-label problem that are out of balance, as macro-F1 counts each alike."""
     is_wanted = "class_weights" in recipe.automatic and getattr(recipe, "best_metric", None) not in ("accuracy", "loss")
-    if not is_wanted or class_name(recipe.task) != "classification":
+    if not is_wanted or class_name(recipe.task).removeprefix("distilled_") != "classification":
         return recipe
     counts = np.bincount(answers, minlength=len(names))
     shortfalls = counts.max() / np.where(counts, counts, counts.max())

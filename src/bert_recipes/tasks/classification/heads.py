@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -143,3 +145,14 @@ def rescale(model: PreTrainedModel, outputs: Tensor, wanted: Tensor) -> None:
     if layer.bias is not None:
         layer.bias.copy_((layer.bias - outputs.mean()) * factor + wanted.mean())
     say(f"head: its output is multiplied by {factor:.3g} and shifted, to the scale of the labels")
+
+
+def constant_logits(labels: Labels, answers: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[Any]:
+    """Returns the outputs with the lowest training loss, of a model that ignores its input. A count is at least 1."""
+    if labels.problem == "regression":
+        return answers.mean(0)
+    factors = 1 if weights is None else weights
+    if labels.problem == "multi_label":
+        return np.log(factors * answers.sum(0).clip(min=1) / (len(answers) - answers.sum(0)).clip(min=1))
+    logits = np.log(factors * np.bincount(answers, minlength=len(labels.names)).clip(min=1))
+    return logits - logits.mean()

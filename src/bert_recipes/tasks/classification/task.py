@@ -29,7 +29,7 @@ from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.options import Natural
 from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, DISTINCT_PREDICTIONS
-from bert_recipes.tasks.classification.heads import carry_head, output_layer, rescale
+from bert_recipes.tasks.classification.heads import carry_head, constant_logits, output_layer, rescale
 from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide, logits_of
 from bert_recipes.tasks.classification.predictor import PROBLEM_TYPES, Classifier, problem_of
 from bert_recipes.tasks.classification.windows import (
@@ -179,11 +179,12 @@ class Classification(Finetuning):
     class_weights: NDArray[np.float32] | None = None
     label_baselines: LabelBaselines | None = None
     _training_sequences: Sequence[Encoded] = ()
+    _constant_logits: NDArray[Any]
 
     def __init__(self, max_document_len: Natural | None = None) -> None:
         self.max_document_len = max_document_len
 
-    # What tagging does in another way.
+    # What tagging or distillation does in another way.
 
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse("on classification", "tag_kind")
@@ -199,8 +200,15 @@ class Classification(Finetuning):
         if limit is None and start.own_record:  # A run goes on reading as much as it began to.
             limit = read_metadata(start.own_record.model_config).get("max_document_len", 0)
         elif limit is None:
-            limit = MAX_DOCUMENT_LEN if type(self) is Classification else 0
+            limit = self.default_document_len()
         return {"pairs": len(train.columns.texts) == 2, **window_settings(limit, self.recipe.max_seq_len)}
+
+    def default_document_len(self) -> int:
+        return MAX_DOCUMENT_LEN if type(self) is Classification else 0
+
+    def with_more_rows(self, train: Examples, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> Examples:
+        """Returns what is trained on, given the labelled examples."""
+        return train
 
     def trained_answers(self, train: Examples) -> NDArray[Any]:
         """Returns the answer of every target that an epoch trains on."""
@@ -258,11 +266,14 @@ class Classification(Finetuning):
         before_macro_f1 = "f1" if labels.problem == "multi_label" else "accuracy"
         unrecorded = before_macro_f1 if first == "macro_f1" else first
         self.settle_default_metric(start, config, first, unrecorded)
-        feeds = self.feeds(start, train, evaluation, scorers, train.end, labels.targets.shape[1:])
+        all_rows = self.with_more_rows(train, start, tokenizer, config)
+        feeds = self.feeds(start, all_rows, evaluation, scorers, train.end, labels.targets.shape[1:])
         if labels.problem == "single_label":
             self.recipe = with_class_weights(self.recipe, labels.names, self.training_answers)
+        trained = self.trained_answers(train)
         if stated := self.data_options.class_weights:
-            self.class_weights = _class_weights(stated, labels, self.trained_answers(train))
+            self.class_weights = _class_weights(stated, labels, trained)
+        self._constant_logits = constant_logits(labels, trained, self.class_weights)
         return feeds
 
     def read_scorer(
@@ -284,10 +295,14 @@ class Classification(Finetuning):
         return self.scorer(sequences, labels)
 
     def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
-        """Starts a regression at the mean. At a fine-tuning rate, its bias would need thousands of steps for that."""
-        if self.labels.problem == "regression" and (bias := f"{output_layer(encoder.model)}.bias") in names:
+        """Starts a new head at the best constant answer.
+
+        At a fine-tuning rate, its bias would need thousands of steps to get there. The encoder would do that work
+        instead, by giving all tokens the same state, and may never recover.
+        """
+        if (bias := f"{output_layer(encoder.model)}.bias") in names:
             with torch.no_grad():
-                encoder.model.get_parameter(bias).fill_(float(self.training_answers.mean()))
+                encoder.model.get_parameter(bias).copy_(torch.from_numpy(self._constant_logits))
 
     def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
         """`load_weights` has left of it only what fits the labels."""

@@ -1,0 +1,116 @@
+"""Draws the rows that a teacher will label: pieces of raw text, about as long as the labelled rows."""
+
+import heapq
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from bert_recipes.corpus.routing import documents_of
+from bert_recipes.errors import UserError
+from bert_recipes.labelled.load import read_texts
+from bert_recipes.labelled.overlap import folded, key_of
+from bert_recipes.labelled.row_labels import items_of
+from bert_recipes.labelled.rows import Row
+from bert_recipes.readers.folders import expand
+from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.plain import parts
+from bert_recipes.readers.sources import open_source
+from bert_recipes.tokenization.word_breaks import sentences
+
+Texts = tuple[str, ...]  # One text, or a pair.
+
+_SHORTEST_PASSAGE = 2000  # In characters, as are the next two.
+_SHINGLE, _STRIDE = 24, 16
+
+
+def texts_in(row: Row, has_words: bool) -> Texts:
+    if has_words:
+        return (" ".join(map(str, items_of(row.texts[0]))),)
+    return tuple("" if text is None else str(text) for text in row.texts)
+
+
+class HeldOutText:
+    """Recognizes the evaluation files' text, whatever its case and spacing, and wherever it has been cut.
+
+    It finds any text that has a whole row, or 40 characters of one. Of a pair, either text counts.
+    """
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._pieces: set[str] = set()
+        for text in filter(None, map(folded, texts)):
+            starts = [*range(0, len(text) - _SHINGLE, _STRIDE), max(len(text) - _SHINGLE, 0)]
+            self._pieces |= {text[start : start + _SHINGLE] for start in starts}
+
+    def is_in(self, texts: Texts) -> bool:
+        wholes = [*map(folded, texts)]
+        shingles = (text[start : start + _SHINGLE] for text in wholes for start in range(len(text) - _SHINGLE + 1))
+        short = (folded(sentence) for text in texts for sentence in sentences(text))
+        return not self._pieces.isdisjoint(itertools.chain(wholes, short, shingles))
+
+
+def _rows_of(passage: str, usual: int, longest: int) -> Iterator[str]:
+    """Yields runs of whole sentences of up to the usual length. A sentence that is longer is a row of its own."""
+    row = ""
+    for sentence in (part for whole in sentences(passage) for part in parts(whole, longest)):
+        if row.strip() and len(row + sentence) > usual:
+            yield row.strip()
+            row = ""
+        row += sentence
+    if row.strip():
+        yield row.strip()
+
+
+def _single_texts(names: Sequence[str], lengths: Sequence[int], count: int, run_folder: Path) -> Iterator[Texts]:
+    if absent := [name for name in names if not any(path.exists() for path in expand(name, ReadOptions()))]:
+        raise UserError(f"task.unlabelled: {absent[0]} does not exist. Give files or folders on this machine.")
+    source = open_source(names, None, ReadOptions(), run_folder, split_by_name="no")
+    if source.lengths:
+        raise UserError("task.unlabelled names HDF5 shards, which hold token ids. Name the text itself.")
+    entries = itertools.chain(*source.splits.values())
+    documents = (str(document) for entry in entries for document in documents_of(entry, Counter()))
+    longest = max(*lengths, _SHINGLE)
+    passages = (str(part) for document in documents for part in parts(document, max(longest, _SHORTEST_PASSAGE)))
+    for passage in _drawn(passages, 2 * count):  # Some will be left out.
+        yield from ((row,) for row in _rows_of(passage, int(statistics.median(lengths)), longest))
+
+
+def _drawn(texts: Iterable[str], count: int) -> list[str]:
+    """Returns a sample of distinct texts, which does not depend on their order."""
+    kept: dict[int, str] = {}
+    rest = iter(texts)
+    while chunk := [*itertools.islice(rest, count)]:
+        kept = dict(heapq.nsmallest(count, ({key_of(text): text for text in chunk} | kept).items()))
+    return [*kept.values()]
+
+
+def _pairs(names: Sequence[str]) -> list[Texts]:
+    rows = [row for name in names for row in read_texts(name, ReadOptions(), None, None)]
+    if any(len(row) != 2 for row in rows):
+        raise UserError("The model takes pairs, so task.unlabelled must be tables with `text` and `text_pair`.")
+    return sorted(rows, key=lambda row: key_of(*row))
+
+
+def draw_rows(
+    names: Sequence[str], labelled: Sequence[Texts], count: int, run_folder: Path, is_held_out: Callable[[Texts], bool]
+) -> tuple[list[Texts], list[int]]:
+    """Returns up to `count` rows that repeat neither each other nor a labelled one, and the keys of those held out."""
+    lengths = [len(texts[0]) for texts in labelled]
+    candidates = _pairs(names) if len(labelled[0]) == 2 else _single_texts(names, lengths, count, run_folder)
+    known = {key_of(*texts) for texts in labelled}
+    rows: list[Texts] = []
+    held_out = []
+    for texts in candidates:
+        if (key := key_of(*texts)) in known:
+            continue
+        known.add(key)
+        if is_held_out(texts):
+            held_out.append(key)
+            continue
+        rows.append(texts)
+        if len(rows) == count:
+            break
+    if not rows:
+        raise UserError("task.unlabelled has no text but that of the labelled files. Name other text.")
+    return rows, held_out
