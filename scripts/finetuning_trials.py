@@ -55,6 +55,7 @@ MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MODELS = {
     "tiny": Model(None, [*TASKS][:4], (2e-3, 7e-4, 5e-3), {FEW: (10, 25), "all": (3, 10)}),
     "minilm": Model(MINILM, [*TASKS][:4], (1e-4, 2e-4, 5e-5), {FEW: (15, 5), "all": (3, 6)}),
+    "small": Model("sentence-transformers/all-MiniLM-L6-v2", [], (), {FEW: (), "all": ()}),
     "base": Model("google-bert/bert-base-cased", [*TASKS][4:], (5e-5, 1e-4, 2e-5), {FEW: (10, 4), "all": (3,)}),
 }
 
@@ -167,7 +168,7 @@ def run(job: Job, args: argparse.Namespace) -> None:
 def train(recipe: str, overrides: list[str], folder: Path) -> dict:
     """Returns the score, and those of the baselines."""
     metric, began = METRIC[recipe], time.process_time()
-    bert_recipes.train(recipe, *overrides, save_folder=folder, save_interval="100ba")
+    bert_recipes.train(recipe, *overrides, save_folder=folder, save_interval="10m")
     results = json.loads((folder / RESULTS).read_text("utf-8"))
     return {
         "score": round(100 * results[metric], 2),

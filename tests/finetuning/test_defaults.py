@@ -48,17 +48,18 @@ def test_bert_base_on_much_data_gets_the_published_settings(recipe, rate, length
     assert (str(found.eval_interval), found.callbacks.others, found.automatic) == ("1ep", {}, frozenset())
 
 
-@pytest.mark.parametrize(("width", "size", "rate"), [(384, 0.045, 8.5e-5), (1024, 0.04, 1.9e-5), (768, 0.1, 6e-5)])
-def test_the_rate_follows_the_width_and_the_size_of_the_weights(width, size, rate):
-    assert chosen("classification", width, size, 1000).optimizer.lr == rate
-    assert chosen("classification", width, size, 1000, "optimizer.name=muon").optimizer.lr == pytest.approx(
-        2 * rate, 0.03
-    )
+@pytest.mark.parametrize(
+    ("width", "size", "rates"),
+    [(384, 0.045, [1e-4, 2e-4]), (1024, 0.04, [2e-5, 3e-5]), (768, 0.1, [6e-5, 1e-4]), (128, 0.1, [1e-3, 2e-3])],
+)
+def test_the_rate_follows_the_width_and_the_size_of_the_weights(width, size, rates):
+    recipes = ("classification", "token-classification")
+    assert [chosen(name, width, size, 1000).optimizer.lr for name in recipes] == rates
 
 
 @pytest.mark.parametrize(
     ("steps", "length", "stopper"),
-    [(63, "4ep", None), (16, "13ep", {"patience": "6ep"}), (2, "20ep", {"patience": "10ep"})],
+    [(32, "4ep", None), (16, "8ep", {"patience": "4ep"}), (2, "20ep", {"patience": "10ep"})],
 )
 def test_little_data_gets_more_epochs_and_an_early_stop(steps, length, stopper):
     found = chosen("classification", 768, 0.04, steps)
@@ -88,7 +89,7 @@ def test_our_encoder_gets_muon_also_as_a_stock_export_unless_a_key_says_otherwis
     assert '"modernbert"' in Path("model/config.json").read_text()
     for source in ("runs/test", "model"):
         found = settings(*keys, f"load_path={source}")
-        assert (found["optimizer.name"], found["optimizer.embedding_lr_scale"]) == ("muon", 4)
+        assert (found["optimizer.name"], found["optimizer.embedding_lr_scale"]) == ("muon", 1)
     stated = {"optimizer.name": "decoupled_adamw", "optimizer.lr": 3e-5, "max_duration": "3ep"}
     write_lines(Path("own.yaml"), ["extends: classification", "optimizer: {name: decoupled_adamw, lr: 3.0e-5}"])
     found = settings(*keys, "load_path=model", "max_duration=3ep", recipe="own.yaml")

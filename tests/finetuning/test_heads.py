@@ -120,3 +120,27 @@ def test_a_rerankers_output_keeps_its_order_on_the_scale_of_the_scores():
     after, before = logits(tuned("source", [0.4, 0.6])), logits(source)
     assert torch.equal(after.argsort(0), before.argsort(0))
     assert (float(after.mean()), float(after.std(correction=0))) == pytest.approx((0.5, 0.1), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys", "expected"),
+    [
+        (["a", "a", "a", "b"], ["class_weights=null"], [0.75, 0.25]),
+        (["a", "a", "a", "b"], [], [0.5, 0.5]),
+        (["['a']", "['a']", "['a', 'b']", "[]"], [], [0.75, 0.25]),
+        (["['a']", "['a']", "['a', 'b']", "[]"], ["class_weights=balanced"], [0.5, 0.5]),
+    ],
+)
+def test_a_new_head_starts_at_the_best_constant_answer(trained, labels, keys, expected):
+    model = tuned(trained / "pretrained", labels, *keys)
+    bias = model.classifier.bias.detach()
+    assert (bias.sigmoid() if "[]" in labels else bias.softmax(0)).tolist() == pytest.approx(expected)
+
+
+def test_a_new_tagger_starts_at_the_shares_of_its_tokens_tags(trained):
+    write_conll("a.conll", [[("w1 w2", "B-PER"), ("w3", "I-PER"), *[("w4", "O")] * 7]])
+    keys = ["train_file=a.conll", "eval_file=a.conll", "max_duration=1ba", f"save_folder={RUN}"]
+    finetune(trained / "pretrained", *keys, recipe="token-classification")
+    model = bert_recipes.load_model(RUN)
+    shares = dict(zip(model.config.id2label.values(), model.classifier.bias.softmax(0).tolist(), strict=True))
+    assert shares == pytest.approx({"O": 0.7, "B-PER": 0.1, "I-PER": 0.2})

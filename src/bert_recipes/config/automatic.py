@@ -14,7 +14,8 @@ from bert_recipes.options import TARGET, Duration, key_fields, to_plain, updated
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 EARLY_STOPPER = "callbacks.early_stopper"
-MUON_SCALES = ("embedding_lr_scale", "vector_lr_scale")  # They come with a Muon that was chosen.
+# They come with a Muon that was chosen. At a higher rate, the tokens of the training rows drift away from all others.
+MUON_SCALES = {"embedding_lr_scale": 1.0, "vector_lr_scale": 4.0}
 
 
 class Usual(NamedTuple):
@@ -26,8 +27,8 @@ class Usual(NamedTuple):
 
 
 _USUAL = {
-    "classification": Usual(3e-5, 3, 200),
-    "token_classification": Usual(5e-5, 3, 600),
+    "classification": Usual(3e-5, 3, 125),
+    "token_classification": Usual(5e-5, 3, 300),
     "question_answering": Usual(3e-5, 2, 300),
     "embedding": Usual(3e-5, 3, 50),
 }

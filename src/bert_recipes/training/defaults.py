@@ -25,12 +25,10 @@ from bert_recipes.encoders.sentence import sentence_head_of
 from bert_recipes.options import class_name, flatten
 
 _BASE_WIDTH = 768
-_WIDTH_EXPONENT = 1.5
+_WIDTH_EXPONENT = 1.7
 _USUAL_WEIGHT_SIZE = 0.05  # The RMS of the blocks' matrices is 0.04 in BERT, 0.05 in RoBERTa and 0.1 in ModernBERT.
-_MUON_FACTOR = 2.0  # It gives `encoder-tiny` about the rate that its trials chose, which is the highest.
 _HIGHEST_RATE = 2e-3
 _SHARE_FOR_AN_EMBEDDER = 0.25  # It is trained for this already. For MiniLM, that gives sentence-transformers' 2e-5.
-_MUON_SCALE = 4.0
 _MOST_EPOCHS = 20
 _EVALUATIONS = 5  # In a run that was made longer. On little data, one can take as long as an epoch.
 _LEAST_IMBALANCE = 1.5
@@ -54,7 +52,7 @@ def _optimizer(recipe: Recipe, source: Checkpoint | None) -> Choice:
     """A model is fine-tuned best by the optimizer that pre-trained it (Liu et al., 2025)."""
     if not (source and any(phase.get("optimizer") == "muon" for phase in phases_of(source))):
         return Choice({"optimizer.name": "decoupled_adamw"}, "the source is not known to come from Muon")
-    scales = {f"optimizer.{name}": _MUON_SCALE for name in MUON_SCALES if getattr(recipe.optimizer, name) is None}
+    scales = {f"optimizer.{key}": scale for key, scale in MUON_SCALES.items() if getattr(recipe.optimizer, key) is None}
     return Choice({"optimizer.name": "muon", **scales}, "the source was trained with Muon")
 
 
@@ -69,12 +67,10 @@ def _rate(recipe: Recipe, source: Checkpoint | None, width: int) -> Choice:
     rate, reason = usual_for(task).lr * (_BASE_WIDTH / width) ** _WIDTH_EXPONENT, f"for a width of {width}"
     if source and (size := _weight_size(source)) and size > _USUAL_WEIGHT_SIZE:
         rate, reason = rate * size / _USUAL_WEIGHT_SIZE, f"{reason} and large weights, with an RMS of {size:.2g}"
-    if class_name(recipe.optimizer) == "muon":
-        rate, reason = rate * _MUON_FACTOR, f"{reason}, doubled for Muon"
     rate = min(rate, _HIGHEST_RATE)
     if task == "embedding" and source and not recipe.discards_weights and sentence_head_of(source):
         rate, reason = rate * _SHARE_FOR_AN_EMBEDDER, f"{reason}, and less since the source is an embedding model"
-    return Choice({"optimizer.lr": float(f"{rate:.2g}")}, reason)
+    return Choice({"optimizer.lr": float(f"{rate:.1g}")}, reason)
 
 
 def _length(recipe: Recipe, steps_an_epoch: int) -> list[Choice]:
