@@ -109,7 +109,7 @@ def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_le
     assert rte[0]["started_from"][0]["path"].endswith("mnli-seed19/latest-rank0.pt")
     scores = [100 * run["last"]["accuracy"] for run in rte]
     baselines = {name: 100 * own["accuracy"] for name, own in rte[0]["baselines"].items()}
-    assert summary["tasks"]["rte"]["baselines"] == {name: {"score": baselines[name]} for name in ("majority", "linear")}
+    assert {name: own["score"] for name, own in summary["tasks"]["rte"]["baselines"].items()} == baselines
     assert f"majority {baselines['majority']:.1f}, linear {baselines['linear']:.1f}" in output
     assert [summary["tasks"]["rte"][key] for key in ("mean", "std")] == [
         statistics.mean(scores),

@@ -28,9 +28,10 @@ from ranks import finish_on_ranks
 from transformers import BertConfig, BertModel
 
 from bert_recipes.config.load import load_recipe
+from bert_recipes.labelled.overlap import key_of
 from bert_recipes.tasks.distilled import outputs
 from bert_recipes.tasks.distilled.task import DistilledClassification
-from bert_recipes.tasks.distilled.unlabelled import HeldOutText, draw_rows
+from bert_recipes.tasks.distilled.unlabelled import HeldOutText, draw_rows, keys_in
 from bert_recipes.training.building import build_objective
 from bert_recipes.training.resolve import resolve
 
@@ -162,11 +163,24 @@ def test_evaluation_text_is_not_taught_and_a_later_test_file_leaves_out_what_was
         (f"Før det. {SENTENCE} Etter det.", True),
         (SENTENCE[13:65], True),
         ("Ja. Bra plate! Men kort.", True),
+        ("Så? Nei. Aldri. Kanskje.", True),
         ("En bra plate! Hun avslutter med en annen låt.", False),
     ],
 )
 def test_held_out_text_is_found_however_it_is_cut(text, expected):
-    assert HeldOutText([SENTENCE, "Bra plate!", ""]).is_in((text,)) is expected
+    assert HeldOutText([SENTENCE, "Bra plate!", "Nei. Aldri.", ""]).is_in((text,)) is expected
+
+
+def test_a_taught_sentence_is_known_apart_from_its_neighbours():
+    assert keys_in([("Ja. Bra plate!",)]) == {*map(key_of, ["ja .", "bra plate !", "Ja. Bra plate!"])}
+
+
+def test_rows_that_the_teacher_learnt_are_not_scored_and_classes_are_weighted(trained, student, keys):
+    write_csv("dev.csv", [*labelled_rows(64)[:5], ("w0 w50", "low"), ("w10 w50", "high")])
+    write_csv("train.csv", [("w0 w51", "low"), ("w0 w52", "low"), ("w10 w51", "high")])
+    keys += [f"load_path={student}", "device=cpu", "eval_file=dev.csv", "task.name=distilled-classification"]
+    plan = resolve(load_recipe(RECIPE, keys))
+    assert (plan.task.results()["rows_left_out"], plan.recipe.class_weights) == (5, "balanced")
 
 
 def test_rows_are_whole_sentences_of_the_labelled_length_in_any_order_of_the_files():
@@ -186,12 +200,14 @@ def test_rows_are_whole_sentences_of_the_labelled_length_in_any_order_of_the_fil
         ("task.teacher={trained}/pretrained", "has no head for single-label"),
         ("task.teacher=null", "task.teacher"),
         ("task.unlabelled=absent", "task.unlabelled: absent does not exist"),
+        ("task.unlabelled=latin.txt", "save the file as UTF-8 text"),
         ("task.unlabelled=train.csv", "no text but that of the labelled files"),
         ("train_file=other.csv eval_file=other.csv", "do not share these labels: high, mid"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(trained, student, keys, capsys, change, message):
     write_csv("other.csv", [("w1", "low"), ("w2", "mid")])
+    Path("latin.txt").write_bytes("blåbær".encode("latin-1"))
     changes = change.format(trained=trained).split()
     assert message in refusal(capsys, finetune, student, *keys, *changes, recipe=RECIPE)
     assert not Path("run").exists()

@@ -310,7 +310,7 @@ def project_and_rotate_as_complex(layer: Any, x: Tensor, turns: Tensor, heads: i
 # Attention. On a CPU, arithmetic on padding costs more than extra calls do.
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+def attention_by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
     """Computes attention with plain matrix products. All are (rows, heads, length, size)."""
     scores = q.contiguous() * q.shape[-1] ** -0.5 @ k.contiguous().mT
     return fast_dropout((scores if bias is None else scores.add_(bias)).softmax(-1), dropout) @ v.contiguous()
@@ -329,10 +329,10 @@ def _on_rows(qkv: QKV, rows: int, bias: Callable[[torch.dtype], Tensor | None], 
     with without_autocast(qkv[0]):
         if is_cpu_bf16 and suits_products and not is_emulated(qkv[0]):
             q, k, v = heads_first(qkv, rows)
-            context = _by_products(q, k, v, bias(dtype), dropout)
+            context = attention_by_products(q, k, v, bias(dtype), dropout)
         else:
             q, k, v = heads_first([part.float() for part in qkv] if is_cpu_bf16 else qkv, rows)
-            attention = _by_products if dropout and has_cpu_form(q) else F.scaled_dot_product_attention
+            attention = attention_by_products if dropout and has_cpu_form(q) else F.scaled_dot_product_attention
             context = attention(q, k, v, bias(q.dtype), dropout)
     return context.transpose(1, 2).flatten(0, 1).to(dtype)  # (rows, heads, length, size) -> (tokens, heads, size)
 

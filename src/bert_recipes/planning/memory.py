@@ -15,7 +15,7 @@ from bert_recipes.console import notice
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.errors import UserError
-from bert_recipes.model import attention, backends
+from bert_recipes.model import attention, backends, cpu
 from bert_recipes.planning.rehearsal import Rehearsal
 from bert_recipes.training.hardware import microbatch
 from bert_recipes.training.hardware.disk import state_bytes
@@ -51,14 +51,16 @@ def _gpu_kernels(gpu: Gpu) -> Iterator[None]:
 
     functions = {"dropout": dropout, "scaled_dot_product_attention": without_dropout}
     own_functions = {name: getattr(F, name) for name in functions}
-    own_backend = backends.BACKENDS["sdpa"]
+    own_backend, own_products = backends.BACKENDS["sdpa"], cpu.attention_by_products
     vars(F).update(functions)
+    vars(cpu).update(attention_by_products=without_dropout)
     if not gpu.has_bf16:  # Cards older than Ampere have neither flash-attn nor FlexAttention, and take the padded form.
         backends.BACKENDS["sdpa"] = attention.sdpa_padded
     try:
         yield
     finally:
         vars(F).update(own_functions)
+        vars(cpu).update(attention_by_products=own_products)
         backends.BACKENDS["sdpa"] = own_backend
 
 

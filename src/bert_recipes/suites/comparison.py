@@ -171,7 +171,7 @@ def summarise_glue(jobs: Sequence[SuiteJob], scores: Mapping[Job, Scores], faile
         tasks[task] = {**spread([*seeds.values()]), "seeds": seeds, "metrics": metrics}
         tasks[task]["collapsed"] = count_collapsed(last, scores)
         baselines = task_baselines({job: scores[job] for job in last}, "validation", [*metrics])
-        tasks[task]["baselines"] = {name: {"score": 100 * own["score"]} for name, own in baselines.items()}
+        tasks[task]["baselines"] = {name: {**own, "score": 100 * own["score"]} for name, own in baselines.items()}
     average = statistics.mean(task["mean"] for task in tasks.values()) if len(scores) == len(jobs) else None
     warnings = [f"{job.name}: {text}" for job, result in scores.items() for text in job_warnings(job, result)]
     return summary_of("glue", jobs, scores, failed, tasks=tasks, average=average, warnings=warnings)

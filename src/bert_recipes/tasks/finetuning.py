@@ -114,13 +114,15 @@ class Finetuning(Task):
         """Returns the hashes by which a copy of this row is known."""
         return keys_of_words(row) if self.labels_each_word else keys_of_texts(row)
 
+    def rows_learnt_before(self) -> frozenset[int]:
+        """Returns the keys of the rows that a new run's model knows already."""
+        source = self.start.checkpoint if self.start and not self.recipe.random_init else None
+        return SeenRows.from_plain(source.record.seen_rows).trained if source and source.record else frozenset()
+
     def separate(self, train: KeyedFile, held_out: Sequence[KeyedFile]) -> Sequence[Selection]:
         """Returns the rows to use of each file, so that no row is both trained and validated on."""
-        start, earlier = self.start, SeenRows()
-        if start and start.own_record:
-            earlier = SeenRows.from_plain(start.own_record.seen_rows)
-        elif start and start.checkpoint and start.checkpoint.record and not self.recipe.random_init:
-            earlier = SeenRows(SeenRows.from_plain(start.checkpoint.record.seen_rows).trained)
+        record = self.start.own_record if self.start else None
+        earlier = SeenRows.from_plain(record.seen_rows) if record else SeenRows(self.rows_learnt_before())
         self.selections, self.seen = separate(train, held_out, earlier)
         return self.selections
 

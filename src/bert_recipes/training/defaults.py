@@ -18,6 +18,7 @@ from transformers import PretrainedConfig
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.config.automatic import EARLY_STOPPER, MUON_SCALES, AnyRecipe, settled, usual_for
+from bert_recipes.config.components import task_component
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.encoders.interface import block_of
@@ -103,7 +104,7 @@ def with_defaults_chosen(
 def with_class_weights(recipe: AnyRecipe, names: Sequence[str], answers: NDArray[np.integer]) -> AnyRecipe:
     """Weights the classes of a single-label problem that are out of balance, as macro-F1 counts each alike."""
     is_wanted = "class_weights" in recipe.automatic and getattr(recipe, "best_metric", None) not in ("accuracy", "loss")
-    if not is_wanted or class_name(recipe.task).removeprefix("distilled_") != "classification":
+    if not is_wanted or task_component(recipe.task).name not in ("classification", "distilled_classification"):
         return recipe
     counts = np.bincount(answers, minlength=len(names))
     shortfalls = counts.max() / np.where(counts, counts, counts.max())

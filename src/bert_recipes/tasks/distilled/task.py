@@ -21,7 +21,7 @@ from transformers import PretrainedConfig
 
 from bert_recipes import distributed
 from bert_recipes.checkpoints.metadata import read_metadata
-from bert_recipes.console import held_notices, say
+from bert_recipes.console import held_notices, notice, say
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.encoders.interface import Encoder
@@ -29,7 +29,7 @@ from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card_scores import has_collapsed
 from bert_recipes.labelled.load import read_sheet
-from bert_recipes.labelled.overlap import key_of
+from bert_recipes.labelled.overlap import SeenRows, key_of
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import continuations
 from bert_recipes.options import Count, Natural, as_list
@@ -37,7 +37,7 @@ from bert_recipes.tasks.classification.metrics import logits_of
 from bert_recipes.tasks.classification.task import Classification, LabelledObjective
 from bert_recipes.tasks.classification.windows import MAX_DOCUMENT_LEN
 from bert_recipes.tasks.distilled.outputs import ROWS_A_PART, TeacherOutputs
-from bert_recipes.tasks.distilled.unlabelled import HeldOutText, Texts, draw_rows, texts_in
+from bert_recipes.tasks.distilled.unlabelled import HeldOutText, Texts, draw_rows, keys_in, texts_in
 from bert_recipes.tasks.tagging import Tagging
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.tokenization.word_breaks import words
@@ -104,7 +104,16 @@ class DistilledClassification(Classification):
 
     @functools.cached_property
     def _teacher(self) -> Trained:
-        teacher, problem = restore(self.teacher), self.labels.problem
+        return restore(self.teacher)
+
+    def rows_learnt_before(self) -> frozenset[int]:
+        """What the teacher was trained on reaches the student too."""
+        if (record := self._teacher.source.record) is None:
+            notice("The teacher is no run's checkpoint, so the rows that it was trained on are not left out of scores.")
+        return super().rows_learnt_before() | SeenRows.from_plain(record.seen_rows if record else {}).trained
+
+    def _check_teacher(self) -> None:
+        teacher, problem = self._teacher, self.labels.problem
         config, fix = teacher.model.config, "Fine-tune it on these labels first, and name that run in task.teacher."
         if teacher.head.name != self.head or self.problem_of(config) != problem:
             raise UserError(f"The teacher {self.teacher} has no head for {problem.replace('_', '-')}. {fix}")
@@ -118,7 +127,6 @@ class DistilledClassification(Classification):
             raise UserError(f"Only one of the teacher {self.teacher} and the training data has pairs of texts. {fix}")
         if has_collapsed(teacher.source):
             raise UserError(f"The teacher {self.teacher} has collapsed, so it has nothing to teach. Train it again.")
-        return teacher
 
     def _teacher_logits(self, part: slice) -> NDArray[np.float32]:
         """Returns a row for each target of some unlabelled rows, in the order of the student's labels."""
@@ -151,17 +159,22 @@ class DistilledClassification(Classification):
         is_held_out = self._held_out_text().is_in if earlier is None else lambda texts: key_of(*texts) in earlier
         labelled = [texts_in(row, self.labels_each_word) for row in self.sheets[0].rows]
         folder = Path(self.recipe.save_folder or "runs")
-        rows, held_out = draw_rows(self.unlabelled, labelled, self.unlabelled_rows, folder, is_held_out)
+        try:
+            rows, held_out = draw_rows(self.unlabelled, labelled, self.unlabelled_rows, folder, is_held_out)
+        except UserError as error:
+            fix = " task.unlabelled takes no such flag, so save the file as UTF-8 text, or as JSON Lines with `text`."
+            raise UserError(f"{error}{fix * (' --' in str(error))}") from None
         say(f"unlabelled: {len(rows):,} rows; {len(held_out):,} more are left out, as the evaluation data has them")
 
         digest = hashlib.sha256(ascii((rows, self.labels.names)).encode()).hexdigest()
         is_own = stored and stored.rows == digest
         if not (stored and is_own and start.own_record and not stored.rows_left(len(rows))):
-            identity = self._teacher.source.identity  # A run that has all of its outputs no longer needs the teacher.
+            self._check_teacher()  # A run that has all of its outputs no longer needs it.
+            identity = self._teacher.source.identity
             if not (stored and is_own and stored.teacher == identity):
                 stored = TeacherOutputs(identity, digest, held_out)
         self._outputs = distributed.broadcast(stored)
-        self.seen = replace(self.seen, trained=self.seen.trained | {key_of(*texts) for texts in rows})
+        self.seen = replace(self.seen, trained=self.seen.trained | keys_in(rows))
         return replace(self.sheets[0], rows=[Row("task.unlabelled", self._cells(texts, config), []) for texts in rows])
 
     def with_more_rows(self, train: Examples, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> Examples:

@@ -31,17 +31,27 @@ def texts_in(row: Row, has_words: bool) -> Texts:
     return tuple("" if text is None else str(text) for text in row.texts)
 
 
+def keys_in(rows: Sequence[Texts]) -> set[int]:
+    """Returns the keys of the rows and of their sentences, by which a file that is scored later is checked."""
+    pieces = (sentence for texts in rows if len(texts) == 1 for sentence in sentences(texts[0]))
+    return {*(key_of(*texts) for texts in rows), *map(key_of, pieces)}
+
+
 class HeldOutText:
     """Recognizes the evaluation files' text, whatever its case and spacing, and wherever it has been cut.
 
-    It finds any text that has a whole row, or 40 characters of one. Of a pair, either text counts.
+    It finds any text that has 40 characters of a row, a whole row of 24, or a shorter row's sentence as a sentence.
+    Of a pair, either text counts.
     """
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._pieces: set[str] = set()
-        for text in filter(None, map(folded, texts)):
+        for written in texts:
+            text = folded(written)
             starts = [*range(0, len(text) - _SHINGLE, _STRIDE), max(len(text) - _SHINGLE, 0)]
             self._pieces |= {text[start : start + _SHINGLE] for start in starts}
+            self._pieces.update(map(folded, sentences(written)) if len(text) < _SHINGLE else ())
+        self._pieces.discard("")
 
     def is_in(self, texts: Texts) -> bool:
         wholes = [*map(folded, texts)]
