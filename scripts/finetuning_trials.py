@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import fnmatch
 import hashlib
-import itertools
 import json
 import random
 import re
@@ -24,6 +23,7 @@ import bert_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.options import flatten, to_plain
 from bert_recipes.runlog import RESULTS
+from bert_recipes.training.resolve import resolve
 
 CLASSES, TAGS = "classification", "token-classification"
 TASKS = {
@@ -44,19 +44,39 @@ SETTINGS = ("optimizer", "scheduler", "algorithms", "max_", "global_train", "cla
 SCORED_ONCE = {"eval_interval": "1dur", "callbacks.early_stopper": "null"}
 
 
-class Model(NamedTuple):
-    source: str | None  # With None, it is `encoder-tiny`, pre-trained on the task's language.
-    tasks: list[str]
-    rates: tuple[float, ...]  # The likeliest comes first.
-    epochs: dict[str, tuple[int, ...]]  # For each size of the data. The likeliest comes first.
-
-
-MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-MODELS = {
-    "tiny": Model(None, [*TASKS][:4], (2e-3, 7e-4, 5e-3), {FEW: (10, 25), "all": (3, 10)}),
-    "minilm": Model(MINILM, [*TASKS][:4], (1e-4, 2e-4, 5e-5), {FEW: (15, 5), "all": (3, 6)}),
-    "small": Model("sentence-transformers/all-MiniLM-L6-v2", [], (), {FEW: (), "all": ()}),
-    "base": Model("google-bert/bert-base-cased", [*TASKS][4:], (5e-5, 1e-4, 2e-5), {FEW: (10, 4), "all": (3,)}),
+# With None, it is `encoder-tiny`, pre-trained on the task's language.
+SOURCES = {
+    "tiny": None,
+    "minilm": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "small": "sentence-transformers/all-MiniLM-L6-v2",
+    "base": "google-bert/bert-base-cased",
+}
+SHORT_KEYS = {
+    "lr": "optimizer.lr",
+    "embeddings": "optimizer.embedding_lr_scale",
+    "length": "max_duration",
+    "weights": "class_weights",
+}
+# What each trial changes from the defaults. A trial of a published model takes 5 to 20 minutes on one core.
+SWEEPS = {
+    "tiny/norwegian-sentiment/500": ["lr=2e-3,embeddings=4", "lr=2e-3,embeddings=0.1", "lr=7e-4,embeddings=4"],
+    "tiny/norwegian-sentiment/all": ["lr=2e-3,embeddings=4"],
+    "tiny/norwegian-names/500": ["embeddings=4", "embeddings=0.1", "length=20ep"],
+    "tiny/norwegian-names/all": ["embeddings=4", "embeddings=4,length=8ep"],
+    "tiny/yoruba-sentiment/500": ["lr=2e-3,embeddings=4", "lr=2e-3,embeddings=0.1", "lr=7e-4,embeddings=4"],
+    "tiny/yoruba-sentiment/all": ["lr=2e-3,length=6ep"],
+    "tiny/yoruba-names/500": ["embeddings=4", "embeddings=0.1", "length=20ep"],
+    "tiny/yoruba-names/all": ["embeddings=4", "length=12ep"],
+    "minilm/norwegian-sentiment/500": ["lr=2e-4"],
+    "minilm/norwegian-sentiment/all": ["length=1ep,weights=null"],
+    "minilm/norwegian-names/500": ["lr=4e-4"],
+    "minilm/norwegian-names/all": ["lr=4e-4"],
+    "minilm/yoruba-sentiment/500": ["lr=2e-4"],
+    "minilm/yoruba-sentiment/all": ["lr=2e-4,length=2ep"],
+    "minilm/yoruba-names/500": ["lr=4e-4"],
+    "minilm/yoruba-names/all": ["lr=4e-4,length=3ep"],
+    "base/sst2/500": ["lr=6e-5"],
+    "small/wnut17/500": ["lr=4e-4"],
 }
 
 
@@ -65,46 +85,15 @@ class Job(NamedTuple):
     task: str
     rows: str
     trial: str
-    keys: dict
 
     @property
     def name(self) -> str:
-        return "/".join(self[:4])
+        return "/".join(self)
 
-
-def sweep(model: Model, recipe: str, rows: str) -> dict[str, dict]:
-    """Returns each trial's keys. They state all that the defaults would choose."""
-    is_muon, weights = model.source is None, "balanced" if recipe == CLASSES else "null"
-    scale = 4 if is_muon else "null"
-    fixed = {"optimizer.name": "muon" if is_muon else "decoupled_adamw", "class_weights": weights}
-    fixed |= {
-        "optimizer.embedding_lr_scale": scale,
-        "optimizer.vector_lr_scale": scale,
-        "callbacks.early_stopper": "null",
-    }
-    trials = {}
-    for rate, epochs in itertools.product(model.rates, model.epochs[rows]):
-        length = {"max_duration": f"{epochs}ep", "eval_interval": "1ep" if epochs <= 5 else "0.2dur"}
-        trials[f"lr={rate:g},{epochs}ep"] = {**fixed, **length, "optimizer.lr": rate}
-    first, keys = next(iter(trials.items()))
-    if recipe == CLASSES:
-        trials[f"{first},unweighted"] = {**keys, "class_weights": "null"}
-    if is_muon:
-        trials[f"{first},adamw"] = {**keys, "optimizer.name": "decoupled_adamw"}
-    return trials
-
-
-def all_jobs() -> list[Job]:
-    """Returns the cheap models and the small data first. Within those, every task gets a trial before any gets two."""
-    jobs = []
-    for name, rows in (("tiny", FEW), ("tiny", "all"), *itertools.product(("minilm", "base"), (FEW, "all"))):
-        model = MODELS[name]
-        by_task = [
-            [Job(name, task, rows, *trial) for trial in {DEFAULTS: {}, **sweep(model, TASKS[task][0], rows)}.items()]
-            for task in model.tasks
-        ]
-        jobs += filter(None, itertools.chain(*itertools.zip_longest(*by_task)))
-    return jobs
+    @property
+    def keys(self) -> dict[str, str]:
+        changes = [] if self.trial == DEFAULTS else [change.split("=") for change in self.trial.split(",")]
+        return {SHORT_KEYS[key]: value for key, value in changes}
 
 
 def tiny_encoder(language: str, args: argparse.Namespace) -> Path:
@@ -136,12 +125,7 @@ def training_file(job: Job, args: argparse.Namespace) -> Path:
 
 
 def effective_settings(job: Job, overrides: list[str]) -> dict:
-    recipe = load_recipe(TASKS[job.task][0], overrides)
-    if job.trial == DEFAULTS:
-        from bert_recipes.training.resolve import resolve
-
-        recipe = resolve(recipe).recipe
-    values = flatten(to_plain(recipe))
+    values = flatten(to_plain(resolve(load_recipe(TASKS[job.task][0], overrides)).recipe))
     return {key: value for key, value in values.items() if key.startswith(SETTINGS) and value is not None}
 
 
@@ -151,7 +135,7 @@ def read_results(path: Path) -> list[dict]:
 
 def run(job: Job, args: argparse.Namespace) -> None:
     recipe, files = TASKS[job.task]
-    source = MODELS[job.model].source or tiny_encoder(job.task.partition("-")[0], args)
+    source = SOURCES[job.model] or tiny_encoder(job.task.partition("-")[0], args)
     keys = {"load_path": source, "train_file": training_file(job, args), "eval_file": args.data / files.format("dev")}
     overrides = [f"{key}={value}" for key, value in {**keys, **job.keys, **SCORED_ONCE, "save_folder": "null"}.items()]
     known_by = {"model": job.model, "task": job.task, "rows": job.rows, "settings": effective_settings(job, overrides)}
@@ -186,19 +170,18 @@ def print_table(jobs: list[Job], lines: list[dict]) -> None:
             continue
         baselines = {name: score for line in done.values() for name, score in line["baselines"].items()}
         scores = {trial: line["score"] for trial, line in done.items()}
-        default = scores.pop(DEFAULTS, None)
-        best = max(scores, key=scores.__getitem__, default=None)
-        found = [default, scores.get(best), best, f"{len(scores)} of {len(trials) - 1}"]
+        best = max(scores, key=scores.__getitem__)
+        found = [scores.get(DEFAULTS), scores[best], best, f"{len(scores)} of {len(trials)}"]
         table.append([*case, *found, baselines.get("linear"), baselines.get("majority")])
-        gaps += [scores[best] - default] if best and default is not None else []
-    headers = ["Model", "Task", "Rows", "Defaults", "Sweep's best", "Its settings", "Trials", "Linear", "Commonest"]
+        gaps += [scores[best] - scores[DEFAULTS]] if DEFAULTS in scores and len(scores) > 1 else []
+    headers = ["Model", "Task", "Rows", "Defaults", "Sweep's best", "Its changes", "Runs", "Linear", "Commonest"]
     print(tabulate(table, headers, "github", floatfmt=".1f"))
     if gaps:
         print(f"\nThe sweep's best leads the defaults by {statistics.mean(gaps):.1f} on average, in {len(gaps)} cases.")
 
 
 def main() -> None:
-    jobs = all_jobs()
+    jobs = [Job(*case.split("/"), trial) for case, trials in SWEEPS.items() for trial in (DEFAULTS, *trials)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="has the tasks' files")
     parser.add_argument("out", type=Path, help="for the pre-trained encoders, the running job and the log")

@@ -110,7 +110,7 @@ def _merged(model: dict[str, Any], pair: list[str]) -> str:
 
 def _with_parts(model: dict[str, Any], kept: set[int]) -> set[int]:
     """Adds every token that BPE may merge on its way to a kept one."""
-    parts = defaultdict(list)
+    parts = defaultdict[int, list[int]](list)
     for pair in model["merges"]:
         parts[model["vocab"][_merged(model, pair)]] += [model["vocab"][part] for part in pair]
     new = kept

@@ -147,7 +147,7 @@ class DistilledClassification(Classification):
     def _held_out_text(self) -> HeldOutText:
         sheets, probes = [*self.sheets[1:]], self.recipe.probes
         with held_notices():  # They are given when these files are read to be scored.
-            for file in filter(None, (self.recipe.test_file, probes and probes.file)):
+            for file in filter(None, (self.recipe.test_file, probes.file if probes else None)):
                 sheets.append(read_sheet(self.data_options, file, self.labels_each_word))
         rows = (row for sheet in sheets for row in sheet.rows)
         return HeldOutText(text for row in rows for text in texts_in(row, self.labels_each_word))
