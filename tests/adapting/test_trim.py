@@ -85,7 +85,8 @@ def test_outputs_on_the_text_do_not_change(tokenizers, kind, capsys):
     inputs = transformers.AutoTokenizer.from_pretrained("new")(TEXTS, padding=True, return_tensors="pt")
     model = transformers.AutoModelForMaskedLM.from_pretrained("new", trust_remote_code=True)
     with torch.no_grad():
-        before = old.model(**old.tokenizer.pretrained(TEXTS, padding=True, return_tensors="pt")).logits[..., old_ids]
+        old_inputs = old.tokenizer.pretrained(TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
+        before = old.model(**old_inputs).logits[..., old_ids]
         is_real = inputs.attention_mask.bool()
         torch.testing.assert_close(model(**inputs).logits[is_real], before[is_real], atol=1e-4, rtol=1e-4)
 
