@@ -134,7 +134,8 @@ def adapt(
         The new model's folder.
     """
     if not (tokenizer or add_tokens or trim or max_positions or layers):
-        raise UserError("There is nothing to change. Give --tokenizer, --add_tokens, --trim or --layers, for example.")
+        flags = "--tokenizer, --add_tokens, --trim, --max_positions or --layers"
+        raise UserError(f"There is nothing to change. Give {flags}.")
     if (add_tokens or trim) and not dataset:
         flag = "--add_tokens" if add_tokens else "--trim"
         raise UserError(f"{flag} takes its words from your text. Name that with --dataset.")

@@ -167,11 +167,12 @@ class DistilledClassification(Classification):
         say(f"unlabelled: {len(rows):,} rows; {len(held_out):,} more are left out, as the evaluation data has them")
 
         digest = hashlib.sha256(ascii((rows, self.labels.names)).encode()).hexdigest()
-        is_own = stored and stored.rows == digest
-        if not (stored and is_own and start.own_record and not stored.rows_left(len(rows))):
+        if stored and stored.rows != digest:
+            stored = None
+        if not (stored and start.own_record and not stored.rows_left(len(rows))):
             self._check_teacher()  # A run that has all of its outputs no longer needs it.
             identity = self._teacher.source.identity
-            if not (stored and is_own and stored.teacher == identity):
+            if not (stored and stored.teacher == identity):
                 stored = TeacherOutputs(identity, digest, held_out)
         self._outputs = distributed.broadcast(stored)
         self.seen = replace(self.seen, trained=self.seen.trained | keys_in(rows))

@@ -80,10 +80,10 @@ def _single_texts(names: Sequence[str], lengths: Sequence[int], count: int, run_
         raise UserError("task.unlabelled names HDF5 shards, which hold token ids. Name the text itself.")
     entries = itertools.chain(*source.splits.values())
     documents = (str(document) for entry in entries for document in documents_of(entry, Counter()))
-    longest = max(*lengths, _SHINGLE)
+    usual, longest = int(statistics.median(lengths)), max(*lengths, _SHINGLE)
     passages = (str(part) for document in documents for part in parts(document, max(longest, _SHORTEST_PASSAGE)))
     for passage in _drawn(passages, 2 * count):  # Some will be left out.
-        yield from ((row,) for row in _rows_of(passage, int(statistics.median(lengths)), longest))
+        yield from ((row,) for row in _rows_of(passage, usual, longest))
 
 
 def _drawn(texts: Iterable[str], count: int) -> list[str]:

@@ -151,6 +151,7 @@ class QuestionAnswering(Finetuning):
     predictor = Answerer
     columns = QUESTIONS
     default_metric = None
+    _settled_metric = "f1"  # For a subclass with its own `data`.
 
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse_classes("question_answering")
