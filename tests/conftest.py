@@ -12,6 +12,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_MAX_ATTEMPTS="1",  # So that outages reach our own waiting at once.
     HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 

@@ -8,9 +8,11 @@ from bert_recipes.api.corpora import convert, merge, tokenizer
 from bert_recipes.api.evaluation import evaluate
 from bert_recipes.api.experiments import glue, suite, sweep
 from bert_recipes.api.machine import benchmark, doctor
-from bert_recipes.api.models import adapt, export, load_model, load_tokenizer, predict, serve
+from bert_recipes.api.models import adapt, export, load_model, load_tokenizer
 from bert_recipes.api.outcomes import Run
+from bert_recipes.api.prediction import predict, serve
 from bert_recipes.api.reports import report
+from bert_recipes.api.routes import auto
 from bert_recipes.api.training import cooldown, plan, train
 from bert_recipes.errors import UserError
 
@@ -19,6 +21,7 @@ __all__ = [
     "Run",
     "UserError",
     "adapt",
+    "auto",
     "benchmark",
     "convert",
     "cooldown",

@@ -11,7 +11,7 @@ import pytest
 from helpers import command, finetune, labelled_rows, results, write_csv
 from tasks.cases import write_rows
 
-from bert_recipes.evaluation.baselines.labels import LinearBaseline, majority
+from bert_recipes.evaluation.baselines.labels import fit_linear, majority
 from bert_recipes.evaluation.baselines.lexical import BM25, answers_by_overlap, leads, tf_idf_cosines
 from bert_recipes.labelled.labels import Labels
 
@@ -23,7 +23,7 @@ def test_classes_in_a_script_without_spaces_also_from_a_sample():
     answers = np.array([number % 10 == 0 for number in range(400)], np.int64)
     rows = [["".join([*rng.choices(HAN, k=4), ("很好", "很差")[own], *rng.choices(HAN, k=4)])] for own in answers]
     labels = Labels("single_label", ["good", "bad"], answers[:300])
-    model = LinearBaseline(rows[:300], labels, most_characters=1500)
+    model = fit_linear(rows[:300], labels, most_characters=1500)
     assert model.row_count == 150
     assert model.predict(rows[300:], ["good", "bad"]).tolist() == answers[300:].tolist()
     assert model.predict(rows[300:], ["other", "bad", "good"]).tolist() == (2 - answers[300:]).tolist()
@@ -34,11 +34,11 @@ def test_several_labels_and_a_number():
     rng = random.Random(0)
     bags = [rng.sample(["red", "big", "old", "wet", "sad", "new"], 3) for _ in range(120)]
     rows, flags = [[" ".join(bag)] for bag in bags], np.array([["red" in b, "big" in b] for b in bags], np.float32)
-    model = LinearBaseline(rows[:100], Labels("multi_label", ["r", "b"], flags[:100]))
+    model = fit_linear(rows[:100], Labels("multi_label", ["r", "b"], flags[:100]))
     assert (model.predict(rows[100:], ["r", "b"]) == flags[100:]).all()
     numbers = 1000 + flags @ np.array([[3], [1]], np.float32)
     labels = Labels("regression", ["score"], numbers[:100])
-    assert LinearBaseline(rows[:100], labels).predict(rows[100:], ["score"]) == pytest.approx(numbers[100:], abs=0.7)
+    assert fit_linear(rows[:100], labels).predict(rows[100:], ["score"]) == pytest.approx(numbers[100:], abs=0.7)
     assert majority(labels, ["score"], 1) == pytest.approx(numbers[:100].mean())
 
 
@@ -46,7 +46,7 @@ def test_pairs_are_judged_by_what_they_share_also_in_new_words():
     rng = random.Random(0)
     texts = [" ".join("".join(rng.choices("abcdefghijklmnop", k=6)) for _ in range(3)) for _ in range(101)]
     rows, answers = [[texts[n], texts[n + n % 2]] for n in range(100)], np.arange(100) % 2
-    model = LinearBaseline(rows[:80], Labels("single_label", ["same", "other"], answers[:80]))
+    model = fit_linear(rows[:80], Labels("single_label", ["same", "other"], answers[:80]))
     assert model.predict(rows[80:], ["same", "other"]).tolist() == answers[80:].tolist()
 
 
@@ -58,7 +58,7 @@ def test_new_names_are_tagged_by_their_capitals_and_neighbours():
         one, other = ("".join(rng.choices("abcdefgh", k=5)).title() for _ in range(2))
         rows.append([["ask", one, other, "now"] if number % 2 else ["go", "to", one]])
         tags += [0, 1, 2, 0] if number % 2 else [0, 0, 3]
-    model = LinearBaseline([[[]], *rows[:50]], Labels("tagging", names, np.array(tags[:175]), are_entities=True))
+    model = fit_linear([[[]], *rows[:50]], Labels("tagging", names, np.array(tags[:175]), are_entities=True))
     assert model.predict([*rows[50:], [[]]], names).tolist() == tags[175:]
 
 

@@ -29,7 +29,8 @@ from bert_recipes.config.load import load_recipe
 from bert_recipes.data.batch import Request
 from bert_recipes.encoders.loading import restore
 from bert_recipes.tasks.catalog import predictor_for
-from bert_recipes.tasks.classification.windows import document_logits, encode_documents, windows_of
+from bert_recipes.tasks.classification.documents import encode_documents, windows_of
+from bert_recipes.tasks.classification.windows import document_logits
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.hardware.memory import on_fake_tensors
 from bert_recipes.training.resolve import resolve

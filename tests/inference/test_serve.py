@@ -18,8 +18,8 @@ from helpers import BIN, command, predictions, refusal, started
 from bert_recipes.cli.container import enter
 from bert_recipes.encoders.loading import restore
 from bert_recipes.inference.server import Limits, build_app, build_server
-from bert_recipes.tasks.mlm import MaskFiller
-from bert_recipes.tasks.tagging import Tagger
+from bert_recipes.tasks.mask_filler import MaskFiller
+from bert_recipes.tasks.tagger import Tagger
 
 LINES = {"content-type": "application/jsonlines"}
 
@@ -61,7 +61,7 @@ def test_the_containers_server_answers_as_predict_does_under_load(trained, capsy
 
 def test_it_pings_while_busy_and_refuses_past_its_queue(trained):
     predictor, busy, done = Tagger(restore(str(trained / "tagger"))), threading.Event(), threading.Event()
-    predictor.trained.model.register_forward_pre_hook(lambda *_: busy.set() or (done.wait(60) and None))
+    predictor.runtime.trained.model.register_forward_pre_hook(lambda *_: busy.set() or (done.wait(60) and None))
     with serving(predictor, waiting=1) as client, ThreadPoolExecutor(1) as pool:
         slow = pool.submit(client.post, "/invocations", json={"inputs": ["w3", ""]})
         assert busy.wait(60)
@@ -205,7 +205,7 @@ def test_no_work_is_done_for_clients_that_have_left(trained):
         busy.set()
         done.wait(60)
 
-    predictor.trained.model.register_forward_pre_hook(hold, with_kwargs=True)
+    predictor.runtime.trained.model.register_forward_pre_hook(hold, with_kwargs=True)
     with serving(predictor, waiting=2) as client:
         with socket.create_connection(address_of(client)) as one, socket.create_connection(address_of(client)) as two:
             one.sendall(request_for(["w1 w2 w3"] * 3))

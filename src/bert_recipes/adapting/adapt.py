@@ -5,10 +5,11 @@ from pathlib import Path
 
 from bert_recipes.adapting.resizing import with_layers, with_positions, with_vocabulary
 from bert_recipes.adapting.sample import Sample
-from bert_recipes.adapting.trim import texts_of, trim
+from bert_recipes.adapting.trim import trim
 from bert_recipes.adapting.vocabulary import match_tokens, with_new_words
 from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.console import say
+from bert_recipes.corpus.documents import texts_of
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.encoders.swaps import check_before_use
 from bert_recipes.errors import UserError
@@ -18,6 +19,8 @@ from bert_recipes.inference.replacing import check_destination
 from bert_recipes.readers.inputs import Source
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.training.hardware.cards import prediction_device
+
+_MOST_FROM_THE_HUB = 200_000_000  # The characters that trimming reads.
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def adapt(location: str, out: Path, changes: Changes, text: Source | None, overw
         sample.describe("after", trained)
     if changes.trim:
         assert text
-        trained = trim(trained, texts_of(text))
+        trained = trim(trained, texts_of(text, most_characters=_MOST_FROM_THE_HUB if text.is_hub else None))
         assert trained.tokenizer
         done.append(f"only {trained.tokenizer.size:,} of its tokens")
 

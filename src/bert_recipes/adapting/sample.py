@@ -25,7 +25,8 @@ from bert_recipes.evaluation.evaluate import ModelUnderTest, prepare_for_scoring
 from bert_recipes.evaluation.passages import Stream
 from bert_recipes.evaluation.text_files import DEFAULT_LENGTH
 from bert_recipes.evaluation.text_loss import MASK_RATE, TextLoss
-from bert_recipes.inference.running import MOST_LOGITS, MaskedInput, Progress, ProgressBar, scoring, token_count
+from bert_recipes.inference.batching import MOST_LOGITS
+from bert_recipes.inference.running import MaskedInput, Progress, ProgressBar, scoring, token_count
 from bert_recipes.readers.inputs import Source
 from bert_recipes.readers.plain import parts
 from bert_recipes.tokenization.tokenizer import Ids, Tokenizer

@@ -16,17 +16,14 @@ from fontTools.unicodedata import script, script_name
 
 from bert_recipes.adapting.resizing import with_vocabulary
 from bert_recipes.adapting.vocabulary import Matches, edited
-from bert_recipes.console import notice, say
-from bert_recipes.corpus.routing import documents_of
+from bert_recipes.console import say
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
-from bert_recipes.readers.inputs import Source
 from bert_recipes.tokenization.spelling import Spelling
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 256
-_MOST_FROM_THE_HUB = 200_000_000  # In characters.
 _CHECKED_CHARACTERS = 500_000
 _LEAST_SHARE_OF_A_SCRIPT = 0.002  # Of the letters. A quoted name does not bring its whole script along.
 _SHARED_SCRIPTS = {"Zyyy", "Zinh"}  # Digits, punctuation and symbols; and accents.
@@ -41,22 +38,6 @@ class _Usage:
     counts: np.ndarray  # For each id.
     unknown_words: set[str] = field(default_factory=set)
     first_texts: list[str] = field(default_factory=list)
-
-
-def texts_of(source: Source) -> Iterator[str]:
-    """Yields the documents of all splits."""
-    if source.lengths:
-        raise UserError("HDF5 shards hold token ids, not text. Give --dataset the text itself.")
-    characters = 0
-    for entry in itertools.chain(*source.splits.values()):
-        tally = Counter[str]()
-        for document in map(str, documents_of(entry, tally)):
-            yield document
-            characters += len(document)
-            if source.is_hub and characters > _MOST_FROM_THE_HUB:
-                notice(f"Only the first {tally['read']:,} documents of {entry.name} are read.")
-                return
-        say(f"{entry.name} ({entry.form()}): {tally['read']:,} documents read")
 
 
 def _usage(tokenizer: Tokenizer, texts: Iterator[str], keeps_unknown_words: bool) -> _Usage:

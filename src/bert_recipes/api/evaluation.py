@@ -1,15 +1,15 @@
 """The `evaluate` command."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import Unpack
 
-from bert_recipes.api.models import flushed_denormals
-from bert_recipes.api.options import Documents, TableOptions, path_text, path_texts
+from bert_recipes.api.options import Documents, TableOptions, path_texts
+from bert_recipes.api.prediction import flushed_denormals
 from bert_recipes.api.signatures import Count, Device, PathLike, PathLikes, command
 from bert_recipes.errors import UserError
 from bert_recipes.paths import check_labelled_data, check_model, check_text, check_tokenizer
@@ -17,6 +17,7 @@ from bert_recipes.paths import check_labelled_data, check_model, check_text, che
 if TYPE_CHECKING:
     from bert_recipes.evaluation.evaluate import ScorerFactory
     from bert_recipes.evaluation.passages import Stream
+    from bert_recipes.evaluation.results import Result
     from bert_recipes.readers.options import ReadOptions
     from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -109,23 +110,43 @@ def evaluate(
     _check_flags(flags)
     _check_paths(flags)
 
-    from bert_recipes.evaluation.evaluate import evaluate_models
     from bert_recipes.evaluation.results import as_json
     from bert_recipes.evaluation.tables import as_tables
     from bert_recipes.training.hardware.cards import prediction_device
     from bert_recipes.training.hardware.memory import keep_freed_memory
 
-    place, factories = prediction_device(device), partial(_scorer_factories, flags)
+    place = prediction_device(device)
     keep_freed_memory()
-    results, scores = [], Scores()
+    results: list[Result] = []
+    scores = Scores()
     with flushed_denormals():
-        for result in evaluate_models(path_texts(models), factories, place, path_text(tokenizer), max_seq_len):
+        for result in _results(flags, place):
+            if results:
+                result.compare_with(results[0])
             results.append(result)
             scores.append(json.loads(as_json(result)))
             if on_model:
                 on_model(scores[-1])
     scores.table = as_tables(results, details)
     return scores
+
+
+def _results(flags: dict[str, Any], device: str) -> "Iterator[Result]":
+    """Yields each model's scores. A linear model is no encoder, so it has only those of `--file`."""
+    from bert_recipes.evaluation.evaluate import evaluate_models
+    from bert_recipes.tasks.file_scoring import FileScorers
+    from bert_recipes.tasks.linear import is_linear_export
+
+    names, keys = flags["models"], {key: flags[key] for key in READER_KEYS if key in flags}
+    scorers = FileScorers(flags["file"], keys, names, flags.get("train_file")) if "file" in flags else None
+    linear = {}
+    if scorers and flags.keys() & _MEASURES == {"file"}:
+        linear = {name: scorers.score_linear(name) for name in names if is_linear_export(name)}
+    encoders = [name for name in names if name not in linear]
+    factories = partial(_scorer_factories, flags, scorers)
+    results = evaluate_models(encoders, factories, device, flags.get("tokenizer"), flags.get("max_seq_len"))
+    for name in names:
+        yield linear.get(name) or next(results)
 
 
 def _check_flags(flags: dict[str, Any]) -> None:
@@ -197,13 +218,14 @@ def _streams(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[Stream]":
     ]
 
 
-def _scorer_factories(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[ScorerFactory]":
+def _scorer_factories(
+    flags: dict[str, Any], of_file: "ScorerFactory | None", tokenizer: "Tokenizer"
+) -> "list[ScorerFactory]":
     """Reads the data. `tokenizer` is the first model's, for shards that do not come with their own."""
     from bert_recipes.evaluation.evaluate import pair_scorers, probe_scorers, text_scorers
     from bert_recipes.evaluation.linear_probe import read_probe_data
     from bert_recipes.evaluation.minimal_pairs import read_pairs
     from bert_recipes.readers.files import check_table_settings
-    from bert_recipes.tasks.file_scoring import FileScorers
 
     keys = {key: flags[key] for key in READER_KEYS if key in flags}
     options, limit = _read_options(flags), flags.get("limit")
@@ -220,6 +242,4 @@ def _scorer_factories(flags: dict[str, Any], tokenizer: "Tokenizer") -> "list[Sc
         tagging = flags["probe_task"] == "tag" if "probe_task" in flags else None
         data = read_probe_data(train, dev, tagging, labels=flags.get("labels"), **keys)
         factories.append(partial(probe_scorers, data, limit))
-    if "file" in flags:
-        factories.append(FileScorers(flags["file"], keys, flags["models"], flags.get("train_file")))
-    return factories
+    return [*factories, of_file] if of_file else factories

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 CONFIG_KEY = "bert_recipes"
+EXPORT_VERSION = 1
 
 
 class ModelMetadata(TypedDict, total=False):
@@ -35,6 +36,8 @@ class ModelMetadata(TypedDict, total=False):
     history: list[dict[str, Any]]
     vocabulary: dict[str, Any] | None  # The tokenizer's size and hash, or None if there was no tokenizer.
     trained_as: Literal["mosaic_bert"]  # For our model in ModernBERT's class.
+    int8: dict[str, Any]  # What `inference/onnx_runtime.py` needs to run an int8 graph without transformers.
+    linear: dict[str, Any]  # The settings of a linear model, which is no encoder.
     files: list[str]
     sha256: dict[str, str]  # Of each file as it was written, which shows whether it has been edited since.
 

@@ -18,13 +18,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bert_recipes.checkpoints.identity import model_identity, sampled_identity
-from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.metadata import EXPORT_VERSION, read_metadata
 from bert_recipes.checkpoints.migrations import read_record
 from bert_recipes.checkpoints.record import FORMAT_VERSION, Record
 from bert_recipes.errors import UserError, first_line, is_damaged_archive
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
-EXPORT_VERSION = 1  # The `format_version` in an export's metadata.
 RECORD_KEY = "bert_recipes"  # Beside Composer's `state` and `rng`.
 EXTRAS_FILE = "extras.safetensors"  # In an export: the further models of the objective that trained it.
 _OLD_TORCH_FORMAT = b"\x80\x02\x8a\x0a"  # How files began before torch 1.6. They have no checksums.
@@ -248,6 +247,10 @@ def folder_weights(folder: Path, name: str) -> dict[str, Tensor]:
 def _read_model_folder(folder: Path, name: str) -> Checkpoint:
     config = json.loads((folder / "config.json").read_text("utf-8-sig"))
     _check_version(name, read_metadata(config).get("format_version", 1), EXPORT_VERSION)
+    if "linear" in read_metadata(config):
+        raise UserError(
+            f"{name} is a linear model, which only predict, serve and evaluate --file take. Name an encoder."
+        )
     names = (*_TOKENIZER_FILES, "config.json")  # An older tokenizer's class is told by the model's type.
     files = {file: (folder / file).read_text("utf-8") for file in names if (folder / file).exists()}
     if not files.keys() & _VOCABULARIES:

@@ -87,7 +87,7 @@ def after_adapt(folder: Path, args: Namespace) -> None:
     )
 
 
-def _use_of(model: Path | str) -> None:
+def use_of(model: Path | str) -> None:
     _next(_command("predict", model, "--file", "inputs.csv"), _command("serve", model), joined_by="or")
 
 
@@ -102,7 +102,7 @@ def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
     if not (recipe and run.folder and run.checkpoint) or recipe.stop_at or run.metrics.get(COLLAPSED):
         return
     if not isinstance(recipe, PretrainingRecipe):
-        return _use_of(run.folder)
+        return use_of(run.folder)
     data = [f"{key}={value}" for key in ("data_local", "data_remote") if (value := getattr(recipe, key))]
     if Path(name).stem.startswith("encoder-") and recipe.training_length < _SECOND_LENGTH:
         steps = max(round(_SECOND_PHASE_SHARE * run.metrics["step"]), 1)
@@ -128,5 +128,5 @@ def after_evaluate(args: Namespace) -> None:
 def after_export(folder: Path) -> None:
     """Advises fine-tuning for a masked language model, and using any other."""
     if not _config(folder)["architectures"][0].endswith("ForMaskedLM"):
-        return _use_of(folder)
+        return use_of(folder)
     _next(_command("train", "classification", f"load_path={folder}", "train_file=train.csv", "eval_file=dev.csv"))

@@ -7,11 +7,13 @@ import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import bert_recipes
 from bert_recipes.api.evaluation import READER_KEYS
 from bert_recipes.api.outcomes import exit_on_errors
+from bert_recipes.api.routes import LABELLED_KEYS
 from bert_recipes.api.signatures import description_of
 from bert_recipes.cli import hints, tables
 from bert_recipes.cli.output import check_output, checked_output, print_result
@@ -169,7 +171,7 @@ def _report(argv: Sequence[str], prog: str) -> None:
     parser.call(parser.parse(_with_bare_png_last(argv)))
 
 
-def _with_keys_as_flags(argv: Sequence[str]) -> list[str]:
+def _with_keys_as_flags(argv: Sequence[str], keys: Sequence[str]) -> list[str]:
     """Turns a recipe's keys, such as text_column=body, into flags. The readers of labelled files advise such keys."""
     from bert_recipes.config.merging import read_override
     from bert_recipes.config.validation import parse
@@ -179,10 +181,12 @@ def _with_keys_as_flags(argv: Sequence[str]) -> list[str]:
         key, equals, _ = word.partition("=")
         if equals and key == "labels":
             last = ["--labels", *parse(list[str], read_override(word)[key], key)]
-        elif word == "problem_type=single_label":
+        elif equals and key == "label_column" and word.endswith("]") and "problem_type" in keys:
+            words += ["--label_column", *parse(list[str], read_override(word)[key], key)]
+        elif word == "problem_type=single_label" and key not in keys:
             words.append("--probe_task=classify")
         else:
-            words.append(f"--{word}" if equals and key in READER_KEYS else word)
+            words.append(f"--{word}" if equals and key in keys else word)
     return [*words, *last]
 
 
@@ -196,7 +200,7 @@ def _evaluate(argv: Sequence[str], prog: str) -> None:
         probe={"metavar": ("TRAIN", "DEV")},
     )
     _add_json_flag(parser, "a line of JSON for each model")
-    args, stdout = parser.parse(_with_keys_as_flags(argv)), sys.stdout
+    args, stdout = parser.parse(_with_keys_as_flags(argv, READER_KEYS)), sys.stdout
     with _progress_on_stderr():
         scores = parser.call(
             args, on_model=(lambda line: print_result(json.dumps(line), stdout)) if args.json else None
@@ -205,6 +209,17 @@ def _evaluate(argv: Sequence[str], prog: str) -> None:
         print_result(str(scores))
         with _progress_on_stderr():
             hints.after_evaluate(args)
+
+
+def _auto(argv: Sequence[str], prog: str) -> None:
+    examples = _examples(
+        "--train_file train.csv --text my-text/ --budget 30m --out search",
+        "--train_file train.conll --test_file test.conll --max_milliseconds 5 --out search",
+    )
+    parser = CommandParser(bert_recipes.auto, prog, examples, text={"metavar": "PATH"}, models={"metavar": "MODEL"})
+    args = parser.parse(_with_keys_as_flags(argv, LABELLED_KEYS))
+    parser.call(args)
+    hints.use_of(Path(args.out, "model"))
 
 
 def _task_names(text: str) -> list[str]:
@@ -297,7 +312,7 @@ def _benchmark(argv: Sequence[str], prog: str) -> None:
 _COMMANDS: dict[str, Callable[[Sequence[str], str], None]] = {
     run.__name__.lstrip("_"): run
     for run in (
-        *(_tokenizer, _convert, _merge, _adapt, _doctor, _plan, _train, _cooldown, _report, _evaluate),
+        *(_auto, _tokenizer, _convert, _merge, _adapt, _doctor, _plan, _train, _cooldown, _report, _evaluate),
         *(_suite, _sweep, _glue, _export, _predict, _serve, _sagemaker, _benchmark),
     )
 }

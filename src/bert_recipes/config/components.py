@@ -25,6 +25,8 @@ TASKS = {
     "summarization": "bert_recipes.tasks.summarization.Summarization",
     "distilled_classification": "bert_recipes.tasks.distilled.task.DistilledClassification",
     "distilled_token_classification": "bert_recipes.tasks.distilled.task.DistilledTagging",
+    "frozen_classification": "bert_recipes.tasks.frozen.FrozenClassification",
+    "frozen_token_classification": "bert_recipes.tasks.frozen.FrozenTagging",
 }
 # Each task names its own `keys`. They are repeated here so that a misspelt key is reported without importing torch.
 KEYS_OF_TASKS: dict[str, type[Recipe]] = {
@@ -37,6 +39,8 @@ KEYS_OF_TASKS: dict[str, type[Recipe]] = {
     "summarization": LabelledRecipe,
     "distilled_classification": LabelledRecipe,
     "distilled_token_classification": LabelledRecipe,
+    "frozen_classification": LabelledRecipe,
+    "frozen_token_classification": LabelledRecipe,
 }
 
 # More of Composer's components, beside those whose options the schema spells out.

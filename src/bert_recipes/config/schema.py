@@ -264,6 +264,8 @@ class PretrainingRecipe(Recipe):
     """In training, mask all of a word's tokens or none"""
     causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
     """The end of the causal stage, whose steps predict the next token"""
+    causal_if_trained: bool = False
+    """Have that stage also from weights that are trained already, if the architecture can"""
     sampled_softmax_until: Span | None = None
     """Up to here, a step scores only a sample of the vocabulary."""
     unigram_bias: bool | None = None
@@ -301,6 +303,8 @@ class FinetuningRecipe(Recipe):
     """Scored once, on the best checkpoint, when the run has finished. On a finished run, that takes no training."""
     best_metric: str | None = None
     """The metric that picks the best checkpoint, or `loss`. Unset, it is the task's first, such as `macro_f1`."""
+    baselines: bool = True
+    """Compare the best checkpoint with baselines at the end. That takes another pass over the validation rows."""
     random_init: bool = False
     """Train from random weights. `load_path` then gives only the architecture and the tokenizer."""
 

@@ -31,15 +31,25 @@ class Encoded:
         return (np.arange(len(self.ids)) >= self.second_from).astype(np.int64)
 
 
+@dataclass(frozen=True)
+class Prompting:
+    """What an embedder does to a text before it is tokenized."""
+
+    prompt: str = ""
+    lowercase: bool = False
+
+    def __call__(self, text: str) -> str:
+        return (self.prompt + text).lower() if self.lowercase else self.prompt + text
+
+
 def _token_ids(tokenizer: Tokenizer, texts: Sequence[str], longest: int) -> list[list[int]]:
     """Returns each text's tokens. Of a long text, only a start that has more than `longest` is encoded."""
 
     def encode(texts: Sequence[str]) -> list[list[int]]:
-        encodings = tokenizer.pretrained([*texts], add_special_tokens=False, verbose=False).encodings
-        return [encoding.ids for encoding in encodings]
+        return [encoding.ids for encoding in tokenizer.stock_encodings(texts)]
 
     most = max(_CHARACTERS_READ_FIRST, 32 * longest)
-    keeps_start = tokenizer.pretrained.truncation_side == "right"
+    keeps_start = tokenizer.conventions.keeps_start
     starts = [text[: cut_point(text, 0, most)] if keeps_start else text for text in texts]
     return [
         ids if len(ids) > longest or len(start) == len(text) else encode([text])[0]
@@ -55,7 +65,7 @@ def _truncated(tokenizer: Tokenizer, texts: list[list[int]], longest: int) -> En
         room = max(longest - len(tokenizer.frame_pair(np.zeros(0), np.zeros(0))[0]), 0)
         shorter = min(*map(len, texts), room // 2)
         sizes = [shorter, room - shorter] if len(texts[0]) <= len(texts[1]) else [room - shorter, shorter]
-    keeps_start = tokenizer.pretrained.truncation_side == "right"
+    keeps_start = tokenizer.conventions.keeps_start
     kept = [
         np.array(ids[:size] if keeps_start else ids[max(len(ids) - size, 0) :], np.int32)
         for ids, size in zip(texts, sizes, strict=True)
@@ -80,8 +90,7 @@ def without_bare_spaces(tokenizer: Tokenizer, word: str, ids: NDArray[np.integer
     """In a script without spaces, a word's first token would often be only the space that was put before it."""
     if not UNSPACED.search(word):
         return ids
-    tokens = tokenizer.pretrained.convert_ids_to_tokens(ids.tolist())
-    return ids[np.array([token not in _SPACE_TOKENS for token in tokens], bool)]
+    return ids[np.array([tokenizer.token(number) not in _SPACE_TOKENS for number in ids.tolist()], bool)]
 
 
 def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int, is_unspaced: bool = False) -> list[Encoded]:

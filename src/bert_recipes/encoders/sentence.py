@@ -13,6 +13,7 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint, folder_weights
+from bert_recipes.data.inputs import Prompting
 from bert_recipes.errors import UserError, first_line
 
 KEY = "sentence"  # The start of its weights' names in a checkpoint.
@@ -83,11 +84,11 @@ class SentenceHead(nn.Module):
         dense = [config["out_features"] for config in self.settings.layers if config]
         return dense[-1] if dense else hidden_size * len(self.settings.pooling)
 
-    def prepared(self, text: str) -> str:
-        """Returns the text as the model is given it: after the folder's default prompt, and in its case."""
+    @property
+    def prepared(self) -> Prompting:
+        """It gives a text as the model is given it: after the folder's default prompt, and in its case."""
         stated = self.settings.prompts
-        text = stated.get("prompts", {}).get(stated.get("default_prompt_name"), "") + text
-        return text.lower() if self.settings.lowercase else text
+        return Prompting(stated.get("prompts", {}).get(stated.get("default_prompt_name"), ""), self.settings.lowercase)
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         """`states` are padded on the right: (rows, length, hidden)."""

@@ -19,6 +19,7 @@ from bert_recipes.evaluation.scorer import Measurement, Scorer, TaskScorer
 from bert_recipes.evaluation.text_files import DEFAULT_LENGTH
 from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
+from bert_recipes.inference.graph_encoder import GraphEncoder, as_served
 from bert_recipes.inference.running import Progress, ProgressBar
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -149,7 +150,10 @@ def _result(model: ModelUnderTest, scorers: Sequence[tuple[str, Scorer]]) -> Res
     result = Result(model.name, extras={"weights_id": None if model.is_random else source.identity})
     result.step = source.step if source.state and not model.is_random else None
     for title, scorer in scorers:
-        measurement = scorer.score(model.trained.encoder, ProgressBar(f"{model.name}: {title}"))
+        encoder = as_served(model.trained) if isinstance(scorer, TaskScorer) and not model.is_random else None
+        if isinstance(encoder, GraphEncoder):
+            title += ", by its int8 graph"
+        measurement = scorer.score(encoder or model.trained.encoder, ProgressBar(f"{model.name}: {title}"))
         result.scores |= measurement.scores
         result.counts |= scorer.counts
         result.extras |= measurement.details | (scorer.judge(measurement.scores) if scorer.judge else {})
@@ -166,7 +170,7 @@ def evaluate_models(
     tokenizer_name: str | None = None,
     max_seq_len: int | None = None,
 ) -> Iterator[Result]:
-    """Yields each model's scores, and their differences from the first model's.
+    """Yields each model's scores.
 
     All scorers are built first, so that a mistake does not show after an hour.
     `read_data` is called once. It gets the first model's tokenizer, for shards that do not come with their own.
@@ -177,14 +181,9 @@ def evaluate_models(
         model = load_for_scoring(name, tokenizer_name, max_seq_len)
         factories = factories or read_data(model.tokenizer)
         scorers[name] = [titled for factory in factories for titled in factory(model).items()]
-    first = None
     for name in names:
         if name != model.name:  # Models are loaded again and not kept, since they may not all fit in memory.
             with held_notices():
                 model = load_for_scoring(name, tokenizer_name, max_seq_len)
         model.trained.encoder.to(device)
-        result = _result(model, scorers[name])
-        if first:
-            result.compare_with(first)
-        first = first or result
-        yield result
+        yield _result(model, scorers[name])

@@ -8,14 +8,12 @@ starts from zero, so it has no seed and no learning rate.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bert_recipes.console import held_notices
 from bert_recipes.data.inputs import Encoded, encode_texts, encode_words
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
@@ -23,20 +21,18 @@ from bert_recipes.evaluation.estimates import Estimate, proportion
 from bert_recipes.evaluation.sampling import spread_numbers
 from bert_recipes.evaluation.scorer import Measurement, Scorer, unknown_tokens_doubt
 from bert_recipes.inference.running import Progress, by_sequence, flat_batch, scoring, token_count
-from bert_recipes.labelled.columns import ColumnSpec, MissingColumns
+from bert_recipes.labelled.columns import MissingColumns
 from bert_recipes.labelled.labels import number_labels
-from bert_recipes.labelled.load import load_sheets, read_file
+from bert_recipes.labelled.load import has_a_tag_a_word, load_sheets
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import KeyedFile, SeenRows, keys_of_texts, keys_of_words, separate
 from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.labelled.rows import text_of
 from bert_recipes.labelled.spans import spans
-from bert_recipes.readers.options import ReadOptions
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 INVERSE_PENALTY = 0.1  # This is scikit-learn's C.
 _MOST_STEPS = 500
-_LONGEST_USUAL_SENTENCE = 100  # Words. Longer runs of lines are a table of texts with a stray empty line.
 
 
 class Example(NamedTuple):
@@ -146,19 +142,6 @@ class LinearProbe(Scorer):
         return proportion(hits, 1, [self._dev_sentences[start] for _, start, _ in entities])
 
 
-def _has_a_tag_a_word(name: str, options: ReadOptions, spec: ColumnSpec) -> bool:
-    """Returns whether the reader for tagging finds sentences of several words, with a tag for each."""
-    if ".conll" in Path(name).name.lower():
-        return True
-    try:
-        with held_notices():
-            rows = read_file(name, options, replace(spec, tagging=True)).rows
-    except UserError:
-        return False
-    sizes = [(len(items_of(row.texts[0])), len(items_of(row.labels[0]))) for row in rows]
-    return sum(1 < words == tags <= _LONGEST_USUAL_SENTENCE for words, tags in sizes) > max(len(rows) / 2, 1)
-
-
 def _are_single_words(rows: list[list[str]]) -> bool:
     """Such rows may be a tagging file with a mistake in it. Whole texts have spaces, unless their script has none."""
     texts = [text for row in rows for text in row]
@@ -193,8 +176,7 @@ def read_probe_data(
     )
     is_guessed = tagging is None
     if tagging is None:
-        spec = ColumnSpec(text_column, labels=(label_column,) if label_column else ())
-        tagging = not text_pair_column and _has_a_tag_a_word(train, options.read_options, spec)
+        tagging = has_a_tag_a_word(options)
     if not tagging:
         options.refuse("on a class for each text", "tag_kind")
     if tagging and text_pair_column:

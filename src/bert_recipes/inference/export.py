@@ -4,6 +4,8 @@ import copy
 import hashlib
 import json
 import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoTokenizer, logging
 
-from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata, write_metadata
-from bert_recipes.checkpoints.reader import EXPORT_VERSION, EXTRAS_FILE
+from bert_recipes.checkpoints.metadata import EXPORT_VERSION, ModelMetadata, read_metadata, write_metadata
+from bert_recipes.checkpoints.reader import EXTRAS_FILE
 from bert_recipes.checkpoints.sources import Phase, phases_of
 from bert_recipes.config.public import without_paths
-from bert_recipes.console import notice, say
+from bert_recipes.console import amount, notice, say
 from bert_recipes.encoders import sentence, versions
 from bert_recipes.encoders.huggingface import HuggingFaceEncoder
 from bert_recipes.encoders.loading import Trained, restore
@@ -26,8 +28,10 @@ from bert_recipes.errors import UserError
 from bert_recipes.inference.card import Facts, model_card
 from bert_recipes.inference.card_scores import refuse_collapsed
 from bert_recipes.inference.edits import CARD, CONFIG, edited_in, files_in, with_checksums
+from bert_recipes.inference.onnx_runtime import GRAPH
 from bert_recipes.inference.publishing import Repository
 from bert_recipes.inference.replacing import check_destination, replacing_export
+from bert_recipes.inference.torch_runtime import TorchRuntime
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
 from bert_recipes.model.configuration import MosaicBertConfig
 from bert_recipes.model.heads import MosaicBertForSequenceClassification
@@ -93,6 +97,7 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
         save_file({key: weight.clone().contiguous() for key, weight in extras.items()}, folder / EXTRAS_FILE)
     metadata: ModelMetadata = {**trained.metadata, "history": phases, "format_version": EXPORT_VERSION}
     metadata.pop("sentence", None)  # In a folder, the modules' own files say it.
+    metadata.pop("int8", None)
     if head := sentence.sentence_head_of(trained.source):
         head.save(folder, trained.model.config.hidden_size, trained.finetuned_length or trained.default_length)
     metadata["vocabulary"] = vocabulary_record(trained.tokenizer) if trained.tokenizer else None
@@ -179,14 +184,43 @@ def _edits(trained: Trained) -> list[str]:
     return edited_in(folder, config, [CARD])
 
 
-def write_export(
-    trained: Trained, out: Path, phases: list[Phase], facts: Facts, onnx: bool = False, gguf: bool = False
-) -> list[str]:
+@dataclass(frozen=True)
+class Forms:
+    """What an export has beside its weights."""
+
+    onnx: bool = False
+    int8: bool = False
+    gguf: bool = False
+    # It gets the source. Its result is called with the int8 graph's path, before the export is in place.
+    int8_check: Callable[[Trained], Callable[[Path], None]] | None = None
+
+
+def _describe_graph(trained: Trained, folder: Path) -> None:
+    """Adds to the config what `OnnxRuntime` would otherwise need transformers for."""
+    runtime, config = TorchRuntime(trained), _read_json(folder / CONFIG)
+    described = runtime.description
+    stored = {
+        "head": trained.head.name,
+        "labels": described.labels,
+        "usual_length": described.usual_length,
+        "longest_input": described.longest_input,
+        "has_collapsed": described.has_collapsed,
+        "tokens": asdict(runtime.tokenizer.conventions),
+        "prompting": asdict(runtime.prompting),
+    }
+    write_metadata(config, {**read_metadata(config), "int8": stored})
+    _write_json(folder / CONFIG, config)
+    graph, weights = (sum(path.stat().st_size for path in folder.glob(name)) for name in (GRAPH, "model*.safetensors"))
+    say(f"int8: {GRAPH} has {amount(graph)}, and the weights have {amount(weights)}")
+
+
+def write_export(trained: Trained, out: Path, phases: list[Phase], facts: Facts, forms: Forms = Forms()) -> list[str]:
     """Returns the names of the files."""
     if trained.source.folder and trained.source.folder.resolve() == out.resolve():
         raise UserError(f"{out} is the model that is read, and would be replaced. Name another folder.")
+    check_graph = forms.int8_check(trained) if forms.int8_check else None
     trained = _as_stock_class(trained)
-    if gguf:
+    if forms.gguf:
         from bert_recipes.inference import gguf_file
 
         gguf_file.check_gguf(trained)
@@ -198,11 +232,15 @@ def write_export(
         _write(trained, stand_ins, folder, phases, facts)
         gap = _verify(trained, stand_ins, folder)
         say(f"checked: loaded again, no key is missing and outputs differ by {gap:.1g}")
-        if onnx:
+        if forms.onnx:
             from bert_recipes.inference.onnx_graph import write_onnx
 
-            say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / 'model.onnx'):.1g}")
-        if gguf:
+            say(f"checked: onnxruntime's outputs differ by {write_onnx(trained, folder / GRAPH, forms.int8):.1g}")
+        if forms.int8:
+            _describe_graph(trained, folder)
+        if check_graph:
+            check_graph(folder / GRAPH)
+        if forms.gguf:
             gguf_file.write_gguf(trained, folder / "model.gguf")
         files = files_in(folder)
         _write_json(folder / CONFIG, with_checksums(_read_json(folder / CONFIG), folder, _edits(trained)))
@@ -214,11 +252,10 @@ def export(
     location: str,
     out: Path,
     tokenizer: str | None = None,
-    onnx: bool = False,
+    forms: Forms = Forms(),
     overwrite: bool = False,
     facts: Facts | None = None,
     repository: Repository | None = None,
-    gguf: bool = False,
     allow_collapsed: bool = False,
 ) -> None:
     check_destination(out, overwrite)
@@ -228,12 +265,14 @@ def export(
     source = trained.source
     refuse_surgery(trained, "exported")
     refuse_collapsed(source, allow_collapsed)
-    if onnx and trained.head.generates:
+    if forms.onnx and trained.head.generates:
         raise UserError("A model that writes text is no single graph, so it has no ONNX export. Leave out --onnx.")
+    if trained.tokenizer is None and forms.int8:
+        raise UserError(f"{source.path} has no tokenizer, which --int8 needs. Name its own with --tokenizer.")
     if trained.tokenizer is None:
         notice(f"{source.path} has no tokenizer, so the export has none. To add it, pass --tokenizer.")
     else:
         check_for_swap(trained.encoder, trained.tokenizer, source)
-    files = write_export(trained, out, phases_of(source), facts or Facts(), onnx, gguf)
+    files = write_export(trained, out, phases_of(source), facts or Facts(), forms)
     if repository:
         repository.upload(out, files)

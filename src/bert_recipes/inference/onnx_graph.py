@@ -2,43 +2,71 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
-import onnxruntime
+import onnx
 import torch
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import Tensor, nn
 
 from bert_recipes.encoders.loading import Trained
+from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.inference.trials import largest_gap, outputs_of, trial_inputs
+from bert_recipes.inference.onnx_runtime import VECTORS, Graph
+from bert_recipes.inference.quantization import in_int8
+from bert_recipes.inference.trials import is_per_text, largest_gap, outputs_of, trial_inputs
 
 TOLERANCE = 1e-3  # Of the largest output. Another runtime sums in another order.
 _OPSET = 17
 
 
 class _Positional(nn.Module):
-    def __init__(self, model: Any, names: list[str]) -> None:
+    """With `gives_answers`, the model's outputs are followed by its probabilities or its pooled vectors."""
+
+    def __init__(self, trained: Trained, names: list[str], gives_answers: bool) -> None:
         super().__init__()
-        self.model, self._names = model, names
+        self.model, self._names = trained.model, names
+        self._head = trained.head.name if gives_answers else None
+        if self._head == "embed":
+            self.pooling = sentence_head_of(trained.source) or SentenceHead()
+
+    def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs, config = outputs_of(self.model, inputs), self.model.config
+        if self._head == "embed":
+            outputs[VECTORS] = self.pooling(outputs["last_hidden_state"], inputs["attention_mask"].sum(1))
+        elif self._head == "classify" and config.problem_type == "multi_label_classification":
+            outputs["probabilities"] = outputs["logits"].sigmoid()
+        elif self._head in ("classify", "tag") and config.problem_type != "regression" and config.num_labels > 1:
+            outputs["probabilities"] = outputs["logits"].softmax(-1)
+        return outputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(outputs_of(self.model, dict(zip(self._names, inputs, strict=True))).values())
+        return tuple(self.outputs(dict(zip(self._names, inputs, strict=True))).values())
+
+
+def _round_to_int8(path: Path) -> None:
+    model = onnx.load(path, load_external_data=False)
+    tensors = (tensor for tensor in model.graph.initializer if uses_external_data(tensor))
+    parts = {path.with_name(ExternalDataInfo(tensor).location) for tensor in tensors}  # A model of over 2 GB has some.
+    onnx.load_external_data_for_model(model, str(path.parent))
+    onnx.save(in_int8(model), path)
+    for part in parts:
+        part.unlink()
 
 
 @torch.no_grad()
-def write_onnx(trained: Trained, path: Path) -> float:
-    """Gives the largest difference from the model's own outputs."""
+def write_onnx(trained: Trained, path: Path, int8: bool = False) -> float:
+    """Gives the largest difference from the model's own outputs, before any rounding to int8."""
     example = trial_inputs(trained, (9, 5))
-    outputs = [*outputs_of(trained.model, example)]
-    axes = {name: {0: "batch", 1: "length"} for name in (*example, *outputs)}
-    if trained.head.name == "classify":
-        axes["logits"] = {0: "batch"}
+    traced = _Positional(trained, [*example], gives_answers=int8).eval()
+    shapes = {name: tensor.shape for name, tensor in (example | traced.outputs(example)).items()}
+    outputs = [name for name in shapes if name not in example]
+    axes = {name: {0: "batch"} if is_per_text(name, shapes[name]) else {0: "batch", 1: "length"} for name in shapes}
     gaps = []
     try:
         with warnings.catch_warnings():  # The tracer's warnings of fixed shapes are what the check below is for.
             warnings.simplefilter("ignore")
             torch.onnx.export(
-                _Positional(trained.model, [*example]).eval(),
+                traced,
                 (*example.values(),),
                 str(path),
                 input_names=[*example],
@@ -47,17 +75,20 @@ def write_onnx(trained: Trained, path: Path) -> float:
                 opset_version=_OPSET,
                 dynamo=False,  # The tracer, which newer releases of torch no longer take by default.
             )
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        graph = Graph(path)
         for lengths in ((4,), (70, 33, 3)):
             inputs = trial_inputs(trained, lengths)
-            results = session.run(outputs, {entry.name: inputs[entry.name].numpy() for entry in session.get_inputs()})
-            expected = outputs_of(trained.model, inputs)
+            results = graph.run({name: tensor.numpy() for name, tensor in inputs.items()}, outputs)
+            expected = traced.outputs(inputs)
             gap = largest_gap(dict(zip(outputs, map(torch.from_numpy, results), strict=True)), expected, inputs)
             # The logits of a vocabulary's padding are far below all others, and are no measure.
             scale = max(float(tensor.clamp(min=0).max()) for tensor in expected.values())
             if not gap <= TOLERANCE * max(scale, 1):
                 raise ValueError(f"onnxruntime's outputs differ by {gap:.2g}")
             gaps.append(gap)
+        if int8:
+            del graph
+            _round_to_int8(path)
     except OSError:
         raise
     except Exception as error:  # The tracer and the runtime have many kinds of their own.

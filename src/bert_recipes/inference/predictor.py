@@ -2,26 +2,38 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from tabulate import tabulate
-from torch import Tensor
 
 from bert_recipes.console import notice
 from bert_recipes.data.inputs import Encoded, encode_texts
-from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError
-from bert_recipes.inference.running import Runner, padded, padded_inputs
-from bert_recipes.inference.trials import input_names
+from bert_recipes.inference.batching import in_batches
+from bert_recipes.inference.runtime import OutputKind, Runtime
 from bert_recipes.labelled.columns import DefaultColumns
-from bert_recipes.runlog import COLLAPSED
+from bert_recipes.tokenization.tokenizer import show_first
+
+if TYPE_CHECKING:
+    from bert_recipes.encoders.loading import Trained
 
 _WIDEST = 60
 
 Text = tuple[str, ...]  # One text, or a pair.
 _TEXT_AND_PAIR = ("text", "text_pair")
 _TOKENS_A_ROW = 256  # Batches of longer rows have fewer of them.
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    """Returns the probabilities along the last axis."""
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 class Predictor(ABC):
@@ -32,7 +44,7 @@ class Predictor(ABC):
     takes_top_k: ClassVar[bool] = False
     null_top_k_is_all: ClassVar[bool] = False  # Whether a request's `"top_k": null` asks for all classes.
     takes_pairs: ClassVar[bool] = False
-    allows_fp16: ClassVar[bool] = True  # On a GPU. It needs outputs in which an overflow would show.
+    output: ClassVar[OutputKind] = "logits"
     # The keys of an input in a request and in `predict --json`. A task with names of its own always takes both.
     input_keys: ClassVar[tuple[str, str]] = _TEXT_AND_PAIR
     columns: ClassVar[DefaultColumns | None] = (
@@ -40,27 +52,32 @@ class Predictor(ABC):
     )
     lone_result_is_bare: ClassVar[bool] = False  # Whether the server answers one input without a list around it.
 
-    def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:
-        if trained.tokenizer is None:
-            raise UserError(f"{trained.source.path} has no tokenizer. Name its own with --tokenizer.")
-        limit = trained.longest_input
+    def __init__(
+        self, model: "Trained | Runtime", device: str = "cpu", batch_size: int = 32, longest: int | None = None
+    ) -> None:
+        if not isinstance(model, Runtime):
+            from bert_recipes.inference.torch_runtime import TorchRuntime
+
+            model = TorchRuntime(model, device)
+        self.runtime, self.description, self.tokenizer = model, model.description, model.tokenizer
+        limit = self.description.longest_input
         if longest and limit and longest > limit:
             raise UserError(f"--max_seq_len is {longest}, but the model's position table ends at {limit}. Lower it.")
-        if trained.source.record and trained.source.record.scores.get(COLLAPSED):
-            notice(f"{trained.source.path} has collapsed: it gave nearly all of its evaluation data the same answer.")
-        self.trained = trained
-        self.tokenizer = trained.tokenizer
-        self.device = device
-        self.longest: int = longest or trained.finetuned_length or trained.default_length
+        if self.description.has_collapsed:
+            notice(f"{self.description.path} has collapsed: it gave nearly all of its evaluation data the same answer.")
+        self.longest: int = longest or self.description.usual_length
         self.tokenizer.room(self.longest)  # It refuses a length that leaves no room for text.
-        self.pairs: bool | None = trained.metadata.get("pairs") if self.takes_pairs else False  # None allows both.
+        self.device = model.device
+        self._set_up(batch_size)
+
+    def _set_up(self, batch_size: int) -> None:
+        self.pairs = self.description.metadata.get("pairs") if self.takes_pairs else False  # None allows both.
         if self.input_keys != _TEXT_AND_PAIR:
             self.pairs = True
         self.rows_cut = 0
         self.before_batch: Callable[[], None] = lambda: None  # The server raises from it to abandon a request.
         self.most_tokens = batch_size * _TOKENS_A_ROW  # In one padded batch.
         self._batch_size = batch_size
-        trained.model.to(device)
 
     # What a subclass defines.
 
@@ -76,9 +93,9 @@ class Predictor(ABC):
         """Returns how many of the vocabulary's tokens the result will list. The server limits that."""
         return 0
 
-    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Returns the model's output for a padded batch."""
-        return self.trained.model(**inputs)[0]
+    def forward(self, rows: Sequence[Encoded]) -> Any:
+        """Returns the model's output for one batch. It is a tensor, unless an int8 graph runs."""
+        return self.runtime.outputs(rows, self.output)
 
     # What a subclass builds on.
 
@@ -96,31 +113,18 @@ class Predictor(ABC):
         self.rows_cut += sum(sequence.is_cut for sequence in sequences)
         return sequences
 
-    @torch.inference_mode()
-    def run(self, sequences: Sequence[Encoded], read: Callable[[Tensor, Encoded], Any]) -> list[Any]:
+    def show_input(self, text: Text) -> None:
+        """Prints a text as the model gets it."""
+        show_first(self.tokenizer, next(encode_texts(self.tokenizer, [text], self.longest)).ids)
+
+    def run(self, sequences: Sequence[Encoded], read: Callable[[Any, Encoded], Any]) -> list[Any]:
         """Returns `read(output, sequence)` for each sequence, in their order. Rows of like length share a batch."""
 
         def step(rows: list[Encoded]) -> list[Any]:
             self.before_batch()
-            return [read(output, row) for output, row in zip(self._outputs(self._inputs(rows)), rows, strict=True)]
+            return [read(output, row) for output, row in zip(self.forward(rows), rows, strict=True)]
 
-        runner = Runner(self.trained.encoder, most_tokens=self.most_tokens, most_rows=self._batch_size)
-        return [*runner.run(sequences, step)]
-
-    def _outputs(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Runs a GPU in fp16, which rounds an eighth as much as bf16. A batch that overflows it runs again in fp32."""
-        if self.trained.model.device.type == "cuda" and self.allows_fp16:
-            with torch.autocast("cuda", torch.float16):
-                outputs = self.forward(inputs)
-            if outputs.isfinite().all():
-                return outputs.float() if outputs.is_floating_point() else outputs
-        return self.forward(inputs)
-
-    def _inputs(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        inputs = padded_inputs(self.trained.encoder, [row.ids for row in rows])
-        if "token_type_ids" in input_names(self.trained):
-            inputs["token_type_ids"] = padded([row.segments for row in rows], 0).to(self.trained.model.device)
-        return inputs
+        return [*in_batches(sequences, step, self.most_tokens, self._batch_size)]
 
     def __call__(self, texts: Sequence[Text], top_k: int | None = None, first: int = 1) -> list[Any]:
         if top_k and not self.takes_top_k:

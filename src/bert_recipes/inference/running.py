@@ -1,4 +1,4 @@
-"""Runs a model on encoded texts, in batches of a bounded number of tokens. Predictors and scorers both use it."""
+"""Runs an `Encoder` on encoded texts for the scorers, and shows the progress."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,18 +18,15 @@ from bert_recipes.console import print_line
 from bert_recipes.data.batch import Batch
 from bert_recipes.data.inputs import Encoded
 from bert_recipes.encoders.interface import Encoder
+from bert_recipes.inference.batching import MOST_LOGITS, ROWS_SORTED_AT_ONCE, Input, Output, in_batches
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.tokenization.tokenizer import Ids
 
-Input = TypeVar("Input", bound=Encoded)
-Output = TypeVar("Output")
 Progress = Callable[[int, int], None]  # It is called after each batch with the tokens done, and the tokens in all.
 # A runner that is given no `progress` reports here. A time budget sets it, to time a scorer on its first batches.
 DEFAULT_PROGRESS: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 TOKENS_A_BATCH = {"cpu": 4096, "other": 8192}  # A CPU gains little from more, as the states outgrow its cache.
-MOST_LOGITS = 1 << 26  # In one batch, which makes 256 MB.
-_ROWS_SORTED_AT_ONCE = 16384
 _BAR_WIDTH = 24
 _SECONDS_BETWEEN_BARS = {True: 0.1, False: 15.0}  # The key says whether stderr is a terminal.
 
@@ -117,7 +114,7 @@ class Runner:
         total_tokens: int = 0,
         progress: Progress | None = None,
         most_tokens: int | None = None,
-        most_rows: int = _ROWS_SORTED_AT_ONCE,
+        most_rows: int = ROWS_SORTED_AT_ONCE,
     ) -> None:
         self._encoder = encoder
         self._total_tokens = total_tokens
@@ -128,24 +125,15 @@ class Runner:
 
     def run(self, sequences: Iterable[Input], step: Callable[[list[Input]], Iterable[Output]]) -> Iterator[Output]:
         """Calls `step` on each batch's sequences, which come longest first. It returns a result for each."""
-        rest = iter(sequences)
-        while chunk := list(itertools.islice(rest, _ROWS_SORTED_AT_ONCE)):
-            results: dict[int, Output] = {}
-            for numbers in self._batches(chunk):
-                rows = [chunk[number] for number in numbers]
-                results.update(zip(numbers, step(rows), strict=True))
-                self._done_tokens += token_count(rows)
-                if self._progress:
-                    self._progress(self._done_tokens, self._total_tokens)
-            yield from (results[number] for number in range(len(chunk)))
 
-    def _batches(self, sequences: Sequence[Encoded]) -> Iterator[list[int]]:
-        order = sorted(range(len(sequences)), key=lambda number: -len(sequences[number].ids))
-        start = 0
-        while start < len(order):
-            rows = min(max(self._most_tokens // len(sequences[order[start]].ids), 1), self._most_rows)
-            yield order[start : start + rows]
-            start += rows
+        def counted_step(rows: list[Input]) -> list[Output]:
+            results = [*step(rows)]
+            self._done_tokens += token_count(rows)
+            if self._progress:
+                self._progress(self._done_tokens, self._total_tokens)
+            return results
+
+        return in_batches(sequences, counted_step, self._most_tokens, self._most_rows)
 
     def outputs(self, sequences: Iterable[Encoded], forward: Callable[[Batch], Tensor]) -> Iterator[NDArray[Any]]:
         """Yields each sequence's part of what `forward` returns, which is a row for each of a batch's targets."""

@@ -37,10 +37,15 @@ def outputs_of(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: output[name] for name in _OUTPUTS if name in output}
 
 
+def is_per_text(name: str, shape: Sequence[int]) -> bool:
+    """Returns whether an input or output has a row for each text, and not one for each token."""
+    return name in ("logits", "probabilities", "sentence_embedding") and len(shape) == 2
+
+
 def largest_gap(ours: dict[str, Tensor], theirs: dict[str, Tensor], inputs: dict[str, Tensor]) -> float:
     """Padding is left out. NaN if an output is not finite."""
     real, gaps = inputs["attention_mask"].bool(), []
     for name, expected in theirs.items():
         gap = (ours[name] - expected).abs()
-        gaps.append((gap if name == "logits" and gap.ndim == 2 else gap[real]).max())
+        gaps.append((gap if is_per_text(name, gap.shape) else gap[real]).max())
     return float(torch.stack(gaps).max())

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.console import notice, say
+from bert_recipes.console import held_notices, notice, say
 from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext, spans_to_tags
 from bert_recipes.labelled.columns import ColumnSpec, DefaultColumns, choose_columns, count_found
 from bert_recipes.labelled.delimited import cells_of, labelled_table, read_conll, read_delimited
 from bert_recipes.labelled.options import LabelledOptions, check_encoding
+from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.labelled.rows import NoRows, Sheet, label_of, number_of, pick, text_of
 from bert_recipes.options import as_list
 from bert_recipes.paths import check_file, path_or_hub_id
@@ -29,6 +30,7 @@ from bert_recipes.readers.records import json_records, open_columnar, storable
 from bert_recipes.readers.tables import ROWS_SEARCHED, Table, is_spreadsheet, split_line
 
 _HELD_OUT = 0.1
+_LONGEST_USUAL_SENTENCE = 100  # Words. Longer runs of lines are a table of texts with a stray empty line.
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
 
@@ -178,6 +180,22 @@ def read_sheet(
     _refuse_total(sheet)
     _drop_unlabelled(options, sheet)
     return sheet
+
+
+def has_a_tag_a_word(options: LabelledOptions) -> bool:
+    """Returns whether the reader for tagging finds in the training file sentences of words, with a tag for each."""
+    name = str(options.train_file)
+    if options.text_pair_column or options.label_separator or options.problem_type != "auto":
+        return False
+    if ".conll" in Path(name).name.lower():
+        return True
+    try:
+        with held_notices():
+            rows = read_file(name, options.read_options, _column_spec(options, True, None)).rows
+    except UserError:
+        return False
+    sizes = [(len(items_of(row.texts[0])), len(items_of(row.labels[0]))) for row in rows]
+    return sum(1 < words == tags <= _LONGEST_USUAL_SENTENCE for words, tags in sizes) > max(len(rows) / 2, 1)
 
 
 def _read(options: LabelledOptions, tagging: bool, defaults: DefaultColumns | None) -> list[Sheet]:

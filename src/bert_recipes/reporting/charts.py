@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
 from bert_recipes.reporting.checksums import with_checksum
@@ -236,3 +236,22 @@ def as_png(runs: Sequence[Run]) -> bytes:
         names = [_printable(f"{run.colour + 1}: {run.title}") for run in runs]
         figure.legend(handles, names, loc="outside upper left", ncols=3, frameon=False, title=KEY, alignment="left")
         return with_checksum(_saved(figure, format="png", dpi=100))
+
+
+def trade_offs_png(routes: Sequence[Mapping[str, Any]], metric: str, winner: str | None, limit: float | None) -> bytes:
+    """Draws the score of each of `auto`'s routes against its time and its size. `limit` is in milliseconds."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((10, 3.8), layout="constrained")
+        by_time, by_size = figure.subplots(1, 2, sharey=True)
+        for axes, key, title in ((by_time, "milliseconds", "ms for one text"), (by_size, "megabytes", "MB to serve")):
+            for number, route in enumerate(routes):
+                marker, size = ("*", 220) if route["name"] == winner else ("o", 45)
+                axes.scatter(route[key], route["score"], size, colour(number), marker, label=_printable(route["name"]))
+            axes.set(xscale="log", xlabel=title)
+            axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
+            axes.grid(alpha=0.3)
+        if limit:
+            by_time.axvline(limit, color="grey", linestyle="--")
+        by_time.set_ylabel(f"{metric} on the validation rows")
+        figure.legend(*by_time.get_legend_handles_labels(), loc="outside lower left", ncols=2, frameon=False)
+        return with_checksum(_saved(figure, format="png", dpi=120))

@@ -32,7 +32,7 @@ AnyJob = TypeVar("AnyJob", bound=Job, covariant=True)
 
 @dataclass(frozen=True)
 class Suite(Generic[AnyJob]):
-    kind: Literal["suite", "glue", "sweep"]  # The command that made it, as results.json records it.
+    kind: Literal["suite", "glue", "sweep", "auto"]  # The command that made it, as results.json records it.
     title: str
     folder: str
     parallel: bool

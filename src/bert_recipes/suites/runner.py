@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -37,6 +38,7 @@ _PRELOADED = (
     "bert_recipes.training.run",
 )
 _LOG_LINES_SHOWN = 20
+_OUT_OF_TIME = "The time ran out, so it has saved and stopped. With more time, it goes on from there."
 Train = Callable[[Sequence[str]], object]
 
 _DECIDING = {"optimizer.name", "optimizer.lr", "max_duration", "class_weights"}  # Of the keys that may be `auto`.
@@ -111,14 +113,19 @@ def _cause(job: Job, status: int) -> str:
 
 
 class Runner:
-    """Runs the jobs with `train`, which takes a recipe file and its overrides."""
+    """Runs the jobs with `train`, which takes a recipe file and its overrides.
 
-    def __init__(self, suite: Suite[Job], train: Train) -> None:
+    With `has_logs`, or on several GPUs, each job's output goes to a file in its folder.
+    """
+
+    def __init__(self, suite: Suite[Job], train: Train, has_logs: bool = False) -> None:
         _check_folder(suite)
         self._suite = suite
         self._train = train
         self._free = _slots(suite)
-        self._is_parallel = len(self._free) > 1
+        self._has_logs = has_logs or len(self._free) > 1
+        self._deadline: float | None = None
+        self._is_late = False
         # A fork would save each job its imports, but CUDA does not survive one.
         self._context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
         self._records = JobRecords(suite.jobs)
@@ -194,10 +201,11 @@ class Runner:
 
     def _launch(self, job: Job, command: list[str]) -> Any:
         self._records.begin(job)
-        log = RunFolder(job.folder).local / "log.txt" if self._is_parallel else None
+        log = RunFolder(job.folder).local / "log.txt" if self._has_logs else None
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
-        say(f"== {job.name}" + (f": on GPU {self._free[0]}, writing to {log}" if log else ""))
+        place = "" if self._free[0] is None else f" on GPU {self._free[0]},"
+        say(f"== {job.name}" + (f":{place} writing to {log}" if log else ""))
         return self._start(partial(self._train, command), log)
 
     def _collect(self, job: Job, status: int) -> None:
@@ -206,7 +214,7 @@ class Runner:
             self.finished.append(job)
             say(f"== {job.name}: finished")
         elif not self.signal:
-            self.failed[job] = _cause(job, status)
+            self.failed[job] = _OUT_OF_TIME if self._is_late else _cause(job, status)
             say(f"== {job.name}: did not finish (exit status {status})")
 
     def _is_ready(self, job: Job) -> bool:
@@ -219,7 +227,11 @@ class Runner:
                 launched[self._launch(job, waiting.pop(job))] = job
             if not launched:
                 return
-            ended = wait([process.sentinel for process in launched])
+            seconds = None if self._deadline is None or self._is_late else max(self._deadline - time.monotonic(), 0)
+            if not (ended := wait([process.sentinel for process in launched], seconds)):
+                self._is_late = True
+                for process in launched:
+                    process.terminate()  # It saves first.
             for process in [process for process in launched if process.sentinel in ended]:
                 self._collect(launched.pop(process), self._join(process))
 
@@ -228,7 +240,9 @@ class Runner:
         for process in self._running:
             process.terminate()  # It saves first.
 
-    def run(self) -> None:
+    def run(self, seconds: float | None = None) -> None:
+        """A job that is still running after `seconds` is stopped, and counts as failed."""
+        self._deadline = None if seconds is None else time.monotonic() + seconds
         multiprocessing.set_forkserver_preload([*_PRELOADED])
         handlers = {number: signal.signal(number, self._stop) for number in STOP_SIGNALS}
         try:

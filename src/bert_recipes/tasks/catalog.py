@@ -8,7 +8,7 @@ from bert_recipes.console import notice
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.errors import UserError, suggest
 from bert_recipes.inference.predictor import Predictor
-from bert_recipes.tasks.embedding.task import Embedder
+from bert_recipes.tasks.embedding.predictor import Embedder
 from bert_recipes.training.plan import Task, task_class
 
 

@@ -1,4 +1,4 @@
-"""Starts a new model's decoder bias and embeddings from counts of the training text."""
+"""Starts a new decoder's bias and a new model's embeddings from counts of the training text."""
 
 import time
 from collections.abc import Iterator
@@ -47,6 +47,19 @@ def start_decoder_bias(plan: Plan, encoder: Encoder) -> None:
     if not plan.is_rehearsal:
         counts = _frequencies(plan) + 1
         bias[: len(counts)] = torch.from_numpy(np.log(counts / counts.sum()))
+
+
+def start_new_head(plan: Plan, encoder: Encoder, new_weights: list[str]) -> None:
+    """Starts the masked-LM head that a trained encoder lacks at the tokens' frequencies.
+
+    The encoder would otherwise learn those first, by giving all tokens the same state.
+    """
+    if not new_weights:
+        return
+    say(f"new weights, as the source has no masked-LM head: {', '.join(new_weights)}")
+    bias = getattr(encoder.model.get_output_embeddings(), "bias", None)
+    if any(encoder.model.get_parameter(name) is bias for name in new_weights):
+        start_decoder_bias(plan, encoder)
 
 
 def _counted_samples(plan: Plan) -> int:

@@ -4,6 +4,7 @@ The student matches the teacher's distribution over each masked token (Hinton et
 masked-LM head has none, so the student matches its final states instead, through a learned projection.
 """
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -20,11 +21,16 @@ from bert_recipes.encoders.swaps import adapt_command, check_before_use
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import prepare_for_scoring
 from bert_recipes.options import Positive, Share
-from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
+from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective, as_mean_of_others, targets_for_each
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 
 _USUAL_TEMPERATURE = 2.0
+_LAYERS_SCALE = 10.0  # A squared error starts near 1, and a masked-LM loss near 10.
+
+
+def _normalized(states: Tensor) -> Tensor:
+    return F.layer_norm(states.float(), states.shape[1:])
 
 
 class _Taught(MaskedLMObjective):
@@ -73,6 +79,40 @@ class MatchStates(_Taught):
             wanted = self.teacher.states(batch).float()
         distances = 1 - F.cosine_similarity(self.projection(self.encoder.states(batch)).float(), wanted)
         return self.blend(distances.sum() / max(batch.target_count, 1), super().loss(batch))
+
+
+class MatchLayers(_Taught):
+    """Each of the student's layers, through a projection of its own, matches the teacher's at the same share of depth.
+
+    Both sides are normalized first, since the states of a pre-norm model grow from layer to layer.
+    """
+
+    def __init__(self, encoder: Encoder, teacher: Encoder, weight: float) -> None:
+        super().__init__(encoder, teacher, weight)
+        ours, theirs = encoder.config, teacher.config
+        depth = ours.num_hidden_layers
+        self._taught_layers = [math.ceil(layer * theirs.num_hidden_layers / depth) - 1 for layer in range(1, depth + 1)]
+        self.projections = nn.ModuleList(nn.Linear(ours.hidden_size, theirs.hidden_size) for _ in range(depth))
+        if ours.hidden_size == theirs.hidden_size:  # Such a student is often made of the teacher's layers.
+            for weight_or_bias in self.projections.parameters():
+                (nn.init.eye_ if weight_or_bias.ndim == 2 else nn.init.zeros_)(weight_or_bias)
+        self._targets_a_token = 1.0  # In the global batch.
+
+    def split(self, batch: Batch, rows: int) -> list[Batch]:
+        if self.training:
+            self._targets_a_token = targets_for_each(batch, len(batch.input_ids))
+        return super().split(batch, rows)
+
+    def loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            taught = self.teacher.layer_states(batch)
+        masked_lm, states = self.encoder.masked_lm_loss_and_layer_states(batch)
+        errors = [
+            (projection(_normalized(own)).float() - _normalized(taught[layer]))[: len(batch.input_ids)].square().mean(1)
+            for projection, own, layer in zip(self.projections, states, self._taught_layers, strict=True)
+        ]
+        total = _LAYERS_SCALE * torch.stack(errors).mean(0).sum()
+        return self.blend(as_mean_of_others(total, self._targets_a_token, batch), masked_lm)
 
 
 @dataclass(eq=False)

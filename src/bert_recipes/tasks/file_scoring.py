@@ -12,7 +12,9 @@ from bert_recipes.checkpoints.sources import is_finetuned, open_model
 from bert_recipes.console import collected_messages, notice
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import RANDOM, ModelUnderTest
+from bert_recipes.evaluation.results import Result, unreliable
 from bert_recipes.evaluation.scorer import Scorer, TaskScorer
+from bert_recipes.labelled.labels import number_by
 from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import KeyedFile, SeenRows, digest_of
@@ -20,13 +22,17 @@ from bert_recipes.labelled.rows import Sheet
 from bert_recipes.paths import is_hub_id
 from bert_recipes.tasks.catalog import built_in_tasks
 from bert_recipes.tasks.classification.metrics import LabelScorer
-from bert_recipes.tasks.classification.task import Classification
+from bert_recipes.tasks.classification.task import Classification, check_pairs
 from bert_recipes.tasks.embedding.data import is_beir
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
+from bert_recipes.tasks.linear import LinearExport
+from bert_recipes.tasks.tagger import marks_entities
+from bert_recipes.tasks.tagging import Tagging
 
 # A checkpoint reads a file as its run read the training data, unless a flag says otherwise.
 _KEYS_OF_THE_RUN = ("text_column", "text_pair_column", "label_column", "label_separator")
+_UNKNOWN_ROWS = "its training rows are unknown without --train_file, and may be among these"
 
 
 def _record_of(name: str) -> Record | None:
@@ -93,13 +99,14 @@ class FileScorers:
     _seen: SeenRows | None = None
     _baselines: dict[str, LabelBaselines] = field(default_factory=dict)  # Models with the same training rows share one.
 
-    def _seen_by_any(self, model: ModelUnderTest, task: Finetuning, options: LabelledOptions) -> SeenRows:
+    def _seen_by_any(self, model: ModelUnderTest | None, task: Finetuning, options: LabelledOptions) -> SeenRows:
         seen = SeenRows()
         if self.train_file:
             sheet = read_sheet(options, self.train_file, task.labels_each_word, task.columns)
             seen = SeenRows(KeyedFile.of(sheet, task.row_keys).all_keys())
         for name in self.models:
-            seen |= _seen_by(name, model.trained.source.record if name == model.name else _record_of(name), task)
+            record = model.trained.source.record if model and name == model.name else _record_of(name)
+            seen |= _seen_by(name, record, task)
         return seen
 
     def _label_baselines(
@@ -120,6 +127,26 @@ class FileScorers:
         labels = task.labels_to_score(sheet, replace(options, labels=names), config)
         return self._baselines.setdefault(key, LabelBaselines([row.texts for row in sheet.rows], labels))
 
+    def score_linear(self, name: str) -> Result:
+        export = LinearExport.read(name)
+        task = Tagging() if export.model.problem == "tagging" else Classification()
+        options = LabelledOptions(**self.keys)
+        task.check_data_options(options)
+        task.seen = self._seen = self._seen or self._seen_by_any(None, task, options)
+        options = replace(options, labels=None if export.model.problem == "regression" else export.model.names)
+        sheet = task.sheet_to_score(self.file, options)
+        check_pairs(sheet, export.metadata)
+        by_model = task.labels_each_word and marks_entities(export.metadata, export.model.names)
+        are_entities = options.tag_kind == "entities" if options.tag_kind else by_model
+        labels = replace(number_by(options, sheet, export.model.problem), are_entities=are_entities)
+        cells = [row.texts for row in sheet.rows]
+        measurement = task.scorer_of_rows(cells, labels).measure(export.model.predict(cells, labels.names))
+        selection = task.scored_files[self.file].selection
+        counts = {"samples": len(cells), "rows_left_out": selection.left_out}
+        doubt = selection.doubt if task.seen.trained else _UNKNOWN_ROWS
+        extras = {"weights_id": None, **measurement.details}
+        return Result(name, measurement.scores, counts, extras, True, unreliable=unreliable(measurement.scores, doubt))
+
     def __call__(self, model: ModelUnderTest) -> dict[str, Scorer]:
         trained = model.trained
         head = "embed" if is_beir(self.file) else trained.head.name  # Any model can rank documents.
@@ -136,7 +163,7 @@ class FileScorers:
         scorer = task.read_scorer(self.file, options, length, model.tokenizer, trained.model.config)
         task.add_caveats(scorer, self.file, model.tokenizer)
         if not task.seen.trained and is_finetuned(trained.source):
-            scorer.doubt = scorer.doubt or "its training rows are unknown without --train_file, and may be among these"
+            scorer.doubt = scorer.doubt or _UNKNOWN_ROWS
         if isinstance(task, Classification) and isinstance(scorer, LabelScorer):
             task.label_baselines = self._label_baselines(model, task, options, scorer)
         if isinstance(scorer, TaskScorer):

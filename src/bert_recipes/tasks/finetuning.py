@@ -21,7 +21,8 @@ from bert_recipes.data.options import Loader
 from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.baselines.labels import MOST_CHARACTERS, Cells
+from bert_recipes.evaluation.baselines.labels import MOST_CHARACTERS
+from bert_recipes.evaluation.baselines.linear import Cells
 from bert_recipes.evaluation.baselines.results import baseline_results
 from bert_recipes.evaluation.estimates import Estimate
 from bert_recipes.evaluation.results import plain_scores, unreliable
@@ -234,7 +235,7 @@ class Finetuning(Task):
         def score(encoder: Encoder) -> Scores:
             measurement = scorer.score(encoder)
             scores = {"file": file, **plain_scores(measurement.scores), **scorer.counts, **measurement.details}
-            if isinstance(scorer, TaskScorer) and (scored := self.scored_files.get(file)):
+            if self.recipe.baselines and isinstance(scorer, TaskScorer) and (scored := self.scored_files.get(file)):
                 scores |= self.against_baselines(scorer, scored.texts, plan, measurement.scores)
             return {**scores, "unreliable": unreliable(measurement.scores, scorer.doubt)}
 
@@ -267,7 +268,7 @@ class Finetuning(Task):
     def baselines(self, plan: Plan, best: Callable[[], Encoder] | None) -> dict[str, Any]:
         """The verdict is on the first validation file. The scores on the second end in `_2`, as the model's do."""
         results: dict[str, Any] = {}
-        for number, scorer in enumerate(self.validation_scorers, 1):
+        for number, scorer in enumerate(self.validation_scorers if self.recipe.baselines else (), 1):
             texts = [row.texts for sheet in self.sheets[number : number + 1] for row in sheet.rows]
             scores = {}
             if best and number == 1:

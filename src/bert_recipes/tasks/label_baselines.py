@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bert_recipes.console import say
-from bert_recipes.evaluation.baselines.labels import Cells, LinearBaseline, majority
+from bert_recipes.evaluation.baselines.labels import fit_linear, majority
+from bert_recipes.evaluation.baselines.linear import Cells, LinearModel
 from bert_recipes.evaluation.scorer import Comparison
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.tasks.classification.metrics import LabelScorer
@@ -17,11 +18,11 @@ class LabelBaselines:
 
     cells: Cells
     labels: Labels
-    _linear: LinearBaseline | None = None
+    _linear: LinearModel | None = None
 
-    def _fitted(self, most_characters: int) -> LinearBaseline:
+    def _fitted(self, most_characters: int) -> LinearModel:
         if self._linear is None:
-            self._linear = LinearBaseline(self.cells, self.labels, most_characters)
+            self._linear = fit_linear(self.cells, self.labels, most_characters)
             if (count := self._linear.row_count) < len(self.cells):
                 say(f"baselines: the linear model learns from a sample of {count:,} of the {len(self.cells):,} rows")
         return self._linear

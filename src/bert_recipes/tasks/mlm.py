@@ -1,9 +1,9 @@
-"""`task: mlm`: masked-language modelling on shards, with an optional `sentence_loss`, and filling in masks."""
+"""`task: mlm`: masked-language modelling on shards, with an optional `sentence_loss`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,10 +15,8 @@ from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.console import notice
 from bert_recipes.data.batch import NO_SENTENCE_LABEL, Batch, Samples
 from bert_recipes.encoders.interface import ROWS_OF_LOGITS, Encoder
-from bert_recipes.errors import UserError
-from bert_recipes.inference.predictor import Predictor, Text
-from bert_recipes.inference.running import MOST_LOGITS
 from bert_recipes.model.modeling import IGNORED_LABEL
+from bert_recipes.tasks.mask_filler import MaskFiller
 from bert_recipes.tasks.pretraining import Pretraining
 from bert_recipes.training.hardware.xla import FixedGrid
 from bert_recipes.training.objective import Objective
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
     from torchmetrics import Metric
 
 
-_DEFAULT_TOP_K = 5
 # The names of these weights in BERT's and in ALBERT's pre-training classes.
 _PUBLISHED = {
     "pooler": re.compile(r"\w+\.pooler(?:\.dense)?\.(weight|bias)"),
@@ -87,6 +84,20 @@ def _sentence_labels(batch: Batch) -> np.ndarray:
     return np.full(len(batch.lengths), NO_SENTENCE_LABEL) if batch.sentence_labels is None else batch.sentence_labels
 
 
+def targets_for_each(batch: Batch, count: int) -> float:
+    """Returns the global batch's masked tokens for each of some other thing, of which this rank has `count`."""
+    targets, others = np.sum(distributed.all_gather((batch.target_count, count)), 0).tolist()
+    return max(targets, _LEAST_WEIGHT) / max(others, 1)
+
+
+def as_mean_of_others(total: Tensor, targets_each: float, batch: Batch) -> Tensor:
+    """Scales a microbatch's sum over those other things, so that the step's loss has their mean.
+
+    The trainer weights a microbatch by its masked tokens.
+    """
+    return total * targets_each / max(batch.target_count, _LEAST_WEIGHT)
+
+
 class WithSentenceLoss(MaskedLMObjective):
     """Adds the recipe's `sentence_loss` to masked-LM: ALBERT's sentence order, or BERT's next sentence.
 
@@ -111,9 +122,7 @@ class WithSentenceLoss(MaskedLMObjective):
 
     def split(self, batch: Batch, rows: int) -> list[Batch]:
         if self.training:
-            counts = (batch.target_count, int(np.sum(_sentence_labels(batch) != NO_SENTENCE_LABEL)))
-            targets, pairs = np.sum(distributed.all_gather(counts), 0).tolist()
-            self._targets_a_pair = max(targets, _LEAST_WEIGHT) / max(pairs, 1)
+            self._targets_a_pair = targets_for_each(batch, int(np.sum(_sentence_labels(batch) != NO_SENTENCE_LABEL)))
         return super().split(batch, rows)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -121,8 +130,7 @@ class WithSentenceLoss(MaskedLMObjective):
         labels = self.encoder.to_device(_sentence_labels(batch))
         logits = self._logits(states[: len(labels)])
         total = F.cross_entropy(logits, labels, ignore_index=NO_SENTENCE_LABEL, reduction="sum")
-        # The trainer weights a microbatch by its masked tokens. This makes the second term a mean over all pairs.
-        return masked_lm + total * self._targets_a_pair / max(batch.target_count, _LEAST_WEIGHT)
+        return masked_lm + as_mean_of_others(total, self._targets_a_pair, batch)
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
         labels = _sentence_labels(batch)
@@ -139,65 +147,6 @@ class WithSentenceLoss(MaskedLMObjective):
             "sentence_accuracy": MeanOfRows(lambda logits, labels: logits.argmax(1) == labels),
             "sentence_loss": MeanOfRows(lambda logits, labels: F.cross_entropy(logits, labels, reduction="none")),
         }
-
-
-class MaskFiller(Predictor):
-    """Gives each text a list of candidates, or with several masks a list of such lists."""
-
-    task = "fill-mask"
-    headers = ("mask", "token", "score")
-    takes_top_k = True
-
-    @property
-    def _mask(self) -> str:
-        return self.tokenizer.pretrained.mask_token
-
-    def _with_model_masks(self, text: Text) -> str:
-        return text[0].replace("[MASK]", self._mask).replace("<mask>", self._mask)
-
-    def candidate_count(self, text: Text, top_k: int | None) -> int:
-        return self._with_model_masks(text).count(self._mask) * (top_k or _DEFAULT_TOP_K)
-
-    def _likeliest(self, logits: Tensor, top_k: int) -> list[list[tuple[float, int]]]:
-        """Returns the scores and the ids of each mask's candidates, so that no logits outlast their batch."""
-        best = logits[:, : self.tokenizer.size].softmax(1).topk(min(top_k, self.tokenizer.size))
-        return [[*zip(*mask, strict=True)] for mask in zip(best.values.tolist(), best.indices.tolist(), strict=True)]
-
-    def _candidates(self, best: list[tuple[float, int]], text: str, which: int) -> list[dict[str, Any]]:
-        parts = text.split(self._mask)
-        before, after = self._mask.join(parts[: which + 1]), self._mask.join(parts[which + 1 :])
-        words = [self.tokenizer.pretrained.decode([token]).strip() for _, token in best]
-        return [
-            {"score": score, "token": token, "token_str": word, "sequence": before + word + after}
-            for (score, token), word in zip(best, words, strict=True)
-        ]
-
-    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        written = [self._with_model_masks(text) for text in texts]
-        sequences = self.encode([(text,) for text in written])
-        for number, (sequence, text) in enumerate(zip(sequences, written, strict=True), first):
-            if self._mask not in text:
-                raise UserError(f"Input {number} has no [MASK]. Add one, or embed it instead.")
-            sequence.places = np.flatnonzero(sequence.ids == self.tokenizer.mask_id).tolist()
-            if len(sequence.places) < text.count(self._mask):
-                raise UserError(f"Input {number} has a [MASK] beyond {self.longest} tokens. Shorten it.")
-        self.most_tokens = min(self.most_tokens, MOST_LOGITS // self.tokenizer.size)
-        at_masks = self.run(
-            sequences, lambda logits, row: self._likeliest(logits[[*row.places]], top_k or _DEFAULT_TOP_K)
-        )
-        filled = [
-            [self._candidates(best, text, which) for which, best in enumerate(masks)]
-            for masks, text in zip(at_masks, written, strict=True)
-        ]
-        return [masks[0] if len(masks) == 1 else masks for masks in filled]
-
-    def rows(self, result: Any) -> list[list[Any]]:
-        masks = result if isinstance(result[0], list) else [result]
-        return [
-            [number, entry["token_str"], f"{entry['score']:.4f}"]
-            for number, candidates in enumerate(masks, 1)
-            for entry in candidates
-        ]
 
 
 class MaskedLM(Pretraining):

@@ -26,12 +26,13 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.encoders.huggingface_config import longest_input
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.baselines.labels import Cells
 from bert_recipes.evaluation.baselines.lexical import leads
+from bert_recipes.evaluation.baselines.linear import Cells
 from bert_recipes.evaluation.passages import UNSPACED
 from bert_recipes.evaluation.scorer import Comparison, Means, TaskScorer, overlap_f1
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.inference.running import Progress, padded, padded_inputs, scoring, token_count
+from bert_recipes.inference.torch_runtime import TorchRuntime
 from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.rows import Sheet, text_of
@@ -192,13 +193,16 @@ class Summarizer(Predictor):
     task = "summarize"
     headers = ("summary",)
     columns = SUMMARIES
-    allows_fp16 = False
 
-    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return _generated(self.trained.model, inputs)
+    runtime: TorchRuntime
+
+    def forward(self, rows: Sequence[Encoded]) -> Tensor:
+        """It runs in fp32, since an overflow of fp16 would not show in the ids."""
+        with torch.inference_mode():
+            return _generated(self.runtime.trained.model, self.runtime.inputs(rows))
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        prefix = _settings(self.trained.model.config)["prefix"]
+        prefix = _settings(self.runtime.trained.model.config)["prefix"]
         sequences = self.encode([(prefix + text,) for (text,) in texts])
         return self.run(sequences, lambda ids, row: {"summary_text": _written(self.tokenizer, ids)})
 

@@ -1,7 +1,5 @@
 """`task: token_classification`: a tag for each word, as for named entities or parts of speech."""
 
-import bisect
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,10 +12,9 @@ from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Request
 from bert_recipes.data.examples import Examples
-from bert_recipes.data.inputs import Encoded, encode_words, in_windows, without_bare_spaces
+from bert_recipes.data.inputs import Encoded, encode_words
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
-from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.row_labels import items_of
@@ -35,8 +32,9 @@ from bert_recipes.tasks.classification.metrics import (
     rates,
 )
 from bert_recipes.tasks.classification.task import Classification, LabelledObjective
+from bert_recipes.tasks.tagger import Tagger, marks_entities
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
+from bert_recipes.tokenization.word_breaks import UNSPACED
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import Start
@@ -96,63 +94,12 @@ class Entities(LabelComparison):
         return {"per_class": self._counts.per_class(self.units), "confusion": confusion(names, *sides)}
 
 
-def _marks_entities(config: PretrainedConfig, names: Sequence[str]) -> bool:
-    """Returns whether a trained tagger's tags mark entities. Its config says so where their names would mislead."""
-    return read_metadata(config).get("entities", has_entities(names))
-
-
-class Tagger(Predictor):
-    """Gives each text its entities, or if the tags are no entity tags, each word's tag."""
-
-    task = "tag"
-    headers = ("words", "tag", "score")
-
-    def _words(self, text: str) -> tuple[list[Encoded], list[tuple[int, int]]]:
-        """Returns the sequences, and where each word starts and ends in `text`.
-
-        In training a space stands between any two words, so a script without spaces gets them here too.
-        """
-        unit = self.trained.metadata.get("unspaced")
-        gaps = missing_spaces(text, by_character=unit == "characters")
-        spaced = with_spaces(text, gaps)
-        added = [place + number for number, place in enumerate(gaps)]
-        (encoding,) = self.tokenizer.pretrained([spaced], add_special_tokens=False, verbose=False).encodings
-        tokens = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
-        pieces, places = [], []
-        for _, group in itertools.groupby(tokens, key=lambda token: token[0]):
-            _, ids, offsets = zip(*group, strict=True)
-            start, end = (place - bisect.bisect_left(added, place) for place in (offsets[0][0], offsets[-1][1]))
-            word = text[start:end].lstrip()
-            piece = without_bare_spaces(self.tokenizer, word, np.array(ids)) if unit else np.array(ids)
-            if word and len(piece):
-                pieces.append(piece)
-                places.append((end - len(word), end))
-        return in_windows(self.tokenizer, pieces, self.longest), places
-
-    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        names = self.trained.model.config.id2label
-        are_entities = _marks_entities(self.trained.model.config, [*names.values()])
-        words = [self._words(text) for (text,) in texts]
-        sequences = [window for windows, _ in words for window in windows]
-        best = iter(self.run(sequences, lambda logits, row: logits[[*row.places]].softmax(1).cpu().max(1)))
-        results = []
-        for (text,), (windows, places) in zip(texts, words, strict=True):
-            found = list(itertools.islice(best, len(windows)))
-            tags = [names[index] for window in found for index in window.indices.tolist()]
-            scores = [score for window in found for score in window.values.tolist()]
-            each_word = ((tag, index, index + 1) for index, tag in enumerate(tags))
-            entities = []
-            for kind, begin, stop in spans(tags) if are_entities else each_word:
-                start, end = places[begin][0], places[stop - 1][1]
-                score = float(np.mean(scores[begin:stop]))
-                entities.append(
-                    {"entity_group": kind, "score": score, "word": text[start:end], "start": start, "end": end}
-                )
-            results.append(entities)
-        return results
-
-    def rows(self, result: Any) -> list[list[Any]]:
-        return [[entity["word"], entity["entity_group"], f"{entity['score']:.4f}"] for entity in result]
+def unspaced_unit(train: Sheet) -> ModelMetadata:
+    """Returns what the tags are for, in a script without spaces. Chinese and Japanese are often tagged by character."""
+    words = (str(word) for row in train.rows for word in items_of(row.texts[0]))
+    if not (are_single := [len(word) == 1 for word in words if UNSPACED.search(word)]):
+        return {}
+    return {"unspaced": "characters" if sum(are_single) > _MOSTLY * len(are_single) else "words"}
 
 
 class Tagging(Classification):
@@ -181,19 +128,15 @@ class Tagging(Classification):
             metadata["entities"] = self.labels.are_entities
         if start.own_record and start.checkpoint and "unspaced" not in read_metadata(start.checkpoint.model_config):
             return metadata  # A run goes on encoding its words as it began to.
-        words = (str(word) for row in train.rows for word in items_of(row.texts[0]))
-        are_single = [len(word) == 1 for word in words if UNSPACED.search(word)]
-        if are_single:  # Chinese and Japanese are often tagged by character.
-            metadata["unspaced"] = "characters" if sum(are_single) > _MOSTLY * len(are_single) else "words"
-        return metadata
+        return metadata | unspaced_unit(train)
 
     def problem_of(self, config: PretrainedConfig) -> str:
         return "tagging"
 
     def labels_to_score(self, sheet: Sheet, options: LabelledOptions, config: PretrainedConfig) -> Labels:
         labels = super().labels_to_score(sheet, options, config)
-        are_entities = options.tag_kind == "entities" if options.tag_kind else _marks_entities(config, labels.names)
-        return replace(labels, are_entities=are_entities)
+        by_model = marks_entities(read_metadata(config), labels.names)
+        return replace(labels, are_entities=options.tag_kind == "entities" if options.tag_kind else by_model)
 
     def scorer(self, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
         return LabelScorer(sequences, labels, Entities if labels.are_entities else Classes)

@@ -7,19 +7,19 @@ import json
 import tempfile
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Encoding, processors
 from tokenizers import Tokenizer as Backend
-from tokenizers import processors
 
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.paths import check_tokenizer, no_such_tokenizer, path_or_hub_id
 from bert_recipes.readers.plain import parts
-from bert_recipes.tokenization.files import load_tokenizer, save_tokenizer
 
 Ids = NDArray[np.integer[Any]]
 
@@ -79,9 +79,24 @@ def _temporary_folder() -> Iterator[str]:
         ) from None
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What `transformers` knows of a tokenizer beyond its tokenizer.json. An absent token has the id -1."""
+
+    mask_id: int
+    pad_id: int
+    unknown_id: int
+    special_ids: list[int]
+    keeps_start: bool  # Of a text that is cut.
+    has_segments: bool
+    splits_special_tokens: bool
+
+
 class Tokenizer:
     def __init__(self, name: str, folder: Path | None = None, needs_mask: bool = True) -> None:
         """Loads `name`, a hub id or a folder. If `folder` is given it is loaded instead, and `name` is for messages."""
+        from bert_recipes.tokenization.files import load_tokenizer
+
         self.name = name
         check_tokenizer(str(folder or name))
         place = path_or_hub_id(str(folder or name))
@@ -95,16 +110,38 @@ class Tokenizer:
         for role in ("mask", "pad") if needs_mask else ("pad",):  # T5's has no mask token.
             if getattr(self.pretrained, f"{role}_token_id") is None:
                 raise UserError(f"The tokenizer '{name}' has no {role} token. Use one made for masked-LM training.")
-        self.mask_id: int = -1 if self.pretrained.mask_token_id is None else self.pretrained.mask_token_id
-        self.pad_id: int = self.pretrained.pad_token_id
-        self.size: int = max(self.pretrained.get_vocab().values()) + 1
+        pretrained = self.pretrained
+        ids = (pretrained.mask_token_id, pretrained.pad_token_id, pretrained.unk_token_id)
+        mask_id, pad_id, unknown_id = (-1 if number is None else number for number in ids)
+        conventions = Conventions(
+            mask_id,
+            pad_id,
+            unknown_id,
+            sorted(pretrained.all_special_ids),
+            keeps_start=pretrained.truncation_side == "right",
+            has_segments="token_type_ids" in pretrained.model_input_names,
+            splits_special_tokens=bool(pretrained.split_special_tokens),
+        )
+        self._set_up(pretrained.backend_tokenizer, conventions)
 
-        self.unknown_id: int = -1 if self.pretrained.unk_token_id is None else self.pretrained.unk_token_id
+    @classmethod
+    def without_transformers(cls, file: Path, conventions: Conventions) -> "Tokenizer":
+        """Loads an export's tokenizer.json. The result has no `pretrained`, and serves only to predict."""
+        tokenizer = cls.__new__(cls)
+        tokenizer.name = str(file.parent)
+        tokenizer._set_up(Backend.from_file(str(file)), conventions)
+        return tokenizer
+
+    def _set_up(self, backend: Backend, conventions: Conventions) -> None:
+        self.conventions = conventions
+        self.mask_id, self.pad_id, self.unknown_id = conventions.mask_id, conventions.pad_id, conventions.unknown_id
+        self.size: int = max(backend.get_vocab().values()) + 1
         self.dtype = np.dtype(np.uint16 if self.size <= 1 << 16 else np.uint32)
-        added = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
-        special = {*self.pretrained.all_special_ids, *(number for number, token in added.items() if token.special)}
+        added = backend.get_added_tokens_decoder()
+        special = {*conventions.special_ids, *(number for number, token in added.items() if token.special)}
+        self._stock = backend
         # The copy also drops any truncation and padding that were saved with the tokenizer, and would cut documents.
-        self._backend = _with_special_names_as_text(self.pretrained.backend_tokenizer, special)
+        self._backend = _with_special_names_as_text(backend, special)
         self.prefix, self.suffix = self._find_prefix_and_suffix()
         self._before = np.array(self.prefix, self.dtype)
         self._after = np.array(self.suffix, self.dtype)
@@ -142,10 +179,10 @@ class Tokenizer:
     @functools.cached_property
     def _pair_template(self) -> tuple[list[int], list[int], list[int], int | None]:
         """The ids before, between and after a pair's texts, and how many of those between still have segment 0."""
-        pair = self.pretrained("a", "a").encodings[0]
+        (pair,) = self.stock_encodings([("a", "a")], is_framed=True)
         first, second = ([n for n, side in enumerate(pair.sequence_ids) if side == text] for text in (0, 1))
         between = slice(first[-1] + 1, second[0])
-        has_segments = "token_type_ids" in self.pretrained.model_input_names and pair.type_ids[second[0]] == 1
+        has_segments = self.conventions.has_segments and pair.type_ids[second[0]] == 1
         in_first = pair.type_ids[between].count(0) if has_segments else None
         return pair.ids[: first[0]], pair.ids[between], pair.ids[second[-1] + 1 :], in_first
 
@@ -154,6 +191,20 @@ class Tokenizer:
         before, between, after, in_first = self._pair_template
         ids = np.concatenate([before, first, between, second, after], dtype=self.dtype, casting="unsafe")
         return ids, len(ids) if in_first is None else len(before) + len(first) + in_first
+
+    def stock_encodings(self, texts: Sequence[str | tuple[str, str]], is_framed: bool = False) -> list[Encoding]:
+        """Encodes whole texts as `transformers` does, where the names of special tokens stand for those tokens."""
+        self._stock.no_truncation()  # A call of `pretrained` leaves its settings here.
+        self._stock.no_padding()
+        self._stock.encode_special_tokens = self.conventions.splits_special_tokens
+        return self._stock.encode_batch([*texts], add_special_tokens=is_framed)
+
+    def token(self, number: int) -> str:
+        """Returns a token as the vocabulary spells it."""
+        return self._stock.id_to_token(number)
+
+    def decode(self, ids: Ids | Sequence[int]) -> str:
+        return self._stock.decode([*map(int, ids)], skip_special_tokens=False)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Encodes like `encode`, and gives the characters of `text` that each token stands for."""
@@ -190,6 +241,8 @@ class Tokenizer:
 
     def to_files(self) -> dict[str, str]:
         """Returns the name and the text of each file that is needed to load the tokenizer again."""
+        from bert_recipes.tokenization.files import save_tokenizer
+
         with _temporary_folder() as folder:
             save_tokenizer(self.pretrained, Path(folder))
             return {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.json"))}
@@ -206,6 +259,6 @@ class Tokenizer:
 
 def show_first(tokenizer: Tokenizer, ids: Ids | Sequence[int], answer: str = "") -> None:
     """Prints an example as the model gets it, so that a misread file or a wrong tokenizer shows at once."""
-    text = tokenizer.pretrained.decode([*map(int, ids[:_TOKENS_SHOWN])], clean_up_tokenization_spaces=False)
+    text = tokenizer.decode(ids[:_TOKENS_SHOWN])
     more = " ..." if len(ids) > _TOKENS_SHOWN else ""
     say(f"first example: {text!r}{more}" + (f" -> {answer}" if answer else ""))

@@ -34,6 +34,16 @@ def words(text: str, by_character: bool = False) -> list[str]:
     return [word for pair in itertools.pairwise(word_boundaries(spaced)) for word in spaced[slice(*pair)].split()]
 
 
+def word_spans(text: str, by_character: bool = False) -> list[tuple[int, int]]:
+    """Returns where each of `words` starts and ends."""
+    spans, end = [], 0
+    for word in words(text, by_character):
+        start = text.index(word, end)
+        end = start + len(word)
+        spans.append((start, end))
+    return spans
+
+
 def sentences(text: str) -> list[str]:
     """Returns the sentences by ICU's rules, each with the white space after it."""
     from icu4py.breakers import SentenceBreaker

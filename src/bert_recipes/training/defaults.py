@@ -18,7 +18,7 @@ from transformers import PretrainedConfig
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.checkpoints.sources import phases_of
 from bert_recipes.config.automatic import EARLY_STOPPER, MUON_SCALES, AnyRecipe, settled, usual_for
-from bert_recipes.config.components import task_component
+from bert_recipes.config.components import TASKS, task_component
 from bert_recipes.config.schema import Recipe
 from bert_recipes.console import say
 from bert_recipes.encoders.interface import block_of
@@ -74,10 +74,15 @@ def _rate(recipe: Recipe, source: Checkpoint | None, width: int) -> Choice:
     return Choice({"optimizer.lr": float(f"{rate:.1g}")}, reason)
 
 
+def usual_epochs(task: str, steps_an_epoch: int) -> int:
+    usual = usual_for(task)
+    return min(max(usual.epochs, math.ceil(usual.least_steps / steps_an_epoch)), _MOST_EPOCHS)
+
+
 def _length(recipe: Recipe, steps_an_epoch: int) -> list[Choice]:
     """A run that is made longer is evaluated less often, and stops once half of its length has brought no gain."""
     usual = usual_for(class_name(recipe.task))
-    epochs = min(max(usual.epochs, math.ceil(usual.least_steps / steps_an_epoch)), _MOST_EPOCHS)
+    epochs = usual_epochs(class_name(recipe.task), steps_an_epoch)
     aim = f"{usual.least_steps} steps, in {usual.epochs} to {_MOST_EPOCHS} epochs"
     choices = [
         Choice({"max_duration": f"{epochs}ep"}, f"an epoch has {steps_an_epoch:,} step(s), and the aim is {aim}")
@@ -104,7 +109,7 @@ def with_defaults_chosen(
 def with_class_weights(recipe: AnyRecipe, names: Sequence[str], answers: NDArray[np.integer]) -> AnyRecipe:
     """Weights the classes of a single-label problem that are out of balance, as macro-F1 counts each alike."""
     is_wanted = "class_weights" in recipe.automatic and getattr(recipe, "best_metric", None) not in ("accuracy", "loss")
-    if not is_wanted or task_component(recipe.task).name not in ("classification", "distilled_classification"):
+    if not is_wanted or task_component(recipe.task).name not in TASKS:  # Another's objective may not take them.
         return recipe
     counts = np.bincount(answers, minlength=len(names))
     shortfalls = counts.max() / np.where(counts, counts, counts.max())

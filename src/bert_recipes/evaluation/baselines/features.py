@@ -1,10 +1,14 @@
-"""The features of the linear baselines: TF-IDF of a text's words and characters, and a window around a tagged word."""
+"""The features of the linear baselines: TF-IDF of a text's words and characters, and a window around a tagged word.
+
+An exported linear model depends on them, so a change needs a new version of its format.
+"""
 
 import itertools
 import unicodedata
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +17,7 @@ from bert_recipes.evaluation.baselines.sparse import Sparse, look_up, mixed
 from bert_recipes.tokenization.word_breaks import missing_spaces, with_spaces
 
 _LONGEST_CHARACTER_GRAM = 5
+_KINDS = ("words", "characters")
 _WINDOW = 2  # Words on each side.
 
 
@@ -65,19 +70,34 @@ def _counts(texts: Sequence[str]) -> list[Sparse]:
     return [word_counts(words, 2), _character_counts(words)]
 
 
+@dataclass(frozen=True)
 class TfIdf:
     """Weights words, pairs of words and runs of characters by how rare they are in the texts that it is made from."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._count = len(texts)
-        self._uses = [np.unique(block.columns, return_counts=True) for block in _counts(texts)]
+    count: int  # Of those texts.
+    uses: Sequence[tuple[NDArray[Any], NDArray[Any]]]  # For each kind: its columns, and how many texts have each.
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "TfIdf":
+        return cls(len(texts), [np.unique(block.columns, return_counts=True) for block in _counts(texts)])
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        arrays = {"text_count": np.array([self.count])}
+        for kind, (columns, uses) in zip(_KINDS, self.uses, strict=True):
+            arrays |= {f"{kind}.columns": columns, f"{kind}.uses": uses.astype(np.int32)}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "TfIdf":
+        uses = [(arrays[f"{kind}.columns"], arrays[f"{kind}.uses"]) for kind in _KINDS]
+        return cls(int(arrays["text_count"][0]), uses)
 
     def __call__(self, texts: Sequence[str]) -> list[Sparse]:
         """Returns a block for words and one for characters. A row has the length 1 in each."""
         blocks = []
-        for block, (columns, uses) in zip(_counts(texts), self._uses, strict=True):
+        for block, (columns, uses) in zip(_counts(texts), self.uses, strict=True):
             places, is_known = look_up(columns, block.columns)
-            rarity = 1 + np.log((1 + self._count) / (1 + np.append(uses, 0)[places] * is_known))
+            rarity = 1 + np.log((1 + self.count) / (1 + (uses[places] if len(uses) else 0) * is_known))
             blocks.append(replace(block, values=1 + np.log(block.values)).times(rarity).normalized())
         return blocks
 

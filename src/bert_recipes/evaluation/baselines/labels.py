@@ -1,6 +1,5 @@
-"""The baselines of classification, regression and tagging: the commonest answer, and a linear model."""
+"""The baselines of classification, regression and tagging: the commonest answer, and the fit of a linear model."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,16 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from bert_recipes.evaluation.baselines.features import TfIdf, text_features, word_features
-from bert_recipes.evaluation.baselines.sparse import LinearModel, Sparse
+from bert_recipes.evaluation.baselines.features import TfIdf
+from bert_recipes.evaluation.baselines.linear import Cells, LinearModel, decided, features_of, read_cells, reordered
+from bert_recipes.evaluation.baselines.sparse import Sparse, with_bias
 from bert_recipes.labelled.labels import Labels
-from bert_recipes.labelled.row_labels import items_of
-
-Cells = Sequence[Sequence[Any]]  # Each row's text, pair of texts or words, as its file has them.
 
 MOST_CHARACTERS = 1_500_000  # A larger file is sampled, so that the fit takes seconds.
-_LONGEST_TEXT = 5000
-_ROWS_AT_ONCE = 2000
+_USUAL_WEIGHTS, _MOST_WEIGHTS = 1_500_000, 8_000_000
+_FEWEST_COLUMNS = 40_000
+_MOST_STEPS = 60
 _PENALTIES = {"single_label": 0.2, "multi_label": 0.2, "regression": 2.0, "tagging": 0.1}
 
 
@@ -32,18 +30,7 @@ def majority(labels: Labels, names: Sequence[str], count: int) -> NDArray[Any]:
         usual = labels.targets.mean(0) - 0.5
     else:
         usual = np.bincount(labels.targets, minlength=len(labels.names))
-    return _decided(np.tile(_reordered(usual[None], labels.names, names), (count, 1)), labels.problem)
-
-
-def _reordered(outputs: NDArray[Any], own: Sequence[str], names: Sequence[str]) -> NDArray[np.float32]:
-    """Returns a column for each of `names`. A label that the training rows lack is never predicted."""
-    numbers = {name: number for number, name in enumerate(own)}
-    padded = np.pad(outputs.astype(np.float32), ((0, 0), (0, 1)), constant_values=-1e9)
-    return padded[:, [numbers.get(name, -1) for name in names]]
-
-
-def _decided(outputs: NDArray[Any], problem: str) -> NDArray[Any]:
-    return outputs > 0 if problem == "multi_label" else outputs.argmax(1)
+    return decided(np.tile(reordered(usual[None], labels.names, names), (count, 1)), labels.problem)
 
 
 def _loss(problem: str, answers: NDArray[Any], classes: int) -> Callable[[Tensor], Tensor]:
@@ -60,63 +47,65 @@ def _loss(problem: str, answers: NDArray[Any], classes: int) -> Callable[[Tensor
     return lambda outputs: F.cross_entropy(outputs, targets, weights, reduction="sum")
 
 
-def _best_path(outputs: NDArray[Any], costs: NDArray[Any]) -> list[int]:
-    """Returns a sentence's tags by Viterbi's algorithm. `costs[a, b]` is for b after a, and row -1 for b first."""
-    if not len(outputs):
-        return []
-    totals, choices = outputs[0] - costs[-1], []
-    for row in outputs[1:]:
-        options = totals[:, None] - costs[:-1]
-        choices.append(options.argmax(0))
-        totals = options.max(0) + row
-    backwards = itertools.accumulate(reversed(choices), lambda tag, before: before[tag], initial=totals.argmax())
-    return [*backwards][::-1]
+def _multiplier(
+    count: int, rows: NDArray[Any], columns: NDArray[Any], values: NDArray[Any]
+) -> Callable[[Tensor], Tensor]:
+    """Returns the function that multiplies the matrix with these cells by a dense one."""
+    order = np.argsort(rows, kind="stable")
+    starts = np.searchsorted(rows[order], np.arange(count))
+    indices, offsets, factors = map(torch.from_numpy, (columns[order], starts, values[order]))
+    return lambda dense: F.embedding_bag(indices, dense, offsets, mode="sum", per_sample_weights=factors)
 
 
-class LinearBaseline:
-    """Logistic or ridge regression on TF-IDF, or for tagging on each word's window."""
+def _fitted(
+    features: Sparse, outputs: int, loss: Callable[[Tensor], Tensor], penalty: float
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Minimises a convex loss plus `penalty` / 2 times the squared weights, by L-BFGS from zero. It has no seed.
 
-    def __init__(self, cells: Cells, labels: Labels, most_characters: int = MOST_CHARACTERS) -> None:
-        self._problem, self._names, self._are_entities = labels.problem, labels.names, labels.are_entities
-        rows = self._read(cells)
-        order = np.random.RandomState(0).permutation(len(rows))
-        characters = np.cumsum([sum(map(len, rows[number])) for number in order])
-        is_taken = np.isin(np.arange(len(rows)), order[: np.searchsorted(characters, most_characters) + 1])
-        sizes = [len(row) if self._problem == "tagging" else 1 for row in rows]
-        rows, answers = [*itertools.compress(rows, is_taken)], labels.targets[np.repeat(is_taken, sizes)]
-        self.row_count = len(rows)
+    `loss` gives the sum over the rows for their outputs. It returns the columns that are used, and their weights.
+    """
+    columns, uses = np.unique(features.columns, return_counts=True)
+    most = min(max(_USUAL_WEIGHTS // max(outputs, 8), _FEWEST_COLUMNS), _MOST_WEIGHTS // outputs)
+    columns = np.sort(columns[np.argsort(-uses, kind="stable")[:most]])
+    rows, places, values = with_bias(features, columns)
+    size = len(columns) + 1
+    forward, backward = _multiplier(features.count, rows, places, values), _multiplier(size, places, rows, values)
+    # L-BFGS needs far fewer steps if frequent and rare features have about the same curvature.
+    scale = torch.from_numpy(np.bincount(places, values**2, size) * 0.1 + penalty).float().rsqrt()[:, None]
+    scaled = torch.zeros(size, outputs)
+    optimizer = torch.optim.LBFGS(
+        [scaled], max_iter=_MOST_STEPS, tolerance_grad=1e-3, history_size=5, line_search_fn="strong_wolfe"
+    )
 
-        self._features: Callable[[Sequence[Sequence[str]]], Sparse] = word_features
-        if self._problem == "tagging":
-            before = np.roll(answers, 1)
-            before[np.cumsum([0, *filter(None, map(len, rows))])[:-1]] = -1
-            self._successions = {*zip(before.tolist(), answers.tolist(), strict=True)}
-        else:
-            self._features = functools.partial(text_features, TfIdf([text for row in rows for text in row]))
-        outputs = 1 if self._problem == "regression" else len(self._names)
-        loss = _loss(self._problem, answers, outputs)
-        self._model = LinearModel(self._features(rows), outputs, loss, _PENALTIES[self._problem])
+    def loss_and_gradient() -> float:
+        weights = scaled * scale
+        predicted = forward(weights).requires_grad_()
+        total = loss(predicted)
+        (errors,) = torch.autograd.grad(total, predicted)
+        weights[-1] = 0  # The bias is free.
+        scaled.grad = backward(errors).add_(weights, alpha=penalty).mul_(scale)
+        return total.item() + penalty / 2 * weights.square().sum().item()
 
-    def _read(self, cells: Cells) -> list[list[str]]:
-        if self._problem == "tagging":
-            return [[*map(str, items_of(row[0]))] for row in cells]
-        return [["" if text is None else str(text)[:_LONGEST_TEXT] for text in row] for row in cells]
+    optimizer.step(loss_and_gradient)
+    return columns, (scaled * scale).numpy()
 
-    def _entity_tags(self, outputs: NDArray[Any], rows: list[list[str]], names: Sequence[str]) -> NDArray[np.int64]:
-        """A tag follows another only if it did so in training, so that an entity holds together."""
-        costs = np.full((len(self._names) + 1, len(self._names)), 1e4, np.float32)
-        costs[tuple(zip(*self._successions, strict=True))] = 0
-        sentences = np.split(outputs, np.cumsum([*map(len, rows)])[:-1])
-        tags = [tag for sentence in sentences for tag in _best_path(sentence, costs)]
-        return _reordered(np.eye(len(self._names)), self._names, names).argmax(1)[tags]
 
-    def predict(self, cells: Cells, names: Sequence[str]) -> NDArray[Any]:
-        """Returns a prediction for each row or word, numbered by `names`."""
-        rows = self._read(cells)
-        parts = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
-        outputs = np.concatenate([self._model(self._features(part)) for part in parts])
-        if self._problem == "regression":
-            return outputs
-        if self._are_entities:
-            return self._entity_tags(outputs, rows, names)
-        return _decided(_reordered(outputs, self._names, names), self._problem)
+def fit_linear(cells: Cells, labels: Labels, most_characters: int = MOST_CHARACTERS) -> LinearModel:
+    """Fits logistic or ridge regression to TF-IDF, or for tagging to each word's window."""
+    problem, rows = labels.problem, read_cells(cells, labels.problem)
+    order = np.random.RandomState(0).permutation(len(rows))
+    characters = np.cumsum([sum(map(len, rows[number])) for number in order])
+    is_taken = np.isin(np.arange(len(rows)), order[: np.searchsorted(characters, most_characters) + 1])
+    sizes = [len(row) if problem == "tagging" else 1 for row in rows]
+    rows, answers = [*itertools.compress(rows, is_taken)], labels.targets[np.repeat(is_taken, sizes)]
+
+    tf_idf = None if problem == "tagging" else TfIdf.of([text for row in rows for text in row])
+    may_follow = None
+    if labels.are_entities:
+        before = np.roll(answers, 1)
+        before[np.cumsum([0, *filter(None, map(len, rows))])[:-1]] = -1
+        may_follow = np.zeros((len(labels.names) + 1, len(labels.names)), bool)
+        may_follow[before, answers] = True
+    outputs = 1 if problem == "regression" else len(labels.names)
+    fit = _fitted(features_of(rows, tf_idf), outputs, _loss(problem, answers, outputs), _PENALTIES[problem])
+    return LinearModel(problem, labels.names, len(rows), *fit, tf_idf, may_follow)

@@ -47,7 +47,7 @@ class BM25:
 
 def tf_idf_cosines(firsts: Sequence[str], seconds: Sequence[str]) -> NDArray[np.float64]:
     """Returns each pair's cosine of TF-IDF, as the mean of that for words and that for characters."""
-    tf_idf = TfIdf([*firsts, *seconds])
+    tf_idf = TfIdf.of([*firsts, *seconds])
     return np.mean([*map(cosines, tf_idf(firsts), tf_idf(seconds))], axis=0)
 
 

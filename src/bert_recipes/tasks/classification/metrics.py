@@ -19,7 +19,8 @@ from bert_recipes.evaluation.scorer import Bootstrapped, Measurement, TaskScorer
 from bert_recipes.inference.running import Progress, scoring, token_count
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.runlog import COLLAPSED, DISTINCT_PREDICTIONS
-from bert_recipes.tasks.classification.windows import pooled, windows_of
+from bert_recipes.tasks.classification.documents import windows_of
+from bert_recipes.tasks.classification.windows import pooled
 from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_regression
 
 Weights = NDArray[np.int64]  # How often each row or sentence counts.

@@ -20,26 +20,21 @@ from bert_recipes.data.examples import Examples
 from bert_recipes.data.inputs import Encoded
 from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.errors import UserError, suggest
-from bert_recipes.evaluation.baselines.labels import Cells
+from bert_recipes.evaluation.baselines.linear import Cells
 from bert_recipes.evaluation.scorer import Comparison, TaskScorer
 from bert_recipes.inference.predictor import Predictor
 from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.labelled.rows import Sheet, text_of
 from bert_recipes.model.heads import sequence_loss
 from bert_recipes.options import Natural
 from bert_recipes.runlog import COLLAPSED, DIAGNOSTICS, DISTINCT_PREDICTIONS
+from bert_recipes.tasks.classification.documents import MAX_DOCUMENT_LEN, encode_documents, window_settings, windows_of
 from bert_recipes.tasks.classification.heads import carry_head, constant_logits, output_layer, rescale
 from bert_recipes.tasks.classification.metrics import COMPARISONS, LabelScorer, decide, logits_of
 from bert_recipes.tasks.classification.predictor import PROBLEM_TYPES, Classifier, problem_of
-from bert_recipes.tasks.classification.windows import (
-    MAX_DOCUMENT_LEN,
-    Documents,
-    document_logits,
-    encode_documents,
-    window_settings,
-    windows_of,
-)
+from bert_recipes.tasks.classification.windows import Documents, document_logits
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
@@ -158,6 +153,14 @@ def _show_first(sequence: Encoded, labels: Labels, tokenizer: Tokenizer) -> None
     show_first(tokenizer, sequence.ids, answer or "no label")
 
 
+def check_pairs(sheet: Sheet, metadata: ModelMetadata) -> None:
+    if (pairs := metadata.get("pairs")) not in (None, len(sheet.columns.texts) == 2):
+        kind = "pairs of texts" if pairs else "single texts"
+        raise UserError(
+            f"The model takes {kind}, but {sheet.name} has {sheet.columns}. Give it the training data's columns."
+        )
+
+
 class Classification(Finetuning):
     """`max_document_len` is the most tokens of a text that are read, in windows of `max_seq_len`.
 
@@ -229,6 +232,11 @@ class Classification(Finetuning):
 
     # What they share.
 
+    def scorer_of_rows(self, cells: Cells, labels: Labels) -> LabelScorer:
+        """Returns a scorer that only compares predictions. It needs no tokenizer, so it serves any kind of model."""
+        sizes = (len(items_of(row[0])) if self.labels_each_word else 1 for row in cells)
+        return self.scorer([Encoded(np.zeros(0, np.int32), 0, range(size)) for size in sizes if size], labels)
+
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         options, length = self.data_options, self.recipe.max_seq_len
         sheets = self.load_sheets()
@@ -282,11 +290,7 @@ class Classification(Finetuning):
         names = [str(config.id2label[number]) for number in range(config.num_labels)]
         options = replace(options, labels=None if self.problem_of(config) == "regression" else names)
         sheet, metadata = self.sheet_to_score(file, options), read_metadata(config)
-        if (pairs := metadata.get("pairs")) not in (None, len(sheet.columns.texts) == 2):
-            kind = "pairs of texts" if pairs else "single texts"
-            raise UserError(
-                f"The model takes {kind}, but {sheet.name} has {sheet.columns}. Give it the training data's columns."
-            )
+        check_pairs(sheet, metadata)
         labels = self.labels_to_score(sheet, options, config)
         sequences = self.encode(sheet, tokenizer, length, metadata)
         if not sequences:

@@ -28,14 +28,15 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card_scores import has_collapsed
+from bert_recipes.inference.graph_encoder import as_served
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.overlap import SeenRows, key_of
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import continuations
 from bert_recipes.options import Count, Natural, as_list
+from bert_recipes.tasks.classification.documents import MAX_DOCUMENT_LEN
 from bert_recipes.tasks.classification.metrics import logits_of
 from bert_recipes.tasks.classification.task import Classification, LabelledObjective
-from bert_recipes.tasks.classification.windows import MAX_DOCUMENT_LEN
 from bert_recipes.tasks.distilled.outputs import ROWS_A_PART, TeacherOutputs
 from bert_recipes.tasks.distilled.unlabelled import HeldOutText, Texts, draw_rows, keys_in, texts_in
 from bert_recipes.tasks.tagging import Tagging
@@ -106,6 +107,12 @@ class DistilledClassification(Classification):
     def _teacher(self) -> Trained:
         return restore(self.teacher)
 
+    @functools.cached_property
+    def _teaching_encoder(self) -> Encoder:
+        """On a CPU, an int8 export teaches by its graph, which is faster."""
+        encoder = self._teacher.encoder
+        return as_served(self._teacher) if encoder.device.type == "cpu" else encoder
+
     def rows_learnt_before(self) -> frozenset[int]:
         """What the teacher was trained on reaches the student too."""
         if (record := self._teacher.source.record) is None:
@@ -135,7 +142,7 @@ class DistilledClassification(Classification):
         sheet = replace(self._unlabelled, rows=self._unlabelled.rows[part])
         length = teacher.finetuned_length or teacher.default_length
         sequences = self.encode(sheet, teacher.tokenizer, length, teacher.metadata)
-        logits = logits_of(teacher.encoder, sequences, problem, lambda done, total: None).numpy()
+        logits = logits_of(self._teaching_encoder, sequences, problem, lambda done, total: None).numpy()
         numbers = {str(name): number for number, name in teacher.model.config.id2label.items()}
         return logits if problem == "regression" else logits[:, [numbers[name] for name in self.labels.names]]
 
@@ -205,7 +212,8 @@ class DistilledClassification(Classification):
             say(f"teacher: {self.teacher} labels {len(left):,} of the {count:,} rows")
             self._teacher.encoder.to(plan.hardware.device)
             self._outputs.complete(count, self._teacher_logits, plan.start.folder)
-        vars(self).pop("_teacher", None)  # That frees its memory.
+        for name in ("_teacher", "_teaching_encoder"):
+            vars(self).pop(name, None)  # That frees its memory.
         return torch.from_numpy(np.concatenate(self._outputs.parts)).view(-1, classes)
 
     def _wanted(self, plan: Plan) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:

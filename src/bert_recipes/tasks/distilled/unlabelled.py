@@ -3,11 +3,10 @@
 import heapq
 import itertools
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from bert_recipes.corpus.routing import documents_of
+from bert_recipes.corpus.documents import texts_of
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.load import read_texts
 from bert_recipes.labelled.overlap import folded, key_of
@@ -76,12 +75,8 @@ def _single_texts(names: Sequence[str], lengths: Sequence[int], count: int, run_
     if absent := [name for name in names if not any(path.exists() for path in expand(name, ReadOptions()))]:
         raise UserError(f"task.unlabelled: {absent[0]} does not exist. Give files or folders on this machine.")
     source = open_source(names, None, ReadOptions(), run_folder, split_by_name="no")
-    if source.lengths:
-        raise UserError("task.unlabelled names HDF5 shards, which hold token ids. Name the text itself.")
-    entries = itertools.chain(*source.splits.values())
-    documents = (str(document) for entry in entries for document in documents_of(entry, Counter()))
     usual, longest = int(statistics.median(lengths)), max(*lengths, _SHINGLE)
-    passages = (str(part) for document in documents for part in parts(document, max(longest, _SHORTEST_PASSAGE)))
+    passages = (str(part) for document in texts_of(source) for part in parts(document, max(longest, _SHORTEST_PASSAGE)))
     for passage in _drawn(passages, 2 * count):  # Some will be left out.
         yield from ((row,) for row in _rows_of(passage, usual, longest))
 

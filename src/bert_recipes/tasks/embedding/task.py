@@ -1,12 +1,11 @@
-"""The embedding task: its prediction, and the steps from sheets to examples."""
+"""The embedding task: the steps from sheets to examples."""
 
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from torch import Tensor
 from transformers import PretrainedConfig
 
 from bert_recipes.config.overrides import insists_on_length
@@ -18,12 +17,10 @@ from bert_recipes.data.inputs import Encoded, encode_texts
 from bert_recipes.data.order import Mix, StreamOrder
 from bert_recipes.encoders import sentence
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
-from bert_recipes.evaluation.baselines.labels import Cells
+from bert_recipes.evaluation.baselines.linear import Cells
 from bert_recipes.evaluation.scorer import Comparison, TaskScorer
-from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import KeyedFile, Selection
@@ -44,6 +41,7 @@ from bert_recipes.tasks.embedding.data import (
 )
 from bert_recipes.tasks.embedding.loss import InBatchNegatives
 from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScorer, SimilarityScorer
+from bert_recipes.tasks.embedding.predictor import Embedder
 from bert_recipes.tasks.finetuning import Finetuning, ScoredFile
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
@@ -78,32 +76,6 @@ class _Groups(Examples):
 
 def _selected(data: Retrieval | Sheet, selection: Selection) -> Retrieval | ScoredPairs:
     return data.with_queries(selection) if isinstance(data, Retrieval) else evaluation_of(selection.applied_to(data))
-
-
-class Embedder(Predictor):
-    """Gives each text the vector of the model's sentence-transformers modules, or else the mean of its final states.
-
-    It needs no head, so it serves every encoder.
-    """
-
-    task = "embed"
-    headers = ("size", "embedding")
-
-    def __init__(self, trained: Trained, device: str = "cpu", batch_size: int = 32, longest: int | None = None) -> None:
-        super().__init__(trained, device, batch_size, longest)
-        if trained.tokenizer and trained.tokenizer.mask_id < 0:
-            raise UserError(f"{trained.source.path} writes text, and has no states to embed. Use an encoder.")
-        self._head = (sentence_head_of(trained.source) or SentenceHead()).to(device)
-
-    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self._head(self.trained.model.base_model(**inputs)[0], inputs["attention_mask"].sum(1))
-
-    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        sequences = self.encode([(self._head.prepared(text),) for (text,) in texts])
-        return self.run(sequences, lambda vector, row: vector.tolist())
-
-    def rows(self, result: Any) -> list[list[Any]]:
-        return [[len(result), " ".join(f"{value:.3f}" for value in result[:6]) + " ... (--json has all)"]]
 
 
 @dataclass(eq=False)

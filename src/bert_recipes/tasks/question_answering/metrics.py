@@ -1,10 +1,10 @@
-"""Picks a question's answer from the model's logits on its windows, and scores it as SQuAD does."""
+"""Scores a question's answer as SQuAD does."""
 
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,51 +15,10 @@ from bert_recipes.evaluation.scorer import Bootstrapped, Comparison, Means, Task
 from bert_recipes.inference.running import Progress, scoring, token_count
 from bert_recipes.runlog import COLLAPSED
 from bert_recipes.tasks.collapse import is_collapsed
-from bert_recipes.tasks.question_answering.data import ContextWindow, EncodedQuestions
+from bert_recipes.tasks.question_answering.data import EncodedQuestions
+from bert_recipes.tasks.question_answering.predictor import Span, answer_of, best_spans
 
-_NEVER = -1e30  # The logit of a span in a window that has no context.
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
-
-
-class Span(NamedTuple):
-    """A window's best answer."""
-
-    start: float  # Its first token's position. All fields are floats, so that a table can hold them.
-    end: float
-    logit: float
-    empty_logit: float  # That of there being no answer in this window.
-    probability: float
-
-
-def _best_span(logits: NDArray[Any], window: ContextWindow, longest: int) -> Span:
-    first = window.first
-    context = logits[first : first + len(window.offsets)]
-    empty = float(logits[0].sum())
-    if not len(context):
-        return Span(0, 0, _NEVER, empty, 0)
-    ends = np.pad(context[:, 1], (0, longest - 1), constant_values=-np.inf)
-    sums = context[:, :1] + np.lib.stride_tricks.sliding_window_view(ends, longest)  # For each start, and each length.
-    start, extra = divmod(int(sums.argmax()), longest)
-    totals = np.logaddexp.reduce(np.concatenate([logits[:1], context]), axis=0)
-    best = float(sums[start, extra])
-    return Span(first + start, first + start + extra, best, empty, float(np.exp(best - totals.sum())))
-
-
-def best_spans(logits: Iterable[NDArray[Any]], windows: Iterable[ContextWindow], longest: int) -> list[Span]:
-    """Returns each window's best span of at most `longest` tokens. Its logits are (positions, 2): starts and ends."""
-    return [_best_span(rows, window, longest) for rows, window in zip(logits, windows, strict=True)]
-
-
-def answer_of(
-    context: str, windows: Sequence[ContextWindow], spans: Sequence[Span], may_be_empty: bool
-) -> dict[str, Any]:
-    """Returns the best span of all windows, or the empty answer if every window finds that likelier."""
-    window, best = max(zip(windows, spans, strict=True), key=lambda pair: pair[1].logit)
-    empty_logit = min(span.empty_logit for span in spans)
-    if not len(window.offsets) or (may_be_empty and empty_logit > best.logit):
-        return {"score": float(1 / (1 + np.exp(min(best.logit - empty_logit, 0)))), "start": 0, "end": 0, "answer": ""}
-    start, end = window.characters(int(best.start), int(best.end))
-    return {"score": best.probability, "start": start, "end": end, "answer": context[start:end]}
 
 
 def _squad_words(text: str) -> list[str]:

@@ -1,8 +1,8 @@
-"""The question-answering task: its loss, its prediction, and the steps from sheets to examples."""
+"""The question-answering task: its loss, and the steps from sheets to examples."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,10 +19,9 @@ from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
-from bert_recipes.evaluation.baselines.labels import Cells
 from bert_recipes.evaluation.baselines.lexical import answers_by_overlap
+from bert_recipes.evaluation.baselines.linear import Cells
 from bert_recipes.evaluation.scorer import Comparison, TaskScorer
-from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.options import Count, Natural
 from bert_recipes.runlog import COLLAPSED
@@ -36,7 +35,15 @@ from bert_recipes.tasks.question_answering.data import (
     checked_questions,
     questions_of,
 )
-from bert_recipes.tasks.question_answering.metrics import AnswerScorer, Span, answer_of, best_spans
+from bert_recipes.tasks.question_answering.metrics import AnswerScorer
+from bert_recipes.tasks.question_answering.predictor import (
+    LONGEST_ANSWER,
+    OVERLAP,
+    Answerer,
+    Span,
+    best_spans,
+    settings_of,
+)
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan, Scores
@@ -44,26 +51,6 @@ from bert_recipes.training.start import Start
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
-
-
-_OVERLAP = 128
-_LONGEST_ANSWER = 30
-
-
-class _Settings(NamedTuple):
-    overlap: int
-    longest_answer: int
-    unanswerable: bool
-
-
-def _settings(config: PretrainedConfig) -> _Settings:
-    """Returns what the model was trained with, or the defaults for one that was trained elsewhere."""
-    metadata = read_metadata(config)
-    return _Settings(
-        metadata.get("overlap", _OVERLAP),
-        metadata.get("longest_answer", _LONGEST_ANSWER),
-        metadata.get("unanswerable", False),
-    )
 
 
 class SpanObjective(Objective):
@@ -100,7 +87,7 @@ class SpanObjective(Objective):
         logits = self._logits(batch)
         by_window = (rows.numpy() for rows in logits.cpu().split(batch.lengths))
         windows = (self._windows[number] for number in batch.targets)
-        spans = best_spans(by_window, windows, _settings(self.encoder.config).longest_answer)
+        spans = best_spans(by_window, windows, settings_of(read_metadata(self.encoder.config)).longest_answer)
         return {
             "loss": self._mean_loss(logits, batch) * batch.target_count,
             "predictions": torch.tensor(spans),
@@ -111,40 +98,10 @@ class SpanObjective(Objective):
         return {**self._metrics}
 
 
-class Answerer(Predictor):
-    """Gives each question and context an `answer`, with its `start` and `end` in the context, and a `score`."""
-
-    task = "answer"
-    headers = ("answer", "score")
-    input_keys = ("question", "context")
-    columns = QUESTIONS
-    lone_result_is_bare = True
-
-    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        output = self.trained.model(**inputs)
-        return torch.stack([output.start_logits, output.end_logits], 2).cpu()
-
-    def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        settings = _settings(self.trained.model.config)
-        windowing = Windowing(self.tokenizer, self.longest, settings.overlap)
-        results = []
-        by_question = [windowing.windows(question, context) for question, context in texts]
-        self.rows_cut += sum(windows[0].sequence.is_cut for windows in by_question)
-        sequences = [window.sequence for windows in by_question for window in windows]
-        outputs = iter(self.run(sequences, lambda logits, row: logits.numpy()))
-        for (_, context), windows in zip(texts, by_question, strict=True):
-            spans = best_spans([next(outputs) for _ in windows], windows, settings.longest_answer)
-            results.append(answer_of(context, windows, spans, settings.unanswerable))
-        return results
-
-    def rows(self, result: Any) -> list[list[Any]]:
-        return [[result["answer"] or "(no answer)", f"{result['score']:.4f}"]]
-
-
 @dataclass(eq=False)
 class QuestionAnswering(Finetuning):
-    overlap: Natural = _OVERLAP  # The tokens that neighbouring windows of a long context share.
-    longest_answer: Count = _LONGEST_ANSWER  # In tokens.
+    overlap: Natural = OVERLAP  # The tokens that neighbouring windows of a long context share.
+    longest_answer: Count = LONGEST_ANSWER  # In tokens.
 
     keys = LabelledRecipe
     head = "answer"
@@ -191,7 +148,7 @@ class QuestionAnswering(Finetuning):
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
     ) -> AnswerScorer:
-        questions, settings = questions_of(self.sheet_to_score(file, options)), _settings(config)
+        questions, settings = questions_of(self.sheet_to_score(file, options)), settings_of(read_metadata(config))
         data = EncodedQuestions(questions, Windowing(tokenizer, length, settings.overlap))
         return AnswerScorer(data, settings.longest_answer, settings.unanswerable)
 
