@@ -28,6 +28,9 @@ from inference.test_int8 import WITHOUT_TORCH
 from tasks.cases import write_rows
 
 import bert_recipes
+from bert_recipes.api.options import as_overrides
+from bert_recipes.api.ranks import train_as_rank
+from bert_recipes.routes.steps import Steps
 
 HELD_OUT = " ".join(WORDS[19:9:-1])
 
@@ -45,7 +48,7 @@ def test_all_routes_are_tried_across_a_kill_and_the_winner_is_exported(trained, 
     rows = [*dict.fromkeys(labelled_rows(200))]
     write_csv("train.csv", rows[:120])
     write_csv("test.csv", [*rows[120:], (HELD_OUT, "high"), rows[0]])
-    write_lines(Path("text/a.txt"), [*make_documents(40), *(text for text, _ in labelled_rows(300, 3)), HELD_OUT])
+    write_lines(Path("text/a.txt"), [*make_documents(10), *(text for text, _ in labelled_rows(100, 3)), HELD_OUT])
     flags = ["--train_file", "train.csv", "--test_file", "test.csv", "--text", "text", "--device", "cpu"]
     flags += ["--models", trained / "pretrained", "--budget", "3h", "--out", "out"]
     with started("bert-recipes", "auto", *flags) as first:
@@ -71,19 +74,20 @@ def test_all_routes_are_tried_across_a_kill_and_the_winner_is_exported(trained, 
     assert Path("out/routes.png").read_bytes().startswith(b"\x89PNG")
     learnt = {json.loads(line)["text"] for line in Path("out/data/text/first.jsonl").read_text().splitlines()}
     scored = {json.loads(line)["text"] for line in Path("out/data/validation.jsonl").read_text().splitlines()}
-    assert len(learnt) > 300
+    assert len(learnt) > 150
     assert not learnt & {HELD_OUT, *scored}
 
-    # The printed commands alone give the student again.
-    student = routes["student"]
-    assert f"  {student['commands'][-2]}\n" in printed
+    assert f"  {routes['student']['commands'][-2]}\n" in printed
+
+    # A route's printed commands alone give it again.
+    again = routes["trimmed"]
     shutil.move("out", "kept")
     shutil.copytree("kept/data", "out/data")
-    for line in student["commands"]:
+    for line in again["commands"]:
         name, *words = shlex.split(line)[1:]
         bert_recipes.train(*words) if name == "train" else command(name, *words)
-    (scores,) = bert_recipes.evaluate(Path("out", student["export"]), file="out/data/validation.jsonl")
-    assert scores["macro_f1"] == pytest.approx(student["score"])
+    (scores,) = bert_recipes.evaluate(Path("out", again["export"]), file="out/data/validation.jsonl")
+    assert scores["macro_f1"] == pytest.approx(again["score"])
     shutil.rmtree("out")
     shutil.move("kept", "out")
 
@@ -116,6 +120,11 @@ def test_a_linear_tagger_wins_a_short_budget_and_a_longer_one_goes_on(linear_onl
     assert [*found["not_tried"].values()] == ["they need raw text, from --text"]
     frozen = next(route for route in found["routes"] if route["name"].startswith("frozen"))
     assert (frozen["score"], frozen["against_linear"]["verdict"]) == (1, "within_noise")
+
+    other = bert_recipes.export(linear_only["models"], "pretrained")  # It has the same name.
+    found = bert_recipes.auto(train_file="train.conll", **linear_only | {"models": other})
+    assert [route["name"] for route in found["routes"]] == ["linear"]
+    assert "frozen pretrained-2" in found["not_tried"]
 
 
 def labelled(kind):
@@ -183,3 +192,28 @@ def test_mistakes_are_refused_and_nothing_is_lost(linear_only, capsys):
     assert "cannot follow this --task" in refusal(capsys, command, "predict", "out/model", "w1", "--task", "embed")
     write_csv("train.csv", labelled_rows(60, seed=1))
     assert "a search on other rows or text" in message()
+
+
+def test_a_model_that_has_learnt_the_scored_rows_is_refused(linear_only, trained, capsys):
+    options = flags_of(linear_only | {"models": trained / "classifier"})
+    assert "would win unfairly" in refusal(capsys, command, "auto", "--train_file", trained / "train.csv", *options)
+
+
+def test_a_later_test_file_is_scored_without_the_rows_that_the_raw_text_has(linear_only):
+    write_rows("train.jsonl", [{"text": f"{text} \ud83d", "label": label} for text, label in labelled_rows(60)])
+    write_csv("test.csv", [(HELD_OUT, "high"), ("w1 w2 w3 w4 w50", "low")])
+    write_lines(Path("text/a.txt"), [f"w60 {HELD_OUT} w61 w62 w63 w64 w65 w66 w67 w68 w69 w70", "w80 w81"])
+    options = {**linear_only, "train_file": "train.jsonl", "text": "text", "out": "text/search"}
+    bert_recipes.auto(**options)
+    assert bert_recipes.auto(**options, test_file="test.csv")["test"]["rows"] == 1
+
+
+def test_a_run_that_outlasts_its_time_is_stopped_and_its_model_is_used(trained, capsys):
+    steps = Steps(Path("out"), {}, train_as_rank, as_overrides)
+    keys = {"load_path": trained / "pretrained", "train_file": trained / "train.csv", "device": "cpu"}
+    keys |= {"max_duration": "1000000ba", "eval_interval": "1dur"}
+    bert_recipes.train("classification", **keys, stop_at="2ba", save_folder="out/run")
+    Path("out/run/results.json").unlink()
+    export = steps.export(steps.run_recipe("classification", keys, Path("out/run"), seconds=0), Path("out/export"))
+    assert "has run out, so its model is taken as it is" in capsys.readouterr().err
+    assert bert_recipes.predict(export, "w1")["label"] in ("low", "high")

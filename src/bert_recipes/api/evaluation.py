@@ -144,7 +144,8 @@ def _results(flags: dict[str, Any], device: str) -> "Iterator[Result]":
         linear = {name: scorers.score_linear(name) for name in names if is_linear_export(name)}
     encoders = [name for name in names if name not in linear]
     factories = partial(_scorer_factories, flags, scorers)
-    results = evaluate_models(encoders, factories, device, flags.get("tokenizer"), flags.get("max_seq_len"))
+    options = flags.get("tokenizer"), flags.get("max_seq_len"), flags.get("device") != "gpu"
+    results = evaluate_models(encoders, factories, device, *options)
     for name in names:
         yield linear.get(name) or next(results)
 

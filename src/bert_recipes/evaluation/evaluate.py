@@ -145,12 +145,12 @@ def probe_scorers(data: ProbeData, limit: int | None, model: ModelUnderTest) -> 
     return {"probe": _WithRandomBaseline(probe, model)}
 
 
-def _result(model: ModelUnderTest, scorers: Sequence[tuple[str, Scorer]]) -> Result:
+def _result(model: ModelUnderTest, scorers: Sequence[tuple[str, Scorer]], uses_graph: bool) -> Result:
     source = model.trained.source
     result = Result(model.name, extras={"weights_id": None if model.is_random else source.identity})
     result.step = source.step if source.state and not model.is_random else None
     for title, scorer in scorers:
-        encoder = as_served(model.trained) if isinstance(scorer, TaskScorer) and not model.is_random else None
+        encoder = as_served(model.trained) if uses_graph and isinstance(scorer, TaskScorer) else None
         if isinstance(encoder, GraphEncoder):
             title += ", by its int8 graph"
         measurement = scorer.score(encoder or model.trained.encoder, ProgressBar(f"{model.name}: {title}"))
@@ -169,8 +169,9 @@ def evaluate_models(
     device: str,
     tokenizer_name: str | None = None,
     max_seq_len: int | None = None,
+    uses_graphs: bool = True,
 ) -> Iterator[Result]:
-    """Yields each model's scores.
+    """Yields each model's scores. With `uses_graphs`, a labelled file is scored through an int8 export's graph.
 
     All scorers are built first, so that a mistake does not show after an hour.
     `read_data` is called once. It gets the first model's tokenizer, for shards that do not come with their own.
@@ -186,4 +187,4 @@ def evaluate_models(
             with held_notices():
                 model = load_for_scoring(name, tokenizer_name, max_seq_len)
         model.trained.encoder.to(device)
-        yield _result(model, scorers[name])
+        yield _result(model, scorers[name], uses_graphs and not model.is_random)

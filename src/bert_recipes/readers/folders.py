@@ -24,7 +24,7 @@ _NO_PROSE = re.compile(
 )
 _BINARY = re.compile(rb"[\0-\x06]")
 _OWN_FILES_OF_DATASETS = re.compile(r"state\.json|dataset_info\.json|.*\.arrow")
-_SIGNS_OF_OUTPUT = ("manifest.json", "config.json", ".incomplete", ".export")
+_SIGNS_OF_OUTPUT = ("manifest.json", "config.json", "auto.json", ".incomplete", ".export")
 
 
 def _is_data(name: str) -> bool:

@@ -22,6 +22,7 @@ from bert_recipes.training.hardware.flops import peak_flops
 _EFFICIENCY = 0.55  # The share of the peak that fine-tuning reaches on a CPU.
 _SECONDS_A_STEP = 0.02  # What a step takes however small it is. On a GPU, that is most of it.
 _ROWS_COUNTED = 500
+_TRIMMED_VOCABULARY = 30_000
 _SECONDS_A_ROUTE, _SECONDS_A_PARAMETER = 10, 4e-7  # To load, save, export and time a model.
 
 
@@ -31,10 +32,11 @@ class Size:
 
     parameters: float  # Those of its blocks.
     tokens_a_character: float
+    embeddings: float = 0  # They take no arithmetic, but are loaded and saved.
 
     @property
     def overhead(self) -> float:
-        return _SECONDS_A_ROUTE + _SECONDS_A_PARAMETER * self.parameters
+        return _SECONDS_A_ROUTE + _SECONDS_A_PARAMETER * (self.parameters + self.embeddings / 2)
 
 
 TINY = Size(1e6, 0.3)  # `encoder-tiny` has fewer parameters, but uses a CPU less well.
@@ -55,7 +57,7 @@ class Published:
     validation_tokens: int  # By `token_count`.
 
     @classmethod
-    def look_up(cls, location: str, name: str, validation: Rows) -> "Published":
+    def look_up(cls, location: str, name: str, validation: Rows, is_trimmed: bool) -> "Published":
         """Of a model on the hub, it downloads only the config and the tokenizer."""
         if on_hub := hub_id(location):
             try:
@@ -74,18 +76,25 @@ class Published:
             config.num_hidden_layers * width * (4 * width + 2 * getattr(config, "intermediate_size", 4 * width))
         )
         characters = validation.only(spread_numbers(len(validation), _ROWS_COUNTED)).characters
-        return cls(location, name, Size(parameters, tokens / max(characters, 1)), limit, tokens)
+        embeddings = width * (min(tokenizer.size, _TRIMMED_VOCABULARY) if is_trimmed else tokenizer.size)
+        return cls(location, name, Size(parameters, tokens / max(characters, 1), embeddings), limit, tokens)
 
 
 @dataclass(frozen=True)
 class Machine:
     device: str  # As a recipe names it.
     flops: float
+    cpu_flops: float  # An export is scored on the CPU.
 
     @classmethod
     def measured(cls, wanted: str | None) -> "Machine":
-        device = torch.device(prediction_device(wanted))
-        return cls("cpu" if device.type == "cpu" else "gpu", _EFFICIENCY * peak_flops(Hardware(device, "fp32", "")))
+        device, cpu = torch.device(prediction_device(wanted)), torch.device("cpu")
+        flops = {own: _EFFICIENCY * peak_flops(Hardware(own, "fp32", "")) for own in {device, cpu}}
+        return cls("cpu" if device == cpu else "gpu", flops[device], flops[cpu])
+
+    def serving(self, size: Size, characters: float) -> float:
+        """Returns the most seconds that an int8 export takes for so much text."""
+        return self.reading(size, characters) * self.flops / self.cpu_flops
 
     def reading(self, size: Size, characters: float) -> float:
         """Returns the seconds of a forward pass over so much text."""

@@ -33,6 +33,7 @@ class Route:
     export: str  # Its folder, within the search's.
     commands: list[str]
     against_linear: dict[str, Any] | None
+    model: str | None  # The name of the published model that it comes from.
     seconds_a_character: float  # In batches.
 
 
@@ -40,6 +41,7 @@ class Route:
 class State:
     inputs: str  # A hash of the rows, and of the raw text's files.
     spent: float = 0
+    models: list[str] = field(default_factory=list)  # The names of those that the last command was given.
     decisions: dict[str, Any] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
     not_tried: dict[str, str] = field(default_factory=dict)  # Each has its reason.
@@ -58,6 +60,11 @@ class Journal:
     def spent(self) -> float:
         """The seconds of this command and of the earlier ones."""
         return time.monotonic() - self._zero
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        """The finished routes, without those of a model that is no longer asked for."""
+        return {name: route for name, route in self.state.routes.items() if route.model in (None, *self.state.models)}
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[State]:

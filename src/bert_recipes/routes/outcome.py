@@ -47,7 +47,7 @@ def _test_scores(folder: Path, journal: Journal, rows: Rows, routes: Sequence[Ro
     keys = {route.name: f"{rows.digest} {route.name}" for route in routes}
     for route in (route for route in routes if keys[route.name] not in journal.state.tests):
         own = score(route)
-        lead = None if route.name == LINEAR else difference(score(journal.state.routes[LINEAR]), own)
+        lead = None if route.name == LINEAR else difference(score(journal.routes[LINEAR]), own)
         against = plain_difference(rows.metric, lead) if lead else None
         with journal.changing() as state:
             state.tests[keys[route.name]] = {
@@ -105,7 +105,7 @@ def _tell(results: dict[str, Any], folder: Path, best: Route) -> None:
 
 def conclude(folder: Path, journal: Journal, splits: Splits, budget: float, most_ms: float | None) -> dict[str, Any]:
     """Returns the content of results.json. Only the validation rows choose the winner."""
-    routes = sorted(journal.state.routes.values(), key=lambda route: (-route.score, route.milliseconds))
+    routes = sorted(journal.routes.values(), key=lambda route: (-route.score, route.milliseconds))
     winner = _best([route for route in routes if route.milliseconds <= (most_ms or route.milliseconds)])
     small = _best([route for route in routes if route.megabytes < SMALL_MEGABYTES])
     results: dict[str, Any] = {
@@ -117,14 +117,15 @@ def conclude(folder: Path, journal: Journal, splits: Splits, budget: float, most
         "validation_rows": len(splits.validation),
         "max_milliseconds": most_ms,
         "routes": [
-            {key: value for key, value in asdict(own).items() if key != "seconds_a_character"} for own in routes
+            {key: value for key, value in asdict(own).items() if key not in ("model", "seconds_a_character")}
+            for own in routes
         ],
-        "not_tried": {name: why for name, why in journal.state.not_tried.items() if name not in journal.state.routes},
+        "not_tried": {name: why for name, why in journal.state.not_tried.items() if name not in journal.routes},
     }
     if winner:
         _put_in_place(folder / winner.export, folder / MODEL)
     if winner and splits.test:
-        tested = [winner, *filter(None, [small]), journal.state.routes[LINEAR]]
+        tested = [winner, *filter(None, [small]), journal.routes[LINEAR]]
         scores = _test_scores(folder, journal, splits.test, tested)
         results["test"] = {"file": splits.test.sheet.name, "rows": len(splits.test), "routes": scores}
     if (plot := folder / _PLOT).exists() and not is_unedited_report(plot):

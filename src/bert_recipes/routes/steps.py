@@ -1,16 +1,19 @@
 """Carries out the steps of a route. Each is an ordinary command, which is printed and has its output in a log."""
 
 import contextlib
+import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bert_recipes.checkpoints.folder import RunFolder
 from bert_recipes.config.load import load_recipe
-from bert_recipes.console import collected_messages, say
+from bert_recipes.console import collected_messages, notice, say
 from bert_recipes.errors import UserError
 from bert_recipes.inference.export import Forms, export
+from bert_recipes.runlog import COLLAPSED, RESULTS
 from bert_recipes.suites.jobs import Job, Suite
 from bert_recipes.suites.runner import Runner, Train
 
@@ -66,7 +69,7 @@ class Steps:
         return last_file.parent
 
     def run_recipe(self, recipe: str, keys: dict[str, Any], run: Path, seconds: float) -> Path:
-        """Trains on the suites' runner, and returns the run's folder. After `seconds`, it saves, stops and raises."""
+        """Trains on the suites' runner, and returns the run's folder. After `seconds`, it saves and stops short."""
         overrides = self.spell({**keys, "save_folder": run})
         line = self._note(["train", recipe, *overrides], [*keys.values()], run)
         with self._logged(line):
@@ -75,12 +78,16 @@ class Steps:
             runner.run(seconds)
         if runner.signal:
             raise Signalled(runner.signal)
-        if runner.failed:
+        if runner.is_late and RunFolder(str(run)).checkpoints():
+            notice(f"The time for {run} has run out, so its model is taken as it is.")
+        elif runner.failed:
             raise UserError(f"{runner.failed[job]} Its output is in {run / LOG}.")
         return run
 
     def export(self, run: Path, out: Path) -> Path:
         """The search scores the graph itself, so this does not also measure what int8 costs."""
-        with self._logged(self._note(["export", run, out, "--onnx", "--int8"], [run], out)):
-            export(str(run.absolute()), out, forms=Forms(onnx=True, int8=True), overwrite=True)
+        has_collapsed = json.loads(RunFolder(str(run)).read_text(RESULTS) or "{}").get(COLLAPSED)
+        words = ["export", run, out, "--onnx", "--int8", *["--allow_collapsed"] * bool(has_collapsed)]
+        with self._logged(self._note(words, [run], out)):
+            export(str(run.absolute()), out, forms=Forms(onnx=True, int8=True), overwrite=True, allow_collapsed=True)
         return out

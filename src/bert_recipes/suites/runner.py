@@ -38,7 +38,7 @@ _PRELOADED = (
     "bert_recipes.training.run",
 )
 _LOG_LINES_SHOWN = 20
-_OUT_OF_TIME = "The time ran out, so it has saved and stopped. With more time, it goes on from there."
+_OUT_OF_TIME = "Its time ran out."
 Train = Callable[[Sequence[str]], object]
 
 _DECIDING = {"optimizer.name", "optimizer.lr", "max_duration", "class_weights"}  # Of the keys that may be `auto`.
@@ -125,7 +125,7 @@ class Runner:
         self._free = _slots(suite)
         self._has_logs = has_logs or len(self._free) > 1
         self._deadline: float | None = None
-        self._is_late = False
+        self.is_late = False
         # A fork would save each job its imports, but CUDA does not survive one.
         self._context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
         self._records = JobRecords(suite.jobs)
@@ -214,7 +214,7 @@ class Runner:
             self.finished.append(job)
             say(f"== {job.name}: finished")
         elif not self.signal:
-            self.failed[job] = _OUT_OF_TIME if self._is_late else _cause(job, status)
+            self.failed[job] = _OUT_OF_TIME if self.is_late else _cause(job, status)
             say(f"== {job.name}: did not finish (exit status {status})")
 
     def _is_ready(self, job: Job) -> bool:
@@ -227,9 +227,9 @@ class Runner:
                 launched[self._launch(job, waiting.pop(job))] = job
             if not launched:
                 return
-            seconds = None if self._deadline is None or self._is_late else max(self._deadline - time.monotonic(), 0)
+            seconds = None if self._deadline is None or self.is_late else max(self._deadline - time.monotonic(), 0)
             if not (ended := wait([process.sentinel for process in launched], seconds)):
-                self._is_late = True
+                self.is_late = True
                 for process in launched:
                     process.terminate()  # It saves first.
             for process in [process for process in launched if process.sentinel in ended]:

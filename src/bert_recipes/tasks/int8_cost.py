@@ -19,8 +19,9 @@ from bert_recipes.evaluation.evaluate import prepare_for_scoring
 from bert_recipes.evaluation.paired import difference, verdict
 from bert_recipes.evaluation.sampling import spread_numbers
 from bert_recipes.evaluation.scorer import TaskScorer
+from bert_recipes.inference.batching import MOST_LOGITS
 from bert_recipes.inference.graph_encoder import GraphEncoder
-from bert_recipes.inference.running import ProgressBar, scoring, token_count
+from bert_recipes.inference.running import ProgressBar, Runner, evaluating
 from bert_recipes.labelled.load import read_texts
 from bert_recipes.options import as_list
 from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
@@ -58,8 +59,9 @@ def _outputs(encoder: Encoder, sequences: Sequence[Encoded]) -> NDArray[Any]:
         return encoder.logits(batch).argmax(1)
 
     forward = partial(vectors_of, encoder, head) if encoder.head.name == "embed" else likeliest
-    with scoring(encoder, token_count(sequences), None) as runner:
-        return np.concatenate([*runner.outputs(sequences, forward)])
+    most_tokens = None if encoder.head.name == "embed" else MOST_LOGITS // encoder.config.vocab_size
+    with evaluating(encoder):
+        return np.concatenate([*Runner(encoder, most_tokens=most_tokens).outputs(sequences, forward)])
 
 
 def _report_outputs(sequences: Sequence[Encoded], encoder: Encoder, graph: Path) -> None:

@@ -32,8 +32,9 @@ class MaskFiller(Predictor):
     def _likeliest(self, logits: Any, top_k: int) -> list[list[tuple[float, int]]]:
         """Returns the scores and the ids of each mask's candidates, so that no logits outlast their batch."""
         scores = softmax(self.runtime.array(logits[:, : self.tokenizer.size]))
-        best = np.argsort(-scores, kind="stable")[:, :top_k]
-        return [[(float(own[token]), token) for token in ids] for own, ids in zip(scores, best.tolist(), strict=True)]
+        best = np.argpartition(-scores, min(top_k, self.tokenizer.size) - 1)[:, :top_k].tolist()
+        pairs = ([(float(own[token]), token) for token in ids] for own, ids in zip(scores, best, strict=True))
+        return [sorted(own, reverse=True) for own in pairs]
 
     def _candidates(self, best: list[tuple[float, int]], text: str, which: int) -> list[dict[str, Any]]:
         parts = text.split(self._mask)

@@ -15,6 +15,7 @@ from bert_recipes.labelled.rows import Row
 from bert_recipes.readers.folders import expand
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.plain import parts
+from bert_recipes.readers.records import storable
 from bert_recipes.readers.sources import open_source
 from bert_recipes.tokenization.word_breaks import sentences
 
@@ -26,8 +27,8 @@ _SHINGLE, _STRIDE = 24, 16
 
 def texts_in(row: Row, has_words: bool) -> Texts:
     if has_words:
-        return (" ".join(map(str, items_of(row.texts[0]))),)
-    return tuple("" if text is None else str(text) for text in row.texts)
+        return (storable(" ".join(map(str, items_of(row.texts[0])))),)
+    return tuple("" if text is None else storable(str(text)) for text in row.texts)
 
 
 def keys_in(rows: Sequence[Texts]) -> set[int]:
@@ -44,19 +45,24 @@ class HeldOutText:
     """
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._pieces: set[str] = set()
+        self.pieces: set[str] = set()
         for written in texts:
             text = folded(written)
             starts = [*range(0, len(text) - _SHINGLE, _STRIDE), max(len(text) - _SHINGLE, 0)]
-            self._pieces |= {text[start : start + _SHINGLE] for start in starts}
-            self._pieces.update(map(folded, sentences(written)) if len(text) < _SHINGLE else ())
-        self._pieces.discard("")
+            self.pieces |= {text[start : start + _SHINGLE] for start in starts}
+            self.pieces.update(map(folded, sentences(written)) if len(text) < _SHINGLE else ())
+        self.pieces.discard("")
 
     def is_in(self, texts: Texts) -> bool:
-        wholes = [*map(folded, texts)]
-        shingles = (text[start : start + _SHINGLE] for text in wholes for start in range(len(text) - _SHINGLE + 1))
-        short = (folded(sentence) for text in texts for sentence in sentences(text))
-        return not self._pieces.isdisjoint(itertools.chain(wholes, short, shingles))
+        return not self.pieces.isdisjoint(pieces_of(texts))
+
+
+def pieces_of(texts: Texts) -> Iterator[str]:
+    """Yields all that `HeldOutText` looks up of some texts."""
+    wholes = [*map(folded, texts)]
+    yield from wholes
+    yield from (folded(sentence) for text in texts for sentence in sentences(text))
+    yield from (text[start : start + _SHINGLE] for text in wholes for start in range(len(text) - _SHINGLE + 1))
 
 
 def _rows_of(passage: str, usual: int, longest: int) -> Iterator[str]:
