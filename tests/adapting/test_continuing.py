@@ -1,14 +1,12 @@
-"""Going on from a published encoder: with no masked-LM head, and through a causal stage."""
+"""Going on from a published encoder that has no masked-LM head."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from adapting.models import published
-from helpers import assert_same_run, command, convert, metrics, refusal, state, train
+from helpers import assert_same_run, command, convert, state, train
 
 from bert_recipes.config.load import load_recipe
-from bert_recipes.data.masking import next_token_batch
 from bert_recipes.encoders.loading import restore
 from bert_recipes.training.building import build_objective
 from bert_recipes.training.resolve import resolve
@@ -22,21 +20,6 @@ def without_head(tokenizers, kind, head="AutoModel", **changes):
     published(tokenizers, kind, "wordpiece" if kind == "albert" else None, **changes)
     getattr(transformers, head).from_pretrained("old").save_pretrained("old")
     convert(tokenizers / "old.txt", "corpus", "--tokenizer", "old", "--max_seq_len", 16, "--val_fraction", 0.2)
-
-
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "xlm-roberta"])
-def test_in_the_causal_stage_a_token_is_scored_as_if_the_text_ended_there(tokenizers, kind):
-    published(tokenizers, kind)
-    encoder, ids = restore("old").encoder, np.arange(5, 17)
-
-    def logits(tokens, lengths):
-        return torch.cat([*encoder.masked_lm_logits(next_token_batch(tokens, lengths))])
-
-    whole = logits(ids, [8, 4])
-    torch.testing.assert_close(whole[:3], logits(ids[:4], [4]), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(whole[7:], logits(ids[8:], [4]), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(whole[0], encoder.model(torch.tensor([[5]])).logits[0, 0], atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(whole[2], logits(np.array([9, 6, 7, 8]), [4])[2], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -60,23 +43,22 @@ def test_a_new_head_starts_at_the_tokens_frequencies_on_the_old_encoder(tokenize
     assert chances[source.tokenizer.encode(["the the"])[0][-1]] > 20 * chances[source.tokenizer.mask_id]
 
 
-def test_a_run_resumes_exactly_across_the_end_of_its_causal_stage(tokenizers):
-    without_head(tokenizers, "bert")
-    keys = ["load_path=old", *KEYS, "max_duration=6ba", "eval_interval=0ba"]
+@pytest.mark.parametrize("kind", ["bert", "albert", "xlm-roberta", "distilbert", "modernbert"])
+def test_the_head_is_trained_first_and_alone_and_the_run_resumes_exactly(tokenizers, kind):
+    without_head(tokenizers, kind, **({"embedding_size": 8} if kind == "albert" else {}))
+    keys = ["load_path=old", *KEYS, "max_duration=10ba", "eval_interval=0ba"]
     train(*keys, "save_folder=whole", recipe="continued-pretraining")
-    for stop in ("2ba", "null"):
-        train(*keys, f"stop_at={stop}", recipe="continued-pretraining", microbatch=4096)
+    train(*keys, "stop_at=2ba", recipe="continued-pretraining")
+    early = state(RUN)["model"]
+    train(*keys, recipe="continued-pretraining")
     assert_same_run("whole", RUN, slice(-1, None))
-    assert [bool(line.get("causal")) for line in metrics(RUN)] == [True] * 3 + [False] * 3
-    assert state(RUN)["model"]["model.cls.predictions.bias"].std() > 0
+    source = [weight for weight in restore("old").model.parameters() if weight.ndim == 2]
+
+    def unchanged(weights):
+        return sum(any(torch.equal(own[: len(old)], old) for own in weights) for old in source)
+
+    # A pooler is dropped, and ALBERT's projection of its embeddings is not frozen.
+    assert unchanged(early.values()) >= len(source) - 2 > 5
+    assert unchanged(state(RUN)["model"].values()) == 0
     command("export", RUN, "out")
     assert restore("out").head.name == "fill-mask"
-
-
-def test_an_architecture_that_cannot_be_causal_goes_without_unless_that_is_asked_for(tokenizers, capsys):
-    without_head(tokenizers, "albert", embedding_size=8)
-    keys = ["load_path=old", *KEYS, "max_duration=2ba", "freeze=null"]
-    assert "Pass causal_until=null" in refusal(capsys, train, *keys, "causal_until=1ba", recipe="continued-pretraining")
-    train(*keys, recipe="continued-pretraining")
-    assert "causal stage: none, as this albert model" in capsys.readouterr().out
-    assert not any(line.get("causal") for line in metrics(RUN))

@@ -3,7 +3,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import NO_DROPOUT, WORDS, assert_same_run, command, make_tokenizer, metrics, refusal, state, train
+from helpers import (
+    NO_DROPOUT,
+    WORDS,
+    assert_same_run,
+    command,
+    finetune,
+    make_tokenizer,
+    metrics,
+    refusal,
+    results,
+    state,
+    train,
+)
 from ranks import finish_on_ranks
 from safetensors.torch import load_file
 from torch.nn import functional as F
@@ -109,3 +121,40 @@ def test_a_teacher_that_cannot_teach_this_run_is_refused(run, tokenizer_dir, cap
     assert "the teacher takes 64 tokens" in message()
     make_tokenizer(Path("teacher"), WORDS[::-1])
     assert "bert-recipes adapt teacher OUT --tokenizer" in message()
+
+
+def test_the_loss_on_inner_layers_is_a_mean_over_all_tokens_at_any_microbatch(run, tokenizer_dir):
+    torch.manual_seed(0)
+    shutil.copytree(tokenizer_dir, "teacher")
+    wise = BertForMaskedLM(BertConfig(vocab_size=100, initializer_range=0.2, **SIZES | {"num_hidden_layers": 4})).eval()
+    wise.save_pretrained("teacher")
+    command("adapt", "teacher", "student", "--layers", 2)
+    student = restore("student").model
+    run += [*NO_DROPOUT, "load_path=student", "max_duration=12ba", "optimizer.lr=3e-3"]
+    batch = next(iter(resolve(load_recipe("layer-distillation", run)).train_loader))
+    assert any(not row.target_count for row in batch.split(1))
+    total = 0.0
+    for row in batch.split(1):
+        ours, theirs = (
+            m(torch.tensor(row.input_ids)[None], output_hidden_states=True).hidden_states for m in (student, wise)
+        )
+        for own, taught in ((ours[1], theirs[2]), (ours[2], theirs[4])):
+            total += (F.layer_norm(own, [48]) - F.layer_norm(taught, [48])).square().sum().item() / 48 / 2
+    train(*run, recipe="layer-distillation", microbatch=1)
+    losses = [line["loss"] for line in metrics("runs/layer-distillation")]
+    assert losses[0] == pytest.approx(total / len(batch.input_ids), rel=1e-4)
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_a_narrower_student_of_inner_layers_resumes_exactly_and_is_fine_tuned(run, trained, tokenizer_dir, capsys):
+    teacher(tokenizer_dir, BertModel)
+    assert "Pass unigram_bias=null" in refusal(capsys, train, *run, "unigram_bias=true", recipe="layer-distillation")
+    train(*run, "save_folder=whole", recipe="layer-distillation", microbatch="auto")
+    for stop in ("2ba", "null"):
+        train(*run, f"stop_at={stop}", "save_folder=run", recipe="layer-distillation")
+    assert_same_run("whole", "run", slice(-1, None))
+    assert "train classification load_path=run " in capsys.readouterr().out
+    command("export", "run", "out")
+    assert restore("out").head.name == "embed"
+    finetune("run", f"train_file={trained}/train.csv", f"eval_file={trained}/dev.csv")
+    assert results()["accuracy"] > 0.8

@@ -216,7 +216,7 @@ def test_later_phases_keep_the_model_and_the_long_one_changes_its_reach(pretrain
     [
         (["causal_until=10ba"], "leaves no step for masked-LM"),
         (["causal_until=1dur"], "below 1dur"),
-        (["model.name=hf_bert"], "pass sampled_softmax_until=null cooccurrence_embeddings=null"),
+        (["model.name=hf_bert"], "pass causal_until=null sampled_softmax_until=null cooccurrence_embeddings=null"),
         (["optimizer.name=lamb", "optimizer.momentum=0.9"], "optimizer.betas"),
         ([f"{C}.alibi_slopes=[1,2,3]"], "needs 2 slopes"),
     ],

@@ -76,9 +76,12 @@ def after_adapt(folder: Path, args: Namespace) -> None:
     if not (args.tokenizer or args.add_tokens or args.layers or args.max_positions):  # It is only trimmed.
         return after_export(folder)
     if args.tokenizer or args.add_tokens:
-        recipe = ["encoder-tiny" if _used_muon(folder) else "language-transfer"]
+        has_head = _config(folder)["architectures"][0].endswith("ForMaskedLM")
+        recipe = [
+            "encoder-tiny" if _used_muon(folder) else "language-transfer" if has_head else "continued-pretraining"
+        ]
     elif args.layers:
-        recipe = ["distillation", f"task.teacher={args.model}"]
+        recipe = ["layer-distillation", f"task.teacher={args.model}"]
     else:
         recipe = ["domain-adaptation", f"max_seq_len={args.max_positions}"]
     lengths = f" --max_seq_len {_FIRST_LENGTH} {args.max_positions}" if args.max_positions else ""
@@ -91,10 +94,15 @@ def use_of(model: Path | str) -> None:
     _next(_command("predict", model, "--file", "inputs.csv"), _command("serve", model), joined_by="or")
 
 
+def _fine_tuning_of(model: Path | str) -> None:
+    _next(_command("train", "classification", f"load_path={model}", "train_file=train.csv", "eval_file=dev.csv"))
+
+
 def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
     """Advises nothing for a run that is unsaved, stops before its end, or has collapsed."""
     from bert_recipes.config.load import load_recipe
     from bert_recipes.config.schema import PretrainingRecipe
+    from bert_recipes.options import class_name
 
     recipe = None
     with held_notices(), contextlib.suppress(UserError):  # Its file may have been moved or edited during the run.
@@ -103,6 +111,8 @@ def after_train(run: Run, name: str, overrides: Sequence[str]) -> None:
         return
     if not isinstance(recipe, PretrainingRecipe):
         return use_of(run.folder)
+    if class_name(recipe.task) == "layer_distillation":  # Its student has no head to be evaluated by.
+        return _fine_tuning_of(run.folder)
     data = [f"{key}={value}" for key in ("data_local", "data_remote") if (value := getattr(recipe, key))]
     if Path(name).stem.startswith("encoder-") and recipe.training_length < _SECOND_LENGTH:
         steps = max(round(_SECOND_PHASE_SHARE * run.metrics["step"]), 1)
@@ -129,4 +139,4 @@ def after_export(folder: Path) -> None:
     """Advises fine-tuning for a masked language model, and using any other."""
     if not _config(folder)["architectures"][0].endswith("ForMaskedLM"):
         return use_of(folder)
-    _next(_command("train", "classification", f"load_path={folder}", "train_file=train.csv", "eval_file=dev.csv"))
+    _fine_tuning_of(folder)

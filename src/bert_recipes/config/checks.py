@@ -107,7 +107,7 @@ def with_model_kind(recipe: AnyRecipe, kind: str) -> AnyRecipe:
         return recipe
     if recipe.sentence_loss and recipe.algorithms.alibi:
         raise UserError("algorithms.alibi cuts sequences into pieces, which sentence_loss cannot read. Keep one.")
-    keys = ["sampled_softmax_until"] if recipe.sampled_softmax_until and recipe.sampled_softmax_until.value else []
+    keys = [key for key in ("causal_until", "sampled_softmax_until") if (span := getattr(recipe, key)) and span.value]
     if recipe.cooccurrence_embeddings:
         keys.append("cooccurrence_embeddings")
     if keys and kind != "mosaic_bert":

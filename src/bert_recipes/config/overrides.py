@@ -60,7 +60,7 @@ def is_written_for_later_phase(recipe: Recipe) -> bool:
 
 
 def insists_on_causal_stage(recipe: Recipe) -> bool:
-    """Returns whether the run must have its causal stage, even if its weights are trained already."""
+    """Returns whether weights that are trained already get a causal stage."""
     return "causal_until" in recipe.overridden
 
 

@@ -264,8 +264,6 @@ class PretrainingRecipe(Recipe):
     """In training, mask all of a word's tokens or none"""
     causal_until: Annotated[Span, Rule("below 1dur", lambda d: d.unit != "dur" or d.value < 1)] | None = None
     """The end of the causal stage, whose steps predict the next token"""
-    causal_if_trained: bool = False
-    """Have that stage also from weights that are trained already, if the architecture can"""
     sampled_softmax_until: Span | None = None
     """Up to here, a step scores only a sample of the vocabulary."""
     unigram_bias: bool | None = None

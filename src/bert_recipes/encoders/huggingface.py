@@ -29,7 +29,7 @@ from bert_recipes.encoders.interface import (
     gather_in_rows,
 )
 from bert_recipes.encoders.options import ModelRecipe
-from bert_recipes.encoders.unpadded import can_run_unpadded, has_known_blocks, unpadded
+from bert_recipes.encoders.unpadded import can_run_unpadded, unpadded
 from bert_recipes.encoders.versions import IN_FP32, IS_VERSION_5, LOCKED_STACK, for_this_release, in_common_keys
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.options import to_plain
@@ -129,11 +129,6 @@ class HuggingFaceEncoder(Encoder):
         if (kind := settings.pop("model_type", "bert")) not in CONFIG_MAPPING:
             raise ValueError(f"it is of type '{kind}', which transformers does not have built in")
         return CONFIG_MAPPING[kind](**settings)
-
-    @classmethod
-    def can_be_causal(cls, recipe: ModelRecipe, config: PretrainedConfig, device: str | None) -> bool:
-        is_changed = recipe.algorithms.alibi or recipe.algorithms.gated_linear_units
-        return has_known_blocks(config) and not is_changed and device != "tpu"
 
     @classmethod
     def choose_attention(
@@ -244,18 +239,17 @@ class HuggingFaceEncoder(Encoder):
             inputs["token_type_ids"] = self.to_device(types)
         return inputs, np.flatnonzero(real)[batch.positions]
 
-    def _unpadded(self, batch: Batch, read: NDArray[np.int64]) -> contextlib.AbstractContextManager[None]:
-        real = np.flatnonzero(np.arange(max(batch.lengths)) < np.array(batch.lengths)[:, None])
-        return unpadded(self.model, batch.lengths, self.to_device(real), self.to_device(read), batch.is_causal)
-
     def _in_parts(
         self, batch: Batch, run: Callable[[dict[str, Tensor], NDArray[np.int64]], Tensor], reads_firsts: bool = False
     ) -> Tensor:
         """`run` reads the final states of the targets, or with `reads_firsts` those of the sequences' first tokens."""
         batch = self.usable(batch)
-        has_padding = len(batch.lengths) * max(batch.lengths) >= _FEWEST_SLOTS_TO_UNPAD
-        if has_padding and self.device.type != "xla" and can_run_unpadded(self.model):
-            with self._unpadded(batch, batch.starts if reads_firsts else batch.positions):
+        is_real = np.arange(max(batch.lengths)) < np.array(batch.lengths)[:, None]
+        if is_real.size >= _FEWEST_SLOTS_TO_UNPAD and self.device.type != "xla" and can_run_unpadded(self.model):
+            real, read = map(
+                self.to_device, (np.flatnonzero(is_real), batch.starts if reads_firsts else batch.positions)
+            )
+            with unpadded(self.model, batch.lengths, real, read):
                 return run(*self._padded(batch))
         parts = _split_by_length(batch) if self.device.type == "cpu" else [batch]
         return torch.cat([run(*self._padded(part)) for part in parts])
@@ -265,6 +259,17 @@ class HuggingFaceEncoder(Encoder):
             return _gather_flat(self.model.base_model(**inputs)[0], self.to_device(places))
 
         return self._in_parts(batch, run)
+
+    def layer_states(self, batch: Batch) -> list[Tensor]:
+        batch = self.usable(batch)
+        inputs, _ = self._padded(batch)
+        states = self.model.base_model(**inputs, output_hidden_states=True).get("hidden_states", ())[1:]
+        length = max(batch.lengths)  # Some architectures pad their inner states further.
+        if len(states) != self.config.num_hidden_layers or any(layer.shape[1] < length for layer in states):
+            kind = self.config.model_type
+            raise UserError(f"A {kind} model has no state for each layer and token. Use the recipe distillation.")
+        real = self.to_device(np.flatnonzero(np.arange(length) < np.array(batch.lengths)[:, None]))
+        return [_gather_flat(layer[:, :length], real) for layer in states]
 
     def logits(self, batch: Batch) -> Tensor:
         def run(inputs: dict[str, Tensor], places: NDArray[np.int64]) -> Tensor:
@@ -294,42 +299,13 @@ class HuggingFaceEncoder(Encoder):
         return logits[0] if is_flat else logits
 
     def _all_masked_lm_logits(self, batch: Batch) -> Tensor:
-        batch = self.usable(batch)
-        if batch.is_causal and not can_run_unpadded(self.model):
-            raise UserError("This model's blocks have been changed, so they cannot be causal. Pass causal_until=null.")
-        inputs, places = self._padded(batch, self._training_width if self.model.training else None)
-        with self._unpadded(batch, batch.positions) if batch.is_causal else contextlib.nullcontext():
-            return self._logits_at(inputs, self.to_device(places), self.sparse_head)
-
-    def _loss_of(self, logits: Tensor, batch: Batch) -> Tensor:
-        targets = self.to_device(batch.targets)
-        return F.cross_entropy(logits.float(), targets, reduction="sum") / max(len(targets), 1)
+        inputs, places = self._padded(self.usable(batch), self._training_width if self.model.training else None)
+        return self._logits_at(inputs, self.to_device(places), self.sparse_head)
 
     def masked_lm_loss(self, batch: Batch) -> Tensor:
-        return self._loss_of(self._all_masked_lm_logits(batch), batch)
-
-    def _layers_of(self, output: Any, inputs: dict[str, Tensor], batch: Batch) -> list[Tensor]:
-        """Takes the base model's output. Some architectures pad their inner states further."""
-        states, length = output.get("hidden_states", ())[1:], inputs["input_ids"].shape[1]
-        if len(states) != self.config.num_hidden_layers or any(layer.shape[1] < length for layer in states):
-            kind = self.config.model_type
-            raise UserError(f"A {kind} model has no state for each layer and token. Pass task.match=outputs.")
-        real = self.to_device(np.flatnonzero(np.arange(length) < np.array(batch.lengths)[:, None]))
-        return [_gather_flat(layer[:, :length], real) for layer in states]
-
-    def layer_states(self, batch: Batch) -> list[Tensor]:
-        batch = self.usable(batch)
-        inputs, _ = self._padded(batch)
-        return self._layers_of(self.model.base_model(**inputs, output_hidden_states=True), inputs, batch)
-
-    def masked_lm_loss_and_layer_states(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        batch = self.usable(batch)
-        inputs, places = self._padded(batch)
-        asking: dict[str, Any] = {**inputs, "output_hidden_states": True}
-        outputs = []
-        with self.model.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            logits = self._logits_at(asking, self.to_device(places), self.sparse_head)
-        return self._loss_of(logits, batch), self._layers_of(outputs[0], inputs, batch)
+        targets = self.to_device(batch.targets)
+        logits = self._all_masked_lm_logits(batch)
+        return F.cross_entropy(logits.float(), targets, reduction="sum") / max(len(targets), 1)
 
     def masked_lm_loss_and_first_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
         firsts = []

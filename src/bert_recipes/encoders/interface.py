@@ -114,11 +114,6 @@ class Encoder(nn.Module, ABC):
         """Returns the config of a trained model. It raises `ValueError` if there can be none."""
 
     @classmethod
-    def can_be_causal(cls, recipe: ModelRecipe, config: PretrainedConfig, device: str | None) -> bool:
-        """Returns whether it can have a causal stage, on the device that a recipe names."""
-        return True
-
-    @classmethod
     @abstractmethod
     def choose_attention(
         cls, recipe: ModelRecipe, config: PretrainedConfig, device: torch.device, dtype: torch.dtype
@@ -235,10 +230,6 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def layer_states(self, batch: Batch) -> list[Tensor]:
         """Returns each layer's output for all tokens, and not only for the targets: (tokens, hidden)."""
-
-    @abstractmethod
-    def masked_lm_loss_and_layer_states(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        """Returns from one pass `masked_lm_loss` and `layer_states`."""
 
     @abstractmethod
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:

@@ -238,10 +238,6 @@ class MosaicEncoder(Encoder):
         x = base.embeddings(base.embeddings.word_embeddings(self.to_device(batch.input_ids)), segments)
         return base.encoder(x, batch.lengths, keep_all=True)[1:]
 
-    def masked_lm_loss_and_layer_states(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        states = self.layer_states(batch)
-        return self._loss_of(states[-1].index_select(0, self.to_device(batch.positions)), batch), states
-
     def masked_lm_logits(self, batch: Batch) -> Iterator[Tensor]:
         return map(self.model._head, self.states(batch).split(ROWS_OF_LOGITS))
 

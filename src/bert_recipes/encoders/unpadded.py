@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from bert_recipes.model import backends, cpu
-from bert_recipes.model.attention import Attend, Window
+from bert_recipes.model.attention import WHOLE, Attend
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -73,15 +73,12 @@ def _is_stock(module: nn.Module) -> bool:
     return not is_changed and not any(hooks)
 
 
-def has_known_blocks(config: PretrainedConfig) -> bool:
-    is_plain = getattr(config, "position_embedding_type", None) in (None, "absolute")
-    return config.model_type in LAYOUTS and is_plain and not getattr(config, "is_decoder", False)
-
-
 def can_run_unpadded(model: PreTrainedModel) -> bool:
-    if not has_known_blocks(model.config):
+    config = model.config
+    is_plain = getattr(config, "position_embedding_type", None) in (None, "absolute")
+    if config.model_type not in LAYOUTS or not is_plain or getattr(config, "is_decoder", False):
         return False
-    stack = getattr(model.base_model, LAYOUTS[model.config.model_type].stack)
+    stack = getattr(model.base_model, LAYOUTS[config.model_type].stack)
     return all(_is_stock(module) for module in stack.modules() if module._modules)
 
 
@@ -107,21 +104,16 @@ def _run_block(block: _Block, heads: int, attend: Attend, kept: Tensor | None, x
 
 
 @contextlib.contextmanager
-def unpadded(
-    model: PreTrainedModel, lengths: list[int], real: Tensor, read: Tensor, is_causal: bool = False
-) -> Iterator[None]:
+def unpadded(model: PreTrainedModel, lengths: list[int], real: Tensor, read: Tensor) -> Iterator[None]:
     """Within this, the model computes only the final states that will be read. The others are 0.
 
     Args:
         real: Where the real tokens are in the flattened (rows, length).
         read: Which of the real tokens will be read.
-        is_causal: Whether no token sees any that follows it.
     """
     layout, heads = LAYOUTS[model.config.model_type], model.config.num_attention_heads
     stack = getattr(model.base_model, layout.stack)
-    attend = backends.BACKENDS["sdpa"](
-        lengths, torch.empty(0, device=real.device), Window(right=0 if is_causal else None)
-    )
+    attend = backends.BACKENDS["sdpa"](lengths, torch.empty(0, device=real.device), WHOLE)
     recomputes = stack.training and any(
         getattr(part, "gradient_checkpointing", False) for part in (stack, *stack.layer)
     )

@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from bert_recipes.checkpoints.metadata import ModelMetadata
+from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.console import say
+from bert_recipes.encoders.loading import head_of
 from bert_recipes.evaluation.baselines.labels import MOST_CHARACTERS, fit_linear
 from bert_recipes.inference.replacing import replacing_export
 from bert_recipes.routes.attempts import FEWEST_STEPS, TOKENS_A_STEP, Attempts, Keys, NotTried, Sized, require
@@ -154,6 +156,8 @@ class Search:
         def make(sized: Sized, place: Path) -> Path:
             start = self._start_of(model)
             keys = {**start, "max_seq_len": min(model.longest_input or 128, 128), "global_train_batch_size": 32}
+            if head_of(open_model(str(start["load_path"]))).name == "fill-mask":
+                keys["freeze"] = None
             start["load_path"] = work.pretrained("continued-pretraining", keys, sized, start["load_path"], place)
             tuning = work.sized(f"fine-tuning {name}", lambda: work.fine_tuning(size, _LEADER_SHARE * work.left))
             return work.fine_tuned(work.splits.recipe, start, tuning, place, size)

@@ -4,7 +4,6 @@ The student matches the teacher's distribution over each masked token (Hinton et
 masked-LM head has none, so the student matches its final states instead, through a learned projection.
 """
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,16 +20,11 @@ from bert_recipes.encoders.swaps import adapt_command, check_before_use
 from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import prepare_for_scoring
 from bert_recipes.options import Positive, Share
-from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective, as_mean_of_others, targets_for_each
+from bert_recipes.tasks.mlm import MaskedLM, MaskedLMObjective
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 
 _USUAL_TEMPERATURE = 2.0
-_LAYERS_SCALE = 10.0  # A squared error starts near 1, and a masked-LM loss near 10.
-
-
-def _normalized(states: Tensor) -> Tensor:
-    return F.layer_norm(states.float(), states.shape[1:])
 
 
 class _Taught(MaskedLMObjective):
@@ -81,38 +75,26 @@ class MatchStates(_Taught):
         return self.blend(distances.sum() / max(batch.target_count, 1), super().loss(batch))
 
 
-class MatchLayers(_Taught):
-    """Each of the student's layers, through a projection of its own, matches the teacher's at the same share of depth.
-
-    Both sides are normalized first, since the states of a pre-norm model grow from layer to layer.
-    """
-
-    def __init__(self, encoder: Encoder, teacher: Encoder, weight: float) -> None:
-        super().__init__(encoder, teacher, weight)
-        ours, theirs = encoder.config, teacher.config
-        depth = ours.num_hidden_layers
-        self._taught_layers = [math.ceil(layer * theirs.num_hidden_layers / depth) - 1 for layer in range(1, depth + 1)]
-        self.projections = nn.ModuleList(nn.Linear(ours.hidden_size, theirs.hidden_size) for _ in range(depth))
-        if ours.hidden_size == theirs.hidden_size:  # Such a student is often made of the teacher's layers.
-            for weight_or_bias in self.projections.parameters():
-                (nn.init.eye_ if weight_or_bias.ndim == 2 else nn.init.zeros_)(weight_or_bias)
-        self._targets_a_token = 1.0  # In the global batch.
-
-    def split(self, batch: Batch, rows: int) -> list[Batch]:
-        if self.training:
-            self._targets_a_token = targets_for_each(batch, len(batch.input_ids))
-        return super().split(batch, rows)
-
-    def loss(self, batch: Batch) -> Tensor:
-        with torch.no_grad():
-            taught = self.teacher.layer_states(batch)
-        masked_lm, states = self.encoder.masked_lm_loss_and_layer_states(batch)
-        errors = [
-            (projection(_normalized(own)).float() - _normalized(taught[layer]))[: len(batch.input_ids)].square().mean(1)
-            for projection, own, layer in zip(self.projections, states, self._taught_layers, strict=True)
-        ]
-        total = _LAYERS_SCALE * torch.stack(errors).mean(0).sum()
-        return self.blend(as_mean_of_others(total, self._targets_a_token, batch), masked_lm)
+def checked_teacher(name: str, plan: Plan) -> Trained:
+    teacher = restore(name)
+    if teacher.tokenizer is None:
+        raise UserError(
+            f"The teacher {name} has no tokenizer. "
+            f"Add its own with `bert-recipes export {name} FOLDER --tokenizer ITS_OWN`, and name FOLDER."
+        )
+    if teacher.tokenizer.fingerprint != plan.tokenizer.fingerprint:
+        raise UserError(
+            f"The teacher {name} has another tokenizer than the student, {plan.tokenizer.name}. "
+            f"Use the teacher's for the shards and the student, or move it with {adapt_command(name)}."
+        )
+    check_before_use(teacher.encoder, teacher.tokenizer, teacher.source)
+    if (limit := teacher.longest_input) and limit < plan.recipe.training_length:
+        raise UserError(
+            f"max_seq_len is {plan.recipe.training_length}, but the teacher takes {limit} tokens. Lower it."
+        )
+    # Checkpoints do not hold the teacher, so their config says which one it was.
+    write_metadata(plan.config, {**read_metadata(plan.config), "teacher": teacher.source.identity})
+    return prepare_for_scoring(name, teacher).trained
 
 
 @dataclass(eq=False)
@@ -127,29 +109,8 @@ class Distillation(MaskedLM):
         if not self.teacher_weight:
             raise UserError("With task.teacher_weight=0, the teacher has no effect. Raise it, or use task: mlm.")
 
-    def _checked_teacher(self, plan: Plan) -> Trained:
-        teacher = restore(self.teacher)
-        if teacher.tokenizer is None:
-            raise UserError(
-                f"The teacher {self.teacher} has no tokenizer. "
-                f"Add its own with `bert-recipes export {self.teacher} FOLDER --tokenizer ITS_OWN`, and name FOLDER."
-            )
-        if teacher.tokenizer.fingerprint != plan.tokenizer.fingerprint:
-            raise UserError(
-                f"The teacher {self.teacher} has another tokenizer than the student, {plan.tokenizer.name}. "
-                f"Use the teacher's for the shards and the student, or move it with {adapt_command(self.teacher)}."
-            )
-        check_before_use(teacher.encoder, teacher.tokenizer, teacher.source)
-        if (limit := teacher.longest_input) and limit < self.recipe.training_length:
-            raise UserError(
-                f"max_seq_len is {self.recipe.training_length}, but the teacher takes {limit} tokens. Lower it."
-            )
-        # Checkpoints do not hold the teacher, so their config says which one it was.
-        write_metadata(plan.config, {**read_metadata(plan.config), "teacher": teacher.source.identity})
-        return prepare_for_scoring(self.teacher, teacher).trained
-
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
-        teacher = self._checked_teacher(plan)
+        teacher = checked_teacher(self.teacher, plan)
         predicts = teacher.head.name == "fill-mask"
         what = "predictions" if predicts else "final states, as it has no masked-LM head"
         say(f"teacher: {self.teacher}, {teacher.model.num_parameters():,} parameters; the student matches its {what}")

@@ -13,7 +13,7 @@ from bert_recipes.data.batch import AssumedCorpus, Curriculum
 from bert_recipes.data.options import Dataset, Weighting
 from bert_recipes.encoders.huggingface import NEW_WEIGHTS
 from bert_recipes.encoders.interface import Encoder
-from bert_recipes.encoders.loading import ENCODERS, head_of
+from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
 from bert_recipes.options import DEFAULT_TOKENIZER
 from bert_recipes.paths import DataAbsent
@@ -50,7 +50,6 @@ class Pretraining(Task):
     )
 
     recipe: PretrainingRecipe
-    _config: PretrainedConfig | None = None
     _is_data_assumed = False
     _training_data: "MaskedDataset | None" = None
 
@@ -66,7 +65,6 @@ class Pretraining(Task):
         from bert_recipes.data.locate import with_validation_splits
 
         recipe = self.recipe
-        self._config = config
         if self._is_data_assumed:
             return Feed(self._assumed_corpus(start, tokenizer), recipe.train_loader), None
 
@@ -102,14 +100,8 @@ class Pretraining(Task):
             is_over = timeline.start.step >= resumed.record.causal_steps
             if is_over and "causal_until" not in changed_keys(recipe, resumed):
                 return resumed.record.causal_steps
-        if start.checkpoint and not resumed and not (recipe.causal_if_trained or insists_on_causal_stage(recipe)):
+        if start.checkpoint and not resumed and not insists_on_causal_stage(recipe):
             say("causal stage: none, as the weights are trained already. To have one, pass causal_until yourself.")
-            return 0
-        if self._config and not ENCODERS[recipe.model.name].can_be_causal(recipe, self._config, recipe.device):
-            reason = f"this {self._config.model_type} model cannot have one here"
-            if insists_on_causal_stage(recipe) or not recipe.causal_if_trained:
-                raise UserError(f"causal_until asks for a causal stage, but {reason}. Pass causal_until=null.")
-            say(f"causal stage: none, as {reason}")
             return 0
         steps = timeline.first_step_at(recipe.causal_until)
         if steps >= timeline.total_steps and recipe.causal_until.unit != "dur":

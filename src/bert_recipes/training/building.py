@@ -9,7 +9,7 @@ from torch import nn
 
 from bert_recipes.checkpoints.weights import load_extras
 from bert_recipes.config.components import TASKS, task_component
-from bert_recipes.config.schema import Freeze
+from bert_recipes.config.schema import Freeze, PretrainingRecipe
 from bert_recipes.console import notice, say
 from bert_recipes.encoders.interface import HEADS, Encoder
 from bert_recipes.encoders.loading import ENCODERS
@@ -139,6 +139,8 @@ def _train_used_rows_only(plan: Plan, encoder: Encoder) -> None:
     recipe, model = plan.recipe, encoder.model
     table = model.get_input_embeddings()
     scores_tokens = encoder.head.name == "fill-mask" or encoder.head.generates
+    if isinstance(recipe, PretrainingRecipe):  # Its corpus is not in memory.
+        return
     is_built_in = task_component(recipe.task).name in TASKS and class_name(recipe.optimizer) in _ROW_WISE_OPTIMIZERS
     if scores_tokens or not is_built_in or type(table) is not nn.Embedding:
         return
