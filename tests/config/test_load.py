@@ -24,7 +24,7 @@ def write(text, name="recipe.yaml", encoding="utf-8"):
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "glue" not in name])
 def test_a_shipped_recipe_loads_quietly_saves_and_survives_being_written_out(name, capsys):
-    goes_on = any(part in name for part in ("512", "long", "finetuning", "transfer"))
+    goes_on = any(part in name for part in ("512", "long", "finetuning", "transfer", "continued"))
     needed = ["load_path=ckpt"] * goes_on + ["train_file=a"] * ("finetuning" in name)
     recipe = load_recipe(name, needed)
     assert capsys.readouterr().err == ""

@@ -217,3 +217,10 @@ def test_a_run_that_outlasts_its_time_is_stopped_and_its_model_is_used(trained, 
     export = steps.export(steps.run_recipe("classification", keys, Path("out/run"), seconds=0), Path("out/export"))
     assert "has run out, so its model is taken as it is" in capsys.readouterr().err
     assert bert_recipes.predict(export, "w1")["label"] in ("low", "high")
+
+
+def test_a_taggers_validation_rows_are_three_blocks_of_its_sentences(linear_only):
+    write_conll("train.conll", [[(f"n{number}", "B-PER"), ("w4", "O")] for number in range(120)])
+    bert_recipes.auto(train_file="train.conll", **linear_only)
+    held = [json.loads(line)["tokens"][0] for line in Path("out/data/validation.jsonl").read_text().splitlines()]
+    assert held == [f"n{number}" for start in (34, 74, 114) for number in range(start, start + 6)]

@@ -30,6 +30,7 @@ from bert_recipes.readers.records import json_records, open_columnar, storable
 from bert_recipes.readers.tables import ROWS_SEARCHED, Table, is_spreadsheet, split_line
 
 _HELD_OUT = 0.1
+_BLOCKS = 3
 _LONGEST_USUAL_SENTENCE = 100  # Words. Longer runs of lines are a table of texts with a stray empty line.
 _FEWEST_ROWS_SUMMED = 10  # Among fewer, a label may be such a sum by chance.
 
@@ -236,12 +237,17 @@ def _refuse_total(sheet: Sheet) -> None:
         raise UserError(f"{sheet.rows[-1].where} has the sum of the labels above it, so it is a total. Remove it.")
 
 
-def _hold_out(sheet: Sheet, fraction: float, kept_together: slice) -> list[Sheet]:
+def _hold_out(sheet: Sheet, fraction: float, kept_together: slice, in_blocks: bool) -> list[Sheet]:
     """Holds out the same rows for any seed, so that runs compare. Rows that share those texts stay on one side."""
     texts = sorted({str(row.texts[kept_together]) for row in sheet.rows})
     if len(texts) < 2:
         raise UserError(f"{sheet.name} has too few rows to hold some out. Add more, or pass eval_file.")
-    held = set(random.Random(0).sample(texts, min(max(round(len(texts) * fraction), 1), len(texts) - 1)))
+    count = min(max(round(len(texts) * fraction), 1), len(texts) - 1)
+    held = set(random.Random(0).sample(texts, count))
+    if in_blocks:
+        texts = [*dict.fromkeys(str(row.texts[kept_together]) for row in sheet.rows)]
+        by_place = sorted(range(len(texts)), key=lambda number: -(number * _BLOCKS % len(texts)))
+        held = {texts[number] for number in by_place[:count]}
     train, evaluation = (
         [row for row in sheet.rows if (str(row.texts[kept_together]) in held) == side] for side in (False, True)
     )
@@ -249,10 +255,15 @@ def _hold_out(sheet: Sheet, fraction: float, kept_together: slice) -> list[Sheet
     return [dataclasses.replace(sheet, rows=train), dataclasses.replace(sheet, rows=evaluation, lines=None)]
 
 
-def load_sheets(options: LabelledOptions, tagging: bool = False, defaults: DefaultColumns | None = None) -> list[Sheet]:
+def load_sheets(
+    options: LabelledOptions, tagging: bool = False, defaults: DefaultColumns | None = None, in_blocks: bool = False
+) -> list[Sheet]:
+    """With `in_blocks`, rows that are held out are the ends of a few equal parts of the file, and are not scattered."""
     sheets = _read(options, tagging, defaults)
     together = slice(-1, None) if defaults else slice(None)  # All questions on a context are then held out together.
-    sheets = sheets if len(sheets) > 1 else _hold_out(sheets[0], options.eval_fraction or _HELD_OUT, together)
+    sheets = (
+        sheets if len(sheets) > 1 else _hold_out(sheets[0], options.eval_fraction or _HELD_OUT, together, in_blocks)
+    )
     train = sheets[0]
     for sheet in sheets:
         role = "train" if sheet is train else "eval"

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from bert_recipes.routes.costs import TINY, Machine, Published
 from bert_recipes.routes.journal import Journal, open_journal
 from bert_recipes.routes.outcome import conclude
 from bert_recipes.routes.rows import Rows, Splits
-from bert_recipes.routes.search import Search
+from bert_recipes.routes.search import LookUp, Search
 from bert_recipes.routes.steps import Steps
 from bert_recipes.routes.text import RawText, draw_text, without_learnt_rows
 from bert_recipes.suites.jobs import folder_name
@@ -104,15 +105,21 @@ def _name_of(location: str, identity: str, journal: Journal) -> str:
     return journal.decided(f"name of {identity}", unused)
 
 
-def _looked_up(request: Request, location: str, name: str, validation: Rows) -> Published | str:
-    """A model that the user has named must be there. For a default one that is not, it returns the reason."""
-    try:
-        return Published.look_up(location, name, validation, is_trimmed=bool(request.text))
-    except UserError as error:
-        if request.models:
-            raise
-        notice(str(error))
-        return "the hub does not give it"
+def _look_up(request: Request, location: str, name: str, validation: Rows) -> LookUp:
+    """A model that the user has named must be there, which is checked at once. A default one can wait."""
+    look_up = partial(Published.look_up, location, name, validation, is_trimmed=bool(request.text))
+    if request.models:
+        model = look_up()
+        return lambda: model
+
+    def if_given() -> Published | None:
+        try:
+            return look_up()
+        except UserError as error:
+            notice(str(error))
+            return None
+
+    return if_given
 
 
 def _draw_text(request: Request, machine: Machine, journal: Journal, text: RawText) -> str | None:
@@ -140,7 +147,7 @@ def search(request: Request, steps: Steps, began: float) -> dict[str, Any]:
             say(f"device: {machine.device}; {max(budget - journal.spent, 0):,.0f} of {budget:,.0f} s are left")
             if journal.state.routes:
                 say("Finished routes stay as they are. To make them anew with this budget, name another --out.")
-            models = {name: _looked_up(request, own, name, splits.validation) for name, own in names.items()}
+            models = {name: _look_up(request, own, name, splits.validation) for name, own in names.items()}
         kept_free_of = _draw_text(request, machine, journal, text)
         if request.text and splits.test and splits.test.digest != kept_free_of:
             splits = replace(splits, test=without_learnt_rows(splits.test, text))

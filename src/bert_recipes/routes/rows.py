@@ -155,8 +155,9 @@ def read_splits(options: LabelledOptions, test_file: str | None, task_name: str 
     tagging = task_name == "tag" if task_name else has_a_tag_a_word(options)
     task = Tagging() if tagging else Classification()
     task.check_data_options(options)
-    try:
-        sheets = load_sheets(options if options.eval_file else replace(options, eval_fraction=_HELD_OUT), tagging)
+    splitting = options if options.eval_file else replace(options, eval_fraction=_HELD_OUT)
+    try:  # Neighbouring sentences share names, so scattered ones would favour a tagger that learns by heart.
+        sheets = load_sheets(splitting, tagging, in_blocks=tagging)
     except MissingColumns as error:
         hint = "" if task_name or tagging else " For a tag on each word, pass --task tag."
         raise UserError(f"{error}{hint}") from None

@@ -5,7 +5,7 @@ first. Each later route gets a share of the time that is then left, so time that
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,8 @@ from bert_recipes.routes.journal import LINEAR, Route
 from bert_recipes.tasks.linear import LinearExport
 from bert_recipes.tasks.tagging import unspaced_unit
 from bert_recipes.tokenization.tokenizer import Tokenizer
+
+LookUp = Callable[[], Published | None]  # It returns None for a model that the hub does not give.
 
 # Shares of the whole budget.
 _FROZEN_ROWS_SHARE = 0.025  # For one model to read the training rows.
@@ -50,8 +52,8 @@ class Search:
     has_raw_text: bool
     most_milliseconds: float
 
-    def run(self, models: Mapping[str, Published | str], are_defaults: bool) -> None:
-        """`models` are by their names. A text says why one is not at hand."""
+    def run(self, models: Mapping[str, LookUp], are_defaults: bool) -> None:
+        """`models` are by their names."""
         self.work.attempt(LINEAR, None, lambda: Sized({}, 0), self._linear)
         ranked = self._ranked_by_frozen_heads(models, are_defaults)
         for place, (model, frozen) in enumerate(ranked):
@@ -92,7 +94,7 @@ class Search:
         return start | ({"max_seq_len": model.longest_input} if (model.longest_input or 256) < 256 else {})
 
     def _ranked_by_frozen_heads(
-        self, models: Mapping[str, Published | str], are_defaults: bool
+        self, models: Mapping[str, LookUp], are_defaults: bool
     ) -> list[tuple[Published, Route]]:
         work, train = self.work, self.work.splits.train
         ranked: list[tuple[Published, Route]] = []
@@ -103,8 +105,6 @@ class Search:
             return rows, rows * a_row + 2 * work.ending(model.size)
 
         def plan(model: Published) -> Sized:
-            if are_defaults and sum(rows_and_seconds(own)[1] for own, _ in ranked) > _FROZEN_SHARE * work.budget:
-                raise NotTried("the models before it have used the time for frozen heads")
             rows, seconds = rows_and_seconds(model)
             share = _LEADER_SHARE * work.left
             require(seconds + (work.fine_tuning_seconds(model.size)[0] if ranked else 0), share)
@@ -113,9 +113,12 @@ class Search:
         def make(model: Published, sized: Sized, place: Path) -> Path:
             return work.fine_tuned(f"frozen-{work.splits.recipe}", self._start_of(model), sized, place, model.size)
 
-        for name, model in models.items():
-            if isinstance(model, str):
-                work.leave_out(name, model)
+        for name, look_up in models.items():
+            is_late = are_defaults and sum(rows_and_seconds(own)[1] for own, _ in ranked) > _FROZEN_SHARE * work.budget
+            if is_late and f"frozen {name}" not in work.journal.state.decisions:
+                work.leave_out(f"frozen {name}", "the models before it have used the time for frozen heads")
+            elif (model := look_up()) is None:
+                work.leave_out(f"frozen {name}", "the hub does not give it")
                 work.has_failed = True
             elif route := work.attempt(f"frozen {name}", name, partial(plan, model), partial(make, model)):
                 ranked.append((model, route))

@@ -55,7 +55,8 @@ class Steps:
         say(f"  {line}")
         with collected_messages() as messages, (self.folder / LOG).open("a", encoding="utf-8") as log:
             try:
-                yield
+                with contextlib.redirect_stderr(log):  # The libraries' progress bars.
+                    yield
             finally:
                 log.write("\n".join([f"$ {line}", *(message.text for message in messages), ""]))
 
