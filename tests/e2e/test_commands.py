@@ -113,7 +113,12 @@ def test_the_page_on_your_own_language_works_as_written():
     words = ["İstanbul'da", "ışıklar", "çoğalıyor", "güneşli", "öğrenciler", "kitaplarımızdan", "Ankara", "ve"]
     made_up = (" ".join(random.Random(seed).choices(words, k=30)) for seed in range(200))
     write_lines(folder / "a.txt", real[0].read_text("utf-8").splitlines()[:400] if real else made_up)
-    page = (ROOT / "docs/your-language.md").read_text("utf-8").partition("## Tokenizers")[0]
+    page = (
+        (ROOT / "docs/your-language.md")
+        .read_text("utf-8")
+        .partition("## Tokenizers")[0]
+        .partition("## From scratch")[2]
+    )
     commands = [line.split()[1:] for line in page.splitlines() if line.startswith("bert-recipes ")]
     for name, *arguments in commands:
         if name == "train":

@@ -11,6 +11,7 @@ import pytest
 from helpers import command, finetune, labelled_rows, results, write_csv
 from tasks.cases import write_rows
 
+from bert_recipes.evaluation.baselines.features import TfIdf, text_features, word_features
 from bert_recipes.evaluation.baselines.labels import fit_linear, majority
 from bert_recipes.evaluation.baselines.lexical import BM25, answers_by_overlap, leads, tf_idf_cosines
 from bert_recipes.labelled.labels import Labels
@@ -122,3 +123,11 @@ def test_an_embedding_model_is_shown_beside_bm25(trained):
         trained / "pretrained", "train_file=pairs.jsonl", "max_duration=1ba", "save_folder=run", recipe="embedding"
     )
     assert results("run")["baselines"] == {"bm25": {"ndcg_at_10": 1, "recall_at_10": 1, "mrr_at_10": 1}}
+
+
+def test_the_features_of_stored_linear_models_stay_as_they_are():
+    """Another value here needs a new version of the linear export's format."""
+    text = "Blåbær, 中文 og ÆØÅ 12!"
+    of_text, of_words = text_features(TfIdf.of([text, "og så"]), [[text]]), word_features([text.split()])
+    assert (int(of_text.columns.sum()), int(of_words.columns.sum())) == (182267520254675, 89812631176122)
+    assert of_text.values.sum() == pytest.approx(13.69066)

@@ -89,6 +89,17 @@ def test_the_targets_are_what_the_teacher_predicts(trained, student, keys, capsy
     np.testing.assert_allclose(wanted, expected, atol=1e-5)
 
 
+def test_pairs_are_taught_from_a_table_of_pairs(trained, student, capsys):
+    write_csv("train.csv", [(text, "w50", label) for text, label in labelled_rows(48)], ("text", "text_pair", "label"))
+    write_csv("pairs.csv", [(text, "w51 w52") for text, _ in labelled_rows(20, seed=3)], ("text", "text_pair"))
+    finetune(trained / "pretrained", "train_file=train.csv", "save_folder=teacher")
+    rows, wanted, _ = wanted_of(student, ["train_file=train.csv", "task.teacher=teacher", "task.unlabelled=pairs.csv"])
+    found = predictions(capsys, "teacher", *(text for text, _ in rows), *["--pair", "w51 w52"] * 20, "--top_k", 2)
+    np.testing.assert_allclose(
+        wanted[:, 0], [own["score"] for row in found for own in row if own["label"] == "high"], atol=1e-5
+    )
+
+
 def test_a_tagger_is_taught_word_by_word(trained, student, capsys):
     write_conll("train.conll", tagged_sentences(4))
     write_lines(Path("text.txt"), [" ".join(word for word, _ in words) for words in tagged_sentences(400, seed=7)])

@@ -73,14 +73,14 @@ def _apply_low_precision_layernorm(model: PreTrainedModel, precision: str) -> No
     functional.apply_low_precision_layernorm(model, Precision(precision))
 
 
-def _split_by_length(batch: Batch) -> list[Batch]:
+def split_by_length(batch: Batch) -> list[Batch]:
     """Splits a batch wherever that saves a CPU more padding than another pass costs."""
     lengths = batch.lengths
     saved = [(lengths[0] - length) * (len(lengths) - row) for row, length in enumerate(lengths)]
     if max(saved) <= _TOKENS_A_PASS_COSTS:
         return [batch]
     row = saved.index(max(saved))
-    return [*_split_by_length(batch.rows(0, row)), *_split_by_length(batch.rows(row, len(lengths)))]
+    return [*split_by_length(batch.rows(0, row)), *split_by_length(batch.rows(row, len(lengths)))]
 
 
 def _gather_flat(states: Tensor, places: Tensor) -> Tensor:
@@ -251,7 +251,7 @@ class HuggingFaceEncoder(Encoder):
             )
             with unpadded(self.model, batch.lengths, real, read):
                 return run(*self._padded(batch))
-        parts = _split_by_length(batch) if self.device.type == "cpu" else [batch]
+        parts = split_by_length(batch) if self.device.type == "cpu" else [batch]
         return torch.cat([run(*self._padded(part)) for part in parts])
 
     def states(self, batch: Batch) -> Tensor:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bert_recipes.data.batch import Batch
-from bert_recipes.encoders.huggingface import HuggingFaceEncoder
+from bert_recipes.encoders.huggingface import HuggingFaceEncoder, split_by_length
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.inference.onnx_runtime import GRAPH, Graph, int8_folder
@@ -23,7 +24,10 @@ class GraphEncoder(HuggingFaceEncoder):
         self.eval()
 
     def _output(self, batch: Batch, name: str) -> Tensor:
-        inputs, places = self._padded(self.usable(batch))
+        return torch.cat([self._output_of_part(part, name) for part in split_by_length(self.usable(batch))])
+
+    def _output_of_part(self, batch: Batch, name: str) -> Tensor:
+        inputs, places = self._padded(batch)
         arrays = {key: value.cpu().numpy() for key, value in inputs.items()}
         output = self._graph({"token_type_ids": np.zeros_like(arrays["input_ids"]), **arrays}, name)
         return self.to_device(output if output.ndim == 2 else output.reshape(-1, output.shape[2])[places])

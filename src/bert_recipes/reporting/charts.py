@@ -249,6 +249,7 @@ def trade_offs_png(routes: Sequence[Mapping[str, Any]], metric: str, winner: str
                 axes.scatter(route[key], route["score"], size, colour(number), marker, label=_printable(route["name"]))
             axes.set(xscale="log", xlabel=title)
             axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
+            axes.margins(0.08)
             axes.grid(alpha=0.3)
         if limit:
             by_time.axvline(limit, color="grey", linestyle="--")

@@ -156,12 +156,10 @@ class Attempts:
         """Returns the seconds that a route takes beside its run: to start it, and to export and score the model."""
         return size.overhead + self.machine.serving(size, self.splits.validation.characters)
 
-    def steps_for(self, rows: float) -> int:
-        return math.ceil(rows / (16 if self.splits.train.task.labels_each_word else 32))
-
     def fine_tuning_seconds(self, size: Size) -> tuple[float, float]:
         """Returns the seconds of the shortest run that is worth making, and of one of the usual length."""
-        train, steps = self.splits.train, self.steps_for(len(self.splits.train))
+        train = self.splits.train
+        steps = math.ceil(len(train) / (16 if train.task.labels_each_word else 32))  # The two recipes' batches.
         epoch = self.machine.training(size, train.characters, steps)
         evaluation = self.machine.reading(size, self.splits.validation.characters)
         usual = usual_epochs(self.splits.recipe, steps) * (epoch + evaluation)

@@ -20,7 +20,7 @@ from bert_recipes.training.hardware.device import Hardware
 from bert_recipes.training.hardware.flops import peak_flops
 
 _EFFICIENCY = 0.55  # The share of the peak that fine-tuning reaches on a CPU.
-_SECONDS_A_STEP = 0.02  # What a step takes however small it is. On a GPU, that is most of it.
+_SECONDS_A_STEP = 0.04  # What a step takes however small it is. For a tiny model or on a GPU, that is most of it.
 _ROWS_COUNTED = 500
 _TRIMMED_VOCABULARY = 30_000
 _SECONDS_A_ROUTE, _SECONDS_A_PARAMETER = 10, 4e-7  # To load, save, export and time a model.

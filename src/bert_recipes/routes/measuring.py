@@ -14,6 +14,7 @@ from bert_recipes.inference.graph_encoder import as_served
 from bert_recipes.inference.onnx_runtime import SERVED_FILES
 from bert_recipes.routes.rows import Rows
 from bert_recipes.tasks.classification.metrics import logits_of
+from bert_recipes.tasks.distilled.unlabelled import Texts
 from bert_recipes.tasks.linear import WEIGHTS, LinearExport, is_linear_export
 from bert_recipes.tasks.without_torch import predictor_without_torch
 
@@ -42,12 +43,15 @@ def milliseconds(export: Path, rows: Rows) -> float:
     """Returns the median time from one raw text to its answer, on this machine's CPU."""
     predictor = predictor_without_torch(str(export))
     assert predictor
-    times = []
-    for number in spread_numbers(len(rows), _TEXTS_TIMED):
+
+    def seconds(text: Texts) -> float:
         began = time.perf_counter()
-        predictor([rows.texts[number]])
-        times.append(time.perf_counter() - began)
-    return 1000 * statistics.median(times)
+        predictor([text])
+        return time.perf_counter() - began
+
+    texts = [rows.texts[number] for number in spread_numbers(len(rows), _TEXTS_TIMED)]
+    rounds = [[*map(seconds, texts)] for _ in range(2)]  # The first allocates memory for each new length.
+    return 1000 * statistics.median(map(min, *rounds))
 
 
 def megabytes(export: Path) -> float:

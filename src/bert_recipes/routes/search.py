@@ -34,7 +34,7 @@ _FOLLOWER_SHARE = 0.12
 _CONTINUING_SHARE = 0.3
 _PRETRAINING_SHARES = {True: 0.35, False: 0.55}  # The key says whether a published model is ahead, and will teach.
 _SCRATCH_TUNING_SHARE = 0.6
-_TEACHER_SHARE = 0.45  # Of the student's time.
+_TEACHER_SHARE = 0.6  # Of the student's time.
 
 _GAIN_OF_FINE_TUNING = 0.12  # A model whose frozen score is further behind the linear one will hardly catch up.
 _MOST_LENGTHENING = 1.03  # If trimming gives the validation rows more tokens than this, it has had too little text.
@@ -42,7 +42,8 @@ _LINEAR_CHARACTERS_A_SECOND, _MOST_LINEAR_CHARACTERS = 2000, 10_000_000
 _FEWEST_ROWS, _MOST_FROZEN_ROWS, _MOST_TAUGHT_ROWS = 200, 10_000, 200_000
 _FEWEST_CONTINUED_TOKENS = 1e6
 _CONTINUING_PASSES, _PRETRAINING_PASSES = 3, 10  # The most, over the raw text.
-_STUDENT_EPOCHS = (4, 8)  # The fewest and the most.
+_STUDENT_EPOCHS = (3, 8)  # The fewest and the most.
+_STUDENT_BATCH = 32
 _SCRATCH = "from scratch"
 
 
@@ -204,14 +205,15 @@ class Search:
             raise NotTried("raw text has no pairs for a teacher to label")
         share, characters = 0.97 * work.left - 1.5 * work.ending(TINY), train.characters / len(train)
         teaching = teacher.seconds_a_character * characters * work.machine.cpu_flops / work.machine.flops  # For a row.
-        learning = work.machine.training(TINY, characters, work.steps_for(1024) / 1024)  # For a row and an epoch.
+        learning = work.machine.training(TINY, characters, 1 / _STUDENT_BATCH)  # For a row and an epoch.
         fewest, most = _STUDENT_EPOCHS
         require(_FEWEST_ROWS * teaching + fewest * learning * (_FEWEST_ROWS + len(train)), share)
         learnt = (share - fewest * learning * len(train)) / (teaching + fewest * learning)
         rows = min(_TEACHER_SHARE * share / teaching, learnt, work.text.size / characters, _MOST_TAUGHT_ROWS)
         is_ample = rows * teaching + most * learning * (rows + len(train)) <= 0.8 * share
         length = f"{most}ep" if is_ample else f"{share:.0f}s"
-        return Sized({"task.unlabelled_rows": max(int(rows), _FEWEST_ROWS), "max_duration": length}, share)
+        keys = {"task.unlabelled_rows": max(int(rows), _FEWEST_ROWS), "global_train_batch_size": _STUDENT_BATCH}
+        return Sized({**keys, "max_duration": length}, share)
 
     def _student(self) -> None:
         work = self.work

@@ -107,8 +107,10 @@ def _check_folder(suite: Suite[Job]) -> None:
         raise UserError(f"{suite.folder}/{RESULTS} is not {what}'s, and would be replaced. Set another save_folder.")
 
 
-def _cause(job: Job, status: int) -> str:
-    errors = re.findall(r"^error: (?:rank 0: )?(.*)", RunFolder(job.folder).read_text(FAILURE_FILE), re.MULTILINE)
+def _cause(job: Job, status: int, log: Path | None) -> str:
+    """A job that fails before it has taken its folder writes no failure file."""
+    text = RunFolder(job.folder).read_text(FAILURE_FILE) or (log.read_text("utf-8", "replace") if log else "")
+    errors = re.findall(r"^error: (?:rank 0: )?(.*)", text, re.MULTILINE)
     return errors[-1] if errors else f"It ended with exit status {status}. Its output has the cause."
 
 
@@ -199,10 +201,12 @@ class Runner:
         say(f"{self._suite.title}: {len(waiting)} job(s) to run, {len(self.finished)} finished earlier and skipped")
         return waiting
 
+    def _log(self, job: Job) -> Path | None:
+        return RunFolder(job.folder).local / "log.txt" if self._has_logs else None
+
     def _launch(self, job: Job, command: list[str]) -> Any:
         self._records.begin(job)
-        log = RunFolder(job.folder).local / "log.txt" if self._has_logs else None
-        if log:
+        if log := self._log(job):
             log.parent.mkdir(parents=True, exist_ok=True)
         place = "" if self._free[0] is None else f" on GPU {self._free[0]},"
         say(f"== {job.name}" + (f":{place} writing to {log}" if log else ""))
@@ -214,7 +218,7 @@ class Runner:
             self.finished.append(job)
             say(f"== {job.name}: finished")
         elif not self.signal:
-            self.failed[job] = _OUT_OF_TIME if self.is_late else _cause(job, status)
+            self.failed[job] = _OUT_OF_TIME if self.is_late else _cause(job, status, self._log(job))
             say(f"== {job.name}: did not finish (exit status {status})")
 
     def _is_ready(self, job: Job) -> bool:

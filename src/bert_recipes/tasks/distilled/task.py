@@ -199,6 +199,7 @@ class DistilledClassification(Classification):
         if not (left := self._outputs.rows_left(len(self._unlabelled.rows))):
             return 0.0
         self._teacher.encoder.to(plan.hardware.device)
+        self._teacher_logits(slice(left.start, left.start + 1))  # The first call loads a graph, and allocates.
         timed, began = left[: ROWS_A_PART // 4], time.monotonic()
         self._teacher_logits(slice(timed.start, timed.stop))
         return (time.monotonic() - began) * len(left) / len(timed) / distributed.world_size()
