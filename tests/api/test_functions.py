@@ -168,4 +168,4 @@ def test_the_hint_after_adapting_is_a_run_that_works(trained, capsys):
     conversion, run = advised(printed(capsys, "adapt", trained / "pretrained", "student", "--layers", 1))
     command(*conversion)
     train(*run[2:], "device=cpu", "max_duration=1ba", "global_train_batch_size=4", recipe=run[1])
-    assert len(metrics("runs/distillation")) == 1
+    assert len(metrics("runs/layer-distillation")) == 1

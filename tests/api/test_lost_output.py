@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 from helpers import command, make_documents, refusal, saved_steps, shell, train, write_lines
 
-from bert_recipes.api import models
-
 pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that is always full")
 FULL = "error: The output cannot be written: No space left on device. Send it to another file, or make room."
 
@@ -51,7 +49,7 @@ def test_a_closed_pipe_ends_predictions_at_once_and_quietly(trained, capsys, mon
     from bert_recipes.cli.tables import PredictionPrinter
 
     batches, add = [], PredictionPrinter.add
-    monkeypatch.setattr(models, "_TEXTS_AT_ONCE", 1)
+    monkeypatch.setattr("bert_recipes.api.prediction._TEXTS_AT_ONCE", 1)
     monkeypatch.setattr(PredictionPrinter, "add", lambda *arguments: batches.append(add(*arguments)))
     reader, writer = os.pipe()
     os.close(reader)

@@ -48,7 +48,7 @@ def all_scorers(tokenizer):
 
 def test_pseudo_log_likelihood_is_that_of_a_plain_loop(encoder, tokenizer, monkeypatch):
     monkeypatch.setitem(running.TOKENS_A_BATCH, "cpu", 50)
-    monkeypatch.setattr(running, "_ROWS_SORTED_AT_ONCE", 7)
+    monkeypatch.setattr("bert_recipes.inference.batching.ROWS_SORTED_AT_ONCE", 7)
     texts = make_documents(8, longest=9)
     ours = pseudo_log_likelihoods(encoder, tokenizer, tokenizer.encode(texts))
     expected = [plain_pll(encoder, text) for text in texts]

@@ -26,7 +26,6 @@ _loaded: "weakref.WeakKeyDictionary[PreTrainedModel, Any]" = weakref.WeakKeyDict
 
 
 def check_sources(model: PathLike, tokenizer: PathLike | None) -> None:
-
     check_model(os.fspath(model))
     check_tokenizer(path_text(tokenizer))
 

@@ -77,9 +77,8 @@ def after_adapt(folder: Path, args: Namespace) -> None:
         return after_export(folder)
     if args.tokenizer or args.add_tokens:
         has_head = _config(folder)["architectures"][0].endswith("ForMaskedLM")
-        recipe = [
-            "encoder-tiny" if _used_muon(folder) else "language-transfer" if has_head else "continued-pretraining"
-        ]
+        of_published = "language-transfer" if has_head else "continued-pretraining"
+        recipe = ["encoder-tiny" if _used_muon(folder) else of_published]
     elif args.layers:
         recipe = ["layer-distillation", f"task.teacher={args.model}"]
     else:

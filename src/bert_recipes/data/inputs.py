@@ -49,7 +49,7 @@ def _token_ids(tokenizer: Tokenizer, texts: Sequence[str], longest: int) -> list
         return [encoding.ids for encoding in tokenizer.stock_encodings(texts)]
 
     most = max(_CHARACTERS_READ_FIRST, 32 * longest)
-    keeps_start = tokenizer.conventions.keeps_start
+    keeps_start = tokenizer.keeps_start
     starts = [text[: cut_point(text, 0, most)] if keeps_start else text for text in texts]
     return [
         ids if len(ids) > longest or len(start) == len(text) else encode([text])[0]
@@ -65,7 +65,7 @@ def _truncated(tokenizer: Tokenizer, texts: list[list[int]], longest: int) -> En
         room = max(longest - len(tokenizer.frame_pair(np.zeros(0), np.zeros(0))[0]), 0)
         shorter = min(*map(len, texts), room // 2)
         sizes = [shorter, room - shorter] if len(texts[0]) <= len(texts[1]) else [room - shorter, shorter]
-    keeps_start = tokenizer.conventions.keeps_start
+    keeps_start = tokenizer.keeps_start
     kept = [
         np.array(ids[:size] if keeps_start else ids[max(len(ids) - size, 0) :], np.int32)
         for ids, size in zip(texts, sizes, strict=True)

@@ -28,6 +28,7 @@ TOKENS_A_STEP = 32 * 128  # In pre-training.
 MOST_FOR_THE_TEST = 0.3  # Of the budget.
 _SAFE_SHARE = 0.85  # A run that is estimated to need more of its time than this is given that time as its length.
 _OVERRUN = 1.3  # A run is stopped after this many times its share, and what it has learnt by then is used.
+_BYTES_FOR_WHOLE_BATCHES = 200_000  # Less text may not fill one.
 _OF_EVERY_RUN = {"save_interval": "3m"}
 
 
@@ -197,6 +198,7 @@ class Attempts:
             flags |= {"max_seq_len": start.get("max_seq_len", 128), "pack": True}
             corpus = self.steps.run_command("convert", [], flags, place / "corpus" / "manifest.json")
             keys = {**start, **sized.keys, "data_local": corpus, "eval_interval": "1dur", "eval_subset_num_batches": 4}
+            keys |= {"train_loader.drop_last": False} if self.text.size < _BYTES_FOR_WHOLE_BATCHES else {}
             keys |= {"probes": None, "model.compile": False, "device": self.machine.device, **_OF_EVERY_RUN}
             return self.steps.lines_of(
                 self.steps.run_recipe(recipe, keys, run, min(_OVERRUN * sized.seconds, self.left))

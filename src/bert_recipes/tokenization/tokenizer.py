@@ -147,6 +147,12 @@ class Tokenizer:
         self._after = np.array(self.suffix, self.dtype)
         self.special_ids = sorted({*special, *self.prefix, *self.suffix})
 
+    @property
+    def keeps_start(self) -> bool:
+        """Whether a text that is cut loses its end."""
+        pretrained = vars(self).get("pretrained")
+        return self.conventions.keeps_start if pretrained is None else pretrained.truncation_side == "right"
+
     def _find_prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         """Returns the ids of the special tokens that stand before and after a single text."""
         framed = self._backend.encode("a")

@@ -54,7 +54,7 @@ def _pieces(ids: NDArray[Any], size: int, overlap: int, from_end: bool) -> list[
 
 def _windows(tokenizer: Tokenizer, texts: Sequence[NDArray[Any]], length: int, overlap: int) -> list[Encoded]:
     """Of a pair, the shorter text is whole in every window if it fits in half. Otherwise both move on in step."""
-    from_end = not tokenizer.conventions.keeps_start
+    from_end = not tokenizer.keeps_start
     if len(texts) == 1:
         framed = map(tokenizer.frame, _pieces(texts[0], tokenizer.room(length), overlap, from_end))
         return [Encoded(ids.astype(np.int32), len(ids)) for ids in framed]
