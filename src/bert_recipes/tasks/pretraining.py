@@ -1,6 +1,6 @@
 """What all tasks that train on masked shards share: their tokenizer, their data and their stages."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PretrainedConfig
 
@@ -12,7 +12,7 @@ from bert_recipes.console import notice, say
 from bert_recipes.data.batch import AssumedCorpus, Curriculum
 from bert_recipes.data.options import Dataset, Weighting
 from bert_recipes.encoders.huggingface import NEW_WEIGHTS
-from bert_recipes.encoders.interface import Encoder
+from bert_recipes.encoders.interface import Encoder, HeadName
 from bert_recipes.encoders.loading import head_of
 from bert_recipes.errors import UserError
 from bert_recipes.options import DEFAULT_TOKENIZER
@@ -35,7 +35,7 @@ class Pretraining(Task):
     """A batch's targets are its masked positions, and their labels are the tokens that were there."""
 
     keys = PretrainingRecipe
-    head = "fill-mask"
+    head: ClassVar[HeadName] = "fill-mask"
     evaluates_loaded_weights = True
     loss_level_keys = (
         "task",
