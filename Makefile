@@ -102,7 +102,7 @@ test-tpu:
 	LD_LIBRARY_PATH=$$($(LOCKED)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
 		PYTHONPATH=$(abspath $(LOCKED))/xla PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2 $(LOCKED)/bin/pytest tests/tpu/test_tpu.py
 
-COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --no-header --no-annotate --quiet --group dev
+COMPILE := $(BIN)/uv pip compile pyproject.toml --universal --no-header --no-annotate --quiet --group dev --extra ray
 lock: | $(BIN)/uv
 	$(COMPILE) --python-version 3.10 -o requirements.lock
 	$(COMPILE) --python-version 3.10 --group embeddings -c requirements.lock | grep -vxFf requirements.lock > tests/embeddings-locked.lock

@@ -8,7 +8,7 @@ from pathlib import Path
 from helpers import command
 from ranks import CONTEXT
 
-from bert_recipes.corpus import convert as conversion
+from bert_recipes.corpus import segments as conversion
 from bert_recipes.corpus import tokenizing
 
 

@@ -3,6 +3,7 @@
 `bert_recipes.model` has the model's classes, and `bert_recipes.extend` the names for writing a task.
 """
 
+from bert_recipes.api.cleaning import clean
 from bert_recipes.api.cloud import sagemaker_submit, sagemaker_train
 from bert_recipes.api.corpora import convert, merge, tokenizer
 from bert_recipes.api.evaluation import evaluate
@@ -23,6 +24,7 @@ __all__ = [
     "adapt",
     "auto",
     "benchmark",
+    "clean",
     "convert",
     "cooldown",
     "doctor",

@@ -70,7 +70,7 @@ def test_every_token_lands_in_each_view_in_framed_sequences(tokenizer_dir, sizes
 def test_text_shards_have_the_originals_layout(text):
     manifest = convert(text, "out", *TRAIN_ONLY)
     assert stored("out/train", "text") == DOCUMENTS
-    assert (manifest["format_version"], manifest["tokenizer_fingerprint"]) == (1, None)
+    assert (manifest["format_version"], manifest["tokenizer_fingerprint"]) == (2, None)
     assert manifest["splits"]["train"]["tokens"] is None
 
 

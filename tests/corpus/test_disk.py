@@ -86,7 +86,7 @@ def test_a_rerun_needs_room_only_for_what_is_left_and_a_refusal_keeps_the_rest(s
 
 
 def test_a_store_needs_room_for_one_segment(set_free, bucket, monkeypatch, capsys):
-    monkeypatch.setattr("bert_recipes.corpus.convert.CHARACTERS_PER_SEGMENT", 50_000)
+    monkeypatch.setattr("bert_recipes.corpus.segments.CHARACTERS_PER_SEGMENT", 50_000)
     write_lines(Path("in.txt"), DOCUMENTS[:1000])
     arguments = ["convert", "--dataset", "in.txt", "--out_root", f"s3://{bucket.name}/corpus"]
     set_free(10_000)

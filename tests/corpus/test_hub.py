@@ -13,7 +13,7 @@ from corpus.mock_hub import RATE_LIMIT, Hub, card, packed, point_clients_at
 from helpers import command, convert, make_documents, refusal, stored, tree
 from pyarrow import compress, parquet, table
 
-from bert_recipes.corpus import convert as conversion
+from bert_recipes.corpus import segments as conversion
 from bert_recipes.corpus.routing import SMALL_SPLITS
 
 DOCUMENTS = make_documents(130)

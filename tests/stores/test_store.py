@@ -9,7 +9,7 @@ from helpers import assert_same_run, convert, make_documents, refusal, snapshot,
 from ranks import Fault
 
 from bert_recipes.cli.main import main
-from bert_recipes.corpus import convert as conversion
+from bert_recipes.corpus import segments as conversion
 from bert_recipes.corpus import writers
 from bert_recipes.errors import UserError
 from bert_recipes.stores import lease

@@ -1,6 +1,7 @@
 """The commands that turn text into a corpus: `tokenizer`, `convert` and `merge`."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import Unpack
 
-from bert_recipes.api.options import DatasetOptions, changed_options, open_dataset, path_texts
+from bert_recipes.api.options import DatasetOptions, as_flags, changed_options, open_dataset, path_texts
 from bert_recipes.api.outcomes import as_place
-from bert_recipes.api.signatures import PathLike, PathLikes, command
+from bert_recipes.api.signatures import PathLike, PathLikes, Positive, command
 from bert_recipes.console import say
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.executors.executor import Executor, ExecutorName
 from bert_recipes.paths import check_tokenizer
 from bert_recipes.stores import is_remote
 
@@ -162,6 +164,7 @@ def convert(
     *,
     splits: Sequence[str] | None = None,
     val_fraction: float | None = None,
+    val_mb: Positive | None = None,
     tokenizer: PathLike | None = None,
     max_seq_len: Sequence[int] | None = None,
     compression: str | None = None,
@@ -170,6 +173,7 @@ def convert(
     pack: bool = False,
     allow_unknown: bool = False,
     workers: int | None = None,
+    executor: ExecutorName | None = None,
     part: int | None = None,
     num_parts: int | None = None,
     concat_tokens: int | None = None,
@@ -188,6 +192,7 @@ def convert(
         out_root: The folder to write to, local or s3://.
         splits: Of train, train_small, val and val_small. The default is train and val, and from the hub train_small.
         val_fraction: The share that is held out if there is no validation split.
+        val_mb: The most text that is held out, in megabytes. The default is 5.
         tokenizer: A hub id or a folder. Without it, the shards hold text.
         max_seq_len: A view is written for each length. The default is {_LENGTHS[0]} and {_LENGTHS[1]}.
         compression: For the shards, such as zstd.
@@ -195,7 +200,8 @@ def convert(
         deduplicate: Skip exact copies, and training documents that are in validation.
         pack: Fill samples with several short documents, which never see each other.
         allow_unknown: Go on though over 5% of the tokens are unknown.
-        workers: The threads that tokenize. The default is one for each core.
+        workers: The threads that tokenize, or with --executor the most tasks at a time. The default is one a core.
+        executor: Share the files among processes or machines.
         part: Convert only share N, counted from 0, for `bert-recipes merge`.
         num_parts: With --part: how many shares there are.
         concat_tokens: Join documents end to end into sequences of N tokens.
@@ -220,6 +226,7 @@ def convert(
     if not dataset:
         raise UserError("Pass --dataset to convert text, or --add_length to give a finished corpus another length.")
     _check_conversion_flags(flags)
+    runner = Executor(executor, workers) if executor else None
 
     from bert_recipes.corpus.staging import hub_options
     from bert_recipes.stores.location import Location
@@ -228,16 +235,21 @@ def convert(
     if source.lengths:
         _check_hdf5_flags(flags, source)
 
-    from bert_recipes.corpus.convert import Conversion, convert
+    from bert_recipes.corpus.convert import convert
     from bert_recipes.corpus.routing import Selection
+    from bert_recipes.corpus.segments import Conversion
 
     share = (part, num_parts) if part is not None and num_parts else None
-    splits = splits or (["train", "train_small", "val"] if source.is_hub and not share else ["train", "val"])
-    selection = Selection(val_fraction, min_length or 0, deduplicate, share)
-    conversion = Conversion(
-        source, splits, _shard_format(flags), selection, workers, allow_unknown, not skip_disk_check
+    splits = splits or (
+        ["train", "train_small", "val"] if source.is_hub and not (share or runner) else ["train", "val"]
     )
-    _describe_corpus(convert(conversion, out_root), splits, as_place(out_root))
+    selection = Selection(val_fraction, min_length or 0, deduplicate, share)
+    cleaning = ["bert-recipes", "clean", "--dataset", *path_texts(dataset), *as_flags(reading), "--out", "cleaned"]
+    checks = allow_unknown, not skip_disk_check
+    conversion = Conversion(
+        source, splits, _shard_format(flags), selection, workers, *checks, val_mb, shlex.join(cleaning)
+    )
+    _describe_corpus(convert(conversion, out_root, runner), splits, as_place(out_root))
     return as_place(out_root)
 
 
@@ -257,6 +269,10 @@ def _check_conversion_flags(flags: dict[str, Any]) -> None:
     for flag, least in (("min_length", 0), ("workers", 1), ("num_parts", 1)):
         if flags.get(flag, least) < least:
             raise UserError(f"--{flag} must be at least {least}.")
+    if "executor" in flags and "part" in flags:
+        raise UserError("--executor makes the parts and merges them. Leave out --part and --num_parts.")
+    if "executor" in flags and is_remote(flags["out_root"]):
+        raise UserError("With --executor, --out_root must be on a disk that all machines share. Upload it afterwards.")
     if parts := flags.get("num_parts"):
         if not 0 <= flags["part"] < parts:
             raise UserError(f"--part is {flags['part']}, but {parts} parts go from 0 to {parts - 1}.")

@@ -73,6 +73,11 @@ def changed_options(options: Mapping[str, Any]) -> list[str]:
     return [name for name, value in options.items() if value != getattr(ReadOptions, name, None)]
 
 
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """Spells the `DatasetOptions` among `options`, for a command that reads the text in the same way."""
+    return [f"--{name}={options[name]}" for name in DatasetOptions.__annotations__ if options.get(name) is not None]
+
+
 def open_dataset(dataset: PathLikes, options: DatasetOptions, out: Path, hub: "HubOptions | None" = None) -> "Source":
     """Opens the text that `dataset` names. The folder `out` is skipped if it lies inside an input folder."""
     from bert_recipes.readers.inputs import HubOptions

@@ -24,7 +24,8 @@ from streaming import MDSWriter
 from bert_recipes.benchmarks import Case, Row, ratios, spread
 from bert_recipes.config.load import load_recipe
 from bert_recipes.config.schema import PretrainingRecipe, Recipe
-from bert_recipes.corpus.convert import Conversion, convert
+from bert_recipes.corpus.convert import convert
+from bert_recipes.corpus.segments import Conversion
 from bert_recipes.corpus.writers import ShardFormat
 from bert_recipes.errors import UserError
 from bert_recipes.readers.inputs import Source

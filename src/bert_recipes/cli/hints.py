@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bert_recipes.api.options import DatasetOptions
+from bert_recipes.api.options import as_flags
 from bert_recipes.api.outcomes import Run
 from bert_recipes.console import held_notices, say
 from bert_recipes.errors import UserError
@@ -31,15 +31,18 @@ def _next(*commands: str, joined_by: str = "then") -> None:
 
 def _conversion(tokenizer: Path, args: Namespace) -> str:
     """Returns the command that converts the text of `args`, read in the same way."""
-    reading = [
-        f"--{name}={value}" for name in DatasetOptions.__annotations__ if (value := vars(args)[name]) is not None
-    ]
+    reading = as_flags(vars(args))
     dataset = args.dataset or ["my-text"]
     return _command("convert", "--dataset", *dataset, *reading, "--out_root", "my-corpus", "--tokenizer", tokenizer)
 
 
 def _data_key(corpus: Path | str) -> str:
     return f"{'data_remote' if '://' in str(corpus) else 'data_local'}={corpus}"
+
+
+def after_clean(out: str) -> None:
+    say(f"Wrote {out}. The removed documents are in {Path(out, '.removed')}, each with its reason.")
+    _next(_command("tokenizer", "--dataset", out, "--out", "my-tokenizer"))
 
 
 def after_tokenizer(folder: Path, args: Namespace) -> None:

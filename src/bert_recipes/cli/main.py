@@ -65,6 +65,25 @@ def _tokenizer(argv: Sequence[str], prog: str) -> None:
     hints.after_tokenizer(parser.call(args), args)
 
 
+def _clean(argv: Sequence[str], prog: str) -> None:
+    examples = _examples(
+        "--dataset crawl/ --out cleaned --language tr --exclude test.csv",
+        "--dataset allenai/c4 --data_subset sw --out cleaned --executor slurm",
+    )
+    spellings: dict[str, Any] = {"out": {"flags": ["--out"]}, "language": {"metavar": "CODE", "action": "extend"}}
+    spellings["exclude"] = {"metavar": "FILE", "action": "extend"}
+    parser = CommandParser(bert_recipes.clean, prog, examples, dataset=_DATASET_FLAG, **spellings)
+    _add_json_flag(parser)
+    args = parser.parse(argv)
+    with _progress_on_stderr() if args.json else contextlib.nullcontext():
+        report = parser.call(args)
+    from bert_recipes.cleaning.report import table
+
+    print_result(json.dumps(report, indent=2) if args.json else table(report))
+    if not args.json:
+        hints.after_clean(args.out)
+
+
 def _convert(argv: Sequence[str], prog: str) -> None:
     examples = _examples(
         "--dataset my-text/ --out_root my-corpus --tokenizer bert-base-uncased --max_seq_len 128 512",
@@ -312,7 +331,7 @@ def _benchmark(argv: Sequence[str], prog: str) -> None:
 _COMMANDS: dict[str, Callable[[Sequence[str], str], None]] = {
     run.__name__.lstrip("_"): run
     for run in (
-        *(_auto, _tokenizer, _convert, _merge, _adapt, _doctor, _plan, _train, _cooldown, _report, _evaluate),
+        *(_auto, _clean, _tokenizer, _convert, _merge, _adapt, _doctor, _plan, _train, _cooldown, _report, _evaluate),
         *(_suite, _sweep, _glue, _export, _predict, _serve, _sagemaker, _benchmark),
     )
 }

@@ -25,7 +25,12 @@ TOKENS_BEFORE_JUDGING = 200_000
 _MOST_UNKNOWN_IN_ONE = 0.25
 _NOTEWORTHY_UNKNOWN = 0.01
 _DOCUMENTS_LOOKED_AT = 20
-_SKIPPED = {"short": "short ones", "duplicate": "duplicates", "tokenless": "tokenless ones"}
+_SKIPPED = {
+    "short": "short ones",
+    "duplicate": "duplicates",
+    "twin": "near-copies of val's",
+    "tokenless": "tokenless ones",
+}
 _TRAIN_A_TOKENIZER = "`bert-recipes tokenizer` trains one on your text"
 
 
@@ -89,11 +94,14 @@ def check_splits(source: Source, splits: Sequence[str], manifest: Manifest) -> N
             notice(f"The files of split {name} are left out. To convert them, add it to --splits.")
 
 
-def settings_digest(source: Source, splits: Sequence[str], shards: ShardFormat, selection: Selection) -> str:
+def settings_digest(
+    source: Source, splits: Sequence[str], shards: ShardFormat, selection: Selection, held_out: str | None
+) -> str:
     """Returns a digest of the inputs and flags. It is equal for all parts of one conversion, on whichever machine."""
     inputs = {name: [entry.identity for entry in entries] for name, entries in source.splits.items()}
     part_count = selection.part[1] if selection.part else None
     chosen = [selection.val_fraction, selection.min_length, selection.deduplicate, part_count]
+    chosen += [held_out] if held_out else []
     return hashlib.sha256(json.dumps([inputs, sorted(splits), shards.identity, chosen]).encode()).hexdigest()
 
 
@@ -111,11 +119,13 @@ def readings(source: Source, splits: Sequence[str], selection: Selection, held_o
     def origin_of(split: str) -> str:
         return "train" if held_out and parent_of(split) == "val" else parent_of(split)
 
-    planned = []
+    planned: list[Reading] = []
     for origin in dict.fromkeys(map(origin_of, splits)):
         for length in sorted({entry.length or 0 for entry in source.splits[origin]}):
             inputs = [entry for entry in source.splits[origin] if (entry.length or 0) == length]
             reading = Reading(inputs, origin, [split for split in splits if origin_of(split) == origin])
+            reading.adds_to_totals = all(earlier.origin != origin for earlier in planned)
+            reading.is_part = bool(selection.part)
             if origin == "train":
                 reading.held_out = held_out
                 reading.validation = source.splits.get("val", ())

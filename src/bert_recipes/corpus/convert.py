@@ -1,56 +1,26 @@
-"""Runs a conversion from start to end.
+"""Runs a conversion from start to end: the checks, the choice of what is held out, the segments, and the manifest."""
 
-It is written in segments whose bounds depend on the input alone. After a kill, local files are read again and compared
-with the finished segments, which are neither tokenized nor written again.
-
-A hub data set cannot change within a commit, and reading it again would mean fetching it again. Each of its segments
-therefore has a bookmark, and a rerun goes on from the last one.
-"""
-
-import base64
 import dataclasses
 import hashlib
 import shutil
-import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from bert_recipes.console import notice, say
-from bert_recipes.corpus import checks, estimate
+from bert_recipes.console import notice
+from bert_recipes.corpus import checks, held_out, in_tasks
+from bert_recipes.corpus.held_out import HeldOut
 from bert_recipes.corpus.manifest import Manifest, Part, Split, read_revisions, write_revisions
-from bert_recipes.corpus.routing import SMALL_SPLITS, Item, Position, Reading, Router, Selection
-from bert_recipes.corpus.staging import RECORDS, Segment, Staging, staging_for
-from bert_recipes.corpus.tokenizing import all_cores, chunks_of, tokenized
-from bert_recipes.corpus.writers import ShardFormat, SplitWriter
+from bert_recipes.corpus.routing import Reading
+from bert_recipes.corpus.segments import Conversion, report_readings, write_segments
+from bert_recipes.corpus.staging import RECORDS, Staging, staging_for
+from bert_recipes.corpus.survey import VAL_MB, survey
 from bert_recipes.errors import UserError
+from bert_recipes.executors.executor import Executor
 from bert_recipes.readers.inputs import Source
 from bert_recipes.stores.location import Location
 
-CHARACTERS_PER_SEGMENT = 1 << 27  # About a shard for each view.
-# A segment's downloads are kept until it is finished. Where most documents are passed over, this limit ends it first.
-_DOWNLOADED_BYTES_PER_SEGMENT = 2_000_000_000
-_SECONDS_BETWEEN_REPORTS = 30
 
-
-@dataclass(frozen=True)
-class Conversion:
-    source: Source
-    splits: Sequence[str]
-    shards: ShardFormat
-    selection: Selection = Selection()  # noqa: RUF009 - It is frozen.
-    workers: int | None = None
-    allow_unknown: bool = False
-    check_disk: bool = True
-
-
-class _Outdated(Exception):
-    """An earlier try's segment holds other documents. Comparing consumed the new ones, so the reading must restart."""
-
-
-def convert(conversion: Conversion, out: str | Path) -> Manifest:
+def convert(conversion: Conversion, out: str | Path, executor: Executor | None = None) -> Manifest:
     """Adds the conversion's splits to the corpus at `out`, a path or a URL. The corpus may be new."""
     source = conversion.source
     splits = conversion.splits
@@ -71,27 +41,78 @@ def convert(conversion: Conversion, out: str | Path) -> Manifest:
         staging.check_tokenizer_folder(tokenizer_files)
         _pin_revisions(source, corpus, staging)
         try:
-            try:
-                _Converter(conversion, staging).run(readings)
-            except _Outdated:
-                notice("The text or the settings have changed since an earlier try, so the rest is converted again.")
-                staging = Staging(root, staging.remote)
-                _Converter(conversion, staging).run(readings)
+            chosen = _chosen(conversion, readings, manifest, staging)
+            for reading in readings:
+                reading.chosen = chosen if reading.held_out else None
+            if executor:
+                in_tasks.convert_in_tasks(conversion, staging, readings, executor)
+            else:
+                staging = write_segments(conversion, staging, readings)
+                report_readings(conversion, readings)
         except BaseException:
             # The staging folder is kept only if a rerun can use something from this try.
             has_downloads = source.downloads and source.downloads.exists()
-            if not (staging.folder / RECORDS / "0.json").exists() and not has_downloads:
+            has_tasks = any(staging.folder.glob(f"{in_tasks.FOLDER}/*/*/*/{RECORDS}/0.json"))
+            if not (_has_segments(staging) or has_tasks or has_downloads):
                 staging.discard()
             raise
+        if chosen and not manifest.splits:
+            manifest.held_out = chosen.digest
         if conversion.selection.part:
-            settings = checks.settings_digest(source, splits, conversion.shards, conversion.selection)
+            settings = checks.settings_digest(
+                source, splits, conversion.shards, conversion.selection, manifest.held_out
+            )
             manifest.part = Part(*conversion.selection.part, settings, list(splits))
         else:
             check_filled(staging.totals(), splits)
+        if chosen and not manifest.splits:
+            _store(chosen, staging)
         staging.publish(manifest, tokenizer_files)
         if source.downloads:
             shutil.rmtree(source.downloads, ignore_errors=True)
     return manifest
+
+
+def _has_segments(staging: Staging) -> bool:
+    return (staging.folder / RECORDS / "0.json").exists()
+
+
+def _store(chosen: HeldOut, staging: Staging) -> None:
+    written = chosen.write(staging.root)
+    if staging.remote:
+        staging.remote.upload(written, staging.root)
+
+
+def _chosen(
+    conversion: Conversion, readings: Sequence[Reading], manifest: Manifest, staging: Staging
+) -> HeldOut | None:
+    """Returns what is held out: that of the corpus's other splits, that of an earlier try, or a new choice."""
+    source, selection = conversion.source, conversion.selection
+    reading = next((reading for reading in readings if reading.origin == "train"), None)
+    if conversion.val_mb and not (reading and reading.held_out and not manifest.splits and not source.lengths):
+        raise UserError("--val_mb is for a new corpus of text that has no validation split of its own. Leave it out.")
+    if not reading or source.lengths:
+        return None
+    name = staging.name_of(staging.root / held_out.FILE_NAME)
+    stored = HeldOut.read(staging.root, name) if reading.held_out else None
+    if manifest.splits:
+        if manifest.held_out and reading.held_out and not (stored and stored.digest == manifest.held_out):
+            raise UserError(f"{name} is missing or changed, and says what val holds. Restore it, or convert anew.")
+        return dataclasses.replace(stored, may_have_twins=True) if stored and manifest.held_out else None
+
+    cap = round((conversion.val_mb or VAL_MB) * 1e6)
+    whole = dataclasses.replace(reading, inputs=source.splits["train"])
+    values = [source.revisions, whole.inputs[0].identity, whole.splits, whole.held_out, selection.min_length, cap]
+    settings = hashlib.sha256(ascii(values).encode()).hexdigest()
+    # A hub's files are deleted once they are converted. A try without a stored choice held out by hashes.
+    if source.revisions and (stored.settings == settings if stored else _has_segments(staging)):
+        return stored
+    if selection.part and not reading.held_out:
+        return None
+    chosen = survey(whole, selection.min_length, cap, source.is_hub, settings, conversion.cleaning)
+    if chosen and source.revisions:
+        _store(chosen, staging)
+    return chosen
 
 
 def _pin_revisions(source: Source, corpus: Location, staging: Staging) -> None:
@@ -114,188 +135,3 @@ def check_filled(totals: dict[str, Split], splits: Iterable[str]) -> None:
     for name in splits:
         if name not in totals or not all(view.sequences for view in totals[name].views):
             raise UserError(f"Split {name} would hold no token. Give more text, or a larger --val_fraction.")
-
-
-class _Converter:
-    """Writes the segments of a conversion's readings, and reuses those that an earlier try has finished."""
-
-    def __init__(self, conversion: Conversion, staging: Staging) -> None:
-        self._conversion = conversion
-        self._staging = staging
-        self._tokenizer = conversion.shards.tokenizer
-        self._total = Counter[str]()
-        self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        self._has_written = False
-
-    def run(self, readings: Sequence[Reading]) -> None:
-        self._staging.folder.mkdir(exist_ok=True)
-        for number, reading in enumerate(readings):
-            first = len(self._staging.done)
-            # HDF5 shards of different lengths hold the same text, so only the shortest length adds to the totals.
-            adds_to_totals = all(earlier.origin != reading.origin for earlier in readings[:number])
-            self._convert(reading, adds_to_totals, later=readings[number + 1 :])
-            for segment in self._staging.done[first:]:
-                for name, tally in segment.tallies.items():
-                    reading.tallies[name].update(tally)
-            for entry in reading.inputs:
-                if entry.name in reading.tallies:
-                    tally = reading.tallies[entry.name]
-                    checks.report_input(entry, tally, bool(self._tokenizer), self._conversion.allow_unknown)
-        if self._tokenizer:
-            checks.check_unknown(self._tokenizer, self._total, self._conversion.allow_unknown, is_final=True)
-
-    def _convert(self, reading: Reading, adds_to_totals: bool, later: Sequence[Reading]) -> None:
-        staging = self._staging
-        router = Router(reading, self._conversion.selection, staging.folder / ".seen")
-        key = self._bookmark_key(reading)
-        # Downloads are deleted once they are read, except validation files that de-duplication will read again.
-        is_read_again = (
-            self._conversion.selection.deduplicate and reading.origin == "val" and any(r.validation for r in later)
-        )
-        unreleased = deque(enumerate(reading.inputs[0].files if key and not is_read_again else ()))
-
-        def release_finished_files() -> None:
-            while unreleased and unreleased[0][0] < router.position().file:
-                unreleased.popleft()[1].release()
-
-        def has_reached_byte_limit() -> bool:
-            return router.bytes_passed > byte_limit
-
-        if key:
-            self._go_to_last_bookmark(router, key)
-            release_finished_files()
-        items = checks.with_tokenizer_check(router.items(), self._tokenizer) if self._tokenizer else router.items()
-        for chunk in chunks_of(items, CHARACTERS_PER_SEGMENT, has_reached_byte_limit):
-            digest = hashlib.blake2b(repr([self._conversion.shards.identity, reading.splits, adds_to_totals]).encode())
-            earlier = staging.resumable_segment()
-            # A segment without a bookmark was made without this limit, and must be compared within the same bounds.
-            is_limited = key and (not earlier or staging.bookmark(len(staging.done)))
-            byte_limit = router.bytes_passed + _DOWNLOADED_BYTES_PER_SEGMENT if is_limited else float("inf")
-            if earlier:
-                for _ in _hashed_into(chunk, digest):  # Only the digest is needed.
-                    pass
-                if earlier.digest != digest.hexdigest():
-                    staging.drop_later_segments()
-                    raise _Outdated
-                if bookmark := _bookmark(router, key):
-                    staging.set_bookmark(earlier, bookmark)
-                self._keep(earlier)
-                self._say_what_is_kept()
-            else:
-                staging.drop_later_segments()
-                if not self._has_written:
-                    self._prepare_to_write(estimate.Rest(reading, *router.unfinished()), later)
-                splits, tallies = self._write_splits(reading, _hashed_into(chunk, digest), adds_to_totals)
-                staging.add(Segment(digest.hexdigest(), splits, tallies), staging.work, bookmark=_bookmark(router, key))
-            release_finished_files()
-        if reading.cuts_val_short and router.is_full:
-            checks.note_short_val(router.position().taken)
-
-    def _bookmark_key(self, reading: Reading) -> str | None:
-        """Returns a digest of all that decides the reading's segments, or None if its input could have changed."""
-        conversion = self._conversion
-        entry = reading.inputs[0]
-        if not conversion.source.revisions or entry.files[0].size is None:
-            return None
-        settings = [
-            conversion.source.revisions,
-            entry.identity,
-            reading.splits,
-            reading.held_out,
-            SMALL_SPLITS,
-            conversion.selection,
-            conversion.shards.identity,
-            len(self._staging.done),
-        ]
-        return hashlib.sha256(repr(settings).encode()).hexdigest()
-
-    def _go_to_last_bookmark(self, router: Router, key: str) -> None:
-        """Keeps the earlier try's segments that were made with this `key`, and moves the router past them."""
-        staging = self._staging
-        first = len(staging.done)
-
-        def bookmark(number: int) -> dict[str, Any]:
-            return staging.bookmark(number) or {}
-
-        while (segment := staging.resumable_segment()) and bookmark(len(staging.done)).get("key") == key:
-            self._keep(segment)
-        if kept := range(first, len(staging.done)):
-            hashes = (base64.b64decode(bookmark(number)["hashes"]) for number in kept)
-            router.go_to(Position(**bookmark(kept[-1])["position"]), hashes)
-            self._say_what_is_kept()
-
-    def _keep(self, segment: Segment) -> None:
-        self._staging.keep(segment)
-        for tally in segment.tallies.values():
-            self._total.update(tally)
-
-    def _say_what_is_kept(self) -> None:
-        say(f"kept from an earlier try: {self._total['written']:,} documents")
-
-    def _prepare_to_write(self, current: estimate.Rest, later: Sequence[Reading]) -> None:
-        """Checks the disk space. It runs before the first new segment, when it is known how much is left to do."""
-        conversion = self._conversion
-        staging = self._staging
-        self._has_written = True
-        staging.delete_stray_shards()
-        if conversion.check_disk:
-            rests = [estimate.Rest(r, [file for entry in r.inputs for file in entry.files]) for r in later]
-            uploaded_after = CHARACTERS_PER_SEGMENT if staging.remote else None
-            estimate.check_disk(
-                [current, *rests], conversion.shards, conversion.selection, staging.root, uploaded_after
-            )
-
-    def _write_splits(
-        self, reading: Reading, items: Iterator[Item], adds_to_totals: bool
-    ) -> tuple[dict[str, Split], dict[str, dict[str, int]]]:
-        """Writes one segment. Returns its splits, and each input's tally."""
-        length = reading.inputs[0].length
-        writers = {
-            name: SplitWriter(self._staging.work, name, self._conversion.shards, length) for name in reading.splits
-        }
-        tallies = self._write(items, writers)
-        splits = {name: writer.finish() for name, writer in writers.items()}
-        if not adds_to_totals:
-            splits = {name: Split(0, 0, split.views) for name, split in splits.items()}
-        return splits, tallies
-
-    def _write(self, items: Iterator[Item], writers: dict[str, SplitWriter]) -> dict[str, dict[str, int]]:
-        tokenizer = self._tokenizer
-        total = self._total
-        tallies = defaultdict[str, Counter[str]](Counter)
-        for item, document, tokens, unknown in tokenized(items, tokenizer, self._conversion.workers or all_cores()):
-            outcome = item.outcome if len(document) else "tokenless"
-            tally = tallies[item.input]
-            tally[outcome] += 1
-            tally[f"{outcome} tokens"] += tokens
-            if outcome != "written":
-                continue
-            for split in item.splits:
-                writers[split].add(document, tokens)
-            tally["unknown"] += unknown
-            total["written"] += 1
-            total["written tokens"] += tokens
-            total["unknown"] += unknown
-            if tokenizer:
-                checks.check_unknown(tokenizer, total, self._conversion.allow_unknown, is_final=False)
-            if time.monotonic() > self._report_at:
-                say(f"{total['written']:,} documents so far, now from {item.input}")
-                self._report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        return {name: dict(tally) for name, tally in tallies.items()}
-
-
-def _bookmark(router: Router, key: str | None) -> dict[str, Any] | None:
-    """Returns what a rerun needs to go on from the router's position, or None if the reading has no `key`."""
-    hashes = router.take_new_hashes()  # They are taken even with no key, so that they do not fill the memory.
-    if key is None:
-        return None
-    position = dataclasses.asdict(router.position())
-    return {"key": key, "position": position, "hashes": base64.b64encode(hashes).decode()}
-
-
-def _hashed_into(items: Iterable[Item], digest: hashlib.blake2b) -> Iterator[Item]:
-    """Yields the items unchanged, and adds each to `digest` on the way."""
-    for item in items:
-        digest.update(f"{item.input!a}{item.splits}{item.outcome}{len(item.document)}:".encode())
-        digest.update(item.document.encode())
-        yield item

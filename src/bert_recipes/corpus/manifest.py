@@ -18,7 +18,7 @@ from bert_recipes.stores.location import Location
 
 FILE_NAME = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks `held_out`.
 REVISIONS_FILE = "revisions.json"
 _REVISIONS_VERSION = 1
 
@@ -73,6 +73,7 @@ class Manifest:
     val_fraction: float | None = None  # Set where validation documents were taken out of the training text.
     splits: dict[str, Split] = field(default_factory=dict)
     part: Part | None = None
+    held_out: str | None = None  # The digest of `held-out.npz`. Without it, each document's hash decided its side.
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Manifest":

@@ -2,16 +2,15 @@
 
 import dataclasses
 import filecmp
-import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from bert_recipes.console import notice
+from bert_recipes.corpus import held_out
 from bert_recipes.corpus.convert import check_filled
 from bert_recipes.corpus.estimate import check_room
 from bert_recipes.corpus.manifest import FILE_NAME, TOKENIZER_FOLDER, Manifest, Part, read_revisions, write_revisions
-from bert_recipes.corpus.staging import Segment, Staging, writing_to
+from bert_recipes.corpus.staging import Segment, Staging, link_or_copy, writing_to
 from bert_recipes.errors import UserError, first_line
 from bert_recipes.stores.location import LocalFolder
 
@@ -64,6 +63,8 @@ def _check_nothing_is_lost(staging: Staging, part: Path, manifest: Manifest, com
         raise UserError(f"{staging.root} holds an unfinished conversion. Finish that, or use another --out_root.")
     if commits and read_revisions(LocalFolder(staging.root)) not in ({}, commits):
         raise UserError(f"{staging.root} holds the revisions of another corpus. Use another --out_root.")
+    if manifest.held_out:  # That refuses another program's file of its name.
+        held_out.HeldOut.read(staging.root, str(staging.root / held_out.FILE_NAME))
     for name in manifest.tokenizer_files:
         ours, theirs = (folder / TOKENIZER_FOLDER / name for folder in (part, staging.root))
         if theirs.exists() and not filecmp.cmp(ours, theirs, shallow=False):
@@ -75,15 +76,13 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
     copied: list[Path] = []
 
     def link(old: Path, new: Path) -> None:
-        try:
-            os.link(old, new)
-        except OSError:
-            shutil.copyfile(old, new)
+        if link_or_copy(old, new):
             if not copied:
                 notice(f"{root} cannot link to the parts' shards, so they are copied.")
             copied.append(new)
 
     first_folder, first, first_manifest = parts[0]
+    chosen = held_out.HeldOut.read(first_folder, str(first_folder / held_out.FILE_NAME))
     commits = _common_revisions([folder for folder, _, _ in parts])
     with writing_to(root):
         staging = Staging(root)
@@ -110,6 +109,8 @@ def merge(folders: Sequence[Path], root: Path) -> Manifest:
             staging.discard()
             raise
         manifest = dataclasses.replace(first_manifest, splits={}, part=None)
+        if chosen:
+            chosen.write(root)
         if commits:
             write_revisions(root, commits)
         staging.publish(manifest, files)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bert_recipes.corpus.held_out import HeldOut, key_of
 from bert_recipes.errors import UserError
 from bert_recipes.readers.files import Document
 from bert_recipes.readers.inputs import File, Input
@@ -38,6 +39,9 @@ class Reading:
     origin: str  # The source's split that the inputs belong to.
     splits: list[str]  # The corpus's splits that this pass fills.
     held_out: float | None = None  # The share of the documents that goes to validation.
+    chosen: HeldOut | None = None  # Which those are. Without it, each document's hash decides.
+    adds_to_totals: bool = True  # HDF5 shards of different lengths hold the same text, so only the shortest counts.
+    is_part: bool = False  # It may then have no document for a split.
     validation: Sequence[Input] = ()  # De-duplication also drops the documents that occur in these inputs.
     share: tuple[int, int] | None = None  # Set where all parts read these inputs, and each takes its share.
     tallies: dict[str, Counter[str]] = field(default_factory=dict)  # By the input's name.
@@ -72,7 +76,7 @@ class Item:
     input: str
     document: Document
     splits: Sequence[str] = ()
-    outcome: str = "written"  # For a skipped document, it is the reason: "short" or "duplicate".
+    outcome: str = "written"  # For a skipped document, it is the reason: "short", "duplicate" or "twin".
 
 
 def parent_of(split: str) -> str:
@@ -81,11 +85,6 @@ def parent_of(split: str) -> str:
 
 def _hash(document: Document, size: int) -> bytes:
     return hashlib.blake2b(document.encode(), digest_size=size).digest()
-
-
-def side_of(document: Document, val_fraction: float) -> str:
-    """Returns "train" or "val". It depends on the text alone, so that the copies of a document stay on one side."""
-    return "val" if int.from_bytes(_hash(document, 8), "big") / 2**64 < val_fraction else "train"
 
 
 def _cut_to_size(documents: Iterable[Document], tally: Counter[str]) -> Iterator[Document]:
@@ -99,6 +98,10 @@ def _cut_to_size(documents: Iterable[Document], tally: Counter[str]) -> Iterator
             tally["cuts"] += isinstance(document, Continuation)
             tally["read"] += 1
             yield document
+
+
+def documents_in(file: File, tally: Counter[str]) -> Iterator[Document]:
+    return _cut_to_size(file.documents(), tally)
 
 
 def _check_holds_text(entry: Input, tally: Counter[str]) -> None:
@@ -182,7 +185,7 @@ class Router:
     def _read(self, entry: Input) -> Iterator[Document]:
         tally = self._reading.tallies.setdefault(entry.name, Counter())
         for file in entry.files[self._file :]:
-            documents = _cut_to_size(file.documents(), tally)
+            documents = documents_in(file, tally)
             # The documents before the position are skipped. They are in the tally already, so it is put back.
             counted = tally.copy()
             for _ in itertools.islice(documents, self._documents):
@@ -244,17 +247,24 @@ class Router:
 
     def _hold_out(self, items: Iterable[Item], val_fraction: float) -> Iterator[Item]:
         """Sends each document to `train` or `val`. The last two are delayed, so that they can fill an empty side."""
-        waiting = self._waiting
+        waiting, chosen = self._waiting, self._reading.chosen
         for item in items:
             if not item.splits:
                 yield item
                 continue
-            item.splits = [side_of(item.document, val_fraction)]
+            if chosen:
+                side = chosen.side_of(item.document)
+            else:
+                side = "val" if key_of(item.document) / 2**64 < val_fraction else "train"
+            if not side:
+                yield Item(item.input, item.document, outcome="twin")
+                continue
+            item.splits = [side]
             waiting.append(item)
             if len(waiting) > 2:
                 self._sides.update(waiting[0].splits)
                 yield waiting.popleft()
-        if not self._selection.part:  # A part may have an empty side, which the other parts fill.
+        if not self._reading.is_part:
             self._fill_empty_side()
         while waiting:
             yield waiting.popleft()

@@ -18,6 +18,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from bert_recipes.corpus import held_out
 from bert_recipes.corpus.manifest import (
     FILE_NAME,
     REVISIONS_FILE,
@@ -65,6 +66,16 @@ def stored_file(shard: Shard) -> dict[str, Any]:
     return shard["zip_data"] or shard["raw_data"]
 
 
+def link_or_copy(old: Path, new: Path) -> bool:
+    """Returns whether it had to copy."""
+    try:
+        os.link(old, new)
+    except OSError:
+        shutil.copyfile(old, new)
+        return True
+    return False
+
+
 def _check_scratch_is_ours(root: Path) -> None:
     """Refuses a folder in which another program has files under the name of our staging folder."""
     for path in (*root.glob(f"{STAGING}/[!.]*"), *root.glob(f"{STAGING}/[!.]*/**/[!.]*")):
@@ -109,7 +120,8 @@ class Uploader:
         """Fetches what lets a conversion check the corpus as it would on a disk."""
         for name in self._names:
             is_index = name.endswith("/index.json") and not self.holds(_RECORDS_IN_STORE + "0.json")
-            if is_index or name.startswith((FILE_NAME, REVISIONS_FILE, f"{TOKENIZER_FOLDER}/", _RECORDS_IN_STORE)):
+            described = (FILE_NAME, REVISIONS_FILE, held_out.FILE_NAME, f"{TOKENIZER_FOLDER}/", _RECORDS_IN_STORE)
+            if is_index or name.startswith(described):
                 self._store.download(name, self.root / name.lstrip("/"))
         # Only the manifest's splits count as present. Next to segment records, any other is from a killed upload.
         if (manifest := self.root / FILE_NAME).exists():

@@ -20,10 +20,6 @@ _CHARACTERS_PER_BATCH = 1 << 18
 Tokenized = tuple[Item, Any, int, int]
 
 
-def all_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def chunks_of(
     items: Iterable[Item], characters: int, must_end: Callable[[], bool] = lambda: False
 ) -> Iterator[Iterator[Item]]:

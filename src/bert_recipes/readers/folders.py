@@ -24,7 +24,8 @@ _NO_PROSE = re.compile(
 )
 _BINARY = re.compile(rb"[\0-\x06]")
 _OWN_FILES_OF_DATASETS = re.compile(r"state\.json|dataset_info\.json|.*\.arrow")
-_SIGNS_OF_OUTPUT = ("manifest.json", "config.json", "auto.json", ".incomplete", ".export")
+CLEANING, CLEANED = ".cleaning", ".report.json"  # In the folder of `clean`: its unfinished work, and its report.
+_SIGNS_OF_OUTPUT = ("manifest.json", "config.json", "auto.json", ".incomplete", ".export", CLEANING, CLEANED)
 
 
 def _is_data(name: str) -> bool:
@@ -104,6 +105,8 @@ def files_in(folder: Path, options: ReadOptions, out: Path) -> list[Path]:
     skipped = out.resolve()
     visited = {skipped, folder.resolve()}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if CLEANING in folders and CLEANED not in names:
+            raise UserError(f"{parent} has an unfinished cleaning. Run that command again, or delete that folder.")
         real = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if name[0] != "."}
         if skipped in real:
             _check_is_output(out)

@@ -48,6 +48,7 @@ class _DataFile(File):
         self._place = place
         self._column = column
         self.size = place.size if isinstance(place, Download) else place.stat().st_size
+        self.modified = None if isinstance(place, Download) else place.stat().st_mtime_ns
 
     def _rows(self, path: Path) -> Any:
         builder = copy.copy(self._builder)
@@ -86,6 +87,10 @@ class _DataFile(File):
 
     def bytes_to_fetch(self) -> int:
         return self._place.bytes_to_fetch() if isinstance(self._place, Download) else 0
+
+    def download_to(self, folder: Path) -> None:
+        if isinstance(self._place, Download) and self._place.bytes_to_fetch():
+            self._place.folder = folder
 
     def release(self) -> None:
         if isinstance(self._place, Download):

@@ -116,6 +116,7 @@ class File(ABC):
 
     size: int | None  # The bytes that it is stored in. None for a stream that does not tell.
     kind = ""  # Files of one kind hold about the same amount of text per stored byte.
+    modified: int | None = None  # When a local file was last changed, in nanoseconds.
 
     @abstractmethod
     def documents(self) -> Iterator[Document]: ...
@@ -127,6 +128,9 @@ class File(ABC):
     def bytes_to_fetch(self) -> int:
         """Returns the disk space that must be found before the file can be read."""
         return 0
+
+    def download_to(self, folder: Path) -> None:  # noqa: B027
+        """Sets where the file goes if it has still to be fetched. Tasks that run side by side each need a folder."""
 
     def release(self) -> None:  # noqa: B027 - Only a download has anything to release.
         """Deletes the copy that this conversion downloaded, if there is one."""

@@ -32,7 +32,8 @@ class _LocalFile(File):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self._path = path
         self._options = options
-        self.size = path.stat().st_size
+        status = path.stat()
+        self.size, self.modified = status.st_size, status.st_mtime_ns
         packing = path.suffix.lower() if path.suffix.lower() in PACKED_ENDINGS else ""
         self.kind = f"{file_kind(path, named=True)}{packing}"
 

@@ -1,0 +1,1 @@
+"""`clean`: each step is a file, and `clean.py` runs them in stages."""

@@ -1,0 +1,74 @@
+"""Removes the documents and the paragraphs that are in other languages, by py3langid. What is in doubt stays."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from bert_recipes.errors import UserError
+
+# The identifier's labels for the codes that are not just one of them. Its own `no` is Bokmål.
+_LABELS = {
+    "nb": ["no"],
+    "no": ["no", "nn"],
+    "zh": ["zh", "wuu", "yue"],
+    "ar": ["ar", "arz", "ary"],
+    "uz": ["uz", "uzs"],
+    "fil": ["tl"],
+    "gn": ["gug"],
+    "ki": ["kik"],
+}
+_ODDS = 50  # Text is foreign if another language is this many times as likely as the wanted ones.
+_ODDS_OF_A_PARAGRAPH = 500
+_SHORTEST_PARAGRAPH = 150  # In bytes, which measure all scripts more alike than characters do.
+_EXCERPT = 100
+_EXCERPTS_AT_FIRST, _MOST_EXCERPTS = 3, 30
+
+
+@functools.cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+
+
+def labels_for(codes: Sequence[str]) -> frozenset[str]:
+    """Returns the identifier's labels. A region or a script, as in pt-BR, is not told apart."""
+    known = {label: [label] for label in _identifier().labels if label != "zxx"} | _LABELS
+    languages = [code.lower().replace("_", "-").partition("-")[0] for code in codes]
+    for code, language in zip(codes, languages, strict=True):
+        if language not in known:
+            raise UserError(
+                f"--language {code} is unknown to the identifier, which would remove all text in it. Leave --language "
+                f"out, and the other steps still run. Or give one of these codes: {' '.join(sorted(known))}."
+            )
+    return frozenset(label for language in languages for label in known[language])
+
+
+def _excerpts(text: str, count: int) -> str:
+    if len(text) <= count * _EXCERPT:
+        return text
+    starts = (round((number + 0.5) / count * len(text) - _EXCERPT / 2) for number in range(count))
+    return " ".join(text[start : start + _EXCERPT] for start in starts)
+
+
+def _other_language(text: str, wanted: frozenset[str], excerpts: int, odds: float) -> str | None:
+    """The identifier is the slowest step, so it reads on only where a few excerpts are not plainly in the language."""
+    if _identifier().classify(_excerpts(text, excerpts))[0] in wanted:
+        return None
+    ranked = _identifier().rank(_excerpts(text, _MOST_EXCERPTS))
+    best, likelihood = ranked[0]
+    return best if likelihood > odds * sum(share for label, share in ranked if label in wanted) else None
+
+
+def language_to_remove(text: str, wanted: frozenset[str]) -> str | None:
+    """Returns a document's language, if it is none of the wanted ones."""
+    return _other_language(text, wanted, _EXCERPTS_AT_FIRST, _ODDS)
+
+
+def without_foreign_paragraphs(text: str, wanted: frozenset[str]) -> tuple[str, list[str]]:
+    """Returns what is left, and the paragraphs that are removed."""
+    kept, removed = [], []
+    for line in (lines := text.split("\n")):
+        is_judged = len(lines) > 1 and len(line.encode()) >= _SHORTEST_PARAGRAPH
+        (removed if is_judged and _other_language(line, wanted, 1, _ODDS_OF_A_PARAGRAPH) else kept).append(line)
+    return "\n".join(kept), removed
