@@ -18,6 +18,7 @@ from bert_recipes.evaluation.baselines.labels import MOST_CHARACTERS, fit_linear
 from bert_recipes.inference.replacing import replacing_export
 from bert_recipes.routes.attempts import FEWEST_STEPS, TOKENS_A_STEP, Attempts, Keys, NotTried, Sized, require
 from bert_recipes.routes.costs import TINY, Published, token_count
+from bert_recipes.routes.hard_rows import ROWS_A_SECOND, write_hard_rows
 from bert_recipes.routes.journal import LINEAR, Route
 from bert_recipes.tasks.linear import LinearExport
 from bert_recipes.tasks.tagging import unspaced_unit
@@ -34,7 +35,7 @@ _FOLLOWER_SHARE = 0.12
 _CONTINUING_SHARE = 0.3
 _PRETRAINING_SHARES = {True: 0.35, False: 0.55}  # The key says whether a published model is ahead, and will teach.
 _SCRATCH_TUNING_SHARE = 0.6
-_TEACHER_SHARE = 0.6  # Of the student's time.
+_TEACHER_SHARE, _PICKING_SHARE = 0.6, 0.03  # Of the student's time.
 
 _GAIN_OF_FINE_TUNING = 0.12  # A model whose frozen score is further behind the linear one will hardly catch up.
 _MOST_LENGTHENING = 1.03  # If trimming gives the validation rows more tokens than this, it has had too little text.
@@ -44,6 +45,7 @@ _FEWEST_CONTINUED_TOKENS = 1e6
 _CONTINUING_PASSES, _PRETRAINING_PASSES = 3, 10  # The most, over the raw text.
 _STUDENT_EPOCHS = (3, 8)  # The fewest and the most.
 _STUDENT_BATCH = 32
+_CANDIDATES_A_ROW = 10
 _SCRATCH = "from scratch"
 
 
@@ -203,7 +205,10 @@ class Search:
         work, train = self.work, self.work.splits.train
         if len(train.sheet.columns.texts) == 2:
             raise NotTried("raw text has no pairs for a teacher to label")
-        share, characters = 0.97 * work.left - 1.5 * work.ending(TINY), train.characters / len(train)
+        share, characters = (
+            (0.97 - _PICKING_SHARE * train.task.labels_each_word) * work.left - 1.5 * work.ending(TINY),
+            train.characters / len(train),
+        )
         teaching = teacher.seconds_a_character * characters * work.machine.cpu_flops / work.machine.flops  # For a row.
         learning = work.machine.training(TINY, characters, 1 / _STUDENT_BATCH)  # For a row and an epoch.
         fewest, most = _STUDENT_EPOCHS
@@ -215,6 +220,19 @@ class Search:
         keys = {"task.unlabelled_rows": max(int(rows), _FEWEST_ROWS), "global_train_batch_size": _STUDENT_BATCH}
         return Sized({**keys, "max_duration": length}, share)
 
+    def _unlabelled(self, sized: Sized, place: Path) -> Path:
+        """Returns the text for the teacher. Where that can tag only a small part of it, the part is picked."""
+        work, train, count = self.work, self.work.splits.train, sized.keys["task.unlabelled_rows"]
+        candidates = int(min(_PICKING_SHARE * sized.seconds * ROWS_A_SECOND, _CANDIDATES_A_ROW * count))
+        if (
+            not train.task.labels_each_word
+            or min(candidates, work.text.size * len(train) / train.characters) < 2 * count
+        ):
+            return work.text.folder
+        if not (path := place / "unlabelled.jsonl").exists():
+            write_hard_rows(work.folder / work.journal.routes[LINEAR].export, work.text, train, candidates, count, path)
+        return path
+
     def _student(self) -> None:
         work = self.work
         teachers = [route for name, route in work.journal.routes.items() if not name.startswith((LINEAR, "student"))]
@@ -224,7 +242,7 @@ class Search:
 
         def make(sized: Sized, place: Path) -> Path:
             start = {"load_path": self._tiny_encoder(), "task.teacher": work.folder / teacher.export}
-            start["task.unlabelled"] = work.text.folder
+            start["task.unlabelled"] = self._unlabelled(sized, place)
             return work.fine_tuned(f"distilled-{work.splits.recipe}", start, sized, place, TINY)
 
         work.attempt(f"student of {teacher.name}", teacher.model, partial(self._student_size, teacher), make)

@@ -34,7 +34,7 @@ class RawText:
         return sum(path.stat().st_size for path in self.folder.glob("*.jsonl"))
 
 
-def _write(path: Path, texts: Sequence[str]) -> None:
+def write_texts(path: Path, texts: Sequence[str]) -> None:
     write_durably(path, "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts))
 
 
@@ -51,8 +51,8 @@ def draw_text(source: Source | None, splits: Splits, size: int, text: RawText) -
     count = sum(end <= _FIRST_CHARACTERS for end in itertools.accumulate(map(len, kept)))
     (rest := text.folder / "rest.jsonl").unlink(missing_ok=True)
     if kept[count:]:
-        _write(rest, kept[count:])
-    _write(text.first, [*filter(str.strip, itertools.chain(*splits.train.texts)), *kept[:count]])
+        write_texts(rest, kept[count:])
+    write_texts(text.first, [*filter(str.strip, itertools.chain(*splits.train.texts)), *kept[:count]])
 
 
 def without_learnt_rows(rows: Rows, text: RawText) -> Rows:
