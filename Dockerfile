@@ -31,7 +31,7 @@ RUN python3 -m venv "$VIRTUAL_ENV" && pip install --no-cache-dir uv==0.13.15
 # The latest stack is over the caps of Composer and Streaming, so it is installed as it is listed.
 COPY pyproject.toml requirements.lock requirements-latest.lock ./
 RUN if [ "$STACK" = latest ]; then uv pip install --no-deps --requirement requirements-latest.lock; \
-    else uv pip install --requirement pyproject.toml --constraint requirements.lock \
+    else uv pip install --requirement pyproject.toml --extra ray --constraint requirements.lock \
     ninja==1.13.0 wheel==0.45.1 setuptools; fi
 
 # flash-attn fetches a built wheel if there is one, and else compiles for hours, so only the locked stack gets it.

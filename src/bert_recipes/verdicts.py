@@ -12,6 +12,7 @@ BASELINES = {
     "majority": "a constant answer",
     "linear": "a linear model",
     "bm25": "BM25",
+    "first_stage": "the embedder that it reranks",
     "tfidf": "the cosine of TF-IDF",
     "overlap": "an answer by shared words",
     "lead": "the text's first words",

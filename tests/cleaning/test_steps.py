@@ -69,6 +69,20 @@ def test_short_texts_are_no_copies_for_sharing_a_large_frame():
     assert kept() == bodies
 
 
+def test_a_reprinted_article_stays_once_though_each_site_has_its_own_comments():
+    good, comments = articles(30, paragraphs=8), articles(6, seed=1, paragraphs=1)
+    reprints = [f"{good[0]}\n{comment}" for comment in comments]
+    cleaned([*reprints, *good[1:]])
+    assert kept() == [reprints[0], *good[1:]]
+
+
+def test_dates_and_banners_go_from_the_middle_of_a_page_without_spaces():
+    good = articles(20, "han")
+    frame = "\n发布于{}年3月5日\n本网站使用Cookie，继续浏览即表示您同意。\n"
+    cleaned([text.replace("\n", frame.format(2000 + number), 1) for number, text in enumerate(good)])
+    assert kept() == good
+
+
 def test_a_common_reply_stays_in_a_story_and_an_advertisement_goes():
     good = [text.replace("\n", "\n“Yes, sir.”\n", 1) for text in articles(20)]
     cleaned([text.replace("”\n", "”\nAdvertisement\n") + f"\n{MENU[1]}." for text in good])
@@ -114,6 +128,7 @@ def test_ordinary_text_is_not_broken(text):
         ("Skriv til åse.o'neil+x@post.example.no.", "Skriv til <email>."),
         ("请发邮件到li_2@example.cn或者打电话", "请发邮件到<email>或者打电话"),
         ("From 203.0.113.7, 8.8.8.8:53 and (10.0.0.1).", "From <ip>, <ip>:53 and (<ip>)."),
+        ("Server v 192.168.001.010", "Server v <ip>"),
         ("IP:192.0.2.1 地址192.0.2.2。", "IP:<ip> 地址<ip>。"),
         ("At 2001:db8::8a2e:370:7334: or [fe80::1ff:fe23:4567]:80", "At <ip>: or [<ip>]:80"),
         ("2001:0db8:85a3:0000:0000:8a2e:0370:7334 ::ffff:192.0.2.1", "<ip> <ip>"),
@@ -189,6 +204,7 @@ def test_sentences_of_an_excluded_file_go_and_the_text_around_them_stays(form):
     rng = random.Random(5)
     tests = [sentence(rng, words=count) for count in (20, 7, 4)] + [sentence(rng, "han")]
     good = articles(4)
+    tests[1] = tests[1].replace(" ", " anna@example.org ", 1)
     planted = [text.replace(". ", f". {test} ", 1) for text, test in zip(good, tests, strict=True)]
     in_passing = f"{good[0][:20]} {tests[2][:-1].lower()} {articles(1, seed=3)[0]}"
     cleaned([*planted, in_passing, tests[0].replace(" ", "\n", 8)], exclude=FORMS[form](tests))

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from conversions import shrink
 from crawls import articles, edited, kept, page, write_pages
 from helpers import command, convert, refusal, stored
 
@@ -91,6 +92,33 @@ def test_a_released_corpus_goes_on_holding_out_by_hashes():
     Path("out/held-out.npz").unlink()
     convert("in", "out", "--splits", "train")
     assert stored("out/train", "text") == [text for text in pages if key_of(text) >= 0.1 * 2**64]
+
+
+def test_a_released_conversion_resumes_with_its_hashes(monkeypatch, capsys):
+    pages = crawl(files=2)
+    shrink(monkeypatch.setattr)
+    second = Path("in/01.jsonl").read_text()
+    Path("in/01.jsonl").write_text("{")
+    with monkeypatch.context() as released:
+        released.setattr("bert_recipes.corpus.convert.survey", lambda *_: None)
+        released.setattr("bert_recipes.corpus.staging._RECORD_VERSION", 2)
+        refusal(capsys, convert, "in", "out", "--val_fraction", 0.1)
+    Path("in/01.jsonl").write_text(second)
+    assert convert("in", "out", "--val_fraction", 0.1)["held_out"] is None
+    assert {*stored("out/val", "text")} == {text for text in pages if key_of(text) < 0.1 * 2**64}
+    assert "converted again" not in capsys.readouterr().err
+
+
+def test_val_comes_from_where_the_text_is_and_a_shared_menu_costs_no_page(monkeypatch):
+    monkeypatch.setattr(survey, "SURVEYED", 100_000)
+    for number, text in enumerate(articles(20, seed=1)):
+        write_pages(f"in/a{number}.jsonl", [text])
+    menu = articles(1, seed=2, paragraphs=3)[0]
+    write_pages("in/z.jsonl", large := [*articles(300), *(f"{menu}\n{text}" for text in articles(300, seed=3))])
+    convert("in", "out", "--val_fraction", 0.05)
+    train, val = (stored(f"out/{split}", "text") for split in ("train", "val"))
+    assert 15 < len({*val} & {*large}) < 45
+    assert len(train + val) == 620
 
 
 def test_val_is_capped(capsys):

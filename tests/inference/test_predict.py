@@ -66,7 +66,7 @@ def test_a_mistake_is_named(trained, capsys, run, arguments, message):
 
 def test_predicting_and_serving_import_nothing_that_only_training_needs(trained):
     code = (
-        "import sys, bert_recipes, bert_recipes.inference.server; bert_recipes.predict(sys.argv[1], ['w1']); "
+        "import sys, bert_recipes, bert_recipes.inference.serving.server; bert_recipes.predict(sys.argv[1], ['w1']); "
         "print('found:', *{'composer', 'streaming', 'torchmetrics'} & {*sys.modules})"
     )
     output = subprocess.check_output([sys.executable, "-c", code, trained / "classifier"], text=True)

@@ -17,7 +17,8 @@ from helpers import BIN, command, predictions, refusal, started
 
 from bert_recipes.cli.container import enter
 from bert_recipes.encoders.loading import restore
-from bert_recipes.inference.server import Limits, build_app, build_server
+from bert_recipes.inference.serving.requests import Limits
+from bert_recipes.inference.serving.server import build_app, build_server
 from bert_recipes.tasks.mask_filler import MaskFiller
 from bert_recipes.tasks.tagger import Tagger
 

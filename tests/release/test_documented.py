@@ -21,7 +21,8 @@ from bert_recipes.config.files import shipped_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.encoders.loading import restore
 from bert_recipes.errors import UserError
-from bert_recipes.inference.server import Limits, build_app
+from bert_recipes.inference.serving.requests import Limits
+from bert_recipes.inference.serving.server import build_app
 from bert_recipes.tasks.catalog import predictor_for
 
 DOCUMENTED = json.loads(Path(__file__).with_name("documented.json").read_text())

@@ -24,11 +24,12 @@ from helpers import (
 from tasks.cases import pairs, write_rows
 from transformers import BertConfig, BertModel
 
+import bert_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.tasks.embedding.data import PAIRS, examples_of
-from bert_recipes.tasks.embedding.metrics import ranked_scores
+from bert_recipes.tasks.search.data import PAIRS, examples_of
+from bert_recipes.tasks.search.ranking import scores_of as ranked_scores
 from bert_recipes.training.building import build_objective
 from bert_recipes.training.resolve import resolve
 
@@ -67,26 +68,44 @@ def scores_of(capsys, model, file):
 def test_vectors_loss_and_scores_are_those_of_sentence_transformers(trained, tokenizer_dir, capsys):
     beir = write_beir()
     write_rows("train.jsonl", pairs(120))
-    embed(trained / "pretrained", "eval_file=beir", "max_duration=15ba", "eval_interval=0ba", "task.pooling=max")
+    keys = ["task.pooling=max", "task.query_prompt=w5: ", "task.document_prompt=w6 "]
+    embed(trained / "pretrained", "eval_file=beir", "max_duration=15ba", "eval_interval=0ba", *keys)
+    keys = ["train_file=train.jsonl", "max_duration=2ba", "max_seq_len=8", "task.margin=null"]
+    finetune(trained / "pretrained", *keys, recipe="reranking")
+    command("export", "runs/reranking", "reranker")
     command("export", RUN, "tuned")
     shutil.copytree(tokenizer_dir, "bare")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     BertModel(BertConfig(vocab_size=100, initializer_range=0.3, **sizes)).save_pretrained("bare")
     poolings = {"dense": ["max", "cls"], "others": ["mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]}
-    Path("given.json").write_text(json.dumps({"poolings": poolings, "texts": TEXTS, "triplets": triplets(8), **beir}))
+    given = {
+        "poolings": poolings,
+        "texts": TEXTS,
+        "triplets": triplets(8),
+        "pairs": [["w1 w2", text] for text in TEXTS],
+    }
+    Path("given.json").write_text(json.dumps(given | beir))
     env = {"PYTHONPATH": f"{sys.prefix}/embeddings", "HF_MODULES_CACHE": "modules", "HF_HUB_OFFLINE": "1"}
     shell(sys.executable, Path(__file__).with_name("use_embeddings.py"), env=env)
     theirs = json.loads(Path("made.json").read_text())
 
+    scores = [result["score"] for result in bert_recipes.predict("runs/reranking", given["pairs"])]
+    np.testing.assert_allclose(scores, theirs["reranker"], atol=2e-5)
+    assert json.loads(Path("tuned/config_sentence_transformers.json").read_text())["prompts"]["query"] == "w5: "
     command("export", "dense", "dense-again")
+    command("export", "others", "others-int8", "--onnx", "--int8")
     for source, name in (
         (RUN, "tuned"),
         ("tuned", "tuned"),
         ("dense", "dense"),
         ("dense-again", "dense"),
         ("others", "others"),
+        ("others-int8", "others"),  # It is too narrow for any matrix to be rounded.
     ):
         np.testing.assert_allclose(predictions(capsys, source, *TEXTS), theirs[name], atol=2e-5, err_msg=source)
+        for role in ("query", "document"):
+            ours = bert_recipes.predict(source, TEXTS, role=role)
+            np.testing.assert_allclose(ours, theirs[f"{name} {role}"], atol=2e-5, err_msg=f"{source} {role}")
     for name in ("ndcg", "recall", "mrr"):
         assert results(RUN)[f"{name}_at_10"] == pytest.approx(theirs["scores"][f"cosine_{name}@10"])
     write_rows("train.jsonl", triplets(8))
@@ -155,9 +174,8 @@ def test_neither_a_copy_nor_another_positive_of_the_query_is_a_negative(trained,
 
 
 def test_graded_judgements_count_by_their_gain():
-    similarities = torch.tensor([[0.9, 0.8, 0.7]])
     ndcg = (1 / math.log2(3) + 3 / 2) / (3 + 1 / math.log2(3))
-    assert ranked_scores(similarities, [{1: 1, 2: 3}]) == [pytest.approx((ndcg, 1, 0.5))]
+    assert ranked_scores([0, 1, 2], {1: 1, 2: 3}) == pytest.approx((ndcg, 1, 0.5))
 
 
 def test_scored_pairs_give_spearman_also_without_a_header(trained, capsys):

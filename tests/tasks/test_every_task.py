@@ -31,6 +31,7 @@ QUESTION = {"question": "w5 w6", "context": "w10 w1 w2 w11"}
 CASES = [
     Case("question-answering", questions, ["max_seq_len=32"], NO_DROPOUT, "answer_f1", QUESTION),
     Case("embedding", pairs, [], NO_DROPOUT, "ndcg_at_10", "w1 w2"),
+    Case("reranking", pairs, ["task.margin=null"], NO_DROPOUT, "ndcg_at_10", {"text": "w1", "text_pair": "w31 w60"}),
     Case("summarization", summaries, ["task.max_summary_len=5"], ["model.model_config.dropout_rate=0"], "rougeL", "w1"),
 ]
 

@@ -1,5 +1,6 @@
 """The `evaluate` command."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,13 +23,16 @@ if TYPE_CHECKING:
     from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _PASSAGES = 500
+_BM25 = "bm25"
 _MEASURES = ("text", "pairs", "probe", "file")
 # Each of these flags needs one of the measures after it.
 _NEEDS = {
     "train_file": ("file",),
     "split": ("text",),
     "documents": ("text",),
-    "limit": ("text", "pairs", "probe"),
+    "limit": _MEASURES,
+    "first_stage": ("file",),
+    "depth": ("file",),
     "text_column": ("text", "probe", "file"),
     "text_pair_column": ("probe", "file"),
     "label_column": ("probe", "file"),
@@ -58,6 +62,8 @@ def evaluate(
     probe: tuple[PathLike, PathLike] | None = None,
     file: PathLike | None = None,
     train_file: PathLike | None = None,
+    first_stage: PathLike | None = None,
+    depth: Count | None = None,
     details: bool = False,
     limit: Count | None = None,
     max_seq_len: Count | None = None,
@@ -81,14 +87,17 @@ def evaluate(
 
     Args:
         models: Checkpoints, runs' folders, model folders or hub ids. random:MODEL is the same with random weights.
+            With --file, bm25 is a model too.
         text: Files, folders or corpora, for the loss and word order.
         pairs: Files of minimal pairs, with BLiMP's or MultiBLiMP's columns.
         probe: A training and a dev file of tagging or classification, for a linear probe.
         file: A labelled file, for a fine-tuned model's metrics.
         train_file: The rows that the models were trained on, for --file: it is scored without them, and the
             linear baseline learns from them. A run knows its own.
+        first_stage: What a reranker reranks: bm25, which is the default, or an embedder.
+        depth: How many of its results. The default is 30.
         details: Also show the scores by stream, length, paradigm and class, and the counts. The JSON always has them.
-        limit: The most passages, pairs and probe rows. The default is {_PASSAGES} passages a path.
+        limit: The most passages, pairs, probe rows and queries. The default is {_PASSAGES} passages a path.
         max_seq_len: The default is 128 for --text, and else the most that a model takes.
         split: The split of a corpus. The default is val.
         documents: What a document is in a .txt.
@@ -132,20 +141,28 @@ def evaluate(
 
 
 def _results(flags: dict[str, Any], device: str) -> "Iterator[Result]":
-    """Yields each model's scores. A linear model is no encoder, so it has only those of `--file`."""
+    """Yields each model's scores. BM25 and a linear model are no encoders, so they have only those of `--file`."""
     from bert_recipes.evaluation.evaluate import evaluate_models
     from bert_recipes.tasks.file_scoring import FileScorers
     from bert_recipes.tasks.linear import is_linear_export
 
     names, keys = flags["models"], {key: flags[key] for key in READER_KEYS if key in flags}
-    scorers = FileScorers(flags["file"], keys, names, flags.get("train_file")) if "file" in flags else None
-    linear = {}
-    if scorers and flags.keys() & _MEASURES == {"file"}:
+    scorers, linear, has_only_file = None, {}, flags.keys() & _MEASURES == {"file"}
+    reranking: dict[str, Any] = {key: flags[key] for key in ("first_stage", "depth") if key in flags}
+    if "file" in flags:
+        most = flags.get("limit") if has_only_file else None
+        scorers = FileScorers(flags["file"], keys, names, flags.get("train_file"), reranking, most, device)
+    if scorers and has_only_file:
         linear = {name: scorers.score_linear(name) for name in names if is_linear_export(name)}
+        linear |= {_BM25: scorers.score_bm25()} if _BM25 in names else {}
     encoders = [name for name in names if name not in linear]
     factories = partial(_scorer_factories, flags, scorers)
     options = flags.get("tokenizer"), flags.get("max_seq_len"), flags.get("device") != "gpu"
     results = evaluate_models(encoders, factories, device, *options)
+    first = [*itertools.islice(results, 1)]  # All scorers are built by then.
+    if reranking and scorers and not scorers.has_reranker:
+        raise UserError(f"--{next(iter(reranking))} is for rerankers, and no model is one. Leave it out.")
+    results = itertools.chain(first, results)
     for name in names:
         yield linear.get(name) or next(results)
 
@@ -166,9 +183,10 @@ def _check_flags(flags: dict[str, Any]) -> None:
 
 
 def _check_paths(flags: dict[str, Any]) -> None:
-
-    for name in flags["models"]:
-        if source := name.removeprefix("random:"):
+    if _BM25 in flags["models"] and flags.keys() & _MEASURES != {"file"}:
+        raise UserError("bm25 only ranks documents. Give it just --file, or write ./bm25 for a folder of that name.")
+    for name in (*flags["models"], flags.get("first_stage", _BM25)):
+        if name != _BM25 and (source := name.removeprefix("random:")):
             check_model(source)
     check_tokenizer(flags.get("tokenizer"))
     for name in flags.get("text", ()):

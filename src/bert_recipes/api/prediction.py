@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import Unpack
 
@@ -23,9 +23,13 @@ if TYPE_CHECKING:
 
 _BATCH_SIZE = 32
 _TEXTS_AT_ONCE = 2048
+_KEY_VARIABLE = "BERT_RECIPES_API_KEY"
+# The bytes of a body, the inputs in it, and the waiting requests. Those for search admit what OpenAI's clients send.
+_LIMITS, _SEARCH_LIMITS = (1_000_000, 64, 64), (10_000_000, 2048, 256)
 # These are in the help of both `predict` and `serve`.
 _TASK_HELP = "fill-mask, classify, tag, answer, summarize, embed, or a class. The default is what its head is for."
 _LENGTH_HELP = "Where inputs are cut, or their windows' size. The default is the fine-tuning's, or the model's limit."
+_ROLE_HELP = "For an embedder: whose prompt the texts get. Without it, they get its default prompt, if it has one."
 _DEVICE_HELP = "The default is a GPU if there is one. An int8 export runs its graph on the CPU, unless this is gpu."
 
 
@@ -77,6 +81,14 @@ def _predictor(
         trained.model.train(was_training)
 
 
+def _give_role(predictor: "Predictor", role: Literal["query", "document"] | None, advice: str) -> None:
+    if role and predictor.output != "vectors":
+        raise UserError(f"--role has no effect on --task {predictor.task}. Leave it out.")
+    predictor.role = role
+    if predictor.needs_role:
+        notice(f"{predictor.description.path} has prompts for queries and documents, and is worse without. {advice}")
+
+
 def _given_inputs(texts: Any, pair: Sequence[str] | None) -> list[tuple[str, ...]]:
     """Returns each input as a tuple of one or two texts."""
     from bert_recipes.readers.records import storable
@@ -120,6 +132,7 @@ def predict(
     pair: Sequence[str] | None = None,
     file: PathLike | None = None,
     task: str | type | None = None,
+    role: Literal["query", "document"] | None = None,
     top_k: Count | None = None,
     max_seq_len: Count | None = None,
     batch_size: Count = _BATCH_SIZE,
@@ -139,6 +152,7 @@ def predict(
         pair: A text's second text, or a question's context. Give one for each text.
         file: A text a line (- for stdin), or CSV, TSV, .xlsx, JSON Lines or Parquet.
         task: {_TASK_HELP}
+        role: {_ROLE_HELP}
         top_k: The number of candidates or classes to show.
         max_seq_len: {_LENGTH_HELP}
         batch_size: The most inputs in a forward pass.
@@ -167,6 +181,7 @@ def predict(
 
     results = []
     with _predictor(model, task, tokenizer, batch_size, max_seq_len, device) as predictor:
+        _give_role(predictor, role, "Pass --role query or --role document.")
         inputs = inputs if file is None else _file_inputs(os.fspath(file), reading, predictor)
         for start in range(0, len(inputs), _TEXTS_AT_ONCE):
             batch = inputs[start : start + _TEXTS_AT_ONCE]
@@ -186,12 +201,13 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8080,
-    max_body_bytes: Count = 1_000_000,
-    max_batch: Count = 64,
-    max_waiting: Count = 64,
+    max_body_bytes: Count | None = None,
+    max_batch: Count | None = None,
+    max_waiting: Count | None = None,
     max_answer_bytes: Count | None = None,
     upload_timeout: Count = 20,
     task: str | type | None = None,
+    role: Literal["query", "document"] | None = None,
     max_seq_len: Count | None = None,
     batch_size: Count = _BATCH_SIZE,
     device: Device | None = None,
@@ -199,28 +215,42 @@ def serve(
 ) -> None:
     """Answers prediction requests over HTTP, until it is interrupted.
 
-    The routes are /ping and /invocations. There is no authentication.
+    The routes are /invocations, OpenAI's /v1/embeddings, /rerank, /health and /metrics.
+    If ${_KEY_VARIABLE} is set, clients must send it as their key.
 
     Args:
         model: A checkpoint, a run's folder, a model folder or a hub id.
         host: The address to listen on. Only this machine can reach 127.0.0.1.
         port: 0 takes a free one.
-        max_body_bytes: The size of the largest request.
-        max_batch: The most inputs in a request.
-        max_waiting: The most requests that may wait.
+        max_body_bytes: The size of the largest request. The default is 1 MB, or 10 for an embedder or a reranker.
+        max_batch: The most inputs in a request. The default is {_LIMITS[1]}, or {_SEARCH_LIMITS[1]} for those.
+        max_waiting: The most requests that may wait. The default is {_LIMITS[2]}, or {_SEARCH_LIMITS[2]} for those.
         max_answer_bytes: The default is ten times --max_body_bytes, and at least 10 MB.
         upload_timeout: The seconds for a request's headers, and again for its body.
         task: {_TASK_HELP}
+        role: {_ROLE_HELP}
         max_seq_len: {_LENGTH_HELP}
         batch_size: The most inputs in a forward pass.
         device: {_DEVICE_HELP}
         tokenizer: The tokenizer of a checkpoint that has none.
     """
+    if (key := os.environ.get(_KEY_VARIABLE)) is not None and not (key := key.strip()):
+        raise UserError(f"{_KEY_VARIABLE} is empty, which would let anyone in. Give it a key, or unset it.")
     with _predictor(model, task, tokenizer, batch_size, max_seq_len, device) as predictor:
-        from bert_recipes.inference.server import Limits, build_app, build_server
+        from bert_recipes.inference.serving.requests import Limits
+        from bert_recipes.inference.serving.search import is_embedder, is_reranker, model_name
+        from bert_recipes.inference.serving.server import build_app, build_server
 
+        name = model_name(predictor)
+        _give_role(predictor, role, f"Clients should ask for the model {name}:query or {name}:document.")
+        usual = _SEARCH_LIMITS if is_embedder(predictor) or is_reranker(predictor) else _LIMITS
+        max_body_bytes, max_batch, max_waiting = (
+            max_body_bytes or usual[0],
+            max_batch or usual[1],
+            max_waiting or usual[2],
+        )
         answer_bytes = max_answer_bytes or max(10 * max_body_bytes, Limits.answer_bytes)
-        app = build_app(predictor, Limits(max_body_bytes, max_batch, max_waiting, answer_bytes, upload_timeout))
+        app = build_app(predictor, Limits(max_body_bytes, max_batch, max_waiting, answer_bytes, upload_timeout), key)
         is_v6 = ":" in host
         try:
             listener = socket.create_server((host, port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)

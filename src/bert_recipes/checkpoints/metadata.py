@@ -20,6 +20,7 @@ class ModelMetadata(TypedDict, total=False):
     max_seq_len: int
     task: str  # The `_target_` of a custom task.
     pairs: bool  # Whether a classifier takes pairs of texts.
+    reranks: bool  # Whether its one output was trained to rank documents.
     entities: bool  # Whether a tagger's tags mark entities, if their names would mislead.
     unspaced: Literal["characters", "words"]  # What a tagger's tags are for, in a script without spaces.
     max_document_len: int  # The tokens of a text that a classifier reads, in windows. Without it, it reads one window.

@@ -16,13 +16,14 @@ _IP = re.compile(
     r"(?<![0-9A-Za-z])(?:(?:[0-9A-Fa-f]{1,4}|(?=::))(?::[0-9A-Fa-f]{0,4}){2,7}(?:(?:\.[0-9]{1,3}){3})?"
     r"|(?<![0-9]\.)[0-9]{1,3}(?:\.[0-9]{1,3}){3})(?![0-9A-Za-z]|\.[0-9])"
 )
-_NUMBERED = re.compile(r"(?:\b(?:v|ver|vers[ij]\w+|wersj\w+|верси\w+|section|release)|§|版本)\W{0,2}$", re.IGNORECASE)
+_NUMBERED = re.compile(r"(?:\b(?:ver|vers[ij]\w+|wersj\w+|верси\w+|section|release)|§|版本)\W{0,2}$", re.IGNORECASE)
+_LEADING_ZEROS = re.compile(r"(?<![\w:])0{1,2}(?=[1-9])")
 _SHORTEST_IPV6 = 8  # `a::b` and `::1` are more often code.
 
 
 def _is_address(found: re.Match[str], written: str) -> bool:
     try:
-        address = ipaddress.ip_address(written)
+        address = ipaddress.ip_address(_LEADING_ZEROS.sub("", written))
     except ValueError:
         return False
     if address.version == 6:

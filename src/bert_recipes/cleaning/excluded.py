@@ -5,12 +5,14 @@ Every text in such a file counts, whichever column or key it is in, so none has 
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bert_recipes.cleaning.addresses import masked
 from bert_recipes.console import held_notices, say
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import ColumnSpec
@@ -92,7 +94,7 @@ def _files_of(name: str, out: Path) -> list[Path]:
 
 def _hashes_of(texts: Iterable[str]) -> tuple[list[Hashes], set[int]]:
     hashes, sizes = [], set()
-    for text in texts:
+    for text in (form for written in texts for form in {written, masked(written, Counter())}):
         if len(words := HashedWords(_SPACE_IN_UNSPACED.sub("", text))) >= _FEWEST_WORDS:
             hashes.append(words.shingles(_RUN))
             sizes.add(min(len(words), _RUN))
@@ -137,10 +139,10 @@ class Excluded:
             is_whole = sentence_of[first] != sentence_of[first + 1] and sentence_of[stop] != sentence_of[stop + 1]
             if is_whole or stop - first >= _FEWEST_ANYWHERE:
                 gone.update(range(sentence_of[first + 1], sentence_of[stop] + 1))
-        kept = ""
+        kept: list[str] = []
         for number, piece in enumerate(pieces):
             if number not in gone:
-                kept += piece
-            elif piece.endswith("\n") and not kept.endswith("\n"):
-                kept = kept.rstrip(" ") + "\n"
-        return kept, [pieces[number].strip() for number in sorted(gone)]
+                kept.append(piece)
+            elif kept and piece.endswith("\n") and not kept[-1].endswith("\n"):
+                kept[-1] = kept[-1].rstrip(" ") + "\n"
+        return "".join(kept), [pieces[number].strip() for number in sorted(gone)]

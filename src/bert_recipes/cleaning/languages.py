@@ -67,7 +67,8 @@ def language_to_remove(text: str, wanted: frozenset[str]) -> str | None:
 
 def without_foreign_paragraphs(text: str, wanted: frozenset[str]) -> tuple[str, list[str]]:
     """Returns what is left, and the paragraphs that are removed."""
-    kept, removed = [], []
+    kept: list[str] = []
+    removed: list[str] = []
     for line in (lines := text.split("\n")):
         is_judged = len(lines) > 1 and len(line.encode()) >= _SHORTEST_PARAGRAPH
         (removed if is_judged and _other_language(line, wanted, 1, _ODDS_OF_A_PARAGRAPH) else kept).append(line)

@@ -22,12 +22,14 @@ from bert_recipes.tokenization.shingles import HashedWords, Hashes, HashIndex, I
 
 MANY_DOCUMENTS = 5
 _TIMES_THE_MAIN_TEXT = 2
+_MOST_REPRINTS = 25  # Text that is most of its page, and in fewer, is an article above each site's own comments.
 _KEY_WORDS = 8
 _PAGES_COMPARED = 1000
-_KEYS_A_TASK = 2_000_000
+_KEYS_A_TASK = 20_000_000
 _MAIN_CHARACTERS, _MAIN_SHARES = 80, (0.1, 0.3)  # The main text is a document's rarest lines, up to this much.
-_NUMBER = re.compile(r"\b\d+\b")
-_REPLY = re.compile(r"\W*(\w+\W+){0,3}\w+[.!?…。！？؟।]\W*|[\W\d]*")  # Such as “Yes, sir.”, or a cell of a table.
+_NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?![A-Za-z\d])")
+_SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W{0,3}$")
+_REPLY_WORDS = 4
 
 
 def _keys(text: str) -> tuple[Indices, Hashes]:
@@ -38,6 +40,12 @@ def _keys(text: str) -> tuple[Indices, Hashes]:
     numbers = np.flatnonzero(sizes)
     stops, firsts, taken = bounds[numbers], (bounds - sizes)[numbers], np.minimum(sizes[numbers], _KEY_WORDS)
     return numbers, np.stack([words.between(firsts, firsts + taken), words.between(stops - taken, stops)])
+
+
+def _is_reply(line: str) -> bool:
+    """Returns whether a line is like “Yes, sir.”, or like a number in a table."""
+    is_sentence = _SENTENCE_END.search(line.rstrip()) and len(HashedWords(line)) <= _REPLY_WORDS
+    return bool(is_sentence) or not any(map(str.isalpha, line))
 
 
 def keys_of(text: str) -> Hashes:
@@ -96,7 +104,10 @@ class RepeatedLines:
         sizes = np.cumsum([len(lines[number]) for number in numbers[order]])
         least, greatest = (share * sizes[-1] for share in _MAIN_SHARES)
         of_main_text = most[order[np.searchsorted(sizes, min(max(_MAIN_CHARACTERS, least), greatest))]]
-        return numbers, names, fewest >= max(MANY_DOCUMENTS, _TIMES_THE_MAIN_TEXT * of_main_text)
+        is_repeated = fewest >= max(MANY_DOCUMENTS, _TIMES_THE_MAIN_TEXT * of_main_text)
+        if sum(len(lines[number]) for number in numbers[is_repeated & (fewest < _MOST_REPRINTS)]) > sizes[-1] / 2:
+            is_repeated &= fewest >= _MOST_REPRINTS
+        return numbers, names, is_repeated
 
     def stripped(self, text: str) -> tuple[str, list[str]]:
         """Returns what is left, and the lines that are removed. A short reply between two other lines stays."""
@@ -107,6 +118,6 @@ class RepeatedLines:
         gone = set()
         for place in np.flatnonzero(is_repeated):
             is_at_edge = is_repeated[:place].all() or is_repeated[place:].all()
-            if is_at_edge or not _REPLY.fullmatch(lines[numbers[place]]):
+            if is_at_edge or not _is_reply(lines[numbers[place]]):
                 gone.add(int(numbers[place]))
         return "\n".join(line for n, line in enumerate(lines) if n not in gone), [lines[n] for n in sorted(gone)]

@@ -56,7 +56,8 @@ class Reader:
                 file.release()
 
     def __call__(self, task: int) -> dict[str, Any]:
-        counts, found, names = Counter[str](), Counter[str](), []
+        counts, found = Counter[str](), Counter[str]()
+        names: list[str] = []
         records = self._records(task, counts, found)
         for first in records:
             names.append(name := f"{task}-{len(names)}")

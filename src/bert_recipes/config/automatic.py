@@ -31,11 +31,13 @@ _USUAL = {
     "token_classification": Usual(5e-5, 3, 300),
     "question_answering": Usual(3e-5, 2, 300),
     "embedding": Usual(3e-5, 3, 50),
+    "reranking": Usual(3e-5, 1, 125),
 }
 _TASK_OF_CLASS = {
     "Tagging": "token_classification",
     "QuestionAnswering": "question_answering",
     "Embedding": "embedding",
+    "Reranking": "reranking",
 }
 # The values that the shipped recipes of earlier releases had, whichever task a recipe that extends them has.
 EARLIER_VALUES = {"optimizer.lr": (3e-5, 5e-5), "max_duration": ("3ep", "2ep")}

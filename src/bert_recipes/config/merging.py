@@ -64,6 +64,8 @@ def read_override(override: str) -> dict[str, Any]:
     if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key):
         example = f"{key.lstrip('-+')}=VALUE" if key.startswith(("-", "+")) else "optimizer.lr=1e-4"
         raise UserError(f"'{override}' is not an override. Write KEY=VALUE with no spaces or dashes, as in {example}.")
+    if key.endswith("_prompt") and text != "null" and text[:1] not in ("'", '"'):  # YAML would read `query: ` as a key.
+        return _nested(key, text)
     try:
         change: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={with_spellings_kept(text)}"]))
     except (yaml.YAMLError, OmegaConfBaseException):

@@ -100,7 +100,7 @@ def settings_digest(
     """Returns a digest of the inputs and flags. It is equal for all parts of one conversion, on whichever machine."""
     inputs = {name: [entry.identity for entry in entries] for name, entries in source.splits.items()}
     part_count = selection.part[1] if selection.part else None
-    chosen = [selection.val_fraction, selection.min_length, selection.deduplicate, part_count]
+    chosen: list[object] = [selection.val_fraction, selection.min_length, selection.deduplicate, part_count]
     chosen += [held_out] if held_out else []
     return hashlib.sha256(json.dumps([inputs, sorted(splits), shards.identity, chosen]).encode()).hexdigest()
 

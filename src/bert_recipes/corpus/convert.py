@@ -52,7 +52,8 @@ def convert(conversion: Conversion, out: str | Path, executor: Executor | None =
         except BaseException:
             # The staging folder is kept only if a rerun can use something from this try.
             has_downloads = source.downloads and source.downloads.exists()
-            has_tasks = any(staging.folder.glob(f"{in_tasks.FOLDER}/*/*/*/{RECORDS}/0.json"))
+            of_tasks = (f"{in_tasks.FOLDER}/*/{name}" for name in (f"*/*/{RECORDS}/0.json", "slurm_logs/*"))
+            has_tasks = any(any(staging.folder.glob(pattern)) for pattern in of_tasks)
             if not (_has_segments(staging) or has_tasks or has_downloads):
                 staging.discard()
             raise
@@ -104,8 +105,10 @@ def _chosen(
     whole = dataclasses.replace(reading, inputs=source.splits["train"])
     values = [source.revisions, whole.inputs[0].identity, whole.splits, whole.held_out, selection.min_length, cap]
     settings = hashlib.sha256(ascii(values).encode()).hexdigest()
-    # A hub's files are deleted once they are converted. A try without a stored choice held out by hashes.
-    if source.revisions and (stored.settings == settings if stored else _has_segments(staging)):
+    if staging.began_by_hashes() and not conversion.val_mb:
+        return None
+    # A hub's files are deleted once they are converted, so they are not read again.
+    if source.revisions and (stored and stored.settings == settings if reading.held_out else _has_segments(staging)):
         return stored
     if selection.part and not reading.held_out:
         return None

@@ -20,10 +20,9 @@ from bert_recipes.tokenization.shingles import HashedWords, Hashes, HashIndex
 
 FILE_NAME = "held-out.npz"
 FORMAT_VERSION = 1
-SHARE_OF_A_TWIN = 1 / 3  # A near-copy has more than this of a document's shingles.
+COMMON = 0  # The owner of a shingle that many documents have.
 _SHINGLE_WORDS = 5
 _FEWEST_SHARED = 3
-_LEAST_OF_ITS_OWN = 0.1  # A long document that only quotes a short one is not given up for it.
 
 
 def key_of(document: Document) -> int:
@@ -39,8 +38,8 @@ def shingles_of(text: str) -> Hashes:
 class HeldOut:
     settings: str  # A digest of the inputs and flags that it was chosen with.
     keys: Hashes
-    shingles: Hashes  # Those of these documents that few others have, in ascending order.
-    owners: NDArray[np.uint32]  # Each shingle's document.
+    shingles: Hashes  # Those of these documents, and the common ones of a sample, in ascending order.
+    owners: NDArray[np.uint32]  # Each shingle's document, counted from 1, or `COMMON`.
     may_have_twins: bool  # It is False if all training text was compared, and no near-copy was found.
 
     @cached_property
@@ -52,7 +51,11 @@ class HeldOut:
         return hashlib.sha256(self.keys.tobytes() + self.shingles.tobytes()).hexdigest()
 
     def side_of(self, document: Document) -> str | None:
-        """Returns "train" or "val", or None for a near-copy of a validation document."""
+        """Returns "train" or "val", or None for a near-copy of a validation document.
+
+        Two documents are near-copies if each has half of the other's shingles, the common ones aside. A page that only
+        shares a menu or a quotation is thus never given up.
+        """
         keys, index, sizes = self._lookup
         if key_of(document) in keys:
             return "val"
@@ -60,11 +63,12 @@ class HeldOut:
             return "train"
         shingles = shingles_of(str(document))
         _, places = index.find(shingles)
-        if len(places) < _LEAST_OF_ITS_OWN * len(shingles):
+        if len(places) < min(_FEWEST_SHARED, len(shingles)):
             return "train"
-        owners, shared = np.unique(self.owners[np.unique(places)], return_counts=True)
-        is_much = (shared > SHARE_OF_A_TWIN * sizes[owners]) & (shared >= _LEAST_OF_ITS_OWN * len(shingles))
-        return None if (is_much & (shared >= min(_FEWEST_SHARED, len(shingles)))).any() else "train"
+        owners, shared = np.unique(self.owners[places], return_counts=True)
+        own = len(shingles) - shared[owners == COMMON].sum()
+        is_twin = (owners != COMMON) & (2 * shared >= np.maximum(sizes[owners], own))
+        return None if (is_twin & (shared >= min(_FEWEST_SHARED, len(shingles)))).any() else "train"
 
     def write(self, root: Path) -> Path:
         values = {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -39,6 +39,8 @@ def _convert_part(conversion: Conversion, parts: Sequence[Reading], folder: Path
     own.mkdir(exist_ok=True)
     for file in (file for entry in reading.inputs for file in entry.files):
         file.download_to(own / "downloads")
+    # The start of the text is judged early, as in one process. The whole is judged once all tasks are done.
+    conversion = dataclasses.replace(conversion, allow_unknown=conversion.allow_unknown or task > 0)
     staging = write_segments(conversion, Staging(own, name=_SHARDS), [reading])
     staging.write_indexes()
     splits = {name: dataclasses.asdict(split) for name, split in staging.totals().items()}

@@ -282,6 +282,8 @@ class Router:
                 self._sides.add(side)
 
     def _has_room(self, split: str) -> bool:
+        if split == "val_small" and self._reading.chosen and self._taken[split] >= len(self._reading.chosen.keys):
+            return False
         return split not in SMALL_SPLITS or self._taken[split] < SMALL_SPLITS[split][1]
 
     @property

@@ -39,7 +39,7 @@ from bert_recipes.stores.location import Location, Store
 STAGING = ".incomplete"
 RECORDS = ".segments"
 _DOWNLOADS = ".downloads"
-_RECORD_VERSION = 2  # A record of version 1 has neither a `format_version` nor a bookmark.
+_RECORD_VERSION = 3  # Version 1 has neither a `format_version` nor a bookmark. Up to 2, hashes decided each side.
 _RECORDS_IN_STORE = f"{STAGING}/{RECORDS}/"
 _RETRY_SECONDS = 600
 
@@ -203,6 +203,12 @@ class Staging:
         values = {"format_version": _RECORD_VERSION, **dataclasses.asdict(segment), "bookmark": bookmark}
         write_durably(path, json.dumps(values))
         return path
+
+    def began_by_hashes(self) -> bool:
+        """Returns whether an earlier release wrote the first segment, and so held out by the documents' hashes."""
+        with contextlib.suppress(OSError, ValueError, AttributeError, TypeError):
+            return json.loads(self._record(0).read_bytes()).get("format_version", 1) < _RECORD_VERSION
+        return False
 
     def bookmark(self, number: int) -> dict[str, Any] | None:
         """Returns where in the input a segment ends, if that is known. It can be large, so it is not kept in memory."""

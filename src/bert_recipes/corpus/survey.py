@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bert_recipes.console import held_notices, notice, say
-from bert_recipes.corpus.held_out import SHARE_OF_A_TWIN, HeldOut, key_of, shingles_of
-from bert_recipes.corpus.routing import SMALL_SPLITS, Reading, documents_in
+from bert_recipes.corpus.held_out import COMMON, HeldOut, key_of, shingles_of
+from bert_recipes.corpus.routing import SMALL_SPLITS, Reading, documents_in, parent_of
 from bert_recipes.readers.inputs import File
 from bert_recipes.readers.plain import Continuation
 from bert_recipes.tokenization.shingles import HashIndex
@@ -22,11 +22,13 @@ from bert_recipes.tokenization.shingles import HashIndex
 VAL_MB = 5  # About a million tokens.
 SURVEYED = 200_000_000  # The stored bytes that the sample is drawn from, and the characters that it is compared with.
 _SURVEYED_FOR_A_REPORT = 20_000_000
+_MOST_READ = 10  # Times that, in characters, where a few files are very large.
 _FEWEST_FILES, _FEWEST_DOWNLOADS = 8, 3
 _CANDIDATES = 4  # For each document that is wanted.
 _FEWEST_CANDIDATES = 20
 _DOCUMENTS_MEASURED = 2000
 _MANY = 5  # What so many other documents have is boilerplate, and no sign of a near-copy.
+_MOST_SHARED = 1 / 3  # Of the other shingles of a document whose text is its own.
 _NOTEWORTHY = 0.05
 
 
@@ -47,15 +49,24 @@ class _Scope:
     scale: float = 1  # All files' size over these files'.
     most_documents: int | None = None
     most_characters: float = math.inf
+    most_of_a_file: float = math.inf
+
+    def _documents(self) -> Iterator[str | None]:
+        for file in self.files:
+            characters = 0
+            for text in documents_in(file, Counter()):
+                if len(text) >= self.min_length or isinstance(text, Continuation):
+                    yield str(text)
+                if (characters := characters + len(text)) > self.most_of_a_file:
+                    yield None
+                    break
 
     def texts(self, most_characters: float = math.inf) -> Iterator[str | None]:
-        """Yields the documents, and at last None if some are left unread."""
-        documents = (text for file in self.files for text in documents_in(file, Counter()))
-        texts = (text for text in documents if len(text) >= self.min_length or isinstance(text, Continuation))
+        """Yields the documents, and None wherever some are left unread."""
         characters = 0
-        for count, text in enumerate(texts, 1):
-            yield str(text)
-            characters += len(text)
+        for count, text in enumerate(self._documents(), 1):
+            yield text
+            characters += len(text or "")
             if count == self.most_documents or characters > min(most_characters, self.most_characters):
                 yield None
                 return
@@ -66,16 +77,22 @@ def _scope(reading: Reading, min_length: int, cap: int, is_hub: bool) -> _Scope:
     if not reading.held_out:
         documents = SMALL_SPLITS["train_small"][1] if reading.is_trial else None
         return _Scope(files[:1] if is_hub else files, min_length, 1, documents, _SURVEYED_FOR_A_REPORT)
-    if reading.is_trial and "train_small" in reading.splits:
-        return _Scope(files, min_length, most_documents=SMALL_SPLITS["train_small"][1])
+    if reading.is_trial:
+        shares = {"train": 1, "val": reading.held_out}
+        needed = (SMALL_SPLITS[name][1] / shares[parent_of(name)] for name in reading.splits if name in SMALL_SPLITS)
+        return _Scope(files, min_length, most_documents=int(max(needed)))
     if not all(file.size is not None for file in files):
         return _Scope(files, min_length, most_characters=budget)
     total = sum(file.size or 0 for file in files)
     count = max(math.ceil(len(files) * budget / max(total, 1)), _FEWEST_DOWNLOADS if is_hub else _FEWEST_FILES)
-    if count >= len(files):
-        return _Scope(files, min_length)
-    spread = [files[number * len(files) // count] for number in range(count)]
-    return _Scope(spread, min_length, total / max(sum(file.size or 0 for file in spread), 1))
+    if total > budget and count < len(files):  # A file's chance follows its size.
+        ends = np.cumsum([file.size for file in files])
+        files = [files[number] for number in np.unique(np.searchsorted(ends, (np.arange(count) + 0.5) / count * total))]
+    sizes = [file.size or 0 for file in files]
+    if sum(sizes) > budget / 10:
+        say(f"Reading {len(files):,} file(s) first, to choose the validation documents.")
+    most = _MOST_READ * budget / min(len(files), _FEWEST_FILES)
+    return _Scope(files, min_length, total / max(sum(sizes), 1), most_of_a_file=most)
 
 
 def _draw(texts: Iterable[str | None], share: float, most_bytes: int) -> list[_Drawn]:
@@ -111,7 +128,7 @@ class _Comparison:
         own = [np.unique(shingles_of(drawn.text)) for drawn in (*sample, *validation)]
         self.index = HashIndex(np.unique(np.concatenate(own)))
         self.places = [np.searchsorted(self.index.hashes, shingles).astype(np.int32) for shingles in own]
-        self._counts = np.bincount(np.concatenate(self.places[: len(sample)]), minlength=len(self.index.hashes))
+        self.counts = np.bincount(np.concatenate(self.places[: len(sample)]), minlength=len(self.index.hashes))
         self.lines = Counter(line for drawn in sample for line in _lines_of(drawn.text))
         self.has_read_all = True
         keys = {drawn.key for drawn in sample}
@@ -119,12 +136,12 @@ class _Comparison:
             if text is None:
                 self.has_read_all = False
             elif key_of(text) not in keys:
-                self._counts[self.index.find(shingles_of(text))[1]] += 1
+                self.counts[self.index.find(shingles_of(text))[1]] += 1
                 self.lines.update(self.lines.keys() & _lines_of(text))
 
     def others(self, number: int) -> np.ndarray:
         """Returns for each shingle of a document how many other training documents have it."""
-        return self._counts[self.places[number]] - (number < len(self.sample))
+        return self.counts[self.places[number]] - (number < len(self.sample))
 
     def report(self, is_whole: bool, advice: str) -> None:
         is_copy = [(self.others(number) > 0).mean() > 0.5 for number in range(len(self.places))]
@@ -147,7 +164,7 @@ def _doubt(others: np.ndarray) -> float:
     rare = others[others < _MANY]
     if len(rare) < len(others) / 2:
         return 2 - np.mean(others == 0)
-    return float(np.mean(rare > 0) > SHARE_OF_A_TWIN)
+    return float(np.mean(rare > 0) > _MOST_SHARED)
 
 
 def _choose(comparison: _Comparison, share: float, cap: int, is_whole: bool, settings: str) -> HeldOut:
@@ -157,7 +174,8 @@ def _choose(comparison: _Comparison, share: float, cap: int, is_whole: bool, set
     doubts = [
         _doubt(comparison.others(n)) for n in range(min(max(_CANDIDATES * wanted, _FEWEST_CANDIDATES), len(sample)))
     ]
-    chosen, size, is_capped = [], 0, False
+    chosen: list[int] = []
+    size, is_capped = 0, False
     for number in sorted(range(len(doubts)), key=doubts.__getitem__):
         if chosen and size + sample[number].size * sample[number].copies > cap:
             is_capped = True
@@ -172,12 +190,15 @@ def _choose(comparison: _Comparison, share: float, cap: int, is_whole: bool, set
         notice(f"val is kept to {cap / 1e6:g} MB, which is less than --val_fraction. For more, pass --val_mb.")
     if (common := sum(doubts[number] > 1 for number in chosen)) > _NOTEWORTHY * len(chosen):
         notice(f"{common:,} of the {len(chosen):,} documents of val are mostly text that many others have too.")
-    rare = [comparison.places[number][comparison.others(number) < _MANY] for number in chosen]
-    places, firsts = np.unique(np.concatenate(rare), return_index=True)
-    owners = np.repeat(np.arange(len(rare), dtype=np.uint32), [*map(len, rare)])[firsts]
+    is_common = comparison.counts > _MANY
+    owners = np.full(len(is_common), COMMON, np.uint32)
+    for owner, number in enumerate(chosen, 1):
+        owners[comparison.places[number]] = owner
+    owners[is_common] = COMMON
+    places = np.flatnonzero(is_common | (owners != COMMON))
     keys = np.array([sample[number].key for number in chosen], np.uint64)
     may_have_twins = not is_whole or any(doubts[number] for number in chosen)
-    return HeldOut(settings, keys, comparison.index.hashes[places], owners, may_have_twins)
+    return HeldOut(settings, keys, comparison.index.hashes[places], owners[places], may_have_twins)
 
 
 def survey(reading: Reading, min_length: int, cap: int, is_hub: bool, settings: str, advice: str) -> HeldOut | None:

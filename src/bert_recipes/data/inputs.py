@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from bert_recipes.readers.plain import cut_point
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
+
+Role = Literal["query", "document"]
 
 _SPACE_TOKENS = ("▁", "Ġ")  # Those of SentencePiece and of byte-level BPE.
 _ROWS_AT_ONCE = 128
@@ -35,11 +38,32 @@ class Encoded:
 class Prompting:
     """What an embedder does to a text before it is tokenized."""
 
-    prompt: str = ""
+    prompt: str = ""  # For a text that has no role.
     lowercase: bool = False
+    query: str = ""
+    document: str = ""
+    pools_prompt: bool = True
 
-    def __call__(self, text: str) -> str:
-        return (self.prompt + text).lower() if self.lowercase else self.prompt + text
+    def _prompt_for(self, role: Role | None) -> str:
+        return self.query if role == "query" else self.document if role else self.prompt
+
+    def __call__(self, text: str, role: Role | None = None) -> str:
+        whole = self._prompt_for(role) + text
+        return whole.lower() if self.lowercase else whole
+
+    def _first_pooled(self, tokenizer: Tokenizer, role: Role | None, longest: int) -> int:
+        if self.pools_prompt or not self._prompt_for(role):
+            return 0
+        return len(next(encode_texts(tokenizer, [[self("", role)]], longest)).ids) - bool(tokenizer.suffix)
+
+    def encode(self, tokenizer: Tokenizer, texts: Sequence[tuple[str, Role | None]], longest: int) -> list[Encoded]:
+        """Returns sequences whose one place is the first token that is pooled."""
+        sequences = encode_texts(tokenizer, [[self(text, role)] for text, role in texts], longest)
+        firsts = {role: self._first_pooled(tokenizer, role, longest) for role in {role for _, role in texts}}
+        return [
+            replace(sequence, places=(min(firsts[role], len(sequence.ids) - 1),)) if firsts[role] else sequence
+            for sequence, (_, role) in zip(sequences, texts, strict=True)
+        ]
 
 
 def _token_ids(tokenizer: Tokenizer, texts: Sequence[str], longest: int) -> list[list[int]]:
@@ -57,7 +81,7 @@ def _token_ids(tokenizer: Tokenizer, texts: Sequence[str], longest: int) -> list
     ]
 
 
-def _truncated(tokenizer: Tokenizer, texts: list[list[int]], longest: int) -> Encoded:
+def _truncated(tokenizer: Tokenizer, texts: Sequence[list[int] | NDArray[np.int32]], longest: int) -> Encoded:
     """Cuts as the tokenizer's `longest_first` does. That also builds every pair of the parts that it cuts off."""
     if len(texts) == 1:
         sizes = [tokenizer.room(longest)]
@@ -84,6 +108,15 @@ def encode_texts(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], longest: i
         chunk = rows[start : start + _ROWS_AT_ONCE]
         ids = iter(_token_ids(tokenizer, [text for row in chunk for text in row], longest))
         yield from (_truncated(tokenizer, [next(ids) for _ in row], longest) for row in chunk)
+
+
+def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], longest: int) -> list[Encoded]:
+    """Does what `encode_texts` does, and tokenizes a text that is in many pairs once."""
+    texts = [*dict.fromkeys(text for pair in pairs for text in pair)]
+    chunks = (texts[start : start + _ROWS_AT_ONCE] for start in range(0, len(texts), _ROWS_AT_ONCE))
+    encoded = (np.array(ids, np.int32) for chunk in chunks for ids in _token_ids(tokenizer, chunk, longest))
+    ids_of = dict(zip(texts, encoded, strict=True))
+    return [_truncated(tokenizer, [ids_of[first], ids_of[second]], longest) for first, second in pairs]
 
 
 def without_bare_spaces(tokenizer: Tokenizer, word: str, ids: NDArray[np.integer]) -> NDArray[np.integer]:

@@ -1,7 +1,7 @@
 """Turns a text's final states into one vector, as the modules of a sentence-transformers folder do."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint, folder_weights
+from bert_recipes.console import notice
 from bert_recipes.data.inputs import Prompting
 from bert_recipes.errors import UserError, first_line
 
@@ -35,7 +36,8 @@ _POOLING_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)}
-_DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function")
+_DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function", "use_residual")
+_STATED = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
 
 
 @dataclass
@@ -44,6 +46,11 @@ class Settings:
     layers: list[dict[str, Any]] = field(default_factory=list)  # A dense layer's config, or {} to normalize.
     lowercase: bool = False
     prompts: dict[str, Any] = field(default_factory=dict)  # The content of config_sentence_transformers.json.
+    include_prompt: bool = True
+
+    def with_prompts(self, query: str, document: str) -> "Settings":
+        prompts = {**self.prompts.get("prompts", {}), "query": query, "document": document}
+        return replace(self, prompts={**self.prompts, "prompts": prompts})
 
 
 class _Normalize(nn.Module):
@@ -53,25 +60,36 @@ class _Normalize(nn.Module):
 
 class _Dense(nn.Module):
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, activation_function: str = "Tanh"
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        activation_function: str = "Tanh",
+        use_residual: bool = False,
     ) -> None:
         super().__init__()
         self.linear = nn.Linear(in_features, out_features, bias)
         self.activation = _ACTIVATIONS[activation_function.rpartition(".")[2]]()
+        self.residual: nn.Module | None = None
+        if use_residual:
+            self.residual = (
+                nn.Identity() if in_features == out_features else nn.Linear(in_features, out_features, False)
+            )
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return self.activation(self.linear(vectors))
+        outputs = self.activation(self.linear(vectors))
+        return outputs + self.residual(vectors) if self.residual else outputs
 
 
-def _pooled(mode: str, states: Tensor, lengths: Tensor) -> Tensor:
+def _pooled(mode: str, states: Tensor, lengths: Tensor, skipped: Tensor) -> Tensor:
     places = torch.arange(1, states.shape[1] + 1, device=states.device)[None, :, None]
-    counts = lengths[:, None]
-    is_real = places <= counts[:, None]
+    last, before = lengths[:, None, None], skipped[:, None, None]
+    is_real = (places <= last) & (places > before)
     if mode == "max":
         return states.masked_fill(~is_real, -torch.inf).amax(1)
-    weights = {"cls": places == 1, "lasttoken": places == counts[:, None], "weightedmean": places * is_real}
+    weights = {"cls": places == before + 1, "lasttoken": places == last, "weightedmean": places * is_real}
     chosen = weights.get(mode, is_real).to(states.dtype)
-    return (states * chosen).sum(1) / (counts.sqrt() if mode == "mean_sqrt_len_tokens" else chosen.sum(1))
+    return (states * chosen).sum(1) / (chosen.sum(1).sqrt() if mode == "mean_sqrt_len_tokens" else chosen.sum(1))
 
 
 class SentenceHead(nn.Module):
@@ -82,17 +100,24 @@ class SentenceHead(nn.Module):
 
     def width(self, hidden_size: int) -> int:
         dense = [config["out_features"] for config in self.settings.layers if config]
-        return dense[-1] if dense else hidden_size * len(self.settings.pooling)
+        whole = dense[-1] if dense else hidden_size * len(self.settings.pooling)
+        return min(whole, self.settings.prompts.get("truncate_dim", whole))
 
     @property
     def prepared(self) -> Prompting:
-        """It gives a text as the model is given it: after the folder's default prompt, and in its case."""
-        stated = self.settings.prompts
-        return Prompting(stated.get("prompts", {}).get(stated.get("default_prompt_name"), ""), self.settings.lowercase)
+        """It gives a text as the model is given it: after the prompt for its role, and in its case."""
+        settings = self.settings
+        prompts = settings.prompts.get("prompts", {})
+        default, query, document = (
+            prompts.get(name) or "" for name in (settings.prompts.get("default_prompt_name"), "query", "document")
+        )
+        return Prompting(default, settings.lowercase, query, document, settings.include_prompt)
 
-    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        """`states` are padded on the right: (rows, length, hidden)."""
-        return self.layers(torch.cat([_pooled(mode, states.float(), lengths) for mode in self.settings.pooling], 1))
+    def forward(self, states: Tensor, lengths: Tensor, skipped: Tensor | None = None) -> Tensor:
+        """`states` are padded on the right: (rows, length, hidden). Each row's first `skipped` are not pooled."""
+        skipped = torch.zeros_like(lengths) if skipped is None else skipped
+        pooled = [_pooled(mode, states.float(), lengths, skipped) for mode in self.settings.pooling]
+        return self.layers(torch.cat(pooled, 1))[:, : self.settings.prompts.get("truncate_dim")]
 
     def save(self, folder: Path, hidden_size: int, max_seq_len: int) -> None:
         """Writes the modules in the form that every release of sentence-transformers reads, where it has one."""
@@ -100,6 +125,7 @@ class SentenceHead(nn.Module):
         pooling: dict[str, Any] = {flag: mode in settings.pooling for mode, flag in _POOLING_FLAGS.items()}
         if settings.pooling != [mode for mode in _POOLING_FLAGS if mode in settings.pooling]:
             pooling = {"pooling_mode": settings.pooling}
+        pooling |= {} if settings.include_prompt else {"include_prompt": False}
         kinds = ["Transformer", "Pooling", *("Dense" if config else "Normalize" for config in settings.layers)]
         paths = [f"{number}_{kind}" if number else "" for number, kind in enumerate(kinds)]
         files: dict[str, Any] = {
@@ -162,18 +188,19 @@ def _read_modules(folder: Path, name: str) -> SentenceHead:
     settings = Settings(
         [modes] if isinstance(modes, str) else modes or ["mean"],
         lowercase=bool(_json(folder / "sentence_bert_config.json", {}).get("do_lower_case")),
-        prompts={
-            key: stated[key] for key in ("prompts", "default_prompt_name", "similarity_fn_name") if stated.get(key)
-        },
+        prompts={key: stated[key] for key in _STATED if stated.get(key)},
+        include_prompt=bool(pooling.get("include_prompt", True)),
     )
+    prompts = settings.prompts.get("prompts", {})
+    if not prompts.get("document") and (other := next(filter(prompts.get, ("passage", "corpus")), None)):
+        notice(f"The {other} prompt of {name} is used for documents. sentence-transformers does so only in an export.")
+        settings = settings.with_prompts(prompts.get("query", ""), prompts[other])
     if unknown := [mode for mode in settings.pooling if mode not in _POOLING_FLAGS]:
         raise ValueError(f"there is no pooling '{unknown[0]}'")
-    if stated.get("default_prompt_name") and not pooling.get("include_prompt", True):
-        raise ValueError("its pooling leaves out the prompt")
     weights: dict[str, Tensor] = {}
     for number, (kind, (_, path)) in enumerate(zip(kinds[2:], modules[2:], strict=True)):
         config = _json(path / "config.json") if kind == "Dense" else {}
-        settings.layers.append({key: config[key] for key in _DENSE_KEYS if key in config})
+        settings.layers.append({key: config[key] for key in _DENSE_KEYS if config.get(key) is not None})
         if config:
             weights |= {f"layers.{number}.{key}": value for key, value in folder_weights(path, name).items()}
     head = SentenceHead(settings)
@@ -193,6 +220,9 @@ def sentence_head_of(checkpoint: Checkpoint) -> SentenceHead | None:
             ) from None
     if checkpoint.record and (stored := read_metadata(checkpoint.model_config).get("sentence")):
         head = SentenceHead(Settings(**stored))
+        if "include_prompt" not in stored and head.settings.prompts.get("prompts"):
+            # A run of an earlier release gave every text the default prompt.
+            head.settings = head.settings.with_prompts(head.prepared.prompt, head.prepared.prompt)
         head.load_state_dict({key: checkpoint.extras[f"{KEY}.{key}"] for key in head.state_dict()})
         return head
     return None

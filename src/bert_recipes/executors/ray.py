@@ -43,7 +43,8 @@ class Runner(QuietExecutor, RayPipelineExecutor):
     def run_and_wait(self) -> None:
         _connect()
         work, stored = ray.remote(num_cpus=1, max_retries=0)(_work), ray.put(self)
-        waiting, running = deque(self.get_incomplete_ranks()), []
+        waiting = deque(self.get_incomplete_ranks())
+        running: list[ray.ObjectRef] = []
         try:
             while (waiting or running) and not self.step.has_failed:
                 while waiting and len(running) < self.workers:

@@ -91,9 +91,15 @@ def _new_card(trained: Trained, phases: Sequence[Phase]) -> str:
     labels = f" Its outputs are: {', '.join(map(literal, config.id2label.values()))}." if has_labels else ""
     history = "\n".join(f"{number}. {_describe_phase(phase)}" for number, phase in enumerate(phases, 1))
     usage = f'from transformers import pipeline\n\npredict = pipeline("{trained.head.pipeline}", {_HERE}{trust})'
-    if sentence_head_of(source):
+    if head := sentence_head_of(source):
         front |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
         usage = f"from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer({_HERE}{trust})"
+        if head.prepared.query or head.prepared.document:
+            usage += '\nquery, document = model.encode_query("A question?"), model.encode_document("A passage.")'
+    if trained.metadata.get("reranks"):
+        front |= {"library_name": "sentence-transformers", "pipeline_tag": "text-ranking"}
+        usage = f"from sentence_transformers import CrossEncoder\n\nmodel = CrossEncoder({_HERE}{trust})"
+        usage += '\nscores = model.predict([("A question?", "A passage.")])'
     return f"""---
 {yaml.safe_dump(front, sort_keys=False)}---
 

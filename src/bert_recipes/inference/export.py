@@ -104,6 +104,10 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
     config = without_paths(_read_json(folder / CONFIG))
     write_metadata(config, metadata)
     config |= trained.encoder.export_settings(trained.tokenizer)
+    length = trained.default_length
+    if metadata.get("reranks"):  # CrossEncoder would put a sigmoid on the score, and cut at the tokenizer's length.
+        config["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
+        length = trained.finetuned_length or length
     if trained.model.config.model_type == versions.MODERNBERT:
         config = _for_all_readers(config)
     _write_json(folder / CONFIG, config)
@@ -111,9 +115,7 @@ def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases:
         tokenizer = copy.deepcopy(trained.tokenizer.pretrained)
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
-        save_tokenizer(
-            tokenizer, folder, model_max_length=trained.default_length, model_input_names=input_names(trained)
-        )
+        save_tokenizer(tokenizer, folder, model_max_length=length, model_input_names=input_names(trained))
         _write_json(folder / _TOKENIZER_CONFIG, without_paths(_read_json(folder / _TOKENIZER_CONFIG)))
     (folder / CARD).write_text(model_card(trained, phases, facts), "utf-8")
 

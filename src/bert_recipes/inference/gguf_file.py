@@ -177,6 +177,8 @@ def _model_obstacle(trained: Trained) -> str | None:
         return "llama.cpp would leave out the dense layer after its pooling"
     if len(head.settings.pooling) > 1 or head.settings.pooling[0] not in _POOLING:
         return f"it pools by {' and '.join(head.settings.pooling)}, and llama.cpp by one of {', '.join(_POOLING)}"
+    if head.settings.prompts.get("truncate_dim") or not head.settings.include_prompt:
+        return "llama.cpp would pool every token, and give every dimension"
     if head.prepared("A") != "A":
         return "llama.cpp would not apply its folder's default prompt or its lower case"
     return None if trained.tokenizer else "it has no tokenizer, which --tokenizer can add"

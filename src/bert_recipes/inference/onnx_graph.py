@@ -1,6 +1,8 @@
 """An ONNX graph with dynamic batch and length, checked with onnxruntime at other shapes than it was traced at."""
 
 import warnings
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError, first_line
-from bert_recipes.inference.onnx_runtime import VECTORS, Graph
+from bert_recipes.inference.onnx_runtime import PROMPT_LENGTH, VECTORS, Graph
 from bert_recipes.inference.quantization import in_int8
 from bert_recipes.inference.trials import is_per_text, largest_gap, outputs_of, trial_inputs
 
@@ -20,19 +22,29 @@ _OPSET = 17
 
 
 class _Positional(nn.Module):
-    """With `gives_answers`, the model's outputs are followed by its probabilities or its pooled vectors."""
+    """An embedder's outputs are followed by its pooled vectors, and with `gives_answers` others' by probabilities."""
 
-    def __init__(self, trained: Trained, names: list[str], gives_answers: bool) -> None:
+    def __init__(self, trained: Trained, gives_answers: bool) -> None:
         super().__init__()
-        self.model, self._names = trained.model, names
-        self._head = trained.head.name if gives_answers else None
+        self.model, self._trial_inputs = trained.model, partial(trial_inputs, trained)
+        self._head = trained.head.name if gives_answers or trained.head.name == "embed" else None
         if self._head == "embed":
             self.pooling = sentence_head_of(trained.source) or SentenceHead()
+        self._names = [*self.inputs((2,))]
+
+    def inputs(self, lengths: Sequence[int]) -> dict[str, Tensor]:
+        inputs = self._trial_inputs(lengths)
+        skips = self._head == "embed" and not self.pooling.settings.include_prompt
+        return inputs | ({PROMPT_LENGTH: torch.arange(len(lengths)) % 2} if skips else {})
 
     def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        outputs, config = outputs_of(self.model, inputs), self.model.config
+        outputs, config = (
+            outputs_of(self.model, {name: inputs[name] for name in inputs if name != PROMPT_LENGTH}),
+            self.model.config,
+        )
         if self._head == "embed":
-            outputs[VECTORS] = self.pooling(outputs["last_hidden_state"], inputs["attention_mask"].sum(1))
+            lengths = inputs["attention_mask"].sum(1)
+            outputs[VECTORS] = self.pooling(outputs["last_hidden_state"], lengths, inputs.get(PROMPT_LENGTH))
         elif self._head == "classify" and config.problem_type == "multi_label_classification":
             outputs["probabilities"] = outputs["logits"].sigmoid()
         elif self._head in ("classify", "tag") and config.problem_type != "regression" and config.num_labels > 1:
@@ -56,8 +68,8 @@ def _round_to_int8(path: Path) -> None:
 @torch.no_grad()
 def write_onnx(trained: Trained, path: Path, int8: bool = False) -> float:
     """Gives the largest difference from the model's own outputs, before any rounding to int8."""
-    example = trial_inputs(trained, (9, 5))
-    traced = _Positional(trained, [*example], gives_answers=int8).eval()
+    traced = _Positional(trained, gives_answers=int8).eval()
+    example = traced.inputs((9, 5))
     shapes = {name: tensor.shape for name, tensor in (example | traced.outputs(example)).items()}
     outputs = [name for name in shapes if name not in example]
     axes = {name: {0: "batch"} if is_per_text(name, shapes[name]) else {0: "batch", 1: "length"} for name in shapes}
@@ -77,7 +89,7 @@ def write_onnx(trained: Trained, path: Path, int8: bool = False) -> float:
             )
         graph = Graph(path)
         for lengths in ((4,), (70, 33, 3)):
-            inputs = trial_inputs(trained, lengths)
+            inputs = traced.inputs(lengths)
             results = graph.run({name: tensor.numpy() for name, tensor in inputs.items()}, outputs)
             expected = traced.outputs(inputs)
             gap = largest_gap(dict(zip(outputs, map(torch.from_numpy, results), strict=True)), expected, inputs)

@@ -20,6 +20,7 @@ from bert_recipes.tokenization.tokenizer import Conventions, Tokenizer
 
 GRAPH = "model.onnx"
 VECTORS = "sentence_embedding"
+PROMPT_LENGTH = "prompt_length"  # An input of the graphs whose pooling leaves out the prompt.
 SERVED_FILES = (CONFIG, GRAPH, "tokenizer.json")
 
 # ONNX Runtime would otherwise report each model and this machine to Microsoft. It reads this when it is imported.
@@ -40,6 +41,7 @@ class Graph:
         self.output_names = [entry.name for entry in self._session.get_outputs()]
 
     def run(self, inputs: Mapping[str, NDArray[Any]], names: Sequence[str]) -> list[NDArray[Any]]:
+        inputs = {PROMPT_LENGTH: np.zeros(len(inputs["input_ids"]), np.int64), **inputs}
         return self._session.run(names, {name: inputs[name] for name in self._inputs})
 
     def __call__(self, inputs: Mapping[str, NDArray[Any]], name: str) -> NDArray[Any]:
@@ -99,4 +101,7 @@ class OnnxRuntime(Runtime):
         return self._prompting
 
     def outputs(self, rows: Sequence[Encoded], kind: OutputKind) -> NDArray[Any]:
-        return self._graph(padded_arrays(rows, self.tokenizer.pad_id), VECTORS if kind == "vectors" else kind)
+        inputs = padded_arrays(rows, self.tokenizer.pad_id)
+        if kind != "vectors":
+            return self._graph(inputs, kind)
+        return self._graph({**inputs, PROMPT_LENGTH: np.array([row.places[0] for row in rows], np.int64)}, VECTORS)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tabulate import tabulate
 
 from bert_recipes.console import notice
-from bert_recipes.data.inputs import Encoded, encode_texts
+from bert_recipes.data.inputs import Encoded, Role, encode_texts
 from bert_recipes.errors import UserError
 from bert_recipes.inference.batching import in_batches
 from bert_recipes.inference.runtime import OutputKind, Runtime
@@ -75,6 +75,10 @@ class Predictor(ABC):
         if self.input_keys != _TEXT_AND_PAIR:
             self.pairs = True
         self.rows_cut = 0
+        self.last_sizes: list[
+            tuple[int, bool]
+        ] = []  # The tokens of what the last call encoded, and whether it was cut.
+        self.role: Role | None = None  # It picks an embedder's prompt.
         self.before_batch: Callable[[], None] = lambda: None  # The server raises from it to abandon a request.
         self.most_tokens = batch_size * _TOKENS_A_ROW  # In one padded batch.
         self._batch_size = batch_size
@@ -104,6 +108,11 @@ class Predictor(ABC):
         """Where the inputs that `rows_cut` counts were cut, for a message."""
         return f"{self.longest} tokens. See --max_seq_len"
 
+    @property
+    def needs_role(self) -> bool:
+        """Whether the model has prompts, and none would be used."""
+        return False
+
     def _encoded(self, texts: Sequence[Text]) -> Iterable[Encoded]:
         return encode_texts(self.tokenizer, texts, self.longest)
 
@@ -111,6 +120,7 @@ class Predictor(ABC):
         """Tokenizes the texts, and counts those that had to be cut."""
         sequences = list(self._encoded(texts))
         self.rows_cut += sum(sequence.is_cut for sequence in sequences)
+        self.last_sizes += [(len(sequence.ids), sequence.is_cut) for sequence in sequences]
         return sequences
 
     def show_input(self, text: Text) -> None:
@@ -133,6 +143,7 @@ class Predictor(ABC):
             wanted = f"a pair of texts, {' and '.join(self.input_keys)}" if self.pairs else "one text, not a pair"
             reason = "the model was trained that way" if self.takes_pairs else f"the task is {self.task}"
             raise UserError(f"Input {unfit[0]} must be {wanted}, since {reason}.")
+        self.last_sizes = []
         return self.predict(texts, top_k, first)
 
 

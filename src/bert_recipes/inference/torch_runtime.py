@@ -47,10 +47,11 @@ class TorchRuntime(Runtime):
         arrays = padded_arrays(rows, self.trained.encoder.pad_id)
         return {name: torch.from_numpy(arrays[name]).to(self.device) for name in input_names(self.trained)}
 
-    def _forward(self, inputs: dict[str, Tensor], kind: OutputKind) -> Tensor:
+    def _forward(self, inputs: dict[str, Tensor], rows: Sequence[Encoded], kind: OutputKind) -> Tensor:
         model = self.trained.model
         if kind == "vectors":
-            return self.sentence_head(model.base_model(**inputs)[0], inputs["attention_mask"].sum(1))
+            skipped = torch.tensor([row.places[0] for row in rows], device=self.device)
+            return self.sentence_head(model.base_model(**inputs)[0], inputs["attention_mask"].sum(1), skipped)
         output = model(**inputs)
         return torch.stack([output.start_logits, output.end_logits], 2) if kind == "spans" else output[0]
 
@@ -60,10 +61,10 @@ class TorchRuntime(Runtime):
         inputs = self.inputs(rows)
         if self.trained.model.device.type == "cuda":
             with torch.autocast("cuda", torch.float16):
-                outputs = self._forward(inputs, kind)
+                outputs = self._forward(inputs, rows, kind)
             if outputs.isfinite().all():
                 return outputs.float()
-        return self._forward(inputs, kind)
+        return self._forward(inputs, rows, kind)
 
     def array(self, output: Tensor) -> NDArray[Any]:
         return output.cpu().numpy()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bert_recipes.encoders.loading import Trained
+from bert_recipes.inference.onnx_runtime import VECTORS
 
 _OUTPUTS = ("logits", "start_logits", "end_logits", "last_hidden_state")
 
@@ -39,7 +40,7 @@ def outputs_of(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def is_per_text(name: str, shape: Sequence[int]) -> bool:
     """Returns whether an input or output has a row for each text, and not one for each token."""
-    return name in ("logits", "probabilities", "sentence_embedding") and len(shape) == 2
+    return len(shape) == 1 or (name in ("logits", "probabilities", VECTORS) and len(shape) == 2)
 
 
 def largest_gap(ours: dict[str, Tensor], theirs: dict[str, Tensor], inputs: dict[str, Tensor]) -> float:

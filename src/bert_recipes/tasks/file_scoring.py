@@ -23,10 +23,14 @@ from bert_recipes.paths import is_hub_id
 from bert_recipes.tasks.catalog import built_in_tasks
 from bert_recipes.tasks.classification.metrics import LabelScorer
 from bert_recipes.tasks.classification.task import Classification, check_pairs
-from bert_recipes.tasks.embedding.data import is_beir
+from bert_recipes.tasks.embedding.task import Embedding
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
 from bert_recipes.tasks.linear import LinearExport
+from bert_recipes.tasks.reranking import Reranking
+from bert_recipes.tasks.search.data import Retrieval, is_beir
+from bert_recipes.tasks.search.ranking import BM25_NAME, RANKING, judged, rankings_by
+from bert_recipes.tasks.search.task import SearchTask
 from bert_recipes.tasks.tagger import marks_entities
 from bert_recipes.tasks.tagging import Tagging
 
@@ -37,7 +41,7 @@ _UNKNOWN_ROWS = "its training rows are unknown without --train_file, and may be 
 
 def _record_of(name: str) -> Record | None:
     source = name.removeprefix(RANDOM)
-    if is_hub_id(source) or Path(source, "config.json").exists():  # Only checkpoints have one.
+    if source == BM25_NAME or is_hub_id(source) or Path(source, "config.json").exists():  # Only checkpoints have one.
         return None
     with collected_messages():
         return open_model(source).record
@@ -90,12 +94,17 @@ class FileScorers:
     Args:
         keys: The fields of `LabelledOptions` that the user has set.
         models: All that are scored. They get the same rows, so that their scores can be paired.
+        reranking: The options of `Reranking` that the user has set.
     """
 
     file: str
     keys: dict[str, Any]
     models: Sequence[str]
     train_file: str | None = None
+    reranking: dict[str, Any] = field(default_factory=dict)
+    most_queries: int | None = None
+    device: str = "cpu"
+    has_reranker: bool = False
     _seen: SeenRows | None = None
     _baselines: dict[str, LabelBaselines] = field(default_factory=dict)  # Models with the same training rows share one.
 
@@ -147,12 +156,48 @@ class FileScorers:
         extras = {"weights_id": None, **measurement.details}
         return Result(name, measurement.scores, counts, extras, True, unreliable=unreliable(measurement.scores, doubt))
 
-    def __call__(self, model: ModelUnderTest) -> dict[str, Scorer]:
+    def _for_search(self, task: SearchTask) -> SearchTask:
+        task.most_queries, task.device = self.most_queries, self.device
+        return task
+
+    def score_bm25(self) -> Result:
+        task, options = self._for_search(Embedding()), LabelledOptions(**self.keys)
+        task.seen = self._seen = self._seen or self._seen_by_any(None, task, options)
+        if not isinstance(data := task.data_to_score(self.file, options), Retrieval):
+            raise UserError(f"{self.file} has scored pairs, and bm25 ranks documents. Give a BEIR folder, or pairs.")
+        scores = judged(rankings_by(BM25_NAME, data), data).estimates(RANKING)
+        left_out = task.scored_files[self.file].selection.left_out
+        counts = {"samples": len(data.queries), "documents": len(data.documents), "rows_left_out": left_out}
+        return Result(BM25_NAME, scores, counts, {"weights_id": None}, True)
+
+    def _task_for(self, model: ModelUnderTest) -> Finetuning:
         trained = model.trained
-        head = "embed" if is_beir(self.file) else trained.head.name  # Any model can rank documents.
-        task = next((cls() for cls in built_in_tasks() if issubclass(cls, Finetuning) and cls.head == head), None)
-        if task is None:
-            raise UserError(f"{model.name} is not fine-tuned, which --file needs. Fine-tune it, or use --probe.")
+        head, metadata, is_corpus = trained.head.name, trained.metadata, is_beir(self.file)
+        takes_pairs = head == "classify" and metadata.get("pairs") is not False
+        if (
+            takes_pairs
+            and trained.model.config.num_labels == 1
+            and (is_corpus or self.reranking or "reranks" in metadata)
+        ):
+            self.has_reranker = True
+            return self._for_search(Reranking(**self.reranking))
+        if is_corpus and takes_pairs and metadata.get("pairs"):
+            raise UserError(
+                f"{model.name} gives a pair several classes, and a reranker gives one score. Train `reranking`."
+            )
+        if is_corpus and head not in ("embed", "fill-mask"):
+            notice(f"{model.name} is scored as an embedder, by the mean of its states and without its head.")
+        if is_corpus or head == "embed":
+            return self._for_search(Embedding())
+        if self.most_queries:
+            raise UserError(f"With --file, --limit counts queries, and {model.name} is not for search. Leave it out.")
+        if task := next((cls for cls in built_in_tasks() if issubclass(cls, Finetuning) and cls.head == head), None):
+            return task()
+        raise UserError(f"{model.name} is not fine-tuned, which --file needs. Fine-tune it, or use --probe.")
+
+    def __call__(self, model: ModelUnderTest) -> dict[str, Scorer]:
+        trained, task = model.trained, self._task_for(model)
+        head = task.head
         if custom := trained.metadata.get("task"):
             notice(f"{custom} trained {model.name}, which is scored as {type(task).__name__} would be.")
         stored = trained.source.record.recipe if trained.source.record and head == trained.head.name else {}

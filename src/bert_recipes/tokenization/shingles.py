@@ -26,8 +26,8 @@ def _value(character: str) -> int:
         return _SILENT
     if unicodedata.category(character)[0] not in "LMN":
         return 0
-    first, *rest = unicodedata.normalize("NFKD", character)
-    base = first if all("\u0300" <= mark <= "\u036f" for mark in rest) else character
+    parts = unicodedata.normalize("NFKD", character)
+    base = parts[0] if all("\u0300" <= mark <= "\u036f" for mark in parts[1:]) else character
     return ord(base.upper().casefold()[0])  # By way of the capital, Turkish i's become one.
 
 
@@ -61,7 +61,7 @@ class HashedWords:
 
     def __init__(self, text: str) -> None:
         self.codes = np.frombuffer(f"{text} ".encode("utf-32-le", "replace"), "<u4")
-        values, is_unspaced = (table.take(self.codes, mode="clip") for table in _tables())
+        values, is_unspaced = _tables()[0].take(self.codes, mode="clip"), _tables()[1].take(self.codes, mode="clip")
         is_in_word = values > 0
         changes = is_in_word.copy()
         changes[1:] ^= is_in_word[:-1]

@@ -63,6 +63,10 @@ def _weight_size(source: Checkpoint) -> float | None:
     return statistics.median(float(one.float().norm()) / one.numel() ** 0.5 for one in matrices) if matrices else None
 
 
+def _has_one_output(source: Checkpoint) -> bool:
+    return len((source.model_config or {}).get("id2label") or ()) == 1
+
+
 def _rate(recipe: Recipe, source: Checkpoint | None, width: int) -> Choice:
     task = class_name(recipe.task)
     rate, reason = usual_for(task).lr * (_BASE_WIDTH / width) ** _WIDTH_EXPONENT, f"for a width of {width}"
@@ -71,6 +75,8 @@ def _rate(recipe: Recipe, source: Checkpoint | None, width: int) -> Choice:
     rate = min(rate, _HIGHEST_RATE)
     if task == "embedding" and source and not recipe.discards_weights and sentence_head_of(source):
         rate, reason = rate * _SHARE_FOR_AN_EMBEDDER, f"{reason}, and less since the source is an embedding model"
+    if task == "reranking" and source and not recipe.discards_weights and _has_one_output(source):
+        rate, reason = rate * _SHARE_FOR_AN_EMBEDDER, f"{reason}, and less since the source scores pairs already"
     return Choice({"optimizer.lr": float(f"{rate:.1g}")}, reason)
 
 

@@ -65,7 +65,7 @@ def pieces_of(texts: Texts) -> Iterator[str]:
     yield from (text[start : start + _SHINGLE] for text in wholes for start in range(len(text) - _SHINGLE + 1))
 
 
-def _rows_of(passage: str, usual: int, longest: int) -> Iterator[str]:
+def rows_of(passage: str, usual: int, longest: int) -> Iterator[str]:
     """Yields runs of whole sentences of up to the usual length. A sentence that is longer is a row of its own."""
     row = ""
     for sentence in (part for whole in sentences(passage) for part in parts(whole, longest)):
@@ -83,11 +83,11 @@ def _single_texts(names: Sequence[str], lengths: Sequence[int], count: int, run_
     source = open_source(names, None, ReadOptions(), run_folder, split_by_name="no")
     usual, longest = int(statistics.median(lengths)), max(*lengths, _SHINGLE)
     passages = (str(part) for document in texts_of(source) for part in parts(document, max(longest, _SHORTEST_PASSAGE)))
-    for passage in _drawn(passages, 2 * count):  # Some will be left out.
-        yield from ((row,) for row in _rows_of(passage, usual, longest))
+    for passage in drawn(passages, 2 * count):  # Some will be left out.
+        yield from ((row,) for row in rows_of(passage, usual, longest))
 
 
-def _drawn(texts: Iterable[str], count: int) -> list[str]:
+def drawn(texts: Iterable[str], count: int) -> list[str]:
     """Returns a sample of distinct texts, which does not depend on their order."""
     kept: dict[int, str] = {}
     rest = iter(texts)

@@ -5,7 +5,7 @@ gradient by each vector follow from those. A second pass then takes that gradien
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,12 +28,13 @@ _QUERIES_AT_ONCE = 1024
 
 
 def vectors_of(encoder: Encoder, head: SentenceHead, batch: Batch) -> Tensor:
-    """Returns a vector for each sequence. For an empty batch there are none, but they still have a gradient."""
+    """Pools each sequence from its target on. An empty batch gives no vector, but that still has a gradient."""
     everywhere = Batch(batch.input_ids, np.zeros_like(batch.input_ids), batch.lengths, batch.segments)
     states = encoder.states(everywhere)
     if not batch.lengths:
         return head(states[:, None], states.new_ones(0))
-    return head(encoder.padded(states, batch.lengths), encoder.to_device(np.array(batch.lengths)))
+    lengths, skipped = map(encoder.to_device, (np.array(batch.lengths), batch.positions - batch.starts))
+    return head(encoder.padded(states, batch.lengths), lengths, skipped)
 
 
 @dataclass
@@ -125,6 +126,7 @@ class InBatchNegatives(GradientCaching):
     Args:
         is_query: For each text, whether it is a query.
         copies: For each text, a number that its copies share.
+        widths: The loss is the mean of those on the vectors' starts of these lengths. None is the whole vector.
     """
 
     def __init__(
@@ -135,8 +137,10 @@ class InBatchNegatives(GradientCaching):
         copies: NDArray[np.int64],
         scale: float,
         metrics: "Mapping[str, Metric]",
+        widths: Sequence[int | None] = (None,),
     ) -> None:
         super().__init__(encoder)
+        self._widths = widths
         self.sentence = head
         encoder.find_sentence_head = lambda: head
         self._is_query = is_query
@@ -160,10 +164,12 @@ class InBatchNegatives(GradientCaching):
             rows = slice(first, first + _QUERIES_AT_ONCE)
             is_no_negative = np.stack([np.isin(texts, matches[query]) for query in asked[rows].tolist()])
             is_no_negative[np.arange(len(is_no_negative)), positives[rows]] = False
-            unit = F.normalize(vectors)
-            logits = self._scale * unit[to_device(queries[rows])] @ unit[to_device(documents)].T
-            logits = logits.masked_fill(to_device(is_no_negative), -torch.inf)
-            yield F.cross_entropy(logits, to_device(positives[rows]), reduction="sum") / len(queries)
+            for width in self._widths:
+                unit = F.normalize(vectors[:, :width])
+                logits = self._scale * unit[to_device(queries[rows])] @ unit[to_device(documents)].T
+                logits = logits.masked_fill(to_device(is_no_negative), -torch.inf)
+                total = F.cross_entropy(logits, to_device(positives[rows]), reduction="sum")
+                yield total / (len(queries) * len(self._widths))
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
         return {"predictions": self.vectors(batch).float(), "targets": torch.from_numpy(batch.targets)}

@@ -1,11 +1,13 @@
-"""Reads the data of embedding models: pairs, triplets, scored pairs, and BEIR folders."""
+"""Reads the data of embedders and rerankers: pairs, triplets, scored pairs, and BEIR folders."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice
+from bert_recipes.data.inputs import Role
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import DefaultColumns, bare_name
 from bert_recipes.labelled.overlap import KeyedFile, Selection, folded, key_of
@@ -17,6 +19,7 @@ from bert_recipes.readers.tables import split_line
 
 _MOST_NEGATIVE_COLUMNS = 50
 _SCORES = ("score", "similarity", "similarityscore", "label")
+_VERDICTS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 PAIRS = DefaultColumns(
     texts=("query", "anchor", "question", "sentence1", "text1", "texta", "sentencea", "title"),
     seconds=(
@@ -53,6 +56,14 @@ class Retrieval:
     def texts(self) -> list[str]:
         return [*self.queries, *self.documents]
 
+    @property
+    def with_roles(self) -> list[tuple[str, Role | None]]:
+        return [*((text, "query") for text in self.queries), *((text, "document") for text in self.documents)]
+
+    def examples(self) -> list[Example]:
+        judged = zip(self.queries, self.gains, strict=True)
+        return [Example(query, self.documents[number], []) for query, gains in judged for number in gains]
+
     def keyed(self) -> KeyedFile:
         """A query's keys are those of its pair with each relevant document, with and without the title."""
         rows = [
@@ -74,6 +85,10 @@ class ScoredPairs:
     name: str
     texts: list[str] = field(default_factory=list)  # Each pair's two, in turn.
     scores: list[float] = field(default_factory=list)
+
+    @property
+    def with_roles(self) -> list[tuple[str, Role | None]]:
+        return [(text, None) for text in self.texts]
 
 
 def _texts(cell: Any, where: str) -> list[str]:
@@ -123,8 +138,8 @@ def examples_of(sheet: Sheet) -> list[Example]:
     return examples
 
 
-def _as_retrieval(name: str, examples: Sequence[Example]) -> Retrieval:
-    documents: dict[str, int] = {}
+def as_retrieval(name: str, examples: Sequence[Example], corpus: Sequence[str] = ()) -> Retrieval:
+    documents = {text: number for number, text in enumerate(dict.fromkeys(corpus))}
     gains: dict[str, dict[int, float]] = {}
     for example in examples:
         gains.setdefault(example.query, {})[documents.setdefault(example.positive, len(documents))] = 1
@@ -136,7 +151,7 @@ def _as_retrieval(name: str, examples: Sequence[Example]) -> Retrieval:
 def evaluation_of(sheet: Sheet) -> Retrieval | ScoredPairs:
     """Without scores, each query is ranked against all the file's positives and negatives."""
     if (column := _score_column(sheet)) is None:
-        return _as_retrieval(sheet.name, examples_of(sheet))
+        return as_retrieval(sheet.name, examples_of(sheet))
     pairs = ScoredPairs(sheet.name)
     for row, score in zip(sheet.rows, _numbers(sheet, column), strict=True):
         if score is None:
@@ -146,9 +161,45 @@ def evaluation_of(sheet: Sheet) -> Retrieval | ScoredPairs:
     return pairs
 
 
+def is_graded(sheet: Sheet) -> bool:
+    return _score_column(sheet) is not None
+
+
+def _grade(row: Row, column: int, sheet: Sheet) -> float:
+    cell = str(row.labels[column]).strip()
+    if (grade := _VERDICTS.get(cell.lower(), number_of(cell, sheet.decimal_comma))) is None:
+        raise UserError(f"{row.where} has no number in '{sheet.columns.labels[column]}'. Mend it, or remove it.")
+    return grade
+
+
+def graded(sheet: Sheet) -> tuple[list[Example], Retrieval]:
+    """Reads rows that say how relevant each is. Above 0 is relevant, and lower rows of its query are its negatives."""
+    column, by_query = _score_column(sheet) or 0, defaultdict[str, dict[str, float]](dict)
+    for row in sheet.rows:
+        by_query[text_of(row.texts[0], row.where)][text_of(row.texts[1], row.where)] = _grade(row, column, sheet)
+    examples = [
+        Example(query, text, [other for other in grades if grades[other] < grade])
+        for query, grades in by_query.items()
+        for text, grade in grades.items()
+        if grade > 0 and (grade > min(grades.values()) or len({*grades.values()}) == 1)
+    ]
+    if not examples:
+        raise UserError(f"{sheet.name} has no row with a label above 0. Give the relevant pairs a 1.")
+    data = as_retrieval(sheet.name, examples, [text for grades in by_query.values() for text in grades])
+    numbers = {text: number for number, text in enumerate(data.documents)}
+    data.gains = [
+        {numbers[text]: grade for text, grade in by_query[query].items() if grade > 0} for query in data.queries
+    ]
+    return examples, data
+
+
 def is_beir(name: str) -> bool:
     path = Path(name).expanduser()
     return path.is_dir() or path.parent.name == "qrels"
+
+
+def beir_documents(folder: Path, options: ReadOptions) -> list[str]:
+    return [*_by_id(folder, "corpus", options)[0].values()]
 
 
 def beir_files(name: str) -> list[Path]:

@@ -1,0 +1,1 @@
+"""What `embedding` and `reranking` share: examples from pairs or from documents, mined negatives, and rankings."""
