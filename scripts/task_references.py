@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bert_recipes.readers.options import ReadOptions
-from bert_recipes.tasks.search.data import read_beir
+from bert_recipes.tasks.search.beir import read_beir
 
 QUESTIONS = Path("squad-1000.jsonl")
 

@@ -8,7 +8,7 @@ import pytest
 
 from bert_recipes.labelled.spans import has_entities
 from bert_recipes.tasks.classification.metrics import COMPARISONS, Classes
-from bert_recipes.tasks.tagging import Entities
+from bert_recipes.tasks.tag_scores import Entities
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("references.jsonl").read_text().splitlines()]
 

@@ -12,7 +12,7 @@ from bert_recipes.evaluation.estimates import mean_loss, proportion
 from bert_recipes.evaluation.paired import difference, verdict
 from bert_recipes.evaluation.scorer import Means
 from bert_recipes.tasks.classification.metrics import Classes, Numbers
-from bert_recipes.tasks.tagging import Entities
+from bert_recipes.tasks.tag_scores import Entities
 
 
 def losses(rng, count):

@@ -1,6 +1,6 @@
 """Makes the changes that `bert-recipes adapt` was asked for, and writes the model as an export."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bert_recipes.adapting.resizing import with_layers, with_positions, with_vocabulary
@@ -96,4 +96,5 @@ def adapt(location: str, out: Path, changes: Changes, text: Source | None, overw
         assert trained.tokenizer
         done.append(f"only {trained.tokenizer.size:,} of its tokens")
 
+    trained = replace(trained, length=changes.max_positions)
     write_export(trained, out, [*phases_of(original.source), {"kind": "adapted", "changes": done}], Facts())

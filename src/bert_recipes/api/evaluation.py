@@ -39,9 +39,13 @@ _NEEDS = {
     "labels": ("probe",),
     "probe_task": ("probe",),
     "tag_kind": ("probe", "file"),
+    "span_offsets": ("probe", "file"),
 }
 # These flags are keys of a fine-tuning recipe too.
-READER_KEYS = ("text_column", "text_pair_column", "label_column", "encoding", "tag_kind", *TableOptions.__annotations__)
+READER_KEYS = (
+    *("text_column", "text_pair_column", "label_column", "encoding", "tag_kind", "span_offsets"),
+    *TableOptions.__annotations__,
+)
 
 
 class Scores(list[dict[str, Any]]):
@@ -75,6 +79,7 @@ def evaluate(
     label_column: str | None = None,
     labels: Sequence[str] | None = None,
     tag_kind: Literal["entities", "words"] | None = None,
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf"] | None = None,
     encoding: str | None = None,
     tokenizer: PathLike | None = None,
     device: Device | None = None,
@@ -107,6 +112,7 @@ def evaluate(
         label_column: The labels' column.
         labels: All of the probe's classes, if its training file lacks some.
         tag_kind: What is scored. The default is what the tags show.
+        span_offsets: How character spans count. The default is the way by which they fit the words.
         encoding: That of the files. The default is UTF-8.
         tokenizer: The tokenizer of a checkpoint that has none.
         device: The default is a GPU if there is one.

@@ -179,6 +179,8 @@ def predict(
         raise UserError(f"--{next(iter(reading))} is for a --file. Leave it out.")
     inputs = _given_inputs([] if texts is None else texts, pair)
 
+    from bert_recipes.tokenization.tokenizer import is_much_unknown
+
     results = []
     with _predictor(model, task, tokenizer, batch_size, max_seq_len, device) as predictor:
         _give_role(predictor, role, "Pass --role query or --role document.")
@@ -192,6 +194,9 @@ def predict(
                 results += predictions
     if predictor.rows_cut:
         notice(f"{predictor.rows_cut:,} input(s) were cut to {predictor.cut_at}.")
+    if is_much_unknown(predictor.unknown_tokens, predictor.tokens_read):
+        share = predictor.unknown_tokens / predictor.tokens_read
+        notice(f"{share:.0%} of the inputs' tokens are unknown to the model, so its answers mean little.")
     return results[0] if isinstance(texts, str) and results else results
 
 

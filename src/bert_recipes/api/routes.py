@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # These flags are keys of a fine-tuning recipe too.
 LABELLED_KEYS = (
     *("text_column", "text_pair_column", "label_column", "label_separator", "problem_type", "tag_kind", "encoding"),
+    "span_offsets",
     *TableOptions.__annotations__,
 )
 # The readers of raw text advise the flags of `convert`. Here they have these names.
@@ -89,6 +90,7 @@ def auto(
     labels: Sequence[str] | None = None,
     problem_type: Literal["single_label", "multi_label", "regression"] | None = None,
     tag_kind: Literal["entities", "words"] | None = None,
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf"] | None = None,
     encoding: str | None = None,
     documents: Documents | None = None,
     raw_column: str | None = None,
@@ -118,6 +120,7 @@ def auto(
         labels: All labels' names. Numbers in the files index this list.
         problem_type: The default is what the labels show.
         tag_kind: What is scored. The default is what the tags show.
+        span_offsets: How character spans count. The default is the way by which they fit the words.
         encoding: That of the labelled files. The default is UTF-8.
         documents: What a document is in a .txt of --text.
         raw_column: The JSON key or column that holds the text, in --text.

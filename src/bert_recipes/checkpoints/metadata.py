@@ -23,9 +23,12 @@ class ModelMetadata(TypedDict, total=False):
     reranks: bool  # Whether its one output was trained to rank documents.
     entities: bool  # Whether a tagger's tags mark entities, if their names would mislead.
     unspaced: Literal["characters", "words"]  # What a tagger's tags are for, in a script without spaces.
+    affixes: list[str]  # What a tagger parts from a word, as `un-` or `-ing`. Releases before it lack the key.
     max_document_len: int  # The tokens of a text that a classifier reads, in windows. Without it, it reads one window.
     overlap: int  # The tokens that neighbouring windows of a document, or of a question's context, share.
     longest_answer: int
+    whole_answer: int  # The tokens of the longest training answer, which some window should always hold.
+    split_tokens: dict[str, list[int]]  # The tokens that a context has in parts, with where they part.
     unanswerable: bool
     summarizes: bool
     sentence: dict[str, Any]  # An embedder's pooling and dense layers. An export has them in files instead.

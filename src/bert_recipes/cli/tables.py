@@ -100,8 +100,10 @@ class PredictionPrinter:
             self._inputs += inputs
             self._predictions += predictions
             return
-        for texts, prediction in zip(inputs, predictions, strict=True):
+        sizes = predictor.last_sizes if len(predictor.last_sizes) == len(inputs) else [(0, False)] * len(inputs)
+        for texts, prediction, (_, is_cut) in zip(inputs, predictions, sizes, strict=True):
             line = {**dict(zip(predictor.input_keys, texts, strict=False)), "prediction": prediction}
+            line |= {"truncated": True} if is_cut else {}
             print_line(json.dumps(line, ensure_ascii=(self.stream.encoding or "").lower() != "utf-8"), self.stream)
 
     def finish(self) -> None:

@@ -303,6 +303,8 @@ class FinetuningRecipe(Recipe):
     """The metric that picks the best checkpoint, or `loss`. Unset, it is the task's first, such as `macro_f1`."""
     baselines: bool = True
     """Compare the best checkpoint with baselines at the end. That takes another pass over the validation rows."""
+    allow_unknown: bool = False
+    """Train even if over 5% of the training data's tokens are unknown to the tokenizer."""
     random_init: bool = False
     """Train from random weights. `load_path` then gives only the architecture and the tokenizer."""
 

@@ -12,7 +12,7 @@ from bert_recipes.options import Duration, flatten, key_fields, to_plain, update
 # These change neither the weights nor the scores, beyond rounding. Any other key counts, also one that is added later.
 HARMLESS = {
     *("run_name", "autoresume", "save_folder", "save_interval", "save_overwrite", "save_keep_every"),
-    *("save_num_checkpoints_to_keep", "grace_period", "store_timeout", "probes", "baselines"),
+    *("save_num_checkpoints_to_keep", "grace_period", "store_timeout", "probes", "baselines", "allow_unknown"),
     *("loggers", "progress_bar", "log_to_console", "console_log_interval", "python_log_level"),
     *("device", "device_train_microbatch_size", "device_eval_batch_size"),
     *(f"model.{key}" for key in ("attention_backend", "compile", "gradient_checkpointing", "sparse_head")),

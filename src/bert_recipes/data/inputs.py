@@ -1,5 +1,6 @@
 """Encodes texts, pairs and words as model inputs. Fine-tuning and prediction share this code, so that they agree."""
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +11,12 @@ from numpy.typing import NDArray
 
 from bert_recipes.readers.plain import cut_point
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
+from bert_recipes.tokenization.word_breaks import UNSPACED
 
 Role = Literal["query", "document"]
 
-_SPACE_TOKENS = ("▁", "Ġ")  # Those of SentencePiece and of byte-level BPE.
+MARGINS_A_WINDOW = 8
+SPACE_TOKENS = ("▁", "Ġ")  # Those of SentencePiece and of byte-level BPE.
 _ROWS_AT_ONCE = 128
 _CHARACTERS_READ_FIRST = 20_000  # Encoding takes over 100 bytes a character.
 
@@ -27,7 +29,7 @@ class Encoded:
     second_from: int  # The position where segment 1 begins, or the length if there is only one segment.
     places: Sequence[int] = (0,)  # The positions to predict at.
     is_cut: bool = False
-    text_end: int = 0  # For words only: the position after the last word's last token.
+    text_end: int = 0  # For words only: the position after the last token of the last word that is predicted.
 
     @property
     def segments(self) -> NDArray[np.int64]:
@@ -119,42 +121,39 @@ def encode_pairs(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], longest
     return [_truncated(tokenizer, [ids_of[first], ids_of[second]], longest) for first, second in pairs]
 
 
-def without_bare_spaces(tokenizer: Tokenizer, word: str, ids: NDArray[np.integer]) -> NDArray[np.integer]:
+def _without_bare_spaces(tokenizer: Tokenizer, word: str, ids: NDArray[np.integer]) -> NDArray[np.integer]:
     """In a script without spaces, a word's first token would often be only the space that was put before it."""
     if not UNSPACED.search(word):
         return ids
-    return ids[np.array([tokenizer.token(number) not in _SPACE_TOKENS for number in ids.tolist()], bool)]
+    return ids[np.array([tokenizer.token(number) not in SPACE_TOKENS for number in ids.tolist()], bool)]
 
 
-def encode_words(tokenizer: Tokenizer, words: Sequence[str], longest: int, is_unspaced: bool = False) -> list[Encoded]:
-    """Encodes a sentence for tagging. A long one becomes several sequences, so that no word is left out.
-
-    With `is_unspaced`, words of a script without spaces are divided as prediction divides a raw text.
-    """
-    spaced = [with_spaces(word, missing_spaces(word)) for word in words] if is_unspaced else words
-    pieces = tokenizer.encode([f" {word}" if number else word for number, word in enumerate(spaced)])
+def encode_words(
+    tokenizer: Tokenizer, words: Sequence[str], longest: int, is_unspaced: bool = False, overlaps: bool = True
+) -> list[Encoded]:
+    """Encodes a sentence for tagging, with a space between any two words. A long one becomes several sequences."""
+    pieces = tokenizer.encode([f" {word}" if number else word for number, word in enumerate(words)])
     if is_unspaced:
-        pieces = [without_bare_spaces(tokenizer, word, ids) for word, ids in zip(words, pieces, strict=True)]
+        pieces = [_without_bare_spaces(tokenizer, word, ids) for word, ids in zip(words, pieces, strict=True)]
     # A word that the normalizer removes completely still needs a token to predict at.
     placeholder = np.array([tokenizer.mask_id if tokenizer.unknown_id < 0 else tokenizer.unknown_id])
-    return in_windows(tokenizer, [piece if len(piece) else placeholder for piece in pieces], longest)
+    margin = tokenizer.room(longest) // MARGINS_A_WINDOW if overlaps else 0
+    return [*_in_windows(tokenizer, [piece if len(piece) else placeholder for piece in pieces], longest, margin)]
 
 
-def in_windows(tokenizer: Tokenizer, words: Sequence[NDArray[np.integer]], longest: int) -> list[Encoded]:
-    """Fills sequences with whole words, in order. Each word's first token is a position to predict at."""
+def _in_windows(
+    tokenizer: Tokenizer, words: Sequence[NDArray[np.integer]], longest: int, margin: int
+) -> Iterator[Encoded]:
+    """Each word is predicted once, at its first token. A window also has `margin` tokens of each neighbour's words."""
     room = tokenizer.room(longest)
-    used = 0
-    windows: list[list[NDArray[np.integer]]] = []
-    for word in words:
-        if not windows or used + len(word) > room:
-            windows.append([word[:room]])
-            used = len(word)
-        else:
-            windows[-1].append(word)
-            used += len(word)
-    encoded = []
-    for window in windows:
-        ids = tokenizer.frame(np.concatenate(window)).astype(np.int32)
-        places = [*itertools.accumulate(map(len, window[:-1]), initial=len(tokenizer.prefix))]
-        encoded.append(Encoded(ids, len(ids), places, text_end=len(ids) - len(tokenizer.suffix)))
-    return encoded
+    words = [word[: room - margin] for word in words]
+    starts = [*itertools.accumulate(map(len, words), initial=0)]
+    begin = 0
+    while begin < len(words):
+        first = bisect.bisect_left(starts, starts[begin] - margin)
+        last = bisect.bisect_right(starts, starts[first] + room) - 1
+        stop = last if last == len(words) else max(bisect.bisect_left(starts, starts[last] - margin), begin + 1)
+        ids = tokenizer.frame(np.concatenate(words[first:last])).astype(np.int32)
+        *places, end = (start - starts[first] + len(tokenizer.prefix) for start in starts[begin : stop + 1])
+        yield Encoded(ids, len(ids), places, text_end=end)
+        begin = stop

@@ -59,6 +59,7 @@ class Trained:
     source: Checkpoint
     encoder: Encoder
     tokenizer: Tokenizer | None
+    length: int | None = None  # It replaces the one at which the source has its inputs cut.
 
     @property
     def model(self) -> PreTrainedModel:
@@ -81,6 +82,8 @@ class Trained:
             metadata.pop("task", None)
             if "." in (task := record.class_name("task")):  # A `_target_`, and no built-in name.
                 metadata["task"] = task
+        if self.length and "max_seq_len" in metadata and self.head.name != "fill-mask":
+            metadata["max_seq_len"] = self.length
         return metadata
 
     @property

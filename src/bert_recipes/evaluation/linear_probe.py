@@ -178,7 +178,7 @@ def read_probe_data(
     if tagging is None:
         tagging = has_a_tag_a_word(options)
     if not tagging:
-        options.refuse("on a class for each text", "tag_kind")
+        options.refuse("on a class for each text", "tag_kind", "span_offsets")
     if tagging and text_pair_column:
         raise UserError("Tagging takes no pairs of texts. Leave out text_pair_column.")
     try:

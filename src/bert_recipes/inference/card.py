@@ -17,11 +17,13 @@ from bert_recipes.config.public import HIDDEN, public_recipe, public_yaml
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import sentence_head_of
 from bert_recipes.errors import UserError, first_line
+from bert_recipes.inference.card_code import usage_code
 from bert_recipes.inference.card_scores import evaluated_scores, has_collapsed, own_scores
 from bert_recipes.inference.card_windows import long_texts_section
 from bert_recipes.inference.earlier_cards import made_public
 from bert_recipes.inference.edits import CARD
 from bert_recipes.inference.markdown import literal
+from bert_recipes.inference.trials import input_names
 
 _HERE = '"PATH_TO_THIS_FOLDER"'
 _COLLAPSED = "\n**This model has collapsed:** it gave nearly all of its evaluation data the same answer.\n"
@@ -90,7 +92,7 @@ def _new_card(trained: Trained, phases: Sequence[Phase]) -> str:
     has_labels = trained.head.name in ("classify", "tag")
     labels = f" Its outputs are: {', '.join(map(literal, config.id2label.values()))}." if has_labels else ""
     history = "\n".join(f"{number}. {_describe_phase(phase)}" for number, phase in enumerate(phases, 1))
-    usage = f'from transformers import pipeline\n\npredict = pipeline("{trained.head.pipeline}", {_HERE}{trust})'
+    usage = usage_code(trained, _HERE + trust, "token_type_ids" in input_names(trained))
     if head := sentence_head_of(source):
         front |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
         usage = f"from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer({_HERE}{trust})"

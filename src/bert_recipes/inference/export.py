@@ -5,14 +5,20 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoTokenizer, logging
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+    logging,
+)
 
 from bert_recipes.checkpoints.metadata import EXPORT_VERSION, ModelMetadata, read_metadata, write_metadata
 from bert_recipes.checkpoints.reader import EXTRAS_FILE
@@ -31,6 +37,7 @@ from bert_recipes.inference.edits import CARD, CONFIG, edited_in, files_in, with
 from bert_recipes.inference.onnx_runtime import GRAPH
 from bert_recipes.inference.publishing import Repository
 from bert_recipes.inference.replacing import check_destination, replacing_export
+from bert_recipes.inference.task_settings import generation_settings
 from bert_recipes.inference.torch_runtime import TorchRuntime
 from bert_recipes.inference.trials import input_names, largest_gap, outputs_of, trial_inputs
 from bert_recipes.model.configuration import MosaicBertConfig
@@ -89,7 +96,17 @@ def _for_all_readers(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, "layer_norm_eps": config["norm_eps"], "torch_dtype": "float32"}
 
 
+def _set_generation(model: PreTrainedModel) -> None:
+    """Makes a bare `generate()` write what `predict` does."""
+    settings = generation_settings(model.config)
+    if settings.get("num_beams", model.generation_config.num_beams) in (1, None):  # transformers would not save them.
+        settings |= {"length_penalty": 1.0, "early_stopping": False}
+    vars(model.generation_config).update(settings, max_length=GenerationConfig().max_length, _from_model_config=False)
+
+
 def _write(trained: Trained, stand_ins: dict[str, Tensor], folder: Path, phases: list[Phase], facts: Facts) -> None:
+    if trained.head.generates:
+        _set_generation(trained.model)
     trained.model.save_pretrained(folder, state_dict={**trained.model.state_dict(), **stand_ins})
     for name, text in trained.encoder.remote_code().items():
         (folder / name).write_text(text, "utf-8")
@@ -167,7 +184,7 @@ def _as_stock_class(trained: Trained) -> Trained:
             f"{type(model).__name__} differs from {trained.source.path} by {gap:.2g}, so nothing is written."
         )
     say(f"checked: as {type(model).__name__}, its outputs differ by {gap:.1g}")
-    return Trained(trained.source, HuggingFaceEncoder(model, trained.head, trained.encoder.pad_id), trained.tokenizer)
+    return replace(trained, encoder=HuggingFaceEncoder(model, trained.head, trained.encoder.pad_id))
 
 
 def refuse_surgery(trained: Trained, done: str) -> None:

@@ -1,5 +1,6 @@
 """Texts in, plain results out. The results have the shapes that the pipelines of `transformers` give."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,7 +13,7 @@ from bert_recipes.console import notice
 from bert_recipes.data.inputs import Encoded, Role, encode_texts
 from bert_recipes.errors import UserError
 from bert_recipes.inference.batching import in_batches
-from bert_recipes.inference.runtime import OutputKind, Runtime
+from bert_recipes.inference.runtime import DIVERGED, NotFinite, OutputKind, Runtime
 from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.tokenization.tokenizer import show_first
 
@@ -34,6 +35,14 @@ def softmax(logits: NDArray[Any]) -> NDArray[Any]:
 
 def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
     return np.exp(-np.logaddexp(0, -logits))
+
+
+def _is_finite(result: Any) -> bool:
+    if isinstance(result, dict):
+        return all(map(_is_finite, result.values()))
+    if isinstance(result, list):
+        return all(math.isfinite(item) if type(item) is float else _is_finite(item) for item in result)
+    return not isinstance(result, float) or math.isfinite(result)
 
 
 class Predictor(ABC):
@@ -75,9 +84,8 @@ class Predictor(ABC):
         if self.input_keys != _TEXT_AND_PAIR:
             self.pairs = True
         self.rows_cut = 0
-        self.last_sizes: list[
-            tuple[int, bool]
-        ] = []  # The tokens of what the last call encoded, and whether it was cut.
+        self.last_sizes: list[tuple[int, bool]] = []  # The tokens of each input of the last call, and if it was cut.
+        self.tokens_read = self.unknown_tokens = 0
         self.role: Role | None = None  # It picks an embedder's prompt.
         self.before_batch: Callable[[], None] = lambda: None  # The server raises from it to abandon a request.
         self.most_tokens = batch_size * _TOKENS_A_ROW  # In one padded batch.
@@ -119,9 +127,13 @@ class Predictor(ABC):
     def encode(self, texts: Sequence[Text]) -> list[Encoded]:
         """Tokenizes the texts, and counts those that had to be cut."""
         sequences = list(self._encoded(texts))
-        self.rows_cut += sum(sequence.is_cut for sequence in sequences)
-        self.last_sizes += [(len(sequence.ids), sequence.is_cut) for sequence in sequences]
+        self.note_sizes((len(sequence.ids), sequence.is_cut) for sequence in sequences)
         return sequences
+
+    def note_sizes(self, sizes: Iterable[tuple[int, bool]]) -> None:
+        """Takes each input's number of tokens, and whether it was cut."""
+        self.last_sizes += (sizes := [*sizes])
+        self.rows_cut += sum(is_cut for _, is_cut in sizes)
 
     def show_input(self, text: Text) -> None:
         """Prints a text as the model gets it."""
@@ -132,6 +144,9 @@ class Predictor(ABC):
 
         def step(rows: list[Encoded]) -> list[Any]:
             self.before_batch()
+            ids = np.concatenate([row.ids for row in rows])
+            self.tokens_read += len(ids) - len(rows) * len(self.tokenizer.prefix + self.tokenizer.suffix)
+            self.unknown_tokens += int(np.count_nonzero(ids == self.tokenizer.unknown_id))
             return [read(output, row) for output, row in zip(self.forward(rows), rows, strict=True)]
 
         return [*in_batches(sequences, step, self.most_tokens, self._batch_size)]
@@ -144,7 +159,10 @@ class Predictor(ABC):
             reason = "the model was trained that way" if self.takes_pairs else f"the task is {self.task}"
             raise UserError(f"Input {unfit[0]} must be {wanted}, since {reason}.")
         self.last_sizes = []
-        return self.predict(texts, top_k, first)
+        results = self.predict(texts, top_k, first)
+        if unfit := [number for number, result in enumerate(results, first) if not _is_finite(result)]:
+            raise NotFinite(f"{self.description.path} gives NaN or infinity for input {unfit[0]}. {DIVERGED}")
+        return results
 
 
 def as_table(predictor: Predictor, texts: Sequence[Sequence[str]], results: Iterable[Any]) -> str:

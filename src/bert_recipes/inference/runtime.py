@@ -10,9 +10,17 @@ from numpy.typing import NDArray
 
 from bert_recipes.checkpoints.metadata import ModelMetadata
 from bert_recipes.data.inputs import Encoded, Prompting
+from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 OutputKind = Literal["logits", "spans", "vectors"]  # `spans` has the logits of a start and an end, side by side.
+
+
+DIVERGED = "Its training has diverged, or its file is damaged. Use an earlier checkpoint, or copy it again."
+
+
+class NotFinite(UserError):
+    """The fault is the model's, and not the input's."""
 
 
 @dataclass(frozen=True)

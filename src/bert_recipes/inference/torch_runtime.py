@@ -13,7 +13,7 @@ from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
 from bert_recipes.errors import UserError
 from bert_recipes.inference.batching import padded_arrays
-from bert_recipes.inference.runtime import Description, OutputKind, Runtime
+from bert_recipes.inference.runtime import DIVERGED, Description, NotFinite, OutputKind, Runtime
 from bert_recipes.inference.trials import input_names
 from bert_recipes.runlog import COLLAPSED
 
@@ -22,6 +22,15 @@ class TorchRuntime(Runtime):
     def __init__(self, trained: Trained, device: str = "cpu") -> None:
         if trained.tokenizer is None:
             raise UserError(f"{trained.source.path} has no tokenizer. Name its own with --tokenizer.")
+        if name := next(
+            (
+                name
+                for name, own in trained.model.named_parameters()
+                if not own.detach().sum(dtype=torch.float32).isfinite()
+            ),
+            None,
+        ):
+            raise NotFinite(f"{trained.source.path} has NaN or infinity in {name}. {DIVERGED}")
         config, record = trained.model.config, trained.source.record
         self.description = Description(
             trained.source.path,

@@ -1,28 +1,23 @@
-"""Reads the exports of fastText, Prodigy, doccano and Label Studio as ordinary rows."""
+"""Reads the exports of fastText, spaCy, Prodigy, doccano and Label Studio as ordinary rows."""
 
-import bisect
-import itertools
-import json
 from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
+from bert_recipes.labelled.cells import unwrap_single_labels
 from bert_recipes.labelled.columns import Columns, ColumnSpec
-from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.labelled.rows import FASTTEXT, Row, Sheet
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.options import ReadOptions
-from bert_recipes.readers.records import storable
-from bert_recipes.tokenization.word_breaks import word_boundaries
 
 Record = tuple[str, Any]  # Its place, and its value.
-_FASTTEXT = "__label__"
 _VERDICTS = ("accept", "reject", "ignore")
 
 
 def is_fasttext(path: Path, options: ReadOptions) -> bool:
     first = next(filter(str.strip, record_lines(path, options)), "")
-    return "\t" not in first and any(word.startswith(_FASTTEXT) for word in first.split())
+    return "\t" not in first and any(word.startswith(FASTTEXT) for word in first.split())
 
 
 def read_fasttext(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
@@ -31,20 +26,14 @@ def read_fasttext(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
     rows = []
     for number, line in enumerate(record_lines(path, options), 1):
         where = f"{path}, line {number},"
-        labels = [word.removeprefix(_FASTTEXT) for word in line.split() if word.startswith(_FASTTEXT)]
-        text = " ".join(word for word in line.split() if not word.startswith(_FASTTEXT))
+        labels = [word.removeprefix(FASTTEXT) for word in line.split() if word.startswith(FASTTEXT)]
+        text = " ".join(word for word in line.split() if not word.startswith(FASTTEXT))
         if text and not labels and not spec.unlabelled:
-            raise UserError(f"{where} has no word that begins with {_FASTTEXT}. Give it a label, or remove it.")
+            raise UserError(f"{where} has no word that begins with {FASTTEXT}. Give it a label, or remove it.")
         if text or labels:
             rows.append(Row(where, [text], [labels]))
-    _unwrap_single_labels(rows)
-    return Sheet(str(path), "fastText", Columns(("text",), (_FASTTEXT,)), rows)
-
-
-def _unwrap_single_labels(rows: list[Row]) -> None:
-    if all(len(row.labels[0]) == 1 for row in rows):
-        for row in rows:
-            row.labels = row.labels[0]
+    unwrap_single_labels(rows)
+    return Sheet(str(path), "fastText", Columns(("text",), (FASTTEXT,)), rows)
 
 
 def _left_out(records: list[Record], kept: list[Record], reason: str) -> list[Record]:
@@ -108,8 +97,29 @@ def _label_studio(records: list[Record], spec: ColumnSpec) -> list[Record]:
     return [(where, {**row, name: row["label"]}) for where, row in kept]
 
 
+def _is_spacy_pair(record: Any) -> bool:
+    return isinstance(record, list) and [*map(type, record)] == [str, dict]
+
+
+def _spacy(records: list[Record], tagging: bool) -> list[Record]:
+    """Takes `[text, {"entities": ...}]`, also under `annotations` as spaCy's annotators write, and `Doc.to_json`."""
+    rows = []
+    for where, record in records:
+        listed = record.get("annotations") if isinstance(record, dict) and "classes" in record else None
+        if isinstance(listed, list):
+            rows += [(f"{where} text {number},", row) for number, row in enumerate(listed, 1) if row is not None]
+        else:
+            rows.append((where, record))
+    rows = [(where, {"text": row[0], **row[1]} if _is_spacy_pair(row) else row) for where, row in rows]
+    if tagging and any(isinstance(row, dict) and {"text", "ents"} <= row.keys() for _, row in rows):
+        documents = ((where, row) for where, row in rows if isinstance(row, dict))
+        return [(where, {**row, "tokens": row.get("text"), "tags": row.get("ents", [])}) for where, row in documents]
+    return rows or records
+
+
 def from_annotation_tool(records: list[Record], spec: ColumnSpec) -> tuple[str, list[Record]]:
     """Returns the name of the JSON file's format, and its records with a plain text and label each."""
+    records = records if spec.defaults else _spacy(records, spec.tagging)
     rows = [row for _, row in records]
     if spec.defaults or not all(isinstance(row, dict) for row in rows):
         return "JSON", records
@@ -120,57 +130,3 @@ def from_annotation_tool(records: list[Record], spec: ColumnSpec) -> tuple[str, 
     if has_verdicts and not spec.unlabelled and "answer" not in spec.named:
         return "Prodigy", _prodigy(records, spec.tagging)
     return "JSON", records
-
-
-def _span_list(cell: Any) -> list[Any] | None:
-    """Returns the cell's character spans, or None if it holds none. A CSV export spells them as JSON."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[{", "[[")):
-        try:
-            cell = json.loads(cell)
-        except ValueError:
-            return None
-    return cell if isinstance(cell, list) and cell and isinstance(cell[0], list | dict) else None
-
-
-def _span(span: Any, text: str, where: str) -> tuple[int, int, str]:
-    try:
-        if isinstance(span, dict):
-            start, end = (span[key] if key in span else span[f"{key}_offset"] for key in ("start", "end"))
-            (kind,) = span["labels"] if "labels" in span else [span["label"]]
-        else:
-            start, end, kind = span
-        is_inside = 0 <= start < end <= len(text) and text[start:end].strip()
-    except (KeyError, TypeError, ValueError):
-        raise UserError(f"{where} has a span without a start, an end and one label. Mend it.") from None
-    quoted = span.get("text") if isinstance(span, dict) else None
-    if not is_inside or (isinstance(quoted, str) and quoted.replace("\\n", "\n").split() != text[start:end].split()):
-        raise UserError(f"{where} has a span from {start} to {end}, which does not match its text. Mend the offsets.")
-    return start, end, str(kind)
-
-
-def _tagged_words(text: str, spans: list[tuple[int, int, str]], where: str) -> tuple[list[str], list[str]]:
-    """Returns the words and their IOB2 tags. A word is cut where a span begins or ends inside it."""
-    edges = sorted({*word_boundaries(text), *(edge for span in spans for edge in span[:2])})
-    places = [(start, end) for start, end in itertools.pairwise(edges) if text[start:end].strip()]
-    tags = ["O"] * len(places)
-    for start, end, kind in spans:
-        first, stop = (bisect.bisect_left(places, (edge, edge)) for edge in (start, end))
-        if {*tags[first:stop]} != {"O"}:
-            raise UserError(f"{where} has spans that overlap at character {start}, and a word takes one tag. Keep one.")
-        tags[first:stop] = [f"B-{kind}", *[f"I-{kind}"] * (stop - first - 1)]
-    return [text[start:end] for start, end in places], tags
-
-
-def spans_to_tags(sheet: Sheet) -> None:
-    """If the sheet has raw texts with character spans, this gives each row its words and their tags."""
-    if not any(_span_list(row.labels[0]) for row in sheet.rows):
-        return
-    for row in sheet.rows:
-        listed = [] if row.labels[0] in ([], "[]") else _span_list(row.labels[0])
-        if not isinstance(row.texts[0], str) or listed is None:
-            raise UserError(f"{row.where} needs a text and a list of spans, as other rows have. For none, write [].")
-        text = storable(row.texts[0])
-        spans = sorted({_span(span, text, row.where) for span in listed})
-        words, tags = _tagged_words(text, spans, row.where)
-        row.texts, row.labels = [words], [tags]
-    sheet.form += ", with character spans"

@@ -16,6 +16,10 @@ _PAIRS = (
     ("question", "sentence"),
     ("text", "textpair"),
     ("text", "text2"),
+    ("text", "textb"),
+    ("sentence", "sentence2"),
+    ("sentence", "sentenceb"),
+    ("sentence", "sentencepair"),
     ("text", "hypothesis"),
     ("text1", "text2"),
     ("texta", "textb"),
@@ -38,7 +42,22 @@ _LABELS: tuple[str, ...] = (
 )
 _LABELS += ("intent", "topic", "score", "similarity", "rating", "tags", "cats")
 _WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
-_TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos", "spans", "entities")
+_TAGS = (
+    "nertags",
+    "tags",
+    "labels",
+    "ner",
+    "nertag",
+    "ne",
+    "namedentity",
+    "tag",
+    "label",
+    "upos",
+    "postags",
+    "pos",
+    "spans",
+    "entities",
+)
 
 
 class MissingColumns(UserError):
@@ -60,6 +79,7 @@ class DefaultColumns:
     seconds: tuple[str, ...] = ()  # Those of the second text, if the task has one.
     labels: tuple[str, ...] = ()
     optional: tuple[tuple[str, ...], ...] = ()  # Further columns, which follow the labels where a file has them.
+    joins_lists: bool = False  # Whether a list in a cell is the sentences of one text.
     flattened: Callable[[Records], Records] = iter  # It turns a JSON file's nested records into rows.
 
 
@@ -73,6 +93,7 @@ class ColumnSpec:
     tagging: bool = False
     unlabelled: bool = False
     text_setting: str = "text_column="  # What the user writes before the text column's name. Messages quote it.
+    span_offsets: str | None = None
     defaults: DefaultColumns | None = None  # Without it, the names are those of classification or tagging.
 
     @property

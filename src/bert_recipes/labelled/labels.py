@@ -28,8 +28,20 @@ from bert_recipes.labelled.row_labels import (
     tags_are_entities,
     word_tags,
 )
-from bert_recipes.labelled.rows import Row, Sheet, list_of, number_of
+from bert_recipes.labelled.rows import FASTTEXT, Row, Sheet, list_of, number_of
 from bert_recipes.labelled.spans import OUTSIDE, parse_tag
+
+
+@dataclass(frozen=True)
+class FileWords:
+    """A file's tagged words, beside those that a tagger finds. A place is a start and an end in all texts together."""
+
+    tags: NDArray[np.int64]
+    places: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    found_at: NDArray[np.int64]  # The number of the found word that each begins in.
+    found_places: NDArray[np.int64]
+    found_rows: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,7 @@ class Labels:
     names: list[str]
     targets: NDArray[Any]  # For all sheets end to end: an entry for each row, or in tagging for each word.
     are_entities: bool = False  # Whether tags mark spans, which are then scored whole.
+    file_words: FileWords | None = None  # It is set once the targets are those of a tagger's own words.
 
 
 def _is_list(row: Row) -> bool:
@@ -149,7 +162,9 @@ def _numbers(options: LabelledOptions, sheets: Sequence[Sheet]) -> Labels:
     if not 0.05 < spread < 10:
         notice(f"The labels' standard deviation is {spread:.3g}. A model learns best if they are scaled to about 1.")
     name = sheets[0].columns.labels[0]
-    return Labels("regression", ["score" if name.isdigit() else name], np.array(values, np.float32)[:, None])
+    return Labels(
+        "regression", ["score" if name.isdigit() or name == FASTTEXT else name], np.array(values, np.float32)[:, None]
+    )
 
 
 def number_labels(
@@ -210,7 +225,8 @@ def _unknown_labels(located: list[LocatedLabel], known: list[str], sheet: Sheet)
 
 def _report_numbering(sheet: Sheet, known: list[str]) -> None:
     cells = {str(item).strip() for row in sheet.rows for item in items_of(row.labels[0])}
-    if len(sheet.columns.labels) == 1 and cells and all(map(str.isdecimal, cells)) and not cells & {*known}:
+    are_numbers = cells and all(map(str.isdecimal, cells)) and not sheet.label_names
+    if len(sheet.columns.labels) == 1 and are_numbers and not cells & {*known}:
         pairs = ", ".join(f"{number} is {name}" for number, name in enumerate(known[:5]))
         notice(f"The labels of {sheet.name} are numbers, and are read in the model's order: {pairs}.")
 

@@ -13,12 +13,15 @@ from typing import Any
 
 from bert_recipes.console import held_notices, notice, say
 from bert_recipes.errors import UserError, first_line, suggest
-from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext, spans_to_tags
+from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext
+from bert_recipes.labelled.cells import join_sentences, plain_labels
+from bert_recipes.labelled.character_spans import spans_to_tags
 from bert_recipes.labelled.columns import ColumnSpec, DefaultColumns, choose_columns, count_found
-from bert_recipes.labelled.delimited import cells_of, labelled_table, read_conll, read_delimited
+from bert_recipes.labelled.conll import read_conll
+from bert_recipes.labelled.delimited import cells_of, labelled_table, read_delimited
 from bert_recipes.labelled.options import LabelledOptions, check_encoding
 from bert_recipes.labelled.row_labels import items_of
-from bert_recipes.labelled.rows import NoRows, Sheet, label_of, number_of, pick, text_of
+from bert_recipes.labelled.rows import NoRows, Row, Sheet, label_of, number_of, pick, text_of, verdict_columns
 from bert_recipes.options import as_list
 from bert_recipes.paths import check_file, path_or_hub_id
 from bert_recipes.readers.decoding import line_count, record_lines
@@ -70,8 +73,17 @@ def read_file(name: str, options: ReadOptions, spec: ColumnSpec) -> Sheet:
         sheet.lines = None if is_spreadsheet(path) else line_count(path, options)
     if not sheet.rows:
         raise NoRows(name)
+    return _with_plain_cells(sheet, spec)
+
+
+def _with_plain_cells(sheet: Sheet, spec: ColumnSpec) -> Sheet:
     if spec.tagging:
-        spans_to_tags(sheet)
+        spans_to_tags(sheet, spec.span_offsets)
+    elif not spec.defaults:
+        plain_labels(sheet)
+        join_sentences(sheet, also_labels=False)
+    elif spec.defaults.joins_lists:
+        join_sentences(sheet, also_labels=True)
     return sheet
 
 
@@ -103,6 +115,12 @@ def _has_a_sentence_a_row(table: Table, spec: ColumnSpec) -> bool:
     return any(row and (" " in row[tags].strip() or row[tags].startswith("[")) for _, row in cells_of(table))
 
 
+def _spaces_in(record: dict[str, Any], row: Row) -> list[bool] | None:
+    stated = record.get("spaces", record.get("trailing_whitespace"))
+    is_usable = isinstance(stated, list) and len(stated) == len(items_of(row.texts[0]))
+    return [*map(bool, stated or ())] if is_usable else None
+
+
 def _read_json(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
     stored = json_records(path, options, spec.text or "text")
     records = list(spec.defaults.flattened(stored) if spec.defaults else stored)
@@ -114,13 +132,16 @@ def _read_json(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
         raise UserError(f'{where} has no JSON object. Each row must look like {{"text": "...", "label": "..."}}.')
     if not (spec.defaults and spec.defaults.optional):
         columns = choose_columns(str(path), [*first], spec)
-        return Sheet(str(path), form, columns, pick(records, columns))
+        rows = pick(records, columns)
+        for row, (_, record) in zip(rows, records if spec.tagging else (), strict=False):
+            row.spaces = _spaces_in(record, row)
+        return Sheet(str(path), form, columns, rows)
     # Any row may be the first to have an optional key, and any may lack it.
     names = dict.fromkeys(name for _, record in records if isinstance(record, dict) for name in record)
     columns = choose_columns(str(path), [*names], spec)
     absent = dict.fromkeys(columns.labels[len(spec.defaults.labels[:1]) :])
     records = [(where, absent | record if isinstance(record, dict) else record) for where, record in records]
-    return Sheet(str(path), form, columns, pick(records, columns))
+    return Sheet(str(path), form, columns, pick(records, columns), verdicts=verdict_columns(records, columns))
 
 
 def _from_arrow(name: str, form: str, table: Any, features: Any, spec: ColumnSpec) -> Sheet:
@@ -133,7 +154,10 @@ def _from_arrow(name: str, form: str, table: Any, features: Any, spec: ColumnSpe
             raise UserError(f"{name} has no labels, as is usual for a test split. Use another.")
         notice(f"{bare:,} row(s) of {name} are marked as having no label, and are left out.")
         rows = [row for row in rows if row.labels[0] != -1]
-    return Sheet(name, form, columns, rows, getattr(getattr(feature, "feature", feature), "names", []))
+    sheet = Sheet(name, form, columns, rows, getattr(getattr(feature, "feature", feature), "names", []))
+    if spec.defaults and spec.defaults.optional:
+        sheet.verdicts = verdict_columns([("", row) for row in table.to_pylist()], columns)
+    return sheet
 
 
 def _read_columnar(path: Path, kind: str, spec: ColumnSpec) -> Sheet:
@@ -165,12 +189,22 @@ def read_hub(name: str, subset: str | None, splits: Sequence[str], spec: ColumnS
             raise UserError(f"{name} has no split '{split}'. {suggest(split, map(str, loaded), 'splits')}")
     found = [split for split in loaded if validation and split.partition("_")[0] in VALIDATION_NAMES]
     chosen = [(f"{name} ({split})", loaded[split].with_format("arrow")) for split in [*splits, *found]]
-    return [_from_arrow(title, "a data set", rows[:], rows.features, spec) for title, rows in chosen]
+    return [
+        _with_plain_cells(_from_arrow(title, "a data set", rows[:], rows.features, spec), spec)
+        for title, rows in chosen
+    ]
 
 
 def _column_spec(options: LabelledOptions, tagging: bool, defaults: DefaultColumns | None) -> ColumnSpec:
     labels = tuple(as_list(options.label_column))
-    return ColumnSpec(options.text_column, options.text_pair_column, labels, tagging, defaults=defaults)
+    return ColumnSpec(
+        options.text_column,
+        options.text_pair_column,
+        labels,
+        tagging,
+        span_offsets=options.span_offsets,
+        defaults=defaults,
+    )
 
 
 def read_sheet(

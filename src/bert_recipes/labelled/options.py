@@ -44,6 +44,8 @@ class LabelledOptions(Options):
     """All labels' names, in the order of `id2label`. Numbers in the data index this list."""
     tag_kind: Literal["entities", "words"] | None = None
     """Score whole spans, or each word's tag. Unset, the tags show which."""
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf"] | None = None
+    """How character spans count an emoji and a line break. Unset, it is the way by which they fit the words."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
     """By label, as in `class_weights.spam=5`. They weight the training loss only, and for `multi_label` a label's
     positive rows."""
@@ -60,6 +62,7 @@ class LabelledOptions(Options):
     def refuse_classes(self, task: str) -> None:
         """Refuses the options that are about classes, for a task that has none."""
         self.refuse(f"on {task}", "problem_type", "labels", "label_separator", "tag_kind", "class_weights")
+        self.refuse(f"on {task}", "span_offsets")
 
     def refuse(self, reason: str, *keys: str) -> None:
         """Raises a `UserError` if one of the keys is set. `reason` says where they have no effect."""

@@ -12,7 +12,7 @@ from typing import Any
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.rows import NUMBER, Row, Sheet, label_of, list_of, number_of
+from bert_recipes.labelled.rows import FASTTEXT, NUMBER, Row, Sheet, label_of, list_of, number_of
 from bert_recipes.labelled.spans import OUTSIDE, has_entities, parse_tag
 
 LocatedLabel = tuple[str, str]  # A label, and where it stands.
@@ -30,7 +30,7 @@ def all_rows(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Row]]:
 @functools.cache
 def _declared(names: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
     """Returns the recipe's labels by how a cell would be read, and by number unless any of them is a number."""
-    by_reading = {reading: name for name in names if (reading := label_of(name, "labels"))}
+    by_reading = {reading: name for name in names if (reading := label_of(name.removeprefix(FASTTEXT), "labels"))}
     return by_reading, () if any(map(NUMBER.fullmatch, by_reading)) else names
 
 

@@ -6,10 +6,11 @@ A cell is read as a text, a label, a number or a list, however the file happened
 import ast
 import contextlib
 import functools
+import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ from bert_recipes.readers.records import find_column, storable
 
 NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 _QUOTED_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_VERDICTS = {**dict.fromkeys(("1", "true", "yes"), 1.0), **dict.fromkeys(("0", "-1", "false", "no"), 0.0)}
+FASTTEXT = "__label__"
 _MISSING = ("", "nan", "null", "<na>")
 
 
@@ -32,6 +35,7 @@ class Row:
     where: str  # Such as "train.csv, line 7,".
     texts: list[Any]
     labels: list[Any]  # A cell for each label column, as the file has it.
+    spaces: list[bool] | None = None  # Whether one follows each tagged word, where the file tells.
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Sheet:
     label_names: list[str] = field(default_factory=list)  # The source's own, which its numbers stand for.
     delimiter: str = ""  # A table has one. In other formats, a number and a text differ by their type.
     lines: int | None = None  # Those of a text file.
+    verdicts: list[str] = field(default_factory=list)  # Columns that are not read, and hold only yes and no.
 
     @property
     def decimal_comma(self) -> bool:
@@ -65,6 +70,21 @@ def pick(records: Iterable[tuple[str, Any]], columns: Columns) -> list[Row]:
         Row(where, *([cell(where, record, name) for name in names] for names in (columns.texts, columns.labels)))
         for where, record in records
     ]
+
+
+def verdict_columns(records: Sequence[tuple[str, Any]], columns: Columns) -> list[str]:
+    """Returns the columns beside these that say yes in some rows and no in all others."""
+    rows = [record for _, record in records if isinstance(record, Mapping)]
+    spare = [name for row in rows[:1] for name in row if name not in (*columns.texts, *columns.labels)]
+
+    def says(name: str) -> set[float | None]:
+        return {verdict_of(row.get(name)) for row in rows}
+
+    return [name for name in spare if verdict_of(rows[0][name]) is not None and says(name) == {0, 1}]
+
+
+def verdict_of(cell: Any) -> float | None:
+    return _VERDICTS.get(str(cell).strip().lower().removesuffix(".0"))
 
 
 def text_of(value: Any, where: str) -> str:
@@ -92,6 +112,29 @@ def _label(cell: str, decimal_comma: bool) -> str:
     if re.fullmatch(r"[-+]?(0|[1-9][0-9]*)" + (r"([.,]0*)?" if decimal_comma else r"(\.0*)?"), label):
         return str(int(re.split("[.,]", label)[0]))
     return label.lower() if label.lower() in ("true", "false") else "" if label.lower() in _MISSING else label
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "array" and node.args:
+        return _literal(node.args[0])
+    if isinstance(node, ast.List | ast.Tuple):
+        return [*map(_literal, node.elts)]
+    if isinstance(node, ast.Dict):
+        return {_literal(key): _literal(value) for key, value in zip(node.keys, node.values, strict=True) if key}
+    return ast.literal_eval(node)
+
+
+def structure_of(cell: Any) -> Any:
+    """Returns the list or the object that a cell spells as JSON or as pandas does. Any other cell stays as it is."""
+    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+        return cell
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    if _QUOTED_ITEM.search(cell) and not _QUOTED_ITEM.sub("", cell).strip("[] \n"):  # NumPy writes no commas.
+        return list_of(cell) or cell
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return _literal(ast.parse(cell.strip().replace("}\n {", "}, {"), mode="eval").body)
+    return cell
 
 
 def list_of(value: Any, of_labels: bool = False) -> list[Any] | None:

@@ -149,8 +149,11 @@ class Table:
         rows = (lines for _, _, lines in self._parsed(quoting=True))
         return any('""' in "".join(lines) or (len(lines) > 1 and not self._are_rows(lines)) for lines in rows)
 
-    def rows(self, least: int) -> Iterator[tuple[str, list[str]]]:
-        """Yields each row's place and its cells, of which there are at least `least`. An empty row has none."""
+    def rows(self, least: int, keeps_header: bool = False) -> Iterator[tuple[str, list[str]]]:
+        """Yields each row's place and its cells, of which there are at least `least`. An empty row has none.
+
+        Nor has a row that repeats the header, as joined files do, unless `keeps_header`.
+        """
         path, options, width = self.path, self.options, len(self.first)
         for line, cells, lines in self._parsed(quoting=not self._quotes_are_text):
             where = f"{path}, line {line},"
@@ -167,9 +170,10 @@ class Table:
                 raise options.doubt(f"{path}, lines {line} to {line + len(lines) - 1}, are", "quotes", readings)
             if not lines:  # A spreadsheet's row ends with its last value.
                 cells += [""] * (width - len(cells))
-            if not any(map(str.strip, cells)) or (self.header_line and cells == self.first):  # Joined files repeat it.
+            drops_header = self.header_line and not keeps_header
+            if not any(map(str.strip, cells)) or (drops_header and cells == self.first):
                 cells = []
-            elif self.header_line and len(cells) == width and sorted(cells) == sorted(self.first):
+            elif drops_header and len(cells) == width and sorted(cells) == sorted(self.first):
                 raise UserError(f"{where} is a header with another order of columns. Split the file there.")
             elif len(cells) < least or any(map(str.strip, cells[width:])):
                 raise UserError(

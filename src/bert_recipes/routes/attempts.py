@@ -176,6 +176,7 @@ class Attempts:
     def fine_tuned(self, recipe: str, start: Keys, sized: Sized, place: Path, size: Size) -> Path:
         """Returns the export."""
         keys = {**start, **sized.keys, **self.data_keys, "baselines": False, "device": self.machine.device}
+        keys["allow_unknown"] = True  # The scores will show what that costs.
         limit = min(_OVERRUN * sized.seconds, self.left - self.ending(size) / 2)
         return self.steps.export(
             self.steps.run_recipe(recipe, keys | _OF_EVERY_RUN, place / "run", limit), place / "export"

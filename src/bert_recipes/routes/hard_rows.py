@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from bert_recipes.inference.predictor import softmax
+from bert_recipes.inference.task_settings import word_rules
 from bert_recipes.routes.rows import Rows
 from bert_recipes.routes.text import RawText, write_texts
 from bert_recipes.tasks.distilled.unlabelled import draw_rows
 from bert_recipes.tasks.linear import LinearExport
-from bert_recipes.tokenization.word_breaks import words
 
 ROWS_A_SECOND = 2500
 _WORDS_OF_OVERHEAD = 8  # What a row costs beside its words. Without it, headings would be picked.
@@ -21,7 +21,8 @@ _WORDS_OF_OVERHEAD = 8  # What a row costs beside its words. Without it, heading
 def write_hard_rows(linear: Path, text: RawText, train: Rows, candidates: int, count: int, path: Path) -> None:
     export = LinearExport.read(str(linear))
     rows, _ = draw_rows([str(text.folder)], train.texts, candidates, path.parent, lambda texts: False)
-    sentences = [words(row, by_character=export.metadata.get("unspaced") == "characters") for (row,) in rows]
+    rules = word_rules(export.metadata, train.labels.are_entities)
+    sentences = [rules.words(row) for (row,) in rows]
     sizes = np.array([*map(len, sentences)])
     doubts = 1 - softmax(export.model.outputs(sentences)).max(1)
     totals = np.bincount(np.repeat(np.arange(len(rows)), sizes), doubts, len(rows))

@@ -23,7 +23,7 @@ _TEXTS_TIMED = 50
 
 def predictions(export: Path, rows: Rows) -> tuple[NDArray[Any], float]:
     """Returns a prediction for each target, and the seconds that they took once the model was loaded."""
-    labels = rows.labels
+    sheet, labels = rows.as_read
     if is_linear_export(str(export)):
         model, began = LinearExport.read(str(export)).model, time.monotonic()
         return model.predict(rows.cells, labels.names), time.monotonic() - began
@@ -31,7 +31,7 @@ def predictions(export: Path, rows: Rows) -> tuple[NDArray[Any], float]:
     assert trained.tokenizer
     encoder, began = as_served(trained), time.monotonic()
     length = trained.finetuned_length or trained.default_length
-    sequences = rows.task.encode(rows.sheet, trained.tokenizer, length, trained.metadata)
+    sequences = rows.task.encode(sheet, trained.tokenizer, length, trained.metadata)
     outputs = logits_of(encoder, sequences, labels.problem).numpy()
     if labels.problem != "regression":
         names = trained.model.config.id2label

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bert_recipes.checkpoints.metadata import ModelMetadata
 from bert_recipes.console import say
 from bert_recipes.durable import write_durably
 from bert_recipes.errors import UserError
@@ -21,12 +22,12 @@ from bert_recipes.labelled.labels import Labels, number_by, number_labels
 from bert_recipes.labelled.load import has_a_tag_a_word, load_sheets
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import TRAINED_ON, KeyedFile, SeenRows, only_training_rows, separate
-from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.labelled.rows import Sheet, text_of
+from bert_recipes.labelled.sentences import spaces_of, words_of
 from bert_recipes.tasks.classification.metrics import LabelScorer
 from bert_recipes.tasks.classification.task import Classification, check_pairs
 from bert_recipes.tasks.distilled.unlabelled import Texts, texts_in
-from bert_recipes.tasks.tagging import Tagging
+from bert_recipes.tasks.tagging import Tagging, word_metadata
 
 _HELD_OUT = 0.15  # More than a single run holds out, since these rows choose among close routes.
 
@@ -38,13 +39,18 @@ class Rows:
     task: Classification
     sheet: Sheet
     labels: Labels
+    metadata: ModelMetadata  # How every route's model reads them, as the training rows decide.
 
     def __len__(self) -> int:
         return len(self.sheet.rows)
 
     @cached_property
+    def as_read(self) -> tuple[Sheet, Labels]:
+        return self.task.as_read(self.sheet, self.labels, self.metadata)
+
+    @cached_property
     def cells(self) -> Cells:
-        return [row.texts for row in self.sheet.rows]
+        return [row.texts for row in self.as_read[0].rows]
 
     @cached_property
     def texts(self) -> list[Texts]:
@@ -56,17 +62,16 @@ class Rows:
 
     @cached_property
     def _targets_by_row(self) -> list[NDArray[Any]]:
-        sizes = [len(items_of(row[0])) if self.task.labels_each_word else 1 for row in self.cells]
-        return np.split(self.labels.targets, np.cumsum(sizes)[:-1])
+        return np.split(self.labels.targets, np.cumsum(self.task.target_counts(self.sheet))[:-1])
 
     def only(self, numbers: Sequence[int]) -> "Rows":
         targets = np.concatenate([self._targets_by_row[number] for number in numbers])
         sheet = replace(self.sheet, rows=[self.sheet.rows[number] for number in numbers])
-        return Rows(self.task, sheet, replace(self.labels, targets=targets))
+        return replace(self, sheet=sheet, labels=replace(self.labels, targets=targets))
 
     @cached_property
     def scorer(self) -> LabelScorer:
-        return self.task.scorer_of_rows(self.cells, self.labels)
+        return self.task.scorer(self.as_read[0], (), self.as_read[1])
 
     @property
     def metric(self) -> str:
@@ -78,10 +83,10 @@ class Rows:
 
     def _records(self) -> Iterator[dict[str, Any]]:
         names, problem = self.labels.names, self.labels.problem
+        spaces = iter(spaces_of(self.sheet, self.labels.are_entities) if problem == "tagging" else ())
         for row, targets in zip(self.sheet.rows, self._targets_by_row, strict=True):
             if problem == "tagging":
-                words = [text_of(word, row.where) for word in items_of(row.texts[0])]
-                yield {"tokens": words, "tags": [names[number] for number in targets]}
+                yield {"tokens": words_of(row), "tags": [names[number] for number in targets], "spaces": next(spaces)}
                 continue
             if problem == "multi_label":
                 label: Any = [names[number] for number in np.flatnonzero(targets[0])]
@@ -146,7 +151,8 @@ def _test_rows(options: LabelledOptions, file: str, train: Rows) -> Rows:
     ):
         raise UserError(f"All rows of {file} are training or validation rows. Give other rows as --test_file.")
     check_pairs(sheet, {"pairs": len(train.sheet.columns.texts) == 2})
-    return Rows(task, sheet, replace(number_by(options, sheet, labels.problem), are_entities=labels.are_entities))
+    own = replace(number_by(options, sheet, labels.problem), are_entities=labels.are_entities)
+    return replace(train, sheet=sheet, labels=own)
 
 
 def read_splits(options: LabelledOptions, test_file: str | None, task_name: str | None) -> Splits:
@@ -156,8 +162,8 @@ def read_splits(options: LabelledOptions, test_file: str | None, task_name: str 
     task = Tagging() if tagging else Classification()
     task.check_data_options(options)
     splitting = options if options.eval_file else replace(options, eval_fraction=_HELD_OUT)
-    try:  # Neighbouring sentences share names, so scattered ones would favour a tagger that learns by heart.
-        sheets = load_sheets(splitting, tagging, in_blocks=tagging)
+    try:
+        sheets = load_sheets(splitting, tagging, in_blocks=task.holds_out_blocks)
     except MissingColumns as error:
         hint = "" if task_name or tagging else " For a tag on each word, pass --task tag."
         raise UserError(f"{error}{hint}") from None
@@ -171,7 +177,10 @@ def read_splits(options: LabelledOptions, test_file: str | None, task_name: str 
     # A rare label may have all of its rows among those that were held out.
     labels = number_labels(options, [train, validation] if options.eval_file else [whole], tagging=tagging)
     say(f"labels: {labels.problem}, {', '.join(labels.names)[:300]}")
-    both, count = Rows(task, whole, labels), len(train.rows)
+    metadata: ModelMetadata = {"pairs": len(train.columns.texts) == 2}
+    if tagging:
+        metadata |= {"entities": labels.are_entities, **word_metadata(train, labels)}
+    both, count = Rows(task, whole, labels, metadata), len(train.rows)
     training, held_out = both.only(range(count)), both.only(range(count, len(both)))
     test = _test_rows(options, test_file, training) if test_file else None
     return Splits(training, held_out, test, _recipe_keys(options, training))

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bert_recipes.checkpoints.metadata import ModelMetadata
 from bert_recipes.checkpoints.sources import open_model
 from bert_recipes.console import say
 from bert_recipes.encoders.loading import head_of
@@ -21,7 +20,6 @@ from bert_recipes.routes.costs import TINY, Published, token_count
 from bert_recipes.routes.hard_rows import ROWS_A_SECOND, write_hard_rows
 from bert_recipes.routes.journal import LINEAR, Route
 from bert_recipes.tasks.linear import LinearExport
-from bert_recipes.tasks.tagging import unspaced_unit
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 LookUp = Callable[[], Published | None]  # It returns None for a model that the hub does not give.
@@ -70,12 +68,10 @@ class Search:
 
     def _linear(self, sized: Sized, place: Path) -> Path:
         train, affordable = self.work.splits.train, round(_LINEAR_CHARACTERS_A_SECOND * self.work.budget)
-        model = fit_linear(train.cells, train.labels, min(max(affordable, MOST_CHARACTERS), _MOST_LINEAR_CHARACTERS))
-        metadata: ModelMetadata = {"pairs": len(train.sheet.columns.texts) == 2}
-        if train.task.labels_each_word:
-            metadata |= {"entities": train.labels.are_entities, **unspaced_unit(train.sheet)}
+        most = min(max(affordable, MOST_CHARACTERS), _MOST_LINEAR_CHARACTERS)
+        model = fit_linear(train.cells, train.as_read[1], most)
         with replacing_export(place / "export", LINEAR) as staged:
-            LinearExport(model, metadata).write(staged)
+            LinearExport(model, train.metadata).write(staged)
         return place / "export"
 
     # From a published model.

@@ -17,7 +17,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.options import flatten, to_plain
 from bert_recipes.runlog import METRICS, RESULTS
 from bert_recipes.suites.jobs import Job
-from bert_recipes.tasks.search.data import beir_files, is_beir
+from bert_recipes.tasks.search.beir import beir_files, is_beir
 from bert_recipes.training import fingerprint
 from bert_recipes.training.fingerprint import ACTED_ON, CONTENT, SOURCE, Parts
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bert_recipes.checkpoints.metadata import read_metadata
 from bert_recipes.checkpoints.record import Record
 from bert_recipes.checkpoints.sources import is_finetuned, open_model
 from bert_recipes.console import collected_messages, notice
@@ -14,6 +15,7 @@ from bert_recipes.errors import UserError
 from bert_recipes.evaluation.evaluate import RANDOM, ModelUnderTest
 from bert_recipes.evaluation.results import Result, unreliable
 from bert_recipes.evaluation.scorer import Scorer, TaskScorer
+from bert_recipes.inference.task_settings import marks_entities
 from bert_recipes.labelled.labels import number_by
 from bert_recipes.labelled.load import load_sheets, read_sheet
 from bert_recipes.labelled.options import LabelledOptions
@@ -28,10 +30,10 @@ from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
 from bert_recipes.tasks.linear import LinearExport
 from bert_recipes.tasks.reranking import Reranking
-from bert_recipes.tasks.search.data import Retrieval, is_beir
+from bert_recipes.tasks.search.beir import is_beir
+from bert_recipes.tasks.search.data import Retrieval
 from bert_recipes.tasks.search.ranking import BM25_NAME, RANKING, judged, rankings_by
 from bert_recipes.tasks.search.task import SearchTask
-from bert_recipes.tasks.tagger import marks_entities
 from bert_recipes.tasks.tagging import Tagging
 
 # A checkpoint reads a file as its run read the training data, unless a flag says otherwise.
@@ -79,8 +81,10 @@ def _training_sheet(record: Record | None, task: Finetuning) -> Sheet | None:
     options, trained = _options_of(record), SeenRows.from_plain(record.seen_rows).trained
     for file in dict.fromkeys([record.seen_rows["file"], options.train_file]):
         with contextlib.suppress(UserError), collected_messages():
-            tagging = task.labels_each_word
-            sheet = read_sheet(options, file, tagging) if file else load_sheets(options, tagging)[0]
+            tagging, in_blocks = task.labels_each_word, "affixes" in read_metadata(record.model_config)
+            sheet = (
+                read_sheet(options, file, tagging) if file else load_sheets(options, tagging, in_blocks=in_blocks)[0]
+            )
             sheet.rows = [row for row in sheet.rows if trained.issuperset(task.row_keys(row))]
             if digest_of(sheet) == record.seen_rows["digest"]:
                 return sheet
@@ -122,7 +126,8 @@ class FileScorers:
         self, model: ModelUnderTest, task: Classification, options: LabelledOptions, scorer: LabelScorer
     ) -> LabelBaselines:
         record, config = model.trained.source.record, model.trained.model.config
-        key = repr((config.id2label, record.seen_rows.get("digest") if record and not self.train_file else None))
+        rules = [model.trained.metadata.get(name) for name in ("affixes", "unspaced")]
+        key = repr((config.id2label, rules, record.seen_rows.get("digest") if record and not self.train_file else None))
         if key in self._baselines:
             return self._baselines[key]
         stated = self.train_file
@@ -134,6 +139,7 @@ class FileScorers:
             raise UserError(f"{sheet.name} has {sheet.columns}, unlike {self.file}. Give both the same columns.")
         names = None if scorer.labels.problem == "regression" else scorer.labels.names[: config.num_labels]
         labels = task.labels_to_score(sheet, replace(options, labels=names), config)
+        sheet, labels = task.as_read(sheet, labels, model.trained.metadata)
         return self._baselines.setdefault(key, LabelBaselines([row.texts for row in sheet.rows], labels))
 
     def score_linear(self, name: str) -> Result:
@@ -148,8 +154,9 @@ class FileScorers:
         by_model = task.labels_each_word and marks_entities(export.metadata, export.model.names)
         are_entities = options.tag_kind == "entities" if options.tag_kind else by_model
         labels = replace(number_by(options, sheet, export.model.problem), are_entities=are_entities)
+        sheet, labels = task.as_read(sheet, labels, export.metadata)
         cells = [row.texts for row in sheet.rows]
-        measurement = task.scorer_of_rows(cells, labels).measure(export.model.predict(cells, labels.names))
+        measurement = task.scorer(sheet, (), labels).measure(export.model.predict(cells, labels.names))
         selection = task.scored_files[self.file].selection
         counts = {"samples": len(cells), "rows_left_out": selection.left_out}
         doubt = selection.doubt if task.seen.trained else _UNKNOWN_ROWS

@@ -127,9 +127,13 @@ class Finetuning(Task):
         self.selections, self.seen = separate(train, held_out, earlier)
         return self.selections
 
+    @property
+    def holds_out_blocks(self) -> bool:
+        return False
+
     def load_sheets(self) -> list[Sheet]:
         """Reads the training sheet, and then those for evaluation, which share no row with it."""
-        sheets = load_sheets(self.data_options, self.labels_each_word, self.columns)
+        sheets = load_sheets(self.data_options, self.labels_each_word, self.columns, self.holds_out_blocks)
         train, *held_out = (KeyedFile.of(sheet, self.row_keys) for sheet in sheets)
         self.sheets = [*map(Selection.applied_to, self.separate(train, held_out), sheets)]
         return [*self.sheets]

@@ -28,7 +28,7 @@ from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
 from bert_recipes.tasks.classification.metrics import LabelScorer
 from bert_recipes.tasks.embedding.loss import vectors_of
 from bert_recipes.tasks.file_scoring import FileScorers
-from bert_recipes.tasks.search.data import is_beir
+from bert_recipes.tasks.search.beir import is_beir
 from bert_recipes.verdicts import IN_WORDS
 
 _MOST_TEXTS = 1000

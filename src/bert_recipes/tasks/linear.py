@@ -19,7 +19,6 @@ from bert_recipes.inference.predictor import Predictor, Text, softmax
 from bert_recipes.inference.runtime import Description
 from bert_recipes.tasks.classification.predictor import PROBLEM_TYPES, Classifier
 from bert_recipes.tasks.tagger import Tagger
-from bert_recipes.tokenization.word_breaks import word_spans
 
 FORMAT_VERSION = 1
 WEIGHTS = "linear.safetensors"
@@ -87,7 +86,7 @@ class _LinearClassifier(_Linear, Classifier):
 
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
         self.before_batch()
-        self.rows_cut += sum(max(map(len, row)) > LONGEST_TEXT for row in texts)
+        self.note_sizes((0, max(map(len, row)) > LONGEST_TEXT) for row in texts)
         outputs = self._model.outputs(read_cells(texts, self._model.problem)) if texts else ()
         return [self._classes(row, top_k) for row in outputs]
 
@@ -95,7 +94,7 @@ class _LinearClassifier(_Linear, Classifier):
 class _LinearTagger(_Linear, Tagger):
     def _tagged(self, text: str) -> list[dict[str, Any]]:
         self.before_batch()
-        if not (places := word_spans(text, by_character=self.description.metadata.get("unspaced") == "characters")):
+        if not (places := self._rules.spans(text)):
             return []
         outputs = self._model.outputs([[text[start:end] for start, end in places]])
         tags = self._model.tags(outputs)

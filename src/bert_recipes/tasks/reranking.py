@@ -138,7 +138,11 @@ class Reranking(SearchTask):
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
     ) -> RerankingScorer:
-        return self._scorer(self.data_to_score(file, options), tokenizer, length)
+        scorer = self._scorer(self.data_to_score(file, options), tokenizer, length)
+        if cut := sum(sequence.is_cut for sequence in scorer.sequences):
+            notice(f"{cut:,} of the {len(scorer.sequences):,} pairs of {file} are cut to {length} tokens.")
+            scorer.counts["texts_cut"] = cut
+        return scorer
 
     def _training_pairs(self, examples: Sequence[Example], tokenizer: Tokenizer) -> tuple[list[Encoded], list[int]]:
         """Returns them end to end, and how many each example has."""

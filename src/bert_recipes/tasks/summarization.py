@@ -6,7 +6,7 @@ A sequence in a batch is the text and then its summary, as segment 1. The summar
 import copy
 import itertools
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,7 @@ from bert_recipes.evaluation.passages import UNSPACED
 from bert_recipes.evaluation.scorer import Comparison, Means, TaskScorer, overlap_f1
 from bert_recipes.inference.predictor import Predictor, Text
 from bert_recipes.inference.running import Progress, padded, padded_inputs, scoring, token_count
+from bert_recipes.inference.task_settings import SUMMARY_LENGTH, generation_settings, summary_settings
 from bert_recipes.inference.torch_runtime import TorchRuntime
 from bert_recipes.labelled.columns import DefaultColumns
 from bert_recipes.labelled.options import LabelledOptions
@@ -51,20 +52,14 @@ if TYPE_CHECKING:
 SUMMARIES = DefaultColumns(
     texts=("text", "article", "document", "dialogue", "content", "source", "input"),
     labels=("summary", "highlights", "abstract", "target", "output", "headline", "title"),
+    joins_lists=True,
 )
-_DEFAULT_LENGTH = 128
 ROUGE = ("rouge1", "rouge2", "rougeL")
 
 
-def _settings(config: PretrainedConfig) -> dict[str, Any]:
-    """Returns the prefix and the settings of generation, from where the pipeline of transformers reads them."""
-    stated = (getattr(config, "task_specific_params", None) or {}).get("summarization", {})
-    return {"prefix": getattr(config, "prefix", None) or "", "max_length": _DEFAULT_LENGTH, **stated}
-
-
 def _generated(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
-    settings = {name: value for name, value in _settings(model.config).items() if name != "prefix"}
-    return model.generate(**inputs, generation_config=copy.deepcopy(model.generation_config), **settings)
+    own = copy.deepcopy(model.generation_config)
+    return model.generate(**inputs, generation_config=own, **generation_settings(model.config))
 
 
 def _written(tokenizer: Tokenizer, ids: Tensor) -> str:
@@ -201,10 +196,12 @@ class Summarizer(Predictor):
         with torch.inference_mode():
             return _generated(self.runtime.trained.model, self.runtime.inputs(rows))
 
+    def _encoded(self, texts: Sequence[Text]) -> Iterable[Encoded]:
+        prefix = summary_settings(self.runtime.trained.model.config)["prefix"]
+        return super()._encoded([(prefix + text,) for (text,) in texts])
+
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        prefix = _settings(self.runtime.trained.model.config)["prefix"]
-        sequences = self.encode([(prefix + text,) for (text,) in texts])
-        return self.run(sequences, lambda ids, row: {"summary_text": _written(self.tokenizer, ids)})
+        return self.run(self.encode(texts), lambda ids, row: {"summary_text": _written(self.tokenizer, ids)})
 
     def rows(self, result: Any) -> list[list[Any]]:
         return [[result["summary_text"]]]
@@ -212,7 +209,7 @@ class Summarizer(Predictor):
 
 @dataclass(eq=False)
 class Summarization(Finetuning):
-    max_summary_len: Length = _DEFAULT_LENGTH  # In tokens.
+    max_summary_len: Length = SUMMARY_LENGTH  # In tokens.
     beams: Count = 1
     prefix: str | None = None  # It goes before each text. Unset, it is the model's own, such as T5's "summarize: ".
 
@@ -236,7 +233,7 @@ class Summarization(Finetuning):
         references = [text_of(row.labels[0], row.where) for row in sheet.rows]
         if "" in references:
             raise UserError(f"{sheet.rows[references.index('')].where} has no summary. Add it, or remove the row.")
-        prefix = _settings(config)["prefix"]
+        prefix = summary_settings(config)["prefix"]
         texts = [*encode_texts(tokenizer, [[prefix + text_of(row.texts[0], row.where)] for row in sheet.rows], length)]
         if cut := sum(text.is_cut for text in texts):
             notice(f"{cut:,} of the {len(texts):,} texts of {sheet.name} are cut to max_seq_len={length} tokens.")
@@ -251,7 +248,7 @@ class Summarization(Finetuning):
         """A published model's own settings, such as a least length of 56 tokens, suit the data that it was made for."""
         if (limit := longest_input(config)) and self.max_summary_len >= limit:
             raise UserError(f"task.max_summary_len must be below {limit}, where the position table ends. Lower it.")
-        published = _settings(config)
+        published = summary_settings(config)
         settings = {
             **{name: published[name] for name in FORCED_TOKENS if name in published},
             "prefix": published["prefix"] if self.prefix is None else self.prefix,

@@ -1,22 +1,18 @@
 """Predicts with a tagger: it finds the words of a raw text, and joins their tags into entities."""
 
-import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bert_recipes.checkpoints.metadata import ModelMetadata
-from bert_recipes.data.inputs import Encoded, in_windows, without_bare_spaces
+from bert_recipes.data.inputs import Encoded, encode_words
 from bert_recipes.inference.predictor import Predictor, Text, softmax
-from bert_recipes.labelled.spans import has_entities, spans
-from bert_recipes.tokenization.word_breaks import missing_spaces, with_spaces
-
-
-def marks_entities(metadata: ModelMetadata, names: Sequence[str]) -> bool:
-    """Returns whether a trained tagger's tags mark entities. Its metadata says so where their names would mislead."""
-    return metadata.get("entities", has_entities(names))
+from bert_recipes.inference.runtime import DIVERGED, NotFinite
+from bert_recipes.inference.task_settings import marks_entities, word_rules
+from bert_recipes.labelled.spans import spans
+from bert_recipes.tokenization.word_rules import WordRules
 
 
 class Tagger(Predictor):
@@ -25,27 +21,15 @@ class Tagger(Predictor):
     task = "tag"
     headers = ("words", "tag", "score")
 
-    def _words(self, text: str) -> tuple[list[Encoded], list[tuple[int, int]]]:
-        """Returns the sequences, and where each word starts and ends in `text`.
+    @functools.cached_property
+    def _rules(self) -> WordRules:
+        return word_rules(self.description.metadata, marks_entities(self.description.metadata, self.description.labels))
 
-        In training a space stands between any two words, so a script without spaces gets them here too.
-        """
-        unit = self.description.metadata.get("unspaced")
-        gaps = missing_spaces(text, by_character=unit == "characters")
-        spaced = with_spaces(text, gaps)
-        added = [place + number for number, place in enumerate(gaps)]
-        (encoding,) = self.tokenizer.stock_encodings([spaced])
-        tokens = zip(encoding.word_ids, encoding.ids, encoding.offsets, strict=True)
-        pieces, places = [], []
-        for _, group in itertools.groupby(tokens, key=lambda token: token[0]):
-            _, ids, offsets = zip(*group, strict=True)
-            start, end = (place - bisect.bisect_left(added, place) for place in (offsets[0][0], offsets[-1][1]))
-            word = text[start:end].lstrip()
-            piece = without_bare_spaces(self.tokenizer, word, np.array(ids)) if unit else np.array(ids)
-            if word and len(piece):
-                pieces.append(piece)
-                places.append((end - len(word), end))
-        return in_windows(self.tokenizer, pieces, self.longest), places
+    def _words(self, text: str) -> tuple[list[Encoded], list[tuple[int, int]]]:
+        """Returns the sequences, and where each word starts and ends in `text`."""
+        places, is_unspaced = self._rules.spans(text), "unspaced" in self.description.metadata
+        words = [text[start:end] for start, end in places]
+        return encode_words(self.tokenizer, words, self.longest, is_unspaced), places
 
     def _entities(
         self, text: str, places: Sequence[tuple[int, int]], numbers: Sequence[int], scores: Sequence[float]
@@ -55,7 +39,7 @@ class Tagger(Predictor):
         tags = [names[number] for number in numbers]
         each_word = ((tag, index, index + 1) for index, tag in enumerate(tags))
         entities = []
-        for kind, begin, stop in spans(tags) if marks_entities(self.description.metadata, names) else each_word:
+        for kind, begin, stop in spans(tags) if self._rules.are_entities else each_word:
             start, end = places[begin][0], places[stop - 1][1]
             score = float(np.mean(scores[begin:stop]))
             entities.append({"entity_group": kind, "score": score, "word": text[start:end], "start": start, "end": end})
@@ -65,9 +49,12 @@ class Tagger(Predictor):
         words = [self._words(text) for (text,) in texts]
         sequences = [window for windows, _ in words for window in windows]
         by_window = iter(self.run(sequences, lambda logits, row: softmax(self.runtime.array(logits[[*row.places]]))))
+        self.note_sizes((sum(len(window.ids) for window in windows), False) for windows, _ in words)
         results = []
         for (text,), (windows, places) in zip(texts, words, strict=True):
             found = list(itertools.islice(by_window, len(windows)))
+            if not all(np.isfinite(window).all() for window in found):  # It would be read as the first tag.
+                raise NotFinite(f"{self.description.path} gives NaN. {DIVERGED}")
             numbers = [number for window in found for number in window.argmax(1).tolist()]
             scores = [score for window in found for score in window.max(1).tolist()]
             results.append(self._entities(text, places, numbers, scores))

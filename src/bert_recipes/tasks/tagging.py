@@ -9,41 +9,35 @@ from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
 from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
-from bert_recipes.console import notice
+from bert_recipes.console import notice, say
 from bert_recipes.data.batch import Request
 from bert_recipes.data.examples import Examples
 from bert_recipes.data.inputs import Encoded, encode_words
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.errors import UserError
+from bert_recipes.evaluation.baselines.linear import Cells
+from bert_recipes.evaluation.scorer import Comparison, TaskScorer
+from bert_recipes.inference.task_settings import marks_entities, word_rules
 from bert_recipes.labelled.labels import Labels
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.labelled.row_labels import items_of
-from bert_recipes.labelled.rows import Sheet, text_of
-from bert_recipes.labelled.spans import continuations, has_entities, spans
+from bert_recipes.labelled.rows import Sheet
+from bert_recipes.labelled.sentences import are_characters, entities_of, on_found_words, on_given_words, words_of
+from bert_recipes.labelled.spans import continuations, has_entities
 from bert_recipes.options import as_list
-from bert_recipes.tasks.classification.metrics import (
-    ClassCounts,
-    Classes,
-    Events,
-    LabelComparison,
-    LabelScorer,
-    Weights,
-    confusion,
-    rates,
-)
 from bert_recipes.tasks.classification.task import Classification, LabelledObjective
-from bert_recipes.tasks.tagger import Tagger, marks_entities
+from bert_recipes.tasks.tag_scores import TagScorer
+from bert_recipes.tasks.tagger import Tagger
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.word_breaks import UNSPACED
+from bert_recipes.tokenization.word_breaks import UNSPACED, missing_spaces, with_spaces
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import Start
 
-_MOSTLY = 0.95
+_AFFIXES_SHOWN = 10
 
 
 class _EveryToken(Examples):
-    """Trains a word's later tokens too. In a raw text, what was one word here may be several, as "U.S." is.
+    """Trains a word's later tokens too, which other programs' pipelines read.
 
     Index `len(answers) + n` stands for a later token of a word with tag n.
     """
@@ -57,49 +51,18 @@ class _EveryToken(Examples):
         return labels
 
 
-class Entities(LabelComparison):
-    """The scores of seqeval. An entity is right only if its type, its first word and its last word are."""
-
-    metric_names = ("f1", "precision", "recall", "accuracy")
-
-    def __init__(
-        self, names: Sequence[str], predicted: NDArray[Any], true: NDArray[Any], unit_of: NDArray[Any]
-    ) -> None:
-        super().__init__(names, predicted, true, unit_of)
-        starts = {*np.flatnonzero(np.diff(unit_of, prepend=-1)).tolist()}
-        self._found, self._wanted = (
-            {*spans([names[int(tag)] for tag in tags.tolist()], starts)} for tags in (predicted, true)
-        )
-        kinds = sorted({kind for kind, _, _ in self._found | self._wanted})
-
-        def events(entities: set[tuple[str, int, int]]) -> Events:
-            pairs = [(unit_of[start], kinds.index(kind)) for kind, start, _ in entities]
-            sentences, classes = np.array(pairs, np.int64).reshape(-1, 2).T
-            return sentences, classes
-
-        self._counts = ClassCounts(kinds, *map(events, (self._found & self._wanted, self._found, self._wanted)))
-
-    def weighted_scores(self, weights: Weights) -> dict[str, float]:
-        of_entities = rates(self._counts.by_class(weights).sum(1))
-        return {**{name: float(rate) for name, rate in of_entities.items()}, "accuracy": self._accuracy(weights)}
-
-    def breakdown(self) -> dict[str, Any]:
-        """In the matrix, `O` stands for there being no entity with just those words."""
-        names = [*self._counts.names, "O"]
-        found, true = (
-            {(start, stop): names.index(kind) for kind, start, stop in side} for side in (self._found, self._wanted)
-        )
-        places = sorted({*found, *true})
-        sides = ([side.get(place, len(names) - 1) for place in places] for side in (found, true))
-        return {"per_class": self._counts.per_class(self.units), "confusion": confusion(names, *sides)}
+def word_metadata(train: Sheet, labels: Labels) -> ModelMetadata:
+    """Returns the rules for words that the training data shows. `labels` begin with that sheet's."""
+    metadata: ModelMetadata = {"affixes": []}
+    if unspaced := [word for row in train.rows for word in words_of(row) if UNSPACED.search(word)]:
+        metadata["unspaced"] = "characters" if are_characters(unspaced) else "words"
+    if labels.are_entities:
+        metadata["affixes"] = word_rules(metadata, True).affixes_in(entities_of(train, labels))
+    return metadata
 
 
-def unspaced_unit(train: Sheet) -> ModelMetadata:
-    """Returns what the tags are for, in a script without spaces. Chinese and Japanese are often tagged by character."""
-    words = (str(word) for row in train.rows for word in items_of(row.texts[0]))
-    if not (are_single := [len(word) == 1 for word in words if UNSPACED.search(word)]):
-        return {}
-    return {"unspaced": "characters" if sum(are_single) > _MOSTLY * len(are_single) else "words"}
+def _with_missing_spaces(words: list[str]) -> list[str]:
+    return [with_spaces(word, missing_spaces(word)) for word in words]
 
 
 class Tagging(Classification):
@@ -117,18 +80,45 @@ class Tagging(Classification):
         if len(as_list(options.label_column)) > 1:
             raise UserError("Several label columns are for problem_type=multi_label. Name one label_column.")
 
+    @property
+    def _began_on_given_words(self) -> bool:
+        """A run of an earlier release goes on with the file's own words, in windows that do not overlap."""
+        record = self.start.own_record if self.start else None
+        return record is not None and "affixes" not in read_metadata(record.model_config)
+
+    @property
+    def holds_out_blocks(self) -> bool:
+        """Neighbouring sentences share names, so scattered ones would favour a tagger that learns by heart."""
+        return not self._began_on_given_words
+
+    def as_read(self, sheet: Sheet, labels: Labels, metadata: ModelMetadata) -> tuple[Sheet, Labels]:
+        if self._began_on_given_words:
+            return sheet, on_given_words(sheet, labels)
+        return on_found_words(sheet, labels, word_rules(metadata, labels.are_entities).spans)
+
     def encode(self, sheet: Sheet, tokenizer: Tokenizer, length: int, metadata: ModelMetadata) -> list[Encoded]:
-        sentences = ([text_of(word, row.where) for word in items_of(row.texts[0])] for row in sheet.rows)
-        is_unspaced = "unspaced" in metadata
-        return [sequence for words in sentences for sequence in encode_words(tokenizer, words, length, is_unspaced)]
+        sentences, is_unspaced, overlaps = map(words_of, sheet.rows), "unspaced" in metadata, True
+        if self._began_on_given_words:
+            overlaps = False
+            if is_unspaced:
+                sentences = map(_with_missing_spaces, sentences)
+        return [own for words in sentences for own in encode_words(tokenizer, words, length, is_unspaced, overlaps)]
 
     def metadata_for(self, train: Sheet, start: Start) -> ModelMetadata:
         metadata = super().metadata_for(train, start)
         if self.labels.are_entities != has_entities(self.labels.names):
             metadata["entities"] = self.labels.are_entities
-        if start.own_record and start.checkpoint and "unspaced" not in read_metadata(start.checkpoint.model_config):
-            return metadata  # A run goes on encoding its words as it began to.
-        return metadata | unspaced_unit(train)
+        own = word_metadata(train, self.labels)
+        if start.checkpoint and self.source_labels(start.checkpoint) and not self.recipe.random_init:
+            stored = read_metadata(start.checkpoint.model_config)
+            if self._began_on_given_words:
+                return metadata | ({"unspaced": stored["unspaced"]} if "unspaced" in stored else {})
+            own["affixes"] = sorted({*own["affixes"], *stored.get("affixes", ())})
+            if "unspaced" in stored:
+                own.setdefault("unspaced", stored["unspaced"])
+        if affixes := own["affixes"]:
+            say(f"words: {len(affixes):,} affixes are tagged apart, such as {' '.join(affixes[:_AFFIXES_SHOWN])}")
+        return metadata | own
 
     def problem_of(self, config: PretrainedConfig) -> str:
         return "tagging"
@@ -138,8 +128,19 @@ class Tagging(Classification):
         by_model = marks_entities(read_metadata(config), labels.names)
         return replace(labels, are_entities=options.tag_kind == "entities" if options.tag_kind else by_model)
 
-    def scorer(self, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
-        return LabelScorer(sequences, labels, Entities if labels.are_entities else Classes)
+    def scorer(self, sheet: Sheet, sequences: Sequence[Encoded], labels: Labels) -> TagScorer:
+        scorer = TagScorer(sequences, labels, [row.texts for row in sheet.rows])
+        if sequences and (missed := scorer.out_of_reach()):
+            where = [row.where for row in sheet.rows if row.texts[0]][missed[0].row]
+            notice(
+                f"{len(missed):,} entities of {sheet.name} begin or end inside a word, unlike any in training, and "
+                f"count as missed. {where} has the first."
+            )
+        return scorer
+
+    def baseline_comparisons(self, scorer: TaskScorer, texts: Cells, most_characters: int) -> dict[str, Comparison]:
+        cells = scorer.cells if isinstance(scorer, TagScorer) else texts
+        return super().baseline_comparisons(scorer, cells, most_characters)
 
     def _answers(self) -> NDArray[np.int64]:
         return np.concatenate([self.labels.targets, continuations(self.labels.names, self.labels.are_entities)])

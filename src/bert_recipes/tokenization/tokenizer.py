@@ -24,6 +24,7 @@ from bert_recipes.readers.plain import parts
 Ids = NDArray[np.integer[Any]]
 
 MANY_UNKNOWN = 0.05  # With a larger share of unknown tokens, a score means little.
+_STRAY_UNKNOWN = 5
 
 # This text is part of every stored fingerprint, so it can never change. It tells apart tokenizers that share a
 # vocabulary but treat case, accents, digits, spaces or scripts differently.
@@ -31,6 +32,11 @@ _SPECIMEN = "The QUICK fox's 12,345.6 café İstanbul'da ıŞık blåbær Straß
 
 _CHARACTERS_AT_ONCE = 1 << 16  # Encoding takes over 100 bytes a character, so longer texts are cut at spaces.
 _TOKENS_SHOWN = 60
+
+
+def is_much_unknown(unknown: int, tokens: int) -> bool:
+    """A few emoji in a few lines are no sign of the wrong tokenizer."""
+    return unknown > min(MANY_UNKNOWN * tokens + _STRAY_UNKNOWN, tokens / 2)
 
 
 def _with_special_names_as_text(backend: Backend, special_ids: set[int]) -> Backend:
@@ -183,7 +189,7 @@ class Tokenizer:
         return np.concatenate([self._before, ids, self._after], dtype=self.dtype, casting="unsafe")
 
     @functools.cached_property
-    def _pair_template(self) -> tuple[list[int], list[int], list[int], int | None]:
+    def pair_template(self) -> tuple[list[int], list[int], list[int], int | None]:
         """The ids before, between and after a pair's texts, and how many of those between still have segment 0."""
         (pair,) = self.stock_encodings([("a", "a")], is_framed=True)
         first, second = ([n for n, side in enumerate(pair.sequence_ids) if side == text] for text in (0, 1))
@@ -194,7 +200,7 @@ class Tokenizer:
 
     def frame_pair(self, first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], int]:
         """Returns the ids of two texts with their special tokens, and the position where segment 1 begins."""
-        before, between, after, in_first = self._pair_template
+        before, between, after, in_first = self.pair_template
         ids = np.concatenate([before, first, between, second, after], dtype=self.dtype, casting="unsafe")
         return ids, len(ids) if in_first is None else len(before) + len(first) + in_first
 

@@ -42,7 +42,7 @@ _CONFIG = "model.model_config."
 _DATA_LOCATION = re.compile(r"data_local|data_remote|dataset|corpora\.[^.]+|(corpora|\w+_loader)\..*\b(local|remote)")
 _OTHER_LOCATIONS = ("tokenizer_name", "load_path", "load_mode")
 # These say how files are read. What they do to the training and the evaluation data is in those parts.
-_READING = ("encoding", "text_column", "text_pair_column", "label_column", *TABLE_SETTINGS)
+_READING = ("encoding", "text_column", "text_pair_column", "label_column", "span_offsets", *TABLE_SETTINGS)
 # A run with no step left can still act on a change to these: it goes on, or scores its test data.
 ACTED_ON = ("stop_at", "test_file", f"{CONTENT}test_file", *_READING)
 # A resume refuses a change to these, each for its reason.

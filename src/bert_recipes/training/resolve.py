@@ -17,8 +17,9 @@ from transformers import PretrainedConfig
 
 from bert_recipes import distributed
 from bert_recipes.config.automatic import EARLY_STOPPER, settled
-from bert_recipes.config.schema import Recipe
+from bert_recipes.config.schema import FinetuningRecipe, Recipe
 from bert_recipes.console import Message, collected_messages, notice, say, show
+from bert_recipes.data.examples import Examples
 from bert_recipes.data.loader import BatchLoader
 from bert_recipes.encoders.loading import ENCODERS
 from bert_recipes.errors import UserError
@@ -42,6 +43,7 @@ from bert_recipes.training.start import (
     stays_ended,
 )
 from bert_recipes.training.timeline import Progress, Timeline
+from bert_recipes.training.unknown_tokens import check_unknown_tokens
 
 _STAND_IN_DURATION = Duration.parse("1e8ba")
 
@@ -85,6 +87,8 @@ def resolve(
         _choose_attention(recipe, hardware, config)
 
         train_feed, eval_feed = task.data(start, tokenizer, config)
+        if isinstance(recipe, FinetuningRecipe) and isinstance(train_feed.dataset, Examples):
+            check_unknown_tokens(train_feed, eval_feed, tokenizer, recipe.allow_unknown or bool(start.own_record))
         resume_data(recipe, start, train_feed.samples)
         train_loader = _loader(recipe, train_feed, hardware, training=True)
         eval_loader = _loader(recipe, eval_feed, hardware, training=False) if eval_feed else None

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from bert_recipes.data.inputs import Role
 from bert_recipes.errors import UserError
 from bert_recipes.inference.predictor import Predictor
+from bert_recipes.inference.runtime import NotFinite
 from bert_recipes.inference.serving.batcher import Batcher, Query, in_parts
 
 JSON_LINES = ("application/jsonlines", "application/x-jsonlines", "application/jsonl", "application/x-ndjson")
@@ -46,7 +47,7 @@ class Call:
             try:
                 answer = await self.batcher.answer(part)
             except UserError as error:
-                raise HTTPException(400, str(error)) from None
+                raise HTTPException(500 if isinstance(error, NotFinite) else 400, str(error)) from None
             self.tokens += answer.tokens
             self.cut += answer.cut
             self.on_texts(len(answer.results))

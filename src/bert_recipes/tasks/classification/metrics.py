@@ -23,6 +23,7 @@ from bert_recipes.tasks.classification.documents import windows_of
 from bert_recipes.tasks.classification.windows import pooled
 from bert_recipes.tasks.collapse import is_collapsed, is_collapsed_regression
 
+_MOST_IN_A_MATRIX = 256
 Weights = NDArray[np.int64]  # How often each row or sentence counts.
 Events = tuple[NDArray[np.int64], NDArray[np.int64]]  # For each occurrence of a class: its unit, and the class.
 
@@ -60,7 +61,13 @@ class ClassCounts:
 
 
 def confusion(names: Sequence[str], predicted: Any, true: Any) -> dict[str, Any]:
-    """Returns the confusion matrix. A row is a true class, and a column a predicted one."""
+    """Returns the confusion matrix. A row is a true class, and a column a predicted one.
+
+    With many classes, it has only the `cells` that are not 0, each as its row, its column and its count.
+    """
+    if len(names) > _MOST_IN_A_MATRIX:
+        cells, uses = np.unique(np.array([true, predicted], np.int64).T, axis=0, return_counts=True)
+        return {"labels": [*names], "cells": np.column_stack([cells, uses]).tolist()}
     counts = np.zeros((len(names), len(names)), np.int64)
     np.add.at(counts, (np.asarray(true, np.int64), np.asarray(predicted, np.int64)), 1)
     return {"labels": [*names], "counts": counts.tolist()}

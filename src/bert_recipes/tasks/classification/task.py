@@ -38,7 +38,7 @@ from bert_recipes.tasks.classification.windows import Documents, document_logits
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
 from bert_recipes.tasks.label_baselines import LabelBaselines
-from bert_recipes.tokenization.tokenizer import MANY_UNKNOWN, Tokenizer, show_first
+from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.defaults import with_class_weights
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan, Scores
@@ -129,18 +129,13 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_LABELS_SHOWN]) + (" ..." if len(items) > _LABELS_SHOWN else "")
 
 
-def _report_lost_text(
-    sheet: Sheet, sequences: Sequence[Encoded], tokenizer: Tokenizer, length: int, metadata: ModelMetadata
-) -> None:
+def _report_lost_text(sheet: Sheet, sequences: Sequence[Encoded], length: int, metadata: ModelMetadata) -> None:
     rows = f"of the {len(sequences):,} rows of {sheet.name}"
     if counts := [count for sequence in sequences if (count := len(windows_of(sequence))) > 1]:
         say(f"long texts: {len(counts):,} {rows} are read in up to {max(counts):,} windows of {length} tokens")
     if cut := sum(sequence.is_cut for sequence in sequences):
         limit = f"task.max_document_len={metadata['max_document_len']}" if counts else f"max_seq_len={length}"
         notice(f"{cut:,} {rows} are cut to {limit} tokens.")
-    ids = np.concatenate([[], *(sequence.ids for sequence in sequences)])
-    if (unknown := np.count_nonzero(ids == tokenizer.unknown_id)) > MANY_UNKNOWN * len(ids):
-        notice(f"{unknown / len(ids):.0%} of the tokens of {sheet.name} are unknown to {tokenizer.name}.")
 
 
 def _show_first(sequence: Encoded, labels: Labels, tokenizer: Tokenizer) -> None:
@@ -190,7 +185,11 @@ class Classification(Finetuning):
     # What tagging or distillation does in another way.
 
     def check_data_options(self, options: LabelledOptions) -> None:
-        options.refuse("on classification", "tag_kind")
+        options.refuse("on classification", "tag_kind", "span_offsets")
+
+    def as_read(self, sheet: Sheet, labels: Labels, metadata: ModelMetadata) -> tuple[Sheet, Labels]:
+        """Returns the inputs that a model with this metadata takes from the sheet's texts, and their targets."""
+        return sheet, labels
 
     def encode(self, sheet: Sheet, tokenizer: Tokenizer, length: int, metadata: ModelMetadata) -> list[Encoded]:
         """Returns sequences with a place for each of the sheet's answers, in their order."""
@@ -224,7 +223,9 @@ class Classification(Finetuning):
         """Numbers a sheet's labels as the trained model with this config does."""
         return number_by(options, sheet, self.problem_of(config))
 
-    def scorer(self, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
+    def scorer(self, sheet: Sheet, sequences: Sequence[Encoded], labels: Labels) -> LabelScorer:
+        """Takes what `as_read` gives. Without sequences, it only compares predictions, and so serves any model."""
+        sequences = sequences or [Encoded(np.zeros(0, np.int32), 0)] * len(sheet.rows)
         return LabelScorer(sequences, labels, COMPARISONS[labels.problem])
 
     def objective(self, plan: Plan, encoder: Encoder) -> Objective:
@@ -232,27 +233,39 @@ class Classification(Finetuning):
 
     # What they share.
 
-    def scorer_of_rows(self, cells: Cells, labels: Labels) -> LabelScorer:
-        """Returns a scorer that only compares predictions. It needs no tokenizer, so it serves any kind of model."""
-        sizes = (len(items_of(row[0])) if self.labels_each_word else 1 for row in cells)
-        return self.scorer([Encoded(np.zeros(0, np.int32), 0, range(size)) for size in sizes if size], labels)
+    def target_counts(self, sheet: Sheet) -> list[int]:
+        return [len(items_of(row.texts[0])) if self.labels_each_word else 1 for row in sheet.rows]
+
+    def _all_as_read(self, sheets: Sequence[Sheet], metadata: ModelMetadata) -> tuple[list[Sheet], list[Labels]]:
+        """Also gives `labels` the new targets, and any names that they need."""
+        ends, names = np.cumsum([sum(self.target_counts(sheet)) for sheet in sheets]), self.labels.names
+        parts = []
+        for sheet, targets in zip(sheets, np.split(self.labels.targets, ends[:-1]), strict=True):
+            parts.append(self.as_read(sheet, replace(self.labels, names=names, targets=targets), metadata))
+            names = parts[-1][1].names
+            if not len(parts[-1][1].targets):
+                raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
+        if added := names[len(self.labels.names) :]:
+            notice(f"The tags get {_listed(added)}, for the parts of words such as Jean-Paul.")
+        self.labels = replace(self.labels, names=names, targets=np.concatenate([own.targets for _, own in parts]))
+        return [sheet for sheet, _ in parts], [replace(own, names=names) for _, own in parts]
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         options, length = self.data_options, self.recipe.max_seq_len
-        sheets = self.load_sheets()
-        labels = self.labels = number_labels(
-            options, sheets, self.source_labels(start.checkpoint), self.labels_each_word
-        )
+        sheets, known = self.load_sheets(), self.source_labels(start.checkpoint)
+        self.labels = number_labels(options, sheets, known, self.labels_each_word)
+        metadata = self.metadata_for(sheets[0], start)
+        sheets, by_sheet = self._all_as_read(sheets, metadata)
+        labels = self.labels
         say(f"labels: {labels.problem}, {_listed(labels.names)}")
         config.id2label = dict(enumerate(labels.names))
         config.label2id = {name: number for number, name in enumerate(labels.names)}
         config.problem_type = PROBLEM_TYPES.get(labels.problem)
-        metadata = self.metadata_for(sheets[0], start)
         self.describe_model(config, metadata)
 
         encoded = [self.encode(sheet, tokenizer, length, metadata) for sheet in sheets]
         for sheet, sequences in zip(sheets, encoded, strict=True):
-            _report_lost_text(sheet, sequences, tokenizer, length, metadata)
+            _report_lost_text(sheet, sequences, length, metadata)
         self._training_sequences = encoded[0]
         _show_first(encoded[0][0], labels, tokenizer)
         meaning = (labels.problem, labels.names)
@@ -260,15 +273,9 @@ class Classification(Finetuning):
         held_out = [sequence for sequences in encoded[1:] for sequence in sequences]
         evaluation = Documents(held_out, labels.targets, train.end, None, meaning)
 
-        sizes = [sum(len(sequence.places) for sequence in sequences) for sequences in encoded]
-        self.training_answers, *answers = np.split(labels.targets, np.cumsum(sizes)[:-1])
-        self.label_baselines = LabelBaselines(
-            [row.texts for row in sheets[0].rows], replace(labels, targets=self.training_answers)
-        )
-        scorers = [
-            self.scorer(sequences, replace(labels, targets=targets))
-            for sequences, targets in zip(encoded[1:], answers, strict=True)
-        ]
+        self.training_answers = by_sheet[0].targets
+        self.label_baselines = LabelBaselines([row.texts for row in sheets[0].rows], by_sheet[0])
+        scorers = [*map(self.scorer, sheets[1:], encoded[1:], by_sheet[1:])]
         scorers[0].training_only = DIAGNOSTICS
         first = scorers[0].metric_names[0]
         before_macro_f1 = "f1" if labels.problem == "multi_label" else "accuracy"
@@ -291,12 +298,12 @@ class Classification(Finetuning):
         options = replace(options, labels=None if self.problem_of(config) == "regression" else names)
         sheet, metadata = self.sheet_to_score(file, options), read_metadata(config)
         check_pairs(sheet, metadata)
-        labels = self.labels_to_score(sheet, options, config)
+        sheet, labels = self.as_read(sheet, self.labels_to_score(sheet, options, config), metadata)
         sequences = self.encode(sheet, tokenizer, length, metadata)
         if not sequences:
             raise UserError(f"{sheet.name} has no words. Give a file with sentences and their tags.")
-        _report_lost_text(sheet, sequences, tokenizer, length, metadata)
-        return self.scorer(sequences, labels)
+        _report_lost_text(sheet, sequences, length, metadata)
+        return self.scorer(sheet, sequences, labels)
 
     def start_new_weights(self, encoder: Encoder, names: list[str]) -> None:
         """Starts a new head at the best constant answer.

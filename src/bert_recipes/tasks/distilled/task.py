@@ -29,6 +29,7 @@ from bert_recipes.encoders.loading import Trained, restore
 from bert_recipes.errors import UserError
 from bert_recipes.inference.card_scores import has_collapsed
 from bert_recipes.inference.graph_encoder import as_served
+from bert_recipes.inference.task_settings import word_rules
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.overlap import SeenRows, key_of
 from bert_recipes.labelled.rows import Row, Sheet
@@ -41,7 +42,6 @@ from bert_recipes.tasks.distilled.outputs import ROWS_A_PART, TeacherOutputs
 from bert_recipes.tasks.distilled.unlabelled import HeldOutText, Texts, draw_rows, keys_in, texts_in
 from bert_recipes.tasks.tagging import Tagging
 from bert_recipes.tokenization.tokenizer import Tokenizer
-from bert_recipes.tokenization.word_breaks import words
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Plan
 from bert_recipes.training.start import Start
@@ -233,7 +233,7 @@ class DistilledClassification(Classification):
 
 class DistilledTagging(DistilledClassification, Tagging):
     def _cells(self, texts: Texts, config: PretrainedConfig) -> list[Any]:
-        return [words(texts[0], by_character=read_metadata(config).get("unspaced") == "characters")]
+        return [word_rules(read_metadata(config), self.labels.are_entities).words(texts[0])]
 
     def default_document_len(self) -> int:
         return 0

@@ -27,7 +27,9 @@ _SHINGLE, _STRIDE = 24, 16
 
 def texts_in(row: Row, has_words: bool) -> Texts:
     if has_words:
-        return (storable(" ".join(map(str, items_of(row.texts[0])))),)
+        words = items_of(row.texts[0])
+        spaces = row.spaces or [True] * len(words)
+        return (storable("".join(f"{word}{' ' * space}" for word, space in zip(words, spaces, strict=True))).strip(),)
     return tuple("" if text is None else storable(str(text)) for text in row.texts)
 
 

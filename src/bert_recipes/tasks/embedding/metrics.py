@@ -18,7 +18,7 @@ from bert_recipes.runlog import COLLAPSED
 from bert_recipes.tasks.classification.metrics import Numbers
 from bert_recipes.tasks.collapse import is_collapsed_embedding
 from bert_recipes.tasks.search import ranking
-from bert_recipes.tasks.search.data import Retrieval, ScoredPairs
+from bert_recipes.tasks.search.data import Retrieval, ScoredPairs, at_hand
 from bert_recipes.tasks.search.task import SearchScorer
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
@@ -27,6 +27,7 @@ class EmbeddingScorer(SearchScorer):
     """A prediction is the vector of one of `texts`. The task refuses partial evaluations, so all are always seen."""
 
     training_only: Sequence[str] = ("loss",)
+    reported_as: str | None = None  # With a file's name, it tells once how many of its texts are cut.
 
     def __init__(self, texts: list[tuple[str, Role | None]], tokenizer: Tokenizer, max_seq_len: int) -> None:
         self._texts = texts
@@ -41,7 +42,13 @@ class EmbeddingScorer(SearchScorer):
         head = encoder.find_sentence_head()
         if head and (name := head.settings.prompts.get("similarity_fn_name", "cosine")) != "cosine":
             notice(f"The model's folder asks for the {name} similarity, and it is scored by the cosine.")
-        return ranking.embed(encoder, self._tokenizer, self._texts, self._max_seq_len, progress)
+        sequences = ranking.encode(encoder, self._tokenizer, self._texts, self._max_seq_len)
+        if self.reported_as and (cut := sum(sequence.is_cut for sequence in sequences)):
+            notice(
+                f"{cut:,} of the {len(sequences):,} texts of {self.reported_as} are cut to {self._max_seq_len} tokens."
+            )
+            self.counts["texts_cut"], self.reported_as = cut, None
+        return ranking.embed(encoder, sequences, progress)
 
 
 class RetrievalScorer(EmbeddingScorer):
@@ -59,7 +66,8 @@ class RetrievalScorer(EmbeddingScorer):
         data, rankings, losses = self._data, [], []
         for chosen, cosines in ranking.in_blocks(ranking.cosines_of(predictions, len(data.queries)), data):
             logs = (self._scale * cosines).log_softmax(1)
-            losses += [-float(row[[*own]].logsumexp(0)) for row, own in zip(logs, data.gains[chosen], strict=True)]
+            relevant = zip(logs, map(at_hand, data.gains[chosen]), strict=True)
+            losses += [-float(row[own].logsumexp(0)) if own else 0.0 for row, own in relevant]
             rankings += ranking.first_results(cosines, ranking.DEPTH)
         return ranking.judged(rankings, data, losses)
 

@@ -78,7 +78,9 @@ class Embedding(SearchTask):
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
     ) -> EmbeddingScorer:
-        return self._scorer(self.data_to_score(file, options), tokenizer, length)
+        scorer = self._scorer(self.data_to_score(file, options), tokenizer, length)
+        scorer.reported_as = file
+        return scorer
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         recipe = self.recipe

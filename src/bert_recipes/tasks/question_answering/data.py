@@ -1,24 +1,18 @@
-"""Reads questions in SQuAD's form or the hub's flat one, and encodes them with windows of their contexts."""
+"""Reads questions in SQuAD's form or the hub's flat one."""
 
-import json
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bert_recipes.console import notice
-from bert_recipes.data.inputs import Encoded
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import DefaultColumns
-from bert_recipes.labelled.rows import Row, Sheet
+from bert_recipes.labelled.offsets import COUNTINGS, Place
+from bert_recipes.labelled.rows import Row, Sheet, structure_of
 from bert_recipes.readers.records import storable
-from bert_recipes.tokenization.tokenizer import Tokenizer
 
 _NAMES_SHOWN = 5
-_QUESTION_SHARE = 0.5  # Of a window, at most.
 
 Record = tuple[str, Any]  # Its place, and its value.
 
@@ -76,7 +70,7 @@ QUESTIONS = DefaultColumns(
 
 def _answers(row: Row) -> list[tuple[str, int]]:
     try:
-        cell = json.loads(row.labels[0]) if isinstance(row.labels[0], str) else row.labels[0]
+        cell = structure_of(row.labels[0])
         if isinstance(cell, dict):
             texts, starts = (v if isinstance(v, list) else [v] for v in (cell["text"], cell["answer_start"]))
             pairs = [*zip(texts, starts, strict=True)]
@@ -90,6 +84,14 @@ def _answers(row: Row) -> list[tuple[str, int]]:
         ) from None
 
 
+def _counted(question: Question, place: Place) -> Question:
+    """Returns the question with Python's offsets, and with the context's line breaks in its answers."""
+    context = question.context
+    line_break = "\r\n" if "\r\n" in context else "\n"
+    answers = [(re.sub("\r?\n", line_break, text), place(context, start)) for text, start in question.answers]
+    return replace(question, answers=answers)
+
+
 def questions_of(sheet: Sheet) -> list[Question]:
     """A context keeps its white space, since the offsets count it."""
     questions = []
@@ -99,7 +101,10 @@ def questions_of(sheet: Sheet) -> list[Question]:
         has_id = len(row.labels) > 1 and row.labels[1] is not None
         name = f"id {row.labels[1]}" if has_id else row.where.rstrip(",")
         questions.append(Question(name, storable(row.texts[0]).strip(), storable(row.texts[1]), _answers(row)))
-    return questions
+    if all(question.span or not question.answers for question in questions):
+        return questions
+    readings = ([_counted(question, place) for question in questions] for place in COUNTINGS.values())
+    return max(readings, key=lambda own: sum(question.span is not None for question in own))
 
 
 def checked_questions(sheet: Sheet, consequence: str) -> list[Question]:
@@ -120,81 +125,3 @@ def checked_questions(sheet: Sheet, consequence: str) -> list[Question]:
             raise UserError(f"{problem} An offset must count the context's characters from 0, and not its bytes.")
         notice(f"{problem} {consequence}")
     return questions
-
-
-@dataclass(frozen=True)
-class ContextWindow:
-    sequence: Encoded
-    first: int  # The position of the context's first token.
-    offsets: NDArray[np.int64]  # Where each of its context's tokens starts and ends in the text: (tokens, 2).
-
-    def positions(self, span: tuple[int, int] | None) -> tuple[int, int]:
-        """Returns those of an answer's first and last token. Both are 0 unless the whole answer is in this window."""
-        if span is None or not len(self.offsets):
-            return 0, 0
-        inside = np.flatnonzero((self.offsets[:, 1] > span[0]) & (self.offsets[:, 0] < span[1]))
-        if not len(inside) or self.offsets[0, 0] > span[0] or self.offsets[-1, 1] < span[1]:
-            return 0, 0
-        return self.first + int(inside[0]), self.first + int(inside[-1])
-
-    def characters(self, start: int, end: int) -> tuple[int, int]:
-        """Returns the span of the text from the token at position `start` to that at `end`."""
-        return int(self.offsets[start - self.first, 0]), int(self.offsets[end - self.first, 1])
-
-
-def _tidied(text: str, start: int, end: int) -> tuple[int, int]:
-    """Leaves out a token's spaces, and takes in the accents that a normalizer has composed or stripped."""
-    while start < end and text[start].isspace():
-        start += 1
-    while end < len(text) and unicodedata.combining(text[end]):
-        end += 1
-    return start, end
-
-
-class Windowing:
-    """`overlap` is the number of tokens that neighbouring windows share. It is at most half of a window's context."""
-
-    def __init__(self, tokenizer: Tokenizer, length: int, overlap: int) -> None:
-        self._tokenizer = tokenizer
-        self._overlap = overlap
-        self._room = length - len(tokenizer.frame_pair(np.empty(0), np.empty(0))[0])
-        if self._room < 2:
-            raise UserError(f"A length of {length} leaves no room for a question and its context. Use a larger one.")
-        self._context = ""
-        self._encoded: tuple[NDArray[np.int64], NDArray[np.int64]] = (np.empty(0, np.int64), np.empty((0, 2), np.int64))
-
-    def _tokens(self, context: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        if context != self._context:  # Several questions in a row have the same one.
-            ids, offsets = self._tokenizer.encode_with_offsets(context)
-            tidied = np.array([_tidied(context, *offset) for offset in offsets], np.int64).reshape(-1, 2)
-            self._context, self._encoded = context, (np.array(ids, np.int64), tidied)
-        return self._encoded
-
-    def windows(self, question: str, context: str) -> list[ContextWindow]:
-        (whole,) = self._tokenizer.encode([question])
-        asked = whole[: int(_QUESTION_SHARE * self._room)]
-        ids, offsets = self._tokens(context)
-        size = self._room - len(asked)
-        shared = min(self._overlap, size // 2)
-        windows = []
-        for start in range(0, max(len(ids) - shared, 1), size - shared):
-            part = ids[start : start + size]
-            framed, second_from = self._tokenizer.frame_pair(asked, part)
-            first = len(framed) - len(self._tokenizer.suffix) - len(part)
-            sequence = Encoded(framed.astype(np.int32), second_from, is_cut=len(asked) < len(whole))
-            windows.append(ContextWindow(sequence, first, offsets[start : start + size]))
-        return windows
-
-
-class EncodedQuestions:
-    """Questions with their windows."""
-
-    def __init__(self, questions: Sequence[Question], windowing: Windowing) -> None:
-        self.questions = questions
-        self.by_question = [windowing.windows(question.text, question.context) for question in questions]
-        self.windows = [window for windows in self.by_question for window in windows]
-
-    def answer_positions(self) -> Iterator[tuple[int, int]]:
-        """Yields the positions of the right answer's first and last token in each window."""
-        for question, windows in zip(self.questions, self.by_question, strict=True):
-            yield from (window.positions(question.span) for window in windows)

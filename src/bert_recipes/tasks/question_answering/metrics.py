@@ -1,7 +1,8 @@
-"""Scores a question's answer as SQuAD does."""
+"""Scores a question's answer as SQuAD does, and in other scripts as MLQA does."""
 
 import re
 import string
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,17 +14,21 @@ from bert_recipes.encoders.interface import Encoder
 from bert_recipes.evaluation.estimates import Estimate
 from bert_recipes.evaluation.scorer import Bootstrapped, Comparison, Means, TaskScorer, overlap_f1
 from bert_recipes.inference.running import Progress, scoring, token_count
+from bert_recipes.inference.task_settings import AnswerSettings
 from bert_recipes.runlog import COLLAPSED
 from bert_recipes.tasks.collapse import is_collapsed
-from bert_recipes.tasks.question_answering.data import EncodedQuestions
 from bert_recipes.tasks.question_answering.predictor import Span, answer_of, best_spans
+from bert_recipes.tasks.question_answering.windows import EncodedQuestions
+from bert_recipes.tokenization.word_breaks import UNSPACED
 
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
 def _squad_words(text: str) -> list[str]:
-    bare = "".join(character for character in text.lower() if character not in string.punctuation)
-    return _ARTICLES.sub(" ", bare).split()
+    """In a script without spaces, each character is a word."""
+    composed = unicodedata.normalize("NFC", text).lower()
+    bare = "".join(c for c in composed if c not in string.punctuation and unicodedata.category(c)[0] != "P")
+    return _ARTICLES.sub(" ", UNSPACED.sub(r" \g<0> ", bare)).split()
 
 
 def squad_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
@@ -63,18 +68,17 @@ class AnswerScorer(TaskScorer):
     A prediction is a window's best `Span`.
     """
 
-    def __init__(self, data: EncodedQuestions, longest_answer: int, unanswerable: bool) -> None:
-        """`unanswerable` says whether the model was trained on questions that have no answer."""
-        self.data = data
-        self._longest_answer = longest_answer
+    def __init__(self, data: EncodedQuestions, settings: AnswerSettings) -> None:
+        self.data, self._windows = data, data.windows
+        self._longest_answer = settings.longest_answer
         self._has_unanswerable = not all(question.answers for question in data.questions)
-        self._may_be_empty = unanswerable or self._has_unanswerable
+        self._may_be_empty = settings.unanswerable
         self.metric_names = (*["answer_f1"] * self._has_unanswerable, "f1", "exact_match")
-        self.prediction_count = len(data.windows)
+        self.prediction_count = len(self._windows)
         self.counts = {"samples": len(data.questions)}
 
     def predict(self, encoder: Encoder, progress: Progress | None) -> NDArray[Any]:
-        windows = self.data.windows
+        windows = self._windows
         sequences = [replace(window.sequence, places=range(len(window.sequence.ids))) for window in windows]
         with scoring(encoder, token_count(sequences), progress) as runner:
             return np.array(best_spans(runner.outputs(sequences, encoder.logits), windows, self._longest_answer))
@@ -87,7 +91,7 @@ class AnswerScorer(TaskScorer):
             numbers = [number for number in range(first, first + len(windows)) if seen[number]]
             first += len(windows)
             spans = [Span(*predictions[number].tolist()) for number in numbers]
-            read = [self.data.windows[number] for number in numbers]
+            read = [self._windows[number] for number in numbers]
             answers.append(answer_of(question.context, read, spans, self._may_be_empty)["answer"] if read else None)
         return answers
 

@@ -6,28 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bert_recipes.checkpoints.metadata import ModelMetadata
 from bert_recipes.inference.predictor import Predictor, Text
-from bert_recipes.tasks.question_answering.data import QUESTIONS, ContextWindow, Windowing
+from bert_recipes.inference.task_settings import answer_settings
+from bert_recipes.tasks.question_answering.data import QUESTIONS
+from bert_recipes.tasks.question_answering.windows import ContextWindow, Windowing
 
-OVERLAP = 128
-LONGEST_ANSWER = 30
 _NEVER = -1e30  # The logit of a span in a window that has no context.
-
-
-class Settings(NamedTuple):
-    overlap: int
-    longest_answer: int
-    unanswerable: bool
-
-
-def settings_of(metadata: ModelMetadata) -> Settings:
-    """Returns what the model was trained with, or the defaults for one that was trained elsewhere."""
-    return Settings(
-        metadata.get("overlap", OVERLAP),
-        metadata.get("longest_answer", LONGEST_ANSWER),
-        metadata.get("unanswerable", False),
-    )
 
 
 class Span(NamedTuple):
@@ -81,12 +65,16 @@ class Answerer(Predictor):
     lone_result_is_bare = True
     output = "spans"
 
+    @property
+    def cut_at(self) -> str:
+        return f"a question of half of {self.longest} tokens. See --max_seq_len"
+
     def predict(self, texts: Sequence[Text], top_k: int | None, first: int) -> list[Any]:
-        settings = settings_of(self.description.metadata)
-        windowing = Windowing(self.tokenizer, self.longest, settings.overlap)
+        settings = answer_settings(self.description.metadata)
+        windowing = Windowing(self.tokenizer, self.longest, settings)
         results = []
         by_question = [windowing.windows(question, context) for question, context in texts]
-        self.rows_cut += sum(windows[0].sequence.is_cut for windows in by_question)
+        self.note_sizes((sum(len(w.sequence.ids) for w in own), own[0].sequence.is_cut) for own in by_question)
         sequences = [window.sequence for windows in by_question for window in windows]
         outputs = iter(self.run(sequences, lambda logits, row: self.runtime.array(logits)))
         for (_, context), windows in zip(texts, by_question, strict=True):

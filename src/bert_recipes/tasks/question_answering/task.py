@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PretrainedConfig
 
-from bert_recipes.checkpoints.metadata import read_metadata
+from bert_recipes.checkpoints.metadata import ModelMetadata, read_metadata
 from bert_recipes.checkpoints.reader import Checkpoint
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
@@ -19,31 +19,20 @@ from bert_recipes.data.batch import Batch
 from bert_recipes.data.examples import Examples
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import head_of
+from bert_recipes.errors import UserError
 from bert_recipes.evaluation.baselines.lexical import answers_by_overlap
 from bert_recipes.evaluation.baselines.linear import Cells
 from bert_recipes.evaluation.scorer import Comparison, TaskScorer
+from bert_recipes.inference.task_settings import LONGEST_ANSWER, OVERLAP, AnswerSettings, answer_settings
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.options import Count, Natural
 from bert_recipes.runlog import COLLAPSED
 from bert_recipes.tasks.collapse import collapse_warning
 from bert_recipes.tasks.finetuning import Finetuning
-from bert_recipes.tasks.question_answering.data import (
-    QUESTIONS,
-    ContextWindow,
-    EncodedQuestions,
-    Windowing,
-    checked_questions,
-    questions_of,
-)
+from bert_recipes.tasks.question_answering.data import QUESTIONS, Question, checked_questions, questions_of
 from bert_recipes.tasks.question_answering.metrics import AnswerScorer
-from bert_recipes.tasks.question_answering.predictor import (
-    LONGEST_ANSWER,
-    OVERLAP,
-    Answerer,
-    Span,
-    best_spans,
-    settings_of,
-)
+from bert_recipes.tasks.question_answering.predictor import Answerer, Span, best_spans
+from bert_recipes.tasks.question_answering.windows import ContextWindow, EncodedQuestions, Windowing, tokens_to_split
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
 from bert_recipes.training.plan import Feed, Plan, Scores
@@ -87,7 +76,7 @@ class SpanObjective(Objective):
         logits = self._logits(batch)
         by_window = (rows.numpy() for rows in logits.cpu().split(batch.lengths))
         windows = (self._windows[number] for number in batch.targets)
-        spans = best_spans(by_window, windows, settings_of(read_metadata(self.encoder.config)).longest_answer)
+        spans = best_spans(by_window, windows, answer_settings(read_metadata(self.encoder.config)).longest_answer)
         return {
             "loss": self._mean_loss(logits, batch) * batch.target_count,
             "predictions": torch.tensor(spans),
@@ -101,7 +90,7 @@ class SpanObjective(Objective):
 @dataclass(eq=False)
 class QuestionAnswering(Finetuning):
     overlap: Natural = OVERLAP  # The tokens that neighbouring windows of a long context share.
-    longest_answer: Count = LONGEST_ANSWER  # In tokens.
+    longest_answer: Count | None = None  # In tokens. Unset, it follows the training answers.
 
     keys = LabelledRecipe
     head = "answer"
@@ -113,31 +102,66 @@ class QuestionAnswering(Finetuning):
     def check_data_options(self, options: LabelledOptions) -> None:
         options.refuse_classes("question_answering")
 
+    def _metadata(self, start: Start, tokenizer: Tokenizer, questions: Sequence[Question]) -> ModelMetadata:
+        """A model keeps the answers that its source could give. A run goes on as it began."""
+        source = start.checkpoint
+        stored = read_metadata(source.model_config) if source else {}
+        if start.own_record:
+            own: dict[str, Any] = {name: value for name, value in stored.items() if name in AnswerSettings._fields}
+            own |= {"longest_answer": self.longest_answer} if self.longest_answer else {}
+            return cast(ModelMetadata, own | {"overlap": self.overlap})
+        is_trained = source and head_of(source).name == self.head and not self.recipe.random_init
+        before = answer_settings(stored) if is_trained else AnswerSettings(unanswerable=False)
+        splits = tokens_to_split(tokenizer, questions)
+        splits |= {text: sorted({*cuts, *splits.get(text, ())}) for text, cuts in before.split_tokens.items()}
+        windowing = Windowing(tokenizer, self.recipe.max_seq_len, AnswerSettings(split_tokens=splits))
+        lengths = [*map(windowing.answer_length, questions)]
+        longest = self.longest_answer or max(*lengths, before.longest_answer, LONGEST_ANSWER)
+        if beyond := sum(length > longest for length in lengths):
+            notice(f"{beyond:,} training answer(s) are beyond task.longest_answer={longest}, and cannot be given.")
+        return {
+            "overlap": self.overlap,
+            "longest_answer": longest,
+            "whole_answer": min(max([*lengths, before.whole_answer]), longest),
+            "split_tokens": splits,
+            "unanswerable": before.unanswerable or not all(question.answers for question in questions),
+        }
+
+    def _leave_out_unheld(self, train: EncodedQuestions) -> None:
+        if left_out := train.leave_out_unheld():
+            problem = (
+                f"The answers of {len(left_out):,} question(s) fit no window of max_seq_len={self.recipe.max_seq_len}"
+            )
+            if not any(question.answers for question in train.questions):
+                raise UserError(f"{problem}, and no other is left. Raise it.")
+            notice(f"{problem}, so they are left out. The first is {left_out[0].name}.")
+
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         train_sheet, *sheets = self.load_sheets()
         questions = checked_questions(train_sheet, "They are left out.")
         questions = [question for question in questions if question.span or not question.answers]
         unanswerable = sum(not question.answers for question in questions)
-        self.describe_model(
-            config, {"overlap": self.overlap, "longest_answer": self.longest_answer, "unanswerable": unanswerable > 0}
-        )
+        self.describe_model(config, metadata := self._metadata(start, tokenizer, questions))
         config.num_labels = 2  # The heads of transformers have an output for each label: here, a start and an end.
         config.problem_type = None
         held_out = [checked_questions(sheet, "They are scored by their text.") for sheet in sheets]
-        windowing = Windowing(tokenizer, self.recipe.max_seq_len, self.overlap)
+        windowing = Windowing(tokenizer, self.recipe.max_seq_len, settings := answer_settings(metadata))
         files = [EncodedQuestions(part, windowing) for part in (questions, *held_out)]
+        if "whole_answer" in metadata:  # A run of an earlier release must keep its rows.
+            self._leave_out_unheld(files[0])
 
         self._windows = [window for file in files for window in file.windows]
         self._answers = np.array([positions for file in files for positions in file.answer_positions()], np.int64)
         count = len(files[0].windows)
-        say(f"questions: {len(questions):,} in {count:,} windows; {unanswerable:,} are unanswerable")
+        say(f"questions: {len(files[0].questions):,} in {count:,} windows; {unanswerable:,} are unanswerable")
+        say(f"answers: up to {settings.longest_answer:,} tokens{', or none' * settings.unanswerable}")
         if cut := sum(window.sequence.is_cut for window in self._windows):
             notice(f"In {cut:,} window(s), the question is cut to half of max_seq_len={self.recipe.max_seq_len}.")
         sequences = [window.sequence for window in self._windows]
         show_first(tokenizer, sequences[0].ids)
         train = Examples(sequences[:count], self._answers, 0, self.recipe.seed)
         evaluation = Examples(sequences[count:], self._answers, count)
-        scorers = [AnswerScorer(file, self.longest_answer, unanswerable > 0) for file in files[1:]]
+        scorers = [AnswerScorer(file, settings) for file in files[1:]]
         scorers[0].training_only = (COLLAPSED,)
         self.settle_default_metric(start, config, scorers[0].metric_names[0], "f1")
         return self.feeds(start, train, evaluation, scorers, count, (len(Span._fields),))
@@ -148,9 +172,11 @@ class QuestionAnswering(Finetuning):
     def read_scorer(
         self, file: str, options: LabelledOptions, length: int, tokenizer: Tokenizer, config: PretrainedConfig
     ) -> AnswerScorer:
-        questions, settings = questions_of(self.sheet_to_score(file, options)), settings_of(read_metadata(config))
-        data = EncodedQuestions(questions, Windowing(tokenizer, length, settings.overlap))
-        return AnswerScorer(data, settings.longest_answer, settings.unanswerable)
+        questions, settings = questions_of(self.sheet_to_score(file, options)), answer_settings(read_metadata(config))
+        data = EncodedQuestions(questions, Windowing(tokenizer, length, settings))
+        if cut := sum(windows[0].sequence.is_cut for windows in data.by_question):
+            notice(f"{cut:,} question(s) of {file} are cut to half of {length} tokens.")
+        return AnswerScorer(data, settings)
 
     def keeps_head(self, source: Checkpoint, config: PretrainedConfig) -> bool:
         return head_of(source).name == self.head

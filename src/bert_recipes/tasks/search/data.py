@@ -1,36 +1,66 @@
-"""Reads the data of embedders and rerankers: pairs, triplets, scored pairs, and BEIR folders."""
+"""Reads the data of embedders and rerankers: pairs, triplets, and pairs with a score or a verdict."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from bert_recipes.console import notice
 from bert_recipes.data.inputs import Role
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.columns import DefaultColumns, bare_name
+from bert_recipes.labelled.columns import DefaultColumns, Records, bare_name
+from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import KeyedFile, Selection, folded, key_of
-from bert_recipes.labelled.rows import Row, Sheet, list_of, number_of, text_of
-from bert_recipes.readers.decoding import record_lines
-from bert_recipes.readers.options import ReadOptions
-from bert_recipes.readers.records import json_records
-from bert_recipes.readers.tables import split_line
+from bert_recipes.labelled.rows import Row, Sheet, number_of, structure_of, text_of, verdict_of
 
 _MOST_NEGATIVE_COLUMNS = 50
-_SCORES = ("score", "similarity", "similarityscore", "label")
-_VERDICTS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_SCORES: tuple[str, ...] = (
+    "score",
+    "similarity",
+    "similarityscore",
+    "label",
+    "isduplicate",
+    "relevance",
+    "relevant",
+    "isrelevant",
+)
+_SCORES += ("ismatch", "isparaphrase", "isselected", "goldlabel", "labels", "relatednessscore")
+
+
+def _with_selected_passages(records: Records) -> Records:
+    """MS MARCO's own JSON has a query's passages in one cell, with those that answer it marked."""
+    for where, record in records:
+        passages = record.get("passages") if isinstance(record, dict) else None
+        if isinstance(passages, dict) and {"is_selected", "passage_text"} <= passages.keys():
+            passages = [dict(zip(passages, row, strict=True)) for row in zip(*passages.values(), strict=False)]
+        if isinstance(passages, list) and all(isinstance(own, dict) and "is_selected" in own for own in passages):
+            sides = [[own for own in passages if bool(own["is_selected"]) == side] for side in (True, False)]
+            record = {**record, "positive": sides[0], "negative": sides[1]}
+        yield where, record
+
+
 PAIRS = DefaultColumns(
     texts=("query", "anchor", "question", "sentence1", "text1", "texta", "sentencea", "title"),
     seconds=(
-        *("positive", "pos", "positives", "passage", "document", "answer", "context"),
+        *(
+            "positive",
+            "pos",
+            "positives",
+            "positivectxs",
+            "positivepassages",
+            "passage",
+            "document",
+            "answer",
+            "context",
+        ),
         *("sentence2", "text2", "textb", "sentenceb", "text"),
     ),
     optional=(
-        ("negative", "neg", "negatives", "hardnegative", "hardnegatives"),
+        ("negative", "neg", "negatives", "hardnegative", "hardnegatives", "hardnegativectxs", "negativepassages"),
         *((f"negative{number}",) for number in range(_MOST_NEGATIVE_COLUMNS + 1)),
         _SCORES,
     ),
+    flattened=_with_selected_passages,
 )
 
 
@@ -41,6 +71,11 @@ class Example:
     negatives: list[str]
 
 
+def at_hand(gains: dict[int, float]) -> list[int]:
+    """Returns those of a query's relevant documents that the corpus has."""
+    return [number for number in gains if number >= 0]
+
+
 @dataclass
 class Retrieval:
     """Queries that are each ranked against all documents."""
@@ -49,6 +84,7 @@ class Retrieval:
     queries: list[str]
     documents: list[str]
     gains: list[dict[int, float]]  # For each query: its relevant documents' numbers, and how relevant they are.
+    # A number below 0 is of a document that the corpus lacks, which no ranking can find.
     query_documents: dict[int, int] = field(default_factory=dict)  # The document that a query itself is, as in ArguAna.
     untitled: dict[int, str] = field(default_factory=dict)  # Relevant documents' texts without their titles.
 
@@ -62,12 +98,17 @@ class Retrieval:
 
     def examples(self) -> list[Example]:
         judged = zip(self.queries, self.gains, strict=True)
-        return [Example(query, self.documents[number], []) for query, gains in judged for number in gains]
+        return [Example(query, self.documents[number], []) for query, gains in judged for number in at_hand(gains)]
 
     def keyed(self) -> KeyedFile:
         """A query's keys are those of its pair with each relevant document, with and without the title."""
         rows = [
-            {pair_key(query, text) for n in gains for text in (self.documents[n], self.untitled.get(n)) if text}
+            {
+                pair_key(query, text)
+                for n in at_hand(gains)
+                for text in (self.documents[n], self.untitled.get(n))
+                if text
+            }
             for query, gains in zip(self.queries, self.gains, strict=True)
         ]
         return KeyedFile(self.name, rows)
@@ -91,11 +132,18 @@ class ScoredPairs:
         return [(text, None) for text in self.texts]
 
 
+def _passage(item: Any, where: str) -> str:
+    """An object is its title and its text, as in BEIR."""
+    if isinstance(item, dict) and (key := next((key for key in ("text", "passage_text") if key in item), None)):
+        return f"{text_of(item.get('title'), where)} {text_of(item[key], where)}".strip()
+    return text_of(item, where)
+
+
 def _texts(cell: Any, where: str) -> list[str]:
-    """A cell has a text or a list of them. In a CSV file, such a list is spelt with quotes."""
-    is_spelt = isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]"))
-    items = cell if isinstance(cell, list) else list_of(cell) if is_spelt else None
-    return [text for item in ([cell] if items is None else items) if (text := text_of(item, where))]
+    """A cell has a passage or a list of them. In a CSV file, such a list is spelt with quotes."""
+    is_spelt = isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]", "[{"))
+    items = structure_of(cell) if is_spelt else cell
+    return [text for item in (items if isinstance(items, list) else [items]) if (text := _passage(item, where))]
 
 
 def pair_key(first: str, second: str) -> int:
@@ -107,8 +155,24 @@ def keys_of_pairs(row: Row) -> list[int]:
     return [pair_key(text_of(row.texts[0], row.where), text) for text in _texts(row.texts[1], row.where)]
 
 
+def _number(cell: Any, sheet: Sheet) -> float | None:
+    number = number_of(str(cell).strip(), sheet.decimal_comma)
+    return verdict_of(cell) if number is None else number
+
+
 def _numbers(sheet: Sheet, column: int) -> list[float | None]:
-    return [number_of(str(row.labels[column]).strip(), sheet.decimal_comma) for row in sheet.rows]
+    return [_number(row.labels[column], sheet) for row in sheet.rows]
+
+
+def check_verdicts(sheet: Sheet, options: LabelledOptions) -> Sheet:
+    """Raises if a column that is not read may say which pairs match, unless the user has named the texts' columns."""
+    if sheet.verdicts and not (is_graded(sheet) or (options.text_column and options.text_pair_column)):
+        name, (first, second) = sheet.verdicts[0], sheet.columns.texts
+        raise UserError(
+            f"{sheet.name} has yes or no in '{name}'. If that says which pairs match, set label_column={name}. "
+            f"If all of them match, set text_column={first} text_pair_column={second}."
+        )
+    return sheet
 
 
 def _score_column(sheet: Sheet) -> int | None:
@@ -121,15 +185,23 @@ def _score_column(sheet: Sheet) -> int | None:
 
 
 def examples_of(sheet: Sheet) -> list[Example]:
-    """A row with several positives gives an example for each."""
+    """A row with several positives gives an example for each. Of rows with a verdict, only the matches do."""
     if (column := _score_column(sheet)) is not None:
+        name = sheet.columns.labels[column]
+        if not sheet.label_names and all(verdict_of(row.labels[column]) is not None for row in sheet.rows):
+            examples = graded(sheet)[0]
+            notice(
+                f"{len(examples):,} pairs of {sheet.name} match by '{name}'. The others are their queries' negatives."
+            )
+            return examples
         raise UserError(
-            f"{sheet.name} has scores or labels in '{sheet.columns.labels[column]}', "
-            "and training takes every pair as a match. "
-            "Keep only the matching pairs, without that column. Scored pairs can be the eval_file."
+            f"{sheet.name} has scores or labels in '{name}', and training needs to know which pairs match. "
+            "Write 1 for those and 0 for the others. Scored pairs can be the eval_file."
         )
-    examples = []
-    for row in sheet.rows:
+    examples, rows = [], [row for row in sheet.rows if row.texts[1] not in ([], "[]")] or sheet.rows
+    if len(rows) < len(sheet.rows):
+        notice(f"{len(sheet.rows) - len(rows):,} row(s) of {sheet.name} list no positive, and are left out.")
+    for row in rows:
         query, positives = text_of(row.texts[0], row.where), _texts(row.texts[1], row.where)
         if not (query and positives):
             raise UserError(f"{row.where} lacks its query or its positive. Add it, or remove the row.")
@@ -166,8 +238,7 @@ def is_graded(sheet: Sheet) -> bool:
 
 
 def _grade(row: Row, column: int, sheet: Sheet) -> float:
-    cell = str(row.labels[column]).strip()
-    if (grade := _VERDICTS.get(cell.lower(), number_of(cell, sheet.decimal_comma))) is None:
+    if (grade := _number(row.labels[column], sheet)) is None:
         raise UserError(f"{row.where} has no number in '{sheet.columns.labels[column]}'. Mend it, or remove it.")
     return grade
 
@@ -191,83 +262,3 @@ def graded(sheet: Sheet) -> tuple[list[Example], Retrieval]:
         {numbers[text]: grade for text, grade in by_query[query].items() if grade > 0} for query in data.queries
     ]
     return examples, data
-
-
-def is_beir(name: str) -> bool:
-    path = Path(name).expanduser()
-    return path.is_dir() or path.parent.name == "qrels"
-
-
-def beir_documents(folder: Path, options: ReadOptions) -> list[str]:
-    return [*_by_id(folder, "corpus", options)[0].values()]
-
-
-def beir_files(name: str) -> list[Path]:
-    """Returns every file that may be read for this folder, or for this split of one."""
-    path = Path(name).expanduser()
-    folder = path if path.is_dir() else path.parent.parent
-    return sorted([*folder.glob("*.jsonl*"), *folder.glob("qrels/*.tsv")])
-
-
-def _judgements_file(path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    splits = [file for file in sorted(path.glob("qrels/*.tsv")) if file.stem != "train"]
-    if len(splits) > 1:
-        raise UserError(f"{path} has several splits. Name one: {' or '.join(map(str, splits))}.")
-    if not splits:
-        raise UserError(f"{path} is no BEIR folder, with corpus.jsonl, queries.jsonl and qrels/test.tsv. Give one.")
-    return splits[0]
-
-
-def _by_id(folder: Path, stem: str, options: ReadOptions) -> tuple[dict[str, str], dict[str, int]]:
-    """Returns each title with its text by its id, and the length of each title."""
-    if (path := next(iter(sorted(folder.glob(f"{stem}.jsonl*"))), None)) is None:
-        raise UserError(f"{folder} has no {stem}.jsonl. A BEIR folder needs it.")
-    texts, titles = {}, {}
-    for where, record in json_records(path, options, "text"):
-        if not (isinstance(record, dict) and {"_id", "text"} <= record.keys()):
-            raise UserError(f'{where} must look like {{"_id": "...", "text": "..."}}. Mend it.')
-        if (name := str(record["_id"])) in texts:
-            raise UserError(f"{where} has the _id {name} again. Give each its own.")
-        title = text_of(record.get("title"), where)
-        texts[name], titles[name] = f"{title} {text_of(record['text'], where)}".strip(), len(title)
-    return texts, titles
-
-
-def read_beir(name: str, options: ReadOptions) -> Retrieval:
-    """A document is its title and its text. Only the queries that have a relevant document are taken."""
-    path = _judgements_file(Path(name).expanduser())
-    (queries, _), (documents, titles) = (_by_id(path.parent.parent, stem, options) for stem in ("queries", "corpus"))
-    numbers = {document: number for number, document in enumerate(documents)}
-    gains: dict[str, dict[int, float]] = {}
-    absent = []
-    for line, text in enumerate(record_lines(path, options), 1):
-        cells = split_line(text, "\t")
-        gain = number_of(cells[-1]) if len(cells) == 3 else None
-        if not any(cells) or (line == 1 and len(cells) == 3 and gain is None):  # That is the header.
-            continue
-        if gain is None or cells[0] not in queries:
-            raise UserError(
-                f"{path}, line {line}, must have the _id of a query, that of a document, and a score, with tabs "
-                "between them. Mend it, or remove it."
-            )
-        if cells[1] not in numbers:
-            absent.append(line)
-        elif gain > 0:
-            gains.setdefault(cells[0], {})[numbers[cells[1]]] = gain
-    if absent:
-        problem = f"{path}, line {absent[0]}, names a document that the corpus lacks. {len(absent):,} line(s) do."
-        if len(absent) > len(gains):
-            raise UserError(f"{problem} Give the corpus that goes with it.")
-        notice(f"{problem} They are left out.")
-    if not gains:
-        raise UserError(f"{path} marks no document as relevant. Give a split that does.")
-    query_documents = {
-        number: numbers[query]
-        for number, query in enumerate(gains)
-        if query in documents and documents[query].endswith(queries[query]) and numbers[query] not in gains[query]
-    }
-    texts, starts = [*documents.values()], [*titles.values()]
-    untitled = {number: texts[number][starts[number] :] for relevant in gains.values() for number in relevant}
-    return Retrieval(name, [queries[query] for query in gains], texts, [*gains.values()], query_documents, untitled)

@@ -19,7 +19,8 @@ from bert_recipes.readers.files import content_kind
 from bert_recipes.readers.plain import parts
 from bert_recipes.readers.sources import open_source
 from bert_recipes.tasks.distilled.unlabelled import drawn, rows_of
-from bert_recipes.tasks.search.data import PAIRS, Example, beir_documents
+from bert_recipes.tasks.search.beir import beir_documents
+from bert_recipes.tasks.search.data import PAIRS, Example
 from bert_recipes.tokenization.word_breaks import sentences, word_boundaries
 
 PAIRS_A_PASSAGE = 4

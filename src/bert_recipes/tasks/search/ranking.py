@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bert_recipes.console import held_notices
-from bert_recipes.data.inputs import Role
+from bert_recipes.data.inputs import Encoded, Role
 from bert_recipes.encoders.interface import Encoder
 from bert_recipes.encoders.loading import restore
 from bert_recipes.encoders.sentence import SentenceHead
@@ -32,15 +32,14 @@ _SIMILARITIES_AT_ONCE = 1 << 24
 Similarities = Callable[[slice], Tensor]  # It gives those of some queries with all documents.
 
 
-def embed(
-    encoder: Encoder,
-    tokenizer: Tokenizer,
-    texts: Sequence[tuple[str, Role | None]],
-    length: int,
-    progress: Progress | None,
-) -> NDArray[Any]:
+def encode(
+    encoder: Encoder, tokenizer: Tokenizer, texts: Sequence[tuple[str, Role | None]], length: int
+) -> list[Encoded]:
+    return (encoder.find_sentence_head() or SentenceHead()).prepared.encode(tokenizer, texts, length)
+
+
+def embed(encoder: Encoder, sequences: Sequence[Encoded], progress: Progress | None) -> NDArray[Any]:
     head = (encoder.find_sentence_head() or SentenceHead()).to(encoder.device)
-    sequences = head.prepared.encode(tokenizer, texts, length)
     with scoring(encoder, token_count(sequences), progress) as runner:
         return np.concatenate([*runner.outputs(sequences, lambda batch: vectors_of(encoder, head, batch))])
 
@@ -63,7 +62,9 @@ def similarities_by(name: str, data: Retrieval, device: str = "cpu") -> Similari
         raise UserError(f"{name} is no embedder with a tokenizer, so it cannot rank all documents. Name one, or bm25.")
     encoder = as_served(trained) if device == "cpu" else trained.encoder.to(device)
     length = trained.finetuned_length or trained.default_length
-    vectors = embed(encoder, trained.tokenizer, data.with_roles, length, ProgressBar(f"ranking with {name}"))
+    vectors = embed(
+        encoder, encode(encoder, trained.tokenizer, data.with_roles, length), ProgressBar(f"ranking with {name}")
+    )
     return cosines_of(vectors, len(data.queries))
 
 

@@ -26,18 +26,18 @@ from bert_recipes.labelled.overlap import KeyedFile, Selection
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.options import BelowOne, Count, Natural, as_list
 from bert_recipes.tasks.finetuning import Finetuning, ScoredFile
+from bert_recipes.tasks.search.beir import is_beir, read_beir
 from bert_recipes.tasks.search.data import (
     PAIRS,
     Example,
     Retrieval,
     ScoredPairs,
     as_retrieval,
+    check_verdicts,
     evaluation_of,
     examples_of,
-    is_beir,
     keys_of_pairs,
     pair_key,
-    read_beir,
 )
 from bert_recipes.tasks.search.documents import PAIRS_A_PASSAGE, holds_documents, made_pairs, read_passages
 from bert_recipes.tasks.search.mining import mine
@@ -122,7 +122,7 @@ class SearchTask(Finetuning):
             return data
         sheet = read_sheet(options, file, defaults=PAIRS)
         say(f"{role}: {sheet}")
-        return sheet
+        return check_verdicts(sheet, options)
 
     def _keyed(self, data: Retrieval | Sheet) -> KeyedFile:
         return data.keyed() if isinstance(data, Retrieval) else KeyedFile.of(data, self.row_keys)
@@ -169,7 +169,7 @@ class SearchTask(Finetuning):
             raise UserError(f"task.pairs_a_passage has no effect, as {name} has pairs. Leave it out.")
         if not (makes_pairs or is_judged or options.eval_file):
             sheet, *sheets = self.load_sheets()
-            return self.examples_in(sheet), [*map(self.evaluation_in, sheets)], []
+            return self.examples_in(check_verdicts(sheet, options)), [*map(self.evaluation_in, sheets)], []
         if is_judged and not (makes_pairs or options.eval_file):
             raise UserError("With a BEIR split as train_file, name another split as eval_file.")
         examples, held_out = self._from_documents(options) if makes_pairs else ([], [])
