@@ -37,6 +37,12 @@ RUNS |= {
     "encoder-base": ["encoder-base", *_ENCODER, "stop_at=5ba", "save_folder=encoder-base"],
     "encoder-long": ["encoder-long", *_ENCODER, "stop_at=5ba", "load_path=encoder-base", "save_folder=encoder-long"],
 }
+_TUNED = ["load_path=export", "device=cpu", "optimizer.lr=5e-3", "global_train_batch_size=8", "max_duration=4ba"]
+# Their texts take several windows, and have words in parts and answers that fit no window.
+RUNS |= {
+    "tagger": ["token-classification", *_TUNED, "train_file=tags.conll", "max_seq_len=12", "save_folder=tagger"],
+    "answerer": ["question-answering", *_TUNED, "train_file=questions.jsonl", "max_seq_len=16", "save_folder=answerer"],
+}
 TEXTS = ["w1 w2 [MASK] w4", "w11 [MASK] w13 w14 w15 w12"]
 
 
@@ -70,6 +76,18 @@ def make_encoder_files():
     helpers.command("export", "encoder-tiny", "encoder-export")
 
 
+def make_task_files():
+    helpers.write_conll("tags.conll", helpers.tagged_sentences(24))
+    contexts = [text for text in helpers.make_documents(24, longest=30) if len(text) > 40]
+    answers = [{"text": [text[8 : 12 + 3 * n].strip()], "answer_start": [8]} for n, text in enumerate(contexts)]
+    for own, text in zip(answers, contexts, strict=True):
+        own["answer_start"] = [text.index(own["text"][0], 8)]
+    rows = ({"question": "w1", "context": text, "answers": own} for text, own in zip(contexts, answers, strict=True))
+    helpers.write_lines(Path("questions.jsonl"), map(json.dumps, rows))
+    for name in ("tagger", "answerer"):
+        run(name, "stop_at=2ba")
+
+
 def predictions(sources=("stopped", "tuned", "export")):
     """What each stored model predicts, as `predict --json` prints it."""
     found = {}
@@ -96,6 +114,7 @@ def main(destination):
     os.chdir(scratch / "files")
     make_files()
     make_encoder_files()
+    make_task_files()
     shutil.copytree(".", destination / "files", symlinks=True, ignore=shutil.ignore_patterns(".lock"))
     record = {"predictions": predictions(("stopped", "tuned", "export", "encoder-base", "encoder-export"))}
     record["resumed"] = {name: resumed(name) for name in reversed(RUNS)}  # A later phase's source has not moved yet.

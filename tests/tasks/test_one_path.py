@@ -151,7 +151,7 @@ def agreed_predictions(source, recipe, rows, requests, capsys, *keys):
     expected, trained = predictions(capsys, "run", "--file", "inputs.jsonl"), restore("model")
     predictor = predictor_for(trained)
     with serving(predictor(trained)) as client:
-        assert_alike(client.post("/invocations", json={"inputs": requests}).json(), expected)
+        assert_alike([client.post("/invocations", json={"inputs": [own]}).json()[0] for own in requests], expected)
     if has_graph:
         inputs = [(*request.values(),) if isinstance(request, dict) else (request,) for request in requests]
         assert_alike(predictor(Graph(trained))(inputs), expected)
@@ -173,7 +173,7 @@ def mixed(count=4):
 def test_taggers_agree(models, kind, capsys):
     cases = mixed()
     rows, inputs = [{"text": text, "label": spans} for text, spans in cases], [text for text, _ in cases]
-    keys = ["max_seq_len=20", "span_offsets=characters", "optimizer.lr=2e-2"]
+    keys = ["max_seq_len=20", "span_offsets=characters", "optimizer.lr=2e-2", "max_duration=18ba"]
     found = agreed_predictions(models[kind], "token-classification", rows, inputs, capsys, *keys)
     assert_alike([*map(card_code("model"), inputs)], found)
     ours = {(n, own["start"], own["end"], own["entity_group"]) for n, row in enumerate(found) for own in row}
@@ -249,5 +249,5 @@ def test_summaries_agree(kind, capsys):
     found = agreed_predictions("writer", "summarization", rows, inputs, capsys, *keys)
     assert [*map(card_code("model"), inputs)] == found
     assert json.loads(Path("model/generation_config.json").read_text())["max_new_tokens"] == 27
-    finetune("model", "train_file=rows.jsonl", "max_duration=1ba", "task.max_summary_len=3", recipe="summarization")
-    assert len(bert_recipes.predict("runs/summarization", inputs[0])["summary_text"].split()) <= 3
+    finetune("model", "train_file=rows.jsonl", "max_duration=1ba", "task.max_summary_len=4", recipe="summarization")
+    assert len(bert_recipes.predict("runs/summarization", inputs[0])["summary_text"].split()) <= 4

@@ -87,8 +87,9 @@ def resolve(
         _choose_attention(recipe, hardware, config)
 
         train_feed, eval_feed = task.data(start, tokenizer, config)
-        if isinstance(recipe, FinetuningRecipe) and isinstance(train_feed.dataset, Examples):
-            check_unknown_tokens(train_feed, eval_feed, tokenizer, recipe.allow_unknown or bool(start.own_record))
+        if isinstance(recipe, FinetuningRecipe) and isinstance(train_feed.samples, Examples):
+            is_allowed = recipe.allow_unknown or bool(start.own_record)
+            check_unknown_tokens(train_feed, eval_feed, tokenizer, is_allowed)
         resume_data(recipe, start, train_feed.samples)
         train_loader = _loader(recipe, train_feed, hardware, training=True)
         eval_loader = _loader(recipe, eval_feed, hardware, training=False) if eval_feed else None

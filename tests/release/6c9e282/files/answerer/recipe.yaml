@@ -1,0 +1,128 @@
+max_duration: 4ba
+global_train_batch_size: 8
+task:
+  name: question_answering
+  _target_: null
+  overlap: 128
+max_seq_len: 16
+tokenizer_name: null
+model:
+  name: mosaic_bert
+  model_type: null
+  pretrained_model_name: null
+  tokenizer_name: null
+  use_pretrained: false
+  pretrained_checkpoint: null
+  gradient_checkpointing: false
+  sparse_head: true
+  attention_backend: auto
+  compile: false
+  model_config:
+    vocab_size: null
+    hidden_size: null
+    num_hidden_layers: null
+    num_attention_heads: null
+    intermediate_size: null
+    hidden_act: null
+    hidden_dropout_prob: null
+    attention_probs_dropout_prob: null
+    max_position_embeddings: null
+    position_embedding_type: null
+    type_vocab_size: null
+    initializer_range: null
+    layer_norm_eps: null
+    classifier_dropout: null
+    tie_word_embeddings: null
+    pre_norm: null
+    use_bias: null
+    rope_theta: null
+    local_rope_theta: null
+    alibi_slopes: null
+    layer_windows: null
+    input_mixing: null
+    neighbour_mixing: null
+    classifier_pooling: null
+    classifier_transform: null
+optimizer:
+  name: decoupled_adamw
+  lr: 0.005
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-06
+  weight_decay: 3.0e-06
+  decay_biases_and_norms: true
+  momentum: null
+  lr_width: null
+  embedding_lr_scale: null
+  vector_lr_scale: null
+  layer_lr_decay: null
+scheduler:
+  name: linear_decay_with_warmup
+  t_warmup: 0.06dur
+  alpha_f: 0.0
+  power: null
+  t_decay: null
+  decay_from_start: false
+algorithms: {}
+freeze: null
+run_name: question-answering
+seed: 17
+device: cpu
+precision: auto
+stop_at: 2ba
+device_train_microbatch_size: 4096
+train_subset_num_batches: -1
+eval_interval: 1ep
+global_eval_batch_size: 256
+device_eval_batch_size: auto
+eval_subset_num_batches: -1
+probes:
+  interval: null
+  word_order: null
+  text: null
+  pairs: null
+  probe: null
+  file: null
+  limit: null
+  probe_task: null
+  text_column: null
+  label_column: null
+save_folder: answerer
+save_interval: 500ba
+save_num_checkpoints_to_keep: 1
+save_keep_every: null
+save_overwrite: false
+autoresume: true
+load_path: export
+grace_period: 30sec
+store_timeout: 600sec
+progress_bar: false
+log_to_console: true
+console_log_interval: 20ba
+python_log_level: null
+callbacks: {}
+loggers: {}
+train_file: questions.jsonl
+eval_file: null
+test_file: null
+best_metric: null
+random_init: false
+problem_type: auto
+encoding: null
+delimiter: null
+header_line: null
+quotes: null
+sheet: null
+dataset: null
+data_subset: null
+train_split: null
+eval_split: null
+eval_fraction: null
+text_column: null
+text_pair_column: null
+label_column: null
+label_separator: null
+labels: null
+tag_kind: null
+class_weights: null
