@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -30,6 +31,9 @@ from tasks.cases import write_rows
 import bert_recipes
 from bert_recipes.api.options import as_overrides
 from bert_recipes.api.ranks import train_as_rank
+from bert_recipes.labelled.options import LabelledOptions
+from bert_recipes.routes.hard_rows import write_hard_rows
+from bert_recipes.routes.rows import read_splits
 from bert_recipes.routes.steps import Steps
 
 HELD_OUT = " ".join(WORDS[19:9:-1])
@@ -224,3 +228,24 @@ def test_a_taggers_validation_rows_are_three_blocks_of_its_sentences(linear_only
     bert_recipes.auto(train_file="train.conll", **linear_only)
     held = [json.loads(line)["tokens"][0] for line in Path("out/data/validation.jsonl").read_text().splitlines()]
     assert held == [f"n{number}" for start in (34, 74, 114) for number in range(start, start + 6)]
+
+
+def test_the_teacher_gets_the_sentences_that_the_linear_tagger_is_least_sure_of(linear_only):
+    sentences = [[(f"Name{n}", "B-PER"), ("ran", "O"), ("far", "O"), ("home", "O")] for n in range(20)]
+    sentences += [[(f"Name{n}", "B-LOC"), ("lay", "O"), ("far", "O"), ("off", "O")] for n in range(20)]
+    bert_recipes.auto(train_file=write_conll("train.conll", sentences), **linear_only)
+    write_lines(Path("text/a.txt"), ["far far off home off far", "Name1 Name7 Name3 Name9", "off home far off far"])
+    train = read_splits(LabelledOptions(train_file="train.conll"), None, "tag").train
+    write_hard_rows(Path("out/model"), SimpleNamespace(folder="text"), train, 9, 1, Path("hard.jsonl"))
+    assert json.loads(Path("hard.jsonl").read_text())["text"] == "Name1 Name7 Name3 Name9"
+
+
+def test_entities_inside_words_reach_every_route_and_the_export(linear_only):
+    places = ["서울", "부산", "대전"]
+    rows = [{"text": f"{n}일 {places[n % 3]}에서 일한다.", "label": [[4, 6, "LOC"]]} for n in range(10, 50)]
+    found = bert_recipes.auto(train_file=write_rows("train.jsonl", rows), **linear_only)
+    assert found["routes"][0]["score"] == 1
+    assert [entity["word"] for entity in bert_recipes.predict("out/model", "70일 부산에서 일한다.")] == ["부산"]
+    assert read_splits(LabelledOptions(train_file="out/data/train.jsonl"), None, "tag").train.metadata["affixes"] == [
+        "-에서"
+    ]

@@ -79,7 +79,7 @@ def test_documents_alone_teach_a_model_to_find_them(trained):
     texts = documents(200)
     write_lines(Path("documents/a.txt"), texts)
     write_rows("dev.jsonl", [{"query": " ".join(text.split()[1::2]), "positive": text} for text in texts[:60]])
-    (before,) = bert_recipes.evaluate(trained / "pretrained", file="dev.jsonl")
+    _, before = bert_recipes.evaluate(["bm25", trained / "pretrained"], file="dev.jsonl")
     keys = ["train_file=documents", "eval_file=dev.jsonl", "max_duration=40ba", "global_train_batch_size=32"]
     finetune(trained / "pretrained", *keys, "eval_interval=0ba", recipe="embedding")
     after = results("runs/embedding")
@@ -190,17 +190,11 @@ def test_a_reranker_is_scored_on_the_first_stages_results_beside_bm25(published,
 
 
 def test_a_reranker_learns_what_bm25_cannot_see(trained):
-    rows = [{"query": WORDS[n % 3], "positive": f"{WORDS[n % 3 + 30]} {WORDS[60 + n // 3]}"} for n in range(90)]
-    triplets = [{**row, "neg": [rows[(n + step) % 90]["positive"] for step in (1, 2)]} for n, row in enumerate(rows)]
-    write_rows("train.jsonl", triplets[:75])
-    write_rows("dev.jsonl", rows[75:])
-    keys = [
-        "train_file=train.jsonl",
-        "eval_file=dev.jsonl",
-        "max_duration=100ba",
-        "eval_interval=0ba",
-        "optimizer.lr=2e-3",
-    ]
+    """A page with `w31` repeats the query, and is never the answer."""
+    rows = [{"query": word, "positive": f"{word} w30", "neg": f"{word} {word} w31"} for word in WORDS[40:80]]
+    write_rows("train.jsonl", rows[:39])
+    write_rows("dev.jsonl", rows[39:])
+    keys = ["train_file=train.jsonl", "eval_file=dev.jsonl", "max_duration=20ba", "eval_interval=0ba"]
     finetune(trained / "pretrained", *keys, recipe="reranking")
     found = results("runs/reranking")
     assert found["baselines"]["bm25"]["ndcg_at_10"] < 0.7 < 0.9 < found["ndcg_at_10"]

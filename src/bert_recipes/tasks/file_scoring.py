@@ -194,7 +194,7 @@ class FileScorers:
             )
         if is_corpus and head not in ("embed", "fill-mask"):
             notice(f"{model.name} is scored as an embedder, by the mean of its states and without its head.")
-        if is_corpus or head == "embed":
+        if is_corpus or head == "embed" or (head == "fill-mask" and BM25_NAME in self.models):
             return self._for_search(Embedding())
         if self.most_queries:
             raise UserError(f"With --file, --limit counts queries, and {model.name} is not for search. Leave it out.")
