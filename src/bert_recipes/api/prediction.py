@@ -261,6 +261,8 @@ def serve(
             listener = socket.create_server((host, port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
         except (OSError, OverflowError) as error:
             raise UserError(f"{host}:{port} cannot be served: {first_line(error)}. Try another --port.") from None
+        # asyncio would not set it on this socket, and each answer's body would wait 40 ms for its headers' ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address = f"http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}"
         limits = f"for up to {max_batch} inputs and {max_body_bytes:,} bytes"
         say(f"Serving {predictor.task} at {address}, {limits}, on {predictor.device}")

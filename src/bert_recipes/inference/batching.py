@@ -26,14 +26,20 @@ def _batches(sequences: Sequence[Encoded], most_tokens: int, most_rows: int) -> 
 
 
 def in_batches(
-    sequences: Iterable[Input], step: Callable[[list[Input]], Iterable[Output]], most_tokens: int, most_rows: int
+    sequences: Iterable[Input],
+    step: Callable[[list[Input]], Iterable[Output]],
+    most_tokens: int,
+    most_rows: int,
+    mapped: Callable[[Any, Any], Iterable[Any]] = map,
 ) -> Iterator[Output]:
     """Yields what `step` returns for each sequence, in their order. `most_tokens` includes a batch's padding."""
     rest = iter(sequences)
     while chunk := list(itertools.islice(rest, ROWS_SORTED_AT_ONCE)):
         results: dict[int, Output] = {}
-        for numbers in _batches(chunk, most_tokens, most_rows):
-            results.update(zip(numbers, step([chunk[number] for number in numbers]), strict=True))
+        batches = [*_batches(chunk, most_tokens, most_rows)]
+        outputs = mapped(step, [[chunk[number] for number in numbers] for numbers in batches])
+        for numbers, own in zip(batches, outputs, strict=True):
+            results.update(zip(numbers, own, strict=True))
         yield from (results[number] for number in range(len(chunk)))
 
 

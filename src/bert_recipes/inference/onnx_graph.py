@@ -1,7 +1,8 @@
 """An ONNX graph with dynamic batch and length, checked with onnxruntime at other shapes than it was traced at."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import onnx
 import torch
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from bert_recipes.encoders.loading import Trained
 from bert_recipes.encoders.sentence import SentenceHead, sentence_head_of
@@ -55,6 +57,17 @@ class _Positional(nn.Module):
         return tuple(self.outputs(dict(zip(self._names, inputs, strict=True))).values())
 
 
+@contextlib.contextmanager
+def _plain_attention(config: PretrainedConfig) -> Iterator[None]:
+    """The graph of `sdpa` searches all attention weights for NaN, which takes a seventh of its time."""
+    before = config._attn_implementation
+    config._attn_implementation = "eager" if before == "sdpa" else before
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
 def _round_to_int8(path: Path) -> None:
     model = onnx.load(path, load_external_data=False)
     tensors = (tensor for tensor in model.graph.initializer if uses_external_data(tensor))
@@ -75,8 +88,8 @@ def write_onnx(trained: Trained, path: Path, int8: bool = False) -> float:
     axes = {name: {0: "batch"} if is_per_text(name, shapes[name]) else {0: "batch", 1: "length"} for name in shapes}
     gaps = []
     try:
-        with warnings.catch_warnings():  # The tracer's warnings of fixed shapes are what the check below is for.
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(), _plain_attention(trained.model.config):
+            warnings.simplefilter("ignore")  # The tracer's warnings of fixed shapes are what the check below is for.
             torch.onnx.export(
                 traced,
                 (*example.values(),),

@@ -1,8 +1,11 @@
 """Runs the graph of an int8 export on ONNX Runtime. Nothing here imports torch or transformers."""
 
+import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +30,21 @@ SERVED_FILES = (CONFIG, GRAPH, "tokenizer.json")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+def _thread_count() -> int:
+    """By itself, ONNX Runtime would start a thread for each core of the host, also in a container that has two."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    return (int(stated) if stated.isdecimal() else 0) or cores or 1
+
+
 class Graph:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int | None = None) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        # By itself, it would start a thread for each core of the host, also in a container that has two.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        stated = os.environ.get("OMP_NUM_THREADS", "")
-        options.intra_op_num_threads = int(stated) if stated.isdecimal() else 0 if cores == os.cpu_count() else cores
+        threads = threads or _thread_count()
+        options.intra_op_num_threads = 0 if 1 < threads == os.cpu_count() else threads  # 0 is the physical cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs, a server needs the cores.
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         self.output_names = [entry.name for entry in self._session.get_outputs()]
@@ -74,6 +83,7 @@ def int8_folder(location: str) -> Path | None:
 
 class OnnxRuntime(Runtime):
     device = "cpu"
+    most_tokens = 256  # So small a batch has little padding, and its states stay in a core's cache.
 
     def __init__(self, folder: Path) -> None:
         config = export_config(str(folder))
@@ -84,6 +94,7 @@ class OnnxRuntime(Runtime):
             self._graph = Graph(folder / GRAPH)
         except Exception as error:  # Both libraries raise kinds of their own.
             raise UserError(f"{folder} cannot be loaded: {first_line(error)[:200]}. Copy it again.") from None
+        self._path, self._threads, self._local = folder / GRAPH, _thread_count(), threading.local()
         names = config.get("id2label") or dict(enumerate(stored["labels"]))  # transformers omits its two usual ones.
         self.description = Description(
             str(folder),
@@ -100,8 +111,16 @@ class OnnxRuntime(Runtime):
     def prompting(self) -> Prompting:
         return self._prompting
 
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self._threads, "graph", setattr, (self._local, "graph", Graph(self._path, 1)))
+
+    def map(self, step: Callable[[Any], Any], batches: Sequence[Any]) -> Iterable[Any]:
+        """A batch on each core is a third faster than all cores on each batch, which waits at every operation."""
+        return self._pool.map(step, batches) if len(batches) >= self._threads > 1 else map(step, batches)
+
     def outputs(self, rows: Sequence[Encoded], kind: OutputKind) -> NDArray[Any]:
-        inputs = padded_arrays(rows, self.tokenizer.pad_id)
+        inputs, graph = padded_arrays(rows, self.tokenizer.pad_id), getattr(self._local, "graph", self._graph)
         if kind != "vectors":
-            return self._graph(inputs, kind)
-        return self._graph({**inputs, PROMPT_LENGTH: np.array([row.places[0] for row in rows], np.int64)}, VECTORS)
+            return graph(inputs, kind)
+        return graph({**inputs, PROMPT_LENGTH: np.array([row.places[0] for row in rows], np.int64)}, VECTORS)

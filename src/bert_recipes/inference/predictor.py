@@ -41,7 +41,7 @@ def _is_finite(result: Any) -> bool:
     if isinstance(result, dict):
         return all(map(_is_finite, result.values()))
     if isinstance(result, list):
-        return all(math.isfinite(item) if type(item) is float else _is_finite(item) for item in result)
+        return math.isfinite(sum(result)) if {*map(type, result)} == {float} else all(map(_is_finite, result))
     return not isinstance(result, float) or math.isfinite(result)
 
 
@@ -144,12 +144,13 @@ class Predictor(ABC):
 
         def step(rows: list[Encoded]) -> list[Any]:
             self.before_batch()
-            ids = np.concatenate([row.ids for row in rows])
-            self.tokens_read += len(ids) - len(rows) * len(self.tokenizer.prefix + self.tokenizer.suffix)
-            self.unknown_tokens += int(np.count_nonzero(ids == self.tokenizer.unknown_id))
             return [read(output, row) for output, row in zip(self.forward(rows), rows, strict=True)]
 
-        return [*in_batches(sequences, step, self.most_tokens, self._batch_size)]
+        ids = np.concatenate([[], *(row.ids for row in sequences)])
+        self.tokens_read += len(ids) - len(sequences) * len(self.tokenizer.prefix + self.tokenizer.suffix)
+        self.unknown_tokens += int(np.count_nonzero(ids == self.tokenizer.unknown_id))
+        most_tokens = min(self.most_tokens, self.runtime.most_tokens or self.most_tokens)
+        return [*in_batches(sequences, step, most_tokens, self._batch_size, self.runtime.map)]
 
     def __call__(self, texts: Sequence[Text], top_k: int | None = None, first: int = 1) -> list[Any]:
         if top_k and not self.takes_top_k:

@@ -33,6 +33,8 @@ class _Rewriter:
         self._made: dict[tuple[Any, ...], tuple[str, str]] = {}  # Layers may share a matrix, or an input.
         self._names = (f"int8/{number}" for number in itertools.count())
         self._one, self._middle = self._constant(np.float32(1)), self._constant(np.uint8(_LARGEST_STATE + 1))
+        size = self._node("Cast", self._node("Size", graph.input[0].name), to=TensorProto.FLOAT)
+        self._unfolded_one = self._node("Min", size, self._one)
 
     def _constant(self, value: Any) -> str:
         name = next(self._names)
@@ -71,8 +73,8 @@ class _Rewriter:
         states, state_scales = self._states(node.input[0])
         weights, weight_scales = self._weights(node.input[1], is_transposed)
         sums = self._node("Cast", self._node("MatMulInteger", states, weights, self._middle), to=TensorProto.FLOAT)
-        # In this form, ONNX Runtime applies the weights' scales within the product's kernel.
-        sums = self._node("Mul", sums, self._node("Mul", self._one, weight_scales))
+        # In this form, and with a factor that is no constant, ONNX Runtime applies the scales in the product's kernel.
+        sums = self._node("Mul", sums, self._node("Mul", self._unfolded_one, weight_scales))
         if len(node.input) == 2:
             self._node("Mul", sums, state_scales, output=node.output[0])
         else:

@@ -1,7 +1,7 @@
 """What a predictor needs of a model, whether torch or ONNX Runtime runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ class Runtime(ABC):
     description: Description
     tokenizer: Tokenizer
     device: str
+    most_tokens: int | None = None  # In one padded batch, where more would be slower.
 
     @property
     @abstractmethod
@@ -48,6 +49,10 @@ class Runtime(ABC):
     @abstractmethod
     def outputs(self, rows: Sequence[Encoded], kind: OutputKind) -> Any:
         """Returns the output for one padded batch, as this runtime's kind of array."""
+
+    def map(self, step: Callable[[Any], Any], batches: Sequence[Any]) -> Iterable[Any]:
+        """Yields `step` of each batch, in their order."""
+        return map(step, batches)
 
     def array(self, output: Any) -> NDArray[Any]:
         """Returns a part of an output as a NumPy array."""
