@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,9 +38,10 @@ def write(path: Path, texts: list[str]) -> Path:
 
 
 def documents(data: Path, language: str, most: int | None) -> list[str]:
-    """Returns distinct documents of 300 to 8,000 characters."""
+    """Returns distinct documents of 300 to 8,000 bytes. Of an English article, that is its first paragraphs."""
     if language in ("no", "en"):
         texts = texts_in(*sorted(data.glob("norwegian/text/*" if language == "no" else "prose/wiki*")), most=most)
+        texts = [text[:3000].rpartition("\n")[0].strip() for text in texts] if language == "en" else texts
     else:
         with xopen(next(data.glob(f"qa/xquad.{language}*")), threads=0) as file:
             texts = [part["context"] for article in json.load(file)["data"] for part in article["paragraphs"]]
@@ -64,10 +66,10 @@ def made(data: Path, out: Path, language: str, good: int) -> tuple[crawls.Crawl,
 def run(*words: object) -> tuple[float, float]:
     """Returns a command's seconds on one core, and the megabytes of its largest process."""
     began, program = time.monotonic(), Path(sys.executable).with_name("bert-recipes")
-    with subprocess.Popen([program, *map(str, words)], env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert not status
-    return time.monotonic() - began, usage.ru_maxrss / 1000
+    with tempfile.NamedTemporaryFile("r") as peak:  # A child of this process would inherit its peak.
+        command = ["/usr/bin/time", "-f", "%M", "-o", peak.name, program, *map(str, words)]
+        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+        return time.monotonic() - began, int(peak.read()) / 1000
 
 
 def place(flags: list[str], name: str) -> Path:

@@ -1,4 +1,4 @@
-"""Finds exact and near copies, with datatrove's MinHash signatures and buckets.
+"""Finds exact and near copies, with datatrove's MinHash files and buckets.
 
 The buckets are made sensitive, and the pairs that they give are then checked on whole signatures. A document goes if it
 matches an earlier one. datatrove's clustering would hold all copies in one task's memory, and keep any one of a chain.
@@ -18,7 +18,7 @@ from datatrove.utils.word_tokenizers import WordTokenizer
 
 from bert_recipes.cleaning.shards import save_array
 from bert_recipes.durable import flush_to_disk
-from bert_recipes.tokenization.shingles import HashedWords, Hashes
+from bert_recipes.tokenization.shingles import Hashes, hashed_words
 
 BUCKETS = 24
 _CONFIG = MinhashConfig(n_grams=4, num_buckets=BUCKETS, hashes_per_bucket=4, hash_config=HashConfig(precision=32))
@@ -43,12 +43,15 @@ class _Signatures(MinhashDedupSignature):
 
     def get_shingles(self, text: str) -> Hashes:
         self._digest = np.frombuffer(xxhash.xxh3_64_digest(text.encode()), np.uint16)
-        words = HashedWords(text)
+        words = hashed_words(text)
         return (words.shingles(_CONFIG.n_grams) if words.letters else self._digest.view(np.uint64))[:, None]
 
     def get_signature(self, shingles: Hashes) -> list[list[int]]:
-        starts, whole = range(0, len(shingles), _SHINGLES_AT_ONCE), super().get_signature
-        signature = np.min([whole(shingles[start : start + _SHINGLES_AT_ONCE]) for start in starts], axis=0)
+        """Permutes by multiplying and shifting. datatrove's remainder of a prime takes several times as long."""
+        factors, offsets = self.parameters[0] | np.uint64(1), self.parameters[1]
+        parts = (shingles[start : start + _SHINGLES_AT_ONCE] for start in range(0, len(shingles), _SHINGLES_AT_ONCE))
+        least = np.min([(part * factors + offsets).min(0) for part in parts], axis=0)
+        signature = (least >> np.uint64(32)).reshape(BUCKETS, -1)
         self.sketches.frombytes(signature.astype(np.uint16).tobytes() + self._digest.tobytes())
         return signature.tolist()
 

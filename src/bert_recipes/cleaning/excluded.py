@@ -25,7 +25,7 @@ from bert_recipes.readers.folders import expand, files_in
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.records import json_records, open_columnar
 from bert_recipes.readers.tables import open_table, parsed_rows, split_line
-from bert_recipes.tokenization.shingles import HashedWords, Hashes, HashIndex
+from bert_recipes.tokenization.shingles import HashedWords, Hashes, HashIndex, hashed_words
 from bert_recipes.tokenization.word_breaks import UNSPACED, sentences
 
 _RUN = 10  # So many words in a row are an overlap. A shorter text must be there whole.
@@ -127,10 +127,12 @@ class Excluded:
 
     def stripped(self, text: str) -> tuple[str, list[str]]:
         """Returns what is left, and the sentences that are removed."""
-        words = HashedWords(text)
-        found = [(first, first + size) for size in self._sizes for first in self._index.find(words.runs(size))[0]]
-        if not found:
+        words = hashed_words(text)
+        runs = [words.runs(size) for size in self._sizes]
+        if not len(self._index.find(np.concatenate(runs))[0]):
             return text, []
+        by_size = zip(self._sizes, runs, strict=True)
+        found = [(first, first + size) for size, own in by_size for first in self._index.find(own)[0]]
         pieces = sentences(text)
         ends = np.fromiter(itertools.accumulate(map(len, pieces)), np.int64)
         sentence_of = [-1, *np.searchsorted(ends, words.starts, side="right").tolist(), -1]  # From word -1.

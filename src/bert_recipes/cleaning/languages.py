@@ -1,6 +1,7 @@
 """Removes the documents and the paragraphs that are in other languages, by py3langid. What is in doubt stays."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,9 @@ _EXCERPTS_AT_FIRST, _MOST_EXCERPTS = 3, 30
 def _identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier.nb_ptc = identifier.nb_ptc.astype("float32")  # Each call would otherwise convert its rows from fp16.
+    return identifier
 
 
 def labels_for(codes: Sequence[str]) -> frozenset[str]:
@@ -51,9 +54,18 @@ def _excerpts(text: str, count: int) -> str:
     return " ".join(text[start : start + _EXCERPT] for start in starts)
 
 
+@functools.lru_cache(_EXCERPTS_AT_FIRST)
+def _likeliest(text: str) -> str:
+    return _identifier().classify(text)[0]
+
+
+def _is_judged(line: str) -> bool:
+    return len(line.encode()) >= _SHORTEST_PARAGRAPH
+
+
 def _other_language(text: str, wanted: frozenset[str], excerpts: int, odds: float) -> str | None:
     """The identifier is the slowest step, so it reads on only where a few excerpts are not plainly in the language."""
-    if _identifier().classify(_excerpts(text, excerpts))[0] in wanted:
+    if _likeliest(_excerpts(text, excerpts)) in wanted:
         return None
     ranked = _identifier().rank(_excerpts(text, _MOST_EXCERPTS))
     best, likelihood = ranked[0]
@@ -61,7 +73,10 @@ def _other_language(text: str, wanted: frozenset[str], excerpts: int, odds: floa
 
 
 def language_to_remove(text: str, wanted: frozenset[str]) -> str | None:
-    """Returns a document's language, if it is none of the wanted ones."""
+    """Returns a document's language, if it is none of the wanted ones. Its first paragraphs may settle that."""
+    paragraphs = [*itertools.islice(filter(_is_judged, text.split("\n")), _EXCERPTS_AT_FIRST)]
+    if len(paragraphs) > 1 and all(_likeliest(_excerpts(line, 1)) in wanted for line in paragraphs):
+        return None
     return _other_language(text, wanted, _EXCERPTS_AT_FIRST, _ODDS)
 
 
@@ -70,6 +85,6 @@ def without_foreign_paragraphs(text: str, wanted: frozenset[str]) -> tuple[str, 
     kept: list[str] = []
     removed: list[str] = []
     for line in (lines := text.split("\n")):
-        is_judged = len(lines) > 1 and len(line.encode()) >= _SHORTEST_PARAGRAPH
+        is_judged = len(lines) > 1 and _is_judged(line)
         (removed if is_judged and _other_language(line, wanted, 1, _ODDS_OF_A_PARAGRAPH) else kept).append(line)
     return "\n".join(kept), removed

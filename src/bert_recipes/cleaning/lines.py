@@ -27,7 +27,7 @@ _KEY_WORDS = 8
 _PAGES_COMPARED = 1000
 _KEYS_A_TASK = 20_000_000
 _MAIN_CHARACTERS, _MAIN_SHARES = 80, (0.1, 0.3)  # The main text is a document's rarest lines, up to this much.
-_NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?![A-Za-z\d])")
+_NUMBER = re.compile(r"\d(?<![A-Za-z\d]\d)\d*(?![A-Za-z\d])")  # A pattern that starts with a class is faster.
 _SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W{0,3}$")
 _REPLY_WORDS = 4
 
@@ -84,8 +84,9 @@ class RepeatedLines:
         keys, self._counts = np.concatenate(found, axis=1)
         self._index = HashIndex(keys)
         seen, gone = Counter[int](), Counter[int]()
-        for text in itertools.islice(texts, _PAGES_COMPARED):
-            _, names, is_repeated = self._repeated(text, text.split("\n"))
+        pages = [(text, self._repeated(text, text.split("\n"))) for text in itertools.islice(texts, _PAGES_COMPARED)]
+        self._compared = dict(pages)
+        for _, (_, names, is_repeated) in pages:
             seen.update({*names.tolist()})
             gone.update({*names[is_repeated].tolist()})
         self._usual = {name for name, count in gone.items() if count > 1 and count > seen[name] / 2}
@@ -113,8 +114,8 @@ class RepeatedLines:
         """Returns what is left, and the lines that are removed. A short reply between two other lines stays."""
         if len(lines := text.split("\n")) == 1:
             return text, []
-        numbers, names, is_repeated = self._repeated(text, lines)
-        is_repeated |= np.array([name in self._usual for name in names.tolist()], bool)
+        numbers, names, is_repeated = self._compared.get(text) or self._repeated(text, lines)
+        is_repeated = is_repeated | np.array([name in self._usual for name in names.tolist()], bool)
         gone = set()
         for place in np.flatnonzero(is_repeated):
             is_at_edge = is_repeated[:place].all() or is_repeated[place:].all()

@@ -17,6 +17,7 @@ Indices = NDArray[np.int64]
 
 _BASE = 0x9E3779B97F4A7C15
 _CODES = 0x33480  # No later code point is a letter.
+_FIRST_UNSPACED = 0xE00
 _SILENT = 1  # The value of a character that is inside a word, and adds nothing to it.
 _INVISIBLE = "\u00ad\u200c\u200d\u2060\ufe0e\ufe0f\ufeff"
 
@@ -61,22 +62,21 @@ class HashedWords:
 
     def __init__(self, text: str) -> None:
         self.codes = np.frombuffer(f"{text} ".encode("utf-32-le", "replace"), "<u4")
-        values, is_unspaced = _tables()[0].take(self.codes, mode="clip"), _tables()[1].take(self.codes, mode="clip")
+        values = _tables()[0].take(self.codes, mode="clip")
         is_in_word = values > 0
         changes = is_in_word.copy()
         changes[1:] ^= is_in_word[:-1]
-        edges = np.flatnonzero(changes)
-        if is_unspaced.any():
+        (edges,) = changes.nonzero()
+        if self.codes.max() >= _FIRST_UNSPACED and (is_unspaced := _tables()[1].take(self.codes, mode="clip")).any():
             edges = np.sort(np.concatenate([edges, *[_inner_breaks(self.codes, is_unspaced, is_in_word)] * 2]))
         self.starts, self.ends = edges[::2], edges[1::2]
 
-        is_letter = values > _SILENT
-        places = np.flatnonzero(is_letter)
+        (places,) = (values > _SILENT).nonzero()
         self.letters = len(places)
         ahead, back = _powers(max(self.letters.bit_length(), 16))
         sums = np.zeros(self.letters + 1, np.uint64)
-        np.cumsum(values[places] * ahead[: self.letters], out=sums[1:])
-        firsts = np.append(np.searchsorted(places, self.starts), self.letters)
+        (values.take(places) * ahead[: self.letters]).cumsum(out=sums[1:])
+        firsts = np.concatenate([places.searchsorted(self.starts), [self.letters]])
         self._sums, self._shifts = sums[firsts], back[firsts]
 
     def __len__(self) -> int:
@@ -93,6 +93,12 @@ class HashedWords:
     def shingles(self, size: int) -> Hashes:
         """Returns `runs`, or for a text that is shorter than one, the hash of all of it."""
         return self.runs(min(size, len(self)))
+
+
+@functools.lru_cache(1)
+def hashed_words(text: str) -> HashedWords:
+    """Steps that follow each other mostly get the same text."""
+    return HashedWords(text)
 
 
 class HashIndex:
