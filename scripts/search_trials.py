@@ -9,23 +9,16 @@ import random
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import bert_recipes
+from bert_recipes.tasks.embedding.task import Embedding
 from bert_recipes.tasks.search import documents
 from bert_recipes.tasks.search.data import Example
-from bert_recipes.tokenization.word_breaks import sentences
 
 DATA, OUT = (Path(name) for name in (sys.argv[1:3] or sys.exit(__doc__)))
 TEST, START, PAIRS = OUT / "test", OUT / "start", DATA / "retrieval/train-pairs.jsonl.xz"
 STEPS, BATCH, LENGTH = 100, 64, 192
-
-
-def inverse_cloze(passage: str, rng: random.Random) -> Example:
-    """A sentence asks for the others, and one time in ten for all (Lee et al., 2019)."""
-    own = sentences(passage)
-    place = rng.randrange(len(own))
-    rest = "".join(own[:place] + own[place + 1 :])
-    return Example(own[place].strip(), rest.strip() if rest and rng.random() > 0.1 else passage, [])
 
 
 def crops(passage: str, rng: random.Random) -> Example:
@@ -60,8 +53,9 @@ def train(name: str, recipe: str = "embedding", **keys: object) -> None:
 
 
 def from_documents(name: str) -> None:
-    documents.pair_from = {"inverse-cloze": inverse_cloze, "crops": crops}.get(name, documents.pair_from)
-    train(name, train_file=TEST)
+    way = {"documents": documents.inverse_cloze, "word-runs": documents.word_run, "crops": crops}[name]
+    with mock.patch.object(Embedding, "made_pair", staticmethod(way)):
+        train(name, train_file=TEST)
 
 
 def peer() -> None:
@@ -92,7 +86,7 @@ def peer() -> None:
 MINED = {"task.negatives": 1, "global_train_batch_size": BATCH}
 TRIALS = {
     "prepare": prepare,
-    **{name: lambda name=name: from_documents(name) for name in ("documents", "inverse-cloze", "crops")},
+    **{name: lambda name=name: from_documents(name) for name in ("documents", "word-runs", "crops")},
     "pairs": lambda: train("pairs", train_file=PAIRS),
     "mined": lambda: train("mined", train_file=PAIRS, **MINED),
     "documents-then-pairs": lambda: train("documents-then-pairs", train_file=PAIRS, load_path=OUT / "documents"),

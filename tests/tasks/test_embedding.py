@@ -68,9 +68,9 @@ def scores_of(capsys, model, file):
 def test_vectors_loss_and_scores_are_those_of_sentence_transformers(trained, tokenizer_dir, capsys):
     beir = write_beir()
     write_rows("train.jsonl", pairs(120))
-    keys = ["task.pooling=max", "task.query_prompt=w5: ", "task.document_prompt=w6 "]
+    keys = ["task.pooling=max", "task.query_prompt=w5: ", "task.document_prompt=w6 ", "allow_unknown=true"]
     embed(trained / "pretrained", "eval_file=beir", "max_duration=15ba", "eval_interval=0ba", *keys)
-    keys = ["train_file=train.jsonl", "max_duration=2ba", "max_seq_len=8", "task.margin=null"]
+    keys = ["train_file=train.jsonl", "max_duration=10ba", "max_seq_len=8", "task.margin=null"]
     finetune(trained / "pretrained", *keys, recipe="reranking")
     command("export", "runs/reranking", "reranker")
     command("export", RUN, "tuned")

@@ -31,7 +31,14 @@ QUESTION = {"question": "w5 w6", "context": "w10 w1 w2 w11"}
 CASES = [
     Case("question-answering", questions, ["max_seq_len=32"], NO_DROPOUT, "answer_f1", QUESTION),
     Case("embedding", pairs, [], NO_DROPOUT, "ndcg_at_10", "w1 w2"),
-    Case("reranking", pairs, ["task.margin=null"], NO_DROPOUT, "ndcg_at_10", {"text": "w1", "text_pair": "w31 w60"}),
+    Case(
+        "reranking",
+        pairs,
+        ["task.margin=null"],
+        NO_DROPOUT,
+        "ndcg_at_10",
+        {"text": "w1", "text_pair": "w31 w60"},
+    ),
     Case("summarization", summaries, ["task.max_summary_len=5"], ["model.model_config.dropout_rate=0"], "rougeL", "w1"),
 ]
 
@@ -93,6 +100,7 @@ def test_it_goes_through_sagemakers_folders_to_a_server(case, source, capsys, mo
     monkeypatch.setenv("BERT_RECIPES_ML_ROOT", "ml")
     monkeypatch.setattr("bert_recipes.durable._mirror", None)
     settings = {"recipe": case.recipe, "max_duration": "1ba", **dict(key.split("=") for key in keys_of(case))}
+    settings |= {"task.depth": "4"} if case.recipe == "reranking" else {}  # So few rows are a trial, and are exported.
     mock_root("ml", settings, model=source, train=Path("train.jsonl"), validation=Path("dev.jsonl"))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     try:

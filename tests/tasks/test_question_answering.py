@@ -15,10 +15,12 @@ from torchmetrics.functional.text import squad
 from transformers import BertConfig, BertForTokenClassification, ModernBertConfig, ModernBertForQuestionAnswering
 
 from bert_recipes.encoders.loading import restore
+from bert_recipes.inference.task_settings import AnswerSettings
 from bert_recipes.labelled.load import read_sheet
 from bert_recipes.labelled.options import LabelledOptions
-from bert_recipes.tasks.question_answering.data import QUESTIONS, Windowing, questions_of
+from bert_recipes.tasks.question_answering.data import QUESTIONS, questions_of
 from bert_recipes.tasks.question_answering.metrics import squad_scores
+from bert_recipes.tasks.question_answering.windows import Windowing
 from bert_recipes.tokenization.files import save_tokenizer
 from bert_recipes.tokenization.tokenizer import Tokenizer
 from bert_recipes.tokenization.train import Folding, train_tokenizer
@@ -37,7 +39,7 @@ def by_torchmetrics(answers, rows):
     return {name: float(value) for name, value in squad(predicted, right).items()}
 
 
-phrases = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "sat.", "İz", "北京", "-", "an'"]), max_size=4).map(
+phrases = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "sat.", "İz", "京", "-", "an'"]), max_size=4).map(
     " ".join
 )
 
@@ -121,11 +123,11 @@ def test_offsets_are_right_in_any_script(kind, folding):
     tokenizer = Tokenizer("tokenizer")
     for context, text in TEXTS.items():
         span = (context.index(text), context.index(text) + len(text))
-        windows = Windowing(tokenizer, 48, 20).windows("ve", context)
+        windows = Windowing(tokenizer, 48, AnswerSettings(20)).windows("ve", context)
         assert all(len(window.sequence.ids) <= 48 for window in windows)
         found = [window.characters(*window.positions(span)) for window in windows if window.positions(span) != (0, 0)]
         assert {*found} == {span}
-    (whole,) = Windowing(tokenizer, 512, 20).windows("ve", context)
+    (whole,) = Windowing(tokenizer, 512, AnswerSettings(20)).windows("ve", context)
     pair = tokenizer.pretrained("ve", context)
     assert whole.sequence.ids.tolist() == pair.input_ids
     assert whole.sequence.segments.tolist() == pair.get("token_type_ids", [0] * len(pair.input_ids))

@@ -29,7 +29,7 @@ import bert_recipes
 from bert_recipes.config.load import load_recipe
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.tasks.search.data import Example, as_retrieval
-from bert_recipes.tasks.search.documents import holds_documents, made_pairs, read_passages
+from bert_recipes.tasks.search.documents import holds_documents, inverse_cloze, made_pairs, read_passages, word_run
 from bert_recipes.tasks.search.mining import mine
 from bert_recipes.training.resolve import resolve
 
@@ -70,15 +70,18 @@ def test_passages_are_whole_sentences_and_each_query_is_a_part_of_its_own(senten
     passages = read_passages(LabelledOptions(train_file="in.jsonl"), 64, Path("runs"))
     assert sum(passage.count(sentence[:1]) for passage in passages) == 40
     assert all(passage.endswith(sentence.strip()[-1]) and len(passage.encode()) <= 192 for passage in passages)
-    for pair in made_pairs(passages, 3):
+    for pair in made_pairs(passages, 3, word_run):
         letters = iter(pair.positive)
         assert pair.query and all(letter in letters for letter in pair.query)
+    clozes = made_pairs(passages, 3, inverse_cloze)
+    assert all(pair.query.startswith(sentence[:1]) and pair.query.endswith(sentence.strip()[-1]) for pair in clozes[:9])
+    assert 0 < sum(pair.query in pair.positive for pair in clozes) < len(clozes) / 3
 
 
 def test_documents_alone_teach_a_model_to_find_them(trained):
     texts = documents(200)
     write_lines(Path("documents/a.txt"), texts)
-    write_rows("dev.jsonl", [{"query": " ".join(text.split()[1::2]), "positive": text} for text in texts[:60]])
+    write_rows("dev.jsonl", [{"query": " ".join(text.split()[1::3]), "positive": text} for text in texts[:60]])
     _, before = bert_recipes.evaluate(["bm25", trained / "pretrained"], file="dev.jsonl")
     keys = ["train_file=documents", "eval_file=dev.jsonl", "max_duration=40ba", "global_train_batch_size=32"]
     finetune(trained / "pretrained", *keys, "eval_interval=0ba", recipe="embedding")

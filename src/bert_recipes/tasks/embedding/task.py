@@ -1,6 +1,7 @@
 """The embedding task: the steps from sheets to examples."""
 
 import itertools
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -24,6 +25,7 @@ from bert_recipes.tasks.embedding.loss import InBatchNegatives
 from bert_recipes.tasks.embedding.metrics import EmbeddingScorer, RetrievalScorer, SimilarityScorer
 from bert_recipes.tasks.embedding.predictor import Embedder
 from bert_recipes.tasks.search.data import Example, Retrieval
+from bert_recipes.tasks.search.documents import inverse_cloze
 from bert_recipes.tasks.search.task import Evaluation, Groups, SearchTask
 from bert_recipes.tokenization.tokenizer import Tokenizer, show_first
 from bert_recipes.training.objective import Objective
@@ -45,6 +47,9 @@ class Embedding(SearchTask):
 
     head = "embed"
     predictor = Embedder
+
+    def made_pair(self, passage: str, rng: random.Random) -> Example:
+        return inverse_cloze(passage, rng)
 
     def _with_prompts(self, settings: sentence.Settings) -> sentence.Settings:
         """A source that has only a default prompt is trained with that in both roles."""

@@ -1,10 +1,7 @@
-"""Makes pairs from documents alone: a few words of one sentence are a query for the passage that has it.
-
-`scripts/search_trials.py` compares that with other ways.
-"""
+"""Makes pairs from documents alone. `scripts/search_trials.py` compares the ways."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,12 +20,14 @@ from bert_recipes.tasks.search.beir import beir_documents
 from bert_recipes.tasks.search.data import PAIRS, Example
 from bert_recipes.tokenization.word_breaks import sentences, word_boundaries
 
+PairMaker = Callable[[str, random.Random], Example]
+
 PAIRS_A_PASSAGE = 4
 MOST_PASSAGES = 50_000
 _BYTES_A_TOKEN = 3  # Fewer than is usual, so that few passages are cut.
 _FEWEST_WORDS = 6
 _QUERY_WORDS = (4, 16)
-_DROPPED = 0.2
+_DROPPED, _LEFT_IN = 0.2, 0.1
 _LONGEST_BLOCK = 100_000
 _NO_TEXTS = {"text", "id", "docid", "url", "source", "timestamp", "date", "language", "meta", "metadata"}
 
@@ -71,13 +70,22 @@ def _words(text: str) -> list[str]:
     return [text[start:stop] for start, stop in zip(starts, [*starts[1:], len(text)], strict=False)]
 
 
-def pair_from(passage: str, rng: random.Random) -> Example:
+def word_run(passage: str, rng: random.Random) -> Example:
+    """A few words of one sentence ask for the passage."""
     split = [*map(_words, sentences(passage))]
     words = rng.choice([own for own in split if len(own) >= _FEWEST_WORDS] or [_words(passage)])
     size = min(rng.randint(*_QUERY_WORDS), len(words) - 1)
     start = rng.randint(0, len(words) - size)
     kept = [word for word in words[start : start + size] if rng.random() > _DROPPED] or [words[start]]
     return Example("".join(kept).strip(), passage, [])
+
+
+def inverse_cloze(passage: str, rng: random.Random) -> Example:
+    """A sentence asks for the others, and one time in ten for all (Lee et al., 2019)."""
+    if len(own := sentences(passage)) < 2:
+        return word_run(passage, rng)
+    query = own.pop(rng.randrange(len(own))).strip()
+    return Example(query, "".join(own).strip() if rng.random() > _LEFT_IN else passage, [])
 
 
 def read_passages(options: LabelledOptions, tokens: int, run_folder: Path) -> list[str]:
@@ -92,7 +100,7 @@ def read_passages(options: LabelledOptions, tokens: int, run_folder: Path) -> li
     return usable
 
 
-def made_pairs(passages: Iterable[str], count: int) -> list[Example]:
+def made_pairs(passages: Iterable[str], count: int, pair_from: PairMaker) -> list[Example]:
     """Returns up to `count` for each passage. They are the same for any seed, so that runs compare."""
     rng = random.Random(0)
     pairs = (pair_from(passage, rng) for passage in passages for _ in range(count))

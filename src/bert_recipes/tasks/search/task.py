@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,7 +40,7 @@ from bert_recipes.tasks.search.data import (
     keys_of_pairs,
     pair_key,
 )
-from bert_recipes.tasks.search.documents import PAIRS_A_PASSAGE, holds_documents, made_pairs, read_passages
+from bert_recipes.tasks.search.documents import PAIRS_A_PASSAGE, holds_documents, made_pairs, read_passages, word_run
 from bert_recipes.tasks.search.mining import mine
 from bert_recipes.tasks.search.ranking import BM25_NAME
 from bert_recipes.tasks.search.stored import StoredRankings
@@ -101,6 +102,9 @@ class SearchTask(Finetuning):
 
     # What the two tasks do in different ways.
 
+    def made_pair(self, passage: str, rng: random.Random) -> Example:
+        return word_run(passage, rng)
+
     def examples_in(self, sheet: Sheet) -> list[Example]:
         return examples_of(sheet)
 
@@ -152,12 +156,12 @@ class SearchTask(Finetuning):
         passages = read_passages(options, self.recipe.max_seq_len, Path(self.recipe.save_folder or "runs"))
         count = self.pairs_a_passage or PAIRS_A_PASSAGE
         if options.eval_file:
-            return made_pairs(passages, count), []
+            return made_pairs(passages, count, self.made_pair), []
         share = options.eval_fraction or min(_HELD_OUT, _MOST_HELD_OUT / len(passages))
         held = min(max(round(share * len(passages)), 1), len(passages) - 1)
         notice(f"No evaluation data is named, so {held:,} passages are held out. Their queries are made, and easy.")
-        return made_pairs(passages[held:], count), [
-            as_retrieval("the held-out passages", made_pairs(passages[:held], 1))
+        return made_pairs(passages[held:], count, self.made_pair), [
+            as_retrieval("the held-out passages", made_pairs(passages[:held], 1, word_run))
         ]
 
     def _read(self) -> tuple[list[Example], list[Evaluation], list[str]]:
