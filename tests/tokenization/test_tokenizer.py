@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from bert_recipes.data.masking import Masker, Words
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.sources import open_source
 from bert_recipes.tokenization import tokenizer as tokenizer_module
+from bert_recipes.tokenization.files import save_tokenizer
 from bert_recipes.tokenization.tokenizer import Tokenizer
 
 KINDS = ["wordpiece", "bpe", "unigram"]
@@ -177,3 +179,10 @@ def test_a_mistake_is_named_and_writes_nothing(text, capsys, flags, message):
         write_lines(Path(name), ["a"])
     assert message in refusal(capsys, make, "out", *(text if flag == "T" else flag for flag in flags.split()))
     assert not Path("out").exists()
+
+
+def test_further_special_tokens_are_saved_as_both_releases_of_transformers_read_them(tokenizer_dir):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_dir, additional_special_tokens=["<extra_id_0>"])
+    save_tokenizer(tokenizer, Path("saved"))
+    assert not json.loads(Path("saved/tokenizer_config.json").read_text()).get("extra_special_tokens")
+    assert "<extra_id_0>" in AutoTokenizer.from_pretrained("saved").all_special_tokens

@@ -97,8 +97,10 @@ def _for_all_readers(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _set_generation(model: PreTrainedModel) -> None:
-    """Makes a bare `generate()` write what `predict` does."""
+    """Makes a bare `generate()`, and the pipeline of transformers 4, write what `predict` does."""
     settings = generation_settings(model.config)
+    if stated := (getattr(model.config, "task_specific_params", None) or {}).get("summarization"):
+        stated["max_new_tokens"] = settings["max_new_tokens"]
     if settings.get("num_beams", model.generation_config.num_beams) in (1, None):  # transformers would not save them.
         settings |= {"length_penalty": 1.0, "early_stopping": False}
     vars(model.generation_config).update(settings, max_length=GenerationConfig().max_length, _from_model_config=False)

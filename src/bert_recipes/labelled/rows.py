@@ -75,7 +75,7 @@ def pick(records: Iterable[tuple[str, Any]], columns: Columns) -> list[Row]:
 def verdict_columns(records: Sequence[tuple[str, Any]], columns: Columns) -> list[str]:
     """Returns the columns beside these that say yes in some rows and no in all others."""
     rows = [record for _, record in records if isinstance(record, Mapping)]
-    spare = [name for row in rows[:1] for name in row if name not in (*columns.texts, *columns.labels)]
+    spare = [name for row in rows[:1] for name in row if name not in ("", *columns.texts, *columns.labels)]
 
     def says(name: str) -> set[float | None]:
         return {verdict_of(row.get(name)) for row in rows}

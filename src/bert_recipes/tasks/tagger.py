@@ -12,6 +12,7 @@ from bert_recipes.inference.predictor import Predictor, Text, softmax
 from bert_recipes.inference.runtime import DIVERGED, NotFinite
 from bert_recipes.inference.task_settings import marks_entities, word_rules
 from bert_recipes.labelled.spans import spans
+from bert_recipes.tokenization.tokenizer import show_first
 from bert_recipes.tokenization.word_rules import WordRules
 
 
@@ -30,6 +31,10 @@ class Tagger(Predictor):
         places, is_unspaced = self._rules.spans(text), "unspaced" in self.description.metadata
         words = [text[start:end] for start, end in places]
         return encode_words(self.tokenizer, words, self.longest, is_unspaced), places
+
+    def show_input(self, text: Text) -> None:
+        for window in self._words(text[0])[0][:1]:
+            show_first(self.tokenizer, window.ids)
 
     def _entities(
         self, text: str, places: Sequence[tuple[int, int]], numbers: Sequence[int], scores: Sequence[float]

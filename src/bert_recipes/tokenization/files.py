@@ -59,4 +59,6 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, **settings:
     stated = json.loads(path.read_text("utf-8")) | {"model_input_names": tokenizer.model_input_names}
     if stated["tokenizer_class"] == type(tokenizer).__name__:
         stated["tokenizer_class"] = class_name(tokenizer)
+    if isinstance(stated.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping under that name.
+        stated["additional_special_tokens"] = stated.pop("extra_special_tokens")
     path.write_text(json.dumps(stated | settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8")

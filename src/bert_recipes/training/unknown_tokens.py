@@ -36,7 +36,7 @@ def check_unknown_tokens(train: Feed, evaluation: Feed | None, tokenizer: Tokeni
     for feed, role in ((train, "training"), (evaluation, "evaluation")):
         sides = _counts(feed.samples, tokenizer, _SAMPLES_CHECKED) if feed else [(0, 0)]
         unknown, tokens = max(sides, key=lambda side: (is_much_unknown(*side), side[0] / max(side[1], 1)))
-        finding = f"In the {role} data, {unknown:,} of {tokens:,} tokens checked are unknown to {tokenizer.name}"
+        finding = f"In the {role} data, {unknown:,} of {tokens:,} tokens checked are unknown to the tokenizer"
         if feed is train and is_much_unknown(unknown, tokens) and not is_allowed:
             raise UserError(
                 f"{finding}, so the model is not made for this text. Start from one that knows its script, or see "

@@ -15,6 +15,9 @@ from bert_recipes.evaluation.baselines.linear import Cells, LinearModel, decided
 from bert_recipes.evaluation.baselines.sparse import Sparse, with_bias
 from bert_recipes.labelled.labels import Labels
 
+Loss = Callable[[Tensor, slice], Tensor]  # The sum for some rows, from their outputs.
+
+_OUTPUTS_AT_ONCE = 1 << 20
 MOST_CHARACTERS = 1_500_000  # A larger file is sampled, so that the fit takes seconds.
 _USUAL_WEIGHTS, _MOST_WEIGHTS = 1_500_000, 8_000_000
 _FEWEST_COLUMNS = 40_000
@@ -30,21 +33,23 @@ def majority(labels: Labels, names: Sequence[str], count: int) -> NDArray[Any]:
         usual = labels.targets.mean(0) - 0.5
     else:
         usual = np.bincount(labels.targets, minlength=len(labels.names))
-    return decided(np.tile(reordered(usual[None], labels.names, names), (count, 1)), labels.problem)
+    return decided(reordered(usual[None], labels.names, names), labels.problem).repeat(count, 0)
 
 
-def _loss(problem: str, answers: NDArray[Any], classes: int) -> Callable[[Tensor], Tensor]:
+def _loss(problem: str, answers: NDArray[Any], classes: int) -> Loss:
     """Rare classes weigh more, as macro-F1 asks. Tags do not, since that would find too many entities."""
     targets = torch.from_numpy(answers)
     if problem == "regression":
-        return lambda outputs: (outputs - targets).square().sum()
+        return lambda outputs, rows: (outputs - targets[rows]).square().sum()
     if problem == "multi_label":
         positive = targets.sum(0)
         odds = (len(targets) - positive).clamp(min=1) / positive.clamp(min=1)
-        return lambda outputs: F.binary_cross_entropy_with_logits(outputs, targets, reduction="sum", pos_weight=odds)
+        return lambda outputs, rows: F.binary_cross_entropy_with_logits(
+            outputs, targets[rows], reduction="sum", pos_weight=odds
+        )
     counts = torch.bincount(targets, minlength=classes).clamp(min=1)
     weights = None if problem == "tagging" else len(targets) / classes / counts
-    return lambda outputs: F.cross_entropy(outputs, targets, weights, reduction="sum")
+    return lambda outputs, rows: F.cross_entropy(outputs, targets[rows], weights, reduction="sum")
 
 
 def _multiplier(
@@ -58,11 +63,11 @@ def _multiplier(
 
 
 def _fitted(
-    features: Sparse, outputs: int, loss: Callable[[Tensor], Tensor], penalty: float
+    features: Sparse, outputs: int, loss: Loss, penalty: float
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """Minimises a convex loss plus `penalty` / 2 times the squared weights, by L-BFGS from zero. It has no seed.
 
-    `loss` gives the sum over the rows for their outputs. It returns the columns that are used, and their weights.
+    It returns the columns that are used, and their weights.
     """
     columns, uses = np.unique(features.columns, return_counts=True)
     most = min(max(_USUAL_WEIGHTS // max(outputs, 8), _FEWEST_COLUMNS), _MOST_WEIGHTS // outputs)
@@ -79,12 +84,14 @@ def _fitted(
 
     def loss_and_gradient() -> float:
         weights = scaled * scale
-        predicted = forward(weights).requires_grad_()
-        total = loss(predicted)
-        (errors,) = torch.autograd.grad(total, predicted)
+        errors, total, step = forward(weights), 0.0, max(_OUTPUTS_AT_ONCE // outputs, 1)
+        for start in range(0, len(errors), step):  # Each part's outputs give way to their gradient.
+            part = slice(start, start + step)
+            own = loss(predicted := errors[part].clone().requires_grad_(), part)
+            errors[part], total = torch.autograd.grad(own, predicted)[0], total + own.item()
         weights[-1] = 0  # The bias is free.
         scaled.grad = backward(errors).add_(weights, alpha=penalty).mul_(scale)
-        return total.item() + penalty / 2 * weights.square().sum().item()
+        return total + penalty / 2 * weights.square().sum().item()
 
     optimizer.step(loss_and_gradient)
     return columns, (scaled * scale).numpy()

@@ -94,11 +94,11 @@ class LinearModel:
     def predict(self, cells: Cells, names: Sequence[str]) -> NDArray[Any]:
         """Returns a prediction for each row or word, numbered by `names`."""
         rows = read_cells(cells, self.problem)
-        outputs = self.outputs(rows)
         if self.problem == "regression":
-            return outputs
+            return self.outputs(rows)
         if self.may_follow is None:
-            return decided(reordered(outputs, self.names, names), self.problem)
-        sentences = np.split(outputs, np.cumsum([*map(len, rows)])[:-1])
+            parts = (self.outputs(rows[start : start + _ROWS_AT_ONCE]) for start in range(0, len(rows), _ROWS_AT_ONCE))
+            return np.concatenate([decided(reordered(own, self.names, names), self.problem) for own in parts])
+        sentences = np.split(self.outputs(rows), np.cumsum([*map(len, rows)])[:-1])
         tags = [tag for sentence in sentences for tag in self.tags(sentence)]
         return reordered(np.eye(len(self.names)), self.names, names).argmax(1)[tags]
