@@ -95,6 +95,7 @@ WORDS = "1\tAnna\tPROPN\tB-PER\t_\n2\tleft\tVERB\t{}\t_\n3\tOslo\tPROPN\tB-LOC\t
         ("a.tsv", "## s-1\tx\n" + "".join(map("{}\t{}\n".format, "Anna Oslo", [*"BIIIOBIII"]))),
         ("a.conllup", "# global.columns = ID FORM UPOS NER MISC\n" + WORDS.format("O", "O")),
         ("a.conllup", "# global.columns = ID FORM UPOS NE MISC\n" + WORDS.format("_", "_")),
+        ("a.tsv", '"## s-1"\t"Anna left Oslo"\n"Anna"\t"B-PER"\n"left"\t"O"\n"Oslo"\t"B-LOC"\n'),
         ("a.json", json.dumps([SPACY])),
         ("a.json", json.dumps({"classes": ["PER", "LOC"], "annotations": [SPACY, None]})),
         ("a.jsonl", json.dumps({"text": SPACY[0], "ents": ENTS, "tokens": [{"id": 0, "start": 0, "end": 4}]})),
@@ -103,6 +104,10 @@ WORDS = "1\tAnna\tPROPN\tB-PER\t_\n2\tleft\tVERB\t{}\t_\n3\tOslo\tPROPN\tB-LOC\t
 )
 def test_entities(name, content):
     assert entities(write(name, content)) == [["Anna", "Oslo"]]
+
+
+def test_tags_before_their_words_get_a_question():
+    assert followed(entities, write("a.bio", "B-PER\tAnna\nO\tleft\nB-LOC\tOslo\n")) == [[["Anna", "Oslo"]]]
 
 
 def test_conll_u_tells_where_no_space_is():

@@ -190,7 +190,7 @@ def test_scored_pairs_give_spearman_also_without_a_header(trained, capsys):
     expected = np.corrcoef((first * second).sum(1).argsort().argsort(), range(9))[0, 1]
     assert results(RUN)["spearman"] == pytest.approx(expected)
     assert scores_of(capsys, RUN, "scored.csv")["spearman"] == pytest.approx(expected)
-    assert "has scores or labels in '3'" in refusal(capsys, embed, RUN, "train_file=scored.csv", "save_folder=other")
+    assert "in '3', and training needs" in refusal(capsys, embed, RUN, "train_file=scored.csv", "save_folder=other")
 
 
 def test_negatives_are_read_in_any_row_and_form_and_a_label_is_none(trained, capsys):

@@ -16,7 +16,8 @@ def unwrap_single_labels(rows: list[Row]) -> None:
 
 def _marked(flags: dict[str, Any], where: str) -> list[str]:
     for name, flag in flags.items():
-        if flag is not None and label_of(flag, where) not in _FLAGS:
+        is_absent = flag is None and any(flags.values())  # Parquet gives each row all names.
+        if not is_absent and label_of(flag, where) not in _FLAGS:
             raise UserError(f"{where} has '{flag}' for the label '{name}'. Write 0 or 1.")
     return [name for name, flag in flags.items() if _FLAGS.get(label_of(flag, where))]
 

@@ -17,7 +17,7 @@ from bert_recipes.readers.tables import Table, split_line
 
 Line = tuple[str, list[str]]  # Its place, and its cells. A sentence's end has none.
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
-_QUOTED_BY_SPREADSHEET = re.compile(r'"[^"\t]*(""[^"\t]*)+"\t')
+_QUOTED_BY_SPREADSHEET = re.compile(r'"[^"\t]*(""[^"\t]*)+"\t|"[^"\t]+"(\t"[^"\t]*")+$')
 _COMMENT = re.compile(r"#+\s")
 _COLUMN_NAMES = re.compile(r"#\s*global\.columns\s*=(.*)")
 _UNTAGGED = ("_", "*")
@@ -48,7 +48,7 @@ def _lines(path: Path, options: ReadOptions) -> tuple[list[Line], int]:
     tags = {cells[-1] for _, cells in split if cells and not cells[0].startswith("#")}
     kept: list[Line] = []
     for (where, cells), line in zip(split, lines, strict=True):
-        between_sentences = not (kept and kept[-1][1])
+        between_sentences, line = not (kept and kept[-1][1]), line.removeprefix('"')
         is_odd = len(cells) != width or (cells[-1] not in tags and (_COMMENT.match(line) or " " in cells[-1]))
         if not (line.startswith("#") and between_sentences and is_odd):
             kept.append((where, [] if line.startswith("-DOCSTART-") else cells))
@@ -85,7 +85,10 @@ class Tag(str):
 
 def _check_one_tag_column(path: Path, lines: list[Line], first: int, width: int) -> None:
     """Raises if several columns hold entity tags, as with nested entities. CoNLL-2003's phrase chunks are none."""
-    columns = ({cells[index] for _, cells in lines if len(cells) > index} for index in range(first, width))
+    before, *columns = ({cells[at] for _, cells in lines if len(cells) > at} for at in range(first - 1, width))
+    marked = [sum(bool((parse_tag(tag) or "  ")[1].strip()) for tag in tags) for tags in (before, columns[-1])]
+    if "O" in before and "O" not in columns[-1] and marked[0] > marked[1]:
+        raise UserError(f"{path} has its tags before its words. Set text_column={width} label_column={first}.")
     choices = [
         f"label_column={number} for {', '.join(sorted(tags)[:4])}"
         for number, tags in enumerate(columns, first + 1)

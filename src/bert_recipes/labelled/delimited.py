@@ -47,9 +47,10 @@ def _by_content(table: Table, spec: ColumnSpec) -> Columns | None:
     prose = [name for name in columns if any(" " in cell or not cell.isascii() for cell in columns[name])]
     is_pair = len(texts) == 2 and {*texts} <= {*prose}
     if spec.defaults and not spec.defaults.labels and len(prose) == len(columns) > 1:
-        # A query, its positive and its negatives, as in MS MARCO. A header has no sentence.
+        # A query, its positive and its negatives, as in MS MARCO. A header has no sentence, and queries are short.
         has_sentence = any(len(word_spans(cell)) > _LONGEST_NAME for cell in table.first)
-        is_data = table.options.header_line == 0 or has_sentence
+        sizes = [sum(map(len, columns[name])) for name in prose]
+        is_data = (table.options.header_line == 0 or has_sentence) and sizes[0] == min(sizes)
         return Columns(tuple(prose[:2]), tuple(prose[2:])) if is_data else None
     if spec.defaults and not (is_pair and spec.defaults.seconds and are_scores):
         return None  # Of a task with columns of its own, only two texts and a score can be told by their content.

@@ -263,7 +263,8 @@ def _drop_unlabelled(options: LabelledOptions, sheet: Sheet) -> None:
 
 def _refuse_total(sheet: Sheet) -> None:
     """Raises if the last row is a total, which would be learnt as a class or as a score that outweighs the others."""
-    if len(sheet.rows) < _FEWEST_ROWS_SUMMED or not sheet.columns.labels:
+    is_named = len(sheet.rows) > 2 and str(sheet.rows[-1].texts[0]).strip(" :").lower() in ("total", "sum")
+    if (len(sheet.rows) < _FEWEST_ROWS_SUMMED and not is_named) or not sheet.columns.labels:
         return
     numbers = [number_of(str(row.labels[0]).strip(), decimal_comma=True) for row in sheet.rows]
     *others, last = [math.nan if number is None else number for number in numbers]

@@ -84,7 +84,8 @@ def verdict_columns(records: Sequence[tuple[str, Any]], columns: Columns) -> lis
 
 
 def verdict_of(cell: Any) -> float | None:
-    return _VERDICTS.get(str(cell).strip().lower().removesuffix(".0"))
+    number = number_of(word := str(cell).strip().lower(), decimal_comma=True)
+    return _VERDICTS.get(word if number is None else f"{number:g}")
 
 
 def text_of(value: Any, where: str) -> str:

@@ -194,8 +194,9 @@ def examples_of(sheet: Sheet) -> list[Example]:
                 f"{len(examples):,} pairs of {sheet.name} match by '{name}'. The others are their queries' negatives."
             )
             return examples
+        odd = next((row for row in sheet.rows if verdict_of(row.labels[column]) is None), sheet.rows[0])
         raise UserError(
-            f"{sheet.name} has scores or labels in '{name}', and training needs to know which pairs match. "
+            f"{odd.where} has '{odd.labels[column]}' in '{name}', and training needs to know which pairs match. "
             "Write 1 for those and 0 for the others. Scored pairs can be the eval_file."
         )
     examples, rows = [], [row for row in sheet.rows if row.texts[1] not in ([], "[]")] or sheet.rows
