@@ -49,7 +49,7 @@ def prepare() -> None:
 
 def train(name: str, recipe: str = "embedding", **keys: object) -> None:
     usual = {"load_path": START, "max_duration": f"{STEPS}ba", "global_train_batch_size": BATCH, "max_seq_len": LENGTH}
-    bert_recipes.train(recipe, **usual | keys, eval_file=TEST, eval_interval="1dur", save_folder=OUT / name)
+    bert_recipes.train(recipe, **usual | {"eval_file": TEST} | keys, eval_interval="1dur", save_folder=OUT / name)
 
 
 def from_documents(name: str) -> None:
@@ -59,7 +59,7 @@ def from_documents(name: str) -> None:
 
 
 def peer() -> None:
-    """The trainer of sentence-transformers gets the rate that we give AdamW, and the same start, data and steps."""
+    """The trainer of sentence-transformers gets our highest rate, and the same start, data and steps."""
     import datasets
     from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, losses
     from sentence_transformers import SentenceTransformerTrainingArguments as Arguments
@@ -83,6 +83,17 @@ def peer() -> None:
     model.save(str(OUT / "peer"), create_model_card=False)
 
 
+def published_reranker() -> None:
+    """Scores it on 150 of the queries, as it is and after some steps on the documents alone."""
+    model, few = "cross-encoder/ms-marco-MiniLM-L6-v2", OUT / "few"
+    shutil.copytree(TEST, few, dirs_exist_ok=True)
+    header, *lines = (TEST / "qrels/test.tsv").read_text().splitlines()
+    (few / "qrels/test.tsv").write_text("\n".join([header, *lines[::7][:150]]))
+    print(bert_recipes.evaluate(["bm25", model], file=few, depth=10, max_seq_len=LENGTH))
+    keys = {"max_duration": "20ba", "global_train_batch_size": 8, "task.depth": 10, "baselines": False}
+    train("published", "reranking", load_path=model, train_file=TEST, eval_file=few, **keys)
+
+
 MINED = {"task.negatives": 1, "global_train_batch_size": BATCH}
 TRIALS = {
     "prepare": prepare,
@@ -98,6 +109,7 @@ TRIALS = {
         global_train_batch_size=16,
         **{"task.depth": 10},
     ),
+    "published-reranker": published_reranker,
     "peer": peer,
     "compare": lambda: print(bert_recipes.evaluate([OUT / "pairs", OUT / "peer", START, "bm25"], file=TEST)),
 }
