@@ -39,12 +39,17 @@ def followed(reader, name):
 def offset(text, word, counting):
     before = text[: text.index(word)]
     before = before.replace("\n", "\r\n") if "crlf" in counting else before.replace("\r\n", "\n")
+    if counting == "utf-8":
+        return len(before.encode())
     return len(before.encode("utf-16-le")) // 2 if "utf-16" in counting else len(before)
 
 
 COUNTED = pytest.mark.parametrize(
     ("counting", "text"),
-    [(name, "🎉🎉 Hi\n\nthere, Anna is in Oslo now") for name in ("characters", "utf-16", "crlf", "utf-16-crlf")]
+    [
+        (name, "🎉🎉 Hi\n\nthere, Anna is in Oslo now")
+        for name in ("characters", "utf-16", "crlf", "utf-16-crlf", "utf-8")
+    ]
     + [("lf", "Hi\r\n\r\nthere, Anna is in Oslo now")],
 )
 
@@ -96,6 +101,10 @@ WORDS = "1\tAnna\tPROPN\tB-PER\t_\n2\tleft\tVERB\t{}\t_\n3\tOslo\tPROPN\tB-LOC\t
         ("a.conllup", "# global.columns = ID FORM UPOS NER MISC\n" + WORDS.format("O", "O")),
         ("a.conllup", "# global.columns = ID FORM UPOS NE MISC\n" + WORDS.format("_", "_")),
         ("a.tsv", '"## s-1"\t"Anna left Oslo"\n"Anna"\t"B-PER"\n"left"\t"O"\n"Oslo"\t"B-LOC"\n'),
+        ("a.conll", "#doc\tnews-001\nAnna\tB-PER\nleft\tO\nOslo\tB-LOC\n"),
+        ("a.jsonl", json.dumps({"text": SPACY[0], "spans": ENTS, "tokens": [{"text": "Anna"}]})),
+        ("a.jsonl", json.dumps({"text": SPACY[0], "entities": pd.DataFrame(ENTS).to_dict("list")})),
+        ("a.csv", pd.DataFrame([SPACY], columns=["text", "label"]).to_csv()),
         ("a.json", json.dumps([SPACY])),
         ("a.json", json.dumps({"classes": ["PER", "LOC"], "annotations": [SPACY, None]})),
         ("a.jsonl", json.dumps({"text": SPACY[0], "ents": ENTS, "tokens": [{"id": 0, "start": 0, "end": 4}]})),
@@ -104,6 +113,32 @@ WORDS = "1\tAnna\tPROPN\tB-PER\t_\n2\tleft\tVERB\t{}\t_\n3\tOslo\tPROPN\tB-LOC\t
 )
 def test_entities(name, content):
     assert entities(write(name, content)) == [["Anna", "Oslo"]]
+
+
+def test_one_span_in_han_does_not_change_how_offsets_count():
+    write_rows("spans.jsonl", [{"text": "标题\n中美关系很好。", "label": [[4, 5, "NAME"]]}])
+    assert sorted(followed(entities, "spans.jsonl")) == [[["中"]], [["美"]]]
+
+
+def test_spans_that_lack_their_last_letter_get_a_question():
+    write_rows("spans.jsonl", [{"text": SPACY[0], "label": [[0, 3, "PER"], [10, 13, "LOC"]]}])
+    assert followed(entities, "spans.jsonl") == [[["Ann", "Osl"]]]
+
+
+def test_a_token_of_white_space_parts_its_neighbours():
+    row = {"tokens": ["Anna", "\n\n", "Left"], "trailing_whitespace": [False] * 3, "labels": ["B-PER", "O", "O"]}
+    (sheet, _), labels = read(write_rows("a.jsonl", [row]), recipe="token-classification")
+    assert [*entities_of(sheet, labels)] == [("Anna Left", [(0, 4)])]
+
+
+def test_one_category_is_two_classes():
+    write_rows("a.jsonl", [{"text": "a", "cats": {"SPAM": 1.0}}, {"text": "b", "cats": {"SPAM": 0.0}}])
+    assert table("a.jsonl") == [("a", "SPAM"), ("b", "not SPAM")]
+
+
+def test_ms_marco_in_parquet():
+    pd.DataFrame([{"query": QUERY, "passages": PASSAGES}]).to_parquet("a.parquet")
+    assert pairs("a.parquet") == [Example(QUERY, RIGHT, [WRONG])]
 
 
 def test_tags_before_their_words_get_a_question():
@@ -136,9 +171,9 @@ def test_classes(name, content):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.tsv"])
 def test_fasttext_with_tabs(name):
-    _, labels = read(write(name, "__label__0.9\tA fine day\n__label__0.1\tLate again\n__label__0.9\tWe won\n"))
+    _, labels = read(write(name, "__label__0.9\tA fine day\n__label__0.1\tLate again\n__label__0.8\tWe won\n"))
     assert (labels.problem, labels.names) == ("regression", ["score"])
-    assert labels.targets[:3, 0].tolist() == pytest.approx([0.9, 0.1, 0.9])
+    assert labels.targets[:3, 0].tolist() == pytest.approx([0.9, 0.1, 0.8])
 
 
 def test_text_b_is_the_second_text():
@@ -153,7 +188,7 @@ def test_lists_of_sentences_are_joined():
         assert (row.texts, row.labels) == (["It closed. It's shut."], ["Closed."])
 
 
-QUERY, RIGHT, WRONG = "when does the shop open", "It opens at eight.", "Parking is free."
+QUERY, RIGHT, WRONG = "when does the shop open", "It opens at eight every weekday.", "Parking is free on Sundays."
 PASSAGES = {"is_selected": [0, 1], "passage_text": [WRONG, RIGHT]}
 CONTEXTS = {"positive_ctxs": [{"title": "It", "text": RIGHT[3:]}], "hard_negative_ctxs": [{"text": WRONG}]}
 
@@ -164,6 +199,7 @@ CONTEXTS = {"positive_ctxs": [{"title": "It", "text": RIGHT[3:]}], "hard_negativ
         ("a.tsv", f"{QUERY}\t{RIGHT}\t{WRONG}\n"),
         ("a.json", json.dumps([{"question": QUERY, **CONTEXTS}, {"question": "x", "positive_ctxs": []}])),
         ("a.csv", pd.DataFrame([{"question": QUERY, **CONTEXTS}]).to_csv()),
+        ("a.jsonl", json.dumps({"query": QUERY, "positive": RIGHT, "negative": WRONG, "label": 1})),
         ("a.jsonl", json.dumps({"query": QUERY, "passages": PASSAGES})),
         ("a.csv", f"sentence1,sentence2,is_duplicate\n{QUERY},{RIGHT},1\n{QUERY},{WRONG},0\n"),
         ("a.csv", f"query,passage,relevant\n{QUERY},{RIGHT},yes\n{QUERY},{WRONG},no\n"),

@@ -211,3 +211,22 @@ def test_a_beir_split_gives_its_pairs_and_its_corpus_gives_negatives(trained, ca
     keys = ["train_file=beir/qrels/train.tsv", "eval_file=beir", "task.negatives=2", "task.margin=null", *ONE_STEP]
     finetune(trained / "pretrained", *keys, recipe="embedding")
     assert "negatives: 20 from bm25, for 10 queries and among 45 documents" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("a.txt", "Anna lives in Oslo now, and works at the harbour there every day."),
+        ("a.txt", "\tAnna lives in Oslo."),
+        ("corpus.jsonl", '{"_id": "1", "title": "", "text": "Anna lives in Oslo."}'),
+    ],
+)
+def test_commas_indents_and_empty_titles_make_no_pairs(name, line):
+    assert holds_documents(LabelledOptions(train_file=str(write_lines(Path(name), [line] * 3))))
+
+
+def test_judged_pairs_are_ranked_beside_bm25(published, trained):
+    write_csv("rows.csv", [("w1", "w1 w2", 0), ("w1", "w3", 1)], ("query", "passage", "label"))
+    found = bert_recipes.evaluate(["bm25", published, trained / "pretrained"], file="rows.csv")
+    assert [own["recall_at_10"] for own in found] == [1, 1, 1]
+    assert found[0]["mrr_at_10"] == 0.5

@@ -6,14 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import WORDS, command, finetune, refusal, results, write_conll, write_lines
+from helpers import WORDS, command, finetune, make_tokenizer, refusal, results, write_conll, write_lines
 from safetensors.torch import load_file, save_file
 from tasks.cases import questions, write_rows, writer
 
 import bert_recipes
 from bert_recipes.encoders.loading import restore
+from bert_recipes.inference.task_settings import AnswerSettings
 from bert_recipes.tasks.classification.metrics import confusion
 from bert_recipes.tasks.question_answering.metrics import squad_scores
+from bert_recipes.tasks.question_answering.windows import Windowing
+from bert_recipes.tokenization.tokenizer import Tokenizer
 
 FOREIGN = "αα ββ w1 γγ"
 BOTH = ["train_file=rows.jsonl", "eval_file=rows.jsonl", "baselines=false"]
@@ -34,6 +37,7 @@ def answered(context, answer):
         ("token-classification", lambda n: {"tokens": [*FOREIGN.split(), f"w{n}"], "tags": [*"OOOOB"]}),
         ("question-answering", lambda n: answered(f"{FOREIGN} w{n}", "w1")),
         ("embedding", lambda n: {"query": f"w{n}", "positive": f"{FOREIGN} w{n}"}),
+        ("embedding", lambda n: {"query": "αα", "positive": " ".join(WORDS[n : n + 60])}),
         ("reranking", lambda n: {"query": f"{FOREIGN} w{n}", "positive": f"w{n}", "negative": "w9"}),
         ("summarization", lambda n: {"text": " ".join(WORDS[n:]), "summary": FOREIGN}),
     ],
@@ -97,6 +101,12 @@ def test_a_model_keeps_that_it_may_give_no_answer(trained):
 )
 def test_answers_are_scored_as_in_mlqa(predicted, answer, scores):
     assert squad_scores(predicted, [answer]) == pytest.approx(scores)
+
+
+def test_an_answer_has_the_marks_that_a_normalizer_strips():
+    tokenizer = Tokenizer(str(make_tokenizer("uncased", ["वह", "पण", "ह"])))
+    (window,) = Windowing(tokenizer, 32, AnswerSettings()).windows("वह", "वह पुणे")
+    assert window.characters(*window.positions((3, 7))) == (3, 7)
 
 
 def test_an_entity_that_cannot_be_returned_counts_as_missed(trained, capsys):

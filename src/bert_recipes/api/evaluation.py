@@ -79,7 +79,7 @@ def evaluate(
     label_column: str | None = None,
     labels: Sequence[str] | None = None,
     tag_kind: Literal["entities", "words"] | None = None,
-    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf"] | None = None,
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf", "utf-8"] | None = None,
     encoding: str | None = None,
     tokenizer: PathLike | None = None,
     device: Device | None = None,

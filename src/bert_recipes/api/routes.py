@@ -90,7 +90,7 @@ def auto(
     labels: Sequence[str] | None = None,
     problem_type: Literal["single_label", "multi_label", "regression"] | None = None,
     tag_kind: Literal["entities", "words"] | None = None,
-    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf"] | None = None,
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf", "utf-8"] | None = None,
     encoding: str | None = None,
     documents: Documents | None = None,
     raw_column: str | None = None,

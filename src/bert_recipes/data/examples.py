@@ -72,6 +72,10 @@ class Examples:
 
     __getitem__ = batch
 
+    def second_texts(self, batch: Batch) -> NDArray[np.bool_]:
+        """Marks the tokens of a pair's second text, or of a summary."""
+        return np.asarray(batch.segments) > 0
+
     def _longest(self) -> int:
         return max(range(len(self._sequences)), key=lambda number: len(self._sequences[number].ids))
 

@@ -106,9 +106,10 @@ _ANSWERS = """
 
 def tokens_of(context, start, end, splits):
     found = tokenizer(context[start:end], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    for token, (a, b) in zip(found.input_ids, found.offset_mapping):
+    afters = [start + a for a, _ in found.offset_mapping[1:]] + [end]
+    for token, (a, b), after in zip(found.input_ids, found.offset_mapping, afters):
         a, b = start + b - len(context[start + a : start + b].lstrip()), start + b
-        while b < end and unicodedata.combining(context[b]):
+        while b < end and (combining(context[b]) or (b < after and category(context[b])[0] == "M")):
             b += 1
         cuts = [a + cut for cut in splits.get(context[a:b], ())]
         for edges in itertools.pairwise([a - (context[a - 1 : a] == " "), *cuts, b]) if cuts else ():
@@ -195,7 +196,10 @@ def usage_code(trained: Trained, source: str, has_segments: bool) -> str:
     if head.name == "tag":
         imports, code = "import bisect\nimport itertools\n\nimport regex\n", _tagging(trained, length)
     elif head.name == "answer":
-        imports, code = "import itertools\nimport unicodedata\n\n", _answering(trained, length, has_segments)
+        imports, code = (
+            "import itertools\nfrom unicodedata import category, combining\n\n",
+            _answering(trained, length, has_segments),
+        )
     else:
         imports, code = "", _filled(_SUMMARIES, length=length)
     return _filled(_LOADING, imports=imports, auto_class=head.auto_class.__name__, source=source) + code

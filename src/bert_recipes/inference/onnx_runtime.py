@@ -38,14 +38,14 @@ def _thread_count() -> int:
 
 
 class Graph:
-    def __init__(self, path: Path, threads: int | None = None) -> None:
+    def __init__(self, graph: Path | bytes, threads: int | None = None) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         threads = threads or _thread_count()
         options.intra_op_num_threads = 0 if 1 < threads == os.cpu_count() else threads  # 0 is the physical cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs, a server needs the cores.
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         self.output_names = [entry.name for entry in self._session.get_outputs()]
 
@@ -91,10 +91,11 @@ class OnnxRuntime(Runtime):
         stored = metadata["int8"]
         try:
             self.tokenizer = Tokenizer.without_transformers(folder / "tokenizer.json", Conventions(**stored["tokens"]))
-            self._graph = Graph(folder / GRAPH)
+            self._bytes = (folder / GRAPH).read_bytes()  # A server's folder may be replaced before `_pool` is made.
+            self._graph = Graph(self._bytes)
         except Exception as error:  # Both libraries raise kinds of their own.
             raise UserError(f"{folder} cannot be loaded: {first_line(error)[:200]}. Copy it again.") from None
-        self._path, self._threads, self._local = folder / GRAPH, _thread_count(), threading.local()
+        self._threads, self._local = _thread_count(), threading.local()
         names = config.get("id2label") or dict(enumerate(stored["labels"]))  # transformers omits its two usual ones.
         self.description = Description(
             str(folder),
@@ -113,7 +114,7 @@ class OnnxRuntime(Runtime):
 
     @functools.cached_property
     def _pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self._threads, "graph", setattr, (self._local, "graph", Graph(self._path, 1)))
+        return ThreadPoolExecutor(self._threads, "graph", setattr, (self._local, "graph", Graph(self._bytes, 1)))
 
     def map(self, step: Callable[[Any], Any], batches: Sequence[Any]) -> Iterable[Any]:
         """A batch on each core is a third faster than all cores on each batch, which waits at every operation."""

@@ -111,9 +111,11 @@ def _spacy(records: list[Record], tagging: bool) -> list[Record]:
         else:
             rows.append((where, record))
     rows = [(where, {"text": row[0], **row[1]} if _is_spacy_pair(row) else row) for where, row in rows]
-    if tagging and any(isinstance(row, dict) and {"text", "ents"} <= row.keys() for _, row in rows):
-        documents = ((where, row) for where, row in rows if isinstance(row, dict))
-        return [(where, {**row, "tokens": row.get("text"), "tags": row.get("ents", [])}) for where, row in documents]
+    documents = [(where, row) for where, row in rows if tagging and isinstance(row, dict) and "text" in row]
+    key = next((key for key in ("ents", "spans") if any(row.get(key) for _, row in documents)), None)
+    has_tags = any(name in row for _, row in documents[:1] for name in ("tags", "ner_tags", "labels", "label"))
+    if key and len(documents) == len(rows) and not has_tags:
+        return [(where, {**row, "tokens": row["text"], "tags": row.get(key, [])}) for where, row in documents]
     return rows or records
 
 

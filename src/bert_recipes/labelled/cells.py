@@ -27,8 +27,10 @@ def plain_labels(sheet: Sheet) -> None:
     if len(sheet.columns.labels) != 1:
         return
     if all(isinstance(structure_of(row.labels[0]), dict) for row in sheet.rows):
+        names = {name for row in sheet.rows for name in structure_of(row.labels[0])}
+        otherwise = [f"not {name}" for name in names if len(names) == 1]
         for row in sheet.rows:
-            row.labels = [_marked(structure_of(row.labels[0]), row.where)]
+            row.labels = [_marked(structure_of(row.labels[0]), row.where) or otherwise]
         unwrap_single_labels(sheet.rows)
     elif all(isinstance(row.labels[0], str) and row.labels[0].startswith(FASTTEXT) for row in sheet.rows):
         for row in sheet.rows:

@@ -12,6 +12,7 @@ from bert_recipes.readers.records import storable
 from bert_recipes.tokenization.word_breaks import word_boundaries
 
 _CLEAR_LEAD = 0.25  # Faults for each span that two countings place apart.
+_LEAST_LEAD = 2
 
 
 class _Span(NamedTuple):
@@ -27,7 +28,11 @@ class _Span(NamedTuple):
 
 def _span_list(cell: Any) -> list[Any] | None:
     """Returns the cell's character spans, or None if it holds none."""
-    cell = structure_of(cell) if isinstance(cell, str) and cell.lstrip()[:2] in ("[{", "[[", "[(") else cell
+    cell = structure_of(cell) if isinstance(cell, str) and cell.lstrip().startswith(("[{", "[[", "[(", "{")) else cell
+    if isinstance(cell, dict) and isinstance(cell.get("start"), list):  # The hub has a list for each key.
+        return [dict(zip(cell, span, strict=True)) for span in zip(*cell.values(), strict=False)]
+    if isinstance(cell, dict) and isinstance(cell.get("entities"), list):
+        return cell["entities"]
     return cell if isinstance(cell, list) and cell and isinstance(cell[0], list | dict) else None
 
 
@@ -53,6 +58,19 @@ def _faults(text: str, span: _Span) -> int:
     return (inside != inside.strip()) + sum(edge not in breaks and not is_quoted for edge in span[:2])
 
 
+def _check_ends(spans: Sequence[tuple[Row, _Span]], counting: str) -> None:
+    """Raises if most spans lack their word's last letter. An ending such as -s is the same letter each time."""
+    rests = [(row, row.texts[0][span.end - 1 : span.end + 2]) for row, span in spans if span.quoted is None]
+    short = [
+        (row, rest[1]) for row, rest in rests if rest[:2].isalpha() and rest[1:2].islower() and not rest[2:].isalpha()
+    ]
+    if len(short) > len(spans) / 2 and len({letter for _, letter in short}) > 1:
+        raise UserError(
+            f"{short[0][0].where} has a span that lacks its word's last letter, as most do. An end is the offset after "
+            f"the span, so add 1 to each. If they are right, set span_offsets={counting}."
+        )
+
+
 def _counting_of(spans: Sequence[tuple[Row, _Span]]) -> str:
     """Returns the way of counting by which the spans fit their quotes, or else their texts' words."""
     countings = distinct_countings([(row.texts[0], edge) for row, span in spans for edge in span[:2]])
@@ -66,13 +84,15 @@ def _counting_of(spans: Sequence[tuple[Row, _Span]]) -> str:
     for other in others:
         apart = [n for n in disputed if placed[best][n] != placed[other][n]]
         is_possible = all(placed[other][n].fits(spans[n][0].texts[0]) for n in apart)
-        if is_possible and faults[other] - faults[best] < _CLEAR_LEAD * len(apart):
+        needed = max(_CLEAR_LEAD * len(apart), 0 if best == "characters" else _LEAST_LEAD)
+        if is_possible and faults[other] - faults[best] < needed:
             row = spans[apart[0]][0]
             choices = (
                 f"span_offsets={name} for {row.texts[0][slice(*placed[name][apart[0]][:2])]!r}"
                 for name in (best, other)
             )
             raise UserError(f"{row.where} has offsets that can be counted in two ways. Set {', or '.join(choices)}.")
+    _check_ends([(row, span) for (row, _), span in zip(spans, placed[best], strict=True)], best)
     return best
 
 

@@ -60,6 +60,9 @@ _TAGS = (
 )
 
 
+NO_COLUMN = "none"
+
+
 class MissingColumns(UserError):
     """A file lacks the columns that were named, or the usual ones. `listed` has those that it has, in quotes."""
 
@@ -79,6 +82,7 @@ class DefaultColumns:
     seconds: tuple[str, ...] = ()  # Those of the second text, if the task has one.
     labels: tuple[str, ...] = ()
     optional: tuple[tuple[str, ...], ...] = ()  # Further columns, which follow the labels where a file has them.
+    scores: tuple[str, ...] = ()  # One more such column, which `label_column=none` leaves out.
     joins_lists: bool = False  # Whether a list in a cell is the sentences of one text.
     flattened: Callable[[Records], Records] = iter  # It turns a JSON file's nested records into rows.
 
@@ -140,8 +144,9 @@ def _find_for_task(
     if spec.unlabelled:
         return texts, []
     labels = [take(name, ()) for name in spec.labels] or [take(None, defaults.labels) for _ in defaults.labels[:1]]
+    further = (*defaults.optional, defaults.scores)
     is_complete = spec.labels and not defaults.labels  # The user's choice then stands for all further columns.
-    return texts, [*labels, *filter(None, (take(None, group) for group in defaults.optional if not is_complete))]
+    return texts, [*labels, *filter(None, (take(None, group) for group in further if not is_complete))]
 
 
 def _find(names: Sequence[str], spec: ColumnSpec) -> tuple[list[str | None], list[str | None]]:

@@ -18,7 +18,7 @@ from bert_recipes.readers.tables import Table, split_line
 Line = tuple[str, list[str]]  # Its place, and its cells. A sentence's end has none.
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _QUOTED_BY_SPREADSHEET = re.compile(r'"[^"\t]*(""[^"\t]*)+"\t|"[^"\t]+"(\t"[^"\t]*")+$')
-_COMMENT = re.compile(r"#+\s")
+_COMMENT = re.compile(r"#+ |##+\t")
 _COLUMN_NAMES = re.compile(r"#\s*global\.columns\s*=(.*)")
 _UNTAGGED = ("_", "*")
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
@@ -46,10 +46,15 @@ def _lines(path: Path, options: ReadOptions) -> tuple[list[Line], int]:
     widths = Counter(len(cells) for _, cells in split if cells and not cells[0].startswith("#"))
     width = max(widths, key=widths.__getitem__, default=0)
     tags = {cells[-1] for _, cells in split if cells and not cells[0].startswith("#")}
+    are_entities = all(tag in OUTSIDE or parse_tag(tag) for tag in tags)
+
+    def is_no_tag(line: str, cell: str) -> bool:
+        return bool(_COMMENT.match(line)) or " " in cell or (are_entities and not (cell in OUTSIDE or parse_tag(cell)))
+
     kept: list[Line] = []
     for (where, cells), line in zip(split, lines, strict=True):
         between_sentences, line = not (kept and kept[-1][1]), line.removeprefix('"')
-        is_odd = len(cells) != width or (cells[-1] not in tags and (_COMMENT.match(line) or " " in cells[-1]))
+        is_odd = len(cells) != width or (cells[-1] not in tags and is_no_tag(line, cells[-1]))
         if not (line.startswith("#") and between_sentences and is_odd):
             kept.append((where, [] if line.startswith("-DOCSTART-") else cells))
     return kept, width

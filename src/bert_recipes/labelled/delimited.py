@@ -6,7 +6,8 @@ from pathlib import Path
 
 from bert_recipes.errors import UserError
 from bert_recipes.labelled.columns import Columns, ColumnSpec, MissingColumns, choose_columns, count_found
-from bert_recipes.labelled.rows import NUMBER, NoRows, Sheet, pick, verdict_columns
+from bert_recipes.labelled.rows import FASTTEXT, NUMBER, NoRows, Sheet, pick, verdict_columns
+from bert_recipes.readers.files import file_kind
 from bert_recipes.readers.options import ReadOptions
 from bert_recipes.readers.tables import Table, open_table
 from bert_recipes.tokenization.word_breaks import word_spans
@@ -39,11 +40,15 @@ def _by_content(table: Table, spec: ColumnSpec) -> Columns | None:
     if len(columns) > 2 and all(map(str.isdigit, numbers)) and len({*numbers}) == len(numbers) > 3:
         del columns[first]  # Row numbers.
     label, *texts = sorted(columns, key=lambda name: sum(map(len, {*columns[name]})))
+    if marked := [name for name in columns if all(cell.startswith(FASTTEXT) for cell in columns[name])]:
+        label, texts = marked[0], [name for name in columns if name != marked[0]]
     first_label, *labels = columns[label]
     first_texts = [columns[name][0] for name in texts]
     are_names = count_found(first_texts, spec)[1] or all(map(NUMBER.fullmatch, first_texts))
     are_scores = bool(NUMBER.fullmatch(first_label)) and all(map(NUMBER.fullmatch, labels[:_SCORES_CHECKED]))
-    is_data = table.options.header_line == 0 or (not are_names and (are_scores or first_label in labels))
+    is_data = table.options.header_line == 0 or (
+        not are_names and (are_scores or bool(marked) or first_label in labels)
+    )
     prose = [name for name in columns if any(" " in cell or not cell.isascii() for cell in columns[name])]
     is_pair = len(texts) == 2 and {*texts} <= {*prose}
     if spec.defaults and not spec.defaults.labels and len(prose) == len(columns) > 1:
@@ -51,7 +56,8 @@ def _by_content(table: Table, spec: ColumnSpec) -> Columns | None:
         has_sentence = any(len(word_spans(cell)) > _LONGEST_NAME for cell in table.first)
         sizes = [sum(map(len, columns[name])) for name in prose]
         is_data = (table.options.header_line == 0 or has_sentence) and sizes[0] == min(sizes)
-        return Columns(tuple(prose[:2]), tuple(prose[2:])) if is_data else None
+        is_table = table.delimiter == "\t" or table.options.delimiter or file_kind(table.path) == "table"
+        return Columns(tuple(prose[:2]), tuple(prose[2:])) if is_data and is_table else None
     if spec.defaults and not (is_pair and spec.defaults.seconds and are_scores):
         return None  # Of a task with columns of its own, only two texts and a score can be told by their content.
     return Columns(tuple(sorted(texts, key=int)), (label,)) if is_data and (is_pair or len(texts) == 1) else None

@@ -16,7 +16,7 @@ from bert_recipes.errors import UserError, first_line, suggest
 from bert_recipes.labelled.annotations import from_annotation_tool, is_fasttext, read_fasttext
 from bert_recipes.labelled.cells import join_sentences, plain_labels
 from bert_recipes.labelled.character_spans import spans_to_tags
-from bert_recipes.labelled.columns import ColumnSpec, DefaultColumns, choose_columns, count_found
+from bert_recipes.labelled.columns import NO_COLUMN, ColumnSpec, DefaultColumns, choose_columns, count_found
 from bert_recipes.labelled.conll import read_conll
 from bert_recipes.labelled.delimited import cells_of, labelled_table, read_delimited
 from bert_recipes.labelled.options import LabelledOptions, check_encoding
@@ -136,28 +136,35 @@ def _read_json(path: Path, options: ReadOptions, spec: ColumnSpec) -> Sheet:
         for row, (_, record) in zip(rows, records if spec.tagging else (), strict=False):
             row.spaces = _spaces_in(record, row)
         return Sheet(str(path), form, columns, rows)
-    # Any row may be the first to have an optional key, and any may lack it.
-    names = dict.fromkeys(name for _, record in records if isinstance(record, dict) for name in record)
-    columns = choose_columns(str(path), [*names], spec)
+    return _with_optional_columns(str(path), form, records, spec)
+
+
+def _with_optional_columns(name: str, form: str, records: list[tuple[str, Any]], spec: ColumnSpec) -> Sheet:
+    """Any row may be the first to have an optional key, and any may lack it."""
+    assert spec.defaults
+    names = dict.fromkeys(key for _, record in records if isinstance(record, dict) for key in record)
+    columns = choose_columns(name, [*names], spec)
     absent = dict.fromkeys(columns.labels[len(spec.defaults.labels[:1]) :])
     records = [(where, absent | record if isinstance(record, dict) else record) for where, record in records]
-    return Sheet(str(path), form, columns, pick(records, columns), verdicts=verdict_columns(records, columns))
+    return Sheet(name, form, columns, pick(records, columns), verdicts=verdict_columns(records, columns))
 
 
 def _from_arrow(name: str, form: str, table: Any, features: Any, spec: ColumnSpec) -> Sheet:
-    columns = choose_columns(name, table.column_names, spec)
-    values = table.select([*columns.texts, *columns.labels]).to_pylist()
-    rows = pick(((f"{name}, row {number},", row) for number, row in enumerate(values, 1)), columns)
+    if spec.defaults and spec.defaults.optional and len(table):
+        records = ((f"{name}, row {number},", row) for number, row in enumerate(table.to_pylist(), 1))
+        sheet = _with_optional_columns(name, form, [*spec.defaults.flattened(records)], spec)
+    else:
+        chosen = choose_columns(name, table.column_names, spec)
+        values = enumerate(table.select([*chosen.texts, *chosen.labels]).to_pylist(), 1)
+        sheet = Sheet(name, form, chosen, pick(((f"{name}, row {number},", row) for number, row in values), chosen))
+    columns, rows = sheet.columns, sheet.rows
     feature = features.get(columns.labels[0]) if len(columns.labels) == 1 else None
     if hasattr(feature, "names") and (bare := sum(row.labels[0] == -1 for row in rows)):  # The hub's mark for none.
         if bare == len(rows):
             raise UserError(f"{name} has no labels, as is usual for a test split. Use another.")
         notice(f"{bare:,} row(s) of {name} are marked as having no label, and are left out.")
         rows = [row for row in rows if row.labels[0] != -1]
-    sheet = Sheet(name, form, columns, rows, getattr(getattr(feature, "feature", feature), "names", []))
-    if spec.defaults and spec.defaults.optional:
-        sheet.verdicts = verdict_columns([("", row) for row in table.to_pylist()], columns)
-    return sheet
+    return dataclasses.replace(sheet, rows=rows, label_names=getattr(getattr(feature, "feature", feature), "names", []))
 
 
 def _read_columnar(path: Path, kind: str, spec: ColumnSpec) -> Sheet:
@@ -197,6 +204,8 @@ def read_hub(name: str, subset: str | None, splits: Sequence[str], spec: ColumnS
 
 def _column_spec(options: LabelledOptions, tagging: bool, defaults: DefaultColumns | None) -> ColumnSpec:
     labels = tuple(as_list(options.label_column))
+    if labels == (NO_COLUMN,) and defaults and defaults.scores:
+        labels, defaults = (), dataclasses.replace(defaults, scores=())
     return ColumnSpec(
         options.text_column,
         options.text_pair_column,

@@ -26,6 +26,11 @@ def _with_crlf_as_one(text: str, offset: int) -> int:
     return offset + sum(1 for _ in itertools.takewhile(lambda place: place < offset, breaks))
 
 
+def _in_bytes(text: str, offset: int) -> int:
+    before = text.encode()[: max(offset, 0)].decode(errors="ignore")
+    return len(before) if len(before.encode()) == offset else -1
+
+
 # A table's cell has lost its carriage returns when it is read, and an annotation tool may have dropped JSON's.
 COUNTINGS: Mapping[str, Place] = {
     "characters": lambda text, offset: offset,
@@ -33,6 +38,7 @@ COUNTINGS: Mapping[str, Place] = {
     "crlf": _counting("(?<!\r)\n"),
     "utf-16-crlf": _counting(f"{_ASTRAL}|(?<!\r)\n"),
     "lf": _with_crlf_as_one,
+    "utf-8": _in_bytes,
 }
 
 

@@ -44,8 +44,8 @@ class LabelledOptions(Options):
     """All labels' names, in the order of `id2label`. Numbers in the data index this list."""
     tag_kind: Literal["entities", "words"] | None = None
     """Score whole spans, or each word's tag. Unset, the tags show which."""
-    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf"] | None = None
-    """How character spans count an emoji and a line break. Unset, it is the way by which they fit the words."""
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf", "utf-8"] | None = None
+    """How character spans count accents, emoji and line breaks. Unset, it is the way by which they fit the words."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
     """By label, as in `class_weights.spam=5`. They weight the training loss only, and for `multi_label` a label's
     positive rows."""

@@ -40,10 +40,13 @@ def spaces_of(sheet: Sheet, are_entities: bool) -> list[list[bool]]:
     if not are_entities:
         return [[True] * len(words) for words in rows]
     every = [*itertools.chain(*rows)]
-    if are_characters(every) and ("" in every or any(map(UNSPACED.match, every))):  # A space is tagged as the others.
-        return [row.spaces or [not word for word in words] for row, words in zip(sheet.rows, rows, strict=True)]
-    return [
-        row.spaces or [not (a and b and UNSPACED.search(a[-1] + b[0])) for a, b in itertools.pairwise([*words, ""])]
+    is_by_character = are_characters(every) and ("" in every or any(map(UNSPACED.match, every)))
+
+    def usual(words: list[str]) -> list[bool]:
+        return [not (is_by_character or UNSPACED.search(a[-1:] + b[:1])) for a, b in itertools.pairwise([*words, ""])]
+
+    return [  # A word that is empty was white space.
+        [space or not word for word, space in zip(words, row.spaces or usual(words), strict=True)]
         for row, words in zip(sheet.rows, rows, strict=True)
     ]
 

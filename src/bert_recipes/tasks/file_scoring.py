@@ -164,7 +164,7 @@ class FileScorers:
         return Result(name, measurement.scores, counts, extras, True, unreliable=unreliable(measurement.scores, doubt))
 
     def _for_search(self, task: SearchTask) -> SearchTask:
-        task.most_queries, task.device = self.most_queries, self.device
+        task.most_queries, task.device, task.ranks_verdicts = self.most_queries, self.device, BM25_NAME in self.models
         return task
 
     def score_bm25(self) -> Result:
@@ -184,7 +184,7 @@ class FileScorers:
         if (
             takes_pairs
             and trained.model.config.num_labels == 1
-            and (is_corpus or self.reranking or "reranks" in metadata)
+            and (is_corpus or self.reranking or "reranks" in metadata or BM25_NAME in self.models)
         ):
             self.has_reranker = True
             return self._for_search(Reranking(**self.reranking))

@@ -4,6 +4,7 @@ import numpy as np
 
 from bert_recipes.console import notice
 from bert_recipes.data.batch import Request, Samples
+from bert_recipes.data.examples import Examples
 from bert_recipes.data.order import even_sample
 from bert_recipes.errors import UserError
 from bert_recipes.tokenization.tokenizer import Tokenizer, is_much_unknown
@@ -18,7 +19,7 @@ def _counts(data: Samples, tokenizer: Tokenizer, most: int) -> list[tuple[int, i
     count = min(most, data.mix.size)
     batch = data.batch(Request(even_sample(data.mix, count).take(0, 0, count).tolist(), epoch=0, step=0))
     markers = [number for number in tokenizer.special_ids if number not in (tokenizer.unknown_id, tokenizer.mask_id)]
-    is_second = np.zeros(len(batch.input_ids), bool) if batch.segments is None else batch.segments > 0
+    is_second = data.second_texts(batch) if isinstance(data, Examples) else np.zeros(len(batch.input_ids), bool)
     sides = (batch.input_ids[(is_second == side) & ~np.isin(batch.input_ids, markers)] for side in (False, True))
     return [(int(np.count_nonzero(ids == tokenizer.unknown_id)), len(ids)) for ids in sides]
 

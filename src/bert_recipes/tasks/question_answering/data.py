@@ -92,8 +92,8 @@ def _counted(question: Question, place: Place) -> Question:
     return replace(question, answers=answers)
 
 
-def questions_of(sheet: Sheet) -> list[Question]:
-    """A context keeps its white space, since the offsets count it."""
+def questions_of(sheet: Sheet, recounts: bool = True) -> list[Question]:
+    """A context keeps its white space, since the offsets count it. With `recounts`, they may count in other ways."""
     questions = []
     for row in sheet.rows:
         if not all(isinstance(text, str) and text.strip() for text in row.texts):
@@ -101,18 +101,18 @@ def questions_of(sheet: Sheet) -> list[Question]:
         has_id = len(row.labels) > 1 and row.labels[1] is not None
         name = f"id {row.labels[1]}" if has_id else row.where.rstrip(",")
         questions.append(Question(name, storable(row.texts[0]).strip(), storable(row.texts[1]), _answers(row)))
-    if all(question.span or not question.answers for question in questions):
+    if not recounts or all(question.span or not question.answers for question in questions):
         return questions
     readings = ([_counted(question, place) for question in questions] for place in COUNTINGS.values())
     return max(readings, key=lambda own: sum(question.span is not None for question in own))
 
 
-def checked_questions(sheet: Sheet, consequence: str) -> list[Question]:
+def checked_questions(sheet: Sheet, consequence: str, recounts: bool = True) -> list[Question]:
     """Reads the questions, and reports the answers that are not at their offsets.
 
     `consequence` says what becomes of their questions.
     """
-    questions = questions_of(sheet)
+    questions = questions_of(sheet, recounts)
     misplaced = [question for question in questions if question.answers and question.span is None]
     if misplaced:
         names = ", ".join(question.name for question in misplaced[:_NAMES_SHOWN])
@@ -122,6 +122,6 @@ def checked_questions(sheet: Sheet, consequence: str) -> list[Question]:
             f"The first should be {text!r}, but the context has {misplaced[0].context[start : start + len(text)]!r}."
         )
         if len(misplaced) > len(questions) / 2:
-            raise UserError(f"{problem} An offset must count the context's characters from 0, and not its bytes.")
+            raise UserError(f"{problem} An offset must count the context's characters from 0.")
         notice(f"{problem} {consequence}")
     return questions

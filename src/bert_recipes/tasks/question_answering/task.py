@@ -138,16 +138,18 @@ class QuestionAnswering(Finetuning):
 
     def data(self, start: Start, tokenizer: Tokenizer, config: PretrainedConfig) -> tuple[Feed, Feed | None]:
         train_sheet, *sheets = self.load_sheets()
-        questions = checked_questions(train_sheet, "They are left out.")
+        record = start.own_record  # A run of an earlier release must keep its rows.
+        began_earlier = record is not None and "whole_answer" not in read_metadata(record.model_config)
+        questions = checked_questions(train_sheet, "They are left out.", not began_earlier)
         questions = [question for question in questions if question.span or not question.answers]
         unanswerable = sum(not question.answers for question in questions)
         self.describe_model(config, metadata := self._metadata(start, tokenizer, questions))
         config.num_labels = 2  # The heads of transformers have an output for each label: here, a start and an end.
         config.problem_type = None
-        held_out = [checked_questions(sheet, "They are scored by their text.") for sheet in sheets]
+        held_out = [checked_questions(sheet, "They are scored by their text.", not began_earlier) for sheet in sheets]
         windowing = Windowing(tokenizer, self.recipe.max_seq_len, settings := answer_settings(metadata))
         files = [EncodedQuestions(part, windowing) for part in (questions, *held_out)]
-        if "whole_answer" in metadata:  # A run of an earlier release must keep its rows.
+        if not began_earlier:
             self._leave_out_unheld(files[0])
 
         self._windows = [window for file in files for window in file.windows]

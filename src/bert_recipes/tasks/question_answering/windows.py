@@ -45,11 +45,15 @@ def _tokens_of(
 ) -> Iterator[tuple[int, int, int]]:
     """Yields each token of a part of the context with its place. One whose text is in `splits` is encoded in parts.
 
-    A place leaves out the token's spaces, and takes in the accents that a normalizer has composed or stripped.
+    A place leaves out the token's spaces, and takes in the marks that a normalizer has composed or stripped.
     """
-    for token, (first, stop) in zip(*tokenizer.encode_with_offsets(context[start:end]), strict=True):
+    ids, offsets = tokenizer.encode_with_offsets(context[start:end])
+    for token, ((first, stop), (after, _)) in zip(ids, itertools.pairwise([*offsets, (end - start, 0)]), strict=True):
         first, stop = start + stop - len(context[start + first : start + stop].lstrip()), start + stop
-        while stop < end and unicodedata.combining(context[stop]):
+        while stop < end and (
+            unicodedata.combining(mark := context[stop])
+            or (stop < start + after and unicodedata.category(mark)[0] == "M")
+        ):
             stop += 1
         if cuts := [first + cut for cut in splits.get(context[first:stop], ())]:
             for edges in itertools.pairwise([first - (context[first - 1 : first] == " "), *cuts, stop]):

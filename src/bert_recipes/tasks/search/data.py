@@ -8,7 +8,7 @@ from typing import Any
 from bert_recipes.console import notice
 from bert_recipes.data.inputs import Role
 from bert_recipes.errors import UserError
-from bert_recipes.labelled.columns import DefaultColumns, Records, bare_name
+from bert_recipes.labelled.columns import NO_COLUMN, DefaultColumns, Records, bare_name
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.labelled.overlap import KeyedFile, Selection, folded, key_of
 from bert_recipes.labelled.rows import Row, Sheet, number_of, structure_of, text_of, verdict_of
@@ -24,7 +24,7 @@ _SCORES: tuple[str, ...] = (
     "relevant",
     "isrelevant",
 )
-_SCORES += ("ismatch", "isparaphrase", "isselected", "goldlabel", "labels", "relatednessscore")
+_SCORES += ("ismatch", "isparaphrase", "isselected", "goldlabel", "relatednessscore")
 
 
 def _with_selected_passages(records: Records) -> Records:
@@ -40,7 +40,7 @@ def _with_selected_passages(records: Records) -> Records:
 
 
 PAIRS = DefaultColumns(
-    texts=("query", "anchor", "question", "sentence1", "text1", "texta", "sentencea", "title"),
+    texts=("query", "anchor", "question", "question1", "sentence1", "text1", "texta", "sentencea", "title"),
     seconds=(
         *(
             "positive",
@@ -53,13 +53,13 @@ PAIRS = DefaultColumns(
             "answer",
             "context",
         ),
-        *("sentence2", "text2", "textb", "sentenceb", "text"),
+        *("question2", "sentence2", "text2", "textb", "sentenceb", "text"),
     ),
     optional=(
         ("negative", "neg", "negatives", "hardnegative", "hardnegatives", "hardnegativectxs", "negativepassages"),
         *((f"negative{number}",) for number in range(_MOST_NEGATIVE_COLUMNS + 1)),
-        _SCORES,
     ),
+    scores=_SCORES,
     flattened=_with_selected_passages,
 )
 
@@ -165,12 +165,12 @@ def _numbers(sheet: Sheet, column: int) -> list[float | None]:
 
 
 def check_verdicts(sheet: Sheet, options: LabelledOptions) -> Sheet:
-    """Raises if a column that is not read may say which pairs match, unless the user has named the texts' columns."""
-    if sheet.verdicts and not (is_graded(sheet) or (options.text_column and options.text_pair_column)):
-        name, (first, second) = sheet.verdicts[0], sheet.columns.texts
+    """Raises if a column that is not read may say which pairs match."""
+    if sheet.verdicts and not (is_graded(sheet) or options.label_column == NO_COLUMN):
+        name = sheet.verdicts[0]
         raise UserError(
             f"{sheet.name} has yes or no in '{name}'. If that says which pairs match, set label_column={name}. "
-            f"If all of them match, set text_column={first} text_pair_column={second}."
+            f"If all of them match, set label_column={NO_COLUMN}."
         )
     return sheet
 
@@ -184,11 +184,18 @@ def _score_column(sheet: Sheet) -> int | None:
     return None
 
 
+def has_verdicts(sheet: Sheet) -> bool:
+    """Returns whether each row says yes or no. Numbers that stand for named classes may mean anything."""
+    if (column := _score_column(sheet)) is None or sheet.label_names:
+        return False
+    return all(verdict_of(row.labels[column]) is not None for row in sheet.rows)
+
+
 def examples_of(sheet: Sheet) -> list[Example]:
     """A row with several positives gives an example for each. Of rows with a verdict, only the matches do."""
     if (column := _score_column(sheet)) is not None:
         name = sheet.columns.labels[column]
-        if not sheet.label_names and all(verdict_of(row.labels[column]) is not None for row in sheet.rows):
+        if has_verdicts(sheet):
             examples = graded(sheet)[0]
             notice(
                 f"{len(examples):,} pairs of {sheet.name} match by '{name}'. The others are their queries' negatives."
@@ -197,7 +204,8 @@ def examples_of(sheet: Sheet) -> list[Example]:
         odd = next((row for row in sheet.rows if verdict_of(row.labels[column]) is None), sheet.rows[0])
         raise UserError(
             f"{odd.where} has '{odd.labels[column]}' in '{name}', and training needs to know which pairs match. "
-            "Write 1 for those and 0 for the others. Scored pairs can be the eval_file."
+            f"Write 1 for those and 0 for the others. If all do, set label_column={NO_COLUMN}. "
+            "Scored pairs can be the eval_file."
         )
     examples, rows = [], [row for row in sheet.rows if row.texts[1] not in ([], "[]")] or sheet.rows
     if len(rows) < len(sheet.rows):
@@ -205,7 +213,10 @@ def examples_of(sheet: Sheet) -> list[Example]:
     for row in rows:
         query, positives = text_of(row.texts[0], row.where), _texts(row.texts[1], row.where)
         if not (query and positives):
-            raise UserError(f"{row.where} lacks its query or its positive. Add it, or remove the row.")
+            raise UserError(
+                f"{row.where} lacks its query or its positive. Add it, or remove the row. "
+                "For documents alone, pass task.from_documents=true."
+            )
         negatives = [text for cell in row.labels for text in _texts(cell, row.where)]
         examples += [Example(query, positive, negatives) for positive in positives]
     return examples
@@ -248,7 +259,10 @@ def graded(sheet: Sheet) -> tuple[list[Example], Retrieval]:
     """Reads rows that say how relevant each is. Above 0 is relevant, and lower rows of its query are its negatives."""
     column, by_query = _score_column(sheet) or 0, defaultdict[str, dict[str, float]](dict)
     for row in sheet.rows:
-        by_query[text_of(row.texts[0], row.where)][text_of(row.texts[1], row.where)] = _grade(row, column, sheet)
+        grades, others = by_query[text_of(row.texts[0], row.where)], row.labels[:column] + row.labels[column + 1 :]
+        for text in (text for cell in others for text in _texts(cell, row.where)):
+            grades.setdefault(text, 0)
+        grades |= dict.fromkeys(_texts(row.texts[1], row.where), _grade(row, column, sheet))
     examples = [
         Example(query, text, [other for other in grades if grades[other] < grade])
         for query, grades in by_query.items()

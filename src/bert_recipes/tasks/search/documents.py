@@ -41,13 +41,13 @@ def holds_documents(options: LabelledOptions) -> bool:
         return True
     try:
         with held_notices():
-            read_sheet(options, str(path), defaults=PAIRS)
+            sheet = read_sheet(options, str(path), defaults=PAIRS)
     except UserError as error:
         if content_kind(path, options.read_options) == "text":
-            return "\t" not in next(pieces(path, options.read_options), "")
+            return "\t" not in next(pieces(path, options.read_options), "").strip()
         names = error.listed.split(", ") if isinstance(error, MissingColumns) else [""]
         return {*map(bare_name, names)} <= {*_NO_TEXTS, bare_name(options.text_column or "text")}
-    return False
+    return sheet.columns.texts[0] == "title" and not any(row.texts[0] for row in sheet.rows)
 
 
 def _documents(options: LabelledOptions, run_folder: Path) -> Iterable[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bert_recipes.config.schema import LabelledRecipe
 from bert_recipes.console import notice, say
@@ -37,6 +38,8 @@ from bert_recipes.tasks.search.data import (
     check_verdicts,
     evaluation_of,
     examples_of,
+    graded,
+    has_verdicts,
     keys_of_pairs,
     pair_key,
 )
@@ -73,6 +76,12 @@ class Groups(Examples):
 
     __getitem__ = batch
 
+    def second_texts(self, batch: Batch) -> NDArray[np.bool_]:
+        """Where a query is a sequence of its own, they are its documents."""
+        if (is_second := super().second_texts(batch)).any():
+            return is_second
+        return np.repeat(~np.isin(batch.targets, self._starts), batch.lengths)
+
     def worst_case(self, rows: int) -> Batch:
         return self._packed(super().batch(Request([self._longest()] * rows * self._largest, 0, 0)), rows)
 
@@ -98,6 +107,7 @@ class SearchTask(Finetuning):
 
     def __post_init__(self) -> None:
         self.most_queries: int | None = None  # With a number, a file is scored on a sample.
+        self.ranks_verdicts = False  # Whether pairs with yes or no are scored as rankings, and not as similarities.
         self.device: str | None = None  # Where an embedder ranks for this task. By default it is the recipe's.
 
     # What the two tasks do in different ways.
@@ -109,7 +119,7 @@ class SearchTask(Finetuning):
         return examples_of(sheet)
 
     def evaluation_in(self, sheet: Sheet) -> Evaluation:
-        return evaluation_of(sheet)
+        return graded(sheet)[1] if self.ranks_verdicts and has_verdicts(sheet) else evaluation_of(sheet)
 
     # Evaluation data.
 
