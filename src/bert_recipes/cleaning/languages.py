@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ _EXCERPTS_AT_FIRST, _MOST_EXCERPTS = 3, 30
 def _identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE)
     identifier.nb_ptc = identifier.nb_ptc.astype("float32")  # Each call would otherwise convert its rows from fp16.
     return identifier
 
@@ -67,9 +68,11 @@ def _other_language(text: str, wanted: frozenset[str], excerpts: int, odds: floa
     """The identifier is the slowest step, so it reads on only where a few excerpts are not plainly in the language."""
     if _likeliest(_excerpts(text, excerpts)) in wanted:
         return None
-    ranked = _identifier().rank(_excerpts(text, _MOST_EXCERPTS))
-    best, likelihood = ranked[0]
-    return best if likelihood > odds * sum(share for label, share in ranked if label in wanted) else None
+    ranked = _identifier().rank(read := _excerpts(text, _MOST_EXCERPTS))
+    best, highest = ranked[0]
+    temperature = math.sqrt(len(read.encode()) or 1)  # The identifier's own, by which its scores become probabilities.
+    shares = (math.exp((score - highest) / temperature) for label, score in ranked if label in wanted)
+    return best if odds * sum(shares) < 1 else None
 
 
 def language_to_remove(text: str, wanted: frozenset[str]) -> str | None:

@@ -35,11 +35,11 @@ _REPLY_WORDS = 4
 def _keys(text: str) -> tuple[Indices, Hashes]:
     """Returns the numbers of the lines that have words, and two rows of keys: for their starts, and for their ends."""
     words = HashedWords(_NUMBER.sub("0", text))
-    bounds = np.append(np.searchsorted(words.starts, np.flatnonzero(words.codes == ord("\n"))), len(words))
-    sizes = np.diff(bounds, prepend=0)
-    numbers = np.flatnonzero(sizes)
-    stops, firsts, taken = bounds[numbers], (bounds - sizes)[numbers], np.minimum(sizes[numbers], _KEY_WORDS)
-    return numbers, np.stack([words.between(firsts, firsts + taken), words.between(stops - taken, stops)])
+    bounds = np.concatenate([[0], words.starts.searchsorted((words.codes == ord("\n")).nonzero()[0]), [len(words)]])
+    (numbers,) = (bounds[1:] > bounds[:-1]).nonzero()
+    firsts, stops = bounds[numbers], bounds[numbers + 1]
+    taken = np.minimum(stops - firsts, _KEY_WORDS)
+    return numbers, words.between(np.array([firsts, stops - taken]), np.array([firsts + taken, stops]))
 
 
 def _is_reply(line: str) -> bool:

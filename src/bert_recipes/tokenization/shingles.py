@@ -77,14 +77,14 @@ class HashedWords:
         sums = np.zeros(self.letters + 1, np.uint64)
         (values.take(places) * ahead[: self.letters]).cumsum(out=sums[1:])
         firsts = np.concatenate([places.searchsorted(self.starts), [self.letters]])
-        self._sums, self._shifts = sums[firsts], back[firsts]
+        self._sums, self._shifts = sums[firsts], back[firsts] * np.uint64(_BASE)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def between(self, first: Indices | slice, stop: Indices | slice) -> Hashes:
         """Returns the hash of the words from each `first` up to its `stop`."""
-        return (self._sums[stop] - self._sums[first]) * self._shifts[first] * np.uint64(_BASE)
+        return (self._sums[stop] - self._sums[first]) * self._shifts[first]
 
     def runs(self, size: int) -> Hashes:
         """Returns the hash of every `size` words in a row."""
@@ -113,7 +113,7 @@ class HashIndex:
 
     def find(self, wanted: Hashes) -> tuple[Indices, Indices]:
         """Returns the places in `wanted` of the hashes that are here, and their places here."""
-        likely = np.flatnonzero(self._may_hold[(wanted >> self._shift).view(np.int64)])
-        places = np.minimum(np.searchsorted(self.hashes, wanted[likely]), len(self.hashes) - 1)
+        (likely,) = self._may_hold.take((wanted >> self._shift).view(np.int64)).nonzero()
+        places = np.minimum(self.hashes.searchsorted(wanted[likely]), len(self.hashes) - 1)
         is_here = self.hashes[places] == wanted[likely]
         return likely[is_here], places[is_here]
