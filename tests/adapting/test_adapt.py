@@ -106,7 +106,7 @@ def test_an_untied_decoder_moves_too_and_the_result_is_fine_tuned(tokenizers):
     row = moved.model.get_output_embeddings().weight[moved.tokenizer.mask_id]
     assert torch.equal(row, model.get_output_embeddings().weight[Tokenizer("old").mask_id])
     write_csv("train.csv", labelled_rows(20))
-    finetune("moved", "train_file=train.csv", "max_duration=1ba", "max_seq_len=32")
+    finetune("moved", "train_file=train.csv", "max_duration=1ba", "max_seq_len=32", "allow_unknown=true")
     command("adapt", "runs/classification", "again", "--tokenizer", tokenizers / "new-bpe", "--layers", 1)
     assert restore("again").model.config.id2label == {0: "high", 1: "low"}
 

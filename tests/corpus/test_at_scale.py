@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conversions import is_killed, shrink
+from conversions import damaged_on_the_way, is_killed, shrink
 from helpers import command, convert, make_documents, refusal, stored, train, tree, write_lines
 
 DOCUMENTS = make_documents(120)
@@ -48,9 +48,8 @@ def test_a_conversion_killed_before_any_of_its_renames_goes_on_to_the_same_bytes
 
 @pytest.mark.parametrize("change", ["text", "flags"])
 def test_an_earlier_try_with_other_text_or_flags_is_not_mixed_in(flags, capsys, change):
-    Path("in/3.txt").write_bytes(b"\xff")
-    refusal(capsys, convert, "in", "out", *flags)
-    Path("in/3.txt").unlink()
+    with damaged_on_the_way("in/2.txt"):
+        refusal(capsys, convert, "in", "out", *flags)
     if change == "text":
         write_lines(Path("in/1.txt"), DOCUMENTS[:3])
     else:

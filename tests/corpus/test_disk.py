@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conversions import shrink
+from conversions import damaged_on_the_way, shrink
 from helpers import command, convert, make_documents, refusal, stored, tree, write_lines
 from pyarrow import parquet, table
 
@@ -72,10 +72,9 @@ def test_a_refusal_gives_the_size_that_the_shards_then_have(set_free, monkeypatc
 def test_a_rerun_needs_room_only_for_what_is_left_and_a_refusal_keeps_the_rest(set_free, monkeypatch, capsys):
     shrink(monkeypatch.setattr)
     write_lines(Path("in/a.txt"), DOCUMENTS[:300])
-    Path("in/b.txt").write_bytes(b"\xff")
     flags = ["--splits", "train"]
-    refusal(capsys, convert, "in", "out", *flags)
-    write_lines(Path("in/b.txt"), DOCUMENTS[300:330])
+    with damaged_on_the_way(write_lines(Path("in/b.txt"), DOCUMENTS[300:330])):
+        refusal(capsys, convert, "in", "out", *flags)
     staged = shard_bytes("out/.incomplete/train")
     set_free(1000)
     assert needed(refusal(capsys, convert, "in", "out", *flags)) < staged / 3

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from conversions import shrink
 from crawls import articles, edited, kept, page, write_pages
-from helpers import command, convert, refusal, stored
+from helpers import command, convert, refusal, stored, write_lines
 
 from bert_recipes.corpus import survey
 from bert_recipes.corpus.held_out import key_of
@@ -143,3 +143,10 @@ def test_a_file_of_the_users_is_not_replaced(capsys):
     write_pages("out/held-out.npz", ["mine"])
     assert "no file of a conversion" in refusal(capsys, convert, "in", "out")
     assert "mine" in Path("out/held-out.npz").read_text()
+
+
+def test_a_corpus_of_near_copies_keeps_its_training_text(capsys):
+    text = " ".join(f"w{number}" for number in range(90))
+    manifest = convert(write_lines(Path("a.txt"), [f"{text} x{number}" for number in range(4)]), "out")
+    assert [manifest["splits"][name]["documents"] for name in ("train", "val")] == [3, 1]
+    assert "They stay in train" in capsys.readouterr().err

@@ -191,6 +191,8 @@ def test_other_flags_or_another_revision_are_not_mixed_with_an_earlier_try(hub, 
 
 def test_downloads_do_not_pile_up_where_few_documents_are_taken(hub, monkeypatch):
     monkeypatch.setattr(conversion, "_DOWNLOADED_BYTES_PER_SEGMENT", 1)
+    monkeypatch.setattr("bert_recipes.corpus.survey.SURVEYED", 1)  # Validation is chosen from one file.
+    monkeypatch.setattr("bert_recipes.corpus.survey._FEWEST_DOWNLOADS", 1)
     hub.commit(NO_VALIDATION)
     on_disk = []
     hub.fault = lambda *_: on_disk.append(len([*Path().rglob("*.json.gz")]))
@@ -200,7 +202,7 @@ def test_downloads_do_not_pile_up_where_few_documents_are_taken(hub, monkeypatch
 
 @pytest.mark.parametrize("files", [C4, NO_VALIDATION], ids=["with validation", "without"])
 def test_a_trial_fetches_only_what_it_needs_and_the_full_run_follows_it(hub, monkeypatch, files):
-    monkeypatch.setitem(SMALL_SPLITS, "train_small", ("train", 15))
+    monkeypatch.setitem(SMALL_SPLITS, "train_small", ("train", 5))
     hub.commit(files)
     hub.listed_sizes = {LAST: 10**15}
     fraction = [] if files is C4 else ["--val_fraction", 0.2]
@@ -210,7 +212,7 @@ def test_a_trial_fetches_only_what_it_needs_and_the_full_run_follows_it(hub, mon
     hub.commit(files | {FIRST: packed(["changed"])})
     convert("c4", "out", "--data_subset", "en", "--splits", "train")
     train, val = stored("out/train", "text"), stored("out/val", "text")
-    assert stored("out/train_small", "text") == train[:15]
+    assert stored("out/train_small", "text") == train[:5]
     assert val and not {*val} & {*train}
 
 

@@ -227,8 +227,8 @@ def test_damaged_local_data_is_named_at_the_start(open_loader, corpus):
     with pytest.raises(UserError, match=r"shard.00000.mds is missing"):
         open_loader("data_local=copy")
     manifest = Path("copy/manifest.json")
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
-    with pytest.raises(UserError, match="format_version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
+    with pytest.raises(UserError, match="format_version 99"):
         open_loader("data_local=copy")
 
 

@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from conversions import damaged_on_the_way
 from google.api_core import exceptions as google
 from helpers import assert_same_run, convert, make_documents, refusal, snapshot, train, write_lines
 from ranks import Fault
@@ -73,11 +74,11 @@ def test_the_converter_writes_the_same_corpus_into_a_store_a_shard_at_a_time(
 
 def test_a_failed_conversion_leaves_no_corpus_goes_on_from_an_empty_disk_and_takes_more_splits(bucket, flags, capsys):
     text = Path("a.txt").read_bytes()
-    Path("b.txt").write_bytes(b"\xff\n")
-    flags = [*flags, "--dataset", "a.txt", "b.txt", "--workers", 1]
-    refusal(capsys, upload, bucket, [*flags, "--splits", "train"])
-    assert not [key for key in keys(bucket, "corpus/") if key.endswith(("index.json", "manifest.json"))]
     Path("b.txt").write_bytes(text[:100].rpartition(b" ")[0])
+    flags = [*flags, "--dataset", "a.txt", "b.txt", "--workers", 1]
+    with damaged_on_the_way("b.txt"):
+        refusal(capsys, upload, bucket, [*flags, "--splits", "train"])
+    assert not [key for key in keys(bucket, "corpus/") if key.endswith(("index.json", "manifest.json"))]
     upload(bucket, [*flags, "--splits", "train"])
     assert "kept from an earlier try" in capsys.readouterr().out
     train(upload(bucket, [*flags, "--splits", "val"]), "data_local=cache", "device=cpu", "max_duration=1ba")

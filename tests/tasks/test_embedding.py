@@ -115,6 +115,7 @@ def test_vectors_loss_and_scores_are_those_of_sentence_transformers(trained, tok
         "max_duration=1ba",
         *NO_DROPOUT,
         "save_folder=again",
+        "allow_unknown=true",
         "device_train_microbatch_size=1",
     )
     assert metrics("again")[0]["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
@@ -202,7 +203,7 @@ def test_negatives_are_read_in_any_row_and_form_and_a_label_is_none(trained, cap
             ["e", "f"],
         ]
     write_rows("train.jsonl", [{"sentence1": "w1", "sentence2": f"w{n}", "label": "contradiction"} for n in range(9)])
-    assert "labels in 'label'" in refusal(capsys, embed, trained / "pretrained")
+    assert "has 'contradiction' in 'label'" in refusal(capsys, embed, trained / "pretrained")
 
 
 def test_a_query_that_is_in_the_corpus_does_not_find_itself(trained, capsys):

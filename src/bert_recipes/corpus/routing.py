@@ -76,7 +76,7 @@ class Item:
     input: str
     document: Document
     splits: Sequence[str] = ()
-    outcome: str = "written"  # For a skipped document, it is the reason: "short", "duplicate" or "twin".
+    outcome: str = "written"  # Or why it is skipped: "short", "duplicate", "twin" or "elsewhere".
 
 
 def parent_of(split: str) -> str:
@@ -298,17 +298,21 @@ class Router:
         reading = self._reading
         if self.is_full:
             return
-        is_trial = reading.is_trial
+        is_trial, last_yield = reading.is_trial, self.bytes_passed
         with contextlib.closing(self._filtered()) as filtered:
             for item in self._hold_out(filtered, reading.held_out) if reading.held_out else filtered:
                 if item.splits:
                     side = item.splits[0]
                     item.splits = [name for name in reading.splits if parent_of(name) == side and self._has_room(name)]
-                    if not item.splits:
+                    # What is held out may be in a few files. A segment ends only at an item, and keeps its downloads.
+                    if not item.splits and reading.chosen and self.bytes_passed > last_yield:
+                        item.outcome = "elsewhere"
+                    elif not item.splits:
                         reading.tallies[item.input]["elsewhere"] += 1
                         continue
                     for split in item.splits:
                         self._taken[split] += 1
+                last_yield = self.bytes_passed
                 yield item
                 if is_trial and self.is_full:
                     return

@@ -8,7 +8,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -198,7 +198,12 @@ def _choose(comparison: _Comparison, share: float, cap: int, is_whole: bool, set
     places = np.flatnonzero(is_common | (owners != COMMON))
     keys = np.array([sample[number].key for number in chosen], np.uint64)
     may_have_twins = not is_whole or any(doubts[number] for number in chosen)
-    return HeldOut(settings, keys, comparison.index.hashes[places], owners[places], may_have_twins)
+    held_out = HeldOut(settings, keys, comparison.index.hashes[places], owners[places], may_have_twins)
+    sides = Counter(held_out.side_of(drawn.text) for drawn in sample[:_DOCUMENTS_MEASURED] if any(doubts))
+    if sides[None] <= sides["train"]:
+        return held_out
+    notice("Most documents are near-copies of those in val. They stay in train, so val's loss will be too low.")
+    return replace(held_out, owners=np.full_like(held_out.owners, COMMON))
 
 
 def survey(reading: Reading, min_length: int, cap: int, is_hub: bool, settings: str, advice: str) -> HeldOut | None:

@@ -22,14 +22,8 @@ class TorchRuntime(Runtime):
     def __init__(self, trained: Trained, device: str = "cpu") -> None:
         if trained.tokenizer is None:
             raise UserError(f"{trained.source.path} has no tokenizer. Name its own with --tokenizer.")
-        if name := next(
-            (
-                name
-                for name, own in trained.model.named_parameters()
-                if not own.detach().sum(dtype=torch.float32).isfinite()
-            ),
-            None,
-        ):
+        sums = {name: own.detach().sum(dtype=torch.float32) for name, own in trained.model.named_parameters()}
+        if name := next((name for name, total in sums.items() if not total.isfinite()), None):
             raise NotFinite(f"{trained.source.path} has NaN or infinity in {name}. {DIVERGED}")
         config, record = trained.model.config, trained.source.record
         self.description = Description(
@@ -59,8 +53,9 @@ class TorchRuntime(Runtime):
     def _forward(self, inputs: dict[str, Tensor], rows: Sequence[Encoded], kind: OutputKind) -> Tensor:
         model = self.trained.model
         if kind == "vectors":
+            states = model.base_model(**inputs)[0]
             skipped = torch.tensor([row.places[0] for row in rows], device=self.device)
-            return self.sentence_head(model.base_model(**inputs)[0], inputs["attention_mask"].sum(1), skipped)
+            return self.sentence_head(states, inputs["attention_mask"].sum(1), skipped)
         output = model(**inputs)
         return torch.stack([output.start_logits, output.end_logits], 2) if kind == "spans" else output[0]
 

@@ -37,6 +37,7 @@ _PRELOADED = (
     "bert_recipes.labelled.load",
     "bert_recipes.training.run",
 )
+_SECONDS_BETWEEN_STOPS = 5.0
 _LOG_LINES_SHOWN = 20
 _OUT_OF_TIME = "Its time ran out."
 Train = Callable[[Sequence[str]], object]
@@ -231,11 +232,12 @@ class Runner:
                 launched[self._launch(job, waiting.pop(job))] = job
             if not launched:
                 return
-            seconds = None if self._deadline is None or self.is_late else max(self._deadline - time.monotonic(), 0)
-            if not (ended := wait([process.sentinel for process in launched], seconds)):
-                self.is_late = True
-                for process in launched:
-                    process.terminate()  # It saves first.
+            is_counting = self._deadline is not None and not self.is_late
+            left = max((self._deadline or 0) - time.monotonic(), 0) if is_counting else _SECONDS_BETWEEN_STOPS
+            if not (ended := wait([process.sentinel for process in launched], min(left, _SECONDS_BETWEEN_STOPS))):
+                self.is_late |= self._deadline is not None and time.monotonic() >= self._deadline
+                for process in launched if self.is_late or self.signal else ():
+                    process.terminate()  # It saves first. One that has only just been forked can miss the signal.
             for process in [process for process in launched if process.sentinel in ended]:
                 self._collect(launched.pop(process), self._join(process))
 
