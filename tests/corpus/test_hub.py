@@ -197,7 +197,7 @@ def test_downloads_do_not_pile_up_where_few_documents_are_taken(hub, monkeypatch
     on_disk = []
     hub.fault = lambda *_: on_disk.append(len([*Path().rglob("*.json.gz")]))
     convert("c4", "out", "--data_subset", "en", "--splits", "val", "--val_fraction", 0.2)
-    assert max(on_disk) == 1
+    assert max(on_disk) == 2  # That file, and the one that is being read.
 
 
 @pytest.mark.parametrize("files", [C4, NO_VALIDATION], ids=["with validation", "without"])
