@@ -1,6 +1,8 @@
 """Finds recipe files, and reads and writes their YAML. A name that looks like a number stays as it was typed."""
 
 import codecs
+import copy
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -37,13 +39,20 @@ def find_recipe(name: str, beside: Path = Path()) -> Path:
     return shipped[short]
 
 
+@functools.lru_cache
+def _mapping_in(text: str) -> Any:
+    """Returns the keys of a YAML text, or None if it is no mapping. A sweep reads the same few texts for every job."""
+    if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        return None
+    return OmegaConf.to_container(OmegaConf.create(with_spellings_kept(text)))
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        if (values := _mapping_in(text)) is None:
             raise UserError(f"{path} is not a recipe: it must hold lines of the form `key: value`.")
-        values: Any = OmegaConf.to_container(OmegaConf.create(with_spellings_kept(text)))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise UserError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
@@ -52,7 +61,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{where} is not valid YAML: {error.problem}.") from None
     except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{path} cannot be read as a recipe: {first_line(error)}.") from None
-    return values
+    return copy.deepcopy(values)
 
 
 def with_spellings_kept(text: str) -> str:

@@ -105,7 +105,6 @@ class Runner:
     Args:
         total_tokens: The length of all the sequences that will come, for `progress`.
         most_tokens: The limit of one batch, with its padding. The default suits the encoder's device.
-        most_rows: A further limit of one batch.
     """
 
     def __init__(
@@ -114,14 +113,12 @@ class Runner:
         total_tokens: int = 0,
         progress: Progress | None = None,
         most_tokens: int | None = None,
-        most_rows: int = ROWS_SORTED_AT_ONCE,
     ) -> None:
         self._encoder = encoder
         self._total_tokens = total_tokens
         self._done_tokens = 0
         self._progress = progress or DEFAULT_PROGRESS.get()
         self._most_tokens = most_tokens or TOKENS_A_BATCH.get(encoder.device.type, TOKENS_A_BATCH["other"])
-        self._most_rows = most_rows
 
     def run(self, sequences: Iterable[Input], step: Callable[[list[Input]], Iterable[Output]]) -> Iterator[Output]:
         """Calls `step` on each batch's sequences, which come longest first. It returns a result for each."""
@@ -133,7 +130,7 @@ class Runner:
                 self._progress(self._done_tokens, self._total_tokens)
             return results
 
-        return in_batches(sequences, counted_step, self._most_tokens, self._most_rows)
+        return in_batches(sequences, counted_step, self._most_tokens, ROWS_SORTED_AT_ONCE)
 
     def outputs(self, sequences: Iterable[Encoded], forward: Callable[[Batch], Tensor]) -> Iterator[NDArray[Any]]:
         """Yields each sequence's part of what `forward` returns, which is a row for each of a batch's targets."""
