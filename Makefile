@@ -24,7 +24,7 @@ OLDEST_PYTHON := $(if $(filter latest,$(STACK)),11,10)
 SUPPORTED := $(call supported,$(OLDEST_PYTHON))
 BASE_PYTHON = $(call python_from,$(OLDEST_PYTHON))
 
-.PHONY: install install-latest demo gpu-report test test-quick test-cuda test-published test-locked test-installs test-tpu llama-cpp lint lock
+.PHONY: install install-latest demo gpu-report test test-slow test-quick test-cuda test-published test-locked test-installs test-tpu llama-cpp lint lock
 
 install: $(READY)
 
@@ -58,9 +58,15 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo
 	@if [ -x $(BIN)/hadolint ]; then set -x; $(BIN)/hadolint Dockerfile; else echo "Dockerfile: not linted on this system"; fi
 
+# The tests start hundreds of processes, and without bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Four processes for two cores: much of the time goes to waiting for signals and outages.
 test: lint
 	$(BIN)/pytest -n 4 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 4 --dist worksteal -m slow
 
 # The parts that take seconds: the model, recipes, readers, the pinned curves, and one-process runs of each task.
 QUICK := config curves data/test_order.py encoders/test_interface.py evaluation/test_comparisons.py \
@@ -85,7 +91,7 @@ test-published: $(READY)
 LOCKED := $(VENV)/locked
 test-locked:
 	$(MAKE) install VENV=$(LOCKED) STACK=locked
-	$(LOCKED)/bin/pytest -n 4 --dist worksteal
+	$(LOCKED)/bin/pytest -n 4 --dist worksteal -m "not compiled and not published"
 
 # The manual's two installs without a clone, and their exports where there is only transformers 4, or 5.
 test-installs: $(BIN)/uv

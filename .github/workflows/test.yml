@@ -14,6 +14,10 @@ concurrency:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, test-slow]
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     env:
@@ -23,4 +27,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: make test
+      - run: make ${{ matrix.target }}

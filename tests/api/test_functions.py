@@ -76,6 +76,7 @@ def test_functions_return_what_they_wrote(trained):
     assert bert_recipes.load_model(student).config.num_hidden_layers == 1
 
 
+@pytest.mark.slow
 def test_launched_ranks_give_their_run_or_their_mistake(corpus):
     before = signal.getsignal(signal.SIGINT)
     run = bert_recipes.train("test/main", nproc=1, data_local=corpus, optimizer={"lr": 1e-5}, **TINY)
@@ -86,6 +87,7 @@ def test_launched_ranks_give_their_run_or_their_mistake(corpus):
         bert_recipes.train("test/main", nproc=1, data_local=corpus, autoresume=False, **TINY)
 
 
+@pytest.mark.slow
 def test_a_sweep_tries_the_values_of_a_list(corpus):
     keys = {"optimizer.lr": [1e-5, 1e-3], "optimizer.betas": [[0.8, 0.9]], "save_folder": "sweep"}
     summary = bert_recipes.sweep("test/main", data_local=corpus, **TINY, **keys)

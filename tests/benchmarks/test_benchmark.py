@@ -20,6 +20,7 @@ from bert_recipes.encoders.interface import HEADS
 from bert_recipes.model import MosaicBertConfig, MosaicBertForMaskedLM, attention, backends
 
 
+@pytest.mark.slow
 def test_the_step_benchmark_runs_without_the_training_stack():
     for name in ("composer", "streaming", "omegaconf", "pydantic", "datasets", "torchmetrics"):
         write_lines(Path(f"blocked/{name}.py"), ["raise ImportError('not installed')"])

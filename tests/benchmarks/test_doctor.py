@@ -16,6 +16,7 @@ from bert_recipes.optim import muon
 SMALL = "from bert_recipes.benchmarks import doctor; doctor._CPU_CASE = doctor.Case(1, 128, 16, 2)"
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_without_the_training_stack():
     for name in ("composer", "streaming", "omegaconf", "pydantic", "datasets", "torchmetrics"):
         write_lines(Path(f"blocked/{name}.py"), ["raise ImportError('not installed')"])

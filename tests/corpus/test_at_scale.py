@@ -27,6 +27,7 @@ def test_any_worker_count_writes_the_same_bytes_at_any_time(flags, monkeypatch):
     train("data_local=five", "device=cpu", "max_duration=1ba", "train_loader.dataset.validate_hash=xxh64")
 
 
+@pytest.mark.slow
 def test_a_conversion_killed_before_any_of_its_renames_goes_on_to_the_same_bytes(flags, capsys):
     flags = [*flags, "--deduplicate"]
     convert("in", "whole", *flags)

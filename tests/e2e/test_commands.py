@@ -56,6 +56,7 @@ def test_help_and_mistakes_answer_without_torch(arguments, status, text):
     assert len(done.stderr.splitlines()) == (1 if status else 0)
 
 
+@pytest.mark.slow
 def test_a_mistake_under_the_launcher_is_said_once(data):
     done = shell("composer", "-n", 2, MAIN, TEST_RECIPE, *data, "global_train_batch_size=7", status=2)
     assert (done.stdout + done.stderr).count("error: global_train_batch_size 7 does not divide") == 1
@@ -100,9 +101,11 @@ def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, trained):
     for name in ("train.csv", "dev.csv"):
         shutil.copy(trained / name, name)
     block = (ROOT / "README.md").read_text("utf-8").partition("source .venv/bin/activate\n")[2].partition("```")[0]
-    for line in block.splitlines():
-        shorter = " max_duration=2ba global_train_batch_size=4 device=cpu" if " train " in line else ""
-        shell(*shlex.split(line + shorter), env=env)
+    shorter = " max_duration=2ba global_train_batch_size=4 device=cpu"
+    first, *others = (shlex.split(line + shorter * (" train " in line)) for line in block.splitlines())
+    shell(*first, env=env)
+    in_one_process = f"from bert_recipes.cli.main import main\nfor words in {others}: main(words[1:])"
+    shell(sys.executable, "-c", in_one_process, env=env)
     assert len(metrics("runs/encoder-512")) == 2
     assert json.loads(Path("my-model/config.json").read_text())["model_type"] == "modernbert"
     assert Path("runs/classification/results.json").exists()

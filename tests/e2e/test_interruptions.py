@@ -75,6 +75,7 @@ def test_under_the_stock_launcher_a_signal_saves(data, send, number, status):
     assert f"Stopped by {number.name}. Step {len(metrics(RUN))} is saved in" in output
 
 
+@pytest.mark.slow
 def test_two_stock_launchers_resume_from_a_store_as_nodes_with_empty_disks(corpus, bucket):
     for path in filter(Path.is_file, corpus.rglob("*")):
         bucket.upload_file(str(path), f"corpus/{path.relative_to(corpus)}")
@@ -108,6 +109,7 @@ def test_after_kill_9_nothing_is_left_behind_and_the_cache_serves_again(corpus):
     assert_same_run(RUN, "whole")
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_of_compressed_shards_is_left_as_it_is(tokenizer_dir):
     convert(write_lines(Path("a.txt"), make_documents(30)), "a", "--tokenizer", tokenizer_dir, "--compression", "zstd")
     before = sorted(Path("a").rglob("*"))

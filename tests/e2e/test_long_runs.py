@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 from helpers import (
     ROOT,
     SMALL_ENCODER,
@@ -21,6 +22,7 @@ from helpers import (
 SMALL = [*(key for key in SMALL_ENCODER if key.startswith("model.")), "global_train_batch_size=4", "device=cpu"]
 
 
+@pytest.mark.slow
 def test_the_page_works_as_written(corpus, tokenizer_dir, capsys):
     shutil.copytree(corpus, "my-corpus")
     write_lines(Path("legal/train.txt"), make_documents(20, seed=2))

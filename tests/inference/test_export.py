@@ -21,7 +21,6 @@ REFERENCE = ROOT / "tests/model/reference"
 
 
 def test_exports_work_without_this_package(trained, capsys):
-    """`make test-transformers5` runs this with another Python."""
     texts, expected = {"pretrained": "w1 [MASK] w3", "classifier": "w1 w2", "tagger": "w4 w1 w2 w6 w3"}, {}
     for run, text in texts.items():
         command("export", trained / run, run)

@@ -53,7 +53,7 @@ def refuse(*_):
     raise PermissionError
 
 
-@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("has_links", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("before", [{}, OLD])
 def test_a_kill_leaves_one_whole_export_and_the_rerun_succeeds(before, has_links, monkeypatch):
     if not has_links:

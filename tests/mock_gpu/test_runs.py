@@ -55,7 +55,7 @@ def assert_job_ran(counts, said, card):
         assert sum(step["graphs"] for step in run["steps"]) == 0, name  # Nor does an evaluation compile.
 
 
-@pytest.mark.parametrize("card", PRECISIONS)
+@pytest.mark.parametrize("card", ["h100", pytest.param("t4", marks=pytest.mark.slow)])
 def test_the_whole_job_runs_uncompiled(on_card, corpus, trained, card):
     counts, said = on_card(card, whole_job(corpus, trained, *UNCOMPILED))
     assert_job_ran(counts, said, card)
@@ -122,6 +122,7 @@ def test_the_last_step_is_saved_while_the_device_waits_for_a_lost_rank(on_card, 
 
 
 @pytest.mark.skipif(not IS_LATEST, reason="the locked torch has no varlen_attn")
+@pytest.mark.slow
 def test_the_encoder_takes_torchs_own_flash_kernel_and_predicts_in_fp16(on_card, corpus):
     run = ["train", "encoder-tiny", f"data_local={corpus}", *SMALL_ENCODER, *SMALL, "model.compile=false"]
     predict = ["predict", "runs/test", "w1 w2", "--task", "embed", "--device", "gpu", "--json"]
@@ -168,6 +169,7 @@ def test_the_gpu_report_gets_through_its_measurements(built_driver, corpus):
     assert all(parts["training"]["result"][name]["tokens_per_second"] > 0 for name in ("encoder", "modernbert"))
 
 
+@pytest.mark.slow
 def test_a_card_without_kernels_is_refused_at_once_with_the_stack_that_has_them(on_card, corpus):
     card, fix = ("v100", "make install STACK=locked") if IS_LATEST else ("rtx-5090", "make install-latest")
     _, said = on_card(card, {"run": ["train", "test/main", f"data_local={corpus}"]}, status=2)

@@ -15,6 +15,7 @@ def advised(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_small_corpus_gets_a_small_model_with_dropout_and_a_command_that_runs(corpus, capsys):
     found = advised(capsys, f"data_local={corpus}", "--budget", 1, "--price", 3, "--gpus", 2, "--gpu", "t4")
     chosen = found["recommendation"]

@@ -98,6 +98,7 @@ def test_two_hosts_are_stopped_and_resume_to_a_checked_export(corpus):
 
 
 @pytest.mark.parametrize(("kind", "stops"), [("albert", [2, 4]), ("roberta", [4])])
+@pytest.mark.slow
 def test_one_host_trains_a_baseline_from_a_read_only_channel_and_resumes(corpus, kind, stops):
     sizes = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
     run = {f"model.model_config.{name}": str(value) for name, value in sizes.items()}

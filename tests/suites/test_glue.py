@@ -127,6 +127,7 @@ def test_the_originals_recipe_runs_in_parallel_and_a_rerun_takes_only_what_is_le
     )
 
 
+@pytest.mark.slow
 def test_a_job_resumes_after_the_checkpoints_that_it_started_from_are_deleted(suite, capsys):
     run = [*suite, "--tasks=mnli,rte", "tasks.rte.seeds=[19]", "max_duration=2ba"]
     assert "1 of 2 job(s) failed" in refusal(capsys, command, *run, "tasks.rte.stop_at=1ba")
@@ -137,6 +138,7 @@ def test_a_job_resumes_after_the_checkpoints_that_it_started_from_are_deleted(su
     assert results(OUT / "rte-seed19")["started_from"][0]["path"].endswith("mnli-seed19/latest-rank0.pt")
 
 
+@pytest.mark.slow
 def test_the_suite_command_compares_models_on_glue(suite, trained, capsys):
     arguments = ["suite", "glue", trained / "pretrained", "random", "--tasks=mnli,rte", "seeds=[19]", *suite[3:]]
     assert "rte, " in refusal(capsys, command, *arguments, "tasks.rte.label_column=absent")

@@ -116,6 +116,7 @@ def test_a_job_takes_the_command_line_as_train_does(data, trained):
     assert [len(row["scores"]) for row in results("s")["ranking"]] == [2]
 
 
+@pytest.mark.slow
 def test_a_finished_job_is_reused_only_for_the_same_corpus_and_probes(corpus, tokenizer_dir, capsys):
     shutil.copytree(corpus, "corpus")
     write_lines(Path("held-out.txt"), make_documents(8, seed=7))
@@ -136,6 +137,7 @@ def test_a_finished_job_is_reused_only_for_the_same_corpus_and_probes(corpus, to
     assert snapshot(OUT)["results.json"] == before["results.json"]
 
 
+@pytest.mark.slow
 def test_a_dataset_folder_counts_by_its_content_and_a_new_test_file_is_scored(trained, capsys):
     Path("rows").mkdir()
     write_csv("rows/train.csv", labelled_rows(16))

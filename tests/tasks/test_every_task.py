@@ -96,6 +96,7 @@ def test_a_run_resumes_exactly_and_every_way_to_score_it_agrees(case, run, capsy
     assert f"{scores[0] * (1 if case.metric == 'answer_f1' else 100):.1f}"[:-1] in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_goes_through_sagemakers_folders_to_a_server(case, source, capsys, monkeypatch):
     monkeypatch.setenv("BERT_RECIPES_ML_ROOT", "ml")
     monkeypatch.setattr("bert_recipes.durable._mirror", None)
@@ -116,6 +117,7 @@ def test_it_goes_through_sagemakers_folders_to_a_server(case, source, capsys, mo
         assert client.post("/invocations", json={"inputs": [case.request]}).json() == [expected]
 
 
+@pytest.mark.slow
 def test_it_runs_in_a_suite(case, source):
     task = f"{{task: {case.recipe}, train_file: train.jsonl, eval_file: dev.jsonl}}"
     write_lines(Path("suite.yaml"), ["seeds: [1]", "max_duration: 1ba", f"tasks: {{own: {task}}}"])

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, SMALL_ENCODER, environment, train
 
 
@@ -25,6 +26,7 @@ def on_terminal(*command, status=0):
     return [line.rpartition("\r\x1b[K")[2] for line in sent.decode().split("\r\n")], sent.decode()
 
 
+@pytest.mark.slow
 def test_a_terminal_has_one_bar_below_the_other_lines(data):
     shown, sent = on_terminal(sys.executable, ROOT / "main.py", "test/main", *data, "console_log_interval=1ba")
     bars = re.findall(r"\x1b\[Kstep (\d+)/10 \[#* *\] loss \d\.\d+  [\d,]+ tokens/s  \d+:\d\d:\d\d left", sent)

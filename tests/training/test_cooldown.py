@@ -89,6 +89,7 @@ def test_another_model_at_the_same_step_gets_its_own(data):
         cooldown(RUN, out=RUN / "cooldown-4")
 
 
+@pytest.mark.slow
 def test_a_live_run_that_prunes_at_every_step_goes_on(data):
     live = [*data, *LONG, "max_duration=1000000ba", "save_interval=1ba", "save_num_checkpoints_to_keep=1"]
     with started(sys.executable, ROOT / "main.py", "encoder-tiny", *live, "log_to_console=false") as process:
@@ -102,6 +103,7 @@ def test_a_live_run_that_prunes_at_every_step_goes_on(data):
     assert branch.folder.name == f"cooldown-{branch.metrics['step'] - 2}"
 
 
+@pytest.mark.slow
 def test_in_a_bucket_and_from_a_released_run(data, bucket):
     stop(data, 4, f"save_folder=s3://{bucket.name}/run")
     assert cooldown(f"s3://{bucket.name}/run", steps=2).folder == f"s3://{bucket.name}/run/cooldown-4"
