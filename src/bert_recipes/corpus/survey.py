@@ -199,7 +199,9 @@ def _choose(comparison: _Comparison, share: float, cap: int, is_whole: bool, set
     keys = np.array([sample[number].key for number in chosen], np.uint64)
     may_have_twins = not is_whole or any(doubts[number] for number in chosen)
     held_out = HeldOut(settings, keys, comparison.index.hashes[places], owners[places], may_have_twins)
-    sides = Counter(held_out.side_of(drawn.text) for drawn in sample[:_DOCUMENTS_MEASURED] if any(doubts))
+    if not any(doubts):
+        return held_out
+    sides = Counter(held_out.side_of(drawn.text) for drawn in sample[:_DOCUMENTS_MEASURED])
     if sides[None] <= sides["train"]:
         return held_out
     notice("Most documents are near-copies of those in val. They stay in train, so val's loss will be too low.")

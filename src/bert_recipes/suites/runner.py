@@ -232,9 +232,10 @@ class Runner:
                 launched[self._launch(job, waiting.pop(job))] = job
             if not launched:
                 return
-            is_counting = self._deadline is not None and not self.is_late
-            left = max((self._deadline or 0) - time.monotonic(), 0) if is_counting else _SECONDS_BETWEEN_STOPS
-            if not (ended := wait([process.sentinel for process in launched], min(left, _SECONDS_BETWEEN_STOPS))):
+            seconds = _SECONDS_BETWEEN_STOPS
+            if self._deadline is not None and not self.is_late:
+                seconds = min(seconds, max(self._deadline - time.monotonic(), 0))
+            if not (ended := wait([process.sentinel for process in launched], seconds)):
                 self.is_late |= self._deadline is not None and time.monotonic() >= self._deadline
                 for process in launched if self.is_late or self.signal else ():
                     process.terminate()  # It saves first. One that has only just been forked can miss the signal.
