@@ -1,5 +1,6 @@
 """`auto`. No test depends on a clock: a budget is either ample, or over before the first encoder."""
 
+import importlib
 import json
 import shlex
 import shutil
@@ -34,9 +35,19 @@ from bert_recipes.api.ranks import train_as_rank
 from bert_recipes.labelled.options import LabelledOptions
 from bert_recipes.routes.hard_rows import write_hard_rows
 from bert_recipes.routes.rows import read_splits
-from bert_recipes.routes.steps import Steps
+from bert_recipes.routes.steps import Signalled, Steps
+from bert_recipes.suites import runner
 
 HELD_OUT = " ".join(WORDS[19:9:-1])
+DEAF_ONCE = """
+import multiprocessing, os, pathlib, signal, time
+
+def train(arguments):
+    signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
+    time.sleep(60)
+    pathlib.Path("outlived").touch()
+"""
 
 
 @pytest.fixture
@@ -221,6 +232,18 @@ def test_a_run_that_outlasts_its_time_is_stopped_and_its_model_is_used(trained, 
     export = steps.export(steps.run_recipe("classification", keys, Path("out/run"), seconds=0), Path("out/export"))
     assert "has run out, so its model is taken as it is" in capsys.readouterr().err
     assert bert_recipes.predict(export, "w1")["label"] in ("low", "high")
+
+
+def test_a_job_that_misses_a_stop_is_told_again(trained, monkeypatch):
+    monkeypatch.setattr(runner, "_SECONDS_BETWEEN_STOPS", 0.2)
+    monkeypatch.syspath_prepend(write_lines(Path("deaf_once.py"), [DEAF_ONCE]).absolute().parent)
+    steps = Steps(Path("out"), {}, importlib.import_module("deaf_once").train, as_overrides)
+    steps.folder.mkdir()
+    keys = {"load_path": trained / "pretrained", "train_file": trained / "train.csv", "device": "cpu"}
+    with pytest.raises(Signalled) as stop:
+        steps.run_recipe("classification", keys, Path("out/run"), seconds=600)
+    assert stop.value.number == signal.SIGTERM
+    assert not Path("outlived").exists()
 
 
 def test_a_taggers_validation_rows_are_three_blocks_of_its_sentences(linear_only):
