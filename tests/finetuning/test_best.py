@@ -40,7 +40,7 @@ def killed_at_35(tune):
 
 def test_a_resume_that_takes_another_way_has_the_best_of_its_own_steps(tune):
     killed_at_35(tune)
-    tune("optimizer.lr=0.3", "max_duration=25ba")  # That rate undoes the training.
+    tune("optimizer.weight_decay=0.9", "max_duration=25ba")  # That decay undoes the training.
     logged = min(metrics(RUN, "eval_loss"), key=lambda line: line["eval_loss"])
     assert (best_step(), results()["step"], results()["loss"]) == (20, logged["step"], logged["eval_loss"])
     assert best_step("abandoned-best-ba35-rank0.pt") == 35

@@ -54,7 +54,10 @@ def test_stored_models_predict_as_they_did(files, recorded, capsys, monkeypatch)
     ids=lambda value: Path(value).name,
 )
 def test_a_stopped_run_goes_on_as_it_did(files, recorded, name, capsys):
-    assert_alike(record.resumed(name), recorded["resumed"][name])
+    actual, expected = record.resumed(name), recorded["resumed"][name]
+    if name == "answerer":  # A softmax over positions ignores this bias, so only rounding errors move it.
+        assert max(own["norms"].pop("model.qa_outputs.bias") for own in (actual, expected)) < 1e-3
+    assert_alike(actual, expected)
     assert "data position\n  reset: nothing" in capsys.readouterr().out
 
 
