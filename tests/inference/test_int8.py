@@ -129,6 +129,22 @@ def test_the_cost_is_told_on_the_runs_validation_rows_and_evaluate_scores_the_gr
     assert scores[metric] == pytest.approx(float(told[1]), abs=1e-4)
 
 
+@pytest.mark.parametrize(("run", "told"), [("classifier", "on 21 rows, macro_f1 is"), ("pretrained", "changes at")])
+def test_the_readers_advice_on_the_file_works_as_it_is_written(trained, run, told, capsys):
+    rows = (trained / "dev.csv").read_text().replace("text,label", "\xe9nonc\xe9,avis")
+    Path("rows.csv").write_text(rows, "cp1252")
+    words = ["export", trained / run, "out", "--onnx", "--int8", "--file", "rows.csv"]
+    words.append(re.search(r"encoding=cp1252", refusal(capsys, command, *words))[0])
+    assert "text_column" in refusal(capsys, command, *words)
+    words.append("text_column=\xe9nonc\xe9")
+    if run == "classifier":
+        words.append("label_column=avis")
+    else:
+        assert "label_column has no effect on plain texts" in refusal(capsys, command, *words, "label_column=avis")
+    command(*words)
+    assert told in capsys.readouterr().out
+
+
 def test_rows_that_a_run_held_out_itself_are_found_again(trained, capsys):
     keys = {"train_file": trained / "train.csv", "max_duration": "1ba", "device": "cpu", "eval_fraction": 0.25}
     run = bert_recipes.train("classification", load_path=trained / "pretrained", **keys)
@@ -175,6 +191,9 @@ def test_mistakes_are_refused_before_anything_is_written(trained, capsys):
 
     assert "Add --onnx" in message("--int8")
     assert "without --int8" in message("--onnx", "--file", trained / "dev.csv")
+    assert "--encoding has no effect without --file" in message("--onnx", "--int8", "--encoding", "cp1252")
+    assert "no encoding" in message("--onnx", "--int8", "--file", trained / "dev.csv", "--encoding", "nordic")
+    assert "sheet=a has no effect" in message("--onnx", "--int8", "--file", trained / "dev.csv", "--sheet", "a")
     assert "has a tag for each word" in message("--onnx", "--int8", "--file", trained / "dev.conll")
     assert not Path("out").exists()
     command("export", trained / "classifier", "out", "--onnx", "--int8")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import Unpack
 
-from bert_recipes.api.options import Documents, TableOptions, path_texts
+from bert_recipes.api.options import READER_KEYS, Documents, ScoredFileOptions, TableOptions, path_texts
 from bert_recipes.api.prediction import flushed_denormals
 from bert_recipes.api.signatures import Count, Device, PathLike, PathLikes, command
 from bert_recipes.errors import UserError
@@ -41,11 +41,6 @@ _NEEDS = {
     "tag_kind": ("probe", "file"),
     "span_offsets": ("probe", "file"),
 }
-# These flags are keys of a fine-tuning recipe too.
-READER_KEYS = (
-    *("text_column", "text_pair_column", "label_column", "encoding", "tag_kind", "span_offsets"),
-    *TableOptions.__annotations__,
-)
 
 
 class Scores(list[dict[str, Any]]):
@@ -74,17 +69,11 @@ def evaluate(
     split: str | None = None,
     documents: Documents | None = None,
     probe_task: Literal["classify", "tag"] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
     labels: Sequence[str] | None = None,
-    tag_kind: Literal["entities", "words"] | None = None,
-    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf", "utf-8"] | None = None,
-    encoding: str | None = None,
     tokenizer: PathLike | None = None,
     device: Device | None = None,
     on_model: Callable[[dict[str, Any]], None] | None = None,
-    **tables: Unpack[TableOptions],
+    **reading: Unpack[ScoredFileOptions],
 ) -> Scores:
     """Scores models by their loss, word order, minimal pairs, a linear probe or a labelled file.
 
@@ -107,13 +96,7 @@ def evaluate(
         split: The split of a corpus. The default is val.
         documents: What a document is in a .txt.
         probe_task: The default is what the training file shows.
-        text_column: The texts' column in the tables and JSON files of --text, --probe and --file.
-        text_pair_column: The second texts' column.
-        label_column: The labels' column.
         labels: All of the probe's classes, if its training file lacks some.
-        tag_kind: What is scored. The default is what the tags show.
-        span_offsets: How character spans count. The default is the way by which they fit the words.
-        encoding: That of the files. The default is UTF-8.
         tokenizer: The tokenizer of a checkpoint that has none.
         device: The default is a GPU if there is one.
         on_model: Gets each model's scores as soon as they are known.
@@ -121,7 +104,7 @@ def evaluate(
     Returns:
         A dict for each model, as `--json` prints them.
     """
-    flags = {name: value for name, value in {**locals(), **tables}.items() if value is not None}
+    flags = {name: value for name, value in {**locals(), **reading}.items() if value is not None}
     _check_flags(flags)
     _check_paths(flags)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
-from bert_recipes.api.options import DatasetOptions, changed_options, open_dataset, path_text
+from bert_recipes.api.options import DatasetOptions, ScoredFileOptions, changed_options, open_dataset, path_text
 from bert_recipes.api.signatures import Count, PathLike, PathLikes, command
 from bert_recipes.console import notice
 from bert_recipes.errors import UserError
@@ -148,6 +148,7 @@ def export(
     corpus: str | None = None,
     scores: PathLike | None = None,
     allow_collapsed: bool = False,
+    **reading: Unpack[ScoredFileOptions],
 ) -> Path:
     """Writes a Hugging Face folder, loads it again, and compares its outputs.
 
@@ -177,6 +178,8 @@ def export(
         raise UserError("--int8 is a form of the ONNX graph. Add --onnx.")
     if file and not int8:
         raise UserError("--file has no effect without --int8. Leave it out.")
+    if reading and not file:
+        raise UserError(f"--{next(iter(reading))} has no effect without --file. Leave it out.")
     folder = _local_folder(out)
     check_sources(source, tokenizer)
     if file:
@@ -192,7 +195,7 @@ def export(
     if int8:
         from bert_recipes.tasks.int8_cost import cost_reporter
 
-        forms = Forms(onnx, int8, gguf, partial(cost_reporter, file=path_text(file)))
+        forms = Forms(onnx, int8, gguf, partial(cost_reporter, file=path_text(file), keys={**reading}))
     export(os.fspath(source), folder, path_text(tokenizer), forms, overwrite, facts, repository, allow_collapsed)
     return folder
 

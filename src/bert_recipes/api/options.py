@@ -37,6 +37,29 @@ class TableOptions(TypedDict, total=False):
     sheet: str
 
 
+class ScoredFileOptions(TableOptions, total=False):
+    """How the rows that a model is scored on are read. These are keys of a fine-tuning recipe too.
+
+    Args:
+        text_column: The texts' column in tables and JSON files.
+        text_pair_column: The second texts' column.
+        label_column: The labels' column.
+        tag_kind: What is scored. The default is what the tags show.
+        span_offsets: How character spans count. The default is the way by which they fit the words.
+        encoding: That of the files. The default is UTF-8.
+    """
+
+    text_column: str
+    text_pair_column: str
+    label_column: str
+    tag_kind: Literal["entities", "words"]
+    span_offsets: Literal["characters", "utf-16", "crlf", "utf-16-crlf", "lf", "utf-8"]
+    encoding: str
+
+
+READER_KEYS = tuple(ScoredFileOptions.__annotations__)
+
+
 class DatasetOptions(TableOptions, total=False):
     """How `dataset` is read.
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import bert_recipes
-from bert_recipes.api.evaluation import READER_KEYS
+from bert_recipes.api.options import READER_KEYS
 from bert_recipes.api.outcomes import exit_on_errors
 from bert_recipes.api.routes import LABELLED_KEYS
 from bert_recipes.api.signatures import description_of
@@ -267,7 +267,7 @@ def _glue(argv: Sequence[str], prog: str) -> None:
 
 def _export(argv: Sequence[str], prog: str) -> None:
     parser = CommandParser(bert_recipes.export, prog, license={"flags": ["--license", "--licence"]})
-    hints.after_export(parser.call(parser.parse(argv)))
+    hints.after_export(parser.call(parser.parse(_with_keys_as_flags(argv, READER_KEYS))))
 
 
 def _predict(argv: Sequence[str], prog: str) -> None:

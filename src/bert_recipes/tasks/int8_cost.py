@@ -23,8 +23,10 @@ from bert_recipes.inference.batching import MOST_LOGITS
 from bert_recipes.inference.graph_encoder import GraphEncoder
 from bert_recipes.inference.running import ProgressBar, Runner, evaluating
 from bert_recipes.labelled.load import read_texts
+from bert_recipes.labelled.options import LabelledOptions, check_encoding
 from bert_recipes.options import as_list
-from bert_recipes.readers.options import TABLE_SETTINGS, ReadOptions
+from bert_recipes.readers.files import check_table_settings
+from bert_recipes.readers.options import TABLE_SETTINGS
 from bert_recipes.tasks.classification.metrics import LabelScorer
 from bert_recipes.tasks.embedding.loss import vectors_of
 from bert_recipes.tasks.file_scoring import FileScorers
@@ -72,10 +74,12 @@ def _report_outputs(sequences: Sequence[Encoded], encoder: Encoder, graph: Path)
     say(f"int8: on {len(exact):,} texts, the cosine to fp32 is {cosines.mean():.4f}, and at least {cosines.min():.4f}")
 
 
-def _unlabelled(trained: Trained, file: str) -> list[Encoded]:
+def _unlabelled(trained: Trained, file: str, keys: dict[str, Any]) -> list[Encoded]:
     """Returns a sample of a file's texts, for a model with no labels. A masked-LM gets every seventh token masked."""
     assert trained.tokenizer
-    if not (rows := read_texts(file, ReadOptions(), None, None)):
+    options = LabelledOptions(**keys)
+    options.refuse("on plain texts", "text_pair_column", "label_column", "tag_kind", "span_offsets")
+    if not (rows := read_texts(file, options.read_options, options.text_column, None)):
         raise UserError(f"{file} has no text. Give a file with a text on each line.")
     prepared = (trained.encoder.find_sentence_head() or SentenceHead()).prepared
     texts = [[prepared(rows[number][0])] for number in spread_numbers(len(rows), _MOST_TEXTS)]
@@ -108,10 +112,17 @@ def _validation_scorer(trained: Trained) -> TaskScorer | None:
         return None
 
 
-def cost_reporter(trained: Trained, file: str | None) -> Callable[[Path], None]:
-    """Reads the rows, so that a mistake shows before the export. The result takes the path of the int8 graph."""
+def cost_reporter(trained: Trained, file: str | None, keys: dict[str, Any]) -> Callable[[Path], None]:
+    """Reads the rows, so that a mistake shows before the export. The result takes the path of the int8 graph.
+
+    `keys` are the fields of `LabelledOptions` that the user has set for `file`.
+    """
+    if file:
+        options = LabelledOptions(**keys).read_options
+        check_encoding(options.encoding)
+        check_table_settings([Path(file)], options)
     if file and trained.head.name in ("embed", "fill-mask") and not is_beir(file):
-        return partial(_report_outputs, _unlabelled(trained, file), trained.encoder)
-    if scorer := _scorer(trained, file, {}) if file else _validation_scorer(trained):
+        return partial(_report_outputs, _unlabelled(trained, file, keys), trained.encoder)
+    if scorer := _scorer(trained, file, keys) if file else _validation_scorer(trained):
         return partial(_report_scores, scorer, trained.encoder)
     return lambda graph: notice("The cost of int8 is not measured, as no rows are at hand. Name some with --file.")
