@@ -121,12 +121,15 @@ def test_probes_on_two_ranks_survive_a_stop(data, all_probes):
         ("probes.word_order=true eval_loader=null", "needs held-out text"),
         ("probes.interval=2ba eval_loader=null", "this run has no probe"),
         ("probes.file=a.csv", "is for fine-tuning"),
+        ("probes.text=latin.csv", "not for probes.text, so save the file as UTF-8"),
+        ("probes.pairs=latin.csv", "not for probes.pairs, so save the file as UTF-8"),
         ("probes.label_column=tag", "without probes.probe"),
         ("save_keep_every=2ba save_folder=null", "without a save_folder"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(data, capsys, overrides, message):
     Path("a.csv").touch()
+    Path("latin.csv").write_text("text,sentence_good,sentence_bad\n\xe9 w1,w1 w2,w2 w1\n", "cp1252")
     assert message in refusal(capsys, train, *data, *overrides.split())
     assert not Path("runs").exists()
 

@@ -22,7 +22,7 @@ from bert_recipes.labelled.row_labels import items_of
 from bert_recipes.readers.decoding import record_lines
 from bert_recipes.readers.files import content_kind, read_documents
 from bert_recipes.readers.folders import expand, files_in
-from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.options import ReadOptions, without_settings
 from bert_recipes.readers.records import json_records, open_columnar
 from bert_recipes.readers.tables import open_table, parsed_rows, split_line
 from bert_recipes.tokenization.shingles import HashedWords, Hashes, HashIndex, hashed_words
@@ -106,12 +106,8 @@ def read_excluded(names: Sequence[str], out: Path) -> tuple[Hashes, list[int]]:
     hashes: list[Hashes] = []
     sizes: set[int] = set()
     for name in names:
-        try:
-            with held_notices():
-                own, own_sizes = _hashes_of(text for file in _files_of(name, out) for text in _texts_of(file))
-        except UserError as error:
-            fix = " That setting is not for --exclude, so save the file as UTF-8 text, or as JSON Lines."
-            raise UserError(f"{error}{fix * bool(re.search(r'.--|[a-z]=', str(error)))}") from None
+        with without_settings("--exclude"), held_notices():
+            own, own_sizes = _hashes_of(text for file in _files_of(name, out) for text in _texts_of(file))
         if not own:
             raise UserError(f"--exclude: {name} has no text of {_FEWEST_WORDS} words or more. Give other files.")
         say(f"exclude: {name}, {len(own):,} texts")

@@ -1,5 +1,8 @@
 """Holds what the user has stated about how files are read."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,3 +40,15 @@ class ReadOptions:
     def __str__(self) -> str:
         """Conversions store this text to recognise their inputs, so a setting that is not stated must add nothing."""
         return f"{self!r}{self.table_settings or ''}"
+
+
+@contextlib.contextmanager
+def without_settings(source: str, fields: str = "`text`") -> Iterator[None]:
+    """Adds advice that works to an error that advises a setting, for a `source` of files that takes none."""
+    try:
+        yield
+    except UserError as error:
+        if not re.search(r".--|[a-z]=", str(error)):
+            raise
+        fix = f"That setting is not for {source}, so save the file as UTF-8 text, or as JSON Lines with {fields}."
+        raise UserError(f"{error} {fix}") from None

@@ -24,7 +24,7 @@ from bert_recipes.evaluation.text_loss import TextLoss
 from bert_recipes.evaluation.word_order import WordOrder
 from bert_recipes.model.modeling import IGNORED_LABEL
 from bert_recipes.options import Duration, as_list
-from bert_recipes.readers.options import ReadOptions
+from bert_recipes.readers.options import ReadOptions, without_settings
 from bert_recipes.tokenization.tokenizer import Ids
 from bert_recipes.training.plan import Plan, ScheduledProbe
 
@@ -145,12 +145,15 @@ def _texts(plan: Plan, probes: Probes) -> list[Stream]:
     if not names:
         return []
     limit = _limit(plan, probes, "text", lambda: _PASSES_OVER_TEXT * len(names) * _usual_length(plan))
-    return [
-        read_corpus(name, None, length, limit, plan.tokenizer)
-        if is_corpus(name)
-        else read_files(name, files_of(name, None), ReadOptions(), length, limit)
-        for name in names
-    ]
+
+    def read(name: str) -> Stream:
+        if is_corpus(name):
+            return read_corpus(name, None, length, limit, plan.tokenizer)
+        files = files_of(name, None)
+        with without_settings("probes.text"):
+            return read_files(name, files, ReadOptions(), length, limit)
+
+    return [*map(read, names)]
 
 
 def _linear_probe(plan: Plan, probes: Probes) -> list[Scorer]:
@@ -191,7 +194,9 @@ def pretraining_probes(plan: Plan) -> list[ScheduledProbe]:
     if texts:
         scorers.append(TextLoss(texts, plan.tokenizer, length))
     if probes.pairs:
-        read = read_pairs(probes.pairs)  # Each of a pair's sentences passes the model once for each of its tokens.
+        with without_settings("probes.pairs", "`sentence_good` and `sentence_bad`"):
+            read = read_pairs(probes.pairs)
+        # Each of a pair's sentences passes the model once for each of its tokens.
         limit = _limit(plan, probes, "pairs", lambda: 2 * _mean_tokens(plan, [pair.good for pair in read], power=2))
         pairs = MinimalPairs(read, plan.tokenizer, length, limit)
         if left_out := pairs.counts["pairs_left_out"]:

@@ -35,6 +35,7 @@ from bert_recipes.labelled.overlap import SeenRows, key_of
 from bert_recipes.labelled.rows import Row, Sheet
 from bert_recipes.labelled.spans import continuations
 from bert_recipes.options import Count, Natural, as_list
+from bert_recipes.readers.options import without_settings
 from bert_recipes.tasks.classification.documents import MAX_DOCUMENT_LEN
 from bert_recipes.tasks.classification.metrics import logits_of
 from bert_recipes.tasks.classification.task import Classification, LabelledObjective
@@ -166,11 +167,8 @@ class DistilledClassification(Classification):
         is_held_out = self._held_out_text().is_in if earlier is None else lambda texts: key_of(*texts) in earlier
         labelled = [texts_in(row, self.labels_each_word) for row in self.sheets[0].rows]
         folder = Path(self.recipe.save_folder or "runs")
-        try:
+        with without_settings("task.unlabelled"):
             rows, held_out = draw_rows(self.unlabelled, labelled, self.unlabelled_rows, folder, is_held_out)
-        except UserError as error:
-            fix = " task.unlabelled takes no such flag, so save the file as UTF-8 text, or as JSON Lines with `text`."
-            raise UserError(f"{error}{fix * (' --' in str(error))}") from None
         say(f"unlabelled: {len(rows):,} rows; {len(held_out):,} more are left out, as the evaluation data has them")
 
         digest = hashlib.sha256(ascii((rows, self.labels.names)).encode()).hexdigest()
