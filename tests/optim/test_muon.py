@@ -66,6 +66,21 @@ def test_how_many_matrices_share_a_call_does_not_change_the_step(monkeypatch, mo
     torch.testing.assert_close({name: model.bert.encoder.get_parameter(name).detach() for name in expected}, expected)
 
 
+def test_a_weight_alone_in_its_call_is_rounded_as_in_a_stack(monkeypatch):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 8, "num_attention_heads": 2, "intermediate_size": 96}
+
+    def after_a_step(most):
+        monkeypatch.setattr("bert_recipes.optim.muon._ELEMENTS_PER_STACK_ELSEWHERE", most)
+        torch.manual_seed(0)
+        model = MosaicBertForMaskedLM(MosaicBertConfig(vocab_size=64, **sizes))
+        for weight in model.parameters():
+            weight.grad = torch.randn_like(weight)
+        Muon(model, 0.01, (0.9, 0.98), 1e-6, 0).step()
+        return model.state_dict()
+
+    torch.testing.assert_close(after_a_step(1), after_a_step(1 << 20), rtol=0, atol=0)
+
+
 def test_bf16_gives_nearly_the_same_update():
     matrix = torch.randn(16, 48, generator=torch.Generator().manual_seed(0))
     (rounded,) = orthogonalise(matrix[None], in_bf16=True)

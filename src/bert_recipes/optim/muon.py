@@ -129,7 +129,8 @@ class Muon(torch.optim.Optimizer):
         momenta = torch._foreach_lerp(self._momenta(weights), grads, 1 - self._momentum)
         counts = [self._stacked[weight] for weight in weights]
         nesterov = [*map(_wide, torch._foreach_lerp(grads, momenta, self._momentum), counts)]
-        return orthogonalise(torch.cat(nesterov) if len(weights) > 1 else nesterov[0], self._in_bf16)
+        # One weight is copied too, since the rounding of its norm depends on its layout.
+        return orthogonalise(torch.cat(nesterov), self._in_bf16)
 
     def _shared(self, weights: list[Tensor], peers: distributed.Peers) -> Tensor:
         """Returns `_orthogonalised(weights)`, of which each rank computes a run of the weights."""
